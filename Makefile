@@ -1,0 +1,12 @@
+# docs/development.md describes the targets and their variables.
+
+LISTEN ?= 127.0.0.1:8080
+RULE ?= 5/s burst 10
+
+.PHONY: test run lint cross bench install-check pin
+
+test lint cross bench install-check pin:
+	@sh scripts/$@.sh
+
+run:
+	go run ./cmd/weir proxy --listen '$(LISTEN)' --rule '$(RULE)'

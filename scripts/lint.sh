@@ -1,0 +1,35 @@
+#!/bin/sh
+# Checks formatting, go.mod files, go vet and golangci-lint in every module.
+. "$(dirname "$0")/lib.sh"
+
+golangci_version=2.15.0
+
+golangci() {
+	if [ "$(golangci-lint version --short 2>/dev/null)" = "$golangci_version" ]; then
+		golangci-lint "$@"
+	else
+		go run "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$golangci_version" "$@"
+	fi
+}
+
+unformatted=$(gofmt -l .) || fail "gofmt cannot parse the source"
+[ -z "$unformatted" ] || fail "run gofmt -w on: $unformatted"
+
+direct=$(go list -m -f '{{if not (or .Main .Indirect)}}{{.Path}}{{end}}' all)
+for dependency in $direct; do
+	case $dependency in
+	github.com/cespare/xxhash/v2 | golang.org/x/sync | github.com/stretchr/testify) ;;
+	*) fail "the root module requires $dependency; move the code that needs it to a nested module" ;;
+	esac
+done
+if grep -q '^replace' go.mod; then
+	fail "the root go.mod has a replace directive, which go install refuses"
+fi
+
+for dir in $(modules); do
+	check "$dir" go mod tidy -diff
+	check "$dir" go vet ./...
+	check "$dir" golangci run ./...
+done
+check . go vet -tags purego .
+exit "$status"
