@@ -12,6 +12,7 @@ if ! why=$(go build -race runtime/race 2>&1); then
 	fi
 	echo "Testing without it." >&2
 	race=
+	export CGO_ENABLED=0
 fi
 
 for dir in $(modules); do
