@@ -1,0 +1,91 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"net/http"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// TestMain lets a test run this binary as the weir command.
+func TestMain(m *testing.M) {
+	if os.Getenv("WEIR_TEST_RUN_MAIN") != "" {
+		main()
+	}
+	m.Run()
+}
+
+// runOnce runs a command line whose context is already done.
+func runOnce(args ...string) (status int, stdout, stderr string) {
+	ctx, cancel := context.WithCancel(context.Background())
+	cancel()
+	var out, errs strings.Builder
+	status = run(ctx, args, &out, &errs)
+	return status, out.String(), errs.String()
+}
+
+func TestHelp(t *testing.T) {
+	for line, want := range map[string]string{
+		"help": overview(), "--help": overview(), "-h": overview(),
+		"help proxy": proxyHelp, "proxy --help": proxyHelp, "proxy --rule 1/s -h": proxyHelp,
+	} {
+		status, stdout, stderr := runOnce(strings.Fields(line)...)
+		assert.Zero(t, status, line)
+		assert.Equal(t, want, stdout, line)
+		assert.Empty(t, stderr, line)
+	}
+}
+
+func TestUsageErrors(t *testing.T) {
+	const proxy = "proxy --rule 1/s "
+	for line, want := range map[string]string{
+		"":                                     "Usage: weir COMMAND",
+		"prox":                                 `unknown command "prox"`,
+		"help prox":                            `unknown command "prox"`,
+		"proxy":                                "no rule; give at least one",
+		"proxy --rule":                         "needs an argument",
+		"proxy --rule 5/month":                 `weir proxy: rule "5/month": unit "month" varies`,
+		"proxy --rule a=1/s --rule a=2/s":      `duplicate name "a"`,
+		proxy + "burst 20":                     `unexpected argument "burst"; put a rule that has spaces in quotes`,
+		proxy + "--port 80":                    "not defined: -port",
+		proxy + "--listen 8080":                `--listen is "8080"; write HOST:PORT`,
+		proxy + "--listen=":                    `--listen is ""`,
+		proxy + "--listen 127.0.0.1:65536":     "write HOST:PORT",
+		proxy + "--upstream=":                  `--upstream is ""`,
+		proxy + "--upstream localhost:3000":    "write an http or https URL",
+		proxy + "--upstream 127.0.0.1:3000":    "write an http or https URL",
+		proxy + "--upstream http://":           "write an http or https URL",
+		proxy + "--upstream http://u:pw@[::1]": `"http://u:xxxxx@[::1]" has a user name`,
+	} {
+		status, stdout, stderr := runOnce(strings.Fields(line)...)
+		assert.Equal(t, 2, status, line)
+		assert.Empty(t, stdout, line)
+		assert.Contains(t, stderr, want, line)
+	}
+}
+
+func TestSIGTERM(t *testing.T) {
+	if runtime.GOOS == "windows" {
+		t.Skip("Windows cannot send SIGTERM")
+	}
+	self, err := os.Executable()
+	require.NoError(t, err)
+	cmd := exec.CommandContext(t.Context(), self, "proxy", "--listen", "127.0.0.1:0", "--rule", "1/day")
+	cmd.Env = append(os.Environ(), "WEIR_TEST_RUN_MAIN=1")
+	stdout, err := cmd.StdoutPipe()
+	require.NoError(t, err)
+	require.NoError(t, cmd.Start())
+
+	status, _ := fetch(t, announcedURL(t, bufio.NewReader(stdout)))
+	assert.Equal(t, http.StatusOK, status)
+	require.NoError(t, cmd.Process.Signal(syscall.SIGTERM))
+	require.NoError(t, cmd.Wait())
+}

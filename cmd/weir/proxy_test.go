@@ -1,0 +1,173 @@
+package main
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func announcedURL(t *testing.T, stdout *bufio.Reader) string {
+	t.Helper()
+	line, err := stdout.ReadString('\n')
+	require.NoError(t, err)
+	base, ok := strings.CutPrefix(strings.TrimSpace(line), "weir proxy: listening on ")
+	require.True(t, ok, line)
+	return base
+}
+
+// startProxy runs the proxy on a free port until stop is called or the test
+// ends, and checks that it then exits cleanly.
+func startProxy(t *testing.T, args ...string) (base string, stop func()) {
+	t.Helper()
+	ctx, stop := context.WithCancel(t.Context())
+	r, w := io.Pipe()
+	status := make(chan int, 1)
+	go func() {
+		status <- run(ctx, append([]string{"proxy", "--listen", "127.0.0.1:0"}, args...), w, io.Discard)
+		_ = w.Close()
+	}()
+	t.Cleanup(func() { assert.Zero(t, <-status) })
+	return announcedURL(t, bufio.NewReader(r)), stop
+}
+
+func startUpstream(t *testing.T, h http.HandlerFunc) string {
+	t.Helper()
+	server := httptest.NewServer(h)
+	t.Cleanup(server.Close)
+	return server.URL
+}
+
+// fetch gets target while claiming to forward for someone else.
+func fetch(t *testing.T, target string) (status int, body string) {
+	t.Helper()
+	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, target, nil)
+	require.NoError(t, err)
+	req.Header.Set("X-Forwarded-For", "192.0.2.9")
+	res, err := http.DefaultClient.Do(req)
+	require.NoError(t, err)
+	text, err := io.ReadAll(res.Body)
+	require.NoError(t, errors.Join(err, res.Body.Close()))
+	return res.StatusCode, string(text)
+}
+
+// send opens a connection to base and writes request to it.
+func send(t *testing.T, base, request string) net.Conn {
+	t.Helper()
+	conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", strings.TrimPrefix(base, "http://"))
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	require.NoError(t, conn.SetDeadline(time.Now().Add(time.Minute)))
+	_, err = io.WriteString(conn, request)
+	require.NoError(t, err)
+	return conn
+}
+
+// readUntil reads from conn until want has arrived.
+func readUntil(t *testing.T, conn net.Conn, want string) {
+	t.Helper()
+	for got, buf := "", make([]byte, 1); !strings.HasSuffix(got, want); got += string(buf) {
+		_, err := conn.Read(buf)
+		require.NoError(t, err, "waiting for %q after %q", want, got)
+	}
+}
+
+const getRoot = "GET / HTTP/1.1\r\nHost: test\r\n\r\n"
+
+func TestProxyListensOnLoopbackByDefault(t *testing.T) {
+	o, err := parseProxyFlags([]string{"--rule", "1/s"})
+	require.NoError(t, err)
+	assert.Equal(t, "127.0.0.1:8080", o.listen)
+}
+
+func TestProxyAppliesEveryRule(t *testing.T) {
+	base, _ := startProxy(t, "--rule", "100/s", "--rule", "1/day burst 2")
+	for _, want := range []int{http.StatusOK, http.StatusOK, http.StatusTooManyRequests} {
+		status, body := fetch(t, base)
+		assert.Equal(t, want, status)
+		assert.Equal(t, http.StatusText(want)+"\n", body)
+	}
+	readUntil(t, send(t, base, getRoot), "Retry-After: 86")
+}
+
+func TestProxyForwardsOnlyAllowedRequests(t *testing.T) {
+	var calls atomic.Int32
+	upstream := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
+		calls.Add(1)
+		w.WriteHeader(http.StatusTeapot)
+		printf(w, "%s for %s", r.RequestURI, r.Header["X-Forwarded-For"])
+	})
+	base, _ := startProxy(t, "--rule", "1/day", "--upstream", upstream+"/v1")
+	status, body := fetch(t, base+"/a%2Fb?q=1")
+	assert.Equal(t, http.StatusTeapot, status)
+	assert.Equal(t, "/v1/a%2Fb?q=1 for [127.0.0.1]", body)
+	status, _ = fetch(t, base)
+	assert.Equal(t, http.StatusTooManyRequests, status)
+	assert.EqualValues(t, 1, calls.Load())
+}
+
+func TestProxyReportsBrokenUpstream(t *testing.T) {
+	upstream := startUpstream(t, func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) })
+	base, _ := startProxy(t, "--rule", "1/day", "--upstream", upstream)
+	status, _ := fetch(t, base)
+	assert.Equal(t, http.StatusBadGateway, status)
+}
+
+func TestProxyReportsAddressInUse(t *testing.T) {
+	base, _ := startProxy(t, "--rule", "1/s")
+	status, _, stderr := runOnce("proxy", "--rule", "1/s", "--listen", strings.TrimPrefix(base, "http://"))
+	assert.Equal(t, 1, status)
+	assert.Contains(t, stderr, "choose another address with --listen")
+}
+
+func TestProxyStreamsThroughShutdown(t *testing.T) {
+	finish := make(chan struct{})
+	upstream := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
+		if r.Method == http.MethodHead {
+			return
+		}
+		printf(w, "first")
+		assert.NoError(t, http.NewResponseController(w).Flush())
+		select {
+		case <-finish:
+			printf(w, "second")
+		case <-r.Context().Done():
+		}
+	})
+	base, stop := startProxy(t, "--rule", "2/day", "--upstream", upstream)
+	stream, idle := send(t, base, getRoot), send(t, base, "HEAD / HTTP/1.1\r\nHost: test\r\n\r\n")
+	readUntil(t, stream, "first")
+	readUntil(t, idle, "200 OK")
+
+	stop()
+	_, err := io.ReadAll(idle) // ends once shutdown has begun
+	require.NoError(t, err)
+	close(finish)
+	readUntil(t, stream, "second")
+}
+
+func TestProxyUpgradesConnections(t *testing.T) {
+	const upgrade = "Connection: Upgrade\r\nUpgrade: echo\r\n\r\n"
+	upstream := startUpstream(t, func(w http.ResponseWriter, _ *http.Request) {
+		if conn, _, err := http.NewResponseController(w).Hijack(); assert.NoError(t, err) {
+			printf(conn, "HTTP/1.1 101 Switching Protocols\r\n"+upgrade)
+			_, _ = io.CopyN(conn, conn, 4)
+			_ = conn.Close()
+		}
+	})
+	base, _ := startProxy(t, "--rule", "1/day", "--upstream", upstream)
+	conn := send(t, base, "GET / HTTP/1.1\r\nHost: test\r\n"+upgrade)
+	readUntil(t, conn, "\r\n\r\n")
+	printf(conn, "ping")
+	readUntil(t, conn, "ping")
+}
