@@ -26,6 +26,9 @@ linters:
         - name: exported
         - name: package-comments
         - name: receiver-naming
+    staticcheck:
+      # The defaults, less the quick fixes that rewrite conditions.
+      checks: [all, -ST1000, -ST1003, -ST1016, -ST1020, -ST1021, -ST1022, -QF1001, -QF1006]
   exclusions:
     presets:
       - std-error-handling
