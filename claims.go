@@ -1,0 +1,269 @@
+package weir
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"reflect"
+	"time"
+)
+
+// A Claim is a cost of N units on one key of one backend.
+type Claim struct {
+	Backend Backend
+	Key     string
+	N       int64
+}
+
+const (
+	maxClaims = 64
+	// undoTimeout bounds giving back to a remote backend, which goes on even
+	// if the caller's context has ended.
+	undoTimeout = time.Second
+)
+
+// TakeAll charges every claim or none, for a plan with its ceilings. Claims on
+// the same backend and key are summed. It takes at most 64, and passes when
+// there are none. On an error nothing stays charged, as far as the backends can
+// still be reached.
+//
+// Claims on a [*Limiter] are checked before any is charged; with only those,
+// TakeAll is lock-free. Other backends are charged in order and given back to
+// by Settle, so put the one that is most likely to refuse first.
+//
+// The Decision will settle any of the claims on a Limiter. To settle claims on
+// other backends, use [TakeEach].
+func TakeAll(ctx context.Context, claims ...Claim) (Decision, error) {
+	return TakeEach(ctx, nil, claims...)
+}
+
+// TakeEach is [TakeAll] that also sets each[i] to the decision on claims[i], as
+// far as each is long. If the call is denied, those say what each claim would
+// have met alone, and none of them is to be settled.
+func TakeEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision, err error) {
+	if err := validateClaims(claims); err != nil {
+		return Decision{}, err
+	}
+	switch {
+	case len(claims) == 0:
+		return Decision{Allowed: true}, nil
+	case len(claims) == 1:
+		if d, err = claims[0].Backend.TakeContext(ctx, claims[0].Key, claims[0].N); len(each) > 0 {
+			each[0] = d
+		}
+		return d, err
+	case takeQuickly(&d, each, claims):
+		return d, nil
+	}
+	return takeJointly(ctx, each, claims)
+}
+
+func validateClaims(claims []Claim) error {
+	if len(claims) > maxClaims {
+		return fmt.Errorf("weir: %d claims; one call takes at most %d", len(claims), maxClaims)
+	}
+	for i := range claims {
+		if l, ok := claims[i].Backend.(*Limiter); claims[i].Backend == nil || ok && l == nil {
+			return fmt.Errorf("weir: claims[%d] has a nil Backend; give it one, or leave the claim out", i)
+		}
+	}
+	return nil
+}
+
+// A part is one claim's progress through takeJointly.
+type part struct {
+	Decision
+	first   int      // index of the first claim on the same backend and key
+	n       int64    // their sum, on that first one
+	local   *Limiter // nil for other backends
+	charged *layout  // what a local charge was made under
+	taken   bool
+}
+
+func takeJointly(ctx context.Context, each []Decision, claims []Claim) (Decision, error) {
+	parts := make([]part, 0, 8)
+	for i, c := range claims {
+		p := part{first: i, n: c.N}
+		p.local, _ = c.Backend.(*Limiter)
+		for j := range parts {
+			if claims[j].Key == c.Key && sameBackend(claims[j].Backend, c.Backend) {
+				p.first, parts[j].n = j, addCosts(parts[j].n, c.N)
+				break
+			}
+		}
+		parts = append(parts, p)
+	}
+
+	allowed, err := chargeParts(ctx, parts, claims)
+	if !allowed {
+		undoParts(ctx, parts, claims)
+	}
+	if err != nil {
+		return Decision{}, err
+	}
+	var best joint
+	for i := range parts {
+		d := parts[parts[i].first].Decision
+		best.add(i, &d, each)
+	}
+	return best.decision(), nil
+}
+
+// chargeParts decides every part, and charges them until one is denied.
+func chargeParts(ctx context.Context, parts []part, claims []Claim) (allowed bool, err error) {
+	allowed = true
+	locally := func(want intent) {
+		for i := range parts {
+			if p := &parts[i]; p.first == i && p.local != nil && (allowed || want == check) {
+				v := view{l: p.local, tag: p.local.tag(claims[i].Key)}
+				p.Decision = v.decide(p.n, want)
+				p.charged, p.taken = v.a.layout, p.Allowed && want == take
+				allowed = allowed && p.Allowed
+			}
+		}
+	}
+	locally(check)
+	for i, c := range claims {
+		p := &parts[i]
+		if p.first != i || p.local != nil {
+			continue
+		}
+		// After a denial the rest are still asked, to find the longest wait.
+		if peeker, ok := c.Backend.(Peeker); ok && !allowed {
+			p.Decision, err = peeker.PeekContext(ctx, c.Key, p.n)
+		} else {
+			p.Decision, err = c.Backend.TakeContext(ctx, c.Key, p.n)
+			p.taken = err == nil && p.Allowed
+		}
+		if err != nil && !allowed {
+			p.Decision = Decision{Allowed: true} // the denial stands without it
+		} else if err != nil {
+			return false, err
+		}
+		allowed = allowed && p.Allowed
+	}
+	locally(take)
+	return allowed, nil
+}
+
+// undoParts gives back what has been charged. It leaves a failure to do so to
+// the backend's own reporting: the denial is right all the same.
+func undoParts(ctx context.Context, parts []part, claims []Claim) {
+	for i := range parts {
+		switch p, c := &parts[i], &claims[i]; {
+		case !p.taken || p.n == 0:
+		case p.local != nil:
+			p.local.undo(p.local.tag(c.Key), p.charged, allRules, p.n, p.UnixNano)
+		default:
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+			_ = c.Backend.SettleContext(ctx, c.Key, p.Decision, -p.n)
+			cancel()
+		}
+	}
+}
+
+// sameBackend is ==, without the panic for values that cannot be compared.
+func sameBackend(a, b Backend) bool {
+	if reflect.TypeOf(a).Kind() != reflect.Pointer && !reflect.ValueOf(a).Comparable() {
+		return false
+	}
+	return a == b
+}
+
+// addCosts sums without overflow, and without hiding a negative cost.
+func addCosts(a, b int64) int64 {
+	if a < 0 || b < 0 {
+		return -1
+	}
+	return a + min(b, math.MaxInt64-a)
+}
+
+// joint gathers the decisions on several claims into one.
+type joint struct {
+	best        Decision
+	first, last int64 // Unix times
+}
+
+func (j *joint) add(i int, d *Decision, each []Decision) {
+	d.Claim = uint8(i)
+	if i < len(each) {
+		each[i] = *d
+	}
+	if i == 0 {
+		j.best, j.first, j.last = *d, d.UnixNano, d.UnixNano
+		return
+	}
+	if d.outranks(&j.best) {
+		j.best = *d
+	}
+	j.first, j.last = min(j.first, d.UnixNano), max(j.last, d.UnixNano)
+}
+
+func (j *joint) decision() Decision {
+	if j.best.Allowed {
+		spread := max(uint64(j.best.UnixNano-j.first), uint64(j.last-j.best.UnixNano))
+		j.best.spread = uint32(min(spread, math.MaxUint32))
+	}
+	return j.best
+}
+
+// WaitAll sleeps until [TakeAll] would pass, and charges the claims. It fails
+// as [Limiter.Wait] does, with a [*WaitError], or with a backend's error.
+//
+// A single claim on a [Waiter] joins its queue. Otherwise nothing is held while
+// asleep: the claims are tried again after each RetryAfter, so callers are
+// served in no particular order, and a leaky bucket acts as a token bucket.
+func WaitAll(ctx context.Context, claims ...Claim) (Decision, error) {
+	return WaitEach(ctx, nil, claims...)
+}
+
+// WaitEach is [WaitAll] that sets each as [TakeEach] does.
+func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision, err error) {
+	if err := validateClaims(claims); err != nil {
+		return Decision{}, err
+	}
+	if len(claims) == 1 {
+		if waiter, ok := claims[0].Backend.(Waiter); ok {
+			if d, err = waiter.WaitContext(ctx, claims[0].Key, claims[0].N); len(each) > 0 {
+				each[0] = d
+			}
+			return d, err
+		}
+	}
+	for {
+		if err := ctx.Err(); err != nil {
+			return waitFailed(d, err)
+		}
+		if d, err = TakeEach(ctx, each, claims...); err != nil || d.Allowed {
+			return d, err
+		}
+		if err := hopeless(ctx, d); err != nil {
+			return waitFailed(d, err)
+		}
+		sleepOut(ctx, claims[min(int(d.Claim), len(claims)-1)].Backend, d)
+	}
+}
+
+// sleepOut waits for a denial's RetryAfter, by its backend's clock if that is
+// to be found, or until ctx is done.
+func sleepOut(ctx context.Context, b Backend, d Decision) {
+	for b != nil {
+		if l, ok := b.(*Limiter); ok {
+			// RetryAfter counts from the clock's own reading, step back included.
+			r := l.clock.precise()
+			l.clock.sleep(ctx, min(d.UnixNano, r.raw())+min(int64(max(d.RetryAfter, 1)), maxTime-r.now), nil)
+			return
+		}
+		wrapper, ok := b.(interface{ Unwrap() Backend })
+		if !ok {
+			break
+		}
+		b = wrapper.Unwrap()
+	}
+	timer := time.NewTimer(max(d.RetryAfter, time.Microsecond))
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+	case <-ctx.Done():
+	}
+}

@@ -1,0 +1,156 @@
+package weir
+
+import (
+	"context"
+	"math"
+	"reflect"
+	"sync/atomic"
+	"time"
+)
+
+// A Clock tells a [Limiter] the time. It must be safe for concurrent use. The
+// usual fake clocks fit, as does [weirtest.Clock]. If it also has the method
+//
+//	After(time.Duration) <-chan time.Time
+//
+// then Wait sleeps by that, and otherwise in real time.
+//
+// A clock that steps back creates no capacity: the limiter's time stands still
+// until the clock has caught up. Readings from 1950 to 2200 are taken as they
+// are. Others count from the first, as if that were in the first week of 1970.
+//
+// [weirtest.Clock]: https://pkg.go.dev/github.com/weir/weir/weirtest#Clock
+type Clock interface{ Now() time.Time }
+
+// The times that a limiter can tell, in Unix nanoseconds: 1950 to 2200.
+const (
+	minTime = -631_152_000 * 1_000_000_000
+	maxTime = 7_258_118_400 * 1_000_000_000
+)
+
+// clock is a limiter's source of time, in Unix nanoseconds.
+type clock struct {
+	counter   counterClock // used if slack is not 0
+	slack     int64        // how far a reading may trail precise
+	supplied  Clock
+	start     time.Time
+	startNano int64
+	// latest is the supplied clock's greatest reading. It only rises.
+	latest atomic.Int64
+}
+
+// A reading is a time, and how far the supplied clock has fallen behind it.
+type reading struct{ now, lag int64 }
+
+func (c *clock) init(supplied Clock, disableTSC bool) {
+	if supplied != nil {
+		const week = 7 * 24 * 60 * 60
+		c.supplied, c.start = supplied, supplied.Now()
+		c.latest.Store(math.MinInt64)
+		if c.startNano = c.start.UnixNano(); !inRange(c.start) {
+			c.startNano = floorMod(c.start.Unix(), week)*1e9 + int64(c.start.Nanosecond())
+		}
+		return
+	}
+	c.start = time.Now()
+	c.startNano = c.start.UnixNano()
+	// Inside testing/synctest, time is fake and has no monotonic reading.
+	if !disableTSC && hasMonotonic(c.start) && counterIsUsable() {
+		c.slack = counterSlack
+	}
+}
+
+func inRange(t time.Time) bool { return t.Unix() >= minTime/1e9 && t.Unix() < maxTime/1e9 }
+
+func hasMonotonic(t time.Time) bool { return t != t.Round(0) } //nolint:staticcheck // == sees the monotonic reading; Equal would not
+
+// read returns the time by the quickest means.
+func (c *clock) read() reading {
+	hook(pointClock)
+	if cal := c.counter.calibration.Load(); cal != nil {
+		if now, ok := cal.convert(readCounter()); ok {
+			return reading{now: now}
+		}
+	}
+	return c.readSlowly()
+}
+
+func (c *clock) readSlowly() reading {
+	if c.slack != 0 {
+		return reading{now: c.counter.anchor(readCounterOrdered, c.runtime)}
+	}
+	return c.precise()
+}
+
+// precise returns the time without the counter's help.
+func (c *clock) precise() reading {
+	if c.supplied == nil {
+		return reading{now: c.runtime()}
+	}
+	// A reading that is merely older than another caller's is no step back.
+	seen := c.latest.Load()
+	now := c.nanos(c.supplied.Now())
+	if now < seen {
+		return reading{now: seen, lag: seen - now}
+	}
+	for now > seen && !c.latest.CompareAndSwap(seen, now) {
+		seen = c.latest.Load()
+	}
+	return reading{now: now}
+}
+
+func (c *clock) runtime() int64 { return c.startNano + int64(time.Since(c.start)) }
+
+// nanos converts a reading of the supplied clock.
+func (c *clock) nanos(t time.Time) int64 {
+	if inRange(t) && !(hasMonotonic(t) && hasMonotonic(c.start)) {
+		return t.UnixNano()
+	}
+	return c.startNano + min(max(int64(t.Sub(c.start)), minTime-c.startNano), maxTime-c.startNano)
+}
+
+// raw returns the time as the clock itself has it, step back included.
+func (r reading) raw() int64 { return r.now - r.lag }
+
+// alarm returns a channel that is ready once the clock reaches a time, and a
+// function that releases it.
+func (c *clock) alarm(at int64) (ready <-chan time.Time, stop func() bool) {
+	if at == never {
+		return nil, func() bool { return false }
+	}
+	now := c.precise().raw()
+	fake, ok := c.supplied.(interface {
+		After(time.Duration) <-chan time.Time
+	})
+	if !ok || now >= at {
+		timer := time.NewTimer(time.Duration(at - now))
+		return timer.C, timer.Stop
+	}
+	// A fake clock that is advanced between Now and After would ring late.
+	for range 3 {
+		ready = fake.After(time.Duration(at - now))
+		before := now
+		if now = c.precise().raw(); now >= at {
+			return c.alarm(at)
+		} else if now-before < int64(time.Millisecond) {
+			break
+		}
+	}
+	return ready, func() bool { return false }
+}
+
+// sleep waits until the clock reaches a time, wake is ready or ctx is done.
+func (c *clock) sleep(ctx context.Context, until int64, wake <-chan struct{}) {
+	ready, stop := c.alarm(until)
+	defer stop()
+	select {
+	case <-ready:
+	case <-wake:
+	case <-ctx.Done():
+	}
+}
+
+func isNilPointer(c Clock) bool {
+	v := reflect.ValueOf(c)
+	return (v.Kind() == reflect.Pointer || v.Kind() == reflect.Func) && v.IsNil()
+}

@@ -1,0 +1,66 @@
+package weir
+
+import (
+	"fmt"
+	"time"
+)
+
+// FullPolicy says what a new key meets when the table has no room for it.
+type FullPolicy uint8
+
+const (
+	// EvictLeastUsed makes room by forgetting other keys: the least used
+	// first, then those that have been refused, and blocked keys last.
+	// Newcomers are never locked out.
+	EvictLeastUsed FullPolicy = iota
+	// DenyNewKeys forgets nothing, and denies a new key with [ReasonFull]
+	// until another key's usage has run out.
+	DenyNewKeys
+)
+
+const (
+	defaultMaxKeys       = 1 << 20
+	maxMaxKeys           = 1 << 30
+	defaultSweepInterval = 10 * time.Second
+	minSweepInterval     = time.Millisecond
+)
+
+// Config describes a [Limiter]. Only Rules is required.
+type Config struct {
+	// Rules, from 1 to 16 of them, apply to each key. A call passes only if
+	// every rule lets it.
+	Rules []Rule
+	// MaxKeys bounds the keys held, up to 1<<30; 0 means 1<<20. Memory is
+	// taken as keys arrive. The bound is shared out among shards, so one may
+	// fill a little before the table does, but never while it is half full.
+	MaxKeys int
+	// WhenFull says what a new key meets at that bound.
+	WhenFull FullPolicy
+	// SweepInterval is the real time between background sweeps, at least
+	// 1 ms; 0 means 10 s. A negative value turns them off, leaving
+	// [Limiter.Sweep] and MaxKeys to bound memory.
+	SweepInterval time.Duration
+	// Clock replaces the built-in clock, which reads wall time once and is
+	// monotonic from there.
+	Clock Clock
+	// DisableTSC makes the built-in clock use the Go runtime's alone, as it
+	// does anyway outside linux/amd64. That is slower, but does not rely on
+	// the processor's time-stamp counter.
+	DisableTSC bool
+}
+
+// Validate returns the error that [New] would.
+func (c Config) Validate() error {
+	switch {
+	case c.MaxKeys < 0 || c.MaxKeys > maxMaxKeys:
+		return fmt.Errorf("weir: MaxKeys is %d; it must be from 1 to %d, or 0 for %d", c.MaxKeys, maxMaxKeys, defaultMaxKeys)
+	case c.WhenFull > DenyNewKeys:
+		return fmt.Errorf("weir: WhenFull is %d; use EvictLeastUsed or DenyNewKeys", c.WhenFull)
+	case c.SweepInterval > 0 && c.SweepInterval < minSweepInterval:
+		return fmt.Errorf("weir: SweepInterval is %v; it must be at least %v, 0 for %v, or negative for no sweeps",
+			c.SweepInterval, minSweepInterval, defaultSweepInterval)
+	case isNilPointer(c.Clock):
+		return fmt.Errorf("weir: Clock is a nil %T; give a clock, or leave the field unset", c.Clock)
+	}
+	return validateRules(c.Rules)
+}

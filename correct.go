@@ -1,0 +1,162 @@
+package weir
+
+import (
+	"errors"
+	"math"
+	"time"
+)
+
+// ErrFull is what [Limiter.Block] returns for a new key under [DenyNewKeys],
+// when there is no room to store it.
+var ErrFull = errors.New("weir: the table is full and denies new keys; raise MaxKeys or use EvictLeastUsed")
+
+// Settle corrects an allowed call by delta units, in every rule. For a denied
+// call it does nothing.
+//
+// A positive delta is charged now without asking, and may run the key into a
+// debt of at most one further capacity; a window's debt ends with that window.
+// A negative delta is given back, never beyond unused, and only to the window
+// or log entry that was charged: if that has passed, nothing is.
+func (l *Limiter) Settle(key string, taken Decision, delta int64) {
+	if !taken.Allowed || delta == 0 {
+		return
+	}
+	v := view{l: l, tag: l.tag(key)}
+	v.open()
+	charged := min(max(taken.UnixNano, minTime), maxTime)
+	v.amend(v.meters(), func(_ int, m *meter, s state) state {
+		if delta > 0 {
+			return m.charge(s, v.t, delta)
+		}
+		return m.refund(s, v.t, charged, int64(taken.spread), -max(delta, -math.MaxInt64))
+	})
+	if delta < 0 {
+		v.freed()
+	}
+}
+
+// Block denies key every cost for d. It only ever extends a block, but d ≤ 0
+// lifts one. A block is apart from the rules: it survives Settle and SetRules,
+// and when it ends the key's usage is what it would have been.
+//
+// The error is [ErrFull] if the block could not be stored.
+func (l *Limiter) Block(key string, d time.Duration) (err error) {
+	v := view{l: l, tag: l.tag(key)}
+	l.queues.interrupt(v.tag, func() { err = v.setBlock(d) })
+	return err
+}
+
+func (v *view) setBlock(d time.Duration) error {
+	for {
+		v.open()
+		next := uint64(blank)
+		if d > 0 {
+			next = max(blockWord(v.now, int64(d)), v.block)
+		}
+		switch {
+		case next == max(v.block, blank):
+			return nil
+		case v.fullUntil() > v.now:
+			return ErrFull
+		case v.a.block == 0:
+			v.a.upkeep.wantBlocks.Store(true)
+			if v.at < 0 {
+				v.a.upkeep.wantRoom.Store(true)
+			}
+			v.l.replace(v.l.shard(v.tag), v.a, v.now)
+		case v.claim():
+			if d > 0 {
+				v.a.touch(v.at)
+			}
+			if v.a.swap(v.at, v.a.block, v.block, next) {
+				v.freed()
+				return nil
+			}
+		}
+	}
+}
+
+// Reset forgets key, and any block on it.
+func (l *Limiter) Reset(key string) {
+	v := view{l: l, tag: l.tag(key)}
+	l.queues.interrupt(v.tag, v.reset)
+}
+
+func (v *view) reset() {
+	// Each rule is cleared once only, as a second time could wipe out a later call.
+	v.open()
+	was := v.meters()
+	for i := 0; i < len(was) && v.at >= 0; {
+		if j := v.a.layout.index(&was[i]); j < 0 || v.clear(j) {
+			i++
+		} else {
+			v.open()
+		}
+	}
+	if v.block > blank {
+		_ = v.setBlock(0) // lifting needs no room
+	}
+	// With logs alone, the first word belongs to no rule.
+	if y := v.a.layout; v.at >= 0 && y.logs == len(y.meters) {
+		if old := v.a.words[v.at+firstWord].Load(); old&frozenBit == 0 {
+			v.a.swap(v.at, firstWord, old, vacantWord(v.now))
+		}
+	}
+	v.freed()
+}
+
+// clear makes rule i unused, and reports false if its state had changed.
+func (v *view) clear(i int) bool {
+	m := &v.meters()[i]
+	if m.kind == kindLog {
+		hook(pointLogAppend)
+		return v.a.log(v.at, m.column).CompareAndSwap(v.cells[i].log, emptyLog())
+	}
+	return v.a.swap(v.at, m.column, v.cells[i].word, vacantWord(v.now))
+}
+
+// Move hands key's usage and block over to another limiter, for a change of
+// plan, and forgets it here. Rules match as for [Limiter.SetRules], and what
+// the key has used there already is added to. It is best effort: a call on the
+// key that overlaps it may be lost, and if to has no room the key stays here.
+func (l *Limiter) Move(key string, to *Limiter) {
+	if to == nil || to == l {
+		return
+	}
+	src, dst := view{l: l, tag: l.tag(key)}, view{l: to, tag: to.tag(key)}
+	if src.open(); src.at < 0 {
+		return
+	}
+	dst.open()
+	match := matchRules(src.a.layout.rules(), dst.a.layout.rules())
+	stored := dst.amend(dst.meters(), func(j int, m *meter, s state) state {
+		if match[j] < 0 {
+			return s
+		}
+		from, had := &src.meters()[match[j]], src.cells[match[j]].state()
+		used := from.used(had, src.t)
+		if used == 0 {
+			return s
+		}
+		// Usage keeps its age if there is none to merge with and the two
+		// clocks agree. Otherwise it counts from now.
+		skew := max(dst.now-src.now, src.now-dst.now)
+		if m.used(s, dst.t) > 0 || skew > int64(time.Millisecond) || !dst.a.layout.covers(dst.now) {
+			return m.charge(s, dst.t, used)
+		}
+		next := m.carry(from, had, max(src.now, dst.now), true)
+		if next.log != nil {
+			next.log = next.log.rewrite(m.expired(dst.t), 2*m.capacity)
+		}
+		if next.prev == 0 {
+			next.prev = s.prev
+		}
+		return next
+	})
+	if left := blockEnd(src.block) - src.now; blockEnd(src.block) > src.now && stored {
+		stored = to.Block(key, time.Duration(min(uint64(left), math.MaxInt64))) == nil
+	}
+	if stored {
+		l.Reset(key)
+	}
+}

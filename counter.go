@@ -1,0 +1,119 @@
+package weir
+
+import (
+	"math/bits"
+	"sync/atomic"
+)
+
+// counterClock turns the processor's time-stamp counter into time, at a third
+// of the cost of asking the runtime. It needs no goroutine: the counter is
+// trusted for a millisecond after it was last compared with the runtime's
+// clock, and any other reading compares them again. The rate is set a little
+// low, so between comparisons the time trails and never leads.
+type counterClock struct {
+	// calibration is nil until the rate has been measured, and again after the
+	// counter has misbehaved. The runtime's clock serves meanwhile.
+	calibration atomic.Pointer[calibration]
+	// origin is where the measurement of the rate starts, or nil. It is used
+	// only while calibration is nil.
+	origin atomic.Pointer[sample]
+}
+
+const (
+	trustFor     = 1_000_000  // nanoseconds after an anchor
+	calibrateFor = 10_000_000 // nanoseconds
+	// counterSlack is well over what a sound counter trails by: 0.1% of
+	// trustFor, plus a bracket.
+	counterSlack = 10_000
+	// maxBracket is the most ticks that may pass while the runtime's clock is
+	// read for the pair to count: about 1 µs.
+	maxBracket = 3000
+	rateShift  = 32
+)
+
+// A sample is a time, and the counter just after it was read.
+type sample struct {
+	ticks uint64
+	nanos int64
+}
+
+// A calibration gives time = (ticks − zero) × rate + offset.
+type calibration struct {
+	zero    uint64
+	rate    uint64 // nanoseconds per tick, shifted left by rateShift
+	trusted uint64 // trustFor, in ticks
+
+	// offset only rises, and never so far that time would lead the runtime's.
+	offset atomic.Int64
+	// anchor is the ticks at a comparison whose offset is stored already, so
+	// it is written after offset and read before it.
+	anchor atomic.Uint64
+}
+
+func (c *calibration) elapsed(ticks uint64) int64 {
+	hi, lo := bits.Mul64(ticks-c.zero, c.rate)
+	return int64(hi<<(64-rateShift) | lo>>rateShift)
+}
+
+// convert returns the time at ticks, and whether it can be trusted.
+func (c *calibration) convert(ticks uint64) (int64, bool) {
+	ok := ticks-c.anchor.Load() < c.trusted
+	return c.elapsed(ticks) + c.offset.Load(), ok
+}
+
+// anchor compares the counter with the runtime's clock, and returns the time.
+func (c *counterClock) anchor(counter func() uint64, runtime func() int64) int64 {
+	cal, origin := c.calibration.Load(), c.origin.Load()
+	if cal == nil && origin != nil {
+		if now := runtime(); now-origin.nanos < calibrateFor {
+			return now
+		}
+	}
+	var last uint64
+	var offset int64
+	if cal != nil {
+		last, offset = cal.anchor.Load(), cal.offset.Load()
+	}
+	before := counter()
+	s := sample{nanos: runtime()}
+	if s.ticks = counter(); s.ticks-before > maxBracket {
+		return s.nanos // interrupted: the pair says nothing
+	}
+	hook(pointAnchor)
+	if cal == nil {
+		c.calibrate(origin, s)
+		return s.nanos
+	}
+
+	// A sound counter has lost about 0.1% since the last anchor. One that
+	// leads, or has lost much more, has jumped or changed its rate.
+	want := s.nanos - cal.elapsed(s.ticks)
+	passed := cal.elapsed(s.ticks) - cal.elapsed(last)
+	if lost := want - offset; s.ticks < last || lost < -counterSlack/4 || lost > passed/256+counterSlack/4 {
+		c.origin.Store(nil)
+		c.calibration.CompareAndSwap(cal, nil)
+		return s.nanos
+	}
+	for offset < want && !cal.offset.CompareAndSwap(offset, want) {
+		offset = cal.offset.Load()
+	}
+	cal.anchor.CompareAndSwap(last, s.ticks)
+	return s.nanos
+}
+
+// calibrate starts the measurement of the rate at s, or ends it there.
+func (c *counterClock) calibrate(origin *sample, s sample) {
+	if origin != nil && s.ticks > origin.ticks && s.ticks-origin.ticks < 1<<62 {
+		rate, _ := mulDiv(s.nanos-origin.nanos, 1<<rateShift, int64(s.ticks-origin.ticks))
+		// Accept from 500 MHz to 16 GHz.
+		if rate <= 2<<rateShift && rate >= 1<<rateShift/16 {
+			rate -= rate >> 10
+			cal := &calibration{zero: s.ticks, rate: uint64(rate), trusted: uint64(trustFor << rateShift / rate)}
+			cal.offset.Store(s.nanos)
+			cal.anchor.Store(s.ticks)
+			c.calibration.CompareAndSwap(nil, cal)
+			return
+		}
+	}
+	c.origin.CompareAndSwap(origin, &sample{s.ticks, s.nanos})
+}

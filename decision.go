@@ -1,0 +1,81 @@
+package weir
+
+import (
+	"fmt"
+	"time"
+)
+
+// Never is the RetryAfter of a call that no wait can help. It leaves room to
+// be rounded up or added to without overflow.
+const Never = time.Duration(1 << 62)
+
+// Reason says why a call was denied.
+type Reason uint8
+
+const (
+	// ReasonNone is the Reason of an allowed call.
+	ReasonNone Reason = iota
+	// ReasonLimited means that a rule has too little left for the cost.
+	ReasonLimited
+	// ReasonBlocked means that the key is blocked; see [Limiter.Block].
+	ReasonBlocked
+	// ReasonFull means that the key is new and there is no room for it; see
+	// [DenyNewKeys].
+	ReasonFull
+	// ReasonImpossible means that the cost is negative, or more than a rule
+	// can ever hold.
+	ReasonImpossible
+)
+
+// String returns one lower-case word, fit for a log field or a metric label.
+func (r Reason) String() string {
+	if r > ReasonImpossible {
+		return fmt.Sprintf("Reason(%d)", uint8(r))
+	}
+	return [...]string{"none", "limited", "blocked", "full", "impossible"}[r]
+}
+
+// A Decision is the answer to one call. With several rules or claims, a denial
+// describes the refusing rule with the longest wait, and a pass the rule with
+// the least remaining. Ties go to the first.
+type Decision struct {
+	Allowed bool
+	Reason  Reason
+	// RuleIndex is the position of the rule described in its backend's Rules.
+	RuleIndex uint8
+	// Claim is the position of the claim described among those given to
+	// [TakeAll] or [WaitAll], and otherwise 0.
+	Claim uint8
+	// spread is how many nanoseconds from UnixNano the other claims of the same
+	// call were charged, so that they can be settled with this Decision too.
+	spread uint32
+	// Rule is the name of the rule described.
+	Rule string
+	// Limit is the rule's [Rule.Capacity], and Remaining the whole units left
+	// after the call. It is never negative.
+	Limit, Remaining int64
+	// RetryAfter is 0 for an allowed call. Otherwise it is the shortest wait
+	// after which the same call passes, absent other calls, or [Never].
+	RetryAfter time.Duration
+	// ResetAfter is the time until the rule is wholly unused, 0 if it is.
+	ResetAfter time.Duration
+	// UnixNano is when the decision was made, by the backend's clock. Settle
+	// finds the window or log entry that was charged by it.
+	UnixNano int64
+}
+
+// Time returns when the decision was made, by the backend's clock.
+func (d Decision) Time() time.Time { return time.Unix(0, d.UnixNano) }
+
+// outranks reports whether d rather than o, which came first, should describe
+// a call that both are part of.
+func (d *Decision) outranks(o *Decision) bool {
+	switch {
+	case d.Allowed != o.Allowed:
+		return o.Allowed
+	case d.Allowed:
+		return d.Remaining < o.Remaining
+	default:
+		return d.RetryAfter > o.RetryAfter
+	}
+}

@@ -1,0 +1,14 @@
+package weir
+
+// NewQuick is New for a supplied clock that never steps back. The limiter takes
+// the hot path, which is otherwise kept for the built-in clock, and has no
+// background sweeper.
+func NewQuick(c Config) (*Limiter, error) {
+	if err := c.Validate(); err != nil {
+		return nil, err
+	}
+	return newLimiter(c, true), nil
+}
+
+// Base returns the Unix time from which l's newest state counts.
+func (l *Limiter) Base() int64 { return l.layout.Load().base }

@@ -1,0 +1,113 @@
+package weir
+
+import "math"
+
+// gcra is the arithmetic of token and leaky buckets: the generic cell rate
+// algorithm. Its whole state is one timestamp, tat, at which the bucket will be
+// unused again. The distance from now to tat is the bucket's level.
+//
+// Timestamps count ticks, not nanoseconds. A unit is a whole number of ticks
+// and the clock is scaled to match, so no rate is ever rounded: time t,
+// in nanoseconds from the base, is tick firstTick + ⌊(t×num + phase) / den⌋.
+// For most rates den is 1 and nothing is lost at all. For the rest the floor
+// loses less than a tick, which is less than a nanosecond, and never adds up.
+type gcra struct {
+	unit  int64 // ticks per unit
+	depth int64 // ticks per burst
+
+	num, den int64 // ticks per nanosecond, at least 1
+	phase    int64 // keeps ticks aligned to the Unix epoch, whatever the base
+}
+
+const (
+	// firstTick puts every state that was never charged in the past.
+	firstTick = blank + 1
+	// maxDepth holds five years at the top rate with one tick per unit.
+	maxDepth = 1_600_000_000_000_000_000
+	// maxTickRate, in ticks per nanosecond, keeps a base good for over a day.
+	maxTickRate = 1 << 12
+	// maxBacklog is how far past full debt sleepers may raise the level:
+	// 19 hours at the top tick rate, and nine years at the lowest.
+	maxBacklog = 1 << 58
+)
+
+// newGCRA returns the arithmetic of a valid bucket rule, for times counted from
+// base, in Unix nanoseconds.
+func newGCRA(r Rule, base int64) gcra {
+	common := gcd(r.Limit, int64(r.Period))
+	units, nanos := r.Limit/common, int64(r.Period)/common
+	finest, _ := mulDiv(maxTickRate, nanos, units)
+	g := gcra{unit: min(nanos, finest, maxDepth/r.Burst, (1<<62)/units)}
+	g.depth = g.unit * r.Burst
+	common = gcd(g.unit, nanos)
+	g.num, g.den = g.unit/common*units, nanos/common
+	_, g.phase = mulDiv(floorMod(base, g.den), g.num, g.den)
+	return g
+}
+
+// span returns for how long after the base every timestamp fits a payload.
+func (g *gcra) span() int64 {
+	span, _ := mulDiv(payloadEnd-1-firstTick-g.maxLevel(), g.den, g.num)
+	return span
+}
+
+// maxLevel is the highest level that a bucket may ever have.
+func (g *gcra) maxLevel() int64 { return 2*g.depth + maxBacklog }
+
+// ticks returns the tick at time t, which must be within the span or before
+// some timestamp.
+func (g *gcra) ticks(t int64) int64 {
+	if g.den == 1 {
+		return firstTick + t*g.num
+	}
+	return firstTick + scale(t, g.num, g.phase, g.den)
+}
+
+// when returns the first time at which ticks reaches tick, or a time long past
+// if it had at the base.
+func (g *gcra) when(tick int64) int64 {
+	if tick <= firstTick {
+		return longAgo
+	}
+	return scale(tick-firstTick, g.den, g.num-1-g.phase, g.num)
+}
+
+// gained returns at least the ticks that pass in any span of d nanoseconds.
+func (g *gcra) gained(d int64) int64 { return mulDivUp(max(d, 0), g.num, g.den) }
+
+// level returns the ticks in use at time t.
+func (g *gcra) level(tat, t int64) int64 { return max(tat-g.ticks(t), 0) }
+
+// used returns the units in use at time t, rounded up.
+func (g *gcra) used(tat, t int64) int64 { return (g.level(tat, t) + g.unit - 1) / g.unit }
+
+// fitsAt returns the first time at which n units, at most a burst, pass.
+func (g *gcra) fitsAt(tat, n int64) int64 { return g.when(tat + n*g.unit - g.depth) }
+
+// charge adds n units at time t, stopping at a debt of one burst.
+func (g *gcra) charge(tat, t, n int64) int64 {
+	level := g.level(tat, t)
+	return g.ticks(t) + max(level, min(level+g.cost(n), 2*g.depth))
+}
+
+// refund takes ticks off the level at time t, stopping at unused.
+func (g *gcra) refund(tat, t, ticks int64) int64 {
+	return tat - min(max(ticks, 0), g.level(tat, t))
+}
+
+// cost returns n units in ticks, or maxLevel if that is less.
+func (g *gcra) cost(n int64) int64 {
+	if productLess(uint64(g.maxLevel()), 1, uint64(n), uint64(g.unit)) {
+		return g.maxLevel()
+	}
+	return n * g.unit
+}
+
+// carry restates a timestamp of from, in use at from's time ft, as one of g at
+// g's time t with as many units in use, or most ticks if that is less.
+func (g *gcra) carry(from *gcra, tat, ft, t, most int64) int64 {
+	return g.ticks(t) + min(mulDivUp(from.level(tat, ft), g.unit, from.unit), most)
+}
+
+// longAgo stands for any time before the base.
+const longAgo = math.MinInt64 / 8

@@ -1,0 +1,5 @@
+//go:build !weirhooks
+
+package weir
+
+func hook(point) {}

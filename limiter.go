@@ -1,0 +1,165 @@
+package weir
+
+import (
+	"hash/maphash"
+	"math/rand/v2"
+	"sync"
+	"sync/atomic"
+)
+
+// A Limiter applies its rules to each key separately. Make one with [New].
+// All its methods are safe for concurrent use, and none keeps the key string.
+//
+// Allow, Take, Peek and Settle are lock-free. With one rule, calls on a key are
+// linearizable. With several nothing is over-admitted, but a call may be
+// refused while one that overlaps it undoes a partial charge.
+type Limiter struct {
+	seed   maphash.Seed
+	shards []shard // a power of two of them
+	clock  clock
+	strict bool   // DenyNewKeys
+	quick  bool   // the clock never steps back, as quick.go needs
+	salt   uint64 // breaks ties between keys to evict
+
+	// layout is what every new array takes. SetRules stores it; others replace
+	// it only by CAS, with the same rules on a new base.
+	layout atomic.Pointer[layout]
+
+	_ [cacheLine]byte // what follows is written; what precedes is mostly read
+
+	swept, evicted, refusedFull atomic.Int64
+
+	setting sync.Mutex // one SetRules at a time
+	sweeper sweeper
+	queues  queues
+}
+
+// New returns a Limiter, or an error that names what is wrong with c.
+// Close it when done; one that is merely dropped leaks nothing either.
+func New(c Config) (*Limiter, error) {
+	if err := c.Validate(); err != nil {
+		return nil, err
+	}
+	l := newLimiter(c, c.Clock == nil)
+	l.sweeper.start(l, c.SweepInterval)
+	return l, nil
+}
+
+func newLimiter(c Config, quick bool) *Limiter {
+	l := &Limiter{seed: maphash.MakeSeed(), strict: c.WhenFull == DenyNewKeys, quick: quick, salt: rand.Uint64()}
+	l.clock.init(c.Clock, c.DisableTSC)
+	y := newLayout(c.Rules, new(layout), quick)
+	l.layout.Store(y)
+
+	if c.MaxKeys == 0 {
+		c.MaxKeys = defaultMaxKeys
+	}
+	n := shardCount(c.MaxKeys)
+	l.shards = make([]shard, n)
+	arrays := make([]array, n)
+	for i := range arrays {
+		a := &arrays[i]
+		a.layout, a.floor, a.most = y, minTime, int64((c.MaxKeys+i)/n)
+		l.shards[i].current.Store(a)
+	}
+	return l
+}
+
+// shardCount gives each shard at least 1,024 keys, so that chance fills none
+// while the table is half full. Beyond 256 shards it adds more only to keep a
+// move short, since every shard in use takes room in the processor's cache.
+func shardCount(maxKeys int) int {
+	n := 1
+	for maxKeys/n >= 2<<10 && (n < 256 || maxKeys/n > 1<<16) {
+		n *= 2
+	}
+	return n
+}
+
+// tag returns the hash by which a key is known. The seed is secret, so nobody
+// can choose keys that share a budget or crowd a shard.
+func (l *Limiter) tag(key string) uint64 { return max(maphash.String(l.seed, key), 1) }
+
+func (l *Limiter) shard(tag uint64) *shard { return &l.shards[tag&uint64(len(l.shards)-1)] }
+
+// Peek returns the verdict and RetryAfter that Take would, with Remaining and
+// ResetAfter as they stand. It charges nothing.
+func (l *Limiter) Peek(key string, n int64) Decision {
+	v := view{l: l, tag: l.tag(key)}
+	return v.decide(n, peek)
+}
+
+// Usage returns, for each rule in order, what Peek of one unit would if that
+// rule were the only one.
+func (l *Limiter) Usage(key string) []Decision {
+	v := view{l: l, tag: l.tag(key)}
+	v.open()
+	usage := make([]Decision, len(v.meters()))
+	for i := range usage {
+		usage[i] = v.judge(1, 1<<i)
+	}
+	return usage
+}
+
+// Rules returns a copy of the rules in force.
+func (l *Limiter) Rules() []Rule { return l.layout.Load().rules() }
+
+// SetRules replaces the rules, under live traffic. Calls begun after it returns
+// see the new ones. An invalid set changes nothing.
+//
+// Each key keeps its units in use, up to twice the new capacity, for each new
+// rule that matches an old one: by name, else as an identical rule, else by
+// position. The algorithm must be the same and, for a window, the period too.
+// Other rules start unused. Blocks are kept.
+func (l *Limiter) SetRules(rules ...Rule) error {
+	if err := validateRules(rules); err != nil {
+		return err
+	}
+	l.setting.Lock()
+	defer l.setting.Unlock()
+	l.queues.interruptAll(func() {
+		y := newLayout(rules, l.layout.Load(), l.quick)
+		l.layout.Store(y)
+		for i := range l.shards {
+			s := &l.shards[i]
+			for a := s.current.Load(); a.layout.version != y.version; a = s.current.Load() {
+				l.replace(s, a, unread)
+			}
+		}
+	})
+	return nil
+}
+
+// Len returns how many keys are held, counting idle ones not yet swept.
+// It is never above MaxKeys.
+func (l *Limiter) Len() int { return l.Stats().Keys }
+
+// Stats describes a limiter's table.
+type Stats struct {
+	Keys  int   // keys held
+	Bytes int64 // memory of their slots, without the entries of sliding logs
+
+	// Totals since New.
+	Swept       int64 // idle keys dropped
+	Evicted     int64 // keys in use dropped to make room
+	RefusedFull int64 // calls denied with ReasonFull
+}
+
+// Stats returns the table's figures. It stops no other call, so under traffic
+// they are not all from one instant.
+func (l *Limiter) Stats() Stats {
+	st := Stats{Swept: l.swept.Load(), Evicted: l.evicted.Load(), RefusedFull: l.refusedFull.Load()}
+	for i := range l.shards {
+		a := l.shards[i].current.Load()
+		st.Keys += int(a.keys())
+		st.Bytes += a.bytes()
+	}
+	return st
+}
+
+// Close stops the background sweeper and returns nil. It may be called twice,
+// and calls made after it still decide correctly.
+func (l *Limiter) Close() error {
+	l.sweeper.stop()
+	return nil
+}

@@ -1,0 +1,209 @@
+package weir
+
+import (
+	"slices"
+	"sort"
+	"sync/atomic"
+)
+
+// A callLog is the state of a sliding log: when each call was admitted, in Unix
+// nanoseconds and in order, and what it cost. It never changes. An update makes
+// a new callLog and swaps the key's pointer to it by CAS. A nil log is empty.
+//
+// Successive logs share the array behind earlier, so adding a call copies
+// nothing. That is safe without a lock because the newest call is held apart,
+// and moves into the array only when another follows it: whoever writes an
+// element, winner of the CAS or not, writes the same values.
+type callLog struct {
+	earlier []sharedCall
+	newest  call
+	before  int64 // running total ahead of the oldest call held
+	// refunds lists what was given back and to which instant, so that a refund
+	// need not rewrite every later total.
+	refunds []refund
+	// frozen is set only in the marker that replaces a log while its array is
+	// rebuilt, and points to that log.
+	frozen *callLog
+}
+
+// A call carries the running total of costs up to and including itself.
+// Totals may wrap: only their differences are used.
+type call struct{ at, total int64 }
+
+// A sharedCall is zero until written, and is then only ever written again with
+// the same values. No log reads it before it is written.
+type sharedCall struct{ at, total atomic.Int64 }
+
+type refund struct{ at, units int64 }
+
+func (s *sharedCall) store(c call) {
+	s.at.Store(c.at)
+	s.total.Store(c.total)
+}
+
+// emptyLog returns an empty log that no other pointer equals.
+func emptyLog() *callLog { return &callLog{newest: call{at: minTime}} }
+
+// freeze returns the marker that stands for g in a frozen array.
+func (g *callLog) freeze() *callLog {
+	if g == nil {
+		return frozenNilLog
+	}
+	return &callLog{frozen: g}
+}
+
+var frozenNilLog = &callLog{frozen: emptyLog()}
+
+func (g *callLog) isFrozen() bool { return g != nil && g.frozen != nil }
+
+// thawed returns g, or the log that it stands for.
+func (g *callLog) thawed() *callLog {
+	if g.isFrozen() {
+		return g.frozen
+	}
+	return g
+}
+
+func (g *callLog) len() int { return len(g.earlier) + 1 }
+
+func (g *callLog) call(i int) call {
+	if i == len(g.earlier) {
+		return g.newest
+	}
+	return call{g.earlier[i].at.Load(), g.earlier[i].total.Load()}
+}
+
+// split returns how many calls were made up to and at time t, and their
+// running total.
+func (g *callLog) split(t int64) (calls int, total int64) {
+	if g.call(0).at > t {
+		return 0, g.before
+	}
+	calls = sort.Search(g.len(), func(i int) bool { return g.call(i).at > t })
+	return calls, g.call(calls - 1).total
+}
+
+// after returns the units charged later than time t, less refunds.
+func (g *callLog) after(t int64) int64 {
+	if g == nil {
+		return 0
+	}
+	_, total := g.split(t)
+	units := g.newest.total - total
+	for _, r := range g.refunds {
+		if r.at > t {
+			units -= r.units
+		}
+	}
+	return units
+}
+
+// lastOver returns the time of the last call that must expire before at most
+// room units are left, and false if there is none.
+func (g *callLog) lastOver(room int64) (int64, bool) {
+	if g == nil || g.after(g.call(0).at-1) <= room {
+		return 0, false
+	}
+	if room == 0 && len(g.refunds) == 0 {
+		return g.newest.at, true
+	}
+	i := sort.Search(g.len(), func(i int) bool { return g.after(g.call(i).at) <= room })
+	return g.call(i).at, true
+}
+
+// add returns g with n units charged at time t, no earlier than its newest
+// call, and without the calls made up to and at time expired.
+func (g *callLog) add(t, n, expired int64) *callLog {
+	if g == nil || g.newest.at <= expired {
+		return &callLog{newest: call{t, n}}
+	}
+	gone, before := g.split(expired)
+	earlier := g.earlier[gone:]
+	// Slicing hides the expired calls but keeps their memory, so a log that
+	// has mostly expired is copied like one that is full.
+	if len(earlier) == cap(earlier) || cap(earlier) > 4*len(earlier)+8 || gone > len(earlier)+8 {
+		earlier = make([]sharedCall, len(earlier), 2*len(earlier)+2)
+		for i := range earlier {
+			earlier[i].store(g.call(gone + i))
+		}
+	}
+	earlier = earlier[:len(earlier)+1]
+	earlier[len(earlier)-1].store(g.newest)
+	next := &callLog{earlier: earlier, newest: call{t, g.newest.total + n}, before: before, refunds: g.refunds}
+	if !slices.ContainsFunc(g.refunds, func(r refund) bool { return r.at > expired }) {
+		next.refunds = nil
+	}
+	return next
+}
+
+// nearest returns the time of the call closest to t and within spread of it,
+// or else t.
+func (g *callLog) nearest(t, spread int64) int64 {
+	if g == nil || spread == 0 {
+		return t
+	}
+	best := t
+	calls, _ := g.split(t)
+	for i := max(calls-1, 0); i <= min(calls, g.len()-1); i++ {
+		at := g.call(i).at
+		if gap := max(at-t, t-at); gap <= spread {
+			best, spread = at, gap
+		}
+	}
+	return best
+}
+
+// refund returns g with up to n units taken off the calls made at time at,
+// unless those have expired.
+func (g *callLog) refund(at, n, expired int64) *callLog {
+	if at <= expired {
+		return g
+	}
+	if n = min(n, g.after(at-1)-g.after(at)); n == 0 {
+		return g
+	}
+	next := *g
+	next.refunds = append(slices.Clip(g.refunds), refund{at, n})
+	// Rewriting at about √calls refunds balances its cost against theirs.
+	if k := len(next.refunds); k > 4 && k*k > g.len() {
+		return next.rewrite(expired, next.after(expired))
+	}
+	return &next
+}
+
+// rewrite returns a log that shares nothing with g, and holds the newest units
+// charged after time expired, up to most of them.
+func (g *callLog) rewrite(expired, most int64) *callLog {
+	excess := g.after(expired) - most
+	if g == nil || most == 0 {
+		return emptyLog()
+	}
+	refunds := slices.Clone(g.refunds)
+	sort.Slice(refunds, func(i, j int) bool { return refunds[i].at < refunds[j].at })
+	first, total := g.split(expired)
+	next := emptyLog()
+	next.earlier = make([]sharedCall, 0, g.len()-first)
+	for i := first; i < g.len(); i++ {
+		c := g.call(i)
+		if i+1 < g.len() && g.call(i+1).at == c.at {
+			continue // calls of one instant merge
+		}
+		units := c.total - total
+		total = c.total
+		for ; len(refunds) > 0 && refunds[0].at <= c.at; refunds = refunds[1:] {
+			if refunds[0].at == c.at {
+				units -= refunds[0].units
+			}
+		}
+		cut := min(units, max(excess, 0))
+		if excess -= cut; units == cut {
+			continue
+		}
+		if next.newest.total != 0 {
+			next.earlier = next.earlier[:len(next.earlier)+1]
+			next.earlier[len(next.earlier)-1].store(next.newest)
+		}
+		next.newest = call{c.at, next.newest.total + units - cut}
+	}
+	return next
+}

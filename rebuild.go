@@ -1,0 +1,236 @@
+package weir
+
+import (
+	"math"
+	"slices"
+	"sync/atomic"
+)
+
+// upkeep is what callers ask of an array's move, before they freeze it. A move
+// that was planned earlier ignores them, so they check its result and ask again.
+type upkeep struct {
+	wantRoom   atomic.Bool // for one more key
+	wantBlocks atomic.Bool // a block word in every slot
+	// sweepTo, less minTime, is a time by which keys that are idle should go.
+	sweepTo atomic.Int64
+	// sweptTo is that time for the move that made this array. It is fixed.
+	sweptTo int64
+
+	// freed counts the calls that may have made a key idle early, and full
+	// holds the last finding that no key is. See fullUntil.
+	freed atomic.Int64
+	full  atomic.Pointer[fullNote]
+}
+
+// unread stands for a time that the caller has not read.
+const unread = math.MinInt64
+
+// replace returns once shard s holds a later array than a. It starts a move or
+// joins the one under way, and depends on no other goroutine to finish it.
+func (l *Limiter) replace(s *shard, a *array, now int64) {
+	m := a.move.Load()
+	if m == nil {
+		a.freeze()
+		if m = l.plan(a, now); m == nil || !a.move.CompareAndSwap(nil, m) {
+			m = a.move.Load()
+		}
+	}
+	if m == moved {
+		return
+	}
+	if m.finish(s, a, func(at, toAt int) { copySlot(a, at, m.to, toAt) }) {
+		l.swept.Add(m.swept)
+		l.evicted.Add(m.evicted)
+	}
+}
+
+// layoutAt returns the layout for a new array, and now or its base if later.
+func (l *Limiter) layoutAt(now int64) (*layout, int64) {
+	for {
+		y := l.layout.Load()
+		if y.covers(now) {
+			return y, max(now, y.base)
+		}
+		l.layout.CompareAndSwap(y, y.rebased(now))
+	}
+}
+
+// plan decides what becomes of a frozen array. It returns nil if another plan
+// has won meanwhile.
+func (l *Limiter) plan(a *array, now int64) *move {
+	if a.move.Load() != nil {
+		return nil
+	}
+	if now == unread {
+		now = l.clock.precise().now
+	}
+	y, now := l.layoutAt(max(now, a.floor))
+	if y != a.layout && a.slots > 0 {
+		// State changes its meaning at a time no earlier than its last write.
+		y, now = l.layoutAt(max(now, l.clock.precise().now))
+	}
+	wantRoom := a.upkeep.wantRoom.Load()
+	full := wantRoom && a.count.Load() >= a.most
+
+	// Growth keeps idle keys: under a fast refill a busy key is idle between
+	// any two calls, and dropping it would only bring it back.
+	sweepTo := min(a.upkeep.sweepTo.Load()+minTime, now)
+	if full || y != a.layout {
+		sweepTo = now
+	}
+	m := &move{keep: newBitmap(a.slots)}
+	kept, blocks := m.survey(a, now, sweepTo)
+	// Evicting only when a sweep frees little keeps the moves far apart.
+	if full && !l.strict && kept > a.most-max(a.most/32, 1) {
+		m.evict(a, now, kept, l.salt)
+		kept -= m.evicted
+	}
+
+	if a.move.Load() != nil {
+		return nil
+	}
+	m.to = &array{layout: y, floor: now, most: a.most, stride: firstWord + y.words, logWidth: y.logs}
+	if blocks || a.upkeep.wantBlocks.Load() {
+		m.to.block = m.to.stride
+		m.to.stride++
+	}
+	if kept > 0 || wantRoom {
+		m.to.allocate(kept + 1)
+	}
+	m.to.count.Store(kept)
+	m.to.upkeep.sweptTo = sweepTo
+	if full && l.strict && kept > a.most-a.most/8 {
+		m.to.upkeep.full.Store(&fullNote{until: now + m.to.rest()})
+	}
+	hook(pointPlan)
+	return m
+}
+
+// survey marks the keys of a that are to live on. It returns how many they
+// are, and whether any is blocked.
+func (m *move) survey(a *array, now, sweepTo int64) (kept int64, blocks bool) {
+	for slot, at := 0, 0; slot < a.slots; slot, at = slot+1, at+a.stride {
+		if a.words[at].Load() == 0 {
+			continue
+		}
+		if !a.droppable(at, now, sweepTo) {
+			m.keep.set(slot)
+			kept++
+			blocks = blocks || a.blockEnd(at) > now
+		} else if a.inUse(at) {
+			m.swept++
+		}
+	}
+	return kept, blocks
+}
+
+// droppable reports whether a slot was idle by sweepTo, or was reset or never
+// charged and is idle now.
+func (a *array) droppable(at int, now, sweepTo int64) bool {
+	if !a.inUse(at) {
+		return a.idleAt(at) <= now
+	}
+	return sweepTo > minTime && a.idleAt(at) <= sweepTo
+}
+
+// idleAt returns the first Unix time at which a slot equals a new key's.
+func (a *array) idleAt(at int) int64 {
+	idle := a.blockEnd(at)
+	for i := range a.layout.meters {
+		m := &a.layout.meters[i]
+		idle = max(idle, m.base+m.idleAt(a.state(at, m)))
+	}
+	return idle
+}
+
+func (a *array) blockEnd(at int) int64 {
+	if a.block == 0 {
+		return minTime
+	}
+	return blockEnd(a.words[at+a.block].Load())
+}
+
+func (a *array) state(at int, m *meter) state {
+	var c cell
+	c.load(a, at, m)
+	return c.state()
+}
+
+// allocate gives a room for at least that many keys, or for its share of
+// MaxKeys. A large array starts three fifths full and moves at four fifths,
+// which keeps a key with one word between 20 and 30 bytes. A small one costs
+// little, so it stays under half full for shorter probes.
+func (a *array) allocate(keys int64) {
+	const (
+		smallKeys = 64
+		page      = 8 << 10 / 8 // words; what the runtime rounds large objects to
+		large     = 32 << 10 / 8
+	)
+	stride := int64(a.stride)
+	slots, num, den := max(4*keys, 8), int64(1), int64(2)
+	if keys > smallKeys {
+		slots, num, den = keys*5/3, 4, 5
+	}
+	words := slots * stride
+	if words > large {
+		words = (words + page/2) / page * page
+	}
+	words = min(words, (a.most*den+num-1)/num*stride)
+
+	// Grow rounds up to what the runtime would allocate in any case.
+	a.words = slices.Grow(a.words, int(words))
+	a.slots = cap(a.words) / a.stride
+	a.words = a.words[:a.slots*a.stride]
+	a.limit = min(int64(a.slots)*num/den, a.most)
+	a.logs = make([]atomic.Pointer[callLog], a.slots*a.logWidth)
+}
+
+// copySlot writes a frozen slot's state into another array, by CAS from zero.
+func copySlot(from *array, at int, to *array, toAt int) {
+	put := func(column int, word uint64) {
+		if word != 0 && to.words[toAt+column].Load() == 0 {
+			to.words[toAt+column].CompareAndSwap(0, word)
+		}
+	}
+	first := from.words[at+firstWord].Load()
+	refused := first & refusedBit
+	if y := to.layout; y == from.layout && y.logs == 0 {
+		for column := firstWord + 1; column < firstWord+y.words; column++ {
+			put(column, uint64(payload(from.words[at+column].Load())))
+		}
+		put(firstWord, max(uint64(payload(first)), blank)|refused)
+	} else {
+		for i := range y.meters {
+			m := &y.meters[i]
+			switch s := carried(from, at, m, to); {
+			case m.kind == kindLog && s.log != nil:
+				to.log(toAt, m.column).CompareAndSwap(nil, s.log)
+			case m.kind == kindLog || s.word == 0:
+			case m.column == firstWord:
+				put(m.column+1, uint64(s.prev))
+				put(m.column, uint64(s.word)|refused)
+			default:
+				put(m.column+1, uint64(s.prev))
+				put(m.column, uint64(s.word))
+			}
+		}
+		put(firstWord, blank|refused)
+	}
+	if end := from.blockEnd(at); end > to.floor {
+		put(to.block, blockWord(end, 0))
+	}
+}
+
+// carried returns a slot's state under meter m of the array that replaces it.
+func carried(from *array, at int, m *meter, to *array) state {
+	i := from.layout.index(m)
+	if i < 0 {
+		return state{}
+	}
+	old := &from.layout.meters[i]
+	s := from.state(at, old)
+	if old == m {
+		return s
+	}
+	return m.carry(old, s, to.floor, to.layout.version != from.layout.version)
+}

@@ -1,0 +1,187 @@
+package weir
+
+import (
+	"errors"
+	"fmt"
+	"slices"
+	"time"
+	"unicode"
+	"unicode/utf8"
+)
+
+// Algorithm says how a [Rule] counts. The zero value is the token bucket.
+type Algorithm uint8
+
+// The algorithms. The constructor of the same name describes each.
+const (
+	AlgorithmTokenBucket Algorithm = iota
+	AlgorithmLeakyBucket
+	AlgorithmFixedWindow
+	AlgorithmSlidingWindow
+	AlgorithmSlidingLog
+)
+
+// String returns the word that rule text uses for a.
+func (a Algorithm) String() string {
+	if a > AlgorithmSlidingLog {
+		return fmt.Sprintf("Algorithm(%d)", uint8(a))
+	}
+	return [...]string{"token", "leaky", "fixed", "sliding", "log"}[a]
+}
+
+func (a Algorithm) isBucket() bool { return a <= AlgorithmLeakyBucket }
+
+// The range within which the arithmetic is exact.
+const (
+	year           = 366 * 24 * time.Hour
+	maxPeriod      = 5 * year // also the longest refill of a bucket
+	maxPerNano     = 10       // 10^10 per second
+	maxWindowLimit = 1_000_000_000_000_000
+	maxNameLen     = 128
+	maxRules       = 16
+)
+
+// A Rule is one limit, applied to each key separately. It is a plain value:
+// build it with a constructor or [ParseRule], or decode it as text.
+type Rule struct {
+	// Name labels the rule in a [Decision] and matches it across
+	// [Limiter.SetRules]. It is optional: at most 128 bytes of UTF-8 with no
+	// control characters.
+	Name      string
+	Algorithm Algorithm
+	// Limit units are admitted per Period. The rate must lie between 1 per
+	// year and 10^10 per second, and Period between 1 ns and five years.
+	// A window's Limit is at most 10^15.
+	Limit  int64
+	Period time.Duration
+	// Burst is what a bucket holds: at least 1, and no more than refills in
+	// five years. It is 0 for windows.
+	Burst int64
+}
+
+// TokenBucket starts each key with burst tokens and adds limit per period,
+// continuously, up to burst.
+func TokenBucket(limit int64, period time.Duration, burst int64) Rule {
+	return Rule{Algorithm: AlgorithmTokenBucket, Limit: limit, Period: period, Burst: burst}
+}
+
+// LeakyBucket decides as a token bucket of that capacity does, but
+// [Limiter.Wait] lets its callers out evenly, period/limit apart, and refuses
+// once capacity units are queued.
+func LeakyBucket(limit int64, period time.Duration, capacity int64) Rule {
+	return Rule{Algorithm: AlgorithmLeakyBucket, Limit: limit, Period: period, Burst: capacity}
+}
+
+// FixedWindow admits limit units in each period. Windows are aligned to the
+// Unix epoch: days are UTC, and weeks start on Thursday.
+func FixedWindow(limit int64, period time.Duration) Rule {
+	return Rule{Algorithm: AlgorithmFixedWindow, Limit: limit, Period: period}
+}
+
+// SlidingWindow counts in fixed windows, and adds the previous window's count
+// weighted by the share of the current one that is still to come.
+func SlidingWindow(limit int64, period time.Duration) Rule {
+	return Rule{Algorithm: AlgorithmSlidingWindow, Limit: limit, Period: period}
+}
+
+// SlidingLog admits at most limit units in any span of one period, exactly.
+// Its memory grows with the calls in that span.
+func SlidingLog(limit int64, period time.Duration) Rule {
+	return Rule{Algorithm: AlgorithmSlidingLog, Limit: limit, Period: period}
+}
+
+// Named returns r with the given name.
+func (r Rule) Named(name string) Rule {
+	r.Name = name
+	return r
+}
+
+// Capacity returns the largest cost that r can ever admit, which a [Decision]
+// reports as its Limit: Burst for a bucket, Limit for a window.
+func (r Rule) Capacity() int64 {
+	if r.Algorithm.isBucket() {
+		return r.Burst
+	}
+	return r.Limit
+}
+
+// validate reports the first field of r that is out of range.
+func (r Rule) validate() error {
+	limit, period := uint64(r.Limit), uint64(r.Period)
+	switch {
+	case len(r.Name) > maxNameLen:
+		return fmt.Errorf("name is %d bytes long; use at most %d", len(r.Name), maxNameLen)
+	case !utf8.ValidString(r.Name) || slices.ContainsFunc([]rune(r.Name), unicode.IsControl):
+		return fmt.Errorf("name %q is not plain text; use UTF-8 with no control characters", r.Name)
+	case r.Algorithm > AlgorithmSlidingLog:
+		return fmt.Errorf("algorithm %d is unknown; use token, leaky, fixed, sliding or log", uint8(r.Algorithm))
+	case r.Limit < 1:
+		return fmt.Errorf("limit is %d; it must be at least 1", r.Limit)
+	case r.Period < 1 || r.Period > maxPeriod:
+		return fmt.Errorf("period is %v; it must be from 1ns to five years", r.Period)
+	case limit > maxPerNano*period || productLess(limit, uint64(year), period, 1):
+		return fmt.Errorf("rate is %d per %v; it must be from 1 per year to 10^10 per second", r.Limit, r.Period)
+	}
+	if !r.Algorithm.isBucket() {
+		switch {
+		case r.Burst != 0:
+			return fmt.Errorf("burst is %d, but only buckets have one; leave it 0", r.Burst)
+		case r.Limit > maxWindowLimit:
+			return fmt.Errorf("limit is %d; a window holds from 1 to 10^15", r.Limit)
+		}
+		return nil
+	}
+	if r.Burst < 1 || productLess(uint64(maxPeriod), limit, uint64(r.Burst), period) {
+		most, _ := mulDiv(int64(maxPeriod), r.Limit, int64(r.Period))
+		return fmt.Errorf("burst is %d; it must be from 1 to %d, which refills in five years", r.Burst, most)
+	}
+	return nil
+}
+
+func validateRules(rules []Rule) error {
+	if len(rules) == 0 {
+		return errors.New(`weir: no rules; give at least one, such as TokenBucket(10, time.Second, 20)`)
+	}
+	if len(rules) > maxRules {
+		return fmt.Errorf("weir: %d rules; a limiter takes from 1 to %d", len(rules), maxRules)
+	}
+	for i, r := range rules {
+		err := r.validate()
+		if err == nil && r.Name != "" && slices.ContainsFunc(rules[:i], func(o Rule) bool { return o.Name == r.Name }) {
+			err = fmt.Errorf("duplicate name %q; give each rule its own, or none", r.Name)
+		}
+		if err != nil {
+			return fmt.Errorf("weir: rule %d (%.200q): %w", i+1, r.String(), err)
+		}
+	}
+	return nil
+}
+
+// matchRules returns, for each rule of to, the index of the rule of from whose
+// usage it takes over, or -1. Names match first, then identical rules, then
+// positions, and no rule of from is matched twice.
+func matchRules(from, to []Rule) []int {
+	match := slices.Repeat([]int{-1}, len(to))
+	for _, same := range []func(i, j int) bool{
+		func(i, j int) bool { return to[j].Name != "" && from[i].Name == to[j].Name },
+		func(i, j int) bool { return from[i].Named("") == to[j].Named("") },
+		func(i, j int) bool { return i == j },
+	} {
+		for j := range to {
+			for i := range from {
+				if match[j] < 0 && !slices.Contains(match, i) && same(i, j) {
+					match[j] = i
+				}
+			}
+		}
+	}
+	for j, i := range match {
+		if i < 0 {
+			continue
+		}
+		if a := to[j].Algorithm; a != from[i].Algorithm || !a.isBucket() && to[j].Period != from[i].Period {
+			match[j] = -1
+		}
+	}
+	return match
+}

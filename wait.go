@@ -1,0 +1,216 @@
+package weir
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"time"
+)
+
+// Why a wait can fail, besides its context. A [WaitError] wraps them.
+var (
+	// ErrImpossible means that the cost is negative or above a rule's capacity.
+	ErrImpossible = errors.New("the cost can never fit")
+	// ErrQueueFull means that a leaky bucket has its capacity queued already,
+	// or that any bucket's queue is too long to count: 19 hours at the least.
+	ErrQueueFull = errors.New("the queue is full")
+)
+
+// A WaitError says why a wait failed. Nothing was charged.
+type WaitError struct {
+	// Decision is the denial that the caller was waiting out.
+	Decision Decision
+	// Err is [ErrImpossible], [ErrQueueFull] or the context's error. It is
+	// [context.DeadlineExceeded] as soon as the deadline cannot be met.
+	Err error
+}
+
+func (e *WaitError) Error() string {
+	rule := "the limit"
+	if e.Decision.Rule != "" {
+		rule = fmt.Sprintf("rule %q", e.Decision.Rule)
+	}
+	switch {
+	case errors.Is(e.Err, ErrImpossible):
+		return fmt.Sprintf("weir: waiting on %s: %v; use a cost from 0 to %d", rule, e.Err, e.Decision.Limit)
+	case e.Decision.RetryAfter > 0:
+		return fmt.Sprintf("weir: waiting on %s: %v; retry after %v", rule, e.Err, e.Decision.RetryAfter)
+	}
+	return fmt.Sprintf("weir: waiting on %s: %v", rule, e.Err)
+}
+
+// Unwrap returns e.Err.
+func (e *WaitError) Unwrap() error { return e.Err }
+
+func waitFailed(d Decision, err error) (Decision, error) {
+	d.Allowed = false
+	return d, &WaitError{Decision: d, Err: err}
+}
+
+// hopeless returns why it is no use waiting out a denial, or nil.
+func hopeless(ctx context.Context, d Decision) error {
+	if d.Reason == ReasonImpossible {
+		return ErrImpossible
+	}
+	if deadline, ok := ctx.Deadline(); ok && d.RetryAfter > time.Until(deadline) {
+		return context.DeadlineExceeded
+	}
+	return nil
+}
+
+// never is a Unix time that does not come.
+const never = math.MaxInt64
+
+// Wait sleeps until n units can be charged to key, and charges them.
+//
+// A bucket serves its callers in order of arrival, and keeps their units from
+// later calls. A token bucket lets them out as soon as it can. A leaky bucket
+// lets them out evenly, a call of n units n intervals before the next, and
+// refuses when its capacity is queued. Windows are tried again when they have
+// room, and other calls may get there first. Sleepers respect a block set
+// meanwhile, and are still paced when it ends.
+//
+// The error is a [*WaitError]. Wait fails at once if ctx is done, its deadline
+// cannot be met or the cost can never fit. A wait that is cancelled gives its
+// units back.
+func (l *Limiter) Wait(ctx context.Context, key string, n int64) error {
+	_, err := l.WaitContext(ctx, key, n)
+	return err
+}
+
+// WaitContext is [Limiter.Wait] for a [Waiter]: it returns the Decision too,
+// which [Limiter.Settle] needs.
+func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decision, error) {
+	if err := ctx.Err(); err != nil {
+		return waitFailed(l.Peek(key, n), err)
+	}
+	if y := l.layout.Load(); n <= 0 || y.windows == 1<<len(y.meters)-1 || !y.leaky && l.queues.count.Load() == 0 {
+		if d := l.Take(key, n); d.Allowed {
+			return d, nil
+		}
+	}
+
+	qs := &l.queues
+	qs.mu.Lock()
+	defer qs.mu.Unlock()
+	q := qs.get(l, l.tag(key))
+	defer qs.tidy(q)
+	d, err := q.forecast(ctx, n)
+	if err != nil {
+		return waitFailed(d, err)
+	}
+	s := q.add(n)
+	alarm := q.view.read.raw() + min(int64(d.RetryAfter), maxTime-q.view.now)
+	for {
+		if q.head() == s {
+			if d = q.serve(s); d.Allowed {
+				return d, nil
+			}
+			alarm, err = q.view.read.raw()+min(int64(d.RetryAfter), maxTime-q.view.now), hopeless(ctx, d)
+		}
+		if err == nil {
+			// A sleeper that is not the head is woken when it is. It sets an
+			// alarm all the same, so that a fake clock can count it as asleep.
+			qs.unlocked(func() { l.clock.sleep(ctx, alarm, s.wake) })
+			alarm, err = never, ctx.Err()
+		}
+		if err != nil {
+			q.abandon(s)
+			return waitFailed(d, err)
+		}
+	}
+}
+
+func (qs *queues) unlocked(f func()) {
+	qs.mu.Unlock()
+	defer qs.mu.Lock()
+	f()
+}
+
+// forecast returns the least that a newcomer must wait, as RetryAfter, or why
+// it should not.
+func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
+	v := &q.view
+	v.open()
+	d := v.judge(n, allRules)
+	if d.Reason == ReasonImpossible {
+		return d, ErrImpossible
+	}
+	for i := range v.meters() {
+		m := &v.meters()[i]
+		if m.kind != kindBucket {
+			continue
+		}
+		g := &m.bucket
+		level := g.level(v.cells[i].state().word, v.t)
+		if !q.held {
+			level = min(level+g.cost(q.units), g.maxLevel())
+		}
+		most, tat := g.maxLevel()-g.cost(n), g.ticks(v.t)+level
+		if m.rule.Algorithm == AlgorithmLeakyBucket {
+			most = g.depth
+		}
+		if level > most {
+			d = v.judge(0, 1<<i)
+			v.deny(&d, m.base+g.when(tat-most))
+			return d, ErrQueueFull
+		}
+		if turn := turnOf(m, tat+g.cost(n), n, 0); level > 0 && turn > v.now && until(turn, v.now, v.lag) > d.RetryAfter {
+			d = v.judge(0, 1<<i)
+			v.deny(&d, turn)
+		}
+	}
+	if d.Allowed {
+		return d, nil
+	}
+	if v.at >= 0 {
+		v.a.markRefused(v.at)
+	}
+	return d, hopeless(ctx, d)
+}
+
+// deny makes d a denial that lasts at least until a Unix time.
+func (v *view) deny(d *Decision, end int64) {
+	if d.Allowed {
+		d.Allowed, d.Reason = false, ReasonLimited
+	}
+	d.RetryAfter = max(d.RetryAfter, until(end, v.now, v.lag))
+}
+
+// serve lets the head out, or returns a denial that says when to try again.
+func (q *queue) serve(head *sleeper) Decision {
+	for v := &q.view; ; {
+		v.open()
+		d := v.judge(head.n, allRules)
+		if !d.Allowed && d.Reason != ReasonLimited {
+			q.release()
+			return d
+		}
+		if !q.held {
+			if !q.hold(q.units) {
+				continue
+			}
+			q.held, q.since = true, v.now
+		}
+		if turn := q.turn(head); turn > v.now {
+			d = v.judge(0, allRules)
+			v.deny(&d, turn)
+			return d
+		}
+		if windows := v.a.layout.windows; windows != 0 && head.n > 0 {
+			if d = v.judge(head.n, windows); !d.Allowed {
+				q.release()
+				return d
+			}
+			if !v.claim() || !v.commit(head.n, windows) {
+				continue
+			}
+		}
+		charged := v.now
+		q.depart(head)
+		d = v.judge(0, allRules)
+		d.Allowed, d.Reason, d.RetryAfter, d.UnixNano = true, ReasonNone, 0, charged
+		return d
+	}
+}

@@ -1,0 +1,164 @@
+package weir
+
+import "math/bits"
+
+// window is the arithmetic of fixed and sliding windows. Their state is a
+// counter word:
+//
+//	| window number | count, up to 2×limit | closed | hasPrev |
+//
+// A sliding window has a second word of the same form for the window before,
+// which counts only while hasPrev is set. So the first word alone decides a
+// race, and one CAS on it resets the rule. Moving on to the next window takes
+// three steps: set closed, which ends charges to the old window; write the old
+// count to the second word; write the new first word. Whoever finds closed set
+// knows that the window is over and can finish the move.
+type window struct {
+	limit, period int64
+	offset        int64 // makes the base fall in firstWindow, at its true phase
+	shift         uint8 // position of the window number
+	sliding       bool
+}
+
+const (
+	hasPrevBit = 1 << iota
+	closedBit
+	countShift = iota
+
+	// firstWindow keeps window 0, that of a word never charged, from being the
+	// current or the previous one.
+	firstWindow = 2
+)
+
+// newWindow returns the arithmetic of a valid window rule, for times counted
+// from base, in Unix nanoseconds.
+func newWindow(r Rule, base int64) window {
+	period := int64(r.Period)
+	return window{
+		limit:   r.Limit,
+		period:  period,
+		offset:  floorMod(base, period) + firstWindow*period,
+		shift:   uint8(countShift + bits.Len64(uint64(2*r.Limit))),
+		sliding: r.Algorithm == AlgorithmSlidingWindow,
+	}
+}
+
+// span returns for how long after the base every window number fits a payload:
+// nine months or more.
+func (w *window) span() int64 {
+	span, _ := mulDiv(payloadEnd>>w.shift-firstWindow-2, w.period, 1)
+	return span
+}
+
+func (w *window) pack(number, count int64) int64 { return number<<(w.shift&63) | count<<countShift }
+func (w *window) number(word int64) int64        { return word >> (w.shift & 63) }
+func (w *window) count(word int64) int64         { return word & (1<<(w.shift&63) - 1) >> countShift }
+
+// at returns the number of the window that holds time t.
+func (w *window) at(t int64) int64 { return (t + w.offset) / w.period }
+
+// start returns the first time in a window.
+func (w *window) start(number int64) int64 { return number*w.period - w.offset }
+
+// notBefore returns a time that whoever wrote the words had reached. The
+// methods below need a t no earlier.
+func (w *window) notBefore(word, prev int64) int64 {
+	number := w.number(word)
+	if word&closedBit != 0 {
+		number++
+	}
+	return w.start(max(number, w.number(prev)+1))
+}
+
+// counts returns the counts of the window with that number and, if the rule
+// slides, of the one before.
+func (w *window) counts(word, prev, number int64) (current, previous int64) {
+	switch age := number - w.number(word); {
+	case age == 0 && word&hasPrevBit != 0:
+		return w.count(word), w.count(prev)
+	case age == 0:
+		return w.count(word), 0
+	case age == 1 && w.sliding:
+		return 0, min(w.count(word), w.limit) // debt ends with its window
+	}
+	return 0, 0
+}
+
+// encode is the inverse of counts. It keeps prev if that need not change.
+func (w *window) encode(current, previous, number, prev int64) (int64, int64) {
+	if previous == 0 {
+		return w.pack(number, current), prev
+	}
+	return w.pack(number, current) | hasPrevBit, w.pack(number-1, previous)
+}
+
+// weigh returns what a count of the previous window comes to at time t, in the
+// window with that number, rounded up.
+func (w *window) weigh(previous, number, t int64) int64 {
+	if previous == 0 {
+		return 0
+	}
+	return scale(previous, w.start(number+1)-t, w.period-1, w.period)
+}
+
+// fits reports whether a previous count weighs at most room, with that much of
+// the current window left.
+func (w *window) fits(previous, left, room int64) bool {
+	return !productLess(uint64(room), uint64(w.period), uint64(previous), uint64(left))
+}
+
+// used returns the units in use at time t, rounded up.
+func (w *window) used(word, prev, t int64) int64 {
+	number := w.at(t)
+	current, previous := w.counts(word, prev, number)
+	return current + w.weigh(previous, number, t)
+}
+
+// fitsAt returns the first time at which n units, at most the limit, pass,
+// given that they do not at time t.
+func (w *window) fitsAt(word, prev, t, n int64) int64 {
+	number := w.at(t)
+	current, previous := w.counts(word, prev, number)
+	if current+n > w.limit {
+		if !w.sliding {
+			return w.start(number + 1)
+		}
+		number, current, previous = number+1, 0, min(current, w.limit)
+	}
+	// The previous count must weigh no more than the room that is left.
+	return w.start(number+1) - scale(w.limit-current-n, w.period, 0, previous)
+}
+
+// idleAt returns the first time at which nothing is in use.
+func (w *window) idleAt(word int64) int64 {
+	switch counted := w.count(word) > 0; {
+	case counted && w.sliding:
+		return w.start(w.number(word) + 2)
+	case counted || word&hasPrevBit != 0:
+		return w.start(w.number(word) + 1)
+	}
+	return longAgo
+}
+
+// charge adds n units at time t, stopping at a debt of one limit.
+func (w *window) charge(word, prev, t, n int64) (int64, int64) {
+	number := w.at(t)
+	current, previous := w.counts(word, prev, number)
+	return w.encode(current+min(n, 2*w.limit-current), previous, number, prev)
+}
+
+// refund takes up to n units off the window that is current at time t, if it
+// holds all of the times from first to last.
+func (w *window) refund(word, t, first, last, n int64) int64 {
+	number := w.at(t)
+	if w.number(word) != number || first < w.start(number) || last >= w.start(number+1) {
+		return word
+	}
+	return word - min(n, w.count(word))<<countShift
+}
+
+// carry restates words of from, at from's time ft, as words of w at w's time t.
+func (w *window) carry(from *window, word, prev, ft, t int64) (int64, int64) {
+	current, previous := from.counts(word, prev, from.at(ft))
+	return w.encode(min(current, 2*w.limit), min(previous, 2*w.limit), w.at(t), 0)
+}
