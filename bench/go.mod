@@ -7,7 +7,7 @@ replace github.com/weir/weir => ../
 require (
 	github.com/go-chi/httprate v0.16.1
 	github.com/puzpuzpuz/xsync/v4 v4.5.0
-	github.com/weir/weir v0.0.0-00010101000000-000000000000
+	github.com/weir/weir v0.0.0-20261225092510-1193fa671e05
 	github.com/sethvargo/go-limiter v1.1.0
 	github.com/stretchr/testify v1.12.1
 	github.com/throttled/throttled/v2 v2.15.0
