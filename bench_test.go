@@ -1,0 +1,141 @@
+package weir_test
+
+import (
+	"context"
+	"fmt"
+	"testing"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// These benchmarks compare weir's operations with each other, on 1,000 known
+// keys. The module in bench/ compares weir with other limiters.
+
+const benchKeys = 1000
+
+// Rules that admit every call of a benchmark, yet keep each key in use.
+var (
+	benchBucket  = weir.TokenBucket(1000, time.Second, 1e10)
+	benchFixed   = weir.FixedWindow(1e10, time.Hour)
+	benchSliding = weir.SlidingWindow(1e10, time.Hour)
+	benchLog     = weir.SlidingLog(1e7, 10*time.Millisecond)
+)
+
+// warmLimiter returns a limiter that knows the keys, with its clock calibrated.
+func warmLimiter(b *testing.B, c weir.Config) (*weir.Limiter, *[benchKeys]string) {
+	l, err := weir.New(c)
+	if err != nil {
+		b.Fatal(err)
+	}
+	b.Cleanup(func() { _ = l.Close() })
+	keys := new([benchKeys]string)
+	for i := range keys {
+		keys[i] = fmt.Sprintf("10.%d.%d.%d", i%200, i*7%256, i%251)
+	}
+	for start := time.Now(); time.Since(start) < 15*time.Millisecond; {
+		for _, key := range keys {
+			l.Allow(key)
+		}
+	}
+	b.ReportAllocs()
+	return l, keys
+}
+
+func checkAdmitted(b *testing.B, admitted int, all bool) {
+	if all && admitted != b.N || !all && admitted != 0 {
+		b.Fatalf("%d of %d calls were admitted", admitted, b.N)
+	}
+}
+
+type benchCase struct {
+	name    string
+	config  weir.Config
+	allowed bool
+}
+
+func benchCases() []benchCase {
+	with := func(rules ...weir.Rule) weir.Config { return weir.Config{Rules: rules} }
+	return []benchCase{
+		{"bucket", with(benchBucket), true},
+		{"fixed", with(benchFixed), true},
+		{"sliding", with(benchSliding), true},
+		{"log", with(benchLog), true},
+		{"bucket+fixed", with(benchBucket, benchFixed), true},
+		{"bucket+bucket", with(benchBucket, benchBucket), true},
+		{"bucket-denied", with(weir.TokenBucket(1, time.Hour, 1)), false},
+		{"bucket-no-tsc", weir.Config{Rules: []weir.Rule{benchBucket}, DisableTSC: true}, true},
+	}
+}
+
+func BenchmarkAllow(b *testing.B) {
+	for _, c := range benchCases() {
+		b.Run("rules="+c.name, func(b *testing.B) {
+			l, keys := warmLimiter(b, c.config)
+			admitted := 0
+			b.ResetTimer()
+			for i, k := 0, 0; i < b.N; i++ {
+				if l.Allow(keys[k]) {
+					admitted++
+				}
+				if k++; k == benchKeys {
+					k = 0
+				}
+			}
+			checkAdmitted(b, admitted, c.allowed)
+		})
+	}
+}
+
+func BenchmarkTake(b *testing.B) {
+	for _, c := range benchCases() {
+		b.Run("rules="+c.name, func(b *testing.B) {
+			l, keys := warmLimiter(b, c.config)
+			admitted := 0
+			b.ResetTimer()
+			for i, k := 0, 0; i < b.N; i++ {
+				if d := l.Take(keys[k], 1); d.Allowed && d.ResetAfter > 0 {
+					admitted++
+				}
+				if k++; k == benchKeys {
+					k = 0
+				}
+			}
+			checkAdmitted(b, admitted, c.allowed)
+		})
+	}
+}
+
+// BenchmarkTakeAll charges a user, a tenant and a global ceiling.
+func BenchmarkTakeAll(b *testing.B) {
+	c := weir.Config{Rules: []weir.Rule{benchBucket}}
+	users, keys := warmLimiter(b, c)
+	tenants, _ := warmLimiter(b, c)
+	global, _ := warmLimiter(b, c)
+	ctx, admitted := context.Background(), 0
+	b.ResetTimer()
+	for i, k := 0, 0; i < b.N; i++ {
+		d, err := weir.TakeAll(ctx,
+			weir.Claim{Backend: users, Key: keys[k], N: 1},
+			weir.Claim{Backend: tenants, Key: keys[k/10], N: 1},
+			weir.Claim{Backend: global, Key: keys[0], N: 1})
+		if err == nil && d.Allowed {
+			admitted++
+		}
+		if k++; k == benchKeys {
+			k = 0
+		}
+	}
+	checkAdmitted(b, admitted, true)
+}
+
+func BenchmarkNew(b *testing.B) {
+	b.ReportAllocs()
+	for b.Loop() {
+		l, err := weir.New(weir.Config{Rules: []weir.Rule{benchBucket}})
+		if err != nil {
+			b.Fatal(err)
+		}
+		_ = l.Close()
+	}
+}

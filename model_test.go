@@ -1,0 +1,301 @@
+package weir_test
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/weirtest"
+)
+
+// A trial drives a limiter on the general path, one on the hot path and the
+// reference model through one sequence of operations, and compares every field
+// of every Decision.
+type trial struct {
+	t        *testing.T
+	pick     func(n int) int // the source of every choice, from 0 to n-1
+	clock    *weirtest.Clock
+	model    *reference
+	limiters [2]*weir.Limiter
+	taken    map[string][]weir.Decision
+	history  []string
+	seen     map[string]int // how often each kind of event has happened
+}
+
+func oneOf[T any](tr *trial, options ...T) T { return options[tr.pick(len(options))] }
+
+func newTrial(t *testing.T, pick func(int) int, seen map[string]int) *trial {
+	tr := &trial{t: t, pick: pick, seen: seen, taken: map[string][]weir.Decision{}}
+	start := time.Unix(1_700_000_000, int64(pick(250))*3_999_999)
+	tr.clock = weirtest.NewClock(start)
+	tr.model = &reference{now: start.UnixNano(), rules: tr.rules(), keys: map[string]*refKey{}}
+	tr.note("rules %v", tr.model.rules)
+	tr.limiters = tr.newLimiters(tr.model.rules)
+	return tr
+}
+
+func (tr *trial) newLimiters(rules []weir.Rule) (pair [2]*weir.Limiter) {
+	for i, build := range []func(weir.Config) (*weir.Limiter, error){weir.New, weir.NewQuick} {
+		var err error
+		pair[i], err = build(weir.Config{Rules: rules, Clock: tr.clock, MaxKeys: 1000, SweepInterval: -1})
+		require.NoError(tr.t, err)
+	}
+	return pair
+}
+
+func (tr *trial) note(format string, args ...any) {
+	tr.history = append(tr.history, fmt.Sprintf(format, args...))
+}
+
+func (tr *trial) rule(algorithm weir.Algorithm, period time.Duration) weir.Rule {
+	r := weir.Rule{Algorithm: algorithm, Period: period}
+	r.Limit = oneOf[int64](tr, 1, 2, 3, 5, 7, 10, 60, 4093)
+	if period >= time.Second && tr.pick(5) == 0 {
+		r.Limit = oneOf[int64](tr, 600_000_000, 1e9, 1e10)
+	}
+	if algorithm <= weir.AlgorithmLeakyBucket {
+		r.Burst = oneOf(tr, 1, 2, 5, r.Limit, 3*r.Limit)
+	}
+	return r
+}
+
+func (tr *trial) rules() []weir.Rule {
+	rules := make([]weir.Rule, oneOf(tr, 1, 1, 1, 1, 2, 2, 3, 4, 8))
+	for i := range rules {
+		period := oneOf(tr, time.Microsecond, time.Second, time.Second, 13*time.Second, time.Minute, 24*time.Hour)
+		if rules[i] = tr.rule(weir.Algorithm(tr.pick(5)), period); tr.pick(2) == 0 {
+			rules[i].Name = fmt.Sprint("r", i)
+		}
+	}
+	return rules
+}
+
+// changedRules mostly keeps enough of the rules for them to match.
+func (tr *trial) changedRules() []weir.Rule {
+	if tr.pick(5) == 0 {
+		return tr.rules()
+	}
+	rules := slices.Clone(tr.model.rules)
+	for i, r := range rules {
+		if tr.pick(2) == 0 {
+			rules[i] = tr.rule(r.Algorithm, r.Period).Named(r.Name)
+		}
+	}
+	if tr.pick(3) == 0 {
+		slices.Reverse(rules)
+	}
+	return rules
+}
+
+func (tr *trial) key() string {
+	if tr.pick(8) == 0 {
+		return fmt.Sprint(tr.pick(24))
+	}
+	return oneOf(tr, "a", "a", "b", "")
+}
+
+func (tr *trial) cost() int64 {
+	most := oneOf(tr, tr.model.rules...).Capacity()
+	return oneOf(tr, 1, 1, 1, 1, 1, 1, 1, 2, 3, most/3, most/2, most, most+1, 0, -1)
+}
+
+func (tr *trial) advance(d time.Duration) {
+	tr.note("advance %d", d)
+	tr.clock.Advance(d)
+	tr.model.now += int64(d)
+}
+
+func (tr *trial) same(want weir.Decision, got func(l *weir.Limiter) weir.Decision) {
+	tr.seen[want.Reason.String()]++
+	for i, l := range tr.limiters {
+		if d := got(l); d != want {
+			tr.t.Fatalf("limiter %d:\n got %+v\nwant %+v\nafter %q", i, d, want, tr.history)
+		}
+	}
+}
+
+func (tr *trial) take(key string, n int64) weir.Decision {
+	tr.note("take %q %d", key, n)
+	d := tr.model.take(key, n)
+	tr.same(d, func(l *weir.Limiter) weir.Decision { return l.Take(key, n) })
+	tr.taken[key] = append(tr.taken[key], d)
+	return d
+}
+
+func (tr *trial) step() {
+	key, m := tr.key(), tr.model
+	switch op := tr.pick(40); {
+	case op < 11:
+		tr.take(key, tr.cost())
+	case op < 15:
+		tr.note("allow %q", key)
+		want := m.take(key, 1).Allowed
+		for _, l := range tr.limiters {
+			require.Equal(tr.t, want, l.Allow(key), tr.history)
+		}
+	case op < 17:
+		n := tr.cost()
+		tr.note("peek %q %d", key, n)
+		tr.same(m.peek(key, n), func(l *weir.Limiter) weir.Decision { return l.Peek(key, n) })
+	case op < 20:
+		tr.retry(key, tr.cost())
+	case op < 26:
+		period := oneOf(tr, m.rules...).Period
+		toEdge := period - time.Duration(m.now)%period
+		tr.advance(oneOf(tr, 1, period/100, period/10, period/7, period/2, period-1, period, toEdge-1, toEdge, 2*period))
+	case op < 31:
+		tr.settle(key)
+	case op < 33:
+		tr.takeAll()
+	case op < 35:
+		tr.note("sweep")
+		for _, l := range tr.limiters {
+			before := l.Len()
+			l.Sweep()
+			require.Equal(tr.t, m.live(), l.Len(), tr.history)
+			tr.seen["swept"] += before - l.Len()
+		}
+	case op < 37:
+		tr.note("usage %q", key)
+		for i, want := range m.usage(key) {
+			tr.same(want, func(l *weir.Limiter) weir.Decision { return l.Usage(key)[i] })
+		}
+	default:
+		tr.rareStep(key)
+	}
+}
+
+func (tr *trial) rareStep(key string) {
+	m := tr.model
+	switch op := tr.pick(12); {
+	case op < 4:
+		d := oneOf(tr, 0, -1, 1, time.Second, m.rules[0].Period/3)
+		tr.note("block %q %d", key, d)
+		m.block(key, d)
+		for _, l := range tr.limiters {
+			require.NoError(tr.t, l.Block(key, d))
+		}
+	case op < 7:
+		tr.note("reset %q", key)
+		delete(m.keys, key)
+		for _, l := range tr.limiters {
+			l.Reset(key)
+		}
+	case op < 10:
+		rules := tr.changedRules()
+		tr.note("rules %v", rules)
+		m.setRules(rules)
+		for _, l := range tr.limiters {
+			require.NoError(tr.t, l.SetRules(rules...))
+		}
+	case op < 11:
+		// Every key moves to another plan, and the trial goes on there.
+		rules := tr.changedRules()
+		tr.note("move to %v", rules)
+		m.setRules(rules)
+		next := tr.newLimiters(rules)
+		for i, l := range tr.limiters {
+			for key := range m.keys {
+				l.Move(key, next[i])
+			}
+			require.Zero(tr.t, l.Len(), tr.history)
+		}
+		tr.limiters = next
+	default:
+		base := tr.limiters[0].Base()
+		tr.advance(oneOf[time.Duration](tr, 30, 400, 4000) * 24 * time.Hour)
+		if tr.take(key, 1); tr.limiters[0].Base() != base {
+			tr.seen["rebased"]++
+		}
+	}
+}
+
+// retry shows that a denial's RetryAfter is neither early nor late.
+func (tr *trial) retry(key string, n int64) {
+	d := tr.take(key, n)
+	if d.Allowed || d.RetryAfter == weir.Never {
+		return
+	}
+	tr.advance(d.RetryAfter - 1)
+	require.False(tr.t, tr.take(key, n).Allowed, tr.history)
+	tr.advance(1)
+	require.True(tr.t, tr.take(key, n).Allowed, tr.history)
+	tr.seen["retried"]++
+}
+
+func (tr *trial) settle(key string) {
+	past := tr.taken[key]
+	if len(past) == 0 {
+		return
+	}
+	taken := past[len(past)-1-tr.pick(min(len(past), 6))]
+	delta := oneOf(tr, -1, -1, -1, -tr.cost(), tr.cost(), math.MaxInt64, -1<<62)
+	tr.note("settle %q %d by %d", key, taken.UnixNano, delta)
+	tr.model.settle(key, taken, delta)
+	for _, l := range tr.limiters {
+		l.Settle(key, taken, delta)
+	}
+}
+
+func (tr *trial) takeAll() {
+	claims := make([]weir.Claim, 1+tr.pick(4))
+	for i := range claims {
+		claims[i] = weir.Claim{Key: tr.key(), N: oneOf(tr, 1, 1, tr.cost())}
+	}
+	tr.note("take all %v", claims)
+	tr.same(tr.model.takeAll(claims), func(l *weir.Limiter) weir.Decision {
+		for i := range claims {
+			claims[i].Backend = l
+		}
+		d, err := weir.TakeAll(context.Background(), claims...)
+		require.NoError(tr.t, err)
+		return d
+	})
+}
+
+// run takes steps while more says so, and while the times suit the model.
+func (tr *trial) run(more func() bool) {
+	for more() && tr.clock.Now().Year() < 2150 {
+		tr.step()
+	}
+}
+
+func TestAgreesWithReferenceModel(t *testing.T) {
+	seen := map[string]int{}
+	for seed := range uint64(modelTrials) {
+		tr, steps := newTrial(t, rand.New(rand.NewPCG(seed, 1)).IntN, seen), 0
+		tr.run(func() bool { steps++; return steps <= 150 })
+	}
+	for _, event := range []string{"none", "limited", "blocked", "impossible", "retried", "swept", "rebased"} {
+		require.Positive(t, seen[event], event)
+	}
+	t.Log(seen)
+}
+
+// Many calls and refunds in one window take a log through growth and rewrites.
+func TestLongLogAgreesWithReferenceModel(t *testing.T) {
+	tr := newTrial(t, rand.New(rand.NewPCG(7, 7)).IntN, map[string]int{})
+	tr.model.rules = []weir.Rule{weir.SlidingLog(150, time.Second)}
+	tr.limiters = tr.newLimiters(tr.model.rules)
+	for range 1200 {
+		tr.advance(time.Duration(tr.pick(3)*tr.pick(6)) * time.Millisecond)
+		tr.take("a", 1+int64(tr.pick(2)))
+		if past := tr.taken["a"]; tr.pick(3) == 0 {
+			taken := past[len(past)-1-tr.pick(min(len(past), 400))]
+			tr.model.settle("a", taken, -1)
+			for _, l := range tr.limiters {
+				l.Settle("a", taken, -1)
+			}
+		}
+	}
+	require.Positive(t, tr.seen["limited"])
+}
+
+const modelTrials = 200

@@ -1,0 +1,318 @@
+package weir_test
+
+import (
+	"math/big"
+	"slices"
+	"sort"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// The reference model is the meaning of the rules, written to be obviously
+// right and with no thought for speed: exact fractions, every charge kept for
+// ever, and waits found by searching for the first instant that passes.
+
+type reference struct {
+	now   int64
+	rules []weir.Rule
+	keys  map[string]*refKey
+}
+
+type refKey struct {
+	usage        []*refUsage // by rule
+	blockedUntil int64
+}
+
+type refUsage struct {
+	level   *big.Rat // a bucket's units in use at time at
+	at      int64
+	charges map[int64]int64 // by window number, or by instant for a log
+	// carried is the count of a sliding window's previous window, by its number,
+	// where SetRules has fixed it.
+	carried map[int64]int64
+}
+
+func newRefUsage() *refUsage {
+	return &refUsage{level: new(big.Rat), charges: map[int64]int64{}, carried: map[int64]int64{}}
+}
+
+func rat(n int64) *big.Rat { return big.NewRat(n, 1) }
+
+func isBucket(r weir.Rule) bool { return r.Burst > 0 }
+
+func windowOf(r weir.Rule, t int64) int64 { return t / int64(r.Period) }
+
+func (u *refUsage) previous(r weir.Rule, t int64) int64 {
+	if n, ok := u.carried[windowOf(r, t)-1]; ok {
+		return n
+	}
+	return min(u.charges[windowOf(r, t)-1], r.Limit)
+}
+
+// used returns the units in use at time t, no earlier than the last charge.
+func (u *refUsage) used(r weir.Rule, t int64) *big.Rat {
+	period := int64(r.Period)
+	switch r.Algorithm {
+	case weir.AlgorithmFixedWindow:
+		return rat(u.charges[windowOf(r, t)])
+	case weir.AlgorithmSlidingWindow:
+		toCome := big.NewRat(period-t%period, period)
+		return toCome.Add(toCome.Mul(toCome, rat(u.previous(r, t))), rat(u.charges[windowOf(r, t)]))
+	case weir.AlgorithmSlidingLog:
+		var sum int64
+		for at, n := range u.charges {
+			if at > t-period {
+				sum += n
+			}
+		}
+		return rat(sum)
+	}
+	gained := new(big.Rat).Mul(rat(t-u.at), big.NewRat(r.Limit, period))
+	return clamp(gained.Sub(u.level, gained), u.level)
+}
+
+// clamp returns x, kept from 0 to most.
+func clamp(x, most *big.Rat) *big.Rat {
+	switch {
+	case x.Sign() < 0:
+		return new(big.Rat)
+	case x.Cmp(most) > 0:
+		return most
+	}
+	return x
+}
+
+func (u *refUsage) fits(r weir.Rule, t, n int64) bool {
+	return u.used(r, t).Cmp(rat(r.Capacity()-n)) <= 0
+}
+
+// wait returns the time from now until n units first fit.
+func (u *refUsage) wait(r weir.Rule, now, n int64) time.Duration {
+	if u.fits(r, now, n) {
+		return 0
+	}
+	early, late := int64(0), int64(1<<59)
+	for late-early > 1 {
+		if mid := (early + late) / 2; u.fits(r, now+mid, n) {
+			late = mid
+		} else {
+			early = mid
+		}
+	}
+	return time.Duration(late)
+}
+
+// add charges delta units now, or gives them back to a charge made at taken.
+func (u *refUsage) add(r weir.Rule, now, taken, delta int64) {
+	most := 2 * r.Capacity()
+	switch {
+	case isBucket(r):
+		u.level, u.at = clamp(new(big.Rat).Add(u.used(r, now), rat(delta)), rat(most)), now
+	case r.Algorithm == weir.AlgorithmSlidingLog && delta > 0:
+		u.charges[now] += min(delta, most-u.used(r, now).Num().Int64())
+	case r.Algorithm == weir.AlgorithmSlidingLog:
+		u.charges[taken] = max(u.charges[taken]+delta, 0)
+	case delta > 0:
+		u.charges[windowOf(r, now)] += min(delta, most-u.charges[windowOf(r, now)])
+	case windowOf(r, taken) == windowOf(r, now):
+		u.charges[windowOf(r, now)] = max(u.charges[windowOf(r, now)]+delta, 0)
+	}
+}
+
+func ceil(x *big.Rat) *big.Int {
+	n := new(big.Int).Add(x.Num(), x.Denom())
+	return n.Div(n.Sub(n, big.NewInt(1)), x.Denom())
+}
+
+// carry returns u, which was kept under rule from, as usage under rule to.
+func (u *refUsage) carry(from, to weir.Rule, now int64) *refUsage {
+	next, most, w := newRefUsage(), 2*to.Capacity(), windowOf(to, now)
+	switch to.Algorithm {
+	case weir.AlgorithmFixedWindow, weir.AlgorithmSlidingWindow:
+		next.charges[w], next.carried[w-1] = min(u.charges[w], most), min(u.previous(from, now), most)
+	case weir.AlgorithmSlidingLog:
+		var times []int64
+		for at := range u.charges {
+			times = append(times, at)
+		}
+		sort.Slice(times, func(i, j int) bool { return times[i] > times[j] })
+		for _, at := range times {
+			next.charges[at] = min(u.charges[at], most)
+			most -= next.charges[at]
+		}
+	default:
+		// Rounded up to a fraction of a unit that refills within a nanosecond.
+		steps := big.NewRat(to.Limit, int64(to.Period)).Denom()
+		scaled := new(big.Rat).Mul(u.used(from, now), new(big.Rat).SetInt(steps))
+		next.level, next.at = clamp(new(big.Rat).SetFrac(ceil(scaled), steps), rat(most)), now
+	}
+	return next
+}
+
+func (m *reference) key(name string) *refKey {
+	if m.keys[name] == nil {
+		k := new(refKey)
+		for range m.rules {
+			k.usage = append(k.usage, newRefUsage())
+		}
+		m.keys[name] = k
+	}
+	return m.keys[name]
+}
+
+// verdict returns rule i's own decision on n units, uncharged.
+func (m *reference) verdict(k *refKey, i int, n int64) weir.Decision {
+	r, u := m.rules[i], k.usage[i]
+	d := weir.Decision{
+		Allowed: true, RuleIndex: uint8(i), Rule: r.Name, Limit: r.Capacity(), UnixNano: m.now,
+		Remaining:  max(r.Capacity()-ceil(u.used(r, m.now)).Int64(), 0),
+		ResetAfter: u.wait(r, m.now, r.Capacity()),
+	}
+	if n < 0 || n > r.Capacity() {
+		d.Allowed, d.Reason, d.RetryAfter = false, weir.ReasonImpossible, weir.Never
+	} else if n > 0 && !u.fits(r, m.now, n) {
+		d.Allowed, d.Reason, d.RetryAfter = false, weir.ReasonLimited, u.wait(r, m.now, n)
+	}
+	return d
+}
+
+// binding returns the denial with the longest wait or else the pass with the
+// least remaining, and the first of equals.
+func binding(all []weir.Decision) weir.Decision {
+	all = slices.Clone(all)
+	sort.SliceStable(all, func(i, j int) bool {
+		if all[i].Allowed && all[j].Allowed {
+			return all[i].Remaining < all[j].Remaining
+		}
+		return all[i].RetryAfter > all[j].RetryAfter
+	})
+	return all[0]
+}
+
+func (m *reference) withBlock(k *refKey, d weir.Decision) weir.Decision {
+	if k.blockedUntil > m.now && d.Reason != weir.ReasonImpossible {
+		d.Allowed, d.Reason = false, weir.ReasonBlocked
+		d.RetryAfter = max(d.RetryAfter, time.Duration(k.blockedUntil-m.now))
+	}
+	return d
+}
+
+func (m *reference) peek(key string, n int64) weir.Decision {
+	var all []weir.Decision
+	for i := range m.rules {
+		all = append(all, m.verdict(m.key(key), i, n))
+	}
+	return m.withBlock(m.key(key), binding(all))
+}
+
+func (m *reference) usage(key string) (all []weir.Decision) {
+	for i := range m.rules {
+		all = append(all, m.withBlock(m.key(key), m.verdict(m.key(key), i, 1)))
+	}
+	return all
+}
+
+func (m *reference) take(key string, n int64) weir.Decision {
+	d := m.peek(key, n)
+	if !d.Allowed {
+		return d
+	}
+	m.settle(key, d, n)
+	return m.peek(key, 0)
+}
+
+func (m *reference) takeAll(claims []weir.Claim) weir.Decision {
+	sums := map[string]int64{}
+	for _, c := range claims {
+		if sums[c.Key] < 0 || c.N < 0 {
+			sums[c.Key] = -1
+		} else {
+			sums[c.Key] += c.N
+		}
+	}
+	decide := func(cost func(key string) int64) weir.Decision {
+		var all []weir.Decision
+		for i, c := range claims {
+			all = append(all, m.peek(c.Key, cost(c.Key)))
+			all[i].Claim = uint8(i)
+		}
+		return binding(all)
+	}
+	if d := decide(func(key string) int64 { return sums[key] }); !d.Allowed {
+		return d
+	}
+	for key, n := range sums {
+		m.take(key, n)
+	}
+	return decide(func(string) int64 { return 0 })
+}
+
+func (m *reference) settle(key string, taken weir.Decision, delta int64) {
+	for i, r := range m.rules {
+		if taken.Allowed {
+			m.key(key).usage[i].add(r, m.now, taken.UnixNano, delta)
+		}
+	}
+}
+
+func (m *reference) block(key string, d time.Duration) {
+	if k := m.key(key); d > 0 {
+		k.blockedUntil = max(k.blockedUntil, m.now+int64(d))
+	} else {
+		k.blockedUntil = 0
+	}
+}
+
+// matches returns, for each new rule, the old one whose usage it keeps, or -1.
+func matches(old, rules []weir.Rule) []int {
+	found, taken := slices.Repeat([]int{-1}, len(rules)), map[int]bool{}
+	for pass := range 3 {
+		for j, r := range rules {
+			for i, o := range old {
+				same := [...]bool{r.Name != "" && r.Name == o.Name, r.Named("") == o.Named(""), i == j}[pass]
+				if same && found[j] < 0 && !taken[i] {
+					found[j], taken[i] = i, true
+				}
+			}
+		}
+	}
+	for j, i := range found {
+		if i >= 0 && (old[i].Algorithm != rules[j].Algorithm || !isBucket(old[i]) && old[i].Period != rules[j].Period) {
+			found[j] = -1
+		}
+	}
+	return found
+}
+
+// carried returns a key as it stands under other rules.
+func (m *reference) carried(k *refKey, rules []weir.Rule) *refKey {
+	next := &refKey{blockedUntil: k.blockedUntil}
+	for j, i := range matches(m.rules, rules) {
+		if next.usage = append(next.usage, newRefUsage()); i >= 0 {
+			next.usage[j] = k.usage[i].carry(m.rules[i], rules[j], m.now)
+		}
+	}
+	return next
+}
+
+func (m *reference) setRules(rules []weir.Rule) {
+	for name, k := range m.keys {
+		m.keys[name] = m.carried(k, rules)
+	}
+	m.rules = rules
+}
+
+// live counts the keys that differ from a new one.
+func (m *reference) live() (n int) {
+	for _, k := range m.keys {
+		differs := k.blockedUntil > m.now
+		for i, u := range k.usage {
+			differs = differs || u.used(m.rules[i], m.now).Sign() > 0
+		}
+		if differs {
+			n++
+		}
+	}
+	return n
+}
