@@ -1,0 +1,180 @@
+package weirtest_test
+
+import (
+	"context"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/weirtest"
+)
+
+func newLimiter(t *testing.T, rules []weir.Rule, clock weir.Clock) *weir.Limiter {
+	t.Helper()
+	l, err := weir.New(weir.Config{Rules: rules, Clock: clock, MaxKeys: 1024})
+	if err != nil {
+		t.Fatal(err)
+	}
+	t.Cleanup(func() { _ = l.Close() })
+	return l
+}
+
+func TestLimiterConforms(t *testing.T) {
+	weirtest.TestBackend(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
+		return newLimiter(t, rules, clock)
+	})
+}
+
+// A backend with no optional method, which rounds waits up to microseconds.
+func TestPlainBackendConforms(t *testing.T) {
+	up := func(d time.Duration) time.Duration {
+		return min((d + time.Microsecond - 1).Truncate(time.Microsecond), weir.Never)
+	}
+	plain := edited(func(d *weir.Decision) { d.RetryAfter, d.ResetAfter = up(d.RetryAfter), up(d.ResetAfter) })
+	weirtest.TestBackend(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
+		return plain(newLimiter(t, rules, clock))
+	})
+}
+
+type wrap func(*weir.Limiter) weir.Backend
+
+// withTake replaces TakeContext, and hides the optional methods.
+type withTake struct {
+	weir.Backend
+	take func(key string, n int64) weir.Decision
+}
+
+func (b withTake) TakeContext(_ context.Context, key string, n int64) (weir.Decision, error) {
+	return b.take(key, n), nil
+}
+
+func taking(take func(l *weir.Limiter, key string, n int64) weir.Decision) wrap {
+	return func(l *weir.Limiter) weir.Backend {
+		return withTake{l, func(key string, n int64) weir.Decision { return take(l, key, n) }}
+	}
+}
+
+func edited(edit func(*weir.Decision)) wrap {
+	return taking(func(l *weir.Limiter, key string, n int64) weir.Decision {
+		d := l.Take(key, n)
+		edit(&d)
+		return d
+	})
+}
+
+func chargesDenials(l *weir.Limiter, key string, n int64) weir.Decision {
+	d := l.Take(key, n)
+	if !d.Allowed {
+		l.Settle(key, weir.Decision{Allowed: true}, n)
+	}
+	return d
+}
+
+func readsThenWrites(l *weir.Limiter, key string, n int64) weir.Decision {
+	d := l.Peek(key, n)
+	runtime.Gosched()
+	if !d.Allowed {
+		return d
+	}
+	l.Settle(key, d, n)
+	return l.Peek(key, 0)
+}
+
+// keepsKeys lists the keys it knows by the caller's own string, and starts afresh
+// with a spent key that is not on the list.
+func keepsKeys(l *weir.Limiter) weir.Backend {
+	var listed sync.Map
+	return withTake{l, func(key string, n int64) weir.Decision {
+		if _, known := listed.LoadOrStore(key, true); !known && l.Peek(key, 0).Remaining == 0 {
+			l.Reset(key)
+		}
+		return l.Take(key, n)
+	}}
+}
+
+type refundsLate struct{ *weir.Limiter }
+
+func (b refundsLate) SettleContext(ctx context.Context, key string, taken weir.Decision, delta int64) error {
+	taken.UnixNano = b.Peek(key, 0).UnixNano
+	return b.Limiter.SettleContext(ctx, key, taken, delta)
+}
+
+type shortensBlocks struct{ *weir.Limiter }
+
+func (b shortensBlocks) BlockContext(_ context.Context, key string, d time.Duration) error {
+	_ = b.Block(key, 0)
+	return b.Block(key, d)
+}
+
+type resetKeepsBlock struct{ *weir.Limiter }
+
+func (b resetKeepsBlock) ResetContext(_ context.Context, key string) error {
+	left := b.Peek(key, 0).RetryAfter
+	b.Reset(key)
+	return b.Block(key, left)
+}
+
+type peekCharges struct{ *weir.Limiter }
+
+func (b peekCharges) PeekContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
+	return b.TakeContext(ctx, key, n)
+}
+
+type setRulesForgets struct{ *weir.Limiter }
+
+func (b setRulesForgets) SetRules(rules ...weir.Rule) error {
+	_ = b.Limiter.SetRules(weir.SlidingLog(1, time.Nanosecond))
+	return b.Limiter.SetRules(rules...)
+}
+
+// Each fault is listed with the subtest that is there to catch it.
+var faults = []struct {
+	name, caughtBy string
+	wrap           wrap
+}{
+	{"RetryEarly", "token/RetryAfter", edited(func(d *weir.Decision) { d.RetryAfter -= time.Microsecond })},
+	{"RetryLate", "sliding/RetryAfter", edited(func(d *weir.Decision) { d.RetryAfter += time.Microsecond })},
+	{"NoResetAfter", "log/Timeline", edited(func(d *weir.Decision) { d.ResetAfter = 0 })},
+	{"NoRuleIndex", "stacked/LongFirst", edited(func(d *weir.Decision) { d.RuleIndex = 0 })},
+	{"ChargesDenials", "fixed/DenialIsFree", taking(chargesDenials)},
+	{"ReadsThenWrites", "token/ConcurrentTakes", taking(readsThenWrites)},
+	{"NegativeIsFree", "leaky/OddCosts", taking(func(l *weir.Limiter, key string, n int64) weir.Decision {
+		return l.Take(key, max(n, 0))
+	})},
+	{"CutsKeys", "token/OddKeys", taking(func(l *weir.Limiter, key string, n int64) weir.Decision {
+		return l.Take(key[:min(len(key), 1024)], n)
+	})},
+	{"KeepsKeys", "token/KeyNotKept", keepsKeys},
+	{"RefundsLate", "fixed/SettleLate", func(l *weir.Limiter) weir.Backend { return refundsLate{l} }},
+	{"ShortensBlocks", "token/Block", func(l *weir.Limiter) weir.Backend { return shortensBlocks{l} }},
+	{"ResetKeepsBlock", "token/Reset", func(l *weir.Limiter) weir.Backend { return resetKeepsBlock{l} }},
+	{"PeekCharges", "token/Peek", func(l *weir.Limiter) weir.Backend { return peekCharges{l} }},
+	{"SetRulesForgets", "SetRules/ByName", func(l *weir.Limiter) weir.Backend { return setRulesForgets{l} }},
+}
+
+// A failure cannot be taken back, so the suite meets each fault in a child process.
+func TestFaultsAreCaught(t *testing.T) {
+	const inChild = "WEIRTEST_FAULT"
+	for _, f := range faults {
+		t.Run(f.name, func(t *testing.T) {
+			if os.Getenv(inChild) != "" {
+				weirtest.TestBackend(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
+					return f.wrap(newLimiter(t, rules, clock))
+				})
+				return
+			}
+			subtest := t.Name() + "/" + f.caughtBy
+			child := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+strings.ReplaceAll(subtest, "/", "$/^")+"$")
+			child.Env = append(os.Environ(), inChild+"=1")
+			out, err := child.CombinedOutput()
+			if text := string(out); !strings.Contains(text, "--- FAIL: "+subtest+" ") || strings.Contains(text, "panic:") {
+				t.Fatalf("%s did not report the fault (%v):\n%s", f.caughtBy, err, out)
+			}
+		})
+	}
+}
