@@ -12,3 +12,6 @@ func NewQuick(c Config) (*Limiter, error) {
 
 // Base returns the Unix time from which l's newest state counts.
 func (l *Limiter) Base() int64 { return l.layout.Load().base }
+
+// UsesCounter reports whether l's clock may read the time-stamp counter.
+func (l *Limiter) UsesCounter() bool { return l.clock.slack != 0 }
