@@ -373,3 +373,20 @@ func TestDisableTSC(t *testing.T) {
 	require.False(t, l.UsesCounter())
 	require.WithinDuration(t, time.Now(), l.Take("a", 1).Time(), time.Minute)
 }
+
+// The counter trails the runtime's clock a little, so a caller who has waited
+// exactly long enough would be denied if nothing checked the one by the other.
+func TestBuiltInClockAdmitsACallerWhoIsJustInTime(t *testing.T) {
+	const interval = 700 * time.Microsecond
+	l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, interval, 1)}})
+	require.NoError(t, err)
+	defer l.Close()
+	for i := range 150 {
+		if i%3 == 0 && !l.Take("a", 1).Allowed || i%3 != 0 && !l.Allow("a") {
+			t.Fatalf("call %d was denied", i)
+		}
+		for start := time.Now(); time.Since(start) < interval; {
+			continue // a sleep would overshoot
+		}
+	}
+}
