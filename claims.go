@@ -31,8 +31,8 @@ const (
 // TakeAll is lock-free. Other backends are charged in order and given back to
 // by Settle, so put the one that is most likely to refuse first.
 //
-// The Decision will settle any of the claims on a Limiter. To settle claims on
-// other backends, use [TakeEach].
+// The Decision will settle any of the claims if all are on Limiters whose
+// clocks agree. To settle others, use [TakeEach].
 func TakeAll(ctx context.Context, claims ...Claim) (Decision, error) {
 	return TakeEach(ctx, nil, claims...)
 }
@@ -251,6 +251,9 @@ func sleepOut(ctx context.Context, b Backend, d Decision) {
 		if l, ok := b.(*Limiter); ok {
 			// RetryAfter counts from the clock's own reading, step back included.
 			r := l.clock.precise()
+			if d.UnixNano == 0 { // a wrapper's own denial
+				d.UnixNano = r.raw()
+			}
 			l.clock.sleep(ctx, min(d.UnixNano, r.raw())+min(int64(max(d.RetryAfter, 1)), maxTime-r.now), nil)
 			return
 		}

@@ -32,6 +32,7 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	})
 	if delta < 0 {
 		v.freed()
+		l.queues.refunded(v.tag)
 	}
 }
 

@@ -2,6 +2,7 @@ package weir
 
 import (
 	"container/list"
+	"math"
 	"sync"
 	"sync/atomic"
 )
@@ -11,8 +12,29 @@ import (
 type queues struct {
 	mu    sync.Mutex
 	byTag map[uint64]*queue
-	// count is len(byTag), to be read without the lock.
-	count atomic.Int64
+	// counts holds how many tags in byTag begin with each six bits. It is
+	// written under the lock, and read without.
+	counts [64]atomic.Int32
+}
+
+func (qs *queues) count(tag uint64) *atomic.Int32 { return &qs.counts[tag>>58] }
+
+// mayHave reports false only if a key has no queue.
+func (qs *queues) mayHave(tag uint64) bool { return qs.count(tag).Load() > 0 }
+
+// refunded tells a key's sleepers that their turns may be sooner. The lock is
+// left to another goroutine, as the caller must not wait for it.
+func (qs *queues) refunded(tag uint64) {
+	if !qs.mayHave(tag) {
+		return
+	}
+	go func() {
+		qs.mu.Lock()
+		defer qs.mu.Unlock()
+		if q := qs.byTag[tag]; q != nil {
+			q.wakeHead()
+		}
+	}()
 }
 
 // A queue is one key's sleepers, in order of arrival.
@@ -32,46 +54,66 @@ type queue struct {
 	sleepers list.List // of *sleeper
 	units    int64     // the sum of their costs
 	held     bool
-	// since is the Unix time of the last turn, or of the last stall's end.
+	// since is the Unix time of the last turn, or when the last stall ended or
+	// the last head gave up. No turn is earlier.
 	since int64
 	// charges is, by rule, a bucket's level just after the queue last wrote it.
 	// No more than what is left of that can be the queue's to give back.
-	charges [maxRules]struct{ level, at int64 }
+	charges [maxRules]charge
 }
+
+// A charge is a bucket's level at a Unix time.
+type charge struct{ level, at int64 }
 
 type sleeper struct {
 	n       int64
 	arrived int64 // Unix time
 	// turn is the earliest that has been worked out since the queue was held,
 	// or never. Keeping to it stops later calls from pushing the head back.
-	turn  int64
-	place *list.Element
-	wake  chan struct{} // buffered; the head is sent to when it should look again
+	turn int64
+	rule int // the bucket that set turn
+	// refused is set when the sleeper is put out of the queue by another.
+	refused *WaitError
+	place   *list.Element
+	wake    chan struct{} // buffered; the head is sent to when it should look again
 }
 
 // interrupt runs change, which alters a key's state other than by charging,
-// with no units held for the key's sleepers.
+// with no units held for the key's sleepers. They are held again before it
+// returns, so that no later call gets ahead.
 func (qs *queues) interrupt(tag uint64, change func()) {
-	if qs.count.Load() > 0 {
+	if qs.mayHave(tag) {
 		qs.mu.Lock()
 		defer qs.mu.Unlock()
 		if q := qs.byTag[tag]; q != nil {
 			q.release()
-			q.wakeHead()
+			defer q.restart()
 		}
 	}
 	change()
 }
 
-// interruptAll is interrupt for every key.
+// interruptAll is interrupt for every key, and for a change of rules.
 func (qs *queues) interruptAll(change func()) {
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
 	for _, q := range qs.byTag {
 		q.release()
-		q.wakeHead()
 	}
 	change()
+	for _, q := range qs.byTag {
+		q.refuseImpossible()
+		q.restart()
+		qs.tidy(q)
+	}
+}
+
+func (q *queue) restart() {
+	if q.sleepers.Len() > 0 {
+		q.view.open()
+		q.resume()
+		q.wakeHead()
+	}
 }
 
 // get returns a key's queue. It must be handed to tidy before unlocking.
@@ -83,33 +125,38 @@ func (qs *queues) get(l *Limiter, tag uint64) *queue {
 		}
 		q = &queue{view: view{l: l, tag: tag, precise: true}, since: minTime}
 		qs.byTag[tag] = q
-		qs.count.Add(1)
+		qs.count(tag).Add(1)
 	}
 	return q
 }
 
 // tidy drops a queue that is empty.
 func (qs *queues) tidy(q *queue) {
-	if q.sleepers.Len() > 0 {
+	if q.sleepers.Len() > 0 || qs.byTag[q.view.tag] != q {
 		return
 	}
 	delete(qs.byTag, q.view.tag)
-	if qs.count.Add(-1) == 0 {
+	if qs.count(q.view.tag).Add(-1); len(qs.byTag) == 0 {
 		qs.byTag = nil // a map never shrinks
 	}
 }
 
-func (q *queue) head() *sleeper {
-	head, _ := q.sleepers.Front().Value.(*sleeper)
-	return head
+func sleeperAt(place *list.Element) *sleeper {
+	s, _ := place.Value.(*sleeper)
+	return s
 }
 
+func (q *queue) head() *sleeper { return sleeperAt(q.sleepers.Front()) }
+
 func (q *queue) wakeHead() {
-	if q.sleepers.Len() == 0 {
-		return
+	if q.sleepers.Len() > 0 {
+		q.head().rouse()
 	}
+}
+
+func (s *sleeper) rouse() {
 	select {
-	case q.head().wake <- struct{}{}:
+	case s.wake <- struct{}{}:
 	default:
 	}
 }
@@ -117,6 +164,7 @@ func (q *queue) wakeHead() {
 // add puts a sleeper at the back. The view must be open.
 func (q *queue) add(n int64) *sleeper {
 	s := &sleeper{n: n, arrived: q.view.now, turn: never, wake: make(chan struct{}, 1)}
+	q.reconcile()
 	s.place = q.sleepers.PushBack(s)
 	if q.units += n; q.held && !q.hold(n) {
 		q.units -= n
@@ -128,17 +176,75 @@ func (q *queue) add(n int64) *sleeper {
 
 // remove takes a sleeper out, leaving its units charged.
 func (q *queue) remove(s *sleeper) {
+	wasHead := q.head() == s
 	q.sleepers.Remove(s.place)
-	q.units -= s.n
-	q.wakeHead()
+	if q.units -= s.n; wasHead {
+		q.since = q.view.now
+		q.wakeHead()
+	}
+}
+
+// refuse fails a sleeper's wait. The queue must not be held.
+func (q *queue) refuse(s *sleeper, why error) {
+	s.refused = &WaitError{Decision: q.view.judge(s.n, allRules), Err: why}
+	s.refused.Decision.Allowed = false
+	q.remove(s)
+	s.rouse()
+}
+
+// refuseImpossible fails the sleepers whose cost no longer fits the rules.
+func (q *queue) refuseImpossible() {
+	q.view.open()
+	for place := q.sleepers.Front(); place != nil; {
+		s := sleeperAt(place)
+		if place = place.Next(); s.n > q.view.a.layout.most {
+			q.refuse(s, ErrImpossible)
+		}
+	}
 }
 
 // abandon takes a sleeper out, and gives its units back.
 func (q *queue) abandon(s *sleeper) {
 	if q.held {
+		q.view.open()
+		q.reconcile()
 		q.giveBack(s.n)
 	}
 	q.remove(s)
+}
+
+// level returns bucket i's level with all the sleepers' units in it.
+func (q *queue) level(i int) int64 {
+	g := &q.view.meters()[i].bucket
+	level := g.level(q.view.cells[i].state().word, q.view.t)
+	if !q.held {
+		level += g.cost(q.units)
+	}
+	return level
+}
+
+// resume holds the queue and works out the head's turn. It reports false,
+// holding nothing, if the key cannot be stored or is blocked beyond that turn.
+// The view must be open.
+func (q *queue) resume() bool {
+	v := &q.view
+	q.reconcile()
+	if !q.held {
+		// Slower rules may have made the queue too long to count.
+		for i := range v.meters() {
+			for m := &v.meters()[i]; m.kind == kindBucket && q.sleepers.Len() > 1 && q.level(i) >= m.bucket.maxLevel(); {
+				q.refuse(sleeperAt(q.sleepers.Back()), ErrQueueFull)
+			}
+		}
+		if !q.hold(q.units) {
+			return false
+		}
+		q.held, q.since = true, v.now
+	}
+	if blockEnd(v.block) > max(q.turn(q.head()), v.now) {
+		q.release()
+	}
+	return q.held
 }
 
 func (q *queue) release() {
@@ -172,12 +278,42 @@ func (q *queue) hold(n int64) bool {
 	})
 }
 
+// own returns what is left of the level at a later Unix time.
+func (c charge) own(g *gcra, now int64) int64 { return max(c.level-g.gained(now-c.at), 0) }
+
+// reconcile takes account of calls that have passed a held queue, as a leaky
+// bucket lets them. Another bucket may have refilled the sleepers' units by
+// then and let those calls spend them, so they are charged there again, and the
+// head waits until they fit. The view must be open.
+func (q *queue) reconcile() {
+	v := &q.view
+	if !q.held || !v.a.layout.leaky {
+		return
+	}
+	was, head := q.charges, q.head()
+	q.setLevels(func(i int, m *meter, s state) int64 {
+		g := &m.bucket
+		level, own := g.level(s.word, v.t), was[i].own(g, v.now)
+		if level <= own+1 { // own is rounded down
+			return level
+		}
+		if spent := g.cost(q.units) - own; spent > 0 {
+			level = min(level+spent, g.maxLevel())
+			if fits := m.base + g.fitsAt(g.ticks(v.t)+level-g.cost(q.units), head.n); fits > head.turn {
+				head.turn, head.rule = fits, i
+			}
+		}
+		q.charges[i] = charge{level, v.now}
+		return level
+	})
+}
+
 func (q *queue) giveBack(n int64) {
 	v := &q.view
 	v.open()
 	was := q.charges
 	q.setLevels(func(i int, m *meter, s state) int64 {
-		own := max(was[i].level-m.bucket.gained(v.now-was[i].at), 0)
+		own := was[i].own(&m.bucket, v.now)
 		back := min(m.bucket.cost(n), own)
 		q.charges[i].level, q.charges[i].at = own-back, v.now
 		return max(m.bucket.level(s.word, v.t)-back, 0)
@@ -196,16 +332,47 @@ func turnOf(m *meter, tat, n, behind int64) int64 {
 	return m.base + g.when(tat-g.depth)
 }
 
-// turn returns when the buckets let the head out. The queue must be held.
-func (q *queue) turn(head *sleeper) int64 {
-	turn := max(q.since, head.arrived)
-	for i := range q.view.meters() {
-		if m := &q.view.meters()[i]; m.kind == kindBucket {
-			turn = max(turn, turnOf(m, q.view.cells[i].state().word, head.n, q.units-head.n))
+// turnBefore returns when the buckets let out n units with others behind them,
+// and the rule that is last to.
+func (q *queue) turnBefore(n, behind int64) (turn int64, rule int) {
+	v := &q.view
+	turn = math.MinInt64
+	for i := range v.meters() {
+		if m := &v.meters()[i]; m.kind == kindBucket && n > 0 {
+			tat := v.cells[i].state().word
+			if !q.held {
+				tat = m.bucket.ticks(v.t) + min(q.level(i), m.bucket.maxLevel())
+			}
+			if t := turnOf(m, tat, n, behind); t > turn {
+				turn, rule = t, i
+			}
 		}
 	}
-	head.turn = min(head.turn, turn)
+	return turn, rule
+}
+
+// turn returns when the buckets let the head out. The queue must be held.
+func (q *queue) turn(head *sleeper) int64 {
+	turn, rule := q.turnBefore(head.n, q.units-head.n)
+	if head.turn != never {
+		turn = max(turn, q.view.now) // it has slept until now, whatever was freed meanwhile
+	}
+	if turn = max(turn, q.since, head.arrived); turn < head.turn {
+		head.turn, head.rule = turn, rule
+	}
 	return head.turn
+}
+
+// shrinksTo returns the earliest that no more than most units, fewer than now,
+// can be queued.
+func (q *queue) shrinksTo(most int64) int64 {
+	for place, behind := q.sleepers.Front(), q.units; ; place = place.Next() {
+		s := sleeperAt(place)
+		if behind -= s.n; behind <= most {
+			turn, _ := q.turnBefore(s.n, behind)
+			return min(turn, s.turn)
+		}
+	}
 }
 
 // depart takes out the head, whose turn has come. A bucket that would have let
@@ -224,6 +391,6 @@ func (q *queue) depart(head *sleeper) {
 		}
 		return level
 	})
-	q.since = head.turn
 	q.remove(head)
+	q.since = head.turn
 }

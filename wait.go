@@ -12,8 +12,8 @@ import (
 var (
 	// ErrImpossible means that the cost is negative or above a rule's capacity.
 	ErrImpossible = errors.New("the cost can never fit")
-	// ErrQueueFull means that a leaky bucket has its capacity queued already,
-	// or that any bucket's queue is too long to count: 19 hours at the least.
+	// ErrQueueFull means that a leaky bucket would have more than its capacity
+	// queued, or that any bucket's queue is too long to count: 19 hours at the least.
 	ErrQueueFull = errors.New("the queue is full")
 )
 
@@ -67,9 +67,10 @@ const never = math.MaxInt64
 // A bucket serves its callers in order of arrival, and keeps their units from
 // later calls. A token bucket lets them out as soon as it can. A leaky bucket
 // lets them out evenly, a call of n units n intervals before the next, and
-// refuses when its capacity is queued. Windows are tried again when they have
-// room, and other calls may get there first. Sleepers respect a block set
-// meanwhile, and are still paced when it ends.
+// refuses one that would put more than its capacity to sleep; Take does not
+// queue, and may use what capacity the sleepers leave. Windows are tried again
+// when they have room, and other calls may get there first. Sleepers respect a
+// block set meanwhile, and are still paced when it ends.
 //
 // The error is a [*WaitError]. Wait fails at once if ctx is done, its deadline
 // cannot be met or the cost can never fit. A wait that is cancelled gives its
@@ -85,16 +86,16 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 	if err := ctx.Err(); err != nil {
 		return waitFailed(l.Peek(key, n), err)
 	}
-	if y := l.layout.Load(); n <= 0 || y.windows == 1<<len(y.meters)-1 || !y.leaky && l.queues.count.Load() == 0 {
+	qs, tag := &l.queues, l.tag(key)
+	if y := l.layout.Load(); n <= 0 || y.windows == 1<<len(y.meters)-1 || !y.leaky && !qs.mayHave(tag) {
 		if d := l.Take(key, n); d.Allowed {
 			return d, nil
 		}
 	}
 
-	qs := &l.queues
 	qs.mu.Lock()
 	defer qs.mu.Unlock()
-	q := qs.get(l, l.tag(key))
+	q := qs.get(l, tag)
 	defer qs.tidy(q)
 	d, err := q.forecast(ctx, n)
 	if err != nil {
@@ -114,6 +115,9 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 			// alarm all the same, so that a fake clock can count it as asleep.
 			qs.unlocked(func() { l.clock.sleep(ctx, alarm, s.wake) })
 			alarm, err = never, ctx.Err()
+		}
+		if s.refused != nil {
+			return s.refused.Decision, s.refused
 		}
 		if err != nil {
 			q.abandon(s)
@@ -137,28 +141,30 @@ func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
 	if d.Reason == ReasonImpossible {
 		return d, ErrImpossible
 	}
+	// Until a block ends, nobody ahead leaves.
+	stall := max(blockEnd(v.block), v.now) - v.now
 	for i := range v.meters() {
 		m := &v.meters()[i]
-		if m.kind != kindBucket {
+		if m.kind != kindBucket || n == 0 {
 			continue
 		}
 		g := &m.bucket
-		level := g.level(v.cells[i].state().word, v.t)
-		if !q.held {
-			level = min(level+g.cost(q.units), g.maxLevel())
+		level, now := q.level(i), g.ticks(v.t)
+		if most := g.maxLevel() - g.cost(n); level > most {
+			return v.denial(i, m.base+g.when(now+level-most)), ErrQueueFull
 		}
-		most, tat := g.maxLevel()-g.cost(n), g.ticks(v.t)+level
-		if m.rule.Algorithm == AlgorithmLeakyBucket {
-			most = g.depth
+		if m.rule.Algorithm == AlgorithmLeakyBucket && q.units+n > m.capacity {
+			// Sleepers who are due but have yet to wake leave room.
+			if room := q.shrinksTo(m.capacity - n); room > v.now || !q.held || q.head().turn > v.now && q.head().turn != never {
+				return v.denial(i, max(room, v.now+1)), ErrQueueFull
+			}
 		}
-		if level > most {
-			d = v.judge(0, 1<<i)
-			v.deny(&d, m.base+g.when(tat-most))
-			return d, ErrQueueFull
+		turn := turnOf(m, now+level+g.cost(n), n, 0)
+		if paced := turnOf(m, now+g.cost(q.units+n), n, 0); paced > v.now && stall > 0 {
+			turn = max(turn, paced+min(stall, maxTime-paced))
 		}
-		if turn := turnOf(m, tat+g.cost(n), n, 0); level > 0 && turn > v.now && until(turn, v.now, v.lag) > d.RetryAfter {
-			d = v.judge(0, 1<<i)
-			v.deny(&d, turn)
+		if level > 0 && turn > v.now && until(turn, v.now, v.lag) > d.RetryAfter {
+			d = v.denial(i, turn)
 		}
 	}
 	if d.Allowed {
@@ -170,34 +176,34 @@ func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
 	return d, hopeless(ctx, d)
 }
 
-// deny makes d a denial that lasts at least until a Unix time.
-func (v *view) deny(d *Decision, end int64) {
+// denial returns a denial by rule i that lasts at least until a Unix time.
+func (v *view) denial(i int, end int64) Decision {
+	d := v.judge(0, 1<<i)
 	if d.Allowed {
 		d.Allowed, d.Reason = false, ReasonLimited
 	}
 	d.RetryAfter = max(d.RetryAfter, until(end, v.now, v.lag))
+	return d
 }
 
 // serve lets the head out, or returns a denial that says when to try again.
 func (q *queue) serve(head *sleeper) Decision {
 	for v := &q.view; ; {
 		v.open()
-		d := v.judge(head.n, allRules)
-		if !d.Allowed && d.Reason != ReasonLimited {
+		if d := v.judge(head.n, allRules); d.Allowed && head.n == 0 {
+			q.remove(head)
+			return d
+		} else if d.Reason == ReasonImpossible || d.Reason == ReasonFull || !q.resume() {
 			q.release()
-			return d
-		}
-		if !q.held {
-			if !q.hold(q.units) {
-				continue
+			if d.Allowed || d.Reason == ReasonLimited {
+				continue // the key has changed since
 			}
-			q.held, q.since = true, v.now
-		}
-		if turn := q.turn(head); turn > v.now {
-			d = v.judge(0, allRules)
-			v.deny(&d, turn)
 			return d
 		}
+		if head.turn > v.now {
+			return v.denial(head.rule, head.turn)
+		}
+		var d Decision
 		if windows := v.a.layout.windows; windows != 0 && head.n > 0 {
 			if d = v.judge(head.n, windows); !d.Allowed {
 				q.release()
