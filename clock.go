@@ -62,13 +62,23 @@ func (c *clock) init(supplied Clock, disableTSC bool) {
 
 func inRange(t time.Time) bool { return t.Unix() >= minTime/1e9 && t.Unix() < maxTime/1e9 }
 
-func hasMonotonic(t time.Time) bool { return t != t.Round(0) } //nolint:staticcheck // == sees the monotonic reading; Equal would not
+func hasMonotonic(t time.Time) bool { return t != t.Round(0) }
 
 // read returns the time by the quickest means.
 func (c *clock) read() reading {
+	var ticks uint64
+	return c.readShared(&ticks)
+}
+
+// readShared is read, for clocks that share one reading of the counter: the
+// first to need it finds ticks zero, and sets it.
+func (c *clock) readShared(ticks *uint64) reading {
 	hook(pointClock)
 	if cal := c.counter.calibration.Load(); cal != nil {
-		if now, ok := cal.convert(readCounter()); ok {
+		if *ticks == 0 {
+			*ticks = readCounter()
+		}
+		if now, ok := cal.convert(*ticks); ok {
 			return reading{now: now}
 		}
 	}

@@ -28,7 +28,6 @@ const (
 	// maxBracket is the most ticks that may pass while the runtime's clock is
 	// read for the pair to count: about 1 µs.
 	maxBracket = 3000
-	rateShift  = 32
 )
 
 // A sample is a time, and the counter just after it was read.
@@ -37,10 +36,9 @@ type sample struct {
 	nanos int64
 }
 
-// A calibration gives time = (ticks − zero) × rate + offset.
+// A calibration gives time = ticks × rate + offset.
 type calibration struct {
-	zero    uint64
-	rate    uint64 // nanoseconds per tick, shifted left by rateShift
+	rate    uint64 // nanoseconds per tick, a fraction of 1<<64
 	trusted uint64 // trustFor, in ticks
 
 	// offset only rises, and never so far that time would lead the runtime's.
@@ -51,8 +49,8 @@ type calibration struct {
 }
 
 func (c *calibration) elapsed(ticks uint64) int64 {
-	hi, lo := bits.Mul64(ticks-c.zero, c.rate)
-	return int64(hi<<(64-rateShift) | lo>>rateShift)
+	nanos, _ := bits.Mul64(ticks, c.rate)
+	return int64(nanos)
 }
 
 // convert returns the time at ticks, and whether it can be trusted.
@@ -103,13 +101,13 @@ func (c *counterClock) anchor(counter func() uint64, runtime func() int64) int64
 
 // calibrate starts the measurement of the rate at s, or ends it there.
 func (c *counterClock) calibrate(origin *sample, s sample) {
-	if origin != nil && s.ticks > origin.ticks && s.ticks-origin.ticks < 1<<62 {
-		rate, _ := mulDiv(s.nanos-origin.nanos, 1<<rateShift, int64(s.ticks-origin.ticks))
-		// Accept from 500 MHz to 16 GHz.
-		if rate <= 2<<rateShift && rate >= 1<<rateShift/16 {
-			rate -= rate >> 10
-			cal := &calibration{zero: s.ticks, rate: uint64(rate), trusted: uint64(trustFor << rateShift / rate)}
-			cal.offset.Store(s.nanos)
+	if origin != nil {
+		// Accept from 1 to 16 GHz.
+		if nanos, ticks := uint64(s.nanos-origin.nanos), s.ticks-origin.ticks; nanos < ticks && ticks/16 < nanos {
+			rate, _ := bits.Div64(nanos, 0, ticks)
+			cal := &calibration{rate: rate - rate>>10}
+			cal.trusted, _ = bits.Div64(trustFor, 0, rate)
+			cal.offset.Store(s.nanos - cal.elapsed(s.ticks))
 			cal.anchor.Store(s.ticks)
 			c.calibration.CompareAndSwap(nil, cal)
 			return

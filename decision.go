@@ -2,6 +2,7 @@ package weir
 
 import (
 	"fmt"
+	"math"
 	"time"
 )
 
@@ -66,6 +67,11 @@ type Decision struct {
 
 // Time returns when the decision was made, by the backend's clock.
 func (d Decision) Time() time.Time { return time.Unix(0, d.UnixNano) }
+
+// cover lets d settle charges made at any Unix time from first to last.
+func (d *Decision) cover(first, last int64) {
+	d.spread = uint32(min(max(uint64(d.UnixNano-first), uint64(last-d.UnixNano)), math.MaxUint32))
+}
 
 // outranks reports whether d rather than o, which came first, should describe
 // a call that both are part of.

@@ -9,11 +9,15 @@ type layout struct {
 	meters []meter
 	base   int64 // Unix nanoseconds
 	span   int64 // after which a new base is needed; 0 until first use
-	quick  bool  // every rule suits the paths in quick.go
-	most   int64 // least capacity among the rules
 	words  int   // state words per key, at least 1
 	logs   int   // logs per key
 
+	// quickMost is the greatest cost that quick.go may take on: most, or 0 if
+	// the rules do not suit it.
+	quickMost uint64
+	gates     [quickRules]gate // by rule, unless quickMost is 0
+
+	most    int64   // least capacity among the rules
 	windows ruleSet // the rules that are not buckets
 	leaky   bool    // some rule is a leaky bucket
 
@@ -58,7 +62,9 @@ func newLayout(rules []Rule, old *layout, quick bool) *layout {
 		y.most = min(y.most, m.capacity)
 	}
 	y.words = max(y.words, 1)
-	y.quick = quick && y.logs == 0 && len(rules) <= quickRules
+	if quick && y.logs == 0 && len(rules) <= quickRules {
+		y.quickMost = uint64(y.most)
+	}
 	return y
 }
 
@@ -69,6 +75,9 @@ func (y *layout) rebased(base int64) *layout {
 	for i, m := range y.meters {
 		next.meters[i] = newMeter(m.rule, base, m.history)
 		next.meters[i].column = m.column
+		if y.quickMost > 0 {
+			next.gates[i] = newGate(&next.meters[i])
+		}
 		next.span = min(next.span, next.meters[i].span())
 	}
 	return &next

@@ -1,212 +1,198 @@
 package weir
 
+import (
+	"math"
+	"sync/atomic"
+)
+
 // This file is the hot path: a known key, rules whose state is words, and a
 // verdict that is clear. Anything else is handed to the general path in
 // decide.go, which gives the same answers. Nothing here allocates.
+//
+// A pass is safe at a time older than the state, which only makes a rule look
+// fuller. A refusal is not, so it needs a time read after the state.
 
 // quickRules is the most rules that the hot path takes.
 const quickRules = 4
 
-type verdict uint8
-
-const (
-	unsure verdict = iota // ask the general path
-	pass
-	refuse // even by a clock that is its whole slack ahead
-)
-
 // Allow reports whether key may spend one unit now, and charges it if so.
-func (l *Limiter) Allow(key string) bool {
-	tag := l.tag(key)
-	var p attempt
-	switch l.prepare(&p, tag, 1) {
-	case pass:
-		if l.commit(&p, tag, 1) {
-			return true
-		}
-	case refuse:
-		return false
-	}
-	return l.takeSlowly(tag, 1).Allowed
-}
+func (l *Limiter) Allow(key string) bool { return l.take(key, 1, nil) }
 
 // Take charges n units to key if every rule lets them pass, and otherwise
 // nothing. A cost of 0 passes unless the key is blocked. One that is negative,
 // or more than a rule can hold, is denied with a RetryAfter of [Never].
 func (l *Limiter) Take(key string, n int64) (d Decision) {
+	l.take(key, n, &d)
+	return d
+}
+
+// take is Allow and Take. It fills in d, which is zero, unless d is nil.
+// A single rule is written out, as each call would add a tenth to its cost.
+func (l *Limiter) take(key string, n int64, d *Decision) bool {
 	tag := l.tag(key)
-	var p attempt
-	if l.prepare(&p, tag, n) == pass && l.commit(&p, tag, n) {
-		p.describe(&d)
-		return d
-	}
-	return l.takeSlowly(tag, n)
-}
-
-func (l *Limiter) takeSlowly(tag uint64, n int64) Decision {
-	v := view{l: l, tag: tag}
-	return v.decide(n, take)
-}
-
-// An attempt is a charge that has been worked out but not yet made.
-type attempt struct {
-	a     *array
-	at    int
-	t     int64
-	words [quickRules]struct{ old, prev, next uint64 }
-}
-
-func (l *Limiter) prepare(p *attempt, tag uint64, n int64) verdict {
 	a := l.shard(tag).current.Load()
-	at, y := a.find(tag), a.layout
-	if at < 0 || !y.quick || uint64(n-1) >= uint64(y.most) {
-		return unsure
+	at := a.find(tag)
+	if at < 0 || uint64(n-1) >= a.layout.quickMost {
+		return l.takeSlowly(tag, n, d)
 	}
-	meters := y.meters
-	for i := range meters {
-		hook(pointLoad)
-		p.words[i].old = a.words[at+meters[i].column].Load()
-		if meters[i].kind == kindSliding {
-			hook(pointLoad)
-			p.words[i].prev = a.words[at+meters[i].column+1].Load()
-		}
-	}
-	now := l.clock.read().now
-	if now < a.floor || now-y.base >= y.span || a.blockEnd(at) > now {
-		return unsure
-	}
-	p.a, p.at, p.t = a, at, now-y.base
-	for i := range meters {
-		w := &p.words[i]
-		var v verdict
-		if w.next, v = meters[i].step(w.old, w.prev, p.t, n, l.clock.slack); v != pass {
-			if p.words[0].old&refusedBit == 0 {
-				return unsure // the first denial is recorded
-			}
-			return v
-		}
-	}
-	return pass
-}
+	word := &a.words[at+firstWord]
+	hook(pointLoad)
+	old := word.Load()
 
-// commit makes the charge, or reports false having made none.
-func (l *Limiter) commit(p *attempt, tag uint64, n int64) bool {
-	y := p.a.layout
-	for i := range y.meters {
-		m, w := &y.meters[i], &p.words[i]
-		word := &p.a.words[p.at+m.column]
-		for hook(pointCommit); !word.CompareAndSwap(w.old, w.next); hook(pointCommit) {
-			var v verdict
-			w.old = word.Load()
-			if w.next, v = m.step(w.old, w.prev, p.t, n, 0); v != pass || i == 0 {
-				if i > 0 {
-					l.undo(tag, y, 1<<i-1, n, y.base+p.t)
-				}
-				return false
-			}
+	hook(pointClock)
+	now, ok := int64(0), false
+	if cal := l.clock.counter.calibration.Load(); cal != nil {
+		now, ok = cal.convert(readCounter())
+	}
+	if !ok {
+		now = l.clock.readSlowly().now
+	}
+	y := a.layout
+	t := now - y.base
+	if t >= y.span || now < a.floor || a.block != 0 && a.blockEnd(at) > now {
+		return l.takeSlowly(tag, n, d)
+	}
+
+	g := &y.gates[0]
+	mark := g.mark(t)
+	level := g.level(old, mark, n)
+	next, prev := mark+level|old&refusedBit, uint64(0)
+	if g.sliding {
+		hook(pointLoad)
+		prev = a.words[at+firstWord+1].Load()
+	}
+	if level > g.depth || g.sliding && !g.slides(old, prev, mark, level) {
+		if level > g.sure && old^refusedBit < payloadEnd && d == nil {
+			return false
 		}
+		var v verdict
+		if next, v = y.meters[0].step(old, prev, t, n); v != pass {
+			// The general path records a key's first denial.
+			return (v != refuse || old&refusedBit == 0 || !y.describeRefusal(d, old, prev, t, n)) && l.takeSlowly(tag, n, d)
+		}
+	}
+	if len(y.meters) > 1 {
+		return l.takeStacked(a, at, old, next, t, n, d)
+	}
+	if hook(pointCommit); !word.CompareAndSwap(old, next) {
+		return l.takeSlowly(tag, n, d)
+	}
+	if d != nil {
+		m := &y.meters[0]
+		m.describePass(d, next, t, m.left(next, prev, t))
 	}
 	return true
 }
 
-// describe makes d the decision for an attempt that has been committed.
-func (p *attempt) describe(d *Decision) {
-	meters := p.a.layout.meters
-	best, least := 0, int64(0)
-	for i := 0; i < len(meters) && len(meters) > 1; i++ {
-		if left := meters[i].capacity - meters[i].used(p.state(i), p.t); i == 0 || left < least {
-			best, least = i, left
-		}
+// describeRefusal fills in d, unless nil, for a refusal by the first rule. It
+// reports false if another rule might have a longer wait.
+func (y *layout) describeRefusal(d *Decision, word, prev uint64, t, n int64) bool {
+	if d == nil || len(y.meters) > 1 {
+		return d == nil
 	}
-	d.Allowed, d.RuleIndex = true, uint8(best)
-	meters[best].describe(d, p.state(best), p.t, 0)
+	m, s := &y.meters[0], state{word: payload(word), prev: payload(prev)}
+	m.describe(d, s, t, 0)
+	d.Reason, d.RetryAfter = ReasonLimited, until(m.fitsAt(s, t, n), t, 0)
+	return true
 }
 
-func (p *attempt) state(i int) state {
-	return state{word: int64(p.words[i].next &^ refusedBit), prev: int64(p.words[i].prev &^ frozenBit)}
+// takeStacked goes on from a first rule that would pass from old to next.
+func (l *Limiter) takeStacked(a *array, at int, old, next uint64, t, n int64, d *Decision) bool {
+	y := a.layout
+	words := [quickRules]struct{ old, next uint64 }{{old, next}}
+	rules := min(len(y.meters), quickRules)
+	for i := 1; i < rules; i++ {
+		g := &y.gates[i]
+		hook(pointLoad)
+		old := a.word(at, g).Load()
+		mark := g.mark(t)
+		level := g.level(old, mark, n)
+		words[i].old, words[i].next = old, mark+level|old&refusedBit
+		if level > g.depth || g.sliding && !g.slides(old, a.prev(at, g), mark, level) {
+			var v verdict
+			if words[i].next, v = a.step(at, i, old, t, n); v != pass {
+				return (d != nil || !l.stillRefuses(a, at, i, old, n)) && l.takeSlowly(a.words[at].Load(), n, d)
+			}
+		}
+	}
+	for i := range rules {
+		if hook(pointCommit); !a.word(at, &y.gates[i]).CompareAndSwap(words[i].old, words[i].next) {
+			if words[i].next = l.recharge(a, at, i, t, n); words[i].next == 0 {
+				return l.takeSlowly(a.words[at].Load(), n, d)
+			}
+		}
+	}
+	if d != nil {
+		best, least := 0, int64(math.MaxInt64)
+		for i := range rules {
+			if left := y.meters[i].left(words[i].next, a.prev(at, &y.gates[i]), t); left < least {
+				best, least = i, left
+			}
+		}
+		d.RuleIndex = uint8(best)
+		y.meters[best].describePass(d, words[best].next, t, least)
+	}
+	return true
 }
 
-// step returns a state word with n units, from 1 to the capacity, charged.
-func (m *meter) step(old, prev uint64, t, n, slack int64) (uint64, verdict) {
-	flag := old & refusedBit
-	if old^flag >= payloadEnd { // frozen or vacant
-		return 0, unsure
-	}
-	word := int64(old ^ flag)
-	if m.kind == kindBucket {
-		g := &m.bucket
-		now := g.ticks(t)
-		if next := max(word, now) + n*g.unit; next-now <= g.depth {
-			return uint64(next) | flag, pass
-		} else if next-now-g.depth > slack*maxTickRate {
-			return 0, refuse
-		}
-		return 0, unsure
-	}
-	w := &m.window
-	left := w.start(w.number(word)+1) - t
-	if uint64(left-1) >= uint64(w.period) || word&closedBit != 0 {
-		if m.kind == kindFixed && left <= 0 {
-			return uint64(w.pack(w.at(t), n)) | flag, pass
-		}
-		return 0, unsure
-	}
-	room := w.limit - w.count(word) - n
-	var previous int64
-	if word&hasPrevBit != 0 {
-		if w.number(int64(prev)) != w.number(word)-1 { // torn or frozen
-			return 0, unsure
-		}
-		previous = w.count(int64(prev))
-	}
-	switch {
-	case room >= previous || room >= 0 && w.fits(previous, left, room):
-		return old + uint64(n)<<countShift, pass
-	case left > slack && (room < 0 || !w.fits(previous, left-slack, room)):
-		return 0, refuse
-	}
-	return 0, unsure
-}
-
-// takeQuickly is TakeEach for a few claims, all on limiters, that pass.
-func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
-	var parts [4]struct {
-		l   *Limiter
-		tag uint64
-		attempt
-	}
-	if len(claims) > len(parts) {
+// stillRefuses reports whether rule i refuses a key that has been refused
+// before, at a time read after its word.
+func (l *Limiter) stillRefuses(a *array, at, i int, word uint64, n int64) bool {
+	now := l.clock.read().now
+	if !a.isQuick(at, now) || a.words[at+firstWord].Load()&refusedBit == 0 {
 		return false
 	}
-	for i := range claims {
-		p := &parts[i]
-		if p.l, _ = claims[i].Backend.(*Limiter); p.l == nil || !p.l.quick {
-			return false
+	_, v := a.step(at, i, word, now-a.layout.base, n)
+	return v == refuse
+}
+
+// recharge charges rule i, whose word has changed since it passed, and returns
+// the new word. If it cannot, it undoes the rules before it and returns 0.
+func (l *Limiter) recharge(a *array, at, i int, t, n int64) uint64 {
+	y := a.layout
+	for g := &y.gates[i]; ; {
+		hook(pointLoad)
+		old := a.word(at, g).Load()
+		next, v := a.step(at, i, old, t, n)
+		if v != pass {
+			break
 		}
-		p.tag = p.l.tag(claims[i].Key)
-		for j := range i {
-			if parts[j].tag == p.tag {
-				return false
-			}
-		}
-		if p.l.prepare(&p.attempt, p.tag, claims[i].N) != pass {
-			return false
-		}
-	}
-	var all joint
-	for i := range claims {
-		if p := &parts[i]; !p.l.commit(&p.attempt, p.tag, claims[i].N) {
-			for j, p := range parts[:i] {
-				p.l.undo(p.tag, p.a.layout, allRules, claims[j].N, p.a.layout.base+p.t)
-			}
-			return false
+		if a.swap(at, g.column, old, next) {
+			return next
 		}
 	}
-	for i := range claims {
-		var one Decision
-		parts[i].describe(&one)
-		all.add(i, &one, each)
+	if i > 0 {
+		l.undo(a.words[at].Load(), y, 1<<i-1, n, y.base+t)
 	}
-	*d = all.decision()
-	return true
+	return 0
+}
+
+//go:noinline
+func (l *Limiter) takeSlowly(tag uint64, n int64, d *Decision) bool {
+	v := view{l: l, tag: tag}
+	decision := v.decide(n, take)
+	if d != nil {
+		*d = decision
+	}
+	return decision.Allowed
+}
+
+// isQuick reports whether a slot can be decided at a Unix time as it stands.
+func (a *array) isQuick(at int, now int64) bool {
+	return now >= a.floor && now-a.layout.base < a.layout.span && (a.block == 0 || a.blockEnd(at) <= now)
+}
+
+func (a *array) word(at int, g *gate) *atomic.Uint64 { return &a.words[at+g.column] }
+
+// prev returns a sliding window's second word, and 0 for any other rule.
+func (a *array) prev(at int, g *gate) uint64 {
+	if !g.sliding {
+		return 0
+	}
+	hook(pointLoad)
+	return a.words[at+g.column+1].Load()
+}
+
+func (a *array) step(at, i int, old uint64, t, n int64) (uint64, verdict) {
+	return a.layout.meters[i].step(old, a.prev(at, &a.layout.gates[i]), t, n)
 }

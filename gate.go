@@ -1,0 +1,139 @@
+package weir
+
+import (
+	"math"
+	"time"
+)
+
+// A gate is the test that buckets and windows have in common, in a form small
+// enough to inline. Either kind of state word counts up from a mark that the
+// time sets: the present tick for a bucket, and for a window its number with a
+// count of 0. A cost passes if it leaves the word within depth of that mark.
+//
+// A gate that opens is right, except that a sliding window has more to check.
+// One that stays shut may not be: meter.step has the last word.
+type gate struct {
+	// The mark is t×num + phase for a bucket, and for a window that many whole
+	// periods, times one window.
+	num, phase        uint64
+	period, oneWindow uint64
+
+	unit, depth uint64
+	// sure is a level above which a bucket refuses even by a clock that is its
+	// whole slack ahead.
+	sure    uint64
+	column  int
+	sliding bool
+}
+
+func newGate(m *meter) gate {
+	g := gate{column: m.column, sure: math.MaxUint64}
+	switch b, w := &m.bucket, &m.window; {
+	case m.kind != kindBucket:
+		g.num, g.phase, g.period, g.oneWindow = 1, uint64(w.offset), uint64(w.period), uint64(w.pack(1, 0))
+		g.unit, g.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|closedBit|hasPrevBit)
+		g.sliding = m.kind == kindSliding
+	case b.den == 1:
+		g.num, g.phase = uint64(b.num), firstTick
+		g.unit, g.depth, g.sure = uint64(b.unit), uint64(b.depth), uint64(b.depth+b.gained(counterSlack))
+	default:
+		g.unit = 1 // never opens: the ticks need 128 bits
+	}
+	return g
+}
+
+func (g *gate) mark(t int64) uint64 {
+	mark := uint64(t)*g.num + g.phase
+	if g.period != 0 {
+		mark = mark / g.period * g.oneWindow
+	}
+	return mark
+}
+
+// level returns how far above the mark a state word is with n units added.
+// For a word that is frozen or vacant that is always more than depth.
+func (g *gate) level(word, mark uint64, n int64) uint64 {
+	return max(word&^refusedBit, mark) - mark + uint64(n)*g.unit
+}
+
+// slides reports whether a sliding window passes at a level: the word is open
+// and current, and there is room for the previous count at its full weight.
+func (g *gate) slides(word, prev, mark, level uint64) bool {
+	return word&^refusedBit >= mark && word&closedBit == 0 && level+word&hasPrevBit*(prev&(g.oneWindow-1)) <= g.depth
+}
+
+type verdict uint8
+
+const (
+	unsure verdict = iota // ask the general path
+	pass
+	refuse // even by a clock that is its whole slack ahead
+)
+
+// step is the exact test behind a gate. On a pass it returns
+// the word with n units, from 1 to the capacity, charged.
+func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
+	if old&^refusedBit >= payloadEnd { // frozen or vacant
+		return 0, unsure
+	}
+	word := int64(old &^ refusedBit)
+	if g := &m.bucket; m.kind == kindBucket {
+		if level := g.level(word, t) + n*g.unit; level <= g.depth {
+			return uint64(g.ticks(t)+level) | old&refusedBit, pass
+		}
+		if g.fitsAt(word, n)-t > counterSlack {
+			return 0, refuse
+		}
+		return 0, unsure
+	}
+	w := &m.window
+	left := w.start(w.number(word)+1) - t
+	if left <= 0 && !w.sliding {
+		return uint64(w.pack(w.at(t), n)) | old&refusedBit, pass
+	}
+	if uint64(left-1) >= uint64(w.period) || word&closedBit != 0 { // another window's
+		return 0, unsure
+	}
+	room := w.limit - w.count(word) - n
+	var previous int64
+	if word&hasPrevBit != 0 {
+		if w.number(int64(prev)) != w.number(word)-1 { // a later window's, or frozen
+			return 0, unsure
+		}
+		previous = w.count(int64(prev))
+	}
+	switch {
+	case room >= 0 && w.fits(previous, left, room):
+		return old + uint64(w.pack(0, n)), pass
+	case left > counterSlack && (room < 0 || !w.fits(previous, left-counterSlack, room)):
+		return 0, refuse
+	}
+	return 0, unsure
+}
+
+// left returns the whole units that a word has left, just after a pass.
+func (m *meter) left(word, prev uint64, t int64) int64 {
+	s := int64(word &^ refusedBit)
+	if g := &m.bucket; m.kind == kindBucket {
+		return int64(uint64(g.depth+g.ticks(t)-s) / uint64(g.unit))
+	}
+	w := &m.window
+	left := w.limit - w.count(s)
+	if s&hasPrevBit != 0 {
+		left = max(left-w.weigh(w.count(int64(prev)), w.number(s), t), 0)
+	}
+	return left
+}
+
+// describePass is describe for a word just after a pass, with that much left.
+func (m *meter) describePass(d *Decision, word uint64, t, left int64) {
+	d.Allowed, d.Rule, d.Limit, d.Remaining, d.UnixNano = true, m.rule.Name, m.capacity, left, m.base+t
+	switch s, w := int64(word&^refusedBit), &m.window; m.kind {
+	case kindBucket:
+		d.ResetAfter = time.Duration(m.bucket.when(s) - t)
+	case kindFixed:
+		d.ResetAfter = time.Duration(w.start(w.number(s)+1) - t)
+	default:
+		d.ResetAfter = time.Duration(w.start(w.number(s)+2) - t)
+	}
+}
