@@ -72,7 +72,7 @@ func (v *view) open() {
 		switch {
 		case v.precise:
 			v.read = v.l.clock.precise()
-		case !wasAbsent || v.at >= 0: // else no state is newer than the last reading
+		case !wasAbsent || v.at >= 0 || v.read.now < v.a.floor: // else nothing is newer than the last reading
 			v.read = v.l.clock.read()
 		}
 		y := v.a.layout
