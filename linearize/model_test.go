@@ -1,0 +1,182 @@
+package linearize
+
+import (
+	"reflect"
+	"slices"
+	"sort"
+	"time"
+
+	"github.com/anishathalye/porcupine"
+
+	"github.com/weir/weir"
+)
+
+type method uint8
+
+const (
+	take method = iota
+	peek
+	settle
+	reset
+	setRules
+)
+
+// A call is the input of an operation. Its output is a weir.Decision, which is
+// zero for the methods that return none.
+type call struct {
+	method  method
+	n       int64     // the cost, or Settle's delta
+	charged int64     // when the call that Settle corrects was decided
+	rule    weir.Rule // for SetRules
+	// The clock just before the call and just after it. The call takes effect
+	// at one of the times between, all of which are multiples of tick.
+	first, last int64
+}
+
+// usage is one key's state in the sequential model. A bucket's interval must be
+// a whole number of nanoseconds.
+type usage struct {
+	rule weir.Rule
+
+	emptyAt                   int64   // buckets
+	window, current, previous int64   // windows
+	log                       []int64 // the time of each unit, in order
+}
+
+func (u usage) isBucket() bool  { return u.rule.Burst > 0 }
+func (u usage) isLog() bool     { return u.rule.Algorithm == weir.AlgorithmSlidingLog }
+func (u usage) period() int64   { return int64(u.rule.Period) }
+func (u usage) interval() int64 { return u.period() / u.rule.Limit }
+
+func divUp(a, b int64) int64 { return (a + b - 1) / b }
+
+// hasPassed reports whether u has been charged too late for a call at t to
+// follow: in a later window, or with a later log entry.
+func (u usage) hasPassed(t int64) bool {
+	return t/u.period() < u.window || len(u.log) > 0 && t < u.log[len(u.log)-1]
+}
+
+// at returns u as it stands at time t.
+func (u usage) at(t int64) usage {
+	switch window := t / u.period(); {
+	case u.isBucket():
+		u.emptyAt = max(u.emptyAt, t)
+	case u.isLog():
+		live, _ := slices.BinarySearch(u.log, t-u.period()+1)
+		u.log = u.log[live:]
+	case window == u.window+1 && u.rule.Algorithm == weir.AlgorithmSlidingWindow:
+		u.window, u.current, u.previous = window, 0, min(u.current, u.rule.Limit)
+	case window > u.window:
+		u.window, u.current, u.previous = window, 0, 0
+	}
+	return u
+}
+
+// used returns the units in use at time t, rounded up.
+func (u usage) used(t int64) int64 {
+	if u = u.at(t); u.isBucket() {
+		return divUp(u.emptyAt-t, u.interval())
+	}
+	return int64(len(u.log)) + u.current + divUp(u.previous*(u.period()-t%u.period()), u.period())
+}
+
+// wait returns the time from t until n units fit.
+func (u usage) wait(t, n int64) time.Duration {
+	return time.Duration(sort.Search(1<<20, func(d int) bool { return u.used(t+int64(d))+n <= u.rule.Capacity() }))
+}
+
+// charge adds n units at time t, and keeps no more than twice the capacity.
+func (u usage) charge(t, n int64) usage {
+	most := 2 * u.rule.Capacity()
+	switch u = u.at(t); {
+	case u.isBucket():
+		u.emptyAt = min(u.emptyAt+n*u.interval(), t+most*u.interval())
+	case u.isLog():
+		u.log = slices.Concat(u.log, slices.Repeat([]int64{t}, int(min(n, most-u.used(t)))))
+	default:
+		u.current = min(u.current+n, most)
+	}
+	return u
+}
+
+// refund gives back, at time t, up to n units of an earlier charge.
+func (u usage) refund(t, charged, n int64) usage {
+	switch {
+	case u.isBucket():
+		u.emptyAt -= min(n*u.interval(), max(u.emptyAt-t, 0))
+	case u.isLog() && charged > t-u.period():
+		u.log = slices.DeleteFunc(slices.Clone(u.log), func(at int64) bool {
+			if at == charged {
+				n--
+			}
+			return at == charged && n >= 0
+		})
+	case t/u.period() == u.window && charged/u.period() == u.window:
+		u.current = max(u.current-n, 0)
+	}
+	return u
+}
+
+// under returns u after a change of rule at time t.
+func (u usage) under(r weir.Rule, t int64) usage {
+	if u.used(t) == 0 {
+		return usage{rule: r}
+	}
+	next, most := u.at(t), 2*r.Capacity()
+	next.rule = r
+	if u.isBucket() {
+		next.emptyAt = t + min(divUp((next.emptyAt-t)*next.interval(), u.interval()), most*next.interval())
+	}
+	next.current, next.previous = min(next.current, most), min(next.previous, most)
+	next.log = next.log[max(len(next.log)-int(most), 0):]
+	return next
+}
+
+// decide returns the outcome of a Take or Peek at time t.
+func (u usage) decide(c call, t int64) (usage, weir.Decision) {
+	d := weir.Decision{Limit: u.rule.Capacity(), RetryAfter: u.wait(t, c.n), UnixNano: t}
+	if d.Allowed = d.RetryAfter == 0; !d.Allowed {
+		d.Reason = weir.ReasonLimited
+	} else if c.method == take {
+		u = u.charge(t, c.n)
+	}
+	d.Remaining, d.ResetAfter = max(d.Limit-u.used(t), 0), u.wait(t, d.Limit)
+	return u, d
+}
+
+// step returns every state in which a call with that outcome can leave u.
+func (u usage) step(c call, got weir.Decision) (states []usage) {
+	for t := c.first; t <= c.last; t += int64(tick) {
+		switch {
+		case c.method == reset:
+			return []usage{{rule: u.rule}}
+		case u.hasPassed(t):
+		case c.method == setRules:
+			states = append(states, u.under(c.rule, t))
+		case c.method == settle && c.n > 0:
+			states = append(states, u.charge(t, c.n))
+		case c.method == settle:
+			states = append(states, u.refund(t, c.charged, -c.n))
+		case t == got.UnixNano:
+			if next, want := u.decide(c, t); got == want {
+				states = append(states, next)
+			}
+		}
+	}
+	return states
+}
+
+// check judges the history of one key that starts unused under a rule.
+func check(r weir.Rule, history []porcupine.Operation) porcupine.CheckResult {
+	model := porcupine.NondeterministicModel{
+		Init: func() []any { return []any{usage{rule: r}} },
+		Step: func(state, input, output any) (states []any) {
+			for _, u := range state.(usage).step(input.(call), output.(weir.Decision)) {
+				states = append(states, u)
+			}
+			return states
+		},
+		Equal: reflect.DeepEqual,
+	}
+	return porcupine.CheckOperationsTimeout(model.ToModel(), history, time.Minute)
+}
