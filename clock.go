@@ -2,7 +2,6 @@ package weir
 
 import (
 	"context"
-	"math"
 	"reflect"
 	"sync/atomic"
 	"time"
@@ -46,7 +45,7 @@ func (c *clock) init(supplied Clock, disableTSC bool) {
 	if supplied != nil {
 		const week = 7 * 24 * 60 * 60
 		c.supplied, c.start = supplied, supplied.Now()
-		c.latest.Store(math.MinInt64)
+		c.latest.Store(minTime + blank) // not before the end of a lifted block
 		if c.startNano = c.start.UnixNano(); !inRange(c.start) {
 			c.startNano = floorMod(c.start.Unix(), week)*1e9 + int64(c.start.Nanosecond())
 		}
