@@ -15,6 +15,7 @@ var ErrFull = errors.New("weir: the table is full and denies new keys; raise Max
 //
 // A positive delta is charged now without asking, and may run the key into a
 // debt of at most one further capacity; a window's debt ends with that window.
+// Units held for callers asleep in [Limiter.Wait] do not count as debt.
 // A negative delta is given back, never beyond unused, and only to the window
 // or log entry that was charged: if that has passed, nothing is.
 func (l *Limiter) Settle(key string, taken Decision, delta int64) {
@@ -25,6 +26,10 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	v.open()
 	charged := min(max(taken.UnixNano, minTime), maxTime)
 	v.amend(v.meters(), func(_ int, m *meter, s state) state {
+		if delta > 0 && m.kind == kindBucket && delta > 2*m.capacity-m.used(s, v.t) {
+			s.word = m.bucket.charge(s.word, v.t, delta, l.queues.holdings.units(v.tag))
+			return s
+		}
 		if delta > 0 {
 			return m.charge(s, v.t, delta)
 		}
@@ -146,7 +151,7 @@ func (l *Limiter) Move(key string, to *Limiter) {
 			return m.charge(s, dst.t, used)
 		}
 		next := m.carry(from, had, max(src.now, dst.now), true)
-		if next.log != nil {
+		if m.kind == kindLog { // never nil, which a late copier would fill
 			next.log = next.log.rewrite(m.expired(dst.t), 2*m.capacity)
 		}
 		if next.prev == 0 {

@@ -84,10 +84,11 @@ func (g *gcra) used(tat, t int64) int64 { return (g.level(tat, t) + g.unit - 1) 
 // fitsAt returns the first time at which n units, at most a burst, pass.
 func (g *gcra) fitsAt(tat, n int64) int64 { return g.when(tat + n*g.unit - g.depth) }
 
-// charge adds n units at time t, stopping at a debt of one burst.
-func (g *gcra) charge(tat, t, n int64) int64 {
+// charge adds n units at time t, stopping at a debt of one burst. The level
+// includes held units, which are charged ahead for sleepers and are not debt.
+func (g *gcra) charge(tat, t, n, held int64) int64 {
 	level := g.level(tat, t)
-	return g.ticks(t) + max(level, min(level+g.cost(n), 2*g.depth))
+	return g.ticks(t) + max(level, min(level+g.cost(n), 2*g.depth+g.cost(held), g.maxLevel()))
 }
 
 // refund takes ticks off the level at time t, stopping at unused.

@@ -126,7 +126,7 @@ func (m *meter) idleAt(s state) int64 {
 func (m *meter) charge(s state, t, n int64) state {
 	switch m.kind {
 	case kindBucket:
-		s.word = m.bucket.charge(s.word, t, n)
+		s.word = m.bucket.charge(s.word, t, n, 0)
 	case kindLog:
 		if n = min(n, 2*m.capacity-m.used(s, t)); n > 0 {
 			s.log = s.log.add(m.base+t, n, m.expired(t))

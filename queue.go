@@ -15,6 +15,8 @@ type queues struct {
 	// counts holds how many tags in byTag begin with each six bits. It is
 	// written under the lock, and read without.
 	counts [64]atomic.Int32
+
+	holdings holdings
 }
 
 func (qs *queues) count(tag uint64) *atomic.Int32 { return &qs.counts[tag>>58] }
@@ -54,6 +56,7 @@ type queue struct {
 	sleepers list.List // of *sleeper
 	units    int64     // the sum of their costs
 	held     bool
+	holding  holding // units while held, and otherwise 0
 	// since is the Unix time of the last turn, or when the last stall ended or
 	// the last head gave up. No turn is earlier.
 	since int64
@@ -126,6 +129,7 @@ func (qs *queues) get(l *Limiter, tag uint64) *queue {
 		q = &queue{view: view{l: l, tag: tag, precise: true}, since: minTime}
 		qs.byTag[tag] = q
 		qs.count(tag).Add(1)
+		qs.holdings.add(&q.holding, tag)
 	}
 	return q
 }
@@ -136,6 +140,7 @@ func (qs *queues) tidy(q *queue) {
 		return
 	}
 	delete(qs.byTag, q.view.tag)
+	qs.holdings.remove(&q.holding)
 	if qs.count(q.view.tag).Add(-1); len(qs.byTag) == 0 {
 		qs.byTag = nil // a map never shrinks
 	}
@@ -271,11 +276,16 @@ func (q *queue) setLevels(level func(i int, m *meter, s state) int64) bool {
 
 // hold charges n units to the buckets, whatever their level.
 func (q *queue) hold(n int64) bool {
-	return q.setLevels(func(i int, m *meter, s state) int64 {
+	q.holding.units.Add(n)
+	stored := q.setLevels(func(i int, m *meter, s state) int64 {
 		level := m.bucket.level(s.word, q.view.t) + m.bucket.cost(n)
 		q.charges[i].level, q.charges[i].at = level, q.view.now
 		return level
 	})
+	if !stored {
+		q.holding.units.Add(-n)
+	}
+	return stored
 }
 
 // own returns what is left of the level at a later Unix time.
@@ -318,6 +328,7 @@ func (q *queue) giveBack(n int64) {
 		q.charges[i].level, q.charges[i].at = own-back, v.now
 		return max(m.bucket.level(s.word, v.t)-back, 0)
 	})
+	q.holding.units.Add(-n)
 	v.freed()
 }
 
@@ -391,6 +402,7 @@ func (q *queue) depart(head *sleeper) {
 		}
 		return level
 	})
+	q.holding.units.Add(-head.n)
 	q.remove(head)
 	q.since = head.turn
 }
