@@ -41,7 +41,12 @@ func (v *view) recordDenial(why Reason) bool {
 	if why == ReasonFull {
 		v.l.refusedFull.Add(1)
 	}
-	return why != ReasonLimited || v.a.markRefused(v.at)
+	if why != ReasonLimited || v.a.markRefused(v.at) {
+		return true
+	}
+	// With logs alone, open does not read the first word and may not see the move.
+	v.l.replace(v.l.shard(v.tag), v.a, v.now)
+	return false
 }
 
 // judge returns the verdict of some rules, at least one, on a cost of n, with

@@ -13,7 +13,8 @@ const (
 	pointCommit                 // replacing a state or block word
 	pointLogAppend              // replacing a log
 	pointUndo                   // giving back a partial charge
-	pointFreeze                 // freezing one word or log
+	pointFreeze                 // freezing one word
+	pointFreezeLog              // freezing one log, which has been loaded
 	pointPlan                   // offering a move
 	pointCopy                   // copying one slot
 	pointPublish                // replacing a shard's array
