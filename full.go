@@ -52,7 +52,9 @@ func (a *array) rank(at int, now int64, salt uint64) uint64 {
 	return uint64(math.Float32bits(weight))<<32 | xxhash.Sum64(salted[:])>>32
 }
 
-// evict unmarks about an eighth of the kept keys, and at least one.
+// evict unmarks about an eighth of the kept keys, and at least one. Where more
+// are used just as little, as in a flood, it takes up to three eighths, which
+// saves two moves in three and their garbage.
 func (m *move) evict(a *array, now, kept int64, salt uint64) {
 	each := func(visit func(slot, at int)) {
 		for slot := m.keep.next(0, a.slots); slot < a.slots; slot = m.keep.next(slot+1, a.slots) {
@@ -75,8 +77,14 @@ func (m *move) evict(a *array, now, kept int64, salt uint64) {
 		}
 	})
 	slices.Sort(sample)
-	victims := min(kept/8, counts[lowest]/2)
-	cut := sample[max(victims*int64(len(sample))/counts[lowest]-1, 0)]
+	quantile := func(victims int64) int64 {
+		return max(min(victims, counts[lowest]/2)*int64(len(sample))/counts[lowest]-1, 0)
+	}
+	last := quantile(kept / 8)
+	for last < quantile(3*kept/8) && sample[last+1]>>32 == sample[last]>>32 {
+		last++
+	}
+	cut := sample[last]
 
 	each(func(slot, at int) {
 		if a.standing(at, now) == lowest && a.rank(at, now, salt) <= cut {

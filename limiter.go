@@ -56,21 +56,23 @@ func newLimiter(c Config, quick bool) *Limiter {
 	}
 	n := shardCount(c.MaxKeys)
 	l.shards = make([]shard, n)
-	arrays := make([]array, n)
-	for i := range arrays {
-		a := &arrays[i]
-		a.layout, a.floor, a.most = y, minTime, int64((c.MaxKeys+i)/n)
-		l.shards[i].current.Store(a)
+	var unused *array
+	for i := range l.shards {
+		if most := int64((c.MaxKeys + i) / n); unused == nil || unused.most != most {
+			unused = &array{layout: y, floor: minTime, most: most, shared: true}
+		}
+		l.shards[i].current.Store(unused)
 	}
 	return l
 }
 
 // shardCount gives each shard at least 1,024 keys, so that chance fills none
-// while the table is half full. Beyond 256 shards it adds more only to keep a
-// move short, since every shard in use takes room in the processor's cache.
+// while the table is half full. Small shards make moves short, and leave little
+// for a stalled caller to keep alive. Beyond 1,024 of them it adds more only
+// sparingly, since each takes room in an idle limiter and in the cache.
 func shardCount(maxKeys int) int {
 	n := 1
-	for maxKeys/n >= 2<<10 && (n < 256 || maxKeys/n > 1<<16) {
+	for maxKeys/n >= 2<<10 && (n < 1<<10 || maxKeys/n > 1<<16) {
 		n *= 2
 	}
 	return n

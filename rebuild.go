@@ -2,6 +2,7 @@ package weir
 
 import (
 	"math"
+	"runtime"
 	"slices"
 	"sync/atomic"
 )
@@ -13,8 +14,10 @@ type upkeep struct {
 	wantBlocks atomic.Bool // a block word in every slot
 	// sweepTo, less minTime, is a time by which keys that are idle should go.
 	sweepTo atomic.Int64
-	// sweptTo is that time for the move that made this array. It is fixed.
-	sweptTo int64
+	// sweptTo is that time for the move that won, stored before it is published.
+	sweptTo atomic.Int64
+
+	tickets atomic.Uint32 // drawn by those who would plan the move; see backOff
 
 	// freed counts the calls that may have made a key idle early, and full
 	// holds the last finding that no key is. See fullUntil.
@@ -28,9 +31,18 @@ const unread = math.MinInt64
 // replace returns once shard s holds a later array than a. It starts a move or
 // joins the one under way, and depends on no other goroutine to finish it.
 func (l *Limiter) replace(s *shard, a *array, now int64) {
+	if a.shared { // nothing to freeze or copy
+		own := &array{layout: l.layout.Load(), floor: minTime, most: a.most}
+		if own.layout.span > 0 {
+			own.floor = own.layout.base
+		}
+		s.current.CompareAndSwap(a, own)
+		return
+	}
 	m := a.move.Load()
 	if m == nil {
 		a.freeze()
+		a.backOff()
 		if m = l.plan(a, now); m == nil || !a.move.CompareAndSwap(nil, m) {
 			m = a.move.Load()
 		}
@@ -38,9 +50,24 @@ func (l *Limiter) replace(s *shard, a *array, now int64) {
 	if m == moved {
 		return
 	}
+	a.upkeep.sweptTo.Store(m.sweptTo)
 	if m.finish(s, a, func(at, toAt int) { copySlot(a, at, m.to, toAt) }) {
 		l.swept.Add(m.swept)
 		l.evicted.Add(m.evicted)
+	}
+}
+
+// backOff thins out the callers who plan one move. Planning allocates, and while
+// the garbage collector holds up allocations every caller of a frozen shard
+// would otherwise queue for an array of its own. So callers draw tickets, and
+// those without a winning one yield and draw again. That depends on nobody:
+// a caller left alone draws a winner itself, within 1,024 tickets.
+func (a *array) backOff() {
+	for a.move.Load() == nil {
+		if n := a.upkeep.tickets.Add(1); n <= 2 || n == 32 || n%1024 == 0 {
+			return
+		}
+		runtime.Gosched()
 	}
 }
 
@@ -94,11 +121,13 @@ func (l *Limiter) plan(a *array, now int64) *move {
 		m.to.block = m.to.stride
 		m.to.stride++
 	}
-	if kept > 0 || wantRoom {
+	if m.evicted > 0 {
+		m.to.allocate(a.most) // it will fill again
+	} else if kept > 0 || wantRoom {
 		m.to.allocate(kept + 1)
 	}
 	m.to.count.Store(kept)
-	m.to.upkeep.sweptTo = sweepTo
+	m.sweptTo = sweepTo - minTime
 	if full && l.strict && kept > a.most-a.most/8 {
 		m.to.upkeep.full.Store(&fullNote{until: now + m.to.rest()})
 	}

@@ -66,7 +66,7 @@ func payload(word uint64) int64 {
 const cacheLine = 64
 
 type shard struct {
-	current atomic.Pointer[array] // never nil; changed only by move.finish
+	current atomic.Pointer[array] // never nil; changed only by CAS, to a new array
 	_       [cacheLine - bits.UintSize/8]byte
 }
 
@@ -86,6 +86,7 @@ type array struct {
 	logWidth int
 	limit    int64 // keys that fit before a move is needed
 	most     int64 // the shard's share of MaxKeys
+	shared   bool  // stands for every shard that has never held a key
 
 	// move is nil, then the one move that won, then moved once that is
 	// published, so that a stalled caller keeps no later array alive.
@@ -220,6 +221,8 @@ func (a *array) markRefused(at int) bool {
 
 // freeze makes every state word and log final, those of empty slots too: a tag
 // may still be written, but no state can follow it.
+//
+//go:noinline // the closure of an inlined copy would keep its calls to hook
 func (a *array) freeze() {
 	a.freezing.do(a.slots, func(from, to int) {
 		for slot := from; slot < to; slot++ {
@@ -229,7 +232,7 @@ func (a *array) freeze() {
 			}
 			for i := slot * a.logWidth; i < (slot+1)*a.logWidth; i++ {
 				for g := a.logs[i].Load(); !g.isFrozen(); g = a.logs[i].Load() {
-					hook(pointFreeze)
+					hook(pointFreezeLog)
 					a.logs[i].CompareAndSwap(g, g.freeze())
 				}
 			}
@@ -245,6 +248,7 @@ type move struct {
 	copying chores
 
 	swept, evicted int64
+	sweptTo        int64 // see upkeep
 }
 
 // moved takes the place of a move that has been published.
