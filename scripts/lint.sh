@@ -32,4 +32,6 @@ for dir in $(modules); do
 	check "$dir" golangci run ./...
 done
 check . go vet -tags purego .
+check . go vet -tags weirhooks .
+check . golangci run --build-tags weirhooks .
 exit "$status"

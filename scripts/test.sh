@@ -21,4 +21,6 @@ done
 # The race detector changes timing, inlining and allocation.
 check . go test .
 check . go test -tags purego .
+# These run one goroutine at a time, which leaves the detector nothing to find.
+check . go test -tags weirhooks -run 'Parked|Interleave|NoHooks' .
 exit "$status"

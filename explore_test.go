@@ -1,0 +1,417 @@
+//go:build weirhooks
+
+package weir
+
+import (
+	"fmt"
+	"hash/maphash"
+	"reflect"
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+)
+
+// This file is the scheduler behind interleave_test.go.
+//
+// A step is the code from one hook point to the next, and runs undisturbed. The
+// search is depth first, and replays each schedule on a new limiter. It leaves
+// out two kinds of schedule, neither of which can show anything new:
+//
+//   - One that reaches a state met before: the same shared memory, and each
+//     goroutine having seen the same shared memory at each of its steps.
+//   - One that switches after freezing a word that was frozen already, or that
+//     is in a slot which no key of the scene can reach.
+
+const (
+	maxActors = 4
+	maxCalls  = 8
+	unbounded = 1 << 20 // preemptions
+)
+
+// A scene is some goroutines' calls on a tiny table.
+type scene struct {
+	rules       []Rule
+	quick       bool
+	keys        int // how many of sceneKeys it uses
+	setUp       []sceneCall
+	actors      [][]sceneCall
+	preemptions int
+	unpruned    bool
+}
+
+type sceneCall struct {
+	name string
+	do   func(w *world) answer
+}
+
+type answer struct {
+	denied    bool
+	remaining int64
+}
+
+// A world is what a scene's calls work on.
+type world struct {
+	l      *Limiter
+	clock  stageClock
+	arrays []*array // all that have been shared, oldest first
+}
+
+// Every key's probe starts at the first slot, so n keys collide, and fill the
+// first n slots of any array.
+var (
+	sceneSeed = maphash.MakeSeed()
+	sceneKeys = func() (keys []string) {
+		for i := 0; len(keys) < 6; i++ {
+			if key := strconv.Itoa(i); maphash.String(sceneSeed, key)>>56 == 0 {
+				keys = append(keys, key)
+			}
+		}
+		return keys
+	}()
+)
+
+func (sc *scene) newWorld() *world {
+	w := new(world)
+	w.l = newLimiter(Config{Rules: sc.rules, MaxKeys: sc.keys + 1, Clock: &w.clock}, sc.quick)
+	w.l.seed, w.l.salt = sceneSeed, 0
+	for _, c := range sc.setUp {
+		c.do(w)
+	}
+	return w
+}
+
+type digest uint64
+
+func (d *digest) add(x uint64) {
+	h := (uint64(*d) ^ x) * 0x9e3779b97f4a7c15
+	h = (h ^ h>>32) * 0xd6e8feb86659fd93
+	*d = digest(h ^ h>>32 + 1)
+}
+
+// shared digests the memory that calls share, less the slots that no key reaches.
+func (w *world) shared(keys int) (d digest) {
+	d.add(uint64(w.clock.Load()))
+	d.add(uint64(w.l.clock.latest.Load()))
+	w.walk(&d, reflect.ValueOf(w.l.layout.Load()))
+	w.walk(&d, reflect.ValueOf(w.l.shards[0].current.Load()))
+	for i := 0; i < len(w.arrays); i++ {
+		a := w.arrays[i]
+		for j := range min(keys, a.slots) * a.stride {
+			d.add(a.words[j].Load())
+		}
+		for j := range min(keys, a.slots) * a.logWidth {
+			w.walk(&d, reflect.ValueOf(a.logs[j].Load()))
+		}
+		for j, v := 0, reflect.ValueOf(a).Elem(); j < v.NumField(); j++ {
+			if f := v.Field(j); f.Kind() != reflect.Slice {
+				w.walk(&d, f)
+			}
+		}
+	}
+	return d
+}
+
+// walk goes by reflection, so that no field added to the table is left out.
+func (w *world) walk(d *digest, v reflect.Value) {
+	switch kind := v.Kind(); {
+	case v.CanInt():
+		d.add(uint64(v.Int()))
+	case v.CanUint():
+		d.add(v.Uint())
+	case kind == reflect.Bool && v.Bool():
+		d.add(1)
+	case kind == reflect.Bool, kind == reflect.Pointer && v.IsNil():
+		d.add(0)
+	case kind == reflect.Slice, kind == reflect.Array:
+		for i := range v.Len() {
+			w.walk(d, v.Index(i))
+		}
+		d.add(uint64(v.Len()))
+	case kind == reflect.Struct && v.NumField() == 3 && v.Field(2).Kind() == reflect.UnsafePointer: // atomic.Pointer
+		w.walk(d, reflect.NewAt(v.Field(0).Type().Elem().Elem(), v.Field(2).UnsafePointer()))
+	case kind == reflect.Struct:
+		for i := range v.NumField() {
+			w.walk(d, v.Field(i))
+		}
+	case v.Type() == reflect.TypeFor[*layout]():
+		y := (*layout)(v.UnsafePointer())
+		d.add(y.version)
+		d.add(uint64(y.base))
+	case v.Type() == reflect.TypeFor[*array]():
+		a := (*array)(v.UnsafePointer())
+		if !slices.Contains(w.arrays, a) {
+			w.arrays = append(w.arrays, a)
+		}
+		d.add(uint64(slices.Index(w.arrays, a) + 1))
+	default:
+		d.add(1)
+		w.walk(d, v.Elem())
+	}
+}
+
+// A sceneOutcome is all that callers can tell of one schedule.
+type sceneOutcome struct {
+	answers [maxCalls]answer
+	after   [maxCalls]uint8 // a bit for each call that had returned when this began
+	usage   digest
+}
+
+// usage digests what every key has left, and when it will be unused.
+func (w *world) usage(keys int) (d digest) {
+	for _, key := range sceneKeys[:keys] {
+		for _, u := range w.l.Usage(key) {
+			d.add(uint64(u.Remaining))
+			d.add(uint64(u.ResetAfter))
+			d.add(uint64(u.RetryAfter))
+		}
+	}
+	return d
+}
+
+// A position is a state of the search.
+type position struct {
+	shared      digest
+	seen        [maxActors]digest
+	toFreeze    [maxActors]int // words that each has yet to come to
+	last        int            // the actor that would be preempted, or -1
+	preemptions int            // left
+}
+
+// A turn is one choice in a schedule.
+type turn struct {
+	from    position
+	actor   int
+	steps   int
+	untried []int
+}
+
+type explorer struct {
+	*scene
+	*stage
+	cast     []*actor
+	calls    []sceneCall
+	first    []int // each actor's first call, then the number of calls
+	visited  map[digest]int
+	outcomes map[sceneOutcome]bool
+	observe  func(e *explorer) // called in every new state
+	runs     int
+
+	// Of the schedule under way.
+	*world
+	turns    []turn
+	next     [maxActors]int
+	returned uint8
+	outcome  sceneOutcome
+	trace    []traced
+}
+
+type traced struct {
+	call int
+	to   point
+}
+
+// explore runs a scene's schedules, and fails at the first with a wrong outcome.
+func explore(t *testing.T, sc *scene, observe func(*explorer)) *explorer {
+	e := &explorer{scene: sc, stage: newStage(t), observe: observe, visited: map[digest]int{}, outcomes: map[sceneOutcome]bool{}}
+	for i, calls := range sc.actors {
+		a := e.newActor()
+		a.call = func() {
+			c := e.next[i]
+			e.outcome.after[c] = e.returned
+			e.outcome.answers[c] = e.calls[c].do(e.world)
+			e.returned |= 1 << c
+			e.next[i]++
+		}
+		e.cast, e.first, e.calls = append(e.cast, a), append(e.first, len(e.calls)), append(e.calls, calls...)
+	}
+	e.first = append(e.first, len(e.calls))
+	for {
+		e.run()
+		for len(e.turns) > 0 && len(e.turns[len(e.turns)-1].untried) == 0 {
+			e.turns = e.turns[:len(e.turns)-1]
+		}
+		if len(e.turns) == 0 {
+			return e
+		}
+		last := &e.turns[len(e.turns)-1]
+		last.actor, last.untried = last.untried[0], last.untried[1:]
+	}
+}
+
+func (e *explorer) isDone(i int) bool { return e.next[i] == e.first[i+1] }
+
+func (e *explorer) advance(i int) point {
+	if len(e.trace) > 2000 {
+		e.trace = e.trace[:60]
+		e.fail("a call made no progress")
+	}
+	e.trace = append(e.trace, traced{e.next[i], e.cast[i].at})
+	to := e.step(e.cast[i])
+	e.trace[len(e.trace)-1].to = to
+	// Keep the list of arrays the same, whether or not this step is digested.
+	if a := e.l.shards[0].current.Load(); !slices.Contains(e.arrays, a) {
+		e.arrays = append(e.arrays, a)
+	}
+	return to
+}
+
+// run replays all turns but the last, goes on from there until it meets a known
+// state, lets every call finish, and checks the outcome.
+func (e *explorer) run() {
+	e.runs++
+	e.world, e.returned, e.outcome, e.trace = e.newWorld(), 0, sceneOutcome{}, e.trace[:0]
+	e.arrays = append(e.arrays, e.l.shards[0].current.Load())
+	copy(e.next[:], e.first)
+	at := position{last: -1, preemptions: e.preemptions}
+	if n := len(e.turns); n == 0 {
+		at.shared = e.shared(e.keys)
+	} else {
+		for _, t := range e.turns[:n-1] {
+			for range t.steps {
+				e.advance(t.actor)
+			}
+		}
+		at = e.play(&e.turns[n-1])
+	}
+	for e.isNew(at) {
+		e.observe(e)
+		var choices []int
+		if at.last >= 0 {
+			choices = append(choices, at.last)
+		}
+		for i := range e.cast {
+			if i != at.last && !e.isDone(i) && (at.last < 0 || at.preemptions > 0) {
+				choices = append(choices, i)
+			}
+		}
+		if len(choices) == 0 {
+			break
+		}
+		e.turns = append(e.turns, turn{from: at, actor: choices[0], untried: choices[1:]})
+		at = e.play(&e.turns[len(e.turns)-1])
+	}
+	for i := range e.cast {
+		for !e.isDone(i) {
+			e.advance(i)
+		}
+	}
+	e.check()
+}
+
+func (e *explorer) play(t *turn) position {
+	at, i := t.from, t.actor
+	if at.last >= 0 && at.last != i && e.preemptions != unbounded {
+		at.preemptions--
+	}
+	for t.steps = 1; ; t.steps++ {
+		before, from := at.shared, e.cast[i].at
+		if from == pointIdle {
+			at.seen[i].add(uint64(e.returned))
+		}
+		to := e.advance(i)
+		at.shared = e.shared(e.keys)
+		at.seen[i].add(uint64(to))
+		// Nothing is learnt between freezing two words of one array, nor by a copy.
+		freezing := to == pointFreeze && at.toFreeze[i] > 0
+		if !freezing && (from != pointCopy || to == pointInsert) {
+			at.seen[i].add(uint64(before))
+		}
+		if a := e.current(); freezing {
+			at.toFreeze[i]--
+		} else if to == pointFreeze {
+			at.toFreeze[i] = a.slots*(a.stride-firstWord) - 1
+		}
+		if freezing && at.shared == before {
+			continue
+		}
+		if at.last = i; e.isDone(i) {
+			at.last = -1
+		}
+		return at
+	}
+}
+
+func (e *explorer) isNew(at position) bool {
+	d := at.shared
+	for _, seen := range at.seen {
+		d.add(uint64(seen))
+	}
+	if e.preemptions != unbounded {
+		d.add(uint64(at.last))
+	}
+	if left, ok := e.visited[d]; ok && left >= at.preemptions && !e.unpruned {
+		return false
+	}
+	e.visited[d] = at.preemptions
+	return true
+}
+
+func (e *explorer) check() {
+	e.outcome.usage = e.usage(e.keys)
+	a := e.l.shards[0].current.Load()
+	var tags []uint64
+	for slot := range a.slots {
+		if tag := a.words[slot*a.stride].Load(); tag != 0 {
+			if slot >= e.keys || slices.Contains(tags, tag) {
+				e.fail("wrong table: a key has a slot that it should not")
+			}
+			tags = append(tags, tag)
+		}
+	}
+	if a.count.Load() != int64(len(tags)) {
+		e.fail("wrong table: the count is not that of the keys")
+	}
+	if !e.outcomes[e.outcome] && !e.explains(nil, 0) {
+		e.fail("wrong outcome: no order of the calls explains it")
+	}
+	e.outcomes[e.outcome] = true
+}
+
+// explains reports whether some order of the calls that starts as given, and
+// keeps each after those that returned before it began, has the same outcome
+// when they are made one at a time.
+func (e *explorer) explains(order []int, placed uint8) bool {
+	for c := range e.calls {
+		if placed>>c&1 == 0 && e.outcome.after[c]&^placed == 0 && e.explains(append(order, c), placed|1<<c) {
+			return true
+		}
+	}
+	if len(order) < len(e.calls) {
+		return false
+	}
+	w := e.newWorld()
+	for _, c := range order {
+		want := e.outcome.answers[c]
+		if want.denied && e.mayBeRefused(c) {
+			continue
+		}
+		if got := e.calls[c].do(w); got.denied != want.denied || got != want && len(e.rules) == 1 {
+			return false
+		}
+	}
+	return w.usage(e.keys) == e.outcome.usage
+}
+
+// mayBeRefused reports whether a call could have met another's partial charge.
+func (e *explorer) mayBeRefused(c int) bool {
+	for o, other := range e.calls {
+		overlaps := o != c && e.outcome.after[c]>>o&1 == 0 && e.outcome.after[o]>>c&1 == 0
+		if overlaps && (len(e.rules) > 1 && strings.HasPrefix(other.name, "Take") || strings.HasPrefix(other.name, "TakeAll")) {
+			return true
+		}
+	}
+	return false
+}
+
+func (e *explorer) fail(why string) {
+	var b strings.Builder
+	for _, s := range e.trace {
+		to := "returns " + fmt.Sprintf("%+v", e.outcome.answers[s.call])
+		if s.to != pointIdle {
+			to = "stops before " + pointNames[s.to]
+		}
+		fmt.Fprintf(&b, "\ncall %d, %s, %s", s.call, e.calls[s.call].name, to)
+	}
+	e.t.Fatalf("%s%s\nleaving %+v", why, b.String(), e.l.Usage(sceneKeys[0]))
+}

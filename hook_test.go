@@ -1,0 +1,111 @@
+//go:build weirhooks
+
+package weir
+
+import (
+	"iter"
+	"os/exec"
+	"strings"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// This file is what the parking and interleaving tests share. The hook is
+// global, so none of them runs in parallel.
+
+var pointNames = map[point]string{
+	pointLoad: "load", pointClock: "clock", pointReserve: "reserve", pointInsert: "insert",
+	pointCommit: "commit", pointLogAppend: "log append", pointUndo: "undo", pointFreeze: "freeze",
+	pointFreezeLog: "freeze log", pointPlan: "plan", pointCopy: "copy", pointPublish: "publish",
+	pointAnchor: "anchor",
+}
+
+// pointIdle is where an actor stands when it is not in a call.
+const pointIdle point = 255
+
+// An actor is a goroutine that runs only when told to, from one point to the next.
+type actor struct {
+	at     point
+	call   func()
+	yield  func(point) bool
+	resume func() (point, bool)
+}
+
+// A stage stops its actors at every point, and lets other goroutines through.
+type stage struct {
+	t       *testing.T
+	running atomic.Pointer[actor]
+}
+
+func newStage(t *testing.T) *stage {
+	s := &stage{t: t}
+	stop := func(p point) {
+		if a := s.running.Load(); a != nil {
+			a.yield(p)
+		}
+	}
+	onHook.Store(&stop)
+	t.Cleanup(func() { onHook.Store(nil) })
+	return s
+}
+
+func (s *stage) newActor() *actor {
+	a := &actor{at: pointIdle}
+	resume, stop := iter.Pull(func(yield func(point) bool) {
+		for a.yield = yield; ; {
+			if a.call(); !yield(pointIdle) {
+				return
+			}
+		}
+	})
+	a.resume = resume
+	s.t.Cleanup(func() {
+		if a.at == pointIdle { // one left in a call by a failure may never return
+			stop()
+		}
+	})
+	return a
+}
+
+// step runs an actor to its next point, starting its call if it is idle.
+func (s *stage) step(a *actor) point {
+	s.running.Store(a)
+	a.at, _ = a.resume()
+	s.running.Store(nil)
+	return a.at
+}
+
+// A stageClock starts on the hour, and moves only when added to.
+type stageClock struct{ atomic.Int64 }
+
+func (c *stageClock) Now() time.Time { return time.Unix(1_800_000_000, c.Load()) }
+
+var stagePaths = map[string]bool{"general": false, "quick": true}
+
+// stageRules returns a rule of each algorithm that holds n units for an hour.
+func stageRules(n int64) map[string]Rule {
+	return map[string]Rule{
+		"token": TokenBucket(n, time.Hour, n), "leaky": LeakyBucket(n, time.Hour, n),
+		"fixed": FixedWindow(n, time.Hour), "sliding": SlidingWindow(n, time.Hour), "log": SlidingLog(n, time.Hour),
+	}
+}
+
+func TestNormalBuildHasNoHooks(t *testing.T) {
+	mentions := func(tags string) int {
+		assembly, err := exec.Command("go", "build", "-tags="+tags, "-gcflags=-S", ".").CombinedOutput()
+		require.NoError(t, err)
+		require.True(t, strings.Contains(string(assembly), "weir.(*Limiter).take STEXT"), "no assembly was printed")
+		n := 0
+		for line := range strings.Lines(string(assembly)) {
+			if strings.Contains(line, "weir.onHook(SB)") || strings.Contains(line, "\tCALL\t") && strings.Contains(line, "weir.hook(SB)") {
+				n++
+			}
+		}
+		return n
+	}
+	require.Zero(t, mentions(""))
+	require.Positive(t, mentions("weirhooks"), "the search must find hooks where there are some")
+}

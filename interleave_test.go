@@ -1,0 +1,250 @@
+//go:build weirhooks
+
+package weir
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+var morePreemptions = flag.Int("preemptions", 0, "preemptions to add to the bound of each interleaving scene that has one")
+
+// The calls of a scene. Keys are indexes into sceneKeys.
+
+func callTake(key int, n int64) sceneCall {
+	return sceneCall{fmt.Sprintf("Take(%d, %d)", key, n), func(w *world) answer {
+		d := w.l.Take(sceneKeys[key], n)
+		return answer{!d.Allowed, d.Remaining}
+	}}
+}
+
+func callAllow() sceneCall {
+	return sceneCall{"Take by Allow(0)", func(w *world) answer { return answer{denied: !w.l.Allow(sceneKeys[0])} }}
+}
+
+func callTakeAll(first, second int) sceneCall {
+	return sceneCall{fmt.Sprintf("TakeAll(%d, %d)", first, second), func(w *world) answer {
+		d, _ := TakeAll(context.Background(), Claim{w.l, sceneKeys[first], 1}, Claim{w.l, sceneKeys[second], 1})
+		return answer{denied: !d.Allowed}
+	}}
+}
+
+func callOf(name string, do func(w *world)) sceneCall {
+	return sceneCall{name, func(w *world) answer { do(w); return answer{} }}
+}
+
+// callSettle corrects a call made when the clock started.
+func callSettle(key int, delta int64) sceneCall {
+	taken := Decision{Allowed: true, UnixNano: new(stageClock).Now().UnixNano()}
+	return callOf(fmt.Sprintf("Settle(%d, %d)", key, delta), func(w *world) { w.l.Settle(sceneKeys[key], taken, delta) })
+}
+
+func callTick(d time.Duration) sceneCall {
+	return callOf("the clock's step of "+d.String(), func(w *world) { w.clock.Add(int64(d)) })
+}
+
+var (
+	callSweep = callOf("Sweep", func(w *world) { w.l.Sweep() })
+	callReset = callOf("Reset(0)", func(w *world) { w.l.Reset(sceneKeys[0]) })
+	callBlock = callOf("Block(0)", func(w *world) { _ = w.l.Block(sceneKeys[0], time.Hour) })
+	callRaise = callOf("SetRules", func(w *world) {
+		rules := w.l.Rules()
+		for i := range rules {
+			if rules[i].Limit++; rules[i].Burst > 0 {
+				rules[i].Burst++
+			}
+		}
+		_ = w.l.SetRules(rules...)
+	})
+)
+
+// rareStates are what a scene may have to reach to be worth its name.
+var rareStates = map[string]func(e *explorer) bool{
+	"rival commits": func(e *explorer) bool { return e.standing(pointCommit)+e.standing(pointLogAppend) > 1 },
+	"rival inserts": func(e *explorer) bool { return e.standing(pointInsert) > 1 },
+	"rival plans":   func(e *explorer) bool { return e.standing(pointPlan) > 1 },
+	"shared copy":   func(e *explorer) bool { return e.standing(pointCopy) > 1 },
+	"late copy":     func(e *explorer) bool { return e.standing(pointCopy) > 0 && e.current().move.Load() == nil },
+	"undo":          func(e *explorer) bool { return e.standing(pointUndo) > 0 },
+	"undo in a move": func(e *explorer) bool {
+		return e.standing(pointUndo) > 0 && e.current().words[firstWord].Load()&frozenBit != 0
+	},
+	"growth":    func(e *explorer) bool { return e.current().slots > e.arrays[0].slots },
+	"key swept": func(e *explorer) bool { return e.l.swept.Load() > 0 },
+	"half a roll": func(e *explorer) bool {
+		return e.current().slots > 0 && e.current().words[firstWord].Load()&closedBit != 0 && e.standing(pointCommit) > 1
+	},
+}
+
+func (e *explorer) current() *array { return e.l.shards[0].current.Load() }
+
+func (e *explorer) standing(at point) (actors int) {
+	for _, a := range e.cast {
+		if a.at == at {
+			actors++
+		}
+	}
+	return actors
+}
+
+// A script is a scene without its rules, which hold three units.
+type script struct {
+	name        string
+	keys        int
+	preemptions int
+	setUp       []sceneCall
+	actors      [][]sceneCall
+	reaches     []string
+}
+
+func inTurn(calls ...sceneCall) []sceneCall { return calls }
+
+// apart gives each call a goroutine.
+func apart(calls ...sceneCall) [][]sceneCall { return slices.Collect(slices.Chunk(calls, 1)) }
+
+func (s script) play(t *testing.T, rules map[string][]Rule) {
+	s.preemptions = min(s.preemptions+*morePreemptions, unbounded)
+	for name, rules := range rules {
+		for path, quick := range stagePaths {
+			if quick && newLayout(rules, new(layout), true).quickMost == 0 {
+				continue // logs have only the general path
+			}
+			t.Run(s.name+"/"+name+"/"+path, func(t *testing.T) {
+				missing := slices.Clone(s.reaches)
+				sc := &scene{rules: rules, quick: quick, keys: s.keys, setUp: s.setUp, actors: s.actors, preemptions: s.preemptions}
+				e := explore(t, sc, func(e *explorer) {
+					missing = slices.DeleteFunc(missing, func(state string) bool { return rareStates[state](e) })
+				})
+				require.Empty(t, missing, "states never reached")
+				t.Logf("%d schedules, %d states, %d outcomes", e.runs, len(e.visited), len(e.outcomes))
+			})
+		}
+	}
+}
+
+// singleRules leaves out the leaky bucket, which differs only in Wait.
+func singleRules() map[string][]Rule {
+	r := stageRules(3)
+	return map[string][]Rule{"token": {r["token"]}, "fixed": {r["fixed"]}, "sliding": {r["sliding"]}, "log": {r["log"]}}
+}
+
+var (
+	takeOne, takeTwo = callTake(0, 1), callTake(0, 2)
+
+	oneUsed     = inTurn(takeOne)
+	oneAndIdle  = inTurn(takeOne, callTake(1, 1), callSettle(1, -1))
+	otherKey    = inTurn(callTake(1, 1))
+	aboutToGrow = inTurn(takeOne, callTake(1, 1), callTake(2, 1), callTake(3, 1))
+	nextWindow  = callTick(80 * time.Minute)
+	allExpired  = callTick(2 * time.Hour)
+)
+
+func TestInterleaveOneRule(t *testing.T) {
+	commits, helps := []string{"rival commits"}, []string{"rival plans", "shared copy", "late copy"}
+	for _, s := range []script{
+		{"two callers", 1, unbounded, oneUsed, apart(takeTwo, callAllow()), commits},
+		{"three callers", 1, unbounded, oneUsed, apart(takeOne, takeTwo, callAllow()), commits},
+		{"new key twice", 2, unbounded, otherKey, apart(takeTwo, takeTwo), []string{"rival inserts"}},
+		{"two new keys", 3, unbounded, otherKey, apart(takeOne, callTake(2, 1)), []string{"rival inserts"}},
+		{"first key twice", 1, unbounded, nil, apart(takeTwo, takeTwo), []string{"rival plans", "rival inserts"}},
+		{"Settle", 1, unbounded, inTurn(takeTwo), apart(takeTwo, callSettle(0, -1), callSettle(0, 1)), commits},
+		{"Reset", 1, unbounded, oneUsed, [][]sceneCall{{takeTwo}, {callReset, takeOne}}, commits},
+		{"Block", 1, 3, oneUsed, apart(takeOne, callBlock), helps},
+		{"Take and sweep", 2, 3, oneAndIdle, apart(takeOne, callSweep), helps},
+		{"Settle and sweep", 2, 3, oneAndIdle, apart(callSettle(0, -1), callSweep), helps},
+		{"Reset and sweep", 2, 3, oneAndIdle, apart(callReset, callSweep), helps[:1]},
+		{"Take and SetRules", 1, 3, oneUsed, apart(takeTwo, callRaise), helps},
+		{"Take and growth", 5, 2, aboutToGrow, apart(takeOne, callTake(4, 1)), append(helps, "growth")},
+		{"two callers and sweep", 2, 2, oneAndIdle, apart(takeOne, takeTwo, callSweep), helps},
+		{"two callers and SetRules", 1, 2, oneUsed, apart(takeTwo, takeTwo, callRaise), helps},
+		{"two callers and growth", 5, 1, aboutToGrow, apart(takeOne, takeTwo, callTake(4, 1)), []string{"late copy", "growth"}},
+		{"three callers and sweep", 2, 1, oneAndIdle, apart(takeOne, takeOne, callAllow(), callSweep), []string{"late copy"}},
+	} {
+		s.play(t, singleRules())
+	}
+}
+
+// Every schedule of a call and a move takes too long to run for every rule, but
+// a move treats all one-word rules alike.
+func TestInterleaveWholeMove(t *testing.T) {
+	helps := []string{"rival plans", "shared copy", "late copy"}
+	for _, s := range []script{
+		{"sweep", 2, unbounded, oneAndIdle, apart(takeOne, callSweep), helps},
+		{"key swept", 1, unbounded, oneUsed, [][]sceneCall{{takeTwo}, {allExpired, callSweep}}, []string{"key swept"}},
+		{"SetRules", 1, unbounded, oneUsed, apart(takeTwo, callRaise), helps},
+	} {
+		s.play(t, map[string][]Rule{"token": singleRules()["token"]})
+	}
+}
+
+func TestInterleaveMovingClock(t *testing.T) {
+	swept := []string{"key swept"}
+	for _, s := range []script{
+		{"two callers", 1, unbounded, inTurn(takeTwo), [][]sceneCall{{takeOne}, {nextWindow, takeTwo}}, []string{"rival commits"}},
+		{"refund", 1, unbounded, inTurn(takeTwo), [][]sceneCall{{callSettle(0, -1)}, {nextWindow, takeOne}}, []string{"rival commits"}},
+		{"known key swept", 1, 3, oneUsed, [][]sceneCall{{takeTwo}, {allExpired, callSweep}}, swept},
+		{"new key swept", 2, 3, otherKey, [][]sceneCall{{takeTwo}, {takeTwo, allExpired, callSweep}}, swept},
+	} {
+		s.play(t, singleRules())
+	}
+}
+
+func TestInterleaveSlidingRoll(t *testing.T) {
+	roll, due := []string{"half a roll"}, inTurn(takeTwo, nextWindow)
+	for _, s := range []script{
+		{"two callers", 1, unbounded, due, apart(takeOne, takeOne), roll},
+		{"three callers", 1, 2, due, apart(takeOne, takeOne, callAllow()), roll},
+		{"two callers and the clock", 1, 3, oneUsed, apart(takeOne, takeTwo, nextWindow), roll},
+		{"two rolls", 1, 3, due, [][]sceneCall{{takeOne}, {takeOne, callTick(time.Hour), takeOne}}, roll},
+		{"Reset", 1, unbounded, due, [][]sceneCall{{takeOne}, {callReset, takeOne}}, roll},
+		{"SetRules", 1, 3, due, apart(takeOne, callRaise), []string{"shared copy"}},
+	} {
+		s.play(t, map[string][]Rule{"sliding": singleRules()["sliding"]})
+	}
+}
+
+func TestInterleaveStackedRules(t *testing.T) {
+	wide, tight := stageRules(8), stageRules(3)
+	undo, across := []string{"undo"}, []string{"undo in a move"}
+	for _, s := range []script{
+		{"two callers", 1, unbounded, oneUsed, apart(takeTwo, callAllow()), undo},
+		{"three callers", 1, 2, oneUsed, apart(takeTwo, takeOne, callAllow()), undo},
+		{"new key twice", 2, unbounded, otherKey, apart(takeTwo, takeTwo), undo},
+		{"Take and sweep", 2, 3, oneAndIdle, apart(takeOne, callSweep), across},
+		{"Take and SetRules", 1, 3, oneUsed, apart(takeOne, callRaise), across},
+		{"two callers and sweep", 2, 2, oneAndIdle, apart(takeOne, takeTwo, callSweep), across},
+	} {
+		s.play(t, map[string][]Rule{
+			"token+fixed": {wide["token"], tight["fixed"]},
+			"sliding+log": {wide["sliding"], tight["log"]},
+		})
+	}
+}
+
+func TestInterleaveTakeAll(t *testing.T) {
+	oneLeft := inTurn(takeTwo, callTake(1, 2))
+	for _, s := range []script{
+		{"against Take", 2, unbounded, oneLeft, apart(callTakeAll(0, 1), callTake(1, 1)), []string{"undo"}},
+		{"opposite orders", 2, 3, oneLeft, apart(callTakeAll(0, 1), callTakeAll(1, 0)), []string{"undo"}},
+		{"SetRules", 2, 3, oneLeft, apart(callTakeAll(0, 1), callRaise), []string{"shared copy"}},
+	} {
+		s.play(t, singleRules())
+	}
+}
+
+func TestInterleavePruningLosesNothing(t *testing.T) {
+	for name, rules := range singleRules() {
+		sc := scene{rules: rules, quick: true, keys: 1, setUp: oneUsed, actors: apart(takeOne, takeTwo, callRaise), preemptions: 2}
+		pruned := explore(t, &sc, func(*explorer) {})
+		sc.unpruned = true
+		all := explore(t, &sc, func(*explorer) {})
+		require.Equal(t, all.outcomes, pruned.outcomes, name)
+		require.Less(t, pruned.runs, all.runs, name)
+	}
+}

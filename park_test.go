@@ -1,0 +1,259 @@
+//go:build weirhooks
+
+package weir
+
+import (
+	"context"
+	"fmt"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+const parkLimit = 200
+
+// A parking is one call, stopped on its way while others use the same key.
+type parking struct {
+	t        *testing.T
+	l, other *Limiter // other has a ceiling for TakeAll
+	charged  int64    // units on the key "k" in l, by calls that have returned
+	joint    int64    // and in other
+	keys     int      // bystanders, with one unit each
+	log      []string
+}
+
+func (p *parking) take(n int64) Decision {
+	d := p.l.Take("k", n)
+	if d.Allowed {
+		p.charged += n
+	}
+	return d
+}
+
+func (p *parking) takeAll() bool {
+	d, err := TakeAll(context.Background(), Claim{p.other, "k", 1}, Claim{p.l, "k", 1})
+	if d.Allowed {
+		p.charged++
+		p.joint++
+	}
+	return err == nil && d.Allowed
+}
+
+func (p *parking) array() *array { return p.l.shards[0].current.Load() }
+
+func (p *parking) addKey() bool {
+	p.keys++
+	return p.l.Allow(strconv.Itoa(p.keys))
+}
+
+// addIdleKey leaves something for a sweep to drop.
+func (p *parking) addIdleKey() { p.l.Settle("idle", p.l.Take("idle", 1), -1) }
+
+func (p *parking) fill() {
+	for p.array().count.Load() < p.array().limit {
+		p.addKey()
+	}
+}
+
+func (p *parking) known() { p.takeAll(); p.addKey() }
+
+// parkedCalls are the calls to stop, each after its set-up.
+var parkedCalls = map[string]struct{ setUp, call func(p *parking) }{
+	"first key":   {func(*parking) {}, func(p *parking) { p.take(2) }},
+	"new key":     {func(p *parking) { p.addKey() }, func(p *parking) { p.take(2) }},
+	"growing":     {func(p *parking) { p.addKey(); p.fill() }, func(p *parking) { p.take(2) }},
+	"Take":        {(*parking).known, func(p *parking) { p.take(2) }},
+	"Peek":        {(*parking).known, func(p *parking) { p.l.Peek("k", 1) }},
+	"TakeAll":     {(*parking).known, func(p *parking) { p.takeAll() }},
+	"new TakeAll": {func(p *parking) { p.addKey() }, func(p *parking) { p.takeAll() }},
+	"Settle": {(*parking).known, func(p *parking) {
+		if d := p.take(2); d.Allowed {
+			p.l.Settle("k", d, -1)
+			p.charged--
+		}
+	}},
+	"Sweep":    {func(p *parking) { p.known(); p.addIdleKey() }, func(p *parking) { p.l.Sweep() }},
+	"SetRules": {(*parking).known, func(p *parking) { _ = p.l.SetRules(p.l.Rules()...) }},
+	"Block":    {(*parking).known, func(p *parking) { _ = p.l.Block("blocked", time.Hour) }},
+	"Reset":    {func(p *parking) { p.known(); p.l.Allow("reset") }, func(p *parking) { p.l.Reset("reset") }},
+}
+
+// meanwhile is what others do while the call is stopped. Each reports whether
+// all went as it should.
+var meanwhile = map[string]func(p *parking) bool{
+	"calls": (*parking).calls,
+	"moves": func(p *parking) bool {
+		ok := p.calls()
+		for slots := p.array().slots; ok && p.array().slots <= slots && p.keys < 40; {
+			ok = p.addKey()
+		}
+		p.addIdleKey()
+		before := p.array()
+		p.l.Sweep()
+		return ok && p.array() != before && p.calls()
+	},
+	"drain": func(p *parking) bool {
+		for p.charged <= parkLimit && (p.take(16).Allowed || p.take(1).Allowed) {
+			continue
+		}
+		return p.charged >= parkLimit-2 // the stopped call may hold two
+	},
+}
+
+func (p *parking) calls() bool {
+	d := p.take(3)
+	p.l.Settle("k", d, -1)
+	p.charged--
+	return d.Allowed && p.take(1).Allowed && p.takeAll() && p.l.Peek("k", 1).Allowed
+}
+
+// finishes runs work on another goroutine, and fails if that is held up.
+func finishes(t *testing.T, work func() bool, where any) {
+	done := make(chan bool, 1)
+	go func() { done <- work() }()
+	select {
+	case ok := <-done:
+		require.True(t, ok, "others got wrong answers: %v", where)
+	case <-time.After(10 * time.Second):
+		t.Fatalf("others made no progress: %v", where)
+	}
+}
+
+// run stops the call after that many steps, and again the first time that it
+// comes to each other point, so that its recovery is stopped too. It reports
+// false if the call ended sooner.
+func (p *parking) run(s *stage, a *actor, skip int, others func(*parking) bool, parked map[point]int) bool {
+	var seen uint32
+	for steps := 0; s.step(a) != pointIdle; steps++ {
+		if steps > 100_000 {
+			p.t.Fatalf("the call made no progress: %v", p.log)
+		}
+		if steps >= skip && seen>>a.at&1 == 0 {
+			seen |= 1 << a.at
+			parked[a.at]++
+			p.log = append(p.log, fmt.Sprintf("step %d (%s)", steps, pointNames[a.at]))
+			finishes(p.t, func() bool { return others(p) }, p.log)
+		}
+	}
+	return seen != 0
+}
+
+func (p *parking) requireTotals() {
+	used := func(l *Limiter, key string, want int64) {
+		for _, d := range l.Usage(key) {
+			if got := d.Limit - d.Remaining; got != want {
+				p.t.Fatalf("wrong total: rule %d holds %d units of key %q, want %d: %v", d.RuleIndex, got, key, want, p.log)
+			}
+		}
+	}
+	used(p.l, "k", p.charged)
+	used(p.other, "k", p.joint)
+	used(p.l, "reset", 0)
+	for i := range p.keys {
+		used(p.l, strconv.Itoa(i+1), 1)
+	}
+}
+
+func TestParkedCallStopsNobody(t *testing.T) {
+	one, wide := stageRules(parkLimit), stageRules(2*parkLimit)
+	sets := map[string][]Rule{
+		"stacked words": {wide["token"], wide["sliding"], one["fixed"]},
+		"stacked logs":  {wide["log"], wide["leaky"], one["log"]},
+	}
+	for name, r := range one {
+		sets[name] = []Rule{r}
+	}
+	for name, rules := range sets {
+		for path, quick := range stagePaths {
+			t.Run(name+"/"+path, func(t *testing.T) {
+				parked := parkEverywhere(t, rules, quick)
+				for at, name := range pointNames {
+					ofLogs := at == pointLogAppend || at == pointFreezeLog
+					if at != pointAnchor && (!ofLogs || rules[0].Algorithm == AlgorithmSlidingLog) {
+						require.Positive(t, parked[at], "no call was parked at %s", name)
+					}
+				}
+			})
+		}
+	}
+}
+
+// parkEverywhere stops each call at each of its steps, and counts the stops.
+func parkEverywhere(t *testing.T, rules []Rule, quick bool) map[point]int {
+	s, parked := newStage(t), map[point]int{}
+	a := s.newActor()
+	for name, c := range parkedCalls {
+		for work, others := range meanwhile {
+			for skip, stopped := 0, true; stopped; skip++ {
+				config := Config{Rules: rules, MaxKeys: 1000, Clock: new(stageClock)}
+				p := &parking{t: t, l: newLimiter(config, quick), log: []string{name, work}}
+				config.Rules = []Rule{FixedWindow(parkLimit, time.Hour)}
+				p.other = newLimiter(config, quick)
+				c.setUp(p)
+				a.call = func() { c.call(p) }
+				stopped = p.run(s, a, skip, others, parked)
+				require.True(t, stopped || skip > 0, "%s reached no point", name)
+				p.requireTotals()
+			}
+		}
+	}
+	return parked
+}
+
+// The counter runs at 2 GHz. An anchor is stopped as it starts the measurement
+// of the rate, as it ends that, and as it renews a calibration.
+func TestParkedAnchorStopsNobody(t *testing.T) {
+	for before := range 3 {
+		var c counterClock
+		now := int64(1e9)
+		ticks := func() uint64 { return 2 * uint64(now) }
+		anchor := func() bool {
+			now += calibrateFor
+			return c.anchor(ticks, func() int64 { return now }) <= now
+		}
+		isRight := func() bool {
+			cal := c.calibration.Load()
+			if cal == nil {
+				return false
+			}
+			got, trusted := cal.convert(ticks())
+			return trusted && got <= now && got > now-counterSlack
+		}
+		for range before {
+			anchor()
+		}
+		s := newStage(t)
+		a := s.newActor()
+		a.call = func() { anchor() }
+		require.Equal(t, pointAnchor, s.step(a))
+		finishes(t, func() bool { return anchor() && anchor() && anchor() && isRight() }, before)
+		require.Equal(t, pointIdle, s.step(a))
+		require.True(t, isRight(), "a late anchor spoilt the clock, after %d others", before)
+	}
+}
+
+func TestCallParkedInBuiltInClockStopsNobody(t *testing.T) {
+	p := &parking{t: t}
+	config := Config{Rules: []Rule{TokenBucket(1, 24*time.Hour, parkLimit)}, MaxKeys: 1000}
+	p.l, p.other = newLimiter(config, true), newLimiter(config, true)
+	if !p.l.UsesCounter() {
+		t.Skip("the built-in clock does not use the counter here")
+	}
+	s := newStage(t)
+	a := s.newActor()
+	a.call = func() { // a reading that is interrupted stores no anchor
+		p.l.clock.counter.origin.Store(nil)
+		p.l.clock.counter.calibration.Store(nil)
+		p.l.Peek("k", 1)
+	}
+	for steps := 0; s.step(a) != pointAnchor; steps++ {
+		require.Less(t, steps, 100_000, "no call was parked at anchor")
+	}
+	finishes(t, func() bool { return meanwhile["moves"](p) }, "anchor")
+	for s.step(a) != pointIdle {
+		continue
+	}
+	p.requireTotals()
+}

@@ -1,0 +1,104 @@
+package main
+
+var (
+	parking = check{
+		name: "parking", dir: ".", tests: "^TestParkedCall",
+		verdict: "wrong total|got wrong answers|made no progress",
+	}
+	// Overlap is up to the scheduler, so it gets many histories to find a fault in.
+	linearizability = check{
+		name: "linearizability", dir: "linearize", tests: "^TestLinearizableOnAnAdvancingClock",
+		verdict: "is Illegal", flags: []string{"-histories=200"},
+	}
+)
+
+func interleaving(scenes string) check {
+	return check{
+		name: "interleaving", dir: ".", tests: "^TestInterleave" + scenes,
+		verdict: "wrong outcome|wrong table|made no progress",
+	}
+}
+
+var mutants = []mutant{
+	{
+		"skip-freeze", "shard.go",
+		"a.words[i].Or(frozenBit)", "",
+		[]check{parking, interleaving("OneRule/Take_and_sweep"), linearizability},
+	},
+	{
+		"skip-log-freeze", "shard.go",
+		"a.logs[i].CompareAndSwap(g, g.freeze())", "break",
+		[]check{parking, interleaving("OneRule/Take_and_sweep")},
+	},
+	{
+		"no-time-floor", "view.go",
+		"max(v.read.now, v.a.floor)", "max(v.read.now, y.base)",
+		[]check{interleaving("MovingClock")},
+	},
+	{
+		"undo-twice", "decide.go",
+		"v.l.undo(v.tag, v.a.layout, done, n, v.now)", "for range 2 { v.l.undo(v.tag, v.a.layout, done, n, v.now) }",
+		[]check{parking, interleaving("StackedRules")},
+	},
+	{
+		"no-undo", "decide.go",
+		"v.l.undo(v.tag, v.a.layout, done, n, v.now)", "",
+		[]check{parking, interleaving("StackedRules")},
+	},
+	{
+		"no-quick-undo", "quick.go",
+		"l.undo(a.words[at].Load(), y, 1<<i-1, n, y.base+t)", "",
+		[]check{parking, interleaving("StackedRules")},
+	},
+	{
+		"no-claim-undo", "quick_claims.go",
+		"c.rule == 0 && c.claim != ch.claim", "false",
+		[]check{parking, interleaving("TakeAll")},
+	},
+	{
+		"late-copier-overwrites", "rebuild.go",
+		"if word != 0 && to.words[toAt+column].Load() == 0 {\n\t\t\tto.words[toAt+column].CompareAndSwap(0, word)",
+		"if word != 0 {\n\t\t\tto.words[toAt+column].Store(word)",
+		[]check{parking, interleaving("OneRule/Take_and_sweep")},
+	},
+	{
+		"skip-close", "view.go",
+		"if m.window.count(payload(c.word)) > 0 {", "if false {",
+		[]check{interleaving("SlidingRoll")},
+	},
+	{
+		"publish-early", "shard.go",
+		"m.copying.do(from.slots,", "s.current.CompareAndSwap(from, m.to)\nm.copying.do(from.slots,",
+		[]check{parking, interleaving("OneRule/Take_and_sweep"), linearizability},
+	},
+	{
+		"wait-for-helper", "shard.go",
+		"for part := range parts {\n\t\trun(part)", "for c.done.Load() != 1<<parts-1 {\n\t\thook(pointLoad)",
+		[]check{parking, interleaving("OneRule/Take_and_sweep")},
+	},
+	{
+		"denial-waits-for-move", "decide.go",
+		"v.l.replace(v.l.shard(v.tag), v.a, v.now)", "",
+		[]check{parking, interleaving("OneRule/two_callers_and_sweep/log")},
+	},
+	{
+		"endless-sweep", "sweep.go",
+		"a.upkeep.sweptTo.Load() >= sweepTo-minTime", "false",
+		[]check{interleaving("WholeMove/key_swept")},
+	},
+	{
+		"store-for-cas", "shard.go",
+		"!a.words[at+column].CompareAndSwap(old, next)", "a.words[at+column].Swap(next)&frozenBit != 0",
+		[]check{parking, interleaving("OneRule/two_callers$")},
+	},
+	{
+		"ignore-lost-cas", "quick.go",
+		"!word.CompareAndSwap(old, next)", "!word.CompareAndSwap(old, next) && word.Load()&frozenBit != 0",
+		[]check{parking, interleaving("OneRule/two_callers$")},
+	},
+	{
+		"insert-twice", "shard.go",
+		"\t\t\tfound = a.words[at].Load()\n", "",
+		[]check{interleaving("OneRule/new_key_twice")},
+	},
+}

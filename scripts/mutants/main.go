@@ -1,0 +1,124 @@
+// Mutants breaks the lock-free protocol on purpose, one way at a time, and
+// requires the checks named for each way to fail. Arguments choose mutants by
+// name. Run it from the repository's root; it changes no file there.
+package main
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// A check is some tests, and what they print when they catch a fault.
+type check struct {
+	name, dir, tests string
+	verdict          string // regular expression; a crash or a timeout does not count
+	flags            []string
+}
+
+// A mutant replaces text that occurs exactly once in a file.
+type mutant struct {
+	name, file, old, new string
+	caughtBy             []check
+}
+
+func main() {
+	chosen := mutants
+	if names := os.Args[1:]; len(names) > 0 {
+		chosen = nil
+		for _, name := range names {
+			i := slices.IndexFunc(mutants, func(m mutant) bool { return m.name == name })
+			if i < 0 {
+				fmt.Fprintf(os.Stderr, "no mutant is named %q; see scripts/mutants/list.go\n", name)
+				os.Exit(2)
+			}
+			chosen = append(chosen, mutants[i])
+		}
+	}
+	status := 0
+	for _, m := range chosen {
+		if err := m.try(); err != nil {
+			fmt.Fprintf(os.Stderr, "FAIL: %s: %v\n", m.name, err)
+			status = 1
+		}
+	}
+	os.Exit(status)
+}
+
+func (m mutant) try() error {
+	dir, err := os.MkdirTemp("", "weir-mutant")
+	if err != nil {
+		return err
+	}
+	defer os.RemoveAll(dir)
+	overlay, err := m.write(dir)
+	if err != nil {
+		return err
+	}
+	var errs []error
+	for _, c := range m.caughtBy {
+		if err := c.passesUnchanged(); err != nil {
+			return err
+		}
+		out, err := c.run(append([]string{"-overlay", overlay}, c.flags...)...)
+		verdict := regexp.MustCompile(c.verdict).FindString(out)
+		switch {
+		case err == nil:
+			errs = append(errs, fmt.Errorf("%s did not catch it", c.name))
+		case strings.Contains(out, "[build failed]"):
+			return fmt.Errorf("it does not compile:\n%s", out)
+		case verdict == "":
+			errs = append(errs, fmt.Errorf("%s failed without a verdict:\n%.2000s", c.name, out))
+		default:
+			fmt.Printf("%-22s caught by %-16s %s\n", m.name, c.name+":", verdict)
+		}
+	}
+	return errors.Join(errs...)
+}
+
+// write puts the changed file in dir, and returns the path of an overlay for it.
+func (m mutant) write(dir string) (string, error) {
+	path, err := filepath.Abs(m.file)
+	if err != nil {
+		return "", err
+	}
+	source, err := os.ReadFile(path)
+	if err != nil {
+		return "", err
+	}
+	if n := strings.Count(string(source), m.old); n != 1 {
+		return "", fmt.Errorf("it no longer applies: %s has %q %d times, want once", m.file, m.old, n)
+	}
+	changed, overlay := filepath.Join(dir, m.file), filepath.Join(dir, "overlay.json")
+	text, err := json.Marshal(map[string]map[string]string{"Replace": {path: changed}})
+	return overlay, errors.Join(err,
+		os.WriteFile(changed, []byte(strings.Replace(string(source), m.old, m.new, 1)), 0o600),
+		os.WriteFile(overlay, text, 0o600))
+}
+
+var passed = map[string]bool{}
+
+// passesUnchanged makes sure that a failure is the mutant's doing.
+func (c check) passesUnchanged() error {
+	if !passed[c.tests] {
+		if out, err := c.run(); err != nil {
+			return fmt.Errorf("%s fails on the code as it is: %w\n%.2000s", c.name, err, out)
+		}
+		passed[c.tests] = true
+	}
+	return nil
+}
+
+func (c check) run(flags ...string) (string, error) {
+	args := []string{"test", ".", "-tags=weirhooks", "-vet=off", "-count=1", "-failfast", "-timeout=3m", "-run", c.tests}
+	cmd := exec.Command("go", append(args, flags...)...)
+	cmd.Dir = c.dir
+	out, err := cmd.CombinedOutput()
+	return string(out), err
+}
