@@ -1,6 +1,7 @@
 package weir
 
 import (
+	"math"
 	"math/bits"
 	"sync/atomic"
 )
@@ -10,6 +11,11 @@ import (
 // trusted for a millisecond after it was last compared with the runtime's
 // clock, and any other reading compares them again. The rate is set a little
 // low, so between comparisons the time trails and never leads.
+//
+// A sound counter trails by at most 4.3 µs. A faulty one leads by at most
+// trustFor and a quarter of counterSlack, and trails by what it has lost since
+// the last comparison. That goes unseen while the counter stays within the
+// trusted span, so one that has stopped is found only by audit.
 type counterClock struct {
 	// calibration is nil until the rate has been measured, and again after the
 	// counter has misbehaved. The runtime's clock serves meanwhile.
@@ -28,6 +34,10 @@ const (
 	// maxBracket is the most ticks that may pass while the runtime's clock is
 	// read for the pair to count: about 1 µs.
 	maxBracket = 3000
+	maxGHz     = 16
+	// lastAnchor keeps the trusted span from reaching past the counter's
+	// wrap-around, where ticks × rate starts again from zero.
+	lastAnchor = math.MaxUint64 - maxGHz*trustFor
 )
 
 // A sample is a time, and the counter just after it was read.
@@ -53,6 +63,10 @@ func (c *calibration) elapsed(ticks uint64) int64 {
 	return int64(nanos)
 }
 
+// offsetAt returns the offset that a sample calls for, less the nanosecond that
+// elapsed can gain by rounding.
+func (c *calibration) offsetAt(s sample) int64 { return s.nanos - c.elapsed(s.ticks) - 1 }
+
 // convert returns the time at ticks, and whether it can be trusted.
 func (c *calibration) convert(ticks uint64) (int64, bool) {
 	ok := ticks-c.anchor.Load() < c.trusted
@@ -74,8 +88,8 @@ func (c *counterClock) anchor(counter func() uint64, runtime func() int64) int64
 	}
 	before := counter()
 	s := sample{nanos: runtime()}
-	if s.ticks = counter(); s.ticks-before > maxBracket {
-		return s.nanos // interrupted: the pair says nothing
+	if s.ticks = counter(); s.ticks-before > maxBracket || s.ticks > lastAnchor {
+		return s.nanos // interrupted, or about to wrap: the pair is of no use
 	}
 	hook(pointAnchor)
 	if cal == nil {
@@ -85,7 +99,7 @@ func (c *counterClock) anchor(counter func() uint64, runtime func() int64) int64
 
 	// A sound counter has lost about 0.1% since the last anchor. One that
 	// leads, or has lost much more, has jumped or changed its rate.
-	want := s.nanos - cal.elapsed(s.ticks)
+	want := cal.offsetAt(s)
 	passed := cal.elapsed(s.ticks) - cal.elapsed(last)
 	if lost := want - offset; s.ticks < last || lost < -counterSlack/4 || lost > passed/256+counterSlack/4 {
 		c.origin.Store(nil)
@@ -99,15 +113,22 @@ func (c *counterClock) anchor(counter func() uint64, runtime func() int64) int64
 	return s.nanos
 }
 
+// audit compares the counter with the runtime's clock, due or not.
+func (c *clock) audit() {
+	if c.slack != 0 {
+		c.counter.anchor(readCounterOrdered, c.runtime)
+	}
+}
+
 // calibrate starts the measurement of the rate at s, or ends it there.
 func (c *counterClock) calibrate(origin *sample, s sample) {
 	if origin != nil {
 		// Accept from 1 to 16 GHz.
-		if nanos, ticks := uint64(s.nanos-origin.nanos), s.ticks-origin.ticks; nanos < ticks && ticks/16 < nanos {
+		if nanos, ticks := uint64(s.nanos-origin.nanos), s.ticks-origin.ticks; nanos < ticks && ticks/maxGHz < nanos {
 			rate, _ := bits.Div64(nanos, 0, ticks)
 			cal := &calibration{rate: rate - rate>>10}
 			cal.trusted, _ = bits.Div64(trustFor, 0, rate)
-			cal.offset.Store(s.nanos - cal.elapsed(s.ticks))
+			cal.offset.Store(cal.offsetAt(s))
 			cal.anchor.Store(s.ticks)
 			c.calibration.CompareAndSwap(nil, cal)
 			return

@@ -28,7 +28,9 @@ func (l *Limiter) sweep(grace time.Duration) {
 				continue
 			}
 			l.replace(s, a, now)
-			if s.current.Load().upkeep.sweptTo >= sweepTo {
+			// Looking at the new array instead could go on for ever, dropping
+			// a key each time that its caller is about to charge it.
+			if a.upkeep.sweptTo.Load() >= sweepTo-minTime {
 				break
 			}
 		}
@@ -86,6 +88,7 @@ func (s *sweeper) run(l *Limiter, interval time.Duration) {
 	if l.clock.supplied == nil {
 		grace = min(interval, time.Second)
 	}
+	l.clock.audit()
 	l.sweep(grace)
 	s.timer.Reset(interval)
 }

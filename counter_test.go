@@ -1,0 +1,447 @@
+package weir
+
+import (
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"runtime"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// Bounds on the built-in clock's error against the runtime's, in nanoseconds.
+const (
+	// soundLag is the widest bracket at 1 GHz, 3 µs, plus trustFor at a rate
+	// that is 0.098% low by design and 0.03% more through such a bracket.
+	soundLag = 4300
+	// toleratedLead is the most by which an anchor lets the counter lead.
+	toleratedLead = counterSlack / 4
+	// faultLead holds whatever the counter does.
+	faultLead = trustFor + toleratedLead
+)
+
+// counterRig runs a counterClock on a simulated machine, and measures its error.
+type counterRig struct {
+	clock counterClock
+	rng   *rand.Rand
+
+	now      int64  // the runtime's clock
+	ticks    uint64 // the counter
+	fraction int64  // millionths of a tick
+	kHz      int64
+
+	pause     func() int64 // time lost on each side of a reading of the runtime's clock
+	meanwhile func()       // runs after each ordered reading of the counter
+
+	lead, lag    int64 // the worst so far
+	fast, slow   int   // readings by the counter, and by the runtime's clock
+	calibrations int
+}
+
+func newCounterRig(kHz int64, ticks uint64) *counterRig {
+	return &counterRig{
+		rng: rand.New(rand.NewPCG(uint64(kHz), ticks)), now: 1_800_000_000e9, ticks: ticks, kHz: kHz,
+		pause: func() int64 { return 20 }, meanwhile: func() {},
+	}
+}
+
+// calibratedRig returns a rig at 3 GHz that has just anchored.
+func calibratedRig(t *testing.T) *counterRig {
+	r := newCounterRig(3e6, 1<<56)
+	r.run(2 * calibrateFor)
+	r.pass(trustFor)
+	r.read()
+	require.Equal(t, 1, r.calibrations)
+	return r
+}
+
+func (r *counterRig) pass(nanos int64) {
+	ticks, fraction := mulAddDiv(nanos, r.kHz, r.fraction, 1e6)
+	r.now, r.ticks, r.fraction = r.now+nanos, r.ticks+uint64(ticks), fraction
+}
+
+func (r *counterRig) jump(nanos int64) { r.ticks += uint64(nanos * (r.kHz / 1e6)) }
+
+func (r *counterRig) counter() uint64 {
+	defer r.meanwhile()
+	return r.ticks
+}
+
+func (r *counterRig) runtime() int64 {
+	r.pass(r.pause())
+	defer r.pass(r.pause())
+	return r.now
+}
+
+// readCounterClock is clock.read on any counter. It reports whether that served.
+func readCounterClock(c *counterClock, quick, ordered func() uint64, runtime func() int64) (int64, bool) {
+	if cal := c.calibration.Load(); cal != nil {
+		if now, ok := cal.convert(quick()); ok {
+			return now, true
+		}
+	}
+	return c.anchor(ordered, runtime), false
+}
+
+func (r *counterRig) read() {
+	before, was := r.now, r.clock.calibration.Load()
+	got, fast := readCounterClock(&r.clock, func() uint64 { return r.ticks }, r.counter, r.runtime)
+	r.lead, r.lag = max(r.lead, got-r.now), max(r.lag, before-got)
+	if fast {
+		r.fast++
+	} else {
+		r.slow++
+	}
+	if cal := r.clock.calibration.Load(); cal != nil && cal != was {
+		r.calibrations++
+	}
+}
+
+// run reads the clock every 5 µs or so, for a time.
+func (r *counterRig) run(nanos int64) {
+	for end := r.now + nanos; r.now < end; r.pass(r.rng.Int64N(10_000)) {
+		r.read()
+	}
+}
+
+func (r *counterRig) requireWithin(t *testing.T, lead, lag int64) {
+	t.Helper()
+	t.Logf("lead %d ns, lag %d ns, %d calibrations", r.lead, r.lag, r.calibrations)
+	require.LessOrEqual(t, r.lead, lead, "lead")
+	require.LessOrEqual(t, r.lag, lag, "lag")
+}
+
+// requireSound checks that from now on the counter serves, and serves well.
+func (r *counterRig) requireSound(t *testing.T) {
+	t.Helper()
+	r.lead, r.lag, r.fast, r.slow = 0, 0, 0, 0
+	r.run(20 * trustFor)
+	require.Zero(t, r.lead, "lead")
+	require.LessOrEqual(t, r.lag, int64(soundLag), "lag")
+	require.Greater(t, r.fast, 50*r.slow, "readings by the counter")
+}
+
+// requireRecovery checks the error through a fault, and a new calibration.
+func (r *counterRig) requireRecovery(t *testing.T, lead, lag int64) {
+	t.Helper()
+	before := r.calibrations
+	r.run(4 * calibrateFor)
+	r.requireWithin(t, lead, lag)
+	require.Greater(t, r.calibrations, before, "calibrations")
+	r.requireSound(t)
+}
+
+func TestSoundCounterNeverLeads(t *testing.T) {
+	var worst int64
+	for _, kHz := range []int64{1_001_000, 2_445_406, 3e6, 15_900_000} {
+		widest := (maxBracket - 1) * 1e6 / kHz
+		// Each bracket is empty, or as wide as may be and wholly after the
+		// reading: the worst for both the rate and the offset.
+		for start := range uint64(12) {
+			r := newCounterRig(kHz, start<<60)
+			side := 0
+			r.pause = func() int64 {
+				if side++; side%2 == 0 && r.rng.IntN(2) == 0 {
+					return widest
+				}
+				return 0
+			}
+			r.run(3 * calibrateFor)
+			require.Equal(t, 1, r.calibrations)
+			require.Zero(t, r.lead, "%d kHz", kHz)
+			require.LessOrEqual(t, r.lag, widest+soundLag-3000, "%d kHz", kHz)
+			r.requireSound(t)
+			worst = max(worst, r.lag)
+		}
+	}
+	require.Greater(t, worst, int64(soundLag*9/10), "the bound was not approached")
+}
+
+func TestCounterOfUnlikelyRateIsNotUsed(t *testing.T) {
+	for _, kHz := range []int64{0, 25_000, 999_000, 16_100_000} {
+		r := newCounterRig(kHz, 1<<40)
+		r.run(4 * calibrateFor)
+		require.Zero(t, r.fast, "%d kHz", kHz)
+		r.requireWithin(t, 0, 0)
+	}
+}
+
+func TestCounterJumps(t *testing.T) {
+	const hour = int64(time.Hour)
+	for _, c := range []struct{ jump, lead, lag int64 }{
+		{10_000, 10_000, soundLag},
+		{490_000, 490_000, soundLag},
+		{trustFor, 0, soundLag}, // out of the trusted span, so seen at once
+		{hour, 0, soundLag},
+		{-10_000, 0, 10_000 + soundLag},
+		{-490_000, 0, 490_000 + soundLag},
+		{-trustFor, 0, soundLag},
+		{-hour, 0, soundLag},
+	} {
+		t.Run(time.Duration(c.jump).String(), func(t *testing.T) {
+			r := calibratedRig(t)
+			r.run(trustFor / 2)
+			r.jump(c.jump)
+			r.requireRecovery(t, c.lead, c.lag)
+		})
+	}
+}
+
+func TestTinyCounterJumpsAreAbsorbed(t *testing.T) {
+	for _, jump := range []int64{2000, -2000} {
+		r := calibratedRig(t)
+		r.run(trustFor / 2)
+		r.jump(jump)
+		r.run(5 * trustFor)
+		r.requireWithin(t, max(jump, 0), soundLag+max(-jump, 0))
+		r.requireSound(t)
+		require.Equal(t, 1, r.calibrations)
+	}
+}
+
+// A counter that goes back to where it was last anchored looks like one that
+// has hardly moved. The error is the whole jump, but lasts only trustFor.
+func TestCounterJumpBackIntoTheTrustedSpan(t *testing.T) {
+	const idle = int64(time.Hour)
+	r := calibratedRig(t)
+	r.pass(idle)
+	r.jump(-idle)
+	r.run(trustFor)
+	require.InDelta(t, idle, r.lag, soundLag)
+	r.lag = 0
+	r.requireRecovery(t, 0, soundLag)
+}
+
+func TestCounterJumpsWhileItsRateIsMeasured(t *testing.T) {
+	for _, c := range []struct{ jump, lead, lag int64 }{
+		{-calibrateFor / 2, trustFor / 2, soundLag}, // seems half as fast as it is
+		{calibrateFor, 0, trustFor + soundLag},      // seems twice as fast
+	} {
+		r := newCounterRig(3e6, 1<<56)
+		r.run(calibrateFor / 2)
+		r.jump(c.jump)
+		r.run(calibrateFor/2 + trustFor/4)
+		require.Equal(t, 1, r.calibrations)
+		r.requireRecovery(t, c.lead+toleratedLead, c.lag)
+	}
+}
+
+func TestCounterChangesItsRate(t *testing.T) {
+	for _, factor := range []float64{0.4, 0.9, 0.99, 1.002, 1.01, 2, 5} {
+		t.Run(fmt.Sprint(factor), func(t *testing.T) {
+			r := calibratedRig(t)
+			r.kHz = int64(float64(r.kHz) * factor)
+			// The trusted span now takes trustFor / factor.
+			gain := int64(trustFor - trustFor/factor)
+			r.requireRecovery(t, max(gain+toleratedLead, 0), max(-gain, 0)+soundLag)
+		})
+	}
+}
+
+// NTP slews the runtime's clock by up to 0.05%.
+func TestCounterAllowsForSlewing(t *testing.T) {
+	for _, kHz := range []int64{3e6 - 1500, 3e6 + 1500} {
+		r := calibratedRig(t)
+		r.kHz = kHz
+		r.requireSound(t)
+		require.Equal(t, 1, r.calibrations)
+	}
+}
+
+func TestCounterDrifts(t *testing.T) {
+	for _, step := range []int64{-300, 300} { // 0.01% each millisecond
+		r := calibratedRig(t)
+		for range 200 {
+			r.kHz += step
+			r.run(trustFor)
+		}
+		r.requireWithin(t, toleratedLead+1000, counterSlack)
+		require.Greater(t, r.calibrations, 2)
+	}
+}
+
+// No reading can tell that the counter has stopped. A forced anchor does.
+func TestCounterStalls(t *testing.T) {
+	const stall = 20 * trustFor
+	for _, audited := range []bool{false, true} {
+		r := calibratedRig(t)
+		r.kHz = 0
+		r.run(stall)
+		require.InDelta(t, stall, r.lag, 10_000+soundLag)
+		if audited {
+			r.clock.anchor(r.counter, r.runtime)
+			r.lag = 0
+			r.run(4 * calibrateFor)
+			r.requireWithin(t, 0, 0)
+		}
+		r.kHz = 3e6
+		r.requireRecovery(t, faultLead, stall+10_000+soundLag)
+	}
+}
+
+func TestSweeperDropsAStalledCounter(t *testing.T) {
+	l, err := New(Config{Rules: []Rule{FixedWindow(1, time.Second)}, SweepInterval: time.Millisecond})
+	require.NoError(t, err)
+	defer l.Close()
+	if !l.UsesCounter() {
+		t.Skip("this machine's counter is not used")
+	}
+	stalled := &calibration{trusted: math.MaxUint64}
+	stalled.offset.Store(l.clock.runtime())
+	l.clock.counter.calibration.Store(stalled)
+	require.Eventually(t, func() bool { return l.clock.counter.calibration.Load() != stalled }, time.Minute, time.Millisecond)
+}
+
+func TestCounterUnderAnyFaultsLeadsByLittle(t *testing.T) {
+	r := calibratedRig(t)
+	for range 500 {
+		if r.rng.IntN(4) == 0 {
+			r.kHz = 1e6 + r.rng.Int64N(15e6)
+		} else {
+			r.jump((r.rng.Int64N(2001) - 1000) << r.rng.IntN(16))
+		}
+		r.run(r.rng.Int64N(calibrateFor))
+	}
+	require.Greater(t, r.calibrations, 50)
+	require.Greater(t, r.lead, int64(trustFor/2), "the faults were too mild")
+	r.requireWithin(t, faultLead, math.MaxInt64)
+}
+
+func TestPauseWhileAnchoring(t *testing.T) {
+	for _, pause := range []int64{900, 5000, trustFor, int64(time.Minute)} {
+		r := newCounterRig(3e6, 1<<56)
+		pauses := 0
+		r.pause = func() int64 {
+			if r.rng.IntN(4) != 0 {
+				return 20
+			}
+			pauses++
+			return pause
+		}
+		for r.fast < 10_000 {
+			r.run(trustFor)
+		}
+		require.Greater(t, pauses, 10)
+		require.Equal(t, 1, r.calibrations)
+		r.requireWithin(t, 0, soundLag)
+	}
+}
+
+// A caller stops with its sample taken, and stores it after others have
+// calibrated and anchored many times.
+func TestAnchorThatIsOvertaken(t *testing.T) {
+	for _, head := range []int64{0, calibrateFor / 2, 2 * calibrateFor} {
+		r := newCounterRig(3e6, 1<<56)
+		r.run(head)
+		r.pass(calibrateFor)
+		readings := 0
+		r.meanwhile = func() {
+			if readings++; readings == 2 {
+				r.run(3 * calibrateFor)
+			}
+		}
+		r.read()
+		require.Greater(t, readings, 20)
+		r.requireWithin(t, 0, soundLag)
+		r.requireSound(t)
+	}
+}
+
+func TestCounterAfterLongIdleness(t *testing.T) {
+	r := calibratedRig(t)
+	for _, idle := range []time.Duration{time.Second, time.Hour, year, 10 * year} {
+		r.pass(int64(idle))
+		r.requireSound(t)
+	}
+	require.Equal(t, 1, r.calibrations)
+}
+
+func TestCounterWrapsAround(t *testing.T) {
+	for _, kHz := range []int64{1_001_000, 3e6, 15_900_000} {
+		for _, edge := range []uint64{1 << 63, 0} {
+			for _, after := range []int64{calibrateFor / 2, 3*calibrateFor + trustFor/2} {
+				r := newCounterRig(kHz, edge-uint64(after*kHz/1e6))
+				r.run(7 * calibrateFor)
+				require.Less(t, r.ticks-edge, uint64(1<<40), "the counter did not pass the edge")
+				r.requireWithin(t, 0, soundLag)
+				r.requireSound(t)
+			}
+		}
+	}
+}
+
+func TestConcurrentAnchors(t *testing.T) {
+	var (
+		c        counterClock
+		now      atomic.Int64
+		fast     atomic.Int64
+		inside   atomic.Int64 // callers in anchor
+		overlaps atomic.Int64
+		wg       sync.WaitGroup
+	)
+	for seed := range uint64(8) {
+		wg.Go(func() {
+			rng := rand.New(rand.NewPCG(seed, 0))
+			counter := func() uint64 {
+				if rng.IntN(4) == 0 {
+					defer runtime.Gosched()
+				}
+				return 3 * uint64(now.Add(10))
+			}
+			ordered := func() uint64 {
+				if inside.Add(1) > 1 {
+					overlaps.Add(1)
+				}
+				defer inside.Add(-1)
+				return counter()
+			}
+			for range 5000 {
+				before := now.Add(rng.Int64N(50_000))
+				got, ok := readCounterClock(&c, counter, ordered, func() int64 { return now.Add(10) })
+				if after := now.Load(); got > after || got < before-soundLag {
+					assert.Failf(t, "out of bounds", "read %d between %d and %d", got, before, after)
+					return
+				}
+				if ok {
+					fast.Add(1)
+				}
+			}
+		})
+	}
+	wg.Wait()
+	require.Positive(t, fast.Load())
+	require.Positive(t, overlaps.Load())
+}
+
+// Each reading lies between two of the runtime's, so a delay only widens the
+// range that is accepted.
+func TestBuiltInClockAgainstTheRuntime(t *testing.T) {
+	var c clock
+	if c.init(nil, false); c.slack == 0 {
+		t.Skip("this machine's counter is not used")
+	}
+	var wg sync.WaitGroup
+	for range 4 {
+		wg.Go(func() {
+			var lead, lag int64
+			anchors := map[uint64]bool{}
+			for giveUp := time.Now().Add(time.Minute); len(anchors) < 50 && time.Now().Before(giveUp); {
+				before, got, after := c.runtime(), c.read().now, c.runtime()
+				lead, lag = max(lead, got-after), max(lag, before-got)
+				if cal := c.counter.calibration.Load(); cal != nil {
+					anchors[cal.anchor.Load()] = true
+				}
+			}
+			t.Logf("lead %d ns, lag %d ns", lead, lag)
+			assert.Len(t, anchors, 50)
+			assert.Zero(t, lead)
+			assert.LessOrEqual(t, lag, int64(counterSlack))
+		})
+	}
+	wg.Wait()
+}
