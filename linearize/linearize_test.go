@@ -56,9 +56,12 @@ func requireLinearizable(t *testing.T, in scene) {
 		t.Run(rules[0].Algorithm.String(), func(t *testing.T) {
 			var sum tally
 			seed := 0
-			// Overlap is up to the scheduler, so go on until there has been enough.
-			for giveUp := time.Now().Add(time.Minute); seed < *histories || !sum.isEnough(); seed++ {
-				require.True(t, sum.isEnough() || time.Now().Before(giveUp), "too little happened: %+v", sum)
+			// Overlap is up to the scheduler. Go on until there has been enough,
+			// and for a moment longer in the hope of plenty.
+			start := time.Now()
+			wantMore := func() bool { return sum.overlaps < 1000 && time.Since(start) < time.Second/2 }
+			for ; seed < *histories || !sum.isEnough() || wantMore(); seed++ {
+				require.True(t, sum.isEnough() || time.Since(start) < time.Minute, "too little happened: %+v", sum)
 				var history []porcupine.Operation
 				in(t, func(t *testing.T, tm timing) { history = record(t, rules, tm, uint64(seed), &sum) })
 				if result := check(rules[0], history); result != porcupine.Ok {

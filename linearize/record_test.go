@@ -122,11 +122,15 @@ func record(t *testing.T, rules [2]weir.Rule, tm timing, seed uint64, sum *tally
 	r := &recorder{timing: tm, limiter: l}
 	for round := range rounds {
 		var wg sync.WaitGroup
-		var ready atomic.Int32
+		var ready, running atomic.Int32
 		start := func(f func()) {
 			wg.Go(func() {
 				for ready.Add(1); ready.Load() < callers+2; {
 					runtime.Gosched()
+				}
+				// A round is over sooner than a second core wakes, so start in pairs.
+				for n, spins := running.Add(1), 0; n%2 == 1 && running.Load() == n && spins < 20_000; {
+					spins++
 				}
 				f()
 			})
