@@ -413,5 +413,8 @@ func (e *explorer) fail(why string) {
 		}
 		fmt.Fprintf(&b, "\ncall %d, %s, %s", s.call, e.calls[s.call].name, to)
 	}
-	e.t.Fatalf("%s%s\nleaving %+v", why, b.String(), e.l.Usage(sceneKeys[0]))
+	if e.standing(pointIdle) == len(e.cast) { // or this call might be held up too
+		fmt.Fprintf(&b, "\nleaving %+v", e.l.Usage(sceneKeys[0]))
+	}
+	e.t.Fatal(why + b.String())
 }

@@ -189,6 +189,7 @@ func TestInterleaveMovingClock(t *testing.T) {
 		{"two callers", 1, unbounded, inTurn(takeTwo), [][]sceneCall{{takeOne}, {nextWindow, takeTwo}}, []string{"rival commits"}},
 		{"refund", 1, unbounded, inTurn(takeTwo), [][]sceneCall{{callSettle(0, -1)}, {nextWindow, takeOne}}, []string{"rival commits"}},
 		{"known key swept", 1, 3, oneUsed, [][]sceneCall{{takeTwo}, {allExpired, callSweep}}, swept},
+		{"first key swept", 1, 2, nil, [][]sceneCall{{takeTwo}, {takeTwo, allExpired, callSweep}}, swept},
 		{"new key swept", 2, 3, otherKey, [][]sceneCall{{takeTwo}, {takeTwo, allExpired, callSweep}}, swept},
 	} {
 		s.play(t, singleRules())
@@ -201,6 +202,7 @@ func TestInterleaveSlidingRoll(t *testing.T) {
 		{"two callers", 1, unbounded, due, apart(takeOne, takeOne), roll},
 		{"three callers", 1, 2, due, apart(takeOne, takeOne, callAllow()), roll},
 		{"two callers and the clock", 1, 3, oneUsed, apart(takeOne, takeTwo, nextWindow), roll},
+		{"late caller", 1, unbounded, inTurn(callTake(0, 3), nextWindow, takeOne), [][]sceneCall{{takeOne}, {callTick(time.Hour), takeOne}}, roll},
 		{"two rolls", 1, 3, due, [][]sceneCall{{takeOne}, {takeOne, callTick(time.Hour), takeOne}}, roll},
 		{"Reset", 1, unbounded, due, [][]sceneCall{{takeOne}, {callReset, takeOne}}, roll},
 		{"SetRules", 1, 3, due, apart(takeOne, callRaise), []string{"shared copy"}},

@@ -209,9 +209,9 @@ func TestParkedAnchorStopsNobody(t *testing.T) {
 		var c counterClock
 		now := int64(1e9)
 		ticks := func() uint64 { return 2 * uint64(now) }
-		anchor := func() bool {
+		anchor := func() {
 			now += calibrateFor
-			return c.anchor(ticks, func() int64 { return now }) <= now
+			c.anchor(ticks, func() int64 { return now })
 		}
 		isRight := func() bool {
 			cal := c.calibration.Load()
@@ -226,9 +226,14 @@ func TestParkedAnchorStopsNobody(t *testing.T) {
 		}
 		s := newStage(t)
 		a := s.newActor()
-		a.call = func() { anchor() }
+		a.call = anchor
 		require.Equal(t, pointAnchor, s.step(a))
-		finishes(t, func() bool { return anchor() && anchor() && anchor() && isRight() }, before)
+		finishes(t, func() bool {
+			for range 3 {
+				anchor()
+			}
+			return isRight()
+		}, before)
 		require.Equal(t, pointIdle, s.step(a))
 		require.True(t, isRight(), "a late anchor spoilt the clock, after %d others", before)
 	}

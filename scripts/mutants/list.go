@@ -31,8 +31,8 @@ var mutants = []mutant{
 		[]check{parking, interleaving("OneRule/Take_and_sweep")},
 	},
 	{
-		"no-time-floor", "view.go",
-		"max(v.read.now, v.a.floor)", "max(v.read.now, y.base)",
+		"no-time-floor", "rebuild.go",
+		"floor: now,", "floor: y.base,",
 		[]check{interleaving("MovingClock")},
 	},
 	{
@@ -64,7 +64,7 @@ var mutants = []mutant{
 	{
 		"skip-close", "view.go",
 		"if m.window.count(payload(c.word)) > 0 {", "if false {",
-		[]check{interleaving("SlidingRoll")},
+		[]check{interleaving("SlidingRoll/late_caller/sliding/quick")},
 	},
 	{
 		"publish-early", "shard.go",
