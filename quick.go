@@ -32,8 +32,13 @@ func (l *Limiter) take(key string, n int64, d *Decision) bool {
 	tag := l.tag(key)
 	a := l.shard(tag).current.Load()
 	at := a.find(tag)
-	if at < 0 || uint64(n-1) >= a.layout.quickMost {
+	if uint64(n-1) >= a.layout.quickMost {
 		return l.takeSlowly(tag, n, d)
+	}
+	if at < 0 { // a new key has room for any cost that got this far
+		if at = a.insert(tag); at < 0 {
+			return l.takeSlowly(tag, n, d)
+		}
 	}
 	word := &a.words[at+firstWord]
 	hook(pointLoad)

@@ -51,7 +51,11 @@ func (l *Limiter) replace(s *shard, a *array, now int64) {
 		return
 	}
 	a.upkeep.sweptTo.Store(m.sweptTo)
-	if m.finish(s, a, func(at, toAt int) { copySlot(a, at, m.to, toAt) }) {
+	convert := func(at, toAt int) { convertSlot(a, at, m.to, toAt) }
+	if m.to.layout == a.layout && a.logWidth == 0 && a.block == 0 {
+		convert = nil
+	}
+	if m.finish(s, a, convert) {
 		l.swept.Add(m.swept)
 		l.evicted.Add(m.evicted)
 	}
@@ -61,10 +65,11 @@ func (l *Limiter) replace(s *shard, a *array, now int64) {
 // the garbage collector holds up allocations every caller of a frozen shard
 // would otherwise queue for an array of its own. So callers draw tickets, and
 // those without a winning one yield and draw again. That depends on nobody:
-// a caller left alone draws a winner itself, within 1,024 tickets.
+// a caller left alone draws a winner itself, and winners are only far apart
+// once several planners are stalled.
 func (a *array) backOff() {
 	for a.move.Load() == nil {
-		if n := a.upkeep.tickets.Add(1); n <= 2 || n == 32 || n%1024 == 0 {
+		if n := a.upkeep.tickets.Add(1); n <= 2 || n == 64 || n == 2048 || n%(1<<15) == 0 {
 			return
 		}
 		runtime.Gosched()
@@ -138,8 +143,16 @@ func (l *Limiter) plan(a *array, now int64) *move {
 // survey marks the keys of a that are to live on. It returns how many they
 // are, and whether any is blocked.
 func (m *move) survey(a *array, now, sweepTo int64) (kept int64, blocks bool) {
+	growing := sweepTo == minTime && a.block == 0
 	for slot, at := 0, 0; slot < a.slots; slot, at = slot+1, at+a.stride {
-		if a.words[at].Load() == 0 {
+		tag := a.words[at].Load()
+		// A branch on whether a slot is taken would often be mispredicted.
+		if taken := min(tag, 1); growing && taken == min(uint64(payload(a.words[at+firstWord].Load())), 1) {
+			m.keep[slot>>6] |= taken << (slot & 63)
+			kept += int64(taken)
+			continue
+		}
+		if tag == 0 {
 			continue
 		}
 		if !a.droppable(at, now, sweepTo) {
@@ -186,19 +199,19 @@ func (a *array) state(at int, m *meter) state {
 }
 
 // allocate gives a room for at least that many keys, or for its share of
-// MaxKeys. A large array starts three fifths full and moves at four fifths,
-// which keeps a key with one word between 20 and 30 bytes. A small one costs
+// MaxKeys. A large array starts four sevenths full and moves at four fifths,
+// which keeps a key with one word between 20 and 31 bytes. A small one costs
 // little, so it stays under half full for shorter probes.
 func (a *array) allocate(keys int64) {
 	const (
-		smallKeys = 64
+		smallKeys = 32
 		page      = 8 << 10 / 8 // words; what the runtime rounds large objects to
 		large     = 32 << 10 / 8
 	)
 	stride := int64(a.stride)
 	slots, num, den := max(4*keys, 8), int64(1), int64(2)
 	if keys > smallKeys {
-		slots, num, den = keys*5/3, 4, 5
+		slots, num, den = keys*7/4, 4, 5
 	}
 	words := slots * stride
 	if words > large {
@@ -214,37 +227,30 @@ func (a *array) allocate(keys int64) {
 	a.logs = make([]atomic.Pointer[callLog], a.slots*a.logWidth)
 }
 
-// copySlot writes a frozen slot's state into another array, by CAS from zero.
-func copySlot(from *array, at int, to *array, toAt int) {
+// convertSlot writes a frozen slot's state into an array that may be laid out
+// otherwise, by CAS from zero.
+func convertSlot(from *array, at int, to *array, toAt int) {
 	put := func(column int, word uint64) {
-		if word != 0 && to.words[toAt+column].Load() == 0 {
+		if word != 0 {
 			to.words[toAt+column].CompareAndSwap(0, word)
 		}
 	}
-	first := from.words[at+firstWord].Load()
-	refused := first & refusedBit
-	if y := to.layout; y == from.layout && y.logs == 0 {
-		for column := firstWord + 1; column < firstWord+y.words; column++ {
-			put(column, uint64(payload(from.words[at+column].Load())))
+	first := uint64(blank)
+	for i := range to.layout.meters {
+		m := &to.layout.meters[i]
+		switch s := carried(from, at, m, to); {
+		case s.log != nil:
+			to.log(toAt, m.column).CompareAndSwap(nil, s.log)
+		case s.word == 0:
+		case m.column == firstWord:
+			put(m.column+1, uint64(s.prev))
+			first = uint64(s.word)
+		default:
+			put(m.column+1, uint64(s.prev))
+			put(m.column, uint64(s.word))
 		}
-		put(firstWord, max(uint64(payload(first)), blank)|refused)
-	} else {
-		for i := range y.meters {
-			m := &y.meters[i]
-			switch s := carried(from, at, m, to); {
-			case m.kind == kindLog && s.log != nil:
-				to.log(toAt, m.column).CompareAndSwap(nil, s.log)
-			case m.kind == kindLog || s.word == 0:
-			case m.column == firstWord:
-				put(m.column+1, uint64(s.prev))
-				put(m.column, uint64(s.word)|refused)
-			default:
-				put(m.column+1, uint64(s.prev))
-				put(m.column, uint64(s.word))
-			}
-		}
-		put(firstWord, blank|refused)
 	}
+	put(firstWord, first|from.words[at+firstWord].Load()&refusedBit)
 	if end := from.blockEnd(at); end > to.floor {
 		put(to.block, blockWord(end, 0))
 	}

@@ -225,16 +225,17 @@ func (a *array) markRefused(at int) bool {
 //go:noinline // the closure of an inlined copy would keep its calls to hook
 func (a *array) freeze() {
 	a.freezing.do(a.slots, func(from, to int) {
-		for slot := from; slot < to; slot++ {
-			for i := slot*a.stride + firstWord; i < (slot+1)*a.stride; i++ {
+		words, stride := a.words[from*a.stride:to*a.stride], a.stride
+		for column := firstWord; column < stride; column++ {
+			for i := column; i < len(words); i += stride {
 				hook(pointFreeze)
-				a.words[i].Or(frozenBit)
+				words[i].Or(frozenBit)
 			}
-			for i := slot * a.logWidth; i < (slot+1)*a.logWidth; i++ {
-				for g := a.logs[i].Load(); !g.isFrozen(); g = a.logs[i].Load() {
-					hook(pointFreezeLog)
-					a.logs[i].CompareAndSwap(g, g.freeze())
-				}
+		}
+		for i := from * a.logWidth; i < to*a.logWidth; i++ {
+			for g := a.logs[i].Load(); !g.isFrozen(); g = a.logs[i].Load() {
+				hook(pointFreezeLog)
+				a.logs[i].CompareAndSwap(g, g.freeze())
 			}
 		}
 	})
@@ -254,16 +255,26 @@ type move struct {
 // moved takes the place of a move that has been published.
 var moved = new(move)
 
-// finish copies the kept slots of from with copySlot, which must write only by
-// CAS from zero, and publishes the result. It reports whether it was the first
-// to do so.
-func (m *move) finish(s *shard, from *array, copySlot func(fromAt, toAt int)) bool {
+// finish copies the kept slots of from and publishes the result. It reports
+// whether it was the first to do so. Unless convert is nil it copies each slot's
+// state, and must write only by CAS from zero.
+func (m *move) finish(s *shard, from *array, convert func(fromAt, toAt int)) bool {
 	m.copying.do(from.slots, func(first, end int) {
 		for slot := m.keep.next(first, end); slot < end; slot = m.keep.next(slot+1, end) {
 			at := slot * from.stride
 			toAt, _ := m.to.place(from.words[at].Load())
 			hook(pointCopy)
-			copySlot(at, toAt)
+			if convert != nil {
+				convert(at, toAt)
+				continue
+			}
+			for column := from.stride - 1; column >= firstWord; column-- {
+				word := from.words[at+column].Load() &^ frozenBit
+				if word == 0 || isVacant(word) {
+					word = blank
+				}
+				m.to.words[toAt+column].CompareAndSwap(0, word)
+			}
 		}
 	})
 	hook(pointPublish)

@@ -8,7 +8,7 @@ for dir in $(modules); do
 	list=$(cd "$dir" && go test -list '^Fuzz' ./...) || fail "$dir: cannot list its fuzz targets: $list"
 	for target in $(echo "$list" | awk '/^Fuzz/ { names[++n] = $1 } /^ok/ { for (; n > 0; n--) print $2 ":" names[n] }'); do
 		found=yes
-		check "$dir" go test -run '^$' -fuzz "^${target#*:}\$" -fuzztime "${FUZZTIME:-1m}" "${target%:*}"
+		check "$dir" go test -run '^$' -fuzz "^${target#*:}\$" -fuzztime "${FUZZTIME:-1m}" -fuzzminimizetime 20x "${target%:*}"
 	done
 done
 [ -n "$found" ] || fail "found no fuzz target"

@@ -22,7 +22,7 @@ func interleaving(scenes string) check {
 var mutants = []mutant{
 	{
 		"skip-freeze", "shard.go",
-		"a.words[i].Or(frozenBit)", "",
+		"words[i].Or(frozenBit)", "",
 		[]check{parking, interleaving("OneRule/Take_and_sweep"), linearizability},
 	},
 	{
@@ -56,9 +56,8 @@ var mutants = []mutant{
 		[]check{parking, interleaving("TakeAll")},
 	},
 	{
-		"late-copier-overwrites", "rebuild.go",
-		"if word != 0 && to.words[toAt+column].Load() == 0 {\n\t\t\tto.words[toAt+column].CompareAndSwap(0, word)",
-		"if word != 0 {\n\t\t\tto.words[toAt+column].Store(word)",
+		"late-copier-overwrites", "shard.go",
+		"m.to.words[toAt+column].CompareAndSwap(0, word)", "m.to.words[toAt+column].Store(word)",
 		[]check{parking, interleaving("OneRule/Take_and_sweep")},
 	},
 	{

@@ -1,0 +1,38 @@
+package weir_test
+
+import (
+	"runtime"
+	"strconv"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+)
+
+func hourlyLimiter(t *testing.T) *weir.Limiter {
+	l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, 5)}, SweepInterval: -1})
+	require.NoError(t, err)
+	return l
+}
+
+func TestIdleLimiterIsSmall(t *testing.T) {
+	const limiters = 20
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	for range limiters {
+		hourlyLimiter(t).Sweep()
+	}
+	runtime.ReadMemStats(&after)
+	require.Less(t, (after.TotalAlloc-before.TotalAlloc)/limiters, uint64(256<<10))
+}
+
+func TestSweepThatDropsNothingAllocatesNothing(t *testing.T) {
+	l := hourlyLimiter(t)
+	for i := range 5000 {
+		l.Allow(strconv.Itoa(i))
+	}
+	require.Zero(t, testing.AllocsPerRun(5, l.Sweep))
+	require.Equal(t, 5000, l.Len())
+}
