@@ -1,10 +1,8 @@
 package bench
 
 import (
-	"flag"
 	"runtime"
 	"slices"
-	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -13,55 +11,24 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-var round = flag.Uint("round", 0, "rotate the order of the contestants by this many places")
-
 // warmUp outlasts the calibration of weir's clock. Every contestant gets it.
 const warmUp = 30 * time.Millisecond
 
-// BenchmarkAllow times one decision on a known key. With several cores, ns/op
-// is wall time divided by the calls of all of them.
+// BenchmarkAllow times one decision on a known key, one contestant after
+// another. It is for profiling; ratios come from TestCompare. With several
+// cores, ns/op is wall time divided by the calls of all of them.
 func BenchmarkAllow(b *testing.B) {
 	for _, w := range workloads {
 		b.Run("workload="+w.name, func(b *testing.B) {
-			keys := ipv4Keys(w.keys)
-			for _, c := range lineUp() {
+			keys, calls := w.generate()
+			for _, c := range contestants {
 				runContestant(b, c, func(tb testing.TB) func(*testing.B) {
 					allow := w.prepare(tb, c, keys)
-					return func(b *testing.B) { w.measure(b, allow, keys) }
+					return func(b *testing.B) { w.measure(b, allow, calls) }
 				})
 			}
 		})
 	}
-}
-
-// BenchmarkMemory reports the live heap per key at a million keys. Each key is
-// a string of its own, as if cut from a request, so a limiter that keeps it
-// pays for it.
-func BenchmarkMemory(b *testing.B) {
-	b.Run("workload=bytes-per-key", func(b *testing.B) {
-		q := ample(1_000_000)
-		keys := ipv4Keys(q.keys)
-		for _, c := range lineUp() {
-			runContestant(b, c, func(tb testing.TB) func(*testing.B) {
-				before := liveHeap()
-				allow := c.build(tb, q)
-				admitted := pass(func(key string) bool { return allow(strings.Clone(key)) }, keys)
-				require.Equal(tb, q.keys, admitted)
-				perKey := (liveHeap() - before) / float64(q.keys)
-				runtime.KeepAlive(allow)
-				return func(b *testing.B) {
-					b.ReportMetric(perKey, "B/key")
-					b.ReportMetric(0, "ns/op") // omits it
-				}
-			})
-		}
-	})
-}
-
-// lineUp returns the contestants in this round's order.
-func lineUp() []contestant {
-	first := *round % uint(len(contestants))
-	return slices.Concat(contestants[first:], contestants[:first])
 }
 
 // runContestant runs the benchmark that setUp returns. The testing package
@@ -113,8 +80,9 @@ func (w workload) prepare(tb testing.TB, c contestant, keys []string) allowFunc 
 	for range passes {
 		require.Equal(tb, len(keys), pass(allow, arrivals), "calls admitted within the limit")
 	}
-	for start := time.Now(); time.Since(start) < warmUp; {
-		pass(allow, keys[:min(len(keys), 1000)])
+	// The warm-up goes round all the keys, so that it spends none.
+	for start, i := time.Now(), 0; time.Since(start) < warmUp; i++ {
+		allow(keys[i%len(keys)])
 	}
 	return allow
 }
@@ -156,17 +124,6 @@ func pass(allow allowFunc, keys []string) (admitted int) {
 	return admitted
 }
 
-// liveHeap returns the bytes in use once garbage is gone, including what waits
-// for a finalizer or for a goroutine to exit.
-func liveHeap() float64 {
-	for range 3 {
-		runtime.GC()
-	}
-	var m runtime.MemStats
-	runtime.ReadMemStats(&m)
-	return float64(m.HeapAlloc)
-}
-
 // The comparison is fair only if everyone does the same job.
 func TestContestantsAdmitExactlyTheLimit(t *testing.T) {
 	q := quota{keys: 100, limit: 10, period: year}
@@ -190,5 +147,15 @@ func TestContestantsAcceptEveryWorkload(t *testing.T) {
 		for _, c := range contestants {
 			require.True(t, c.build(t, w.quota)("192.0.2.1"), "%s on %s", c.name, w.name)
 		}
+	}
+}
+
+func TestKeysAreDistinctAndOfTheStatedLength(t *testing.T) {
+	for length, keys := range map[int][]string{36: uuidKeys(1000), 200: urlKeys(1000)} {
+		for _, key := range keys {
+			require.Len(t, key, length)
+		}
+		slices.Sort(keys)
+		require.Len(t, slices.Compact(keys), 1000)
 	}
 }

@@ -3,6 +3,7 @@ package bench
 import (
 	"context"
 	"math"
+	"strings"
 	"sync"
 	"testing"
 	"time"
@@ -49,20 +50,28 @@ var contestants = []contestant{
 	{"httprate", newHTTPRate},
 }
 
+func (c contestant) isPeer() bool { return !strings.HasPrefix(c.name, "weir") }
+
 func newWeir(base weir.Config) func(testing.TB, quota) allowFunc {
-	return func(tb testing.TB, q quota) allowFunc {
-		c := base
-		c.Rules = []weir.Rule{weir.TokenBucket(int64(q.limit), q.period, int64(q.limit))}
-		// Only a table that is at most half full is sure to evict nothing.
-		const defaultMaxKeys = 1 << 20
-		if 2*q.keys > defaultMaxKeys {
-			c.MaxKeys = 2 * q.keys
-		}
-		l, err := weir.New(c)
-		require.NoError(tb, err)
-		tb.Cleanup(func() { require.NoError(tb, l.Close()) })
-		return l.Allow
+	return func(tb testing.TB, q quota) allowFunc { return openWeir(tb, q.config(base)).Allow }
+}
+
+// config returns c with the quota's rule, and room for its keys.
+func (q quota) config(c weir.Config) weir.Config {
+	c.Rules = []weir.Rule{weir.TokenBucket(int64(q.limit), q.period, int64(q.limit))}
+	// Only a table that is at most half full is sure to evict nothing.
+	const defaultMaxKeys = 1 << 20
+	if 2*q.keys > defaultMaxKeys {
+		c.MaxKeys = 2 * q.keys
 	}
+	return c
+}
+
+func openWeir(tb testing.TB, c weir.Config) *weir.Limiter {
+	l, err := weir.New(c)
+	require.NoError(tb, err)
+	tb.Cleanup(func() { require.NoError(tb, l.Close()) })
+	return l
 }
 
 func newSethvargo(tb testing.TB, q quota) allowFunc {
