@@ -22,6 +22,9 @@ type runner struct {
 	next    int
 	denied  bool
 	oneCore bool
+	// rewarm calls every key before each turn. The lead-in is too short to bring
+	// a million back into the cache, which would flatter ten million beside them.
+	rewarm bool
 }
 
 // knownKeys times calls on keys that the limiters hold already. All of them are
@@ -69,7 +72,8 @@ func (c *comparison) runners(tb testing.TB, w workload, keys, calls []string) (r
 		runners = append(runners, &runner{name: "floor", allow: floor.New().Allow, calls: calls, oneCore: true})
 	case w.name == tenMillion.name && c.limiter.MatchString("weir"):
 		keys = keys[:million.keys]
-		runners = append(runners, &runner{name: "weir-at-1M", allow: million.prepare(tb, contestants[0], keys), calls: keys})
+		allow := million.prepare(tb, contestants[0], keys)
+		runners = append(runners, &runner{name: "weir-at-1M", allow: allow, calls: keys, oneCore: true, rewarm: true})
 	}
 	return runners
 }
@@ -136,6 +140,9 @@ func (c *comparison) alternate(w workload, runners []*runner, turn time.Duration
 func (r *runner) takeTurn(tb testing.TB, cores int, length time.Duration) int {
 	const batch = 256 // calls between readings of the clock
 	runtime.GOMAXPROCS(cores)
+	if r.rewarm {
+		pass(r.allow, r.calls)
+	}
 	var timed, made, admitted atomic.Int64
 	var wg sync.WaitGroup
 	start, leadIn := time.Now(), length/4

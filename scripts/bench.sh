@@ -1,13 +1,11 @@
 #!/bin/sh
-# Measures weir beside its peers, round by round, and prints the medians.
+# Measures weir beside its peers, and prints the report.
 . "$(dirname "$0")/lib.sh"
 
-: "${ROUNDS:=6}" "${BENCHTIME:=200ms}" "${WORKLOAD:=.}" "${LIMITER:=.}" "${OUT:=bench/results.txt}"
-if [ -z "${CPU:-}" ]; then
-	cores=$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
-	CPU=1
-	[ "$cores" -eq 1 ] || CPU=1,$cores
-fi
+# Only a run with every default redraws the published chart.
+[ -n "${ROUNDS:-}${BENCHTIME:-}${WORKLOAD:-}${LIMITER:-}${CPU:-}" ] || : "${CHART:=docs/bench.svg}"
+: "${ROUNDS:=10}" "${BENCHTIME:=80ms}" "${WORKLOAD:=.}" "${LIMITER:=.}" "${OUT:=bench/results.txt}"
+: "${CPU:=1,$(nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)}"
 
 tmp=$(mktemp -d)
 trap 'rm -rf "$tmp"' EXIT
@@ -15,23 +13,16 @@ trap 'exit 130' INT TERM
 go -C bench test -c -o "$tmp/bench.test" .
 go -C bench build -o "$tmp/report" ./report
 
-# measure FLAG... runs benchmarks once and appends their results to $OUT.
-measure() {
-	"$tmp/bench.test" -test.run '^$' -test.benchtime "$BENCHTIME" -round "$round" "$@" >"$tmp/last" || {
-		cat "$tmp/last" >&2
-		exit 1
-	}
-	cat "$tmp/last" >>"$OUT"
-}
-
-filter="workload=($WORKLOAD)/limiter=($LIMITER)"
-echo "go: $(go env GOVERSION)" >"$OUT"
-round=0
-while [ "$round" -lt "$ROUNDS" ]; do
-	echo "round $((round + 1)) of $ROUNDS" >&2
-	measure -test.bench "./$filter" -test.skip BenchmarkMemory -test.cpu "$CPU"
-	measure -test.bench "BenchmarkMemory/$filter" -test.cpu "${CPU##*,}"
-	round=$((round + 1))
-done
-"$tmp/report" <"$OUT"
-echo "For intervals: benchstat -col /limiter $OUT"
+# Results go to $OUT, and the lines that mark progress to the terminal too.
+{
+	echo "go: $(go env GOVERSION)"
+	sed -n '/^model name/{s/.*: */cpu: /p;q;}' /proc/cpuinfo 2>/dev/null || true
+	"$tmp/bench.test" -test.run '^TestCompare$' -rounds "$ROUNDS" -sample "$BENCHTIME" \
+		-cores "$CPU" -workload "$WORKLOAD" -limiter "$LIMITER" || : >"$tmp/failed"
+} | tee "$OUT" | grep '^# ' >&2 || true
+if [ -e "$tmp/failed" ]; then
+	grep -v '^Benchmark' "$OUT" >&2
+	exit 1
+fi
+echo "For intervals: benchstat -col /limiter $OUT" >&2
+"$tmp/report" -chart "${CHART:-}" <"$OUT"
