@@ -1,0 +1,63 @@
+package monitor
+
+import (
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// Config describes a [Monitor]. The zero value counts, keeps the 20 most-denied
+// keys and logs nothing.
+type Config struct {
+	// Name tells this limiter from others on a page, in a log and in metrics:
+	// at most 128 bytes of printable UTF-8. Empty means "default".
+	Name string
+	// Shadow starts the monitor in shadow mode; see [Monitor.SetShadow].
+	Shadow bool
+
+	// TopKeys is how many of the most-denied keys a [Snapshot] lists, up to
+	// 128; 0 means 20. A negative value keeps none.
+	TopKeys int
+	// TopWindow makes that list recent: it covers the window under way and the
+	// one before. It is at least 1 s; 0 means 5 minutes.
+	TopWindow time.Duration
+	// Redact, if set, rewrites each key that is listed or logged, for keys that
+	// are secrets. It is given the first 128 bytes, and may be called concurrently.
+	Redact func(key string) string
+
+	// Logger, if set, gets denials at level Info and the backend's errors at
+	// level Error, on the goroutine of the call that met them.
+	Logger *slog.Logger
+	// LogLimit bounds the records of denials, and separately those of errors.
+	// The zero value means "1/s burst 10".
+	LogLimit weir.Rule
+}
+
+// complete checks c and fills in its defaults.
+func (c *Config) complete() error {
+	switch {
+	case len(c.Name) > maxText:
+		return fmt.Errorf("monitor: Name has %d bytes; use at most %d", len(c.Name), maxText)
+	case !isPrintable(c.Name):
+		return fmt.Errorf("monitor: Name is %q; use printable UTF-8", c.Name)
+	case c.TopKeys > summarySize:
+		return fmt.Errorf("monitor: TopKeys is %d; use at most %d, or a negative value for none", c.TopKeys, summarySize)
+	case c.TopWindow != 0 && c.TopWindow < time.Second:
+		return fmt.Errorf("monitor: TopWindow is %v; use at least 1s, or 0 for 5 minutes", c.TopWindow)
+	}
+	if c.Name == "" {
+		c.Name = "default"
+	}
+	if c.TopKeys == 0 {
+		c.TopKeys = 20
+	}
+	if c.TopWindow == 0 {
+		c.TopWindow = 5 * time.Minute
+	}
+	if c.LogLimit == (weir.Rule{}) {
+		c.LogLimit = weir.TokenBucket(1, time.Second, 10)
+	}
+	return nil
+}

@@ -1,0 +1,17 @@
+// Package monitor shows what a limiter is doing. A [Monitor] wraps any
+// [weir.Backend]: it counts calls by rule and outcome, keeps the most-denied
+// keys in fixed memory, logs denials at a bounded rate, and in shadow mode lets
+// through what the rules would deny. [Handler] serves its figures as a page and
+// as JSON; the modules contrib/promlimit and contrib/otellimit export them.
+//
+// # What is counted
+//
+// Each take or wait counts once, whatever its cost, under the rule that its
+// Decision describes. A peek does not count.
+//
+// Inside [weir.TakeAll] a Monitor sees only its own claim. The first monitored
+// claim to refuse counts the denial. Claims before it have counted as allowed,
+// and count a refund as they are undone. Claims after it are only peeked at and
+// count nothing, as do all of them if a bare [weir.Limiter] refuses, since
+// those are checked first.
+package monitor

@@ -1,0 +1,198 @@
+package monitor
+
+import (
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// A Monitor is a [weir.Backend], [weir.Peeker] and [weir.Waiter] that watches
+// the calls it hands on to another backend. Make one with [New]. It is safe for
+// concurrent use, starts no goroutine, and needs no closing.
+type Monitor struct {
+	backend weir.Backend
+	local   *weir.Limiter // the backend if it is one, to save a copy of each Decision
+	shadow  atomic.Bool
+	rules   ledger
+	events  tally
+	top     *topKeys // nil if none are kept
+	log     *logger  // nil if nothing is logged
+	config  Config
+}
+
+// New returns a Monitor of backend, or an error that names what is wrong with c.
+// Only calls made through the Monitor are seen.
+func New(backend weir.Backend, c Config) (*Monitor, error) {
+	local, isLocal := backend.(*weir.Limiter)
+	if backend == nil || isLocal && local == nil {
+		return nil, errors.New("monitor: the backend is nil; give the limiter to watch")
+	}
+	if err := c.complete(); err != nil {
+		return nil, err
+	}
+	log, err := newLogger(c)
+	if err != nil {
+		return nil, err
+	}
+	m := &Monitor{backend: backend, local: local, events: newTally(), log: log, config: c}
+	m.shadow.Store(c.Shadow)
+	if c.TopKeys > 0 {
+		m.top = newTopKeys(c.TopWindow)
+	}
+	return m, nil
+}
+
+// Name returns the monitor's [Config].Name, or "default".
+func (m *Monitor) Name() string { return m.config.Name }
+
+// SetShadow turns shadow mode on or off, under live traffic. Callers already
+// asleep in a wait go on waiting.
+//
+// In shadow mode no call is denied and none waits. One that the backend denies
+// is counted as shadowed, and its Decision comes back with Allowed true, no
+// RetryAfter, and its Reason kept. One that the backend fails to answer counts
+// as an error and passes too, with a Limit of 0, unless its context has ended.
+// Neither is taken to be charged, so settling their Decisions does nothing.
+func (m *Monitor) SetShadow(on bool) { m.shadow.Store(on) }
+
+// Shadow reports whether shadow mode is on.
+func (m *Monitor) Shadow() bool { return m.shadow.Load() }
+
+// Unwrap returns the backend that m watches.
+func (m *Monitor) Unwrap() weir.Backend { return m.backend }
+
+// Rules returns the backend's rules.
+func (m *Monitor) Rules() []weir.Rule { return m.backend.Rules() }
+
+// TakeContext takes from the backend, and counts the outcome.
+func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
+	if m.local != nil {
+		d = m.local.Take(key, n)
+	} else if d, err = m.backend.TakeContext(ctx, key, n); err != nil {
+		return m.unanswered(ctx, d, m.failed(ctx, "take", err))
+	}
+	if d.Allowed && d.Reason == weir.ReasonNone {
+		m.rules.find(d.Rule, d.RuleIndex).add(countAllowed)
+		return d, nil
+	}
+	if m.Shadow() {
+		waive(&d)
+	}
+	m.record(ctx, key, n, &d)
+	return d, nil
+}
+
+// WaitContext waits as [weir.WaitAll] does on the backend, whether or not that
+// is a [weir.Waiter], and counts the outcome once. A wait that is refused or
+// given up counts as the denial that it was waiting out.
+func (m *Monitor) WaitContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
+	if m.Shadow() && ctx.Err() == nil {
+		// Should the mode end meanwhile, a denial is waited out like any other.
+		if d, err := m.TakeContext(ctx, key, n); err != nil || d.Allowed {
+			return d, err
+		}
+	}
+	d, err := weir.WaitAll(ctx, weir.Claim{Backend: m.backend, Key: key, N: n})
+	if err == nil {
+		m.record(ctx, key, n, &d)
+		return d, nil
+	}
+	var refusal *weir.WaitError
+	if !errors.As(err, &refusal) {
+		return d, m.failed(ctx, "wait", err)
+	}
+	if refusal.Decision.Reason != weir.ReasonNone && !m.Shadow() {
+		m.record(ctx, key, n, &refusal.Decision)
+	}
+	return d, err
+}
+
+// PeekContext returns the verdict that TakeContext would, and counts only an
+// error. Of a backend that is not a [weir.Peeker] it takes a cost of 0, and then
+// n only if that looks sure to be denied; it cannot foresee a full table.
+func (m *Monitor) PeekContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
+	d, err := peek(ctx, m.backend, key, n)
+	if err != nil {
+		return m.unanswered(ctx, d, m.failed(ctx, "peek", err))
+	}
+	if m.Shadow() {
+		waive(&d)
+	}
+	return d, nil
+}
+
+// SettleContext settles with the backend, unless taken passed only by shadow mode.
+func (m *Monitor) SettleContext(ctx context.Context, key string, taken weir.Decision, delta int64) error {
+	if isWaived(&taken) {
+		return nil
+	}
+	err := m.backend.SettleContext(ctx, key, taken, delta)
+	if err == nil && taken.Allowed && delta < 0 {
+		m.events.add(countRefunds)
+	}
+	return m.failed(ctx, "settle", err)
+}
+
+// BlockContext blocks key in the backend. Shadow mode lets a blocked key through too.
+func (m *Monitor) BlockContext(ctx context.Context, key string, d time.Duration) error {
+	return m.failed(ctx, "block", m.backend.BlockContext(ctx, key, d))
+}
+
+// ResetContext resets key in the backend. The counts stay.
+func (m *Monitor) ResetContext(ctx context.Context, key string) error {
+	return m.failed(ctx, "reset", m.backend.ResetContext(ctx, key))
+}
+
+// record counts the Decision that a caller is about to get.
+func (m *Monitor) record(ctx context.Context, key string, n int64, d *weir.Decision) {
+	counter := counterOf(d)
+	s := m.rules.find(d.Rule, d.RuleIndex)
+	s.add(counter)
+	if counter == countAllowed {
+		return
+	}
+	if m.top != nil {
+		m.top.add(key)
+	}
+	if m.log != nil {
+		m.log.denial(ctx, key, n, s.label, d)
+	}
+}
+
+// failed counts and logs err, if any, and returns it. A caller that has hung up
+// says nothing of the backend.
+func (m *Monitor) failed(ctx context.Context, op string, err error) error {
+	if err == nil || errors.Is(err, context.Canceled) && ctx.Err() != nil {
+		return err
+	}
+	m.events.add(countErrors)
+	if m.log != nil {
+		m.log.failure(ctx, op, err)
+	}
+	return err
+}
+
+// unansweredAt is the UnixNano of a Decision that shadow mode gave in place of an error.
+const unansweredAt = -1
+
+// unanswered returns the result of a call that the backend has failed.
+func (m *Monitor) unanswered(ctx context.Context, d weir.Decision, err error) (weir.Decision, error) {
+	if m.Shadow() && ctx.Err() == nil {
+		return weir.Decision{Allowed: true, UnixNano: unansweredAt}, nil
+	}
+	return d, err
+}
+
+// waive turns a denial into a pass that isWaived knows.
+func waive(d *weir.Decision) {
+	if !d.Allowed {
+		d.Allowed, d.Reason, d.RetryAfter = true, max(d.Reason, weir.ReasonLimited), 0
+	}
+}
+
+func isWaived(d *weir.Decision) bool {
+	return d.Allowed && (d.Reason != weir.ReasonNone || d.Limit == 0 && d.UnixNano == unansweredAt)
+}

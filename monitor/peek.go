@@ -1,0 +1,32 @@
+package monitor
+
+import (
+	"context"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// undoTimeout bounds giving back, which goes on even if the caller has gone.
+const undoTimeout = time.Second
+
+// peek decides without charging, on any backend. It relies on two promises that
+// all make: a cost of 0 writes nothing, and a denial charges nothing.
+func peek(ctx context.Context, b weir.Backend, key string, n int64) (weir.Decision, error) {
+	if peeker, ok := b.(weir.Peeker); ok {
+		return peeker.PeekContext(ctx, key, n)
+	}
+	d, err := b.TakeContext(ctx, key, 0)
+	if err != nil || n == 0 || d.Allowed && n > 0 && n <= d.Remaining {
+		return d, err
+	}
+	if d, err = b.TakeContext(ctx, key, n); err != nil || !d.Allowed || isWaived(&d) {
+		return d, err
+	}
+	// Room appeared between the two calls.
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+	defer cancel()
+	err = b.SettleContext(ctx, key, d, -n)
+	d.Remaining = min(d.Remaining+n, d.Limit)
+	return d, err
+}
