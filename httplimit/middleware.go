@@ -1,61 +1,182 @@
 // Package httplimit limits net/http requests with a [weir.Backend].
+//
+// [Middleware] guards a handler, with keys such as [ClientIP] and [Header].
+// Servers that are not built on net/http can use its parts: [IPResolver],
+// [Reporter] and [Problem].
 package httplimit
 
 import (
+	"context"
 	"errors"
+	"fmt"
 	"net/http"
-	"reflect"
+	"time"
 
 	"github.com/weir/weir"
 )
 
-// Config describes a [Middleware]. Only Backend is required.
-type Config struct {
-	// Backend is charged one unit for each request.
-	Backend weir.Backend
-	// Key says whose budget a request comes out of. If it is nil, the key is
-	// the connection's address without its port. No header is trusted, so
-	// behind a proxy all clients then share the proxy's budget.
-	Key KeyFunc
-}
-
 // Middleware returns a wrapper that lets a request through to its handler only
-// if the backend allows it. The handler gets the original ResponseWriter, so
-// flushing and hijacking work as before. Other requests are answered with
+// if the backend allows it. Other requests are answered with
 //
-//   - 429 Too Many Requests, if the backend denies them. Retry-After gives the
-//     wait in seconds, rounded up and at least 1, unless no wait would help;
-//   - 400 Bad Request, if Key fails;
-//   - 503 Service Unavailable, if the backend fails.
+//   - 429 Too Many Requests, as by [Deny], if the backend denies them;
+//   - 400 Bad Request, if Key or Claims fails;
+//   - 500 Internal Server Error, if the claims are not valid;
+//   - 503 Service Unavailable, if the backend fails and FailOpen is not set, or
+//     the request's context ends before there is a decision.
 //
-// The text of an error is never sent to the client.
+// The text of an error is never sent to the client. Flushing, hijacking and
+// [http.ResponseController] work in the handler as before. Where middlewares
+// are stacked, the headers describe the one that denies, or else the one with
+// the least remaining.
 func Middleware(c Config) (func(http.Handler) http.Handler, error) {
-	if v := reflect.ValueOf(c.Backend); !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil() {
-		return nil, errors.New("httplimit: Backend is nil; give a limiter, such as one from weir.New")
+	if err := c.validate(); err != nil {
+		return nil, err
 	}
 	if c.Key == nil {
-		c.Key = connectionKey
+		c.Key = RemoteIP
 	}
-	return func(next http.Handler) http.Handler { return &handler{c, next} }, nil
+	reporter := &Reporter{Style: c.Headers}
+	return func(next http.Handler) http.Handler { return &handler{c, reporter, next} }, nil
 }
 
 type handler struct {
-	config Config
-	next   http.Handler
+	Config
+	reporter *Reporter
+	next     http.Handler
 }
 
 func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	key, err := h.config.Key(r)
-	if err != nil {
-		refuse(w, http.StatusBadRequest)
+	if h.Claims != nil {
+		h.serveClaims(w, r)
 		return
 	}
-	switch d, err := h.config.Backend.TakeContext(r.Context(), key, 1); {
-	case err != nil:
-		refuse(w, http.StatusServiceUnavailable)
-	case !d.Allowed:
-		deny(w, d)
-	default:
+	key, err := h.Key(r)
+	if err != nil {
+		h.fail(w, r, http.StatusBadRequest, fmt.Errorf("httplimit: finding the key: %w", err))
+		return
+	}
+	claims, each := [1]weir.Claim{{Backend: h.Backend, Key: key, N: 1}}, [1]weir.Decision{}
+	if h.Cost != nil {
+		claims[0].N = h.Cost(r)
+	}
+	h.serve(w, r, claims[:], each[:])
+}
+
+func (h *handler) serveClaims(w http.ResponseWriter, r *http.Request) {
+	claims, err := h.Claims(r)
+	if err != nil {
+		h.fail(w, r, http.StatusBadRequest, fmt.Errorf("httplimit: finding the claims: %w", err))
+		return
+	}
+	if err := validateClaims(claims); err != nil {
+		h.fail(w, r, http.StatusInternalServerError, err)
+		return
+	}
+	var few [4]weir.Decision
+	switch n := len(claims); {
+	case n == 0:
 		h.next.ServeHTTP(w, r)
+	case n <= len(few):
+		h.serve(w, r, claims, few[:n])
+	default:
+		h.serve(w, r, claims, make([]weir.Decision, n))
+	}
+}
+
+// serve charges the claims and answers. each has room for their decisions.
+func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Claim, each []weir.Decision) {
+	var d weir.Decision
+	var err error
+	if h.MaxWait > 0 {
+		d, err = h.wait(r.Context(), claims, each)
+	} else {
+		d, err = weir.TakeEach(r.Context(), each, claims...)
+	}
+	switch {
+	case err != nil:
+		h.undecided(w, r, err)
+		return
+	case !d.Allowed:
+		h.deny(w, r, claims[min(int(d.Claim), len(claims)-1)], d)
+		return
+	}
+	if i := h.tightest(claims, each); i >= 0 {
+		h.reporter.write(w.Header(), claims[i].Backend, &each[i])
+	}
+	if h.Refund == nil {
+		h.next.ServeHTTP(w, r)
+		return
+	}
+	watched := &statusWriter{ResponseWriter: w, refund: refund{h, r, chargesOf(claims, each)}}
+	h.next.ServeHTTP(watched, r)
+	watched.answered(http.StatusOK)
+}
+
+// wait is weir.WaitEach for at most MaxWait, with a denial for a failed wait.
+func (h *handler) wait(ctx context.Context, claims []weir.Claim, each []weir.Decision) (weir.Decision, error) {
+	bounded, cancel := context.WithTimeout(ctx, h.MaxWait)
+	defer cancel()
+	d, err := weir.WaitEach(bounded, each, claims...)
+	if err == nil {
+		return d, nil
+	}
+	var failed *weir.WaitError
+	if errors.As(err, &failed) && failed.Decision.Reason != weir.ReasonNone {
+		return failed.Decision, nil
+	}
+	if deadline, _ := bounded.Deadline(); ctx.Err() == nil && (failed != nil || !time.Now().Before(deadline)) {
+		// MaxWait ran out before the backend answered, which is no failure of its.
+		return weir.TakeEach(ctx, each, claims...)
+	}
+	return d, err
+}
+
+// tightest returns the visible claim with the least remaining, or -1.
+func (h *handler) tightest(claims []weir.Claim, each []weir.Decision) int {
+	best := -1
+	for i := range claims {
+		if each[i].Limit > 0 && !h.hides(claims[i]) && (best < 0 || remaining(&each[i]) < remaining(&each[best])) {
+			best = i
+		}
+	}
+	return best
+}
+
+func (h *handler) hides(c weir.Claim) bool { return h.Hidden != nil && h.Hidden(c) }
+
+func (h *handler) deny(w http.ResponseWriter, r *http.Request, c weir.Claim, d weir.Decision) {
+	if h.hides(c) {
+		d = weir.Decision{Reason: d.Reason, Claim: d.Claim, RetryAfter: d.RetryAfter, UnixNano: d.UnixNano}
+	}
+	h.reporter.write(w.Header(), c.Backend, &d)
+	if h.Denied == nil {
+		Deny(w, d)
+		return
+	}
+	setDenialHeaders(w.Header(), &d)
+	h.Denied(w, r, d)
+}
+
+// undecided answers a request on which the backend gave no decision. One whose
+// context has ended never fails open, or hanging up would get round the limit.
+func (h *handler) undecided(w http.ResponseWriter, r *http.Request, err error) {
+	if !errors.Is(r.Context().Err(), context.Canceled) {
+		h.report(r, fmt.Errorf("httplimit: deciding: %w", err))
+	}
+	if h.FailOpen && r.Context().Err() == nil {
+		h.next.ServeHTTP(w, r)
+		return
+	}
+	refuse(w, http.StatusServiceUnavailable)
+}
+
+func (h *handler) fail(w http.ResponseWriter, r *http.Request, status int, err error) {
+	h.report(r, err)
+	refuse(w, status)
+}
+
+func (h *handler) report(r *http.Request, err error) {
+	if h.OnError != nil {
+		h.OnError(r, err)
 	}
 }

@@ -1,0 +1,147 @@
+package httplimit
+
+import (
+	"cmp"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"strings"
+)
+
+// IPConfig says how to find a client's address. The zero value trusts no proxy.
+type IPConfig struct {
+	// TrustedProxies lists the peers whose Header is believed: addresses,
+	// networks such as "10.0.0.0/8", and "unix" for any peer on a Unix socket.
+	TrustedProxies []string
+	// Header is the one header that those proxies write; by default
+	// X-Forwarded-For. Forwarded is read as RFC 7239 describes, and a name that
+	// ends in Forwarded-For as a list. Any other, such as X-Real-IP, holds one
+	// address, and is safe only if the proxy always sets it.
+	Header string
+	// IPv6Prefix is how many leading bits of an IPv6 address make a client,
+	// from 1 to 128. The default is 64.
+	IPv6Prefix int
+}
+
+// ClientIP returns a [KeyFunc] for the client's address, as [IPResolver.Key]
+// finds it. That function never fails.
+func ClientIP(c IPConfig) (KeyFunc, error) {
+	p, err := NewIPResolver(c)
+	if err != nil {
+		return nil, err
+	}
+	return func(r *http.Request) (string, error) { return p.Key(r.RemoteAddr, r.Header[p.header]), nil }, nil
+}
+
+// An IPResolver is [ClientIP] for servers that have no [http.Request]. It is
+// safe for concurrent use. The zero value trusts no proxy.
+type IPResolver struct {
+	trusted   []netip.Prefix
+	trustUnix bool
+	header    string // canonical
+	syntax    syntax
+	bits      int
+}
+
+const (
+	defaultIPHeader = "X-Forwarded-For"
+	defaultIPv6Bits = 64
+	unixKey         = "unix"
+	unknownKey      = "unknown"
+	tokenBytes      = "!#$%&'*+-.^_`|~0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+)
+
+// NewIPResolver returns a resolver, or an error that names what is wrong with c.
+func NewIPResolver(c IPConfig) (*IPResolver, error) {
+	if c.IPv6Prefix < 0 || c.IPv6Prefix > 128 {
+		return nil, fmt.Errorf("httplimit: IPv6Prefix is %d; use 1 to 128, or 0 for 64", c.IPv6Prefix)
+	}
+	if strings.Trim(c.Header, tokenBytes) != "" {
+		return nil, fmt.Errorf("httplimit: Header %.100q is not a header's name; use one such as X-Forwarded-For", c.Header)
+	}
+	p := &IPResolver{header: http.CanonicalHeaderKey(cmp.Or(c.Header, defaultIPHeader)), bits: c.IPv6Prefix}
+	switch {
+	case p.header == "Forwarded":
+		p.syntax = rfc7239
+	case !strings.HasSuffix(p.header, "Forwarded-For"):
+		p.syntax = oneAddress
+	}
+	for _, text := range c.TrustedProxies {
+		if text = strings.TrimSpace(text); text == unixKey {
+			p.trustUnix = true
+		} else if network, ok := parseNetwork(text); ok {
+			p.trusted = append(p.trusted, network)
+		} else {
+			return nil, fmt.Errorf(`httplimit: trusted proxy %.100q is not valid; use an address, a network such as 10.0.0.0/8, or "unix"`, text)
+		}
+	}
+	return p, nil
+}
+
+func parseNetwork(text string) (netip.Prefix, bool) {
+	if addr, err := netip.ParseAddr(text); err == nil {
+		addr = addr.Unmap()
+		return netip.PrefixFrom(addr, addr.BitLen()), true
+	}
+	network, err := netip.ParsePrefix(text)
+	if network.Addr().Is4In6() {
+		network = netip.PrefixFrom(network.Addr().Unmap(), network.Bits()-96)
+	}
+	return network, err == nil && network.IsValid()
+}
+
+// Header returns the name of the header whose lines Key needs.
+func (p *IPResolver) Header() string { return cmp.Or(p.header, defaultIPHeader) }
+
+// Key returns the key of a client, given the connection's remote address and
+// every line of the header, in order.
+//
+// If the peer is not trusted, it is the client. Otherwise entries are read from
+// the right, and the first that is not trusted is. Where they run out, or one
+// is not an address, the last trusted hop stands for the client. So it does
+// after 64 entries or 4,096 bytes, which bounds the work.
+//
+// Ports and zones are dropped, and IPv4-mapped addresses unmapped: keys look
+// like "203.0.113.7" or "2001:db8::/64". Peers on Unix sockets share the key
+// "unix", and other peers without an IP address "unknown". The key may be a
+// substring of an argument.
+func (p *IPResolver) Key(remoteAddr string, lines []string) string {
+	client, ok := parseHop(remoteAddr)
+	switch {
+	case ok:
+	case remoteAddr == "" || remoteAddr[0] == '@' || remoteAddr[0] == '/':
+		client.key = unixKey
+	default:
+		return unknownKey
+	}
+	for entries := newEntries(lines, p.syntax); p.trusts(&client); {
+		next, ok := entries.previous()
+		if !ok {
+			break
+		}
+		if client = next; p.syntax == oneAddress {
+			break
+		}
+	}
+	if client.key != "" {
+		return client.key
+	}
+	var text [48]byte
+	bits := cmp.Or(p.bits, defaultIPv6Bits)
+	if client.addr.Is4() || bits == 128 {
+		return string(client.addr.AppendTo(text[:0]))
+	}
+	return string(netip.PrefixFrom(client.addr, bits).Masked().AppendTo(text[:0]))
+}
+
+func (p *IPResolver) trusts(h *hop) bool {
+	if !h.addr.IsValid() {
+		return p.trustUnix
+	}
+	for _, network := range p.trusted {
+		if network.Contains(h.addr) {
+			return true
+		}
+	}
+	return false
+}

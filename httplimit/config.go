@@ -1,0 +1,93 @@
+package httplimit
+
+import (
+	"errors"
+	"fmt"
+	"net/http"
+	"reflect"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// Config describes a [Middleware]. It needs either Backend or Claims. Its
+// functions are called concurrently.
+type Config struct {
+	// Backend is charged for each request.
+	Backend weir.Backend
+	// Key says whose budget a request comes out of. If it is nil, the key is
+	// [RemoteIP]. That trusts no header, so behind a proxy all clients share
+	// the proxy's budget: use [ClientIP] there.
+	Key KeyFunc
+	// Cost returns the units to charge for a request; 1 if it is nil. A cost of
+	// 0 is free, and a negative one is denied.
+	Cost func(*http.Request) int64
+
+	// Claims replaces Backend, Key and Cost, for plans and ceilings. A request
+	// is charged all its claims, at most 64, or none. One without claims is
+	// exempt. Remember to set N: a claim of 0 is free.
+	Claims func(*http.Request) ([]weir.Claim, error)
+	// Hidden reports whether a claim is kept from the client, as a ceiling that
+	// all share should be. It appears in no header, and a denial by it says only
+	// when to return.
+	Hidden func(weir.Claim) bool
+
+	// Refund reports whether a request that was answered with a status gets its
+	// charge back. To count only failures, return status < 400. A hijacked
+	// connection counts as 101. A handler that panics before it answers keeps
+	// the charge.
+	Refund func(status int) bool
+	// MaxWait is how long a request may be held until it can pass. One that
+	// would need longer is denied at once. The default is not to wait.
+	MaxWait time.Duration
+
+	// Headers is the style of the headers that tell a client its quota.
+	Headers HeaderStyle
+	// Denied answers a denied request in place of [Deny]. The quota's headers,
+	// Retry-After and Cache-Control are already set; it writes the status and
+	// the body. For a hidden claim the Decision does not describe the rule.
+	Denied func(http.ResponseWriter, *http.Request, weir.Decision)
+
+	// FailOpen serves requests, unlimited, while the backend fails. The default
+	// is to answer 503 Service Unavailable.
+	FailOpen bool
+	// OnError is told of each error from Key, Claims or a backend, refunds
+	// included, unless the cause is that the client has gone.
+	OnError func(*http.Request, error)
+}
+
+func (c *Config) validate() error {
+	switch {
+	case c.Claims == nil && isNil(c.Backend):
+		return errors.New("httplimit: Backend is nil; give a limiter, such as one from weir.New, or set Claims")
+	case c.Claims != nil && (c.Backend != nil || c.Key != nil || c.Cost != nil):
+		return errors.New("httplimit: Claims is set together with Backend, Key or Cost; leave those nil, since each claim has its own")
+	case c.MaxWait < 0:
+		return fmt.Errorf("httplimit: MaxWait is %v; use a positive time, or 0 not to wait", c.MaxWait)
+	case c.Headers > HeadersNone:
+		return unknownStyle(c.Headers.String())
+	}
+	return nil
+}
+
+// maxClaims is the most that weir.TakeEach accepts.
+const maxClaims = 64
+
+// validateClaims tells a program's mistakes from a backend's failure, so that
+// FailOpen does not let them through.
+func validateClaims(claims []weir.Claim) error {
+	if len(claims) > maxClaims {
+		return fmt.Errorf("httplimit: Claims returned %d claims; return at most %d", len(claims), maxClaims)
+	}
+	for i := range claims {
+		if isNil(claims[i].Backend) {
+			return fmt.Errorf("httplimit: claim %d has a nil Backend; give it one, or leave the claim out", i)
+		}
+	}
+	return nil
+}
+
+func isNil(b weir.Backend) bool {
+	v := reflect.ValueOf(b)
+	return !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil()
+}

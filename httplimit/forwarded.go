@@ -1,0 +1,139 @@
+package httplimit
+
+import (
+	"net/netip"
+	"strings"
+)
+
+// The most of a forwarding header that is read, from its right end.
+const (
+	maxEntries     = 64
+	maxHeaderBytes = 4096
+)
+
+// A syntax is the form of a forwarding header.
+type syntax uint8
+
+const (
+	addressList syntax = iota
+	oneAddress
+	rfc7239
+)
+
+// A hop is a client or a proxy.
+type hop struct {
+	addr netip.Addr // unmapped and without a zone; invalid for a Unix socket
+	key  string     // set if it needs no formatting
+}
+
+// parseHop reads an IP address, with or without a port.
+func parseHop(s string) (hop, bool) {
+	host, port := s, ""
+	if strings.HasPrefix(s, "[") {
+		var closed bool
+		if host, port, closed = strings.Cut(s[1:], "]"); !closed {
+			return hop{}, false
+		}
+	} else if i := strings.IndexByte(s, ':'); i >= 0 && i == strings.LastIndexByte(s, ':') {
+		host, port = s[:i], s[i:]
+	}
+	if host == "" || port != "" && !isPort(port) {
+		return hop{}, false
+	}
+	addr, err := netip.ParseAddr(host)
+	if addr.Is4() {
+		return hop{addr, host}, true // netip accepts only one spelling of each
+	}
+	return hop{addr: addr.WithZone("").Unmap()}, err == nil
+}
+
+// isPort reports whether s is a colon and then digits or an obfuscated port.
+func isPort(s string) bool {
+	if len(s) < 2 || s[0] != ':' {
+		return false
+	}
+	for i := 1; i < len(s) && s[1] != '_'; i++ {
+		if s[i] < '0' || s[i] > '9' {
+			return false
+		}
+	}
+	return true
+}
+
+// entries reads a forwarding header from the right, so that nothing a client
+// wrote changes the meaning of what proxies added after it.
+type entries struct {
+	lines        []string // not yet begun
+	line         string   // what is left of the current one
+	syntax       syntax
+	count, bytes int // left to read
+}
+
+func newEntries(lines []string, s syntax) entries {
+	return entries{lines: lines, syntax: s, count: maxEntries, bytes: maxHeaderBytes}
+}
+
+// previous returns the next hop to the left. After false, it must not be called.
+func (e *entries) previous() (hop, bool) {
+	for e.count > 0 && (e.line != "" || len(e.lines) > 0) {
+		if e.count--; e.line == "" {
+			last := len(e.lines) - 1
+			e.lines, e.line = e.lines[:last], e.lines[last]
+		}
+		window := e.line[max(0, len(e.line)-e.bytes-1):]
+		entry, ok := lastItem(window, ',', e.syntax == rfc7239)
+		if e.bytes -= len(entry); !ok || e.bytes < 0 {
+			break
+		}
+		e.line = e.line[:max(0, len(e.line)-len(entry)-1)]
+		if entry = trimSpace(entry); entry == "" && e.syntax != oneAddress {
+			continue
+		}
+		if e.syntax == rfc7239 {
+			entry = forParameter(entry)
+		}
+		if entry == "unix:" { // nginx's word for a peer on a Unix socket
+			return hop{key: unixKey}, true
+		}
+		return parseHop(entry)
+	}
+	return hop{}, false
+}
+
+// lastItem returns what follows the last separator of s. If quoted strings are
+// allowed it skips them, and fails on one that has no beginning.
+func lastItem(s string, separator byte, quotes bool) (item string, ok bool) {
+	quoted := false
+	for i := len(s) - 1; i >= 0; i-- {
+		switch {
+		case s[i] == separator && !quoted:
+			return s[i+1:], true
+		case s[i] == '"' && quotes:
+			// Within a string every quote follows a backslash; the opening one cannot.
+			quoted = !quoted || i > 0 && s[i-1] == '\\'
+		}
+	}
+	return s, !quoted
+}
+
+// forParameter returns the value of "for" in an element of Forwarded, or "" if
+// there is not exactly one.
+func forParameter(element string) (node string) {
+	found := false
+	for element != "" {
+		pair, _ := lastItem(element, ';', true) // its quotes are known to pair up
+		element = element[:max(0, len(element)-len(pair)-1)]
+		if name, value, _ := strings.Cut(trimSpace(pair), "="); strings.EqualFold(name, "for") {
+			if found {
+				return ""
+			}
+			node, found = value, true
+		}
+	}
+	if len(node) >= 2 && node[0] == '"' && node[len(node)-1] == '"' {
+		return node[1 : len(node)-1]
+	}
+	return node
+}
+
+func trimSpace(s string) string { return strings.Trim(s, " \t") }

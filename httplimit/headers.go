@@ -1,0 +1,159 @@
+package httplimit
+
+import (
+	"net/http"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// Names as net/http spells them, so that they can index a Header directly.
+const (
+	fieldRateLimit  = "Ratelimit"
+	fieldPolicy     = "Ratelimit-Policy"
+	fieldLimit      = "X-Ratelimit-Limit"
+	fieldRemaining  = "X-Ratelimit-Remaining"
+	fieldReset      = "X-Ratelimit-Reset"
+	fieldRetryAfter = "Retry-After"
+)
+
+// maxInteger is the largest that a structured field can hold (RFC 9651).
+const maxInteger = 999_999_999_999_999
+
+// A Reporter turns decisions into response headers, for code that does not use
+// [Middleware]. The zero value is ready, and safe for concurrent use. It
+// remembers the rules of up to 16 backends, so keep it, and do not copy it.
+type Reporter struct {
+	Style HeaderStyle
+
+	policies policyCache
+}
+
+// Headers calls set for each header that goes with d: those of the Style, and
+// Retry-After if d is a denial that waiting can end. A Decision with no Limit
+// gets Retry-After alone.
+//
+// The backend is the one that made d. If it is nil, RateLimit-Policy describes
+// only the rule in d, without its window.
+func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name, value string)) {
+	var fields [3]field
+	for _, f := range p.quota(fields[:0], backend, &d) {
+		set(f.name, f.value)
+	}
+	if wait, ok := retrySeconds(&d); ok {
+		set(fieldRetryAfter, strconv.FormatInt(wait, 10))
+	}
+}
+
+type field struct{ name, value string }
+
+// write puts the quota in h, unless an outer middleware has put a tighter one.
+func (p *Reporter) write(h http.Header, backend weir.Backend, d *weir.Decision) {
+	if len(h) > 0 {
+		if outer, ok := p.reported(h); ok && d.Allowed && outer <= remaining(d) {
+			return
+		}
+		if p.Style == HeadersLegacy && d.Limit > 0 {
+			delete(h, fieldReset) // which not every decision replaces
+		}
+	}
+	var buffer [3]field
+	fields := p.quota(buffer[:0], backend, d)
+	values := make([]string, len(fields))
+	for i, f := range fields {
+		values[i] = f.value
+		h[f.name] = values[i : i+1 : i+1]
+	}
+}
+
+// reported returns the units remaining by the headers of p's kind already in h.
+func (p *Reporter) reported(h http.Header) (int64, bool) {
+	var text string
+	if p.Style == HeadersLegacy {
+		text = first(h[fieldRemaining])
+	} else if item := first(h[fieldRateLimit]); item != "" {
+		parameters := item[strings.LastIndexByte(item, '"')+1:]
+		if strings.HasPrefix(parameters, ";r=") || strings.HasPrefix(parameters, ";a=") {
+			text, _, _ = strings.Cut(parameters[3:], ";")
+		}
+	}
+	if text == "" {
+		return 0, false
+	}
+	n, err := strconv.ParseInt(text, 10, 64)
+	return n, err == nil
+}
+
+// quota appends the fields of p's style.
+func (p *Reporter) quota(fields []field, backend weir.Backend, d *weir.Decision) []field {
+	if d.Limit <= 0 || p.Style >= HeadersNone {
+		return fields
+	}
+	if p.Style == HeadersLegacy {
+		return legacyFields(fields, d)
+	}
+	units, window := ";r=", ";t="
+	if p.Style == HeadersIETF12 {
+		units, window = ";a=", ";w="
+	}
+	policy := p.policies.find(backend, d)
+	b := append(append(make([]byte, 0, 96), policy.name...), units...)
+	b = strconv.AppendInt(b, min(remaining(d), maxInteger), 10)
+	if wait := reset(d); wait < weir.Never {
+		b = strconv.AppendInt(append(b, window...), seconds(wait), 10)
+	}
+	return append(fields, field{fieldRateLimit, string(b)}, field{fieldPolicy, policy.list})
+}
+
+// legacyFields cuts all its values from one string.
+func legacyFields(fields []field, d *weir.Decision) []field {
+	b := strconv.AppendInt(make([]byte, 0, 64), d.Limit, 10)
+	i := len(b)
+	b = strconv.AppendInt(b, remaining(d), 10)
+	j := len(b)
+	if wait := reset(d); wait < weir.Never {
+		now := d.Time()
+		if d.UnixNano == 0 {
+			now = time.Now()
+		}
+		b = strconv.AppendInt(b, now.Add(wait+time.Second-1).Unix(), 10)
+	}
+	s := string(b)
+	fields = append(fields, field{fieldLimit, s[:i]}, field{fieldRemaining, s[i:j]})
+	if j < len(s) {
+		fields = append(fields, field{fieldReset, s[j:]})
+	}
+	return fields
+}
+
+// remaining returns the units that the client can really spend.
+func remaining(d *weir.Decision) int64 {
+	if d.Reason == weir.ReasonBlocked || d.Reason == weir.ReasonFull {
+		return 0
+	}
+	return max(d.Remaining, 0)
+}
+
+// reset returns the time to go with remaining. For a denial that is the wait,
+// since Retry-After should come no earlier.
+func reset(d *weir.Decision) time.Duration {
+	switch {
+	case d.Reason == weir.ReasonImpossible || d.Allowed && d.RetryAfter <= 0:
+		return max(d.ResetAfter, 0)
+	default:
+		return max(d.RetryAfter, 1)
+	}
+}
+
+// retrySeconds returns the value of Retry-After, if there is to be one.
+func retrySeconds(d *weir.Decision) (int64, bool) {
+	if d.Allowed || d.RetryAfter >= weir.Never {
+		return 0, false
+	}
+	return seconds(max(d.RetryAfter, 1)), true
+}
+
+// seconds rounds up a duration from 0 to weir.Never.
+func seconds(d time.Duration) int64 { return int64((d + time.Second - 1) / time.Second) }

@@ -1,0 +1,79 @@
+package httplimit
+
+import (
+	"math/big"
+	"net/url"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// A policy is the text that goes with the decisions of one rule.
+type policy struct {
+	name string // quoted
+	list string // the value of RateLimit-Policy
+}
+
+// policyName returns a rule's name in printable ASCII, as headers need it.
+func policyName(name string, index int) string {
+	switch {
+	case name == "" && index == 0:
+		return "default"
+	case name == "":
+		return "rule-" + strconv.Itoa(index+1)
+	case strings.ContainsFunc(name, func(r rune) bool { return r < ' ' || r > '~' }):
+		return url.PathEscape(name)
+	}
+	return name
+}
+
+// quotedName is policyName as a structured-field string. Of printable ASCII, Go
+// escapes the same two characters.
+func quotedName(name string, index int) string { return strconv.Quote(policyName(name, index)) }
+
+// barePolicy describes a decision whose rule is not known.
+func barePolicy(d *weir.Decision) policy {
+	name := quotedName(d.Rule, int(d.RuleIndex))
+	return policy{name, name + ";q=" + strconv.FormatInt(min(d.Limit, maxInteger), 10)}
+}
+
+// newPolicy lists the rules, for decisions that describe rules[binding]. Names
+// must differ by more than case; where they do not, that rule is the one kept.
+func newPolicy(rules []weir.Rule, binding int) policy {
+	own := quotedName(rules[binding].Name, binding)
+	seen := []string{strings.ToLower(own)}
+	var items []string
+	for i, r := range rules {
+		name := quotedName(r.Name, i)
+		if folded := strings.ToLower(name); i == binding || !slices.Contains(seen, folded) {
+			seen, items = append(seen, folded), append(items, name+policyParameters(r))
+		}
+	}
+	return policy{own, strings.Join(items, ", ")}
+}
+
+// policyParameters gives a rule's capacity and the time it takes to come back.
+// That time is rounded up to whole seconds, and the quota scaled to match and
+// rounded down, so the rate stated is never above the real one.
+func policyParameters(r weir.Rule) string {
+	quota, window := big.NewInt(max(r.Capacity(), 0)), ""
+	if r.Limit > 0 && r.Period > 0 && quota.Sign() > 0 {
+		period := big.NewInt(int64(r.Period))
+		scale := new(big.Int).Mul(big.NewInt(r.Limit), big.NewInt(int64(time.Second)))
+		w := new(big.Int).Mul(quota, period)
+		w.Sub(w, big.NewInt(1)).Div(w, scale).Add(w, big.NewInt(1))
+		quota.Mul(w, scale).Div(quota, period)
+		window = ";w=" + integerText(w)
+	}
+	return ";q=" + integerText(quota) + window
+}
+
+func integerText(n *big.Int) string {
+	if !n.IsInt64() || n.Int64() > maxInteger {
+		return strconv.FormatInt(maxInteger, 10)
+	}
+	return n.String()
+}
