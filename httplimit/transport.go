@@ -1,0 +1,134 @@
+package httplimit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+const (
+	defaultMaxPause = 5 * time.Minute
+	// pauseTimeout bounds storing a pause, which is for the host's other callers
+	// and so goes on even if the request's context has ended.
+	pauseTimeout = time.Second
+)
+
+// TransportConfig describes a [Transport]. Only Backend is required.
+type TransportConfig struct {
+	// Backend holds each host's budget, and its pause.
+	Backend weir.Backend
+	// Base sends the requests; nil means [http.DefaultTransport].
+	Base http.RoundTripper
+	// Key names the budget of a request, which it must not change. nil means
+	// the URL's host in lower case, without a final dot, and with its port
+	// unless that is the scheme's default: "example.com", "example.com:8443".
+	Key KeyFunc
+	// Cost returns the units that a request spends; nil means 1.
+	Cost func(*http.Request) int64
+	// MaxPause caps the pause that one response can ask for; 0 means 5 minutes.
+	// A negative value ignores Retry-After.
+	MaxPause time.Duration
+	// OnPauseError, if set, is told when Backend could not store a pause.
+	// The response goes to its caller all the same.
+	OnPauseError func(*http.Request, error)
+}
+
+// A Transport is an [http.RoundTripper] that paces requests per host. After a
+// 429 or 503 with Retry-After it holds back all of that host's callers, those
+// already waiting included. It never resends a request. It is safe for
+// concurrent use. Make one with [NewTransport].
+type Transport struct{ config TransportConfig }
+
+// NewTransport returns a Transport, or an error that names what is wrong with c.
+func NewTransport(c TransportConfig) (*Transport, error) {
+	if l, ok := c.Backend.(*weir.Limiter); c.Backend == nil || ok && l == nil {
+		return nil, errors.New("httplimit: TransportConfig.Backend is nil; give it a limiter from weir.New")
+	}
+	if c.Key == nil {
+		c.Key = outboundKey
+	}
+	if c.MaxPause == 0 {
+		c.MaxPause = defaultMaxPause
+	}
+	return &Transport{config: c}, nil
+}
+
+// RoundTrip waits for the request's turn, and sends it. If the turn cannot come
+// before the request's deadline it fails at once. The error then wraps a
+// [*weir.WaitError], as it does when a wait is cancelled. If the backend fails,
+// the request is not sent and the error wraps the backend's.
+func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
+	key, err := t.await(r)
+	if err != nil {
+		if r.Body != nil {
+			_ = r.Body.Close()
+		}
+		return nil, unsentError{err}
+	}
+	resp, err := t.base().RoundTrip(r)
+	if err == nil && resp != nil {
+		t.pause(r, key, resp)
+	}
+	return resp, err
+}
+
+// CloseIdleConnections calls that method of the base transport, if it has one,
+// so that [http.Client.CloseIdleConnections] works.
+func (t *Transport) CloseIdleConnections() {
+	if base, ok := t.base().(interface{ CloseIdleConnections() }); ok {
+		base.CloseIdleConnections()
+	}
+}
+
+func (t *Transport) base() http.RoundTripper {
+	if t.config.Base == nil {
+		return http.DefaultTransport
+	}
+	return t.config.Base
+}
+
+// await returns the key of r once it has been charged.
+func (t *Transport) await(r *http.Request) (string, error) {
+	if t.config.Backend == nil {
+		return "", errors.New("the Transport has no backend; make it with NewTransport")
+	}
+	key, err := t.config.Key(r)
+	if err != nil {
+		return "", err
+	}
+	claim := weir.Claim{Backend: t.config.Backend, Key: key, N: 1}
+	if t.config.Cost != nil {
+		claim.N = t.config.Cost(r)
+	}
+	_, err = weir.WaitAll(r.Context(), claim)
+	return key, err
+}
+
+// pause blocks key for as long as resp asks, if it does.
+func (t *Transport) pause(r *http.Request, key string, resp *http.Response) {
+	if resp.StatusCode != http.StatusTooManyRequests && resp.StatusCode != http.StatusServiceUnavailable {
+		return
+	}
+	d := min(requestedPause(resp.Header, time.Now()), t.config.MaxPause)
+	if d <= 0 {
+		return // Block would lift an earlier pause
+	}
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), pauseTimeout)
+	defer cancel()
+	if err := t.config.Backend.BlockContext(ctx, key, d); err != nil && t.config.OnPauseError != nil {
+		t.config.OnPauseError(r, fmt.Errorf("httplimit: pausing for %v: %w", d, err))
+	}
+}
+
+// An unsentError says why a request never reached the base transport.
+type unsentError struct{ err error }
+
+func (e unsentError) Error() string { return "httplimit: request not sent: " + e.err.Error() }
+func (e unsentError) Unwrap() error { return e.err }
+
+// Timeout is what url.Error asks of the error inside it, without unwrapping.
+func (e unsentError) Timeout() bool { return errors.Is(e.err, context.DeadlineExceeded) }

@@ -1,0 +1,67 @@
+package httplimit
+
+import (
+	"errors"
+	"net/http"
+	"net/netip"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// maxPauseText bounds the Retry-After and Date values that are read.
+const maxPauseText = 128
+
+// outboundKey gives the spellings of one host the same key.
+func outboundKey(r *http.Request) (string, error) {
+	if r.URL == nil || r.URL.Hostname() == "" {
+		return "", errors.New("the URL has no host; use an absolute URL, or set TransportConfig.Key")
+	}
+	host := strings.TrimSuffix(strings.ToLower(r.URL.Hostname()), ".")
+	if strings.Contains(host, ":") {
+		if addr, err := netip.ParseAddr(host); err == nil {
+			host = addr.Unmap().String()
+		}
+		if strings.Contains(host, ":") {
+			host = "[" + host + "]"
+		}
+	}
+	port := r.URL.Port()
+	for len(port) > 1 && port[0] == '0' {
+		port = port[1:]
+	}
+	if port == "" || port == "80" && strings.EqualFold(r.URL.Scheme, "http") ||
+		port == "443" && strings.EqualFold(r.URL.Scheme, "https") {
+		return host, nil
+	}
+	return host + ":" + port, nil
+}
+
+// requestedPause returns the wait that Retry-After asks for, from 0 to
+// [weir.Never]. It is 0 if the header is missing or malformed. A date counts
+// from the response's Date if it has one, as the server's clock may not be ours.
+func requestedPause(h http.Header, now time.Time) time.Duration {
+	text := strings.TrimSpace(h.Get("Retry-After"))
+	if text == "" || len(text) > maxPauseText {
+		return 0
+	}
+	if strings.Trim(text, "0123456789") == "" {
+		seconds, err := strconv.ParseInt(text, 10, 64)
+		if err != nil || seconds > int64(weir.Never/time.Second) {
+			return weir.Never
+		}
+		return time.Duration(seconds) * time.Second
+	}
+	until, err := http.ParseTime(text)
+	if err != nil {
+		return 0
+	}
+	if date := h.Get("Date"); len(date) <= maxPauseText {
+		if sent, err := http.ParseTime(date); err == nil {
+			now = sent
+		}
+	}
+	return min(max(until.Sub(now), 0), weir.Never)
+}
