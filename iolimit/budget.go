@@ -1,0 +1,90 @@
+// Package iolimit limits the bandwidth of readers and writers, per key, over
+// any [weir.Backend]. One unit of a rule is one byte, and all the streams on a
+// key share its budget.
+//
+// Bytes move in pieces that fit the rules in force, so a read or write may be
+// of any size, and the rules may change while it runs.
+package iolimit
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// maxPiece bounds a piece, so that streams on one key take turns.
+const maxPiece = 64 << 10
+
+var errUnset = errors.New("iolimit: the context, stream or backend is nil; pass all three to NewReader or NewWriter")
+
+// A budget is one key of one backend. It keeps a context because Read and Write
+// take none.
+type budget struct {
+	ctx     context.Context
+	backend weir.Backend
+	key     string
+}
+
+func (b *budget) unset() bool {
+	l, local := b.backend.(*weir.Limiter)
+	return b.ctx == nil || b.backend == nil || local && l == nil
+}
+
+// piece returns the most bytes to move at once. A token bucket gets half its
+// burst, so that it refills rather than overflows while a piece is moved. Other
+// rules get less: a window wastes a remainder too small for a piece, and a leaky
+// bucket queues only its capacity.
+func (b *budget) piece() int {
+	most := int64(maxPiece)
+	for _, rule := range b.backend.Rules() {
+		if rule.Algorithm == weir.AlgorithmTokenBucket {
+			most = min(most, rule.Capacity()/2)
+		} else {
+			most = min(most, rule.Capacity()/16)
+		}
+	}
+	return int(max(most, 1))
+}
+
+// take waits until it has charged n bytes, or fewer if the rules have shrunk
+// below that, and returns how many.
+func (b *budget) take(n int) (int, weir.Decision, error) {
+	for {
+		d, err := weir.WaitAll(b.ctx, weir.Claim{Backend: b.backend, Key: b.key, N: int64(n)})
+		switch {
+		case err == nil:
+			return n, d, nil
+		case errors.Is(err, weir.ErrImpossible) && n > 1:
+			n = min(n/2, b.piece())
+		case errors.Is(err, weir.ErrQueueFull):
+			if err := b.sleep(d); err != nil {
+				return 0, d, err
+			}
+		default:
+			return 0, d, err
+		}
+	}
+}
+
+// sleep waits for room in a full queue, failing as a wait in the queue would.
+func (b *budget) sleep(d weir.Decision) error {
+	if deadline, ok := b.ctx.Deadline(); ok && d.RetryAfter > time.Until(deadline) {
+		return &weir.WaitError{Decision: d, Err: context.DeadlineExceeded}
+	}
+	select {
+	case <-time.After(max(d.RetryAfter, time.Millisecond)):
+		return nil
+	case <-b.ctx.Done():
+		return &weir.WaitError{Decision: d, Err: b.ctx.Err()}
+	}
+}
+
+// giveBack returns n bytes of a charge, even if the context has ended. If that
+// fails the key stays charged, which errs on the side of the limit.
+func (b *budget) giveBack(taken weir.Decision, n int) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(b.ctx), time.Second)
+	defer cancel()
+	_ = b.backend.SettleContext(ctx, b.key, taken, -int64(n))
+}
