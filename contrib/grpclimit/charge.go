@@ -1,0 +1,93 @@
+package grpclimit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/status"
+
+	"github.com/weir/weir"
+)
+
+// maxClaims is the most that [weir.TakeAll] accepts.
+const maxClaims = 64
+
+// A decider is [weir.TakeAll] or [weir.WaitAll].
+type decider func(context.Context, ...weir.Claim) (weir.Decision, error)
+
+// charge returns nil if call may go on.
+func (c *Config) charge(ctx context.Context, call Call, decide decider) *refusal {
+	claims, err := c.claims(ctx, call)
+	if err != nil {
+		if s, ok := status.FromError(err); ok && s.Code() != codes.OK {
+			return &refusal{err: err}
+		}
+		c.report(ctx, call, err)
+		return &refusal{err: status.Error(codes.Internal, "the rate limit for this call could not be determined")}
+	}
+	d, err := decide(ctx, claims...)
+	if err == nil {
+		if d.Allowed {
+			return nil
+		}
+		return denied(d)
+	}
+	// A client must not be able to fail open by ending its own call.
+	if err := ended(ctx); err != nil {
+		return &refusal{err: status.FromContextError(err).Err()}
+	}
+	if wait := (*weir.WaitError)(nil); errors.As(err, &wait) {
+		return denied(wait.Decision)
+	}
+	c.report(ctx, call, err)
+	if c.FailOpen {
+		return nil
+	}
+	return &refusal{err: status.Error(codes.Unavailable, "the rate limiter is unavailable; try again later")}
+}
+
+// claims returns what call costs. It checks them itself, as an error from
+// TakeAll would be taken for an outage and might fail open.
+func (c *Config) claims(ctx context.Context, call Call) ([]weir.Claim, error) {
+	if c.Claims == nil {
+		key, err := c.Key.orPeer()(ctx, call)
+		if err != nil {
+			return nil, err
+		}
+		claim := weir.Claim{Backend: c.Backend, Key: key, N: 1}
+		if c.Cost != nil {
+			claim.N = c.Cost(ctx, call)
+		}
+		return []weir.Claim{claim}, nil
+	}
+	claims, err := c.Claims(ctx, call)
+	if err != nil {
+		return nil, err
+	}
+	if len(claims) > maxClaims {
+		return nil, fmt.Errorf("grpclimit: Claims returned %d claims; return at most %d", len(claims), maxClaims)
+	}
+	for i, claim := range claims {
+		if isNil(claim.Backend) {
+			return nil, fmt.Errorf("grpclimit: claim %d has a nil Backend; give it one, or leave the claim out", i)
+		}
+	}
+	return claims, nil
+}
+
+func (c *Config) report(ctx context.Context, call Call, err error) {
+	if c.OnError != nil {
+		c.OnError(ctx, call, err)
+	}
+}
+
+// ended is ctx.Err, but does not lag behind a socket that has the same deadline.
+func ended(ctx context.Context) error {
+	if deadline, ok := ctx.Deadline(); ok && ctx.Err() == nil && time.Until(deadline) <= 0 {
+		return context.DeadlineExceeded
+	}
+	return ctx.Err()
+}

@@ -1,0 +1,83 @@
+// Package grpclimit limits the calls that a gRPC server accepts, over any
+// [weir.Backend].
+//
+// A refused call ends with RESOURCE_EXHAUSTED. It says when to return twice: in
+// a google.rpc.RetryInfo detail for the application, and in the
+// grpc-retry-pushback-ms trailer for a client's retry policy.
+package grpclimit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/weir/weir"
+)
+
+// A Call is what is about to be charged.
+type Call struct {
+	// Method is the full name, such as "/grpc.health.v1.Health/Check".
+	Method string
+	// Message is the request of a unary call or one message of a stream, as
+	// gRPC decoded it. It is nil for the opening of a stream.
+	Message any
+}
+
+// Config describes an interceptor. Set either Backend or Claims.
+//
+// An error from Key or Claims ends the call. If it is a gRPC status the client
+// gets that; otherwise it gets INTERNAL, without the error's text.
+type Config struct {
+	// Backend is charged for each call, by Key and Cost.
+	Backend weir.Backend
+	// Key names the budget of a call; nil means [Peer].
+	Key KeyFunc
+	// Cost returns the units that a call spends; nil means 1.
+	Cost func(context.Context, Call) int64
+	// Claims replaces all three, for plans and ceilings. Up to 64 claims are
+	// charged, all or none, and a call with no claims is exempt.
+	Claims func(context.Context, Call) ([]weir.Claim, error)
+
+	// Messages says whether the messages that a client streams are charged too.
+	Messages MessagePolicy
+	// FailOpen lets a call through, uncharged, when a backend fails. Otherwise
+	// it ends with UNAVAILABLE.
+	FailOpen bool
+	// OnError, if set, is given the errors that clients are not shown: those of
+	// a backend, and those of Key and Claims that are not a status.
+	OnError func(context.Context, Call, error)
+}
+
+// MessagePolicy says how the messages of a client-streaming or bidirectional
+// call are limited. The opening of every stream is charged whatever the policy,
+// and messages that the server sends never are.
+type MessagePolicy uint8
+
+const (
+	// MessagesFree charges nothing after the opening.
+	MessagesFree MessagePolicy = iota
+	// MessagesRefuse charges each message, and ends the stream at the first
+	// that is denied.
+	MessagesRefuse
+	// MessagesWait charges each message, and delays it until it fits, so that
+	// flow control slows the client. It ends the stream only if the message can
+	// never fit, or not by the deadline, or a leaky bucket's queue is full.
+	MessagesWait
+)
+
+func (c *Config) validate() error {
+	switch {
+	case c.Claims == nil && isNil(c.Backend):
+		return errors.New("grpclimit: Config has neither Backend nor Claims; set one")
+	case c.Claims != nil && (c.Backend != nil || c.Key != nil || c.Cost != nil):
+		return errors.New("grpclimit: Config has Claims as well as Backend, Key or Cost; put those in the claims")
+	case c.Messages > MessagesWait:
+		return fmt.Errorf("grpclimit: Config.Messages is %d; use MessagesFree, MessagesRefuse or MessagesWait", c.Messages)
+	}
+	return nil
+}
+
+func isNil(b weir.Backend) bool {
+	l, local := b.(*weir.Limiter)
+	return b == nil || local && l == nil
+}

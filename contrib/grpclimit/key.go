@@ -1,0 +1,90 @@
+package grpclimit
+
+import (
+	"context"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
+	"google.golang.org/grpc/status"
+
+	"github.com/weir/weir"
+)
+
+const (
+	ipv6Prefix       = 64
+	maxMetadataValue = 8 << 10
+)
+
+// A KeyFunc names the budget that a call is charged to.
+type KeyFunc func(context.Context, Call) (string, error)
+
+// Peer keys by the connection's address without its port: "192.0.2.1", or for
+// IPv6 its /64, "2001:db8::/64". Peers with no IP address, such as those on a
+// Unix socket, all share the key "unknown".
+func Peer(ctx context.Context, _ Call) (string, error) {
+	p, ok := peer.FromContext(ctx)
+	if !ok || p == nil || p.Addr == nil || p.Addr.Network() == "unix" { // a client picks its own socket's name
+		return "unknown", nil
+	}
+	addrPort, err := netip.ParseAddrPort(p.Addr.String())
+	if err != nil {
+		return "unknown", nil
+	}
+	addr := addrPort.Addr().Unmap()
+	if addr.Is4() {
+		return addr.String(), nil
+	}
+	return netip.PrefixFrom(addr, ipv6Prefix).Masked().String(), nil
+}
+
+// Method keys by the method's full name, so that all its callers share a budget.
+func Method(_ context.Context, call Call) (string, error) { return call.Method, nil }
+
+// Metadata keys by one entry of the call's metadata, as "name=value" with the
+// name in lower case. Clients choose what they send, so authenticate it first.
+//
+// A call whose entry is missing or empty is keyed by [Peer], and no value gives
+// the same key as a peer. One whose entry is repeated, or longer than 8 KiB,
+// ends with INVALID_ARGUMENT.
+func Metadata(name string) KeyFunc {
+	name = strings.ToLower(name)
+	return func(ctx context.Context, call Call) (string, error) {
+		switch values := metadata.ValueFromIncomingContext(ctx, name); {
+		case len(values) > 1:
+			// Whichever were taken, authentication might have checked another.
+			return "", status.Errorf(codes.InvalidArgument, "metadata %q has %d values; send one", name, len(values))
+		case len(values) == 0 || values[0] == "":
+			return Peer(ctx, call)
+		case len(values[0]) > maxMetadataValue:
+			return "", status.Errorf(codes.InvalidArgument, "metadata %q has %d bytes; send at most %d", name, len(values[0]), maxMetadataValue)
+		default:
+			return name + "=" + values[0], nil
+		}
+	}
+}
+
+// Join gives each combination of keys its own budget, by [weir.JoinKey]:
+// Join(Peer, Method) limits each client on each method. A nil key means [Peer].
+func Join(keys ...KeyFunc) KeyFunc {
+	keys = slices.Clone(keys)
+	return func(ctx context.Context, call Call) (_ string, err error) {
+		parts := make([]string, len(keys))
+		for i, key := range keys {
+			if parts[i], err = key.orPeer()(ctx, call); err != nil {
+				return "", err
+			}
+		}
+		return weir.JoinKey(parts...), nil
+	}
+}
+
+func (k KeyFunc) orPeer() KeyFunc {
+	if k == nil {
+		return Peer
+	}
+	return k
+}

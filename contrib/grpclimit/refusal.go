@@ -1,0 +1,52 @@
+package grpclimit
+
+import (
+	"fmt"
+	"math"
+	"strconv"
+	"time"
+
+	"google.golang.org/genproto/googleapis/rpc/errdetails"
+	"google.golang.org/grpc/codes"
+	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/status"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	"github.com/weir/weir"
+)
+
+const (
+	// pushbackTrailer holds milliseconds, as a signed 32-bit integer (gRFC A6).
+	pushbackTrailer = "grpc-retry-pushback-ms"
+	noRetry         = "-1"
+)
+
+// A refusal is how a call ends. It has no header metadata, because a client
+// that has received headers does not retry.
+type refusal struct {
+	err     error
+	trailer metadata.MD
+}
+
+func denied(d weir.Decision) *refusal {
+	what := "rate limit"
+	if d.Rule != "" {
+		what = fmt.Sprintf("rate limit %q", d.Rule)
+	}
+	if d.RetryAfter >= weir.Never {
+		return &refusal{
+			err:     status.Errorf(codes.ResourceExhausted, "%s can never admit this call; do not retry", what),
+			trailer: metadata.Pairs(pushbackTrailer, noRetry),
+		}
+	}
+	wait := (max(d.RetryAfter, 1) + time.Millisecond - 1).Truncate(time.Millisecond)
+	s := status.Newf(codes.ResourceExhausted, "%s exceeded; retry after %v", what, wait)
+	if detailed, err := s.WithDetails(&errdetails.RetryInfo{RetryDelay: durationpb.New(wait)}); err == nil {
+		s = detailed
+	}
+	pushback := noRetry
+	if ms := wait.Milliseconds(); ms <= math.MaxInt32 {
+		pushback = strconv.FormatInt(ms, 10)
+	}
+	return &refusal{err: s.Err(), trailer: metadata.Pairs(pushbackTrailer, pushback)}
+}
