@@ -89,7 +89,8 @@ func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.
 // is a [weir.Waiter], and counts the outcome once. A wait that is refused or
 // given up counts as the denial that it was waiting out.
 func (m *Monitor) WaitContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
-	if m.Shadow() && ctx.Err() == nil {
+	shadow := m.Shadow()
+	if shadow && ctx.Err() == nil {
 		// Should the mode end meanwhile, a denial is waited out like any other.
 		if d, err := m.TakeContext(ctx, key, n); err != nil || d.Allowed {
 			return d, err
@@ -104,7 +105,7 @@ func (m *Monitor) WaitContext(ctx context.Context, key string, n int64) (weir.De
 	if !errors.As(err, &refusal) {
 		return d, m.failed(ctx, "wait", err)
 	}
-	if refusal.Decision.Reason != weir.ReasonNone && !m.Shadow() {
+	if refusal.Decision.Reason != weir.ReasonNone && !shadow {
 		m.record(ctx, key, n, &refusal.Decision)
 	}
 	return d, err

@@ -1,0 +1,66 @@
+package bench
+
+import (
+	"context"
+	"runtime"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/monitor"
+)
+
+// monitored is a limiter called as a Backend, bare and inside a Monitor. Its
+// rule has a name, which the Monitor must compare on every call.
+var monitored = []contestant{
+	{"weir-backend", func(tb testing.TB, q quota) allowFunc { return takeOne(namedLimiter(tb, q)) }},
+	{"weir-monitor", func(tb testing.TB, q quota) allowFunc {
+		m, err := monitor.New(namedLimiter(tb, q), monitor.Config{})
+		require.NoError(tb, err)
+		return takeOne(m)
+	}},
+}
+
+func namedLimiter(tb testing.TB, q quota) *weir.Limiter {
+	c := q.config(weir.Config{})
+	c.Rules[0].Name = "per-client"
+	return openWeir(tb, c)
+}
+
+//go:noinline
+func takeOne(b weir.Backend) allowFunc {
+	ctx := context.Background()
+	return func(key string) bool {
+		d, err := b.TakeContext(ctx, key, 1)
+		return err == nil && d.Allowed
+	}
+}
+
+// TestMonitorOverhead times the two in alternate turns, on one core and on all.
+// The Monitor should add at most 15 ns to an allowed call.
+func TestMonitorOverhead(t *testing.T) {
+	if *rounds <= 0 {
+		t.Skip("run it with -rounds 10, and read it with `benchstat -col /limiter`")
+	}
+	cores := runtime.GOMAXPROCS(0)
+	defer runtime.GOMAXPROCS(cores)
+	c := &comparison{T: t, cores: slices.Compact([]int{1, cores})}
+	for _, w := range workloads {
+		if w.name != thousand.name && !w.denied {
+			continue
+		}
+		keys, calls := w.generate()
+		for round := range *rounds {
+			c.scoped(func(tb testing.TB) {
+				var runners []*runner
+				for _, e := range rotated(monitored, round) {
+					runners = append(runners, &runner{name: e.name, allow: w.prepare(tb, e, keys), calls: calls, denied: w.denied})
+				}
+				c.alternate(w, runners, min(4*time.Millisecond, *sampleTime))
+			})
+		}
+	}
+}
