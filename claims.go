@@ -33,14 +33,24 @@ const (
 //
 // The Decision will settle any of the claims if all are on Limiters whose
 // clocks agree. To settle others, use [TakeEach].
-func TakeAll(ctx context.Context, claims ...Claim) (Decision, error) {
-	return TakeEach(ctx, nil, claims...)
+func TakeAll(ctx context.Context, claims ...Claim) (d Decision, err error) {
+	if len(claims) > 1 && takeQuickly(&d, nil, claims) {
+		return d, nil
+	}
+	return takeClaims(ctx, nil, claims)
 }
 
 // TakeEach is [TakeAll] that also sets each[i] to the decision on claims[i], as
 // far as each is long. If the call is denied, those say what each claim would
 // have met alone, and none of them is to be settled.
 func TakeEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision, err error) {
+	if len(claims) > 1 && takeQuickly(&d, each, claims) {
+		return d, nil
+	}
+	return takeClaims(ctx, each, claims)
+}
+
+func takeClaims(ctx context.Context, each []Decision, claims []Claim) (d Decision, err error) {
 	if err := validateClaims(claims); err != nil {
 		return Decision{}, err
 	}
@@ -52,8 +62,6 @@ func TakeEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 			each[0] = d
 		}
 		return d, err
-	case takeQuickly(&d, each, claims):
-		return d, nil
 	}
 	return takeJointly(ctx, each, claims)
 }

@@ -65,19 +65,9 @@ func hasMonotonic(t time.Time) bool { return t != t.Round(0) }
 
 // read returns the time by the quickest means.
 func (c *clock) read() reading {
-	var ticks uint64
-	return c.readShared(&ticks)
-}
-
-// readShared is read, for clocks that share one reading of the counter: the
-// first to need it finds ticks zero, and sets it.
-func (c *clock) readShared(ticks *uint64) reading {
 	hook(pointClock)
 	if cal := c.counter.calibration.Load(); cal != nil {
-		if *ticks == 0 {
-			*ticks = readCounter()
-		}
-		if now, ok := cal.convert(*ticks); ok {
+		if now, ok := cal.convert(readCounter()); ok {
 			return reading{now: now}
 		}
 	}

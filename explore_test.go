@@ -4,7 +4,6 @@ package weir
 
 import (
 	"fmt"
-	"hash/maphash"
 	"reflect"
 	"slices"
 	"strconv"
@@ -60,10 +59,10 @@ type world struct {
 // Every key's probe starts at the first slot, so n keys collide, and fill the
 // first n slots of any array.
 var (
-	sceneSeed = maphash.MakeSeed()
-	sceneKeys = func() (keys []string) {
+	sceneHasher = newHasher()
+	sceneKeys   = func() (keys []string) {
 		for i := 0; len(keys) < 6; i++ {
-			if key := strconv.Itoa(i); maphash.String(sceneSeed, key)>>56 == 0 {
+			if key := strconv.Itoa(i); sceneHasher.tag(key)>>56 == 0 {
 				keys = append(keys, key)
 			}
 		}
@@ -74,7 +73,7 @@ var (
 func (sc *scene) newWorld() *world {
 	w := new(world)
 	w.l = newLimiter(Config{Rules: sc.rules, MaxKeys: sc.keys + 1, Clock: &w.clock}, sc.quick)
-	w.l.seed, w.l.salt = sceneSeed, 0
+	w.l.hasher, w.l.salt = sceneHasher, 0
 	for _, c := range sc.setUp {
 		c.do(w)
 	}

@@ -1,5 +1,7 @@
 package weir
 
+import "unsafe"
+
 // NewQuick is New for a supplied clock that never steps back. The limiter takes
 // the hot path, which is otherwise kept for the built-in clock, and has no
 // background sweeper.
@@ -15,3 +17,6 @@ func (l *Limiter) Base() int64 { return l.layout.Load().base }
 
 // UsesCounter reports whether l's clock may read the time-stamp counter.
 func (l *Limiter) UsesCounter() bool { return l.clock.slack != 0 }
+
+// ArraySize and ShardSize are in bytes.
+const ArraySize, ShardSize = unsafe.Sizeof(array{}), unsafe.Sizeof(shard{})

@@ -96,7 +96,10 @@ func (m *move) evict(a *array, now, kept int64, salt uint64) {
 
 // A fullNote says that a full array under DenyNewKeys is not worth searching
 // for room before a time, unless its count of freed has changed.
-type fullNote struct{ until, freed int64 }
+type fullNote struct {
+	until int64
+	freed uint32
+}
 
 // rest is the least time between two searches of a large array, so that a
 // stream of new keys cannot keep it moving: 0.1 s at the default MaxKeys.

@@ -1,7 +1,6 @@
 package weir
 
 import (
-	"hash/maphash"
 	"math/rand/v2"
 	"sync"
 	"sync/atomic"
@@ -14,7 +13,7 @@ import (
 // linearizable. With several nothing is over-admitted, but a call may be
 // refused while one that overlaps it undoes a partial charge.
 type Limiter struct {
-	seed   maphash.Seed
+	hasher hasher
 	shards []shard // a power of two of them
 	clock  clock
 	strict bool   // DenyNewKeys
@@ -46,7 +45,7 @@ func New(c Config) (*Limiter, error) {
 }
 
 func newLimiter(c Config, quick bool) *Limiter {
-	l := &Limiter{seed: maphash.MakeSeed(), strict: c.WhenFull == DenyNewKeys, quick: quick, salt: rand.Uint64()}
+	l := &Limiter{hasher: newHasher(), strict: c.WhenFull == DenyNewKeys, quick: quick, salt: rand.Uint64()}
 	l.clock.init(c.Clock, c.DisableTSC)
 	y := newLayout(c.Rules, new(layout), quick)
 	l.layout.Store(y)
@@ -78,9 +77,7 @@ func shardCount(maxKeys int) int {
 	return n
 }
 
-// tag returns the hash by which a key is known. The seed is secret, so nobody
-// can choose keys that share a budget or crowd a shard.
-func (l *Limiter) tag(key string) uint64 { return max(maphash.String(l.seed, key), 1) }
+func (l *Limiter) tag(key string) uint64 { return l.hasher.tag(key) }
 
 func (l *Limiter) shard(tag uint64) *shard { return &l.shards[tag&uint64(len(l.shards)-1)] }
 

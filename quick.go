@@ -1,8 +1,9 @@
 package weir
 
 import (
-	"math"
+	"hash/maphash"
 	"sync/atomic"
+	"time"
 )
 
 // This file is the hot path: a known key, rules whose state is words, and a
@@ -27,9 +28,15 @@ func (l *Limiter) Take(key string, n int64) (d Decision) {
 }
 
 // take is Allow and Take. It fills in d, which is zero, unless d is nil.
-// A single rule is written out, as each call would add a tenth to its cost.
+// The tag, the clock and a single rule are written out, as each call would add
+// a tenth to the cost.
 func (l *Limiter) take(key string, n int64, d *Decision) bool {
-	tag := l.tag(key)
+	var tag uint64
+	if size := len(key); isShort(size) {
+		tag = scramble(l.hasher.short(firstWordOf(key), firstWordOf(key[size-8:]), &l.hasher.c[size-8]))
+	} else {
+		tag = max(maphash.String(l.hasher.seed, key), 1)
+	}
 	a := l.shard(tag).current.Load()
 	at := a.find(tag)
 	if uint64(n-1) >= a.layout.quickMost {
@@ -77,13 +84,18 @@ func (l *Limiter) take(key string, n int64, d *Decision) bool {
 		}
 	}
 	if len(y.meters) > 1 {
-		return l.takeStacked(a, at, old, next, t, n, d)
+		return l.takePair(a, at, old, next, t, n, d)
 	}
 	if hook(pointCommit); !word.CompareAndSwap(old, next) {
 		return l.takeSlowly(tag, n, d)
 	}
-	if d != nil {
-		m := &y.meters[0]
+	if d == nil {
+		return true
+	}
+	if m := &y.meters[0]; g.period == 0 && g.depth != 0 { // a bucket that its gate decides
+		d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, now
+		d.Remaining, d.ResetAfter = int64((g.depth-level)/g.unit), time.Duration((level+g.num-1)/g.num)
+	} else {
 		m.describePass(d, next, t, m.left(next, prev, t))
 	}
 	return true
@@ -99,77 +111,6 @@ func (y *layout) describeRefusal(d *Decision, word, prev uint64, t, n int64) boo
 	m.describe(d, s, t, 0)
 	d.Reason, d.RetryAfter = ReasonLimited, until(m.fitsAt(s, t, n), t, 0)
 	return true
-}
-
-// takeStacked goes on from a first rule that would pass from old to next.
-func (l *Limiter) takeStacked(a *array, at int, old, next uint64, t, n int64, d *Decision) bool {
-	y := a.layout
-	words := [quickRules]struct{ old, next uint64 }{{old, next}}
-	rules := min(len(y.meters), quickRules)
-	for i := 1; i < rules; i++ {
-		g := &y.gates[i]
-		hook(pointLoad)
-		old := a.word(at, g).Load()
-		mark := g.mark(t)
-		level := g.level(old, mark, n)
-		words[i].old, words[i].next = old, mark+level|old&refusedBit
-		if level > g.depth || g.sliding && !g.slides(old, a.prev(at, g), mark, level) {
-			var v verdict
-			if words[i].next, v = a.step(at, i, old, t, n); v != pass {
-				return (d != nil || !l.stillRefuses(a, at, i, old, n)) && l.takeSlowly(a.words[at].Load(), n, d)
-			}
-		}
-	}
-	for i := range rules {
-		if hook(pointCommit); !a.word(at, &y.gates[i]).CompareAndSwap(words[i].old, words[i].next) {
-			if words[i].next = l.recharge(a, at, i, t, n); words[i].next == 0 {
-				return l.takeSlowly(a.words[at].Load(), n, d)
-			}
-		}
-	}
-	if d != nil {
-		best, least := 0, int64(math.MaxInt64)
-		for i := range rules {
-			if left := y.meters[i].left(words[i].next, a.prev(at, &y.gates[i]), t); left < least {
-				best, least = i, left
-			}
-		}
-		d.RuleIndex = uint8(best)
-		y.meters[best].describePass(d, words[best].next, t, least)
-	}
-	return true
-}
-
-// stillRefuses reports whether rule i refuses a key that has been refused
-// before, at a time read after its word.
-func (l *Limiter) stillRefuses(a *array, at, i int, word uint64, n int64) bool {
-	now := l.clock.read().now
-	if !a.isQuick(at, now) || a.words[at+firstWord].Load()&refusedBit == 0 {
-		return false
-	}
-	_, v := a.step(at, i, word, now-a.layout.base, n)
-	return v == refuse
-}
-
-// recharge charges rule i, whose word has changed since it passed, and returns
-// the new word. If it cannot, it undoes the rules before it and returns 0.
-func (l *Limiter) recharge(a *array, at, i int, t, n int64) uint64 {
-	y := a.layout
-	for g := &y.gates[i]; ; {
-		hook(pointLoad)
-		old := a.word(at, g).Load()
-		next, v := a.step(at, i, old, t, n)
-		if v != pass {
-			break
-		}
-		if a.swap(at, g.column, old, next) {
-			return next
-		}
-	}
-	if i > 0 {
-		l.undo(a.words[at].Load(), y, 1<<i-1, n, y.base+t)
-	}
-	return 0
 }
 
 //go:noinline

@@ -1,9 +1,6 @@
 package weir
 
-import (
-	"math"
-	"sync/atomic"
-)
+import "sync/atomic"
 
 // A quickCharge is one rule's part in a quick TakeAll, worked out before any is made.
 type quickCharge struct {
@@ -11,6 +8,7 @@ type quickCharge struct {
 	word        *atomic.Uint64
 	old, next   uint64
 	t           int64
+	left        int64 // whole units, once it is made
 	at          int32
 	claim, rule uint8
 }
@@ -23,8 +21,8 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 	var ticks uint64
 	for claim := range claims {
 		c := &claims[claim]
-		l, ok := c.Backend.(*Limiter)
-		if !ok {
+		l, _ := c.Backend.(*Limiter)
+		if l == nil {
 			return false
 		}
 		tag := l.tag(c.Key)
@@ -38,7 +36,16 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 				return false
 			}
 		}
-		now := l.clock.readShared(&ticks).now
+		now, ok := int64(0), false
+		if cal := l.clock.counter.calibration.Load(); cal != nil {
+			if ticks == 0 {
+				ticks = readCounter() // one reading serves every limiter
+			}
+			now, ok = cal.convert(ticks)
+		}
+		if hook(pointClock); !ok {
+			now = l.clock.readSlowly().now
+		}
 		if !a.isQuick(at, now) {
 			return false
 		}
@@ -50,11 +57,12 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 			mark := g.mark(t)
 			level := g.level(old, mark, c.N)
 			ch.old, ch.next = old, mark+level|old&refusedBit
-			if level > g.depth || g.sliding {
-				var v verdict
-				if ch.next, v = a.step(at, i, old, t, c.N); v != pass {
-					return false
-				}
+			if level <= g.depth && !g.sliding {
+				ch.left = int64((g.depth - level) / g.unit)
+			} else if next, v := a.step(at, i, old, t, c.N); v == pass {
+				ch.setNext(next)
+			} else {
+				return false
 			}
 			count++
 		}
@@ -77,13 +85,19 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 	return true
 }
 
+func (ch *quickCharge) setNext(next uint64) {
+	y := ch.a.layout
+	ch.next, ch.left = next, y.meters[ch.rule].left(next, ch.a.prev(int(ch.at), &y.gates[ch.rule]), ch.t)
+}
+
 // retry makes a charge whose word has changed, or undoes those made before it.
 func (ch *quickCharge) retry(made []quickCharge, claims []Claim) bool {
 	limiter := func(c *quickCharge) *Limiter {
 		l, _ := claims[c.claim].Backend.(*Limiter)
 		return l
 	}
-	if ch.next = limiter(ch).recharge(ch.a, int(ch.at), int(ch.rule), ch.t, claims[ch.claim].N); ch.next != 0 {
+	if next := limiter(ch).recharge(ch.a, int(ch.at), int(ch.rule), ch.t, claims[ch.claim].N); next != 0 {
+		ch.setNext(next)
 		return true
 	}
 	for i := range made {
@@ -96,17 +110,16 @@ func (ch *quickCharge) retry(made []quickCharge, claims []Claim) bool {
 
 // describeCharges makes d, which is zero, the decision for charges all made.
 func describeCharges(d *Decision, charges []quickCharge) {
-	best, least := &charges[0], int64(math.MaxInt64)
+	best := &charges[0]
 	first, last := int64(maxTime), int64(minTime)
 	for i := range charges {
 		ch := &charges[i]
-		y := ch.a.layout
-		if left := y.meters[ch.rule].left(ch.next, ch.a.prev(int(ch.at), &y.gates[ch.rule%quickRules]), ch.t); left < least {
-			best, least = ch, left
+		if ch.left < best.left {
+			best = ch
 		}
-		first, last = min(first, y.base+ch.t), max(last, y.base+ch.t)
+		first, last = min(first, ch.a.layout.base+ch.t), max(last, ch.a.layout.base+ch.t)
 	}
-	best.a.layout.meters[best.rule].describePass(d, best.next, best.t, least)
+	best.a.layout.meters[best.rule].describePass(d, best.next, best.t, best.left)
 	d.Claim, d.RuleIndex = best.claim, best.rule
 	d.cover(first, last)
 }

@@ -10,19 +10,18 @@ import (
 // upkeep is what callers ask of an array's move, before they freeze it. A move
 // that was planned earlier ignores them, so they check its result and ask again.
 type upkeep struct {
-	wantRoom   atomic.Bool // for one more key
-	wantBlocks atomic.Bool // a block word in every slot
+	wantRoom   atomic.Bool   // for one more key
+	wantBlocks atomic.Bool   // a block word in every slot
+	tickets    atomic.Uint32 // drawn by those who would plan the move; see backOff
+	// freed counts the calls that may have made a key idle early, and full
+	// holds the last finding that no key is. See fullUntil.
+	freed atomic.Uint32
+	full  atomic.Pointer[fullNote]
+
 	// sweepTo, less minTime, is a time by which keys that are idle should go.
 	sweepTo atomic.Int64
 	// sweptTo is that time for the move that won, stored before it is published.
 	sweptTo atomic.Int64
-
-	tickets atomic.Uint32 // drawn by those who would plan the move; see backOff
-
-	// freed counts the calls that may have made a key idle early, and full
-	// holds the last finding that no key is. See fullUntil.
-	freed atomic.Int64
-	full  atomic.Pointer[fullNote]
 }
 
 // unread stands for a time that the caller has not read.

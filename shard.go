@@ -70,6 +70,7 @@ type shard struct {
 	_       [cacheLine - bits.UintSize/8]byte
 }
 
+// An array is three cache lines long, so that the runtime aligns it to one.
 type array struct {
 	// Fixed before the array is shared. The first line is all that a call on a
 	// known key reads.

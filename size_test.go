@@ -36,3 +36,10 @@ func TestSweepThatDropsNothingAllocatesNothing(t *testing.T) {
 	require.Zero(t, testing.AllocsPerRun(5, l.Sweep))
 	require.Equal(t, 5000, l.Len())
 }
+
+func TestShardsAndArraysFillWholeCacheLines(t *testing.T) {
+	require.EqualValues(t, 64, weir.ShardSize)
+	if strconv.IntSize == 64 {
+		require.EqualValues(t, 3*64, weir.ArraySize)
+	}
+}

@@ -46,7 +46,7 @@ var mutants = []mutant{
 		[]check{parking, interleaving("StackedRules")},
 	},
 	{
-		"no-quick-undo", "quick.go",
+		"no-quick-undo", "quick_stacked.go",
 		"l.undo(a.words[at].Load(), y, 1<<i-1, n, y.base+t)", "",
 		[]check{parking, interleaving("StackedRules")},
 	},
