@@ -21,7 +21,12 @@ func newFlagSet() *flag.FlagSet {
 }
 
 const ruleHelp = `A RULE is [name=]LIMIT/PERIOD [algorithm] [burst N], such as 100/min or
-"10/s burst 20". The default is a token bucket whose burst is its limit.
+"10/s burst 20". A bucket's burst is its limit unless given. The algorithms:
+  token     token bucket, the default: a steady rate with room for bursts
+  leaky     leaky bucket: here it admits what a token bucket does
+  fixed     fixed window: a quota that renews at set times, as "1000/day fixed"
+  sliding   sliding window: a count with no fresh allowance at a window's edge
+  log       sliding log: never more than LIMIT in any PERIOD, as "5/10m log"
 `
 
 // ruleFlag collects the values of a repeated --rule.

@@ -7,15 +7,26 @@ import (
 	"net/http/httputil"
 	"net/url"
 	"time"
+
+	"github.com/weir/weir/httplimit"
 )
 
 // forwardTo returns a reverse proxy for upstream. It connects directly,
 // whatever HTTP_PROXY says, and replaces any forwarding headers a client sent.
-func forwardTo(upstream *url.URL, logger *log.Logger) http.Handler {
+// From a trusted proxy it passes on the client's address and scheme.
+func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.Logger) http.Handler {
 	return &httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.SetURL(upstream)
 			r.SetXForwarded()
+			client := addresses.Key(r.In.RemoteAddr, r.In.Header[addresses.Header()])
+			if client == addresses.Key(r.In.RemoteAddr, nil) {
+				return // no trusted proxy has spoken for it
+			}
+			r.Out.Header.Set("X-Forwarded-For", client)
+			if schemes := r.In.Header["X-Forwarded-Proto"]; len(schemes) > 0 && schemes[len(schemes)-1] == "https" {
+				r.Out.Header.Set("X-Forwarded-Proto", "https")
+			}
 		},
 		Transport: &http.Transport{
 			DialContext:           (&net.Dialer{Timeout: 10 * time.Second}).DialContext,

@@ -2,9 +2,9 @@
 //
 // Usage:
 //
-//	weir proxy --rule RULE [--rule RULE ...] [--listen ADDR] [--upstream URL]
+//	weir proxy --rule RULE [--rule RULE ...] [flags]
 //
-// The proxy command is an HTTP reverse proxy that limits each client address.
+// The proxy command is an HTTP reverse proxy that limits each client.
 // Run "weir help COMMAND" for a command's flags.
 //
 // The exit status is 0 on success, 2 for a mistake in the command line, and 1
@@ -33,7 +33,7 @@ type command struct {
 
 func commands() []command {
 	return []command{
-		{"proxy", "limit HTTP requests by client address, in front of a server", proxyHelp, runProxy},
+		{"proxy", "limit HTTP requests for each client, in front of a server", proxyHelp, runProxy},
 	}
 }
 

@@ -64,6 +64,21 @@ func TestUsageErrors(t *testing.T) {
 		proxy + "--upstream 127.0.0.1:3000":    "write an http or https URL",
 		proxy + "--upstream http://":           "write an http or https URL",
 		proxy + "--upstream http://u:pw@[::1]": `"http://u:xxxxx@[::1]" has a user name`,
+		proxy + "--key cookie":                 `--key has the part "cookie"; use ip,`,
+		proxy + "--key=":                       `--key has the part ""`,
+		proxy + "--key header:":                `--key has the part "header:"`,
+		proxy + "--key header:a:b":             `--key has the part "header:a:b"`,
+		proxy + "--key ip --key path":          "--key is given twice",
+		proxy + "--key " + strings.Repeat("ip,", 8) + "ip":   "--key has 9 parts; use at most 8",
+		proxy + "--trusted-proxy ::1,10.0.0.0/33":            `--trusted-proxy has "10.0.0.0/33"`,
+		proxy + "--trusted-proxy unix":                       `--trusted-proxy has "unix"`,
+		proxy + "--trusted-proxy=":                           `--trusted-proxy has ""`,
+		proxy + "--client-ip-header X-Real-IP":               "add --trusted-proxy",
+		proxy + "--trusted-proxy ::1 --client-ip-header a:b": `--client-ip-header is "a:b"`,
+		proxy + "--ipv6-prefix 0":                            "--ipv6-prefix is 0; use 1 to 128",
+		proxy + "--ipv6-prefix 129":                          "--ipv6-prefix is 129",
+		proxy + "--header-style github":                      `--header-style is "github"`,
+		proxy + "--debug-listen 8081":                        `--debug-listen is "8081"`,
 	} {
 		status, stdout, stderr := runOnce(strings.Fields(line)...)
 		assert.Equal(t, 2, status, line)

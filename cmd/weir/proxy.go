@@ -2,115 +2,89 @@ package main
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"log"
+	"log/slog"
 	"net"
 	"net/http"
-	"net/url"
-	"strconv"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/httplimit"
+	"github.com/weir/weir/monitor"
 )
-
-const defaultListen = "127.0.0.1:8080"
-
-const proxyHelp = `Usage: weir proxy --rule RULE [--rule RULE ...] [--listen ADDR] [--upstream URL]
-
-Limits HTTP requests by client address. A request that every rule allows goes
-to the upstream; any other gets 429 and Retry-After.
-
-Flags:
-  --rule RULE      a limit for each client; repeat it for up to 16
-  --listen ADDR    HOST:PORT to listen on (default ` + defaultListen + `);
-                   ":8080" is every interface, and port 0 is any free port
-  --upstream URL   the server to forward to, such as http://127.0.0.1:3000;
-                   without one, the proxy answers 200 itself
-
-` + ruleHelp + `
-The upstream sees its own name in Host, and the client's address, host and
-scheme in X-Forwarded-For, -Host and -Proto. A client has 10 s to send its
-headers, and may stall for 60 s while sending or receiving a body; the upstream
-has 5 min to begin its answer. A stream may last any time. On SIGTERM or
-Ctrl-C, requests under way have 10 s to finish.
-
-Example:
-  weir proxy --rule "10/s burst 20" --rule 300/min --upstream http://127.0.0.1:3000
-`
-
-type proxyOptions struct {
-	listen   string
-	rules    []weir.Rule
-	upstream *url.URL // nil: answer 200
-}
 
 func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) error {
 	o, err := parseProxyFlags(args)
 	if err != nil {
 		return usageError{err}
 	}
+	logger := log.New(stderr, "weir proxy: ", log.LstdFlags|log.Lmsgprefix)
 	limiter, err := weir.New(weir.Config{Rules: o.rules})
 	if err != nil {
 		return err
 	}
 	defer func() { _ = limiter.Close() }()
-	limit, err := httplimit.Middleware(httplimit.Config{Backend: limiter})
+	watched, err := monitor.New(limiter, o.monitorConfig(stderr))
 	if err != nil {
 		return err
 	}
-	logger := log.New(stderr, "weir proxy: ", log.LstdFlags|log.Lmsgprefix)
+	limit, err := httplimit.Middleware(httplimit.Config{Backend: watched, Key: o.clients.key, Headers: o.style})
+	if err != nil {
+		return err
+	}
 	var next http.Handler = http.HandlerFunc(answerOK)
 	if o.upstream != nil {
-		next = forwardTo(o.upstream, logger)
+		next = forwardTo(o.upstream, o.clients.addresses, logger)
 	}
-	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", o.listen)
-	if err != nil {
-		return fmt.Errorf("%w; choose another address with --listen", err)
+
+	sites := []site{{"--listen", o.listen, "listening", limit(next)}}
+	if o.debugListen != "" {
+		sites = append(sites, site{"--debug-listen", o.debugListen, "debug page", loopbackHostsOnly(monitor.Handler(watched))})
 	}
-	printf(stdout, "weir proxy: listening on http://%s\n", listener.Addr())
-	return serve(ctx, listener, limit(next), defaultTimeouts, logger)
+	return serveSites(ctx, sites, stdout, logger)
 }
 
-func parseProxyFlags(args []string) (o proxyOptions, err error) {
-	var rules ruleFlag
-	var upstream *string
-	flags := newFlagSet()
-	flags.StringVar(&o.listen, "listen", defaultListen, "")
-	flags.Func("rule", "", rules.add)
-	flags.Func("upstream", "", func(s string) error { upstream = &s; return nil })
-	if err = flags.Parse(args); err != nil {
-		return o, err
+func (o proxyOptions) monitorConfig(stderr io.Writer) monitor.Config {
+	c := monitor.Config{Name: "proxy", Shadow: o.shadow, Redact: o.clients.redact}
+	if o.shadow {
+		c.Logger = slog.New(slog.NewTextHandler(stderr, nil))
 	}
-	if flags.NArg() > 0 {
-		return o, fmt.Errorf(`unexpected argument %q; put a rule that has spaces in quotes, as in --rule "10/s burst 20"`, flags.Arg(0))
+	if o.debugListen == "" {
+		c.TopKeys = -1
 	}
-	if o.rules, err = rules.parse(); err != nil {
-		return o, err
-	}
-	if _, port, err := net.SplitHostPort(o.listen); err != nil || !isPort(port) {
-		return o, fmt.Errorf("--listen is %q; write HOST:PORT, such as %s", o.listen, defaultListen)
-	}
-	if upstream != nil {
-		o.upstream, err = parseUpstream(*upstream)
-	}
-	return o, err
+	return c
 }
 
-func parseUpstream(s string) (*url.URL, error) {
-	u, err := url.Parse(s)
-	if err == nil && u.User != nil {
-		return nil, fmt.Errorf("--upstream %q has a user name, which the proxy would not send; remove it", u.Redacted())
-	}
-	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.Port() != "" && !isPort(u.Port()) {
-		return nil, fmt.Errorf("--upstream is %q; write an http or https URL, such as http://127.0.0.1:3000", s)
-	}
-	return u, nil
+// A site is a handler, the address that a flag gave it, and its announcement.
+type site struct {
+	flag, addr, label string
+	handler           http.Handler
 }
 
-func isPort(s string) bool {
-	_, err := strconv.ParseUint(s, 10, 16)
-	return err == nil
+// serveSites opens every address, or none, and serves them until ctx is done or
+// one fails.
+func serveSites(ctx context.Context, sites []site, stdout io.Writer, logger *log.Logger) (err error) {
+	listeners := make([]net.Listener, len(sites))
+	for i, s := range sites {
+		if listeners[i], err = new(net.ListenConfig).Listen(ctx, "tcp", s.addr); err != nil {
+			return fmt.Errorf("%w; choose another address with %s", err, s.flag)
+		}
+		defer listeners[i].Close()
+	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	ended := make(chan error)
+	for i, s := range sites {
+		printf(stdout, "weir proxy: %s on http://%s\n", s.label, listeners[i].Addr())
+		go func() { ended <- serve(ctx, listeners[i], s.handler, defaultTimeouts, logger) }()
+	}
+	for range sites {
+		err = errors.Join(err, <-ended)
+		stop()
+	}
+	return err
 }
 
 func answerOK(w http.ResponseWriter, _ *http.Request) {

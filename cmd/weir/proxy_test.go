@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"maps"
 	"net"
 	"net/http"
 	"net/http/httptest"
@@ -19,9 +20,14 @@ import (
 
 func announcedURL(t *testing.T, stdout *bufio.Reader) string {
 	t.Helper()
+	return announced(t, stdout, "listening")
+}
+
+func announced(t *testing.T, stdout *bufio.Reader, label string) string {
+	t.Helper()
 	line, err := stdout.ReadString('\n')
 	require.NoError(t, err)
-	base, ok := strings.CutPrefix(strings.TrimSpace(line), "weir proxy: listening on ")
+	base, ok := strings.CutPrefix(strings.TrimSpace(line), "weir proxy: "+label+" on ")
 	require.True(t, ok, line)
 	return base
 }
@@ -30,15 +36,21 @@ func announcedURL(t *testing.T, stdout *bufio.Reader) string {
 // ends, and checks that it then exits cleanly.
 func startProxy(t *testing.T, args ...string) (base string, stop func()) {
 	t.Helper()
+	stdout, stop := launchProxy(t, io.Discard, args...)
+	return announcedURL(t, stdout), stop
+}
+
+func launchProxy(t *testing.T, stderr io.Writer, args ...string) (stdout *bufio.Reader, stop func()) {
+	t.Helper()
 	ctx, stop := context.WithCancel(t.Context())
 	r, w := io.Pipe()
 	status := make(chan int, 1)
 	go func() {
-		status <- run(ctx, append([]string{"proxy", "--listen", "127.0.0.1:0"}, args...), w, io.Discard)
+		status <- run(ctx, append([]string{"proxy", "--listen", "127.0.0.1:0"}, args...), w, stderr)
 		_ = w.Close()
 	}()
 	t.Cleanup(func() { assert.Zero(t, <-status) })
-	return announcedURL(t, bufio.NewReader(r)), stop
+	return bufio.NewReader(r), stop
 }
 
 func startUpstream(t *testing.T, h http.HandlerFunc) string {
@@ -51,14 +63,21 @@ func startUpstream(t *testing.T, h http.HandlerFunc) string {
 // fetch gets target while claiming to forward for someone else.
 func fetch(t *testing.T, target string) (status int, body string) {
 	t.Helper()
+	status, _, body = fetchWith(t, target, http.Header{"X-Forwarded-For": {"192.0.2.9"}})
+	return status, body
+}
+
+func fetchWith(t *testing.T, target string, sent http.Header) (status int, header http.Header, body string) {
+	t.Helper()
 	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, target, nil)
 	require.NoError(t, err)
-	req.Header.Set("X-Forwarded-For", "192.0.2.9")
+	maps.Copy(req.Header, sent)
+	req.Host = sent.Get("Host")
 	res, err := http.DefaultClient.Do(req)
 	require.NoError(t, err)
 	text, err := io.ReadAll(res.Body)
 	require.NoError(t, errors.Join(err, res.Body.Close()))
-	return res.StatusCode, string(text)
+	return res.StatusCode, res.Header, string(text)
 }
 
 // send opens a connection to base and writes request to it.
@@ -95,7 +114,7 @@ func TestProxyAppliesEveryRule(t *testing.T) {
 	for _, want := range []int{http.StatusOK, http.StatusOK, http.StatusTooManyRequests} {
 		status, body := fetch(t, base)
 		assert.Equal(t, want, status)
-		assert.Equal(t, http.StatusText(want)+"\n", body)
+		assert.Contains(t, body, http.StatusText(want))
 	}
 	readUntil(t, send(t, base, getRoot), "Retry-After: 86")
 }
@@ -125,9 +144,12 @@ func TestProxyReportsBrokenUpstream(t *testing.T) {
 
 func TestProxyReportsAddressInUse(t *testing.T) {
 	base, _ := startProxy(t, "--rule", "1/s")
-	status, _, stderr := runOnce("proxy", "--rule", "1/s", "--listen", strings.TrimPrefix(base, "http://"))
-	assert.Equal(t, 1, status)
-	assert.Contains(t, stderr, "choose another address with --listen")
+	for _, name := range []string{"--listen", "--debug-listen"} {
+		status, stdout, stderr := runOnce("proxy", "--rule", "1/s", "--listen", "127.0.0.1:0", name, strings.TrimPrefix(base, "http://"))
+		assert.Equal(t, 1, status)
+		assert.Empty(t, stdout)
+		assert.Contains(t, stderr, "choose another address with "+name)
+	}
 }
 
 func TestProxyStreamsThroughShutdown(t *testing.T) {

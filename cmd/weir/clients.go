@@ -1,0 +1,118 @@
+package main
+
+import (
+	"crypto/sha256"
+	"errors"
+	"flag"
+	"fmt"
+	"net/http"
+	"strings"
+
+	"github.com/weir/weir/httplimit"
+)
+
+const maxKeyParts = 8
+
+// clientFlags are the flags that tell one client from another.
+type clientFlags struct {
+	keys []string
+	ip   httplimit.IPConfig
+}
+
+// clients is what clientFlags ask for.
+type clients struct {
+	key       httplimit.KeyFunc
+	addresses *httplimit.IPResolver // gives whole addresses, not IPv6 networks
+	secrets   []string              // each "Name=" that precedes a header's value in a key
+}
+
+func (f *clientFlags) define(flags *flag.FlagSet) {
+	flags.Func("key", "", func(s string) error { f.keys = append(f.keys, s); return nil })
+	flags.Func("trusted-proxy", "", func(s string) error {
+		f.ip.TrustedProxies = append(f.ip.TrustedProxies, strings.Split(s, ",")...)
+		return nil
+	})
+	flags.StringVar(&f.ip.Header, "client-ip-header", "", "")
+	flags.IntVar(&f.ip.IPv6Prefix, "ipv6-prefix", 64, "")
+}
+
+func (f *clientFlags) parse() (c clients, err error) {
+	if err = f.validate(); err != nil {
+		return c, err
+	}
+	whole := f.ip
+	whole.IPv6Prefix = 128
+	if c.addresses, err = httplimit.NewIPResolver(whole); err != nil {
+		return c, err
+	}
+	if c.key, err = httplimit.ClientIP(f.ip); err != nil || len(f.keys) == 0 {
+		return c, err
+	}
+	c.key, c.secrets, err = parseKey(f.keys[0], c.key)
+	return c, err
+}
+
+// validate names the flag at fault, where httplimit would name a field.
+func (f *clientFlags) validate() error {
+	for _, proxy := range f.ip.TrustedProxies {
+		_, err := httplimit.NewIPResolver(httplimit.IPConfig{TrustedProxies: []string{proxy}})
+		if err != nil || strings.TrimSpace(proxy) == "unix" { // the proxy listens on TCP alone
+			return fmt.Errorf("--trusted-proxy has %q; write an address, or a network such as 10.0.0.0/8", proxy)
+		}
+	}
+	switch {
+	case len(f.keys) > 1:
+		return errors.New("--key is given twice, but all rules share one key; to combine parts, write --key ip,path")
+	case f.ip.IPv6Prefix < 1 || f.ip.IPv6Prefix > 128:
+		return fmt.Errorf("--ipv6-prefix is %d; use 1 to 128", f.ip.IPv6Prefix)
+	case f.ip.Header == "":
+	case !isHeaderName(f.ip.Header):
+		return fmt.Errorf("--client-ip-header is %q; write a header's name, such as X-Real-IP", f.ip.Header)
+	case len(f.ip.TrustedProxies) == 0:
+		return errors.New("--client-ip-header is read only from trusted proxies; add --trusted-proxy with their addresses")
+	}
+	return nil
+}
+
+func parseKey(text string, ip httplimit.KeyFunc) (key httplimit.KeyFunc, secrets []string, err error) {
+	parts := strings.Split(text, ",")
+	if len(parts) > maxKeyParts {
+		return nil, nil, fmt.Errorf("--key has %d parts; use at most %d", len(parts), maxKeyParts)
+	}
+	named := map[string]httplimit.KeyFunc{"ip": ip, "path": httplimit.Path, "user-agent": httplimit.UserAgent}
+	keys := make([]httplimit.KeyFunc, len(parts))
+	for i, part := range parts {
+		lower := strings.ToLower(strings.TrimSpace(part))
+		if name, ok := strings.CutPrefix(lower, "header:"); ok && isHeaderName(name) {
+			keys[i] = httplimit.Header(name, ip)
+			secrets = append(secrets, http.CanonicalHeaderKey(name)+"=")
+		} else if keys[i] = named[lower]; keys[i] == nil {
+			return nil, nil, fmt.Errorf("--key has the part %q; use ip, path, user-agent or header:NAME", part)
+		}
+	}
+	if len(keys) == 1 {
+		return keys[0], secrets, nil
+	}
+	return httplimit.Join(keys...), secrets, nil
+}
+
+// redact replaces a header's value in key, which may be a credential, and all
+// that follows it, with the start of their SHA-256.
+func (c clients) redact(key string) string {
+	shown := len(key)
+	for _, marker := range c.secrets {
+		if i := strings.Index(key, marker); i >= 0 {
+			shown = min(shown, i+len(marker))
+		}
+	}
+	if shown == len(key) {
+		return key
+	}
+	sum := sha256.Sum256([]byte(key[shown:]))
+	return fmt.Sprintf("%ssha256:%x", key[:shown], sum[:6])
+}
+
+func isHeaderName(s string) bool {
+	_, err := httplimit.NewIPResolver(httplimit.IPConfig{Header: s})
+	return s != "" && err == nil
+}

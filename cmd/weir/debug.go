@@ -1,0 +1,41 @@
+package main
+
+import (
+	"fmt"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"strings"
+)
+
+// parseDebugListen returns the address to listen on, which must be loopback.
+// It looks up no name, since one could resolve to anything.
+func parseDebugListen(addr string) (string, error) {
+	host, port, err := net.SplitHostPort(addr)
+	if err != nil || !isPort(port) || !isLoopback(host) {
+		return "", fmt.Errorf("--debug-listen is %q; the page shows clients' keys to anyone who can reach it, so write a loopback HOST:PORT, such as 127.0.0.1:8081", addr)
+	}
+	if strings.EqualFold(host, "localhost") {
+		host = "127.0.0.1"
+	}
+	return net.JoinHostPort(host, port), nil
+}
+
+// loopbackHostsOnly refuses a request addressed to any other host. A web page
+// could otherwise point its own name at loopback and read the answer (DNS
+// rebinding). Any port will do, so that tunnels work.
+func loopbackHostsOnly(next http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if !isLoopback((&url.URL{Host: r.Host}).Hostname()) {
+			http.Error(w, "ask for this page as localhost or by a loopback address", http.StatusForbidden)
+			return
+		}
+		next.ServeHTTP(w, r)
+	})
+}
+
+func isLoopback(host string) bool {
+	addr, err := netip.ParseAddr(host)
+	return err == nil && addr.IsLoopback() || strings.EqualFold(host, "localhost")
+}

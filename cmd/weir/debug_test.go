@@ -1,0 +1,95 @@
+package main
+
+import (
+	"encoding/json"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/monitor"
+)
+
+func startWithDebugPage(t *testing.T, stderr io.Writer, args ...string) (base, debug string) {
+	t.Helper()
+	stdout, _ := launchProxy(t, stderr, append(args, "--debug-listen", "localhost:0")...)
+	return announcedURL(t, stdout), announced(t, stdout, "debug page")
+}
+
+func snapshot(t *testing.T, debug string) monitor.Snapshot {
+	t.Helper()
+	_, body := fetch(t, debug+"?format=json")
+	var page struct{ Limiters []monitor.Snapshot }
+	require.NoError(t, json.Unmarshal([]byte(body), &page))
+	require.Len(t, page.Limiters, 1)
+	return page.Limiters[0]
+}
+
+func TestDebugAddressMustBeLoopback(t *testing.T) {
+	for addr, want := range map[string]string{
+		"127.0.0.2:1": "127.0.0.2:1", "[::1]:1": "[::1]:1", "LocalHost:1": "127.0.0.1:1",
+		"": "", ":1": "", "0.0.0.0:1": "", "[::]:1": "", "192.0.2.1:1": "", "localhost.example:1": "",
+		"127.0.0.1": "", "127.0.0.1:http": "",
+	} {
+		o, err := parseProxyFlags([]string{"--rule", "1/s", "--debug-listen", addr})
+		if want == "" {
+			assert.ErrorContains(t, err, "write a loopback HOST:PORT", addr)
+		} else if assert.NoError(t, err) {
+			assert.Equal(t, want, o.debugListen)
+		}
+	}
+}
+
+func TestDebugPageRefusesForeignHosts(t *testing.T) {
+	_, debug := startWithDebugPage(t, io.Discard, "--rule", "1/day")
+	for want, hosts := range map[int][]string{
+		http.StatusOK:        {"localhost", "localhost:9", "127.0.0.1:9", "[::1]", "[::1]:9"},
+		http.StatusForbidden: {"evil.example", "localhost.evil.example", "127.0.0.1.evil.example:9", "0.0.0.0:9", "192.0.2.1"},
+	} {
+		for _, host := range hosts {
+			status, _, _ := fetchWith(t, debug, http.Header{"Host": {host}})
+			assert.Equal(t, want, status, host)
+		}
+	}
+}
+
+func TestDebugPageCountsDenials(t *testing.T) {
+	base, debug := startWithDebugPage(t, io.Discard, "--rule", "1/day")
+	for range 3 {
+		_, body := fetch(t, base+"?format=json")
+		assert.NotContains(t, body, "limiters", "the page is not on the public address")
+	}
+	s := snapshot(t, debug)
+	assert.EqualValues(t, 1, s.Rules[0].Allowed)
+	assert.Equal(t, []monitor.KeyCount{{Key: "127.0.0.1", Denials: 2}}, s.Top.Keys)
+}
+
+func TestShadowCountsAndLogsButDeniesNothing(t *testing.T) {
+	stderr, err := os.Create(filepath.Join(t.TempDir(), "stderr"))
+	require.NoError(t, err)
+	defer stderr.Close()
+	base, debug := startWithDebugPage(t, stderr, "--rule", "1/day", "--shadow", "--key", "header:X-Api-Key")
+	for range 3 {
+		status, header, _ := fetchWith(t, base, http.Header{"X-Api-Key": {"secret"}})
+		assert.Equal(t, http.StatusOK, status)
+		assert.Empty(t, header.Get("RateLimit")+header.Get("Retry-After"))
+	}
+	const redacted = "X-Api-Key=sha256:2bb80d537b1d"
+	s := snapshot(t, debug)
+	assert.EqualValues(t, 2, s.Rules[0].Shadowed.Limited)
+	assert.Equal(t, []monitor.KeyCount{{Key: redacted, Denials: 2}}, s.Top.Keys)
+	logged, err := os.ReadFile(stderr.Name())
+	require.NoError(t, err)
+	assert.Contains(t, string(logged), redacted)
+	assert.NotContains(t, string(logged), "secret")
+}
+
+func TestShadowSendsHeadersOnRequest(t *testing.T) {
+	base, _ := startProxy(t, "--rule", "1/day", "--shadow", "--header-style", "legacy")
+	_, header, _ := fetchWith(t, base, nil)
+	assert.Equal(t, "1", header.Get("X-RateLimit-Limit"))
+}

@@ -1,0 +1,129 @@
+package main
+
+import (
+	"flag"
+	"fmt"
+	"net"
+	"net/url"
+	"strconv"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/httplimit"
+)
+
+const defaultListen = "127.0.0.1:8080"
+
+const proxyHelp = `Usage: weir proxy --rule RULE [--rule RULE ...] [flags]
+
+Limits HTTP requests for each client. A request that every rule allows goes to
+the upstream; any other gets 429 and Retry-After.
+
+Flags:
+  --rule RULE              a limit for each key; repeat it for up to 16
+  --listen ADDR            HOST:PORT to listen on (default ` + defaultListen + `);
+                           ":8080" is every interface, port 0 any free port
+  --upstream URL           where to forward, such as http://127.0.0.1:3000;
+                           without one, the proxy answers 200 itself
+  --key PART[,PART...]     what has a budget of its own: ip (default), path,
+                           user-agent, header:NAME, or several together; a
+                           request without that header counts under its ip
+  --trusted-proxy NET      an address or network, such as 10.0.0.0/8, that may
+                           name the client; repeat it, or separate by commas
+  --client-ip-header NAME  where those proxies name it: X-Forwarded-For
+                           (default), Forwarded, or one such as X-Real-IP
+  --ipv6-prefix BITS       how much of an IPv6 address is a client (default 64)
+  --header-style STYLE     how responses state the quota: ietf (default),
+                           ietf-12, legacy (X-RateLimit-*) or none
+  --shadow                 deny nothing, and log what the rules would deny;
+                           the default header style is then none
+  --debug-listen ADDR      serve counts and the most-denied keys on a loopback
+                           address, such as 127.0.0.1:8081
+
+` + ruleHelp + `
+A client gets a new budget with each path, user-agent or header value that it
+invents. Only ip is beyond its choice.
+
+The upstream sees its own name in Host, and the client's address, host and
+scheme in X-Forwarded-For, -Host and -Proto. A client has 10 s to send its
+headers, and may stall for 60 s while sending or receiving a body; the upstream
+has 5 min to begin its answer. A stream may last any time. On SIGTERM or
+Ctrl-C, requests under way have 10 s to finish.
+
+Example:
+  weir proxy --rule "10/s burst 20" --rule 300/min --upstream http://127.0.0.1:3000
+`
+
+type proxyOptions struct {
+	listen      string
+	debugListen string // empty: no debug page
+	rules       []weir.Rule
+	upstream    *url.URL // nil: answer 200
+	clients     clients
+	style       httplimit.HeaderStyle
+	shadow      bool
+}
+
+func parseProxyFlags(args []string) (o proxyOptions, err error) {
+	var (
+		rules           ruleFlag
+		who             clientFlags
+		upstream, style string
+	)
+	flags := newFlagSet()
+	flags.Func("rule", "", rules.add)
+	flags.StringVar(&o.listen, "listen", defaultListen, "")
+	flags.StringVar(&upstream, "upstream", "", "")
+	who.define(flags)
+	flags.StringVar(&style, "header-style", "ietf", "")
+	flags.BoolVar(&o.shadow, "shadow", false, "")
+	flags.StringVar(&o.debugListen, "debug-listen", "", "")
+	if err = flags.Parse(args); err != nil {
+		return o, err
+	}
+	if flags.NArg() > 0 {
+		return o, fmt.Errorf(`unexpected argument %q; put a rule that has spaces in quotes, as in --rule "10/s burst 20"`, flags.Arg(0))
+	}
+	given := map[string]bool{}
+	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
+
+	if o.rules, err = rules.parse(); err != nil {
+		return o, err
+	}
+	if _, port, err := net.SplitHostPort(o.listen); err != nil || !isPort(port) {
+		return o, fmt.Errorf("--listen is %q; write HOST:PORT, such as %s", o.listen, defaultListen)
+	}
+	if given["upstream"] {
+		if o.upstream, err = parseUpstream(upstream); err != nil {
+			return o, err
+		}
+	}
+	if given["debug-listen"] {
+		if o.debugListen, err = parseDebugListen(o.debugListen); err != nil {
+			return o, err
+		}
+	}
+	if o.shadow && !given["header-style"] {
+		style = "none" // clients that heed the headers would slow down
+	}
+	if o.style.UnmarshalText([]byte(style)) != nil {
+		return o, fmt.Errorf("--header-style is %q; use ietf, ietf-12, legacy or none", style)
+	}
+	o.clients, err = who.parse()
+	return o, err
+}
+
+func parseUpstream(s string) (*url.URL, error) {
+	u, err := url.Parse(s)
+	if err == nil && u.User != nil {
+		return nil, fmt.Errorf("--upstream %q has a user name, which the proxy would not send; remove it", u.Redacted())
+	}
+	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.Port() != "" && !isPort(u.Port()) {
+		return nil, fmt.Errorf("--upstream is %q; write an http or https URL, such as http://127.0.0.1:3000", s)
+	}
+	return u, nil
+}
+
+func isPort(s string) bool {
+	_, err := strconv.ParseUint(s, 10, 16)
+	return err == nil
+}
