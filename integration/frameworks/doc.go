@@ -1,0 +1,2 @@
+// Package frameworks holds the recipes for chi, gin, echo and fasthttp.
+package frameworks

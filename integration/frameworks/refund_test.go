@@ -1,0 +1,55 @@
+package frameworks_test
+
+import (
+	"net/http"
+	"net/http/httptest"
+	"testing"
+
+	"github.com/gin-gonic/gin"
+	"github.com/labstack/echo/v5"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/httplimit"
+)
+
+// Each router answers 200 at /good and 401 at /bad, in its own idiom.
+func TestRefundSeesTheStatus(t *testing.T) {
+	for name, route := range map[string]func(func(http.Handler) http.Handler) http.Handler{
+		"gin": func(limit func(http.Handler) http.Handler) http.Handler {
+			gin.SetMode(gin.ReleaseMode)
+			router := gin.New()
+			router.Use(limitGin(limit))
+			router.GET("/good", func(c *gin.Context) { c.String(http.StatusOK, "hello") })
+			router.GET("/bad", func(c *gin.Context) { c.AbortWithStatus(http.StatusUnauthorized) })
+			return router
+		},
+		"echo": func(limit func(http.Handler) http.Handler) http.Handler {
+			e := echo.New()
+			e.Use(echo.WrapMiddleware(limit), func(next echo.HandlerFunc) echo.HandlerFunc {
+				return func(c *echo.Context) error {
+					if err := next(c); err != nil {
+						e.HTTPErrorHandler(c, err)
+					}
+					return nil
+				}
+			})
+			e.GET("/good", func(c *echo.Context) error { return c.String(http.StatusOK, "hello") })
+			e.GET("/bad", func(*echo.Context) error { return echo.ErrUnauthorized })
+			return e
+		},
+	} {
+		limiter := newLimiter()
+		defer limiter.Close()
+		limit, err := httplimit.Middleware(httplimit.Config{Backend: limiter, Refund: func(status int) bool { return status < 400 }})
+		require.NoError(t, err)
+		router := route(limit)
+		var got []int
+		for _, path := range []string{"/good", "/good", "/good", "/bad", "/bad", "/bad"} {
+			w := httptest.NewRecorder()
+			router.ServeHTTP(w, httptest.NewRequest(http.MethodGet, path, nil))
+			got = append(got, w.Code)
+		}
+		assert.Equal(t, []int{200, 200, 200, 401, 401, 429}, got, name)
+	}
+}

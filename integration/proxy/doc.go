@@ -1,0 +1,3 @@
+// Package proxy tests the weir proxy binary behind nginx and HAProxy, and reads
+// its headers with an independent parser.
+package proxy
