@@ -63,14 +63,18 @@ type ledger struct {
 	all [maxSeries + 1]atomic.Pointer[series]
 }
 
-func (l *ledger) find(name string, index uint8) *series {
+// hinted is the part of find that is small enough to inline. It may return nil.
+func (l *ledger) hinted(name string, index uint8) *series {
 	if s := l.recent[index%16].Load(); s != nil && s.is(name, index) {
 		return s
 	}
-	return l.search(name, index)
+	return nil
 }
 
-func (l *ledger) search(name string, index uint8) *series {
+func (l *ledger) find(name string, index uint8) *series {
+	if s := l.hinted(name, index); s != nil {
+		return s
+	}
 	for i := range maxSeries {
 		if l.all[i].Load() == nil {
 			l.all[i].CompareAndSwap(nil, &series{name, index, ruleLabel(name, index), newTally()})

@@ -75,8 +75,10 @@ func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.
 		return m.unanswered(ctx, d, m.failed(ctx, "take", err))
 	}
 	if d.Allowed && d.Reason == weir.ReasonNone {
-		m.rules.find(d.Rule, d.RuleIndex).add(countAllowed)
-		return d, nil
+		if s := m.rules.hinted(d.Rule, d.RuleIndex); s != nil {
+			s.add(countAllowed)
+			return d, nil
+		}
 	}
 	if m.Shadow() {
 		waive(&d)

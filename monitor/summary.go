@@ -1,5 +1,7 @@
 package monitor
 
+import "bytes"
+
 const summarySize = 128
 
 // A summary is a Misra-Gries count of the most frequent keys in a stream. A
@@ -8,8 +10,9 @@ const summarySize = 128
 // at most total/(summarySize+1). Summaries merge by adding counts and slacks.
 type summary struct {
 	total, slack int64
+	tags         [summarySize]byte // a part of each hash, quick to search; 0 marks a free slot
 	hashes       [summarySize]uint64
-	counts       [summarySize]int64 // 0 marks a free slot
+	counts       [summarySize]int64
 	keys         [summarySize]storedKey
 }
 
@@ -23,26 +26,32 @@ func (k *storedKey) String() string { return string(k.bytes[:k.size]) }
 
 func (s *summary) add(hash uint64, key string) {
 	s.total++
-	for i := range s.hashes {
-		if s.hashes[i] == hash && s.counts[i] > 0 {
-			s.counts[i]++
+	tag := max(byte(hash), 1)
+	for at := 0; ; at++ {
+		skip := bytes.IndexByte(s.tags[at:], tag)
+		if skip < 0 {
+			break
+		}
+		if at += skip; s.hashes[at] == hash {
+			s.counts[at]++
 			return
 		}
 	}
-	for i := range s.counts {
-		if s.counts[i] == 0 {
-			s.hashes[i], s.counts[i] = hash, 1
-			s.keys[i].size = uint8(copy(s.keys[i].bytes[:], key))
-			return
-		}
+	if at := bytes.IndexByte(s.tags[:], 0); at >= 0 {
+		s.tags[at], s.hashes[at], s.counts[at] = tag, hash, 1
+		s.keys[at].size = uint8(copy(s.keys[at].bytes[:], key))
+		return
 	}
 	s.slack++
 	for i := range s.counts {
-		s.counts[i]--
+		if s.counts[i]--; s.counts[i] == 0 {
+			s.tags[i] = 0
+		}
 	}
 }
 
 func (s *summary) clear() {
 	s.total, s.slack = 0, 0
+	clear(s.tags[:])
 	clear(s.counts[:])
 }

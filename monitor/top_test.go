@@ -4,6 +4,7 @@ import (
 	"math/rand/v2"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -71,15 +72,17 @@ func TestTopCopiesAndCutsKeys(t *testing.T) {
 }
 
 func TestGoroutinesSpreadOverStripes(t *testing.T) {
-	counts, added := newTally(), make(chan struct{})
+	counts := newTally()
+	var started, added sync.WaitGroup
+	started.Add(32)
 	for range 32 {
-		go func() {
+		added.Go(func() {
+			started.Done()
+			started.Wait() // so that none is given a stack that another has left
 			counts.add(0)
-			added <- struct{}{}
-			<-t.Context().Done() // holds on to its stack
-		}()
-		<-added
+		})
 	}
+	added.Wait()
 	used := int64(0)
 	for i := range counts {
 		used += min(counts[i][0].Load(), 1)
