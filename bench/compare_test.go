@@ -57,6 +57,7 @@ func TestCompare(t *testing.T) {
 	for _, w := range workloads {
 		c.run(w.name, func() { c.knownKeys(w) })
 	}
+	c.run("middleware", c.middleware)
 	c.run("new-keys", c.newKeys)
 	c.run("growing", c.growing)
 	c.run("held", c.held)

@@ -28,23 +28,44 @@ type hop struct {
 
 // parseHop reads an IP address, with or without a port.
 func parseHop(s string) (hop, bool) {
+	if bits, n := scanIPv4(s); n > 0 {
+		addr := netip.AddrFrom4([4]byte{byte(bits >> 24), byte(bits >> 16), byte(bits >> 8), byte(bits)})
+		return hop{addr, s[:n]}, n == len(s) || isPort(s[n:])
+	}
 	host, port := s, ""
 	if strings.HasPrefix(s, "[") {
 		var closed bool
 		if host, port, closed = strings.Cut(s[1:], "]"); !closed {
 			return hop{}, false
 		}
-	} else if i := strings.IndexByte(s, ':'); i >= 0 && i == strings.LastIndexByte(s, ':') {
-		host, port = s[:i], s[i:]
 	}
 	if host == "" || port != "" && !isPort(port) {
 		return hop{}, false
 	}
 	addr, err := netip.ParseAddr(host)
-	if addr.Is4() {
-		return hop{addr, host}, true // netip accepts only one spelling of each
-	}
 	return hop{addr: addr.WithZone("").Unmap()}, err == nil
+}
+
+// scanIPv4 returns the address that s begins with and its length, or 0. It takes
+// only the canonical spelling, so that the text can serve as the key.
+func scanIPv4(s string) (bits uint32, n int) {
+	for part := range 4 {
+		if part > 0 {
+			if n == len(s) || s[n] != '.' {
+				return 0, 0
+			}
+			n++
+		}
+		start, octet := n, uint32(0)
+		for ; n < len(s) && s[n]-'0' <= 9; n++ {
+			octet = octet*10 + uint32(s[n]-'0')
+		}
+		if n == start || n > start+3 || octet > 255 || n > start+1 && s[start] == '0' {
+			return 0, 0
+		}
+		bits = bits<<8 | octet
+	}
+	return bits, n
 }
 
 // isPort reports whether s is a colon and then digits or an obfuscated port.

@@ -5,6 +5,7 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"unsafe"
 
 	"github.com/weir/weir"
 )
@@ -38,16 +39,14 @@ type Reporter struct {
 // The backend is the one that made d. If it is nil, RateLimit-Policy describes
 // only the rule in d, without its window.
 func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name, value string)) {
-	var fields [3]field
-	for _, f := range p.quota(fields[:0], backend, &d) {
-		set(f.name, f.value)
+	names, values := p.quota(backend, &d)
+	for i, value := range values {
+		set(names[i], value)
 	}
 	if wait, ok := retrySeconds(&d); ok {
 		set(fieldRetryAfter, strconv.FormatInt(wait, 10))
 	}
 }
-
-type field struct{ name, value string }
 
 // write puts the quota in h, unless an outer middleware has put a tighter one.
 func (p *Reporter) write(h http.Header, backend weir.Backend, d *weir.Decision) {
@@ -59,12 +58,9 @@ func (p *Reporter) write(h http.Header, backend weir.Backend, d *weir.Decision) 
 			delete(h, fieldReset) // which not every decision replaces
 		}
 	}
-	var buffer [3]field
-	fields := p.quota(buffer[:0], backend, d)
-	values := make([]string, len(fields))
-	for i, f := range fields {
-		values[i] = f.value
-		h[f.name] = values[i : i+1 : i+1]
+	names, values := p.quota(backend, d)
+	for i := range values {
+		h[names[i]] = values[i : i+1 : i+1]
 	}
 }
 
@@ -86,30 +82,32 @@ func (p *Reporter) reported(h http.Header) (int64, bool) {
 	return n, err == nil
 }
 
-// quota appends the fields of p's style.
-func (p *Reporter) quota(fields []field, backend weir.Backend, d *weir.Decision) []field {
+// quota returns the fields of p's style.
+func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names [3]string, values []string) {
 	if d.Limit <= 0 || p.Style >= HeadersNone {
-		return fields
+		return names, nil
 	}
 	if p.Style == HeadersLegacy {
-		return legacyFields(fields, d)
+		return [3]string{fieldLimit, fieldRemaining, fieldReset}, legacyValues(d)
 	}
-	units, window := ";r=", ";t="
+	units, window := byte('r'), byte('t')
 	if p.Style == HeadersIETF12 {
-		units, window = ";a=", ";w="
+		units, window = 'a', 'w'
 	}
 	policy := p.policies.find(backend, d)
-	b := append(append(make([]byte, 0, 96), policy.name...), units...)
+	room := new(valueRoom)
+	b := append(append(room.text[:0], policy.name...), ';', units, '=')
 	b = strconv.AppendInt(b, min(remaining(d), maxInteger), 10)
 	if wait := reset(d); wait < weir.Never {
-		b = strconv.AppendInt(append(b, window...), seconds(wait), 10)
+		b = strconv.AppendInt(append(b, ';', window, '='), seconds(wait), 10)
 	}
-	return append(fields, field{fieldRateLimit, string(b)}, field{fieldPolicy, policy.list})
+	return [3]string{fieldRateLimit, fieldPolicy}, append(room.values[:0], finished(b), policy.list)
 }
 
-// legacyFields cuts all its values from one string.
-func legacyFields(fields []field, d *weir.Decision) []field {
-	b := strconv.AppendInt(make([]byte, 0, 64), d.Limit, 10)
+// legacyValues cuts all its values from one string.
+func legacyValues(d *weir.Decision) []string {
+	room := new(valueRoom)
+	b := strconv.AppendInt(room.text[:0], d.Limit, 10)
 	i := len(b)
 	b = strconv.AppendInt(b, remaining(d), 10)
 	j := len(b)
@@ -120,13 +118,23 @@ func legacyFields(fields []field, d *weir.Decision) []field {
 		}
 		b = strconv.AppendInt(b, now.Add(wait+time.Second-1).Unix(), 10)
 	}
-	s := string(b)
-	fields = append(fields, field{fieldLimit, s[:i]}, field{fieldRemaining, s[i:j]})
+	s := finished(b)
+	values := append(room.values[:0], s[:i], s[i:j])
 	if j < len(s) {
-		fields = append(fields, field{fieldReset, s[j:]})
+		values = append(values, s[j:])
 	}
-	return fields
+	return values
 }
+
+// A valueRoom holds one response's header values and their text, in a single
+// allocation. Longer text moves out of it, as append sees fit.
+type valueRoom struct {
+	values [3]string
+	text   [32]byte
+}
+
+// finished returns b as a string, without a copy. Nothing may write to b again.
+func finished(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
 
 // remaining returns the units that the client can really spend.
 func remaining(d *weir.Decision) int64 {

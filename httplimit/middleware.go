@@ -87,9 +87,13 @@ func (h *handler) serveClaims(w http.ResponseWriter, r *http.Request) {
 func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Claim, each []weir.Decision) {
 	var d weir.Decision
 	var err error
-	if h.MaxWait > 0 {
+	switch c := &claims[0]; {
+	case h.MaxWait > 0:
 		d, err = h.wait(r.Context(), claims, each)
-	} else {
+	case len(claims) == 1: // as TakeEach would, with fewer copies of the Decision
+		each[0], err = c.Backend.TakeContext(r.Context(), c.Key, c.N)
+		d = each[0]
+	default:
 		d, err = weir.TakeEach(r.Context(), each, claims...)
 	}
 	switch {

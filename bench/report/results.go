@@ -22,6 +22,9 @@ const (
 	floor     = "floor"
 )
 
+// middleware is the workload of whole HTTP requests, which has its own peers.
+const middleware = "middleware"
+
 // perCall is the unit of the contests of speed.
 const perCall = "ns/op"
 
@@ -100,9 +103,11 @@ func (r *results) find(workload, unit string, cores int) contest {
 	return contest{}
 }
 
-// speeds returns the contests of speed on a number of cores.
+// speeds returns the contests of the speed of a bare call on a number of cores.
 func (r *results) speeds(cores int) []contest {
-	return slices.DeleteFunc(slices.Clone(r.contests), func(c contest) bool { return c.unit != perCall || c.cores != cores })
+	return slices.DeleteFunc(slices.Clone(r.contests), func(c contest) bool {
+		return c.unit != perCall || c.cores != cores || c.workload == middleware
+	})
 }
 
 // coreCounts returns those that have contests of speed, in rising order.

@@ -8,15 +8,17 @@ import (
 	"strings"
 )
 
-// medians returns a table of speed for each number of cores, then one of the
-// other measures that peers share, then one of those that are weir's alone.
+// medians returns a table of speed for each number of cores, then the middleware,
+// the other measures that peers share, and those that are weir's alone.
 func (r *results) medians() (text string) {
 	for _, cores := range r.coreCounts() {
 		text += r.table("Nanoseconds per call, "+coresText(cores), r.speeds(cores))
 	}
-	var shared, own []contest
+	var requests, shared, own []contest
 	for _, c := range r.contests {
 		switch {
+		case c.workload == middleware:
+			requests = append(requests, c)
 		case c.unit == perCall:
 		case len(c.samples) > 1:
 			shared = append(shared, c)
@@ -24,6 +26,7 @@ func (r *results) medians() (text string) {
 			own = append(own, c)
 		}
 	}
+	text += r.table("HTTP middleware: nanoseconds and allocations per request, one core", requests)
 	return text + r.table("Latency and memory at a million keys", shared) + r.table("Other measures", own)
 }
 

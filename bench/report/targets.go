@@ -55,6 +55,8 @@ func (r *results) targets() string {
 		{"p99.9 while growing to 1M keys", own("growing", "p99.9-ns") / 1e3, atMost, 25, 5, " µs"},
 		{"p99.9 while sweeping", own("sweeping", "p99.9-ns") / 1e3, atMost, 25, 5, " µs"},
 		{"time per call, 10M keys against 1M", ratio(speed("10M", weir, 1), speed("10M", atMillion, 1)), atMost, 1.5, 1.2, "x"},
+		{"middleware against the fastest peer's", lead(middleware, 1), atLeast, 3, none, "x"},
+		{"allocations of the middleware", own(middleware, "allocs/request"), atMost, 3, none, ""},
 		{"heap of an idle limiter", own("idle", "B/limiter") / 1e3, atMost, 256, none, " KB"},
 		{"time of New", own("idle", "ns/New") / 1e3, atMost, 200, none, " µs"},
 		{"allocations of a sweep that finds nothing", own("idle", "allocs/sweep"), atMost, 0, none, ""},

@@ -1,0 +1,168 @@
+package httplimit_test
+
+import (
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/httplimit"
+)
+
+func headersOf(p *httplimit.Reporter, b weir.Backend, d weir.Decision) map[string]string {
+	got := map[string]string{}
+	p.Headers(b, d, func(name, value string) { got[name] = value })
+	return got
+}
+
+func TestHeaderStyles(t *testing.T) {
+	l, clock := limiterOf(t, "api=20/min")
+	clock.Advance(1)
+	d := l.Take("a", 4)
+	for text, want := range map[string]map[string]string{
+		"ietf":    {"Ratelimit": `"api";r=16;t=12`, "Ratelimit-Policy": `"api";q=20;w=60`},
+		"ietf-12": {"Ratelimit": `"api";a=16;w=12`, "Ratelimit-Policy": `"api";q=20;w=60`},
+		"legacy":  {"X-Ratelimit-Limit": "20", "X-Ratelimit-Remaining": "16", "X-Ratelimit-Reset": "1893456013"},
+		"none":    {},
+	} {
+		var p httplimit.Reporter
+		require.NoError(t, p.Style.UnmarshalText([]byte(text)))
+		assert.Equal(t, want, headersOf(&p, l, d))
+		back, err := p.Style.MarshalText()
+		require.NoError(t, err)
+		assert.Equal(t, text, string(back))
+	}
+	require.ErrorContains(t, new(httplimit.HeaderStyle).UnmarshalText([]byte("x")), "use ietf")
+}
+
+func TestPolicies(t *testing.T) {
+	minute := weir.FixedWindow(5, time.Minute)
+	for _, c := range []struct {
+		rules         []weir.Rule
+		limit, policy string
+	}{
+		{[]weir.Rule{weir.FixedWindow(9, time.Second), minute}, `"rule-2";r=4;t=60`, `"default";q=9;w=1, "rule-2";q=5;w=60`},
+		{[]weir.Rule{weir.FixedWindow(9, time.Second), minute.Named("DEFAULT")}, `"DEFAULT";r=4;t=60`, `"DEFAULT";q=5;w=60`},
+		{[]weir.Rule{minute.Named(`a"\,;r=9`)}, `"a\"\\,;r=9";r=4;t=60`, `"a\"\\,;r=9";q=5;w=60`},
+		{[]weir.Rule{minute.Named("café")}, `"caf%C3%A9";r=4;t=60`, `"caf%C3%A9";q=5;w=60`},
+		{[]weir.Rule{weir.FixedWindow(5, 300*time.Millisecond)}, `"default";r=4;t=1`, `"default";q=16;w=1`},
+		{[]weir.Rule{weir.TokenBucket(10, time.Second, 20)}, `"default";r=19;t=1`, `"default";q=20;w=2`},
+		{[]weir.Rule{weir.TokenBucket(1e10, time.Second, 1e16)}, `"default";r=999999999999999;t=1`, `"default";q=999999999999999;w=1000000`},
+	} {
+		l, _ := limiterOf(t, "1/s")
+		require.NoError(t, l.SetRules(c.rules...))
+		h := record(limited(t, httplimit.Config{Backend: l}), someone, "/").Header()
+		assert.Equal(t, c.limit, h.Get("RateLimit"))
+		assert.Equal(t, c.policy, h.Get("RateLimit-Policy"))
+	}
+}
+
+func TestHeadersOfUnusualDecisions(t *testing.T) {
+	for _, c := range []struct {
+		d            weir.Decision
+		limit, retry string
+	}{
+		{weir.Decision{Reason: weir.ReasonBlocked, RetryAfter: time.Minute}, `"default";r=0;t=60`, "60"},
+		{weir.Decision{Reason: weir.ReasonBlocked, RetryAfter: weir.Never}, `"default";r=0`, ""},
+		{weir.Decision{Reason: weir.ReasonFull, RetryAfter: 1}, `"default";r=0;t=1`, "1"},
+		{weir.Decision{Reason: weir.ReasonImpossible, RetryAfter: weir.Never}, `"default";r=5;t=0`, ""},
+		{weir.Decision{Allowed: true, Reason: weir.ReasonBlocked, RetryAfter: time.Minute}, `"default";r=0;t=60`, ""},
+	} {
+		c.d.Limit, c.d.Remaining = 5, 5
+		got := headersOf(new(httplimit.Reporter), nil, c.d)
+		assert.Equal(t, c.limit, got["Ratelimit"])
+		assert.Equal(t, `"default";q=5`, got["Ratelimit-Policy"])
+		assert.Equal(t, c.retry, got["Retry-After"])
+	}
+}
+
+// A ruleCounter counts the readings of its rules.
+type ruleCounter struct {
+	weir.Backend
+	reads int
+}
+
+func (b *ruleCounter) Rules() []weir.Rule {
+	b.reads++
+	return b.Backend.Rules()
+}
+
+func TestPolicyFollowsSetRules(t *testing.T) {
+	l, clock := limiterOf(t, "1000/min")
+	counted := &ruleCounter{Backend: l}
+	h := limited(t, httplimit.Config{Backend: counted})
+	policy := func(after time.Duration) string {
+		clock.Advance(after)
+		return record(h, someone, "/").Header().Get("RateLimit-Policy")
+	}
+	for _, step := range []struct {
+		rule  weir.Rule
+		after time.Duration
+		want  string
+	}{
+		{weir.TokenBucket(1000, time.Hour, 1000), time.Millisecond, `"default";q=1000;w=3600`},
+		{weir.TokenBucket(2000, time.Hour, 2000), 1, `"default";q=2000;w=3600`},
+	} {
+		counted.reads = 0
+		for range 100 {
+			policy(1)
+		}
+		assert.Less(t, counted.reads, 10)
+		require.NoError(t, l.SetRules(step.rule))
+		assert.Equal(t, step.want, policy(step.after))
+	}
+	require.NoError(t, l.SetRules(weir.TokenBucket(2000, time.Second, 2000)))
+	assert.Equal(t, `"default";q=2000;w=1`, policy(1), "in light traffic")
+}
+
+func TestEachBackendHasItsOwnPolicy(t *testing.T) {
+	type uncomparable struct {
+		weir.Backend
+		_ []int
+	}
+	var p httplimit.Reporter
+	for i := range 40 {
+		period := time.Duration(i+1) * time.Second
+		l, _ := limiterOf(t, "1/"+period.String())
+		for _, b := range []weir.Backend{l, uncomparable{Backend: l}} {
+			assert.Equal(t, fmt.Sprintf(`"default";q=1;w=%d`, i+1), headersOf(&p, b, l.Peek("a", 1))["Ratelimit-Policy"])
+		}
+	}
+}
+
+func TestStackedMiddlewaresReportTheTightest(t *testing.T) {
+	for style, want := range map[httplimit.HeaderStyle]http.Header{
+		httplimit.HeadersIETF:   {"Ratelimit": {`"default";r=1;t=60`}, "Ratelimit-Policy": {`"default";q=2;w=60`}},
+		httplimit.HeadersLegacy: {"X-Ratelimit-Limit": {"2"}, "X-Ratelimit-Remaining": {"1"}, "X-Ratelimit-Reset": {"1893456060"}},
+	} {
+		for _, rules := range [][]string{{"2/min fixed", "9/hour"}, {"9/hour", "2/min fixed"}} {
+			h := http.Handler(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
+			for _, rule := range rules {
+				l, _ := limiterOf(t, rule)
+				limit, err := httplimit.Middleware(httplimit.Config{Backend: l, Headers: style})
+				require.NoError(t, err)
+				h = limit(h)
+			}
+			assert.Equal(t, want, record(h, someone, "/").Header())
+		}
+	}
+}
+
+func TestDeny(t *testing.T) {
+	w := httptest.NewRecorder()
+	httplimit.Deny(w, weir.Decision{Rule: "<é>", Limit: 1, RetryAfter: 1500 * time.Millisecond})
+	assert.Equal(t, http.StatusTooManyRequests, w.Code)
+	assert.Equal(t, "2", w.Header().Get("Retry-After"))
+	assert.JSONEq(t, `{"type": "https://iana.org/assignments/http-problem-types#quota-exceeded",
+		"title": "Too Many Requests", "status": 429, "violated-policies": ["%3C%C3%A9%3E"], "retry_after": 2,
+		"detail": "The rate limit \"<é>\" was exceeded. Retry in 2 seconds."}`, w.Body.String())
+	assert.NotContains(t, w.Body.String(), "<")
+	assert.JSONEq(t, `{"type": "about:blank", "title": "Too Many Requests", "status": 429,
+		"detail": "This client is blocked. Waiting will not help."}`,
+		string(httplimit.Problem(weir.Decision{Reason: weir.ReasonBlocked, Limit: 1, RetryAfter: weir.Never})))
+}

@@ -1,0 +1,56 @@
+package httplimit_test
+
+import (
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/httplimit"
+)
+
+func TestKeys(t *testing.T) {
+	mux := http.NewServeMux()
+	mux.Handle("GET /users/{id}", http.NotFoundHandler())
+	r := httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/users/%37", nil)
+	r.Pattern = "routed"
+	r.Header.Set("X-Api-Key", "k")
+	r.Header.Set("X-Empty", "")
+	r.Header.Set("User-Agent", "curl")
+	for want, key := range map[string]httplimit.KeyFunc{
+		"X-Api-Key=k":                     httplimit.Header("x-api-key", nil),
+		"192.0.2.1":                       httplimit.Header("X-Empty", nil),
+		"Host=example.com":                httplimit.Header("Host", nil),
+		"/users/7":                        httplimit.Header("X-Absent", httplimit.Path),
+		"GET /users/{id}":                 httplimit.Route(mux),
+		"routed":                          httplimit.Route(nil),
+		weir.JoinKey("192.0.2.1", "curl"): httplimit.Join(httplimit.RemoteIP, httplimit.UserAgent),
+	} {
+		got, err := key(r)
+		require.NoError(t, err)
+		assert.Equal(t, want, got)
+	}
+
+	got, _ := httplimit.Path(httptest.NewRequestWithContext(t.Context(), http.MethodGet, "//b/../a/?q", nil))
+	assert.Equal(t, "/a", got)
+	_, err := httplimit.Join(httplimit.Path, func(*http.Request) (string, error) { return "", io.EOF })(r)
+	require.ErrorIs(t, err, io.EOF)
+	_, err = httplimit.Join(nil)(r)
+	require.ErrorContains(t, err, "nil KeyFunc")
+}
+
+func TestHeaderKeysNeverMeetFallbackKeys(t *testing.T) {
+	key, seen := httplimit.Header("K", httplimit.UserAgent), map[string]bool{}
+	for _, name := range []string{"K", "User-Agent"} {
+		for _, value := range []string{"a", "K=a", "K!K=a", "K", "=a", "192.0.2.1"} {
+			got, err := key(&http.Request{Header: http.Header{name: {value}}})
+			require.NoError(t, err)
+			assert.False(t, seen[got], "%s: %s gives %q again", name, value, got)
+			seen[got] = true
+		}
+	}
+}
