@@ -11,7 +11,7 @@ import (
 type HeaderStyle uint8
 
 const (
-	// HeadersIETF, the default, follows revisions 8 to 11 of the IETF's draft.
+	// HeadersIETF is the default, and follows revision 10 of the IETF's draft.
 	// Its text is "ietf".
 	//
 	//	RateLimit: "api";r=7;t=12
