@@ -1,0 +1,198 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+	"sync/atomic"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// ErrOutage is wrapped by the error from a [Guard]'s SettleContext,
+// BlockContext or ResetContext when the backend failed or was not tried. A call
+// that timed out may still take effect.
+var ErrOutage = errors.New("fleet: the backend is unavailable")
+
+// A Guard is a [weir.Backend] that keeps answering when the one that it wraps
+// does not. It is safe for concurrent use.
+//
+// Each call to the backend has a deadline, and if it fails the [Fallback]
+// answers. Several failures in a row begin an outage, in which the fallback
+// answers at once, but for one call in each ProbeInterval. The first of those
+// that the backend answers ends the outage.
+//
+// A pass by the fallback has a RetryAfter of -1 ns instead of 0, by which
+// SettleContext knows it. Hand Decisions back unchanged.
+//
+// With [Leases], put the Guard inside: it then sees only the calls that need
+// the server, and costs the others nothing.
+type Guard struct {
+	backend   weir.Backend
+	timeout   time.Duration
+	onError   func(error)
+	standIn   *standIn
+	breaker   breaker
+	fallbacks atomic.Int64
+}
+
+// NewGuard returns a Guard of backend, or an error that names what is wrong.
+// The backend's calls must return when their context ends, and its Rules must
+// answer while it is down.
+func NewGuard(backend weir.Backend, c GuardConfig) (*Guard, error) {
+	if v := reflect.ValueOf(backend); !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil() {
+		return nil, errors.New("fleet: the backend is nil; give NewGuard the one to guard")
+	}
+	if guardedAlready(backend) {
+		return nil, errors.New("fleet: the backend has a Guard already; use only one")
+	}
+	c, err := c.complete()
+	if err != nil {
+		return nil, err
+	}
+	s, err := newStandIn(backend, c)
+	if err != nil {
+		return nil, err
+	}
+	return &Guard{
+		backend: backend, timeout: c.Timeout, onError: c.OnError, standIn: s,
+		breaker: breaker{failures: uint32(c.Failures), interval: c.ProbeInterval, start: time.Now()},
+	}, nil
+}
+
+// guardedAlready finds an inner Guard, whose passes an outer one would settle
+// as its own.
+func guardedAlready(b weir.Backend) bool {
+	if _, ok := b.(*Guard); ok {
+		return true
+	}
+	wrapper, ok := b.(interface{ Unwrap() weir.Backend })
+	return ok && guardedAlready(wrapper.Unwrap())
+}
+
+// TakeContext asks the backend, or else the fallback. If ctx ends first it
+// returns ctx's error, which does not count against the backend.
+func (g *Guard) TakeContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
+	return g.decide(ctx, key, n, true)
+}
+
+// PeekContext is TakeContext without the charge. A backend that is no
+// [weir.Peeker] is charged, and given back to.
+func (g *Guard) PeekContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
+	return g.decide(ctx, key, n, false)
+}
+
+func (g *Guard) decide(ctx context.Context, key string, n int64, charge bool) (weir.Decision, error) {
+	var d weir.Decision
+	down, err := g.call(ctx, func(ctx context.Context) (err error) {
+		if peeker, ok := g.backend.(weir.Peeker); ok && !charge {
+			d, err = peeker.PeekContext(ctx, key, n)
+			return err
+		}
+		if d, err = g.backend.TakeContext(ctx, key, n); err == nil && !charge && d.Allowed && n > 0 {
+			err = g.backend.SettleContext(ctx, key, d, -n)
+			d.Remaining += n
+		}
+		return err
+	})
+	switch {
+	case down:
+		g.fallbacks.Add(1)
+		return g.standIn.decide(key, n, charge)
+	case err != nil:
+		return weir.Decision{}, err
+	}
+	return d, nil
+}
+
+// SettleContext settles with whichever made taken, the backend or the fallback.
+// A correction that cannot reach the backend is lost, with [ErrOutage].
+func (g *Guard) SettleContext(ctx context.Context, key string, taken weir.Decision, delta int64) error {
+	switch {
+	case !taken.Allowed || delta == 0:
+		return nil
+	case taken.RetryAfter == standInMark:
+		if local := g.standIn.local; local != nil {
+			local.Settle(key, taken, delta)
+		}
+		return nil
+	}
+	_, err := g.call(ctx, func(ctx context.Context) error { return g.backend.SettleContext(ctx, key, taken, delta) })
+	return err
+}
+
+// BlockContext blocks key in the backend. If that is down it returns
+// [ErrOutage], and the block is not sent later; [FallbackLocal] applies it to
+// the calls that it answers. Lifting a block lifts that one too.
+func (g *Guard) BlockContext(ctx context.Context, key string, d time.Duration) error {
+	down, err := g.call(ctx, func(ctx context.Context) error { return g.backend.BlockContext(ctx, key, d) })
+	if local := g.standIn.local; local != nil && (down || err == nil && d <= 0) {
+		return errors.Join(err, local.Block(key, d))
+	}
+	return err
+}
+
+// ResetContext forgets key in the backend and in the fallback. If the backend
+// is down it returns [ErrOutage], and the reset is not sent later.
+func (g *Guard) ResetContext(ctx context.Context, key string) error {
+	down, err := g.call(ctx, func(ctx context.Context) error { return g.backend.ResetContext(ctx, key) })
+	if local := g.standIn.local; local != nil && (down || err == nil) {
+		local.Reset(key)
+	}
+	return err
+}
+
+// call runs f with a deadline, if the breaker lets it, and tells the breaker
+// how it went. If the backend is down, the error wraps ErrOutage.
+func (g *Guard) call(ctx context.Context, f func(context.Context) error) (down bool, err error) {
+	if err := ctx.Err(); err != nil {
+		return false, err
+	}
+	phase, ok := g.breaker.admit()
+	if !ok {
+		return true, ErrOutage
+	}
+	bounded, cancel := context.WithTimeout(ctx, g.timeout)
+	defer cancel()
+	if err = f(bounded); err == nil || errors.Is(err, weir.ErrFull) {
+		g.breaker.succeeded(phase)
+		return false, err
+	}
+	if err := ctx.Err(); err != nil {
+		return false, err
+	}
+	// A socket can notice the caller's deadline before the context does.
+	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) <= 0 {
+		return false, context.DeadlineExceeded
+	}
+	g.breaker.failed(phase)
+	if g.onError != nil {
+		g.onError(err)
+	}
+	return true, fmt.Errorf("%w: %w", ErrOutage, err)
+}
+
+// Rules returns the backend's rules, whole. Change them there: the fallback
+// follows.
+func (g *Guard) Rules() []weir.Rule { return g.backend.Rules() }
+
+// Unwrap returns the backend.
+func (g *Guard) Unwrap() weir.Backend { return g.backend }
+
+// Outage reports whether there is an outage now, how many have begun, and how
+// many takes and peeks the fallback has answered. A monitor shows all three.
+func (g *Guard) Outage() (active bool, outages, fallbacks int64) {
+	p := g.breaker.phase()
+	return p.open(), (int64(p) + 1) / 2, g.fallbacks.Load()
+}
+
+// Close stops the fallback's sweeper and returns nil. It leaves the backend
+// open. It may be called twice, and calls made after it still decide correctly.
+func (g *Guard) Close() error {
+	if local := g.standIn.local; local != nil {
+		return local.Close()
+	}
+	return nil
+}

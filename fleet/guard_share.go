@@ -1,0 +1,57 @@
+package fleet
+
+import (
+	"math"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// A nodeShare is one node's part in dividing rules. Its node counts from 1, and
+// is 0 if unknown.
+type nodeShare struct{ node, nodes int64 }
+
+func (s nodeShare) ofUnits(total int64) int64 {
+	units := total / s.nodes
+	if s.node > 0 && s.node <= total%s.nodes {
+		units++
+	}
+	return max(units, 1)
+}
+
+func (s nodeShare) ofRules(rules []weir.Rule) []weir.Rule {
+	shares := make([]weir.Rule, len(rules))
+	for i, r := range rules {
+		shares[i] = s.ofRule(r)
+	}
+	return shares
+}
+
+// ofRule returns a valid rule if r is one.
+func (s nodeShare) ofRule(r weir.Rule) weir.Rule {
+	valid := func(r weir.Rule) bool { return weir.Config{Rules: []weir.Rule{r}}.Validate() == nil }
+	if !valid(r) {
+		return r
+	}
+	if r.Burst > 0 {
+		r.Burst = s.ofUnits(r.Burst)
+		// A bucket's period only states its rate, so stretching it loses nothing.
+		common := s.nodes
+		for rest := r.Limit; rest != 0; {
+			common, rest = rest, common%rest
+		}
+		if stretch := time.Duration(s.nodes / common); r.Period <= math.MaxInt64/stretch {
+			exact := r
+			exact.Limit, exact.Period = r.Limit/common, r.Period*stretch
+			if valid(exact) {
+				return exact
+			}
+		}
+	}
+	// A share that is slower than a limiter can count is raised until it is not.
+	whole := r.Limit
+	for r.Limit = s.ofUnits(whole); r.Limit < whole && !valid(r); {
+		r.Limit += min(r.Limit, whole-r.Limit)
+	}
+	return r
+}
