@@ -1,0 +1,208 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"hash/maphash"
+	"math"
+	"reflect"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/singleflight"
+
+	"github.com/weir/weir"
+)
+
+// Leases is a [weir.Backend] that takes a busy key's units from another in
+// batches and spends them in memory, and that remembers denials. A quiet key,
+// or one with little left, takes exactly its cost each time. The package
+// comment says how exact the result is. It is safe for concurrent use.
+type Leases struct {
+	backend weir.Backend
+	config  LeaseConfig
+	start   time.Time
+	seed    maphash.Seed
+	table   accountTable
+	rules   atomic.Pointer[[]weir.Rule] // the backend's, as of the last sweep
+
+	refills singleflight.Group
+	closing chan struct{} // closed under gate
+	gate    sync.Mutex    // orders work.Add before work.Wait
+	work    sync.WaitGroup
+	close   func() error
+}
+
+// NewLeases wraps a backend. Call [Leases.Close] when done with it.
+func NewLeases(backend weir.Backend, config LeaseConfig) (*Leases, error) {
+	if backend == nil || holdsNil(reflect.ValueOf(backend)) {
+		return nil, errors.New("fleet: the backend is nil; give NewLeases the one that the nodes share")
+	}
+	config, err := config.resolved()
+	if err != nil {
+		return nil, err
+	}
+	l := &Leases{backend: backend, config: config, start: time.Now(), seed: maphash.MakeSeed(), closing: make(chan struct{})}
+	if config.Clock != nil {
+		l.start = config.Clock.Now()
+	}
+	rules := backend.Rules()
+	l.rules.Store(&rules)
+	l.table.init(config.MaxKeys)
+	l.close = sync.OnceValue(l.shutDown)
+	first := l.nextSweep()
+	l.work.Go(func() { l.sweepUntilClosed(first) })
+	return l, nil
+}
+
+// Unwrap returns the backend.
+func (l *Leases) Unwrap() weir.Backend { return l.backend }
+
+// Rules returns the backend's rules.
+func (l *Leases) Rules() []weir.Rule { return l.backend.Rules() }
+
+// Close waits for refills under way, gives back every unspent unit and ends
+// its goroutines. It leaves the backend open, and later calls go straight to
+// it. An error means that some units stay charged. It may be called twice.
+func (l *Leases) Close() error { return l.close() }
+
+// TakeContext charges n units to key. If a batch covers them, or the cost is
+// known to be denied, it takes no lock, allocates nothing and ignores ctx; but
+// one call in each batch starts the goroutine that fetches the next.
+//
+// Remaining counts this node's unspent units as left, and other nodes' as used.
+// What they have taken since this node last heard from the backend is not in it.
+func (l *Leases) TakeContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
+	if n < 0 {
+		return l.backend.TakeContext(ctx, key, n)
+	}
+	tag := maphash.String(l.seed, key)
+	a := l.table.find(tag)
+	if a != nil && l.decide(&d, a, n) {
+		return d, nil
+	}
+	if a == nil && !l.closed() {
+		a = l.table.open(tag, l.now())
+	}
+	if a == nil {
+		return l.backend.TakeContext(ctx, key, n)
+	}
+	return l.fetch(ctx, a, key, n)
+}
+
+// decide sets d without the backend, if it can.
+func (l *Leases) decide(d *weir.Decision, a *account, n int64) bool {
+	now := l.now()
+	if b, left := l.spend(a, n, now); b != nil {
+		b.describe(d, left, now)
+		return true
+	}
+	ds := a.denied.Load()
+	return ds != nil && ds.recall(d, n, now)
+}
+
+// spend takes n units from the oldest batch that has them, if any does.
+func (l *Leases) spend(a *account, n int64, now time.Duration) (b *batch, left int64) {
+	for i := range a.held {
+		if b = a.held[i].Load(); !b.live(now) {
+			continue
+		}
+		left, ok := b.spend(n)
+		if !ok {
+			continue
+		}
+		if b.low(left) && n > 0 && !b.renewed.Load() && b.renewed.CompareAndSwap(false, true) {
+			go l.refillAhead(a, n)
+		}
+		return b, left
+	}
+	return nil, 0
+}
+
+// SettleContext corrects an allowed call by delta units: in a batch if one can
+// take the correction, and otherwise at the backend.
+func (l *Leases) SettleContext(ctx context.Context, key string, taken weir.Decision, delta int64) error {
+	if !taken.Allowed || delta == 0 {
+		return nil
+	}
+	if a := l.account(key); a != nil && a.denied.Load() == nil && l.settle(a, taken.UnixNano, delta) {
+		return nil
+	}
+	err := l.backend.SettleContext(ctx, key, taken, delta)
+	if a := l.account(key); a != nil {
+		now := l.now()
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.changed()
+		if delta > 0 {
+			a.charged(delta)
+			a.tally(min(delta, max(a.demand.remaining, 0)), now, l.horizon())
+			a.demand.remaining = max(max(a.demand.remaining, 0)-delta, 0)
+		}
+	}
+	return err
+}
+
+// settle makes a correction to a charge at a Unix time in a batch, if it can.
+func (l *Leases) settle(a *account, at, delta int64) bool {
+	now := l.now()
+	if delta > 0 {
+		b, _ := l.spend(a, delta, now)
+		return b != nil
+	}
+	for i := range a.held {
+		if b := a.held[i].Load(); b.live(now) && b.refund(-max(delta, -math.MaxInt64), at) {
+			return true
+		}
+	}
+	return false
+}
+
+// BlockContext blocks key at the backend, or lifts its block. That holds on
+// this node at once, and on others when their batches or denials end.
+func (l *Leases) BlockContext(ctx context.Context, key string, d time.Duration) error {
+	err := l.backend.BlockContext(ctx, key, d)
+	if a := l.account(key); a != nil { // even a call that failed may have landed
+		a.mu.Lock()
+		a.changed()
+		if d > 0 {
+			a.stop()
+		}
+		a.mu.Unlock()
+		if d > 0 && a.unspent() > 0 {
+			l.release(ctx, a)
+		}
+	}
+	return err
+}
+
+// ResetContext forgets key, at the backend and on this node. Other nodes keep
+// their batches and denials until those end.
+func (l *Leases) ResetContext(ctx context.Context, key string) error {
+	err := l.backend.ResetContext(ctx, key)
+	if a := l.account(key); a != nil {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.changed()
+		if err == nil {
+			// The charges are gone: giving these back would refund later ones.
+			a.resets++
+			a.seal(nil, 0)
+			a.seal(nil, 1)
+		}
+		a.stop()
+	}
+	return err
+}
+
+func (l *Leases) account(key string) *account { return l.table.find(maphash.String(l.seed, key)) }
+
+func (l *Leases) horizon() time.Duration { return l.config.TTL / 2 }
+
+func (l *Leases) now() time.Duration {
+	if l.config.Clock == nil {
+		return time.Since(l.start)
+	}
+	return l.config.Clock.Now().Sub(l.start)
+}

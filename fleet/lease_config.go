@@ -1,0 +1,65 @@
+package fleet
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"math"
+	"reflect"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// LeaseConfig tunes [Leases]. The zero value suits most uses.
+type LeaseConfig struct {
+	// TTL is the longest that a lease is spent for, and so how late this node
+	// may notice a Block or Reset made on another. A batch is sized to last
+	// half of it. From 10 ms to an hour; 0 means a second.
+	TTL time.Duration
+	// MaxBatch is the most units in one batch. Lower is more exact, and calls
+	// the backend more often. A batch is never more than a sixteenth of what
+	// the key had left; 0 means no further cap.
+	MaxBatch int64
+	// Recheck is the longest that a denial is remembered. Set it if refunds,
+	// resets or lifted blocks on other nodes must reach a denied key before its
+	// RetryAfter. 0 means until then.
+	Recheck time.Duration
+	// Timeout bounds each backend call that belongs to no one caller: refills
+	// and giving back. It is in real time. 0 means a second.
+	Timeout time.Duration
+	// MaxKeys is the most keys that are tracked; others go straight to the
+	// backend. At most 1<<24; 0 means 1<<16.
+	MaxKeys int
+	// Clock is this node's time; nil means the system's. It need not agree with
+	// the backend's. If it has an After method, expiry sleeps by that.
+	Clock weir.Clock
+}
+
+// resolved checks c and fills in its defaults.
+func (c LeaseConfig) resolved() (LeaseConfig, error) {
+	switch {
+	case c.TTL != 0 && (c.TTL < 10*time.Millisecond || c.TTL > time.Hour):
+		return c, fmt.Errorf("fleet: TTL is %v; use 10ms to 1h, or 0 for 1s", c.TTL)
+	case c.MaxBatch < 0:
+		return c, fmt.Errorf("fleet: MaxBatch is %d; use a positive number, or 0 for no cap", c.MaxBatch)
+	case c.Recheck < 0:
+		return c, fmt.Errorf("fleet: Recheck is %v; use a positive duration, or 0 to wait for RetryAfter", c.Recheck)
+	case c.Timeout < 0:
+		return c, fmt.Errorf("fleet: Timeout is %v; use a positive duration, or 0 for 1s", c.Timeout)
+	case c.MaxKeys < 0 || c.MaxKeys > 1<<24:
+		return c, fmt.Errorf("fleet: MaxKeys is %d; use 1 to %d, or 0 for %d", c.MaxKeys, 1<<24, 1<<16)
+	case holdsNil(reflect.ValueOf(c.Clock)):
+		return c, errors.New("fleet: Clock holds a nil pointer; give a clock, or leave it out")
+	}
+	c.TTL = cmp.Or(c.TTL, time.Second)
+	c.MaxBatch = cmp.Or(c.MaxBatch, math.MaxInt64)
+	c.Recheck = min(cmp.Or(c.Recheck, weir.Never), weir.Never)
+	c.Timeout = cmp.Or(c.Timeout, time.Second)
+	c.MaxKeys = cmp.Or(c.MaxKeys, 1<<16)
+	return c, nil
+}
+
+func holdsNil(v reflect.Value) bool {
+	return (v.Kind() == reflect.Pointer || v.Kind() == reflect.Func) && v.IsNil()
+}

@@ -1,0 +1,184 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+const (
+	// maxLeasedKey is the longest key, in bytes, that gets batches. Giving back
+	// needs a copy of the key, and this bounds the copies.
+	maxLeasedKey = 512
+	// maxRefillWaits is how many batches a caller sees others empty before it
+	// asks for its own cost.
+	maxRefillWaits = 3
+)
+
+// fetch decides a call that needs the backend: by a batch if the key is worth
+// one, and otherwise by its cost alone.
+func (l *Leases) fetch(ctx context.Context, a *account, key string, n int64) (d weir.Decision, err error) {
+	for i := 0; i < maxRefillWaits && l.worthBatch(a, key, n); i++ {
+		if err := ctx.Err(); err != nil {
+			return weir.Decision{}, err
+		}
+		select {
+		case result := <-l.refills.DoChan(a.key, l.refiller(a, n)):
+			err = result.Err
+		case <-ctx.Done():
+			return weir.Decision{}, ctx.Err()
+		}
+		if l.decide(&d, a, n) {
+			return d, nil
+		}
+		if err != nil {
+			return weir.Decision{}, err
+		}
+	}
+	d, err = l.takeAlone(ctx, a, key, n)
+	if err != nil || d.Reason != weir.ReasonLimited || a.unspent() == 0 {
+		return d, err
+	}
+	// This node's own units may be what is missing.
+	if l.decide(&d, a, n) {
+		return d, nil
+	}
+	if l.release(ctx, a); ctx.Err() != nil {
+		return d, nil
+	}
+	return l.takeAlone(ctx, a, key, n)
+}
+
+// worthBatch reports whether to take a batch for a cost of n. If so, a.key is set.
+func (l *Leases) worthBatch(a *account, key string, n int64) bool {
+	if len(key) > maxLeasedKey || l.closed() {
+		return false
+	}
+	now := l.now()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if l.batchSize(a, n, now) == 0 {
+		return false
+	}
+	if a.key == "" && key != "" {
+		a.key = strings.Clone(key)
+	}
+	return true
+}
+
+// batchSize returns the batch to take for a cost of n, or 0. It needs a.mu.
+func (l *Leases) batchSize(a *account, n int64, now time.Duration) int64 {
+	if a.dropped {
+		return 0
+	}
+	a.tally(0, now, l.horizon())
+	return a.demand.size(n, l.config.MaxBatch, now, l.horizon(), *l.rules.Load())
+}
+
+// takeAlone asks the backend for exactly n units, and learns from the answer.
+func (l *Leases) takeAlone(ctx context.Context, a *account, key string, n int64) (weir.Decision, error) {
+	a.mu.Lock()
+	changes := a.changes
+	a.mu.Unlock()
+
+	asked := l.now()
+	d, err := l.backend.TakeContext(ctx, key, n)
+	if err != nil || d.Reason == weir.ReasonImpossible {
+		return d, err
+	}
+	trip := roundTrip{asked, l.now()}
+
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	if d.Allowed {
+		a.tally(n, trip.answered, l.horizon())
+		a.charged(n)
+		if n > 0 {
+			a.demand.hear(&d, trip)
+			a.changed()
+		}
+		d.Remaining = min(d.Remaining+a.unspent(), max(d.Limit-n, d.Remaining))
+		return d, nil
+	}
+	a.demand.hear(&d, trip)
+	if d.Reason == weir.ReasonBlocked {
+		a.stop()
+	}
+	// While this node has units, giving them back may undo the denial.
+	lasting := d.Reason == weir.ReasonBlocked || d.Reason == weir.ReasonLimited && a.unspent() == 0
+	if lasting && changes == a.changes {
+		c := deniedCost{n: n, decision: d, answered: trip.answered, until: asked + min(d.RetryAfter, l.config.Recheck)}
+		if c.until > c.answered {
+			a.denied.Store(a.denied.Load().with(c, *l.rules.Load()))
+		}
+	}
+	return d, nil
+}
+
+// refillAhead fetches the next batch while there is some left of the last. If
+// it fails, the caller that runs out tries again and gets the error.
+func (l *Leases) refillAhead(a *account, n int64) {
+	_, _, _ = l.refills.Do(a.key, l.refiller(a, n))
+}
+
+func (l *Leases) refiller(a *account, n int64) func() (any, error) {
+	return func() (any, error) {
+		if !l.enter() {
+			return nil, nil
+		}
+		defer l.work.Done()
+		return nil, l.refill(a, n)
+	}
+}
+
+// refill takes a batch for calls that cost n, if one is still needed. A refusal
+// is no error: it leaves too little known to remain for another such batch.
+func (l *Leases) refill(a *account, n int64) error {
+	// The older batch makes room. If it cannot be given back it stays charged.
+	err := l.giveBack(a, func(i int, b *batch, now time.Duration) bool {
+		return !b.live(now) || i == 0 && !a.stocked(n, now)
+	})
+	if errors.Is(err, context.DeadlineExceeded) {
+		return err
+	}
+	asked := l.now()
+	a.mu.Lock()
+	units := l.batchSize(a, n, asked)
+	if units == 0 || a.returning > 0 || a.held[0].Load() != nil || a.stocked(n, asked) {
+		a.mu.Unlock()
+		return nil
+	}
+	stops, resets := a.stops, a.resets
+	a.refilling = true
+	a.mu.Unlock()
+
+	ctx, cancel := context.WithTimeout(context.Background(), l.config.Timeout)
+	defer cancel()
+	d, err := l.backend.TakeContext(ctx, a.key, units)
+	trip, rules := roundTrip{asked, l.now()}, l.backend.Rules()
+
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.refilling = false
+	if err != nil {
+		return fmt.Errorf("fleet: taking a batch: %w", err)
+	}
+	a.demand.hear(&d, trip)
+	switch {
+	case d.Reason == weir.ReasonBlocked:
+		a.stop()
+	case d.Allowed && resets == a.resets:
+		b := newBatch(d, units, trip, l.config.TTL, rules)
+		if stops != a.stops {
+			b.expires.Store(batchStopped)
+		}
+		a.held[0].Store(a.held[1].Load())
+		a.held[1].Store(b)
+		a.changed()
+	}
+	return nil
+}

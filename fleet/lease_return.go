@@ -1,0 +1,174 @@
+package fleet
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+)
+
+// maxReturns is how many keys a sweep gives back at a time.
+const maxReturns = 16
+
+// giveBack seals the batches that which picks, and returns their unspent units
+// to the backend. It never tries twice, as a lost reply would refund twice.
+func (l *Leases) giveBack(a *account, which func(i int, b *batch, now time.Duration) bool) error {
+	now := l.now()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.tally(0, now, l.horizon())
+	var rest []leftover
+	for i := range a.held {
+		if b := a.held[i].Load(); b != nil && which(i, b, now) {
+			rest = a.seal(rest, i)
+		}
+	}
+	if len(rest) == 0 {
+		return nil
+	}
+	a.returning++
+	a.mu.Unlock()
+
+	ctx, cancel := context.WithTimeout(context.Background(), l.config.Timeout)
+	defer cancel()
+	var failed error
+	for _, r := range rest {
+		if err := l.backend.SettleContext(ctx, a.key, r.batch.taken, -r.units); err != nil {
+			failed = fmt.Errorf("fleet: giving back %d units: %w", r.units, err)
+		}
+	}
+
+	a.mu.Lock()
+	a.returning--
+	a.changed()
+	return failed
+}
+
+func everyBatch(int, *batch, time.Duration) bool           { return true }
+func expiredBatch(_ int, b *batch, now time.Duration) bool { return !b.live(now) }
+
+// release gives back all of a key's units. It waits no longer than ctx lasts,
+// but the work goes on.
+func (l *Leases) release(ctx context.Context, a *account) {
+	if !l.enter() {
+		return
+	}
+	done := make(chan struct{})
+	go func() {
+		defer l.work.Done()
+		defer close(done)
+		_ = l.giveBack(a, everyBatch) // they stay charged, which admits no more
+	}()
+	select {
+	case <-done:
+	case <-ctx.Done():
+	}
+}
+
+// enter adds to l.work, unless Close has been called.
+func (l *Leases) enter() bool {
+	l.gate.Lock()
+	defer l.gate.Unlock()
+	if l.closed() {
+		return false
+	}
+	l.work.Add(1)
+	return true
+}
+
+func (l *Leases) closed() bool {
+	select {
+	case <-l.closing:
+		return true
+	default:
+		return false
+	}
+}
+
+func (l *Leases) shutDown() error {
+	l.gate.Lock()
+	close(l.closing)
+	l.gate.Unlock()
+	l.work.Wait()
+	err := l.sweep(true)
+	for i := range l.table.slots {
+		if a := l.table.slots[i].Load(); a != nil {
+			a.mu.Lock()
+			a.seal(nil, 0)
+			a.seal(nil, 1)
+			a.mu.Unlock()
+			l.table.drop(i, a)
+		}
+	}
+	return err
+}
+
+func (l *Leases) nextSweep() <-chan time.Time {
+	if fake, ok := l.config.Clock.(interface {
+		After(time.Duration) <-chan time.Time
+	}); ok {
+		return fake.After(l.config.TTL / 4)
+	}
+	return time.After(l.config.TTL / 4)
+}
+
+func (l *Leases) sweepUntilClosed(due <-chan time.Time) {
+	for {
+		select {
+		case <-due:
+			due = l.nextSweep()
+			_ = l.sweep(false) // as in release
+		case <-l.closing:
+			return
+		}
+	}
+}
+
+// sweep gives back the batches that have expired, or all, and drops idle
+// accounts. If the rules have changed, it ends every batch and denial. Once the
+// backend has timed out it gives back no more, so as not to wait for each key.
+func (l *Leases) sweep(all bool) error {
+	rules := l.backend.Rules()
+	newRules := !slices.Equal(rules, *l.rules.Swap(&rules))
+	which := expiredBatch
+	if all {
+		which = everyBatch
+	}
+	var returns errgroup.Group
+	var stalled atomic.Bool
+	returns.SetLimit(maxReturns)
+	now := l.now()
+	for i := range l.table.slots {
+		a := l.table.slots[i].Load()
+		if a == nil {
+			continue
+		}
+		a.mu.Lock()
+		if newRules {
+			a.changed()
+			a.stop()
+		}
+		due := a.expired(now) || all && a.owing()
+		idle := now-a.demand.at > l.config.TTL && !a.denied.Load().live(now)
+		a.mu.Unlock()
+		if due {
+			returns.Go(func() error {
+				if stalled.Load() {
+					return nil
+				}
+				err := l.giveBack(a, which)
+				if errors.Is(err, context.DeadlineExceeded) {
+					stalled.Store(true)
+				}
+				return err
+			})
+		} else if idle {
+			l.table.drop(i, a)
+		}
+	}
+	return returns.Wait()
+}
