@@ -38,8 +38,9 @@ type Waiter interface {
 
 // TakeContext is [Limiter.Take] for a [Backend]. It never blocks, so it ignores
 // ctx and returns no error.
-func (l *Limiter) TakeContext(_ context.Context, key string, n int64) (Decision, error) {
-	return l.Take(key, n), nil
+func (l *Limiter) TakeContext(_ context.Context, key string, n int64) (d Decision, _ error) {
+	l.take(key, n, &d)
+	return d, nil
 }
 
 // PeekContext is [Limiter.Peek] for a [Peeker]. It ignores ctx and returns no

@@ -20,6 +20,12 @@ const (
 	fieldRetryAfter = "Retry-After"
 )
 
+// The fields of each style, in the order of their values. They are never written.
+var (
+	ietfFields   = [...]string{fieldRateLimit, fieldPolicy}
+	legacyFields = [...]string{fieldLimit, fieldRemaining, fieldReset}
+)
+
 // maxInteger is the largest that a structured field can hold (RFC 9651).
 const maxInteger = 999_999_999_999_999
 
@@ -83,30 +89,31 @@ func (p *Reporter) reported(h http.Header) (int64, bool) {
 }
 
 // quota returns the fields of p's style.
-func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names [3]string, values []string) {
+func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values []string) {
 	if d.Limit <= 0 || p.Style >= HeadersNone {
-		return names, nil
+		return nil, nil
 	}
 	if p.Style == HeadersLegacy {
-		return [3]string{fieldLimit, fieldRemaining, fieldReset}, legacyValues(d)
+		return legacyFields[:], legacyValues(d)
 	}
 	units, window := byte('r'), byte('t')
 	if p.Style == HeadersIETF12 {
 		units, window = 'a', 'w'
 	}
 	policy := p.policies.find(backend, d)
-	room := new(valueRoom)
+	room := new(ietfRoom)
 	b := append(append(room.text[:0], policy.name...), ';', units, '=')
 	b = strconv.AppendInt(b, min(remaining(d), maxInteger), 10)
 	if wait := reset(d); wait < weir.Never {
 		b = strconv.AppendInt(append(b, ';', window, '='), seconds(wait), 10)
 	}
-	return [3]string{fieldRateLimit, fieldPolicy}, append(room.values[:0], finished(b), policy.list)
+	room.values[0], room.values[1] = finished(b), policy.list
+	return ietfFields[:], room.values[:]
 }
 
 // legacyValues cuts all its values from one string.
 func legacyValues(d *weir.Decision) []string {
-	room := new(valueRoom)
+	room := new(legacyRoom)
 	b := strconv.AppendInt(room.text[:0], d.Limit, 10)
 	i := len(b)
 	b = strconv.AppendInt(b, remaining(d), 10)
@@ -126,12 +133,18 @@ func legacyValues(d *weir.Decision) []string {
 	return values
 }
 
-// A valueRoom holds one response's header values and their text, in a single
+// A room holds one response's header values and their text, in a single
 // allocation. Longer text moves out of it, as append sees fit.
-type valueRoom struct {
-	values [3]string
-	text   [32]byte
-}
+type (
+	ietfRoom struct {
+		values [len(ietfFields)]string
+		text   [32]byte
+	}
+	legacyRoom struct {
+		values [len(legacyFields)]string
+		text   [32]byte
+	}
+)
 
 // finished returns b as a string, without a copy. Nothing may write to b again.
 func finished(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }

@@ -85,23 +85,24 @@ func (h *handler) serveClaims(w http.ResponseWriter, r *http.Request) {
 
 // serve charges the claims and answers. each has room for their decisions.
 func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Claim, each []weir.Decision) {
-	var d weir.Decision
+	var joint weir.Decision
 	var err error
+	d := &joint
 	switch c := &claims[0]; {
 	case h.MaxWait > 0:
-		d, err = h.wait(r.Context(), claims, each)
+		joint, err = h.wait(r.Context(), claims, each)
 	case len(claims) == 1: // as TakeEach would, with fewer copies of the Decision
 		each[0], err = c.Backend.TakeContext(r.Context(), c.Key, c.N)
-		d = each[0]
+		d = &each[0]
 	default:
-		d, err = weir.TakeEach(r.Context(), each, claims...)
+		joint, err = weir.TakeEach(r.Context(), each, claims...)
 	}
 	switch {
 	case err != nil:
 		h.undecided(w, r, err)
 		return
 	case !d.Allowed:
-		h.deny(w, r, claims[min(int(d.Claim), len(claims)-1)], d)
+		h.deny(w, r, claims[min(int(d.Claim), len(claims)-1)], *d)
 		return
 	}
 	if i := h.tightest(claims, each); i >= 0 {
