@@ -79,7 +79,13 @@ func (g *callLog) split(t int64) (calls int, total int64) {
 	if g.call(0).at > t {
 		return 0, g.before
 	}
-	calls = sort.Search(g.len(), func(i int) bool { return g.call(i).at > t })
+	// Usually only a few calls have expired, so the search widens from the front.
+	calls, end := 1, 2
+	for end < g.len() && g.call(end-1).at <= t {
+		calls, end = end, 2*end
+	}
+	from := calls
+	calls += sort.Search(min(end, g.len())-from, func(i int) bool { return g.call(from+i).at > t })
 	return calls, g.call(calls - 1).total
 }
 
