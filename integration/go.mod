@@ -2,7 +2,10 @@ module github.com/weir/weir/integration
 
 go 1.26.0
 
-replace github.com/weir/weir => ../
+replace (
+	github.com/weir/weir => ../
+	github.com/weir/weir/contrib/redislimit => ../contrib/redislimit
+)
 
 require (
 	github.com/caarlos0/env/v11 v11.4.2
@@ -11,9 +14,11 @@ require (
 	github.com/go-chi/chi/v5 v5.5.0
 	github.com/labstack/echo/v5 v5.4.7
 	github.com/weir/weir v0.0.0-20261225092510-1193fa671e05
+	github.com/weir/weir/contrib/redislimit v0.0.0-20261225092510-1193fa671e05
 	github.com/stretchr/testify v1.12.1
 	github.com/valyala/fasthttp v1.80.0
 	go.yaml.in/yaml/v3 v3.0.5
+	golang.org/x/sync v0.25.0
 )
 
 require (
@@ -40,10 +45,13 @@ require (
 	github.com/pelletier/go-toml/v2 v2.2.4 // indirect
 	github.com/quic-go/qpack v0.6.0 // indirect
 	github.com/quic-go/quic-go v0.59.0 // indirect
+	github.com/redis/go-redis/v9 v9.22.0 // indirect
 	github.com/twitchyliquid64/golang-asm v0.15.1 // indirect
 	github.com/ugorji/go/codec v1.3.1 // indirect
+	github.com/valkey-io/valkey-go v1.0.76 // indirect
 	github.com/valyala/bytebufferpool v1.0.0 // indirect
 	go.mongodb.org/mongo-driver/v2 v2.5.0 // indirect
+	go.uber.org/atomic v1.11.0 // indirect
 	golang.org/x/arch v0.22.0 // indirect
 	golang.org/x/crypto v0.59.0 // indirect
 	golang.org/x/net v0.62.0 // indirect

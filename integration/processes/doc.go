@@ -1,0 +1,2 @@
+// Package processes tests that separate processes share one limit.
+package processes
