@@ -1,0 +1,114 @@
+package redislimit
+
+import (
+	"math"
+	"math/bits"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// A reading is what the script reports of one rule.
+//
+//	bucket: the time until it is unused is a + b/rate microseconds
+//	window: it holds a units, and the one before it b
+//	log:    it holds a units; the cost fits in b microseconds, and it is unused in c
+type reading struct{ a, b, c int64 }
+
+// measure returns the units in use at time t, rounded up, and the microseconds
+// until none are.
+func (m *meter) measure(r reading, t int64) (used, reset int64) {
+	switch m.kind {
+	case kindBucket:
+		used, _ = mulAddDiv(r.a, m.rate, r.b+m.span-1, m.span)
+		return used, r.a + min(r.b, 1)
+	case kindLog:
+		return r.a, r.c
+	}
+	weight, _ := mulAddDiv(r.b, m.span-t%m.span, m.span-1, m.span)
+	if r.a+weight == 0 {
+		return 0, 0
+	}
+	return r.a + weight, m.wait(r, t, m.rule.Limit)
+}
+
+// wait returns the microseconds from t until n units pass, which now do not.
+func (m *meter) wait(r reading, t, n int64) int64 {
+	room, left := m.rule.Capacity()-n, m.span-t%m.span
+	switch m.kind {
+	case kindBucket:
+		whole, part := mulAddDiv(room, m.span, 0, m.rate)
+		if r.b > part {
+			whole--
+		}
+		return r.a - whole
+	case kindLog:
+		return r.b
+	case kindFixed:
+		return left
+	}
+	weighing := r.b
+	if r.a <= room {
+		room -= r.a
+	} else if weighing = min(r.a, m.rule.Limit); weighing > room {
+		left += m.span
+	} else {
+		return left
+	}
+	early, _ := mulAddDiv(room, m.span, 0, weighing)
+	return left - early
+}
+
+// judge reads the rest of the answer to a cost of n, made at time now.
+func (s *ruleSet) judge(in *reader, now, n int64, charged bool) (best weir.Decision) {
+	// t is later than now only if the clock has stepped back.
+	t, blockEnd := in.number(), in.number()
+	if charged {
+		n = 0
+	}
+	for i := range s.meters {
+		m, r := &s.meters[i], reading{in.number(), in.number(), in.number()}
+		used, reset := m.measure(r, t)
+		d := weir.Decision{RuleIndex: uint8(i), Rule: m.rule.Name, Limit: m.rule.Capacity()}
+		d.Remaining = max(d.Limit-used, 0)
+		if used > 0 {
+			d.ResetAfter = duration(reset + t - now)
+		}
+		switch {
+		case n < 0 || n > d.Limit:
+			d.Reason, d.RetryAfter = weir.ReasonImpossible, weir.Never
+		case n > d.Remaining:
+			d.Reason, d.RetryAfter = weir.ReasonLimited, duration(m.wait(r, t, n)+t-now)
+		default:
+			d.Allowed = true
+		}
+		if i == 0 || d.RetryAfter > best.RetryAfter || d.Allowed && best.Allowed && d.Remaining < best.Remaining {
+			best = d
+		}
+	}
+	if blockEnd > now && best.Reason != weir.ReasonImpossible {
+		best.Allowed, best.Reason = false, weir.ReasonBlocked
+		best.RetryAfter = max(best.RetryAfter, duration(blockEnd-now))
+	}
+	if best.UnixNano = now * 1000; best.Allowed {
+		best.UnixNano = t * 1000 // where Settle will find the charge
+	}
+	return best
+}
+
+// duration converts microseconds, stopping short of Never.
+func duration(us int64) time.Duration {
+	return time.Duration(min(us, int64(weir.Never/time.Microsecond))) * time.Microsecond
+}
+
+// mulAddDiv returns the quotient and remainder of (a×b + x) / c. The quotient
+// saturates, which only damaged state can cause.
+func mulAddDiv(a, b, x, c int64) (quotient, remainder int64) {
+	hi, lo := bits.Mul64(uint64(a), uint64(b))
+	lo, carry := bits.Add64(lo, uint64(x), 0)
+	if hi += carry; hi >= uint64(c) {
+		return math.MaxInt64 / 2, 0
+	}
+	q, r := bits.Div64(hi, lo, uint64(c))
+	return int64(min(q, math.MaxInt64/2)), int64(r)
+}

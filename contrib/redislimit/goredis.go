@@ -1,0 +1,50 @@
+package redislimit
+
+import (
+	"context"
+	"errors"
+	"reflect"
+
+	"github.com/redis/go-redis/v9"
+)
+
+// NewGoRedis returns a Limiter on a go-redis client, which Close leaves open.
+// Whatever the client's options, it does not resend the Limiter's commands, and
+// calls return when their context ends.
+func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
+	if isNil(client) {
+		return nil, errNoClient
+	}
+	if err := c.Validate(); err != nil {
+		return nil, err
+	}
+	_, single := client.(*redis.Client)
+	return newLimiter(conn{
+		sharded: !single,
+		close:   func() {},
+		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {
+			args := append(make([]any, 0, len(keys)+5), command, body, len(keys))
+			for _, key := range keys {
+				args = append(args, key)
+			}
+			cmd := redis.NewCmd(ctx, append(args, rules, calls)...)
+			cmd.SetFirstKeyPos(3)
+			if err := client.Process(ctx, sentOnce{cmd}); err != nil {
+				return "", err
+			}
+			return cmd.Text()
+		},
+	}, c), nil
+}
+
+// sentOnce is a command that go-redis does not retry.
+type sentOnce struct{ *redis.Cmd }
+
+func (sentOnce) NoRetry() bool { return true }
+
+var errNoClient = errors.New("redislimit: the client is nil; give one, or use Dial")
+
+func isNil[Client any](client Client) bool {
+	v := reflect.ValueOf(client)
+	return !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil()
+}

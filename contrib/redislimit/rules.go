@@ -1,0 +1,146 @@
+package redislimit
+
+import (
+	"crypto/sha256"
+	"fmt"
+	"slices"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+const (
+	// exact bounds the script's operands, so that a sum of two fits a double.
+	exact    = 1 << 52
+	maxBurst = 1_000_000_000_000_000
+	// maxForebears is how many changes of an unnamed rule an idle key's usage survives.
+	maxForebears = 32
+)
+
+// The kinds of stored record.
+const (
+	kindBucket = 1 + iota
+	kindFixed
+	kindSliding
+	kindLog
+)
+
+// A ruleID names a rule's record in every key.
+type ruleID [7]byte
+
+// A meter is a rule in the script's terms.
+type meter struct {
+	rule weir.Rule
+	kind byte
+	// A window lasts span microseconds. A bucket regains rate units in span
+	// microseconds, and its burst in depth + depthPart/rate.
+	span, rate, depth, depthPart int64
+
+	id     ruleID
+	family [6]byte // shared by rules that match by name; zero if unnamed
+
+	since     time.Time // when the rule came into force here
+	forebears []ruleID  // the rules it took over from, latest first
+	returned  bool      // it is one of its own forebears
+}
+
+// newMeter takes a rule that weir accepts.
+func newMeter(r weir.Rule) (meter, error) {
+	m := meter{rule: r}
+	if r.Burst == 0 {
+		if r.Period%time.Microsecond != 0 {
+			return m, fmt.Errorf("period is %v; a window must last whole microseconds", r.Period)
+		}
+		m.kind, m.span = kindFixed+byte(r.Algorithm-weir.AlgorithmFixedWindow), r.Period.Microseconds()
+		return m, nil
+	}
+	if r.Burst > maxBurst {
+		return m, fmt.Errorf("burst is %d; it must be at most 10^15", r.Burst)
+	}
+	// Steps of a nanosecond, where they fit, round a change of rate as weir does.
+	common := gcd(r.Limit, int64(r.Period))
+	units, span, scale := r.Limit/common, int64(r.Period)/common, int64(1000)
+	if span > exact || units > exact/scale {
+		common = gcd(span, scale)
+		span, scale = span/common, scale/common
+	}
+	if span > exact || units > exact/scale {
+		return m, fmt.Errorf("rate is %d per %v, a fraction too fine for the server's numbers; round the limit or the period", r.Limit, r.Period)
+	}
+	m.kind, m.span, m.rate = kindBucket, span, units*scale
+	m.depth, m.depthPart = mulAddDiv(r.Burst, m.span, 0, m.rate)
+	return m, nil
+}
+
+// identify sets the stored identifiers of a rule that has so many identical
+// ones before it. The texts that are digested are part of the stored layout.
+func (m *meter) identify(twins int) {
+	r := m.rule
+	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %d %d %d %s", r.Algorithm, r.Limit, r.Period, r.Burst, twins, r.Name))
+	copy(m.id[:], sum[:])
+	if r.Name != "" {
+		sum = sha256.Sum256(fmt.Appendf(nil, "%d %d %s", r.Algorithm, windowOf(r), r.Name))
+		copy(m.family[:], sum[:])
+	}
+}
+
+// windowOf returns the period of a window, and 0 for a bucket.
+func windowOf(r weir.Rule) time.Duration {
+	if r.Burst > 0 {
+		return 0
+	}
+	return r.Period
+}
+
+// succeed makes m take over the usage of old, if it can.
+func (m *meter) succeed(old *meter) {
+	switch {
+	case m.id == old.id:
+		*m = *old
+	case m.rule.Algorithm == old.rule.Algorithm && windowOf(m.rule) == windowOf(old.rule):
+		m.returned = slices.Contains(old.forebears, m.id)
+		m.forebears = slices.DeleteFunc(append([]ruleID{old.id}, old.forebears...), func(id ruleID) bool { return id == m.id })
+		m.forebears = m.forebears[:min(len(m.forebears), maxForebears)]
+	}
+}
+
+// A ruleSet is the rules in force. It never changes.
+type ruleSet struct {
+	meters []meter
+	most   int64 // the greatest possible cost
+}
+
+// next returns the set that follows s at time now. The rules must be valid.
+func (s *ruleSet) next(rules []weir.Rule, now time.Time) *ruleSet {
+	next := &ruleSet{meters: make([]meter, len(rules)), most: exact}
+	seen := map[weir.Rule]int{}
+	for j, r := range rules {
+		m, _ := newMeter(r)
+		m.identify(seen[r])
+		m.since = now
+		seen[r]++
+		next.meters[j], next.most = m, min(next.most, r.Capacity())
+	}
+	// Rules pair off as in weir: by name, else if identical, else by position.
+	oldPaired, newPaired := make([]bool, len(s.meters)), make([]bool, len(rules))
+	for pass := range 3 {
+		for j, r := range rules {
+			for i := range s.meters {
+				old := s.meters[i].rule
+				alike := [...]bool{r.Name != "" && r.Name == old.Name, r.Named("") == old.Named(""), i == j}
+				if alike[pass] && !oldPaired[i] && !newPaired[j] {
+					oldPaired[i], newPaired[j] = true, true
+					next.meters[j].succeed(&s.meters[i])
+				}
+			}
+		}
+	}
+	return next
+}
+
+func gcd(a, b int64) int64 {
+	for b != 0 {
+		a, b = b, a%b
+	}
+	return a
+}

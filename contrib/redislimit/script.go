@@ -1,0 +1,52 @@
+package redislimit
+
+import (
+	"context"
+	"crypto/sha1"
+	_ "embed" // for the script
+	"errors"
+	"fmt"
+	"strings"
+)
+
+var (
+	//go:embed lua/head.lua
+	luaHead string
+	//go:embed lua/log.lua
+	luaLog string
+	//go:embed lua/meters.lua
+	luaMeters string
+	//go:embed lua/general.lua
+	luaGeneral string
+	//go:embed lua/main.lua
+	luaMain string
+
+	script     = luaHead + luaLog + luaMeters + luaGeneral + luaMain
+	scriptHash = fmt.Sprintf("%x", sha1.Sum([]byte(script)))
+)
+
+// A conn is a client of either kind.
+type conn struct {
+	// eval sends EVAL or EVALSHA, and never again once it may have run.
+	eval    func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error)
+	close   func()
+	sharded bool
+}
+
+func (c *conn) run(ctx context.Context, keys []string, rules, calls string) (string, error) {
+	reply, err := c.eval(ctx, "EVALSHA", scriptHash, keys, rules, calls)
+	if refused(err, "NOSCRIPT") {
+		return c.eval(ctx, "EVAL", script, keys, rules, calls)
+	}
+	return reply, err
+}
+
+// refused reports whether err is, or wraps, the server's error with that code.
+func refused(err error, code string) bool {
+	for ; err != nil; err = errors.Unwrap(err) {
+		if strings.HasPrefix(err.Error(), code) {
+			return true
+		}
+	}
+	return false
+}
