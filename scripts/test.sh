@@ -15,12 +15,29 @@ if ! why=$(go build -race runtime/race 2>&1); then
 	export CGO_ENABLED=0
 fi
 
+# Without -v, go test calls a package "ok" even if it skipped every test.
+skipped=
+needs() {
+	(PATH=$PATH:/usr/sbin && command -v "$1" >/dev/null) || skipped="$skipped
+  $1: $2"
+}
+needs nginx "the proxy's tests behind nginx, in integration"
+needs haproxy "the proxy's tests behind HAProxy, in integration"
+needs redis-server "the tests against Redis, in contrib/redislimit, integration and bench"
+needs valkey-server "the tests against Valkey, in contrib/redislimit and integration"
+
 for dir in $(modules); do
-	check "$dir" go test $race ./...
+	# A cached skip would outlast the program's absence.
+	check "$dir" go test $race ${skipped:+-count=1} ./...
 done
 # The race detector changes timing, inlining and allocation.
 check . go test .
 check . go test -tags purego .
 # These run one goroutine at a time, which leaves the detector nothing to find.
 check . go test -tags weirhooks -run 'Parked|Interleave|NoHooks' .
+
+if [ -n "$skipped" ]; then
+	echo "SKIPPED, since these programs are not on PATH:$skipped" >&2
+	[ "${CI:-false}" = false ] || fail "CI must skip none of these tests"
+fi
 exit "$status"
