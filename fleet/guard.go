@@ -171,6 +171,10 @@ func (g *Guard) call(ctx context.Context, f func(context.Context) error) (down b
 	if g.onError != nil {
 		g.onError(err)
 	}
+	if errors.Is(err, context.DeadlineExceeded) {
+		// Wrapped, it would pass for the caller's own deadline.
+		return true, fmt.Errorf("%w: no answer within %v", ErrOutage, g.timeout)
+	}
 	return true, fmt.Errorf("%w: %w", ErrOutage, err)
 }
 
