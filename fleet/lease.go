@@ -74,12 +74,9 @@ func (l *Leases) Close() error { return l.close() }
 // Remaining counts this node's unspent units as left, and other nodes' as used.
 // What they have taken since this node last heard from the backend is not in it.
 func (l *Leases) TakeContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
-	if n < 0 {
-		return l.backend.TakeContext(ctx, key, n)
-	}
 	tag := maphash.String(l.seed, key)
 	a := l.table.find(tag)
-	if a != nil && l.decide(&d, a, n) {
+	if a != nil && n >= 0 && l.decide(&d, a, n) {
 		return d, nil
 	}
 	if a == nil && !l.closed() {
@@ -95,7 +92,7 @@ func (l *Leases) TakeContext(ctx context.Context, key string, n int64) (d weir.D
 func (l *Leases) decide(d *weir.Decision, a *account, n int64) bool {
 	now := l.now()
 	if b, left := l.spend(a, n, now); b != nil {
-		b.describe(d, left, now)
+		a.describe(d, b, left, now)
 		return true
 	}
 	ds := a.denied.Load()
@@ -126,7 +123,7 @@ func (l *Leases) SettleContext(ctx context.Context, key string, taken weir.Decis
 	if !taken.Allowed || delta == 0 {
 		return nil
 	}
-	if a := l.account(key); a != nil && a.denied.Load() == nil && l.settle(a, taken.UnixNano, delta) {
+	if a := l.account(key); a != nil && a.denied.Load() == nil && l.settle(a, &taken, delta) {
 		return nil
 	}
 	err := l.backend.SettleContext(ctx, key, taken, delta)
@@ -144,15 +141,20 @@ func (l *Leases) SettleContext(ctx context.Context, key string, taken weir.Decis
 	return err
 }
 
-// settle makes a correction to a charge at a Unix time in a batch, if it can.
-func (l *Leases) settle(a *account, at, delta int64) bool {
+// settle makes a correction in a batch, if it can.
+func (l *Leases) settle(a *account, taken *weir.Decision, delta int64) bool {
 	now := l.now()
 	if delta > 0 {
+		for i := range a.held { // a Guard's fallback and its backend are charged apart
+			if b := a.held[i].Load(); b != nil && b.taken.RetryAfter != taken.RetryAfter {
+				return false
+			}
+		}
 		b, _ := l.spend(a, delta, now)
 		return b != nil
 	}
 	for i := range a.held {
-		if b := a.held[i].Load(); b.live(now) && b.refund(-max(delta, -math.MaxInt64), at) {
+		if b := a.held[i].Load(); b.live(now) && b.alike(taken) && b.refund(-max(delta, -math.MaxInt64)) {
 			return true
 		}
 	}

@@ -4,6 +4,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/weir/weir"
 )
 
 // An account is what this node has and knows of one key.
@@ -47,6 +49,27 @@ func (a *account) unspent() (units int64) {
 	return units
 }
 
+// describe sets d to the decision on a call that has left that many units in b.
+func (a *account) describe(d *weir.Decision, b *batch, left int64, now time.Duration) {
+	latest := b // the backend's last word
+	for i := range a.held {
+		if other := a.held[i].Load(); other != b && other.live(now) {
+			left += max(other.left.Load(), 0)
+			if i == 1 {
+				latest = other
+			}
+		}
+	}
+	*d = latest.taken
+	d.Remaining = min(max(latest.beyond.Load()+left, 0), d.Limit)
+	d.RetryAfter = b.taken.RetryAfter // see batch.alike
+	if b.pinned {
+		d.UnixNano = b.taken.UnixNano
+	} else {
+		ageDecision(d, max(now-latest.answered, 0))
+	}
+}
+
 // stocked reports whether the newer batch has n units and is not running low.
 func (a *account) stocked(n int64, now time.Duration) bool {
 	b := a.held[1].Load()
@@ -64,7 +87,7 @@ func (a *account) stocked(n int64, now time.Duration) bool {
 func (a *account) tally(units int64, now, horizon time.Duration) {
 	for i := range a.held {
 		if b := a.held[i].Load(); b != nil {
-			spent := b.units - b.left.Load()
+			spent := b.units - max(b.left.Load(), 0)
 			units, b.tallied = units+spent-b.tallied, spent
 		}
 	}

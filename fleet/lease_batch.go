@@ -26,22 +26,23 @@ type batch struct {
 	// expires is when spending stops. It only falls, to batchStopped.
 	expires atomic.Int64
 	// beyond is what the backend had left after this batch, less what this
-	// node has since charged there directly. It only falls.
+	// node has since charged there directly, plus what it has given back.
 	beyond atomic.Int64
 	// renewed is set by the one caller that asks for the next batch.
 	renewed atomic.Bool
 	tallied int64 // units already counted as demand, under the key's mutex
 
 	_ [64]byte
-	// left is the unspent units, from 0 to units, or batchSealed once they have
-	// been taken out to be given back. That is final. It has a cache line to
-	// itself, as nothing else is written on each call.
+	// left is the unspent units, at most units. Callers that race for the last
+	// may take it a little below 0, which means none. It is batchSealed or less
+	// once the units have been taken out to be given back, and that is final.
+	// It has a cache line to itself, as nothing else is written on each call.
 	left atomic.Int64
 	_    [56]byte
 }
 
 const (
-	batchSealed  = -1
+	batchSealed  = math.MinInt64 / 2
 	batchStopped = math.MinInt64
 )
 
@@ -80,6 +81,12 @@ func (b *batch) low(left int64) bool { return left <= b.units/4 }
 
 // spend takes n units, which is not negative, and returns how many are left.
 func (b *batch) spend(n int64) (left int64, ok bool) {
+	// Between cores, an add moves the cache line once; a load and a CAS, twice.
+	// A failed add of 1 has taken nothing, so there is nothing to undo.
+	if n == 1 && !b.renewed.Load() {
+		left = b.left.Add(-1)
+		return left, left >= 0
+	}
 	for {
 		left = b.left.Load()
 		if left < n {
@@ -91,29 +98,25 @@ func (b *batch) spend(n int64) (left int64, ok bool) {
 	}
 }
 
-// refund puts back n units that were charged at a Unix time, if the backend
-// counts those and the batch's in the same place.
-func (b *batch) refund(n, at int64) bool {
-	if age := at - b.taken.UnixNano; at < b.taken.UnixNano || uint64(age) >= uint64(b.window) || b.pinned && age != 0 {
+// alike reports whether the backend counts what d charged in the same place as
+// the batch. A Guard marks by RetryAfter the calls that its fallback allowed.
+func (b *batch) alike(d *weir.Decision) bool {
+	if b.pinned && d.UnixNano != b.taken.UnixNano || d.RetryAfter != b.taken.RetryAfter {
 		return false
 	}
-	for {
-		left := b.left.Load()
-		if left == batchSealed || n > b.units-left {
-			return false
-		}
-		if b.left.CompareAndSwap(left, left+n) {
-			return true
-		}
-	}
+	return d.UnixNano >= b.taken.UnixNano && uint64(d.UnixNano-b.taken.UnixNano) < uint64(b.window)
 }
 
-// describe sets d to the decision on a call that has left that many units.
-func (b *batch) describe(d *weir.Decision, left int64, now time.Duration) {
-	*d = b.taken
-	d.Remaining = min(max(b.beyond.Load()+left, 0), d.Limit)
-	if !b.pinned {
-		ageDecision(d, max(now-b.answered, 0))
+// refund puts back n units, unless that is more than has been spent.
+func (b *batch) refund(n int64) bool {
+	for {
+		left := b.left.Load()
+		if left <= batchSealed || n > b.units-max(left, 0) {
+			return false
+		}
+		if b.left.CompareAndSwap(left, max(left, 0)+n) {
+			return true
+		}
 	}
 }
 

@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"math"
 	"time"
 
 	"github.com/weir/weir"
@@ -18,6 +19,7 @@ type deniedCost struct {
 	n               int64
 	decision        weir.Decision
 	answered, until time.Duration
+	perUnit         float64 // further nanoseconds to wait, if a bucket refused
 }
 
 // recall sets d to a remembered denial of a cost of n, if there is one.
@@ -29,7 +31,7 @@ func (ds *denials) recall(d *weir.Decision, n int64, now time.Duration) bool {
 	var nearest *deniedCost
 	live := 0
 	for i := range ds.count {
-		if c := &ds.costs[i]; now < c.until {
+		if c := &ds.costs[i]; c.answered <= now && now < c.until {
 			live++
 			if c.n <= n {
 				nearest = c
@@ -42,7 +44,7 @@ func (ds *denials) recall(d *weir.Decision, n int64, now time.Duration) bool {
 	*d = nearest.decision
 	ageDecision(d, now-nearest.answered)
 	if d.RetryAfter < weir.Never {
-		d.RetryAfter -= now - nearest.answered
+		d.RetryAfter += time.Duration(math.Ceil(float64(n-nearest.n)*nearest.perUnit)) - (now - nearest.answered)
 	}
 	return true
 }
@@ -53,6 +55,9 @@ func (ds *denials) with(c deniedCost, rules []weir.Rule) *denials {
 	next := &denials{capacity: int64(weir.Never)}
 	for _, r := range rules {
 		next.capacity = min(next.capacity, r.Capacity())
+	}
+	if i := int(c.decision.RuleIndex); c.decision.Reason == weir.ReasonLimited && i < len(rules) && rules[i].Burst > 0 {
+		c.perUnit = float64(rules[i].Period) / float64(rules[i].Limit)
 	}
 	keep := func(c deniedCost) {
 		if next.count < len(next.costs) {

@@ -87,13 +87,17 @@ func (l *Leases) takeAlone(ctx context.Context, a *account, key string, n int64)
 
 	asked := l.now()
 	d, err := l.backend.TakeContext(ctx, key, n)
-	if err != nil || d.Reason == weir.ReasonImpossible {
+	if err != nil {
 		return d, err
 	}
 	trip := roundTrip{asked, l.now()}
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
+	if d.Reason == weir.ReasonImpossible {
+		d.Remaining = min(d.Remaining+a.unspent(), d.Limit)
+		return d, nil
+	}
 	if d.Allowed {
 		a.tally(n, trip.answered, l.horizon())
 		a.charged(n)
@@ -112,7 +116,7 @@ func (l *Leases) takeAlone(ctx context.Context, a *account, key string, n int64)
 	lasting := d.Reason == weir.ReasonBlocked || d.Reason == weir.ReasonLimited && a.unspent() == 0
 	if lasting && changes == a.changes {
 		c := deniedCost{n: n, decision: d, answered: trip.answered, until: asked + min(d.RetryAfter, l.config.Recheck)}
-		if c.until > c.answered {
+		if now := l.now(); now < c.until && now >= a.demand.at { // or the clock has stepped back
 			a.denied.Store(a.denied.Load().with(c, *l.rules.Load()))
 		}
 	}

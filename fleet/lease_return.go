@@ -31,6 +31,7 @@ func (l *Leases) giveBack(a *account, which func(i int, b *batch, now time.Durat
 		return nil
 	}
 	a.returning++
+	kept := a.held[1].Load()
 	a.mu.Unlock()
 
 	ctx, cancel := context.WithTimeout(context.Background(), l.config.Timeout)
@@ -39,6 +40,8 @@ func (l *Leases) giveBack(a *account, which func(i int, b *batch, now time.Durat
 	for _, r := range rest {
 		if err := l.backend.SettleContext(ctx, a.key, r.batch.taken, -r.units); err != nil {
 			failed = fmt.Errorf("fleet: giving back %d units: %w", r.units, err)
+		} else if kept != nil && now < r.batch.asked+r.batch.window {
+			kept.beyond.Add(r.units)
 		}
 	}
 
