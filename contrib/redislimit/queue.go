@@ -32,14 +32,13 @@ type call struct {
 	err      error
 }
 
-var spareCalls = sync.Pool{New: func() any { return &call{done: make(chan struct{}, 1)} }}
-
 // A queue gathers concurrent calls into batches. Nothing waits for a batch to
 // fill: calls queue only while every sender is busy. Callers never do the I/O,
 // so their contexts hold whatever the client does. An idle queue has no goroutine.
 type queue struct {
 	send   func(context.Context, []*call) error
 	singly atomic.Bool // keys may be on different servers, so every call goes alone
+	spare  sync.Pool   // of finished calls
 
 	mu      sync.Mutex
 	waiting []*call
@@ -50,7 +49,10 @@ func (q *queue) do(ctx context.Context, r request) (weir.Decision, error) {
 	if err := ctx.Err(); err != nil {
 		return weir.Decision{}, fmt.Errorf("redislimit: %w", err)
 	}
-	c := spareCalls.Get().(*call)
+	c, ok := q.spare.Get().(*call)
+	if !ok {
+		c = &call{done: make(chan struct{}, 1)}
+	}
 	c.request, c.decision, c.err = r, weir.Decision{}, nil
 	c.deadline, _ = ctx.Deadline()
 	q.add(c)
@@ -65,7 +67,7 @@ func (q *queue) do(ctx context.Context, r request) (weir.Decision, error) {
 		}
 	}
 	d, err := c.decision, c.err
-	spareCalls.Put(c)
+	q.spare.Put(c)
 	return d, err
 }
 

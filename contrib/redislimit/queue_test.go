@@ -1,0 +1,48 @@
+package redislimit
+
+import (
+	"context"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+	"unsafe"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+)
+
+func TestStalledServer(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var mu sync.Mutex
+		var sent [][]string
+		resume := make(chan struct{})
+		l := newLimiter(conn{eval: func(_ context.Context, _, _ string, keys []string, _, _ string) (string, error) {
+			<-resume
+			mu.Lock()
+			defer mu.Unlock()
+			sent = append(sent, keys)
+			return "not the script's", nil
+		}}, Config{Rules: []weir.Rule{weir.FixedWindow(1, time.Hour)}})
+
+		buffer := []byte("lent")
+		for range 1000 {
+			ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+			_, err := l.TakeContext(ctx, unsafe.String(&buffer[0], len(buffer)), 1)
+			cancel()
+			require.ErrorIs(t, err, context.DeadlineExceeded)
+		}
+		copy(buffer, "gone")
+		require.Less(t, len(l.queue.waiting), 4*maxBatch, "abandoned calls pile up")
+		for range 3 {
+			go func() { assert.ErrorIs(t, l.ResetContext(t.Context(), "live"), errReply) }()
+		}
+		synctest.Wait()
+		close(resume)
+		synctest.Wait()
+		const lent, live = "weir:lent:04", "weir:live:04"
+		require.ElementsMatch(t, [][]string{{lent}, {lent}, {live, live, live}}, sent)
+	})
+}

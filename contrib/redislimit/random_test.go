@@ -1,0 +1,148 @@
+package redislimit_test
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/contrib/redislimit"
+	"github.com/weir/weir/weirtest"
+)
+
+func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
+
+// resized returns a valid rule like the one given, with a random limit.
+func resized(r *rand.Rand, rule weir.Rule) weir.Rule {
+	for {
+		rule.Limit = pick[int64](r, 1, 3, 7, 10, 60, 1000, 1_000_003, 1e9, 999_999_999_989, 1e15)
+		if rule.Algorithm <= weir.AlgorithmLeakyBucket {
+			rule.Burst = pick(r, rule.Limit, rule.Limit, 5, 40)
+		}
+		if (redislimit.Config{Rules: []weir.Rule{rule}}).Validate() == nil {
+			return rule
+		}
+	}
+}
+
+func TestAgreesWithLocalLimiter(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	seen := map[weir.Reason]int{}
+	for seed := range uint64(80) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) { compare(t, s, seed, seen) })
+	}
+	for _, reason := range []weir.Reason{weir.ReasonNone, weir.ReasonLimited, weir.ReasonBlocked, weir.ReasonImpossible} {
+		require.Greater(t, seen[reason], 50, reason)
+	}
+}
+
+func compare(t *testing.T, s *server, seed uint64, seen map[weir.Reason]int) {
+	r, ctx, clock, key := rand.New(rand.NewPCG(seed, 7)), t.Context(), new(weirtest.Clock), fmt.Sprintf("%04d", seed)
+	rules := make([]weir.Rule, pick(r, 1, 1, 2, 3))
+	for i := range rules {
+		period := pick(r, time.Second, 1234567*time.Microsecond, time.Minute, 24*time.Hour, 30*24*time.Hour)
+		rules[i] = resized(r, weir.Rule{Name: pick(r, "", fmt.Sprint(i)), Algorithm: weir.Algorithm(r.IntN(5)), Period: period})
+	}
+	local, err := weir.New(weir.Config{Rules: rules, Clock: clock, SweepInterval: -1, MaxKeys: 1024})
+	require.NoError(t, err)
+	defer local.Close()
+	remote := s.dial(t, clock, rules...)
+
+	up := func(d time.Duration) time.Duration {
+		return min((d + time.Microsecond - 1).Truncate(time.Microsecond), weir.Never)
+	}
+	taken, last := []weir.Decision{{Allowed: true}}, weir.Decision{}
+	agree := func(want, got weir.Decision, n int64) {
+		want.RetryAfter, want.ResetAfter = up(want.RetryAfter), up(want.ResetAfter)
+		require.Equal(t, want, got, "cost %d under %v", n, rules)
+		seen[got.Reason]++
+		last = got
+	}
+	settle := func(d weir.Decision, delta int64) {
+		local.Settle(key, d, delta)
+		require.NoError(t, remote.SettleContext(ctx, key, d, delta))
+	}
+	for range 150 {
+		rule := pick(r, rules...)
+		most := local.Peek(key, 0).Limit
+		n := pick(r, 0, 1, 1, 2, 1+r.Int64N(most), 1+r.Int64N(most/8+1), last.Remaining, last.Remaining+1)
+		switch op := r.IntN(100); {
+		case op < 45:
+			agree(local.Take(key, n), take(t, remote, key, n), n)
+			if last.Allowed {
+				taken = append(taken[max(len(taken)-8, 0):], last)
+			}
+		case op < 55:
+			d, err := remote.PeekContext(ctx, key, n)
+			require.NoError(t, err)
+			agree(local.Peek(key, n), d, n)
+		case op < 70:
+			settle(pick(r, taken...), pick(r, n, -n, -n))
+		case op < 93:
+			d := pick(r, time.Microsecond, rule.Period/50, rule.Period/7, rule.Period, last.RetryAfter, last.RetryAfter-time.Microsecond)
+			clock.Advance(max(min(d, 2*rule.Period), 0).Truncate(time.Microsecond))
+		case op < 95:
+			d := pick(r, 0, time.Second, rule.Period)
+			require.NoError(t, local.Block(key, d))
+			require.NoError(t, remote.BlockContext(ctx, key, d))
+		case op < 96:
+			local.Reset(key)
+			require.NoError(t, remote.ResetContext(ctx, key))
+		default:
+			settle(taken[0], 1) // a key skips the rules under which it was never written
+			i := r.IntN(len(rules))
+			rules[i] = resized(r, rules[i])
+			require.NoError(t, local.SetRules(rules...))
+			require.NoError(t, remote.SetRules(rules...))
+		}
+		// The key must not expire in real time while the clock stands still.
+		require.NoError(t, s.Expire(ctx, "weir:"+key+":04", time.Hour).Err())
+	}
+}
+
+// Refunds land all over a long log, while its head expires and is trimmed.
+func TestLongLog(t *testing.T) {
+	t.Parallel()
+	s, r, clock := startRedis(t), rand.New(rand.NewPCG(1, 2)), new(weirtest.Clock)
+	const entries = 4000
+	rule := weir.SlidingLog(1e6, entries*time.Second)
+	local, err := weir.New(weir.Config{Rules: []weir.Rule{rule}, Clock: clock})
+	require.NoError(t, err)
+	defer local.Close()
+	remote := s.dial(t, clock, rule)
+	var taken []weir.Decision
+	agree := func(n int64) {
+		clock.Advance(time.Second)
+		d := take(t, remote, "k", n)
+		require.Equal(t, local.Take("k", n), d)
+		taken = append(taken, d)
+	}
+	commands := func(f func()) int {
+		before := s.stat(t, "total_commands_processed:")
+		f()
+		return s.stat(t, "total_commands_processed:") - before
+	}
+	for range entries {
+		agree(3)
+	}
+	require.Less(t, commands(func() { agree(3) }), 20)
+	require.Less(t, commands(func() { agree(1e6 - entries) }), 40, "a denial that waits for most of the log")
+	for range 200 {
+		d, delta := pick(r, taken...), -1-r.Int64N(4)
+		local.Settle("k", d, delta)
+		require.NoError(t, remote.SettleContext(t.Context(), "k", d, delta))
+		agree(pick(r, 3, 1e6-r.Int64N(2*entries)))
+	}
+	require.Less(t, commands(func() { agree(1e6 - entries) }), 150, "the same among refunds")
+
+	clock.Advance(rule.Period - 100*time.Second)
+	require.Less(t, commands(func() { agree(1) }), 60, "most of the log expires at once")
+	for range 80 {
+		agree(1)
+	}
+	require.Less(t, s.HLen(t.Context(), "weir:k:01").Val(), int64(150))
+}
