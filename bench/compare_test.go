@@ -66,6 +66,12 @@ func TestCompare(t *testing.T) {
 		c.run("heap-curve", c.heapCurve)
 		c.run("idle", c.idle)
 	}
+	// These need a server, so they run only when asked for by name.
+	if strings.Contains(*workloadFlag, "redis") {
+		for _, w := range remoteWorkloads {
+			c.run(w.name, func() { c.redis(w) })
+		}
+	}
 }
 
 // run takes a measurement if it is selected, starting on all cores.

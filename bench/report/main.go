@@ -24,7 +24,7 @@ func report(w io.Writer, r io.Reader, chartPath string) error {
 	if err != nil {
 		return err
 	}
-	if _, err := io.WriteString(w, res.medians()+res.losses()+res.targets()); err != nil || chartPath == "" {
+	if _, err := io.WriteString(w, res.medians()+res.remote()+res.losses()+res.targets()); err != nil || chartPath == "" {
 		return err
 	}
 	return os.WriteFile(chartPath, []byte(res.chart()), 0o644)

@@ -19,7 +19,7 @@ func (r *results) medians() (text string) {
 		switch {
 		case c.workload == middleware:
 			requests = append(requests, c)
-		case c.unit == perCall:
+		case c.unit == perCall, c.isRemote():
 		case len(c.samples) > 1:
 			shared = append(shared, c)
 		default:

@@ -61,6 +61,7 @@ func (r *results) targets() string {
 		{"time of New", own("idle", "ns/New") / 1e3, atMost, 200, none, " µs"},
 		{"allocations of a sweep that finds nothing", own("idle", "allocs/sweep"), atMost, 0, none, ""},
 	}...)
+	list = append(list, r.remoteTargets()...)
 
 	text := "### Targets\n\n" + row("Measure", "Target", "Aim", "Measured", "Verdict") + "|---|--:|--:|--:|---|\n"
 	for _, t := range list {
