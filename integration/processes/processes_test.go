@@ -74,7 +74,7 @@ func (f *testFleet) testLeases(t *testing.T, rule weir.Rule, busy int) {
 		left = remaining(t, s)
 	})
 	admitted, least := first.Admitted+rest.Admitted, int64(limit-held)
-	if rule.Algorithm == weir.SlidingWindow(1, day).Algorithm {
+	if rule.Algorithm == weir.AlgorithmSlidingWindow {
 		least -= held
 	}
 	t.Logf("admitted %d of %d; the first %d took %d calls to the server", admitted, limit, first.Admitted, first.Asked)
@@ -146,7 +146,7 @@ func (f *testFleet) open(t *testing.T, s settings) settings {
 // meanwhile. The server is on this machine, so it has the same clock.
 func (f *testFleet) withinOneDay(t *testing.T, s settings, run func(settings)) {
 	for {
-		// A lease stops a little short of its window's end.
+		// The margins are for leases, which may end short of their window.
 		start := time.Now().Add(-time.Second)
 		run(f.open(t, s))
 		if start.Truncate(day).Equal(time.Now().Add(time.Second).Truncate(day)) {
