@@ -223,7 +223,7 @@ func TestGuardBoundsCallsAndProbesOneAtATime(t *testing.T) {
 		for range 3 {
 			time.Sleep(time.Second - 1)
 			assert.Zero(t, delayed())
-			time.Sleep(1)
+			time.Sleep(time.Nanosecond)
 			assert.EqualValues(t, 1, delayed())
 			g.expect(true, 1)
 		}
@@ -391,5 +391,14 @@ func TestNewGuardRefusesBadInput(t *testing.T) {
 			_, err := fleet.NewGuard(backend, fleet.GuardConfig{})
 			assert.ErrorContains(t, err, want)
 		}
+	})
+}
+
+func TestGuardTimeoutIsNotTheCallersDeadline(t *testing.T) {
+	withGuard(t, fleet.GuardConfig{}, func(t *testing.T, g guardRig) {
+		g.backend.hang.Store(true)
+		err := g.ResetContext(t.Context(), "k")
+		require.ErrorIs(t, err, fleet.ErrOutage)
+		assert.NotErrorIs(t, err, context.DeadlineExceeded)
 	})
 }
