@@ -87,7 +87,7 @@ func (a *account) stocked(n int64, now time.Duration) bool {
 func (a *account) tally(units int64, now, horizon time.Duration) {
 	for i := range a.held {
 		if b := a.held[i].Load(); b != nil {
-			spent := b.units - max(b.left.Load(), 0)
+			spent := b.units - b.left.Load()
 			units, b.tallied = units+spent-b.tallied, spent
 		}
 	}

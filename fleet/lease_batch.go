@@ -33,16 +33,15 @@ type batch struct {
 	tallied int64 // units already counted as demand, under the key's mutex
 
 	_ [64]byte
-	// left is the unspent units, at most units. Callers that race for the last
-	// may take it a little below 0, which means none. It is batchSealed or less
-	// once the units have been taken out to be given back, and that is final.
-	// It has a cache line to itself, as nothing else is written on each call.
+	// left is the unspent units, from 0 to units, or batchSealed once they have
+	// been taken out to be given back. That is final. It has a cache line to
+	// itself, as nothing else is written on each call.
 	left atomic.Int64
 	_    [56]byte
 }
 
 const (
-	batchSealed  = math.MinInt64 / 2
+	batchSealed  = -1
 	batchStopped = math.MinInt64
 )
 
@@ -81,12 +80,6 @@ func (b *batch) low(left int64) bool { return left <= b.units/4 }
 
 // spend takes n units, which is not negative, and returns how many are left.
 func (b *batch) spend(n int64) (left int64, ok bool) {
-	// Between cores, an add moves the cache line once; a load and a CAS, twice.
-	// A failed add of 1 has taken nothing, so there is nothing to undo.
-	if n == 1 && !b.renewed.Load() {
-		left = b.left.Add(-1)
-		return left, left >= 0
-	}
 	for {
 		left = b.left.Load()
 		if left < n {
@@ -111,10 +104,10 @@ func (b *batch) alike(d *weir.Decision) bool {
 func (b *batch) refund(n int64) bool {
 	for {
 		left := b.left.Load()
-		if left <= batchSealed || n > b.units-max(left, 0) {
+		if left == batchSealed || n > b.units-left {
 			return false
 		}
-		if b.left.CompareAndSwap(left, max(left, 0)+n) {
+		if b.left.CompareAndSwap(left, left+n) {
 			return true
 		}
 	}

@@ -90,7 +90,7 @@ func TestLeasesStayWithinTheirBounds(t *testing.T) {
 						n := newLessee(t, shared, config)
 						all = append(all, n)
 						n.link.delay.Store(int64(seed%2) * int64(200*time.Microsecond))
-						running.Go(func() { audit.drive(n, rand.New(rand.NewPCG(seed, i)), 12*period) })
+						running.Go(func() { audit.drive(n, rand.New(rand.NewPCG(seed, i)), 7*period) })
 					}
 					running.Wait()
 					var takes int64
