@@ -209,8 +209,7 @@ func (j *joint) add(i int, d *Decision, each []Decision) {
 
 func (j *joint) decision() Decision {
 	if j.best.Allowed {
-		spread := max(uint64(j.best.UnixNano-j.first), uint64(j.last-j.best.UnixNano))
-		j.best.spread = uint32(min(spread, math.MaxUint32))
+		j.best.cover(j.first, j.last)
 	}
 	return j.best
 }

@@ -33,7 +33,7 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 		if delta > 0 {
 			return m.charge(s, v.t, delta)
 		}
-		return m.refund(s, v.t, charged, int64(taken.spread), -max(delta, -math.MaxInt64))
+		return m.refund(s, v.t, charged, taken.tolerance(), -max(delta, -math.MaxInt64))
 	})
 	if delta < 0 {
 		v.freed()

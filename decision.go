@@ -2,7 +2,7 @@ package weir
 
 import (
 	"fmt"
-	"math"
+	"math/bits"
 	"time"
 )
 
@@ -47,9 +47,12 @@ type Decision struct {
 	// Claim is the position of the claim described among those given to
 	// [TakeAll] or [WaitAll], and otherwise 0.
 	Claim uint8
-	// spread is how many nanoseconds from UnixNano the other claims of the same
-	// call were charged, so that they can be settled with this Decision too.
-	spread uint32
+	// Fallback is set if something stood in for a backend that could not answer,
+	// as package fleet's Guard does. A Limiter never sets it.
+	Fallback bool
+	// spread is the bit length of how many nanoseconds from UnixNano the other
+	// claims of the same call were charged, so that this Decision settles them too.
+	spread uint8
 	// Rule is the name of the rule described.
 	Rule string
 	// Limit is the rule's [Rule.Capacity], and Remaining the whole units left
@@ -70,8 +73,11 @@ func (d Decision) Time() time.Time { return time.Unix(0, d.UnixNano) }
 
 // cover lets d settle charges made at any Unix time from first to last.
 func (d *Decision) cover(first, last int64) {
-	d.spread = uint32(min(max(uint64(d.UnixNano-first), uint64(last-d.UnixNano)), math.MaxUint32))
+	d.spread = uint8(min(bits.Len64(uint64(d.UnixNano-first)|uint64(last-d.UnixNano)), 32))
 }
+
+// tolerance returns how far from UnixNano a charge that d settles may lie.
+func (d *Decision) tolerance() int64 { return 1<<d.spread - 1 }
 
 // outranks reports whether d rather than o, which came first, should describe
 // a call that both are part of.

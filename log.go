@@ -142,18 +142,25 @@ func (g *callLog) add(t, n, expired int64) *callLog {
 	return next
 }
 
-// nearest returns the time of the call closest to t and within spread of it,
-// or else t.
+// nearest returns the time of the call closest to t, and within spread of it,
+// that has not been given back in full, or else t.
 func (g *callLog) nearest(t, spread int64) int64 {
 	if g == nil || spread == 0 {
 		return t
 	}
 	best := t
 	calls, _ := g.split(t)
-	for i := max(calls-1, 0); i <= min(calls, g.len()-1); i++ {
-		at := g.call(i).at
-		if gap := max(at-t, t-at); gap <= spread {
-			best, spread = at, gap
+	for _, way := range [...]struct{ from, step int }{{calls - 1, -1}, {calls, 1}} {
+		for i := way.from; i >= 0 && i < g.len(); i += way.step {
+			at := g.call(i).at
+			gap := max(at-t, t-at)
+			if gap > spread {
+				break
+			}
+			if g.after(at-1) > g.after(at) {
+				best, spread = at, gap
+				break
+			}
 		}
 	}
 	return best

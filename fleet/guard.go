@@ -24,8 +24,7 @@ var ErrOutage = errors.New("fleet: the backend is unavailable")
 // answers at once, but for one call in each ProbeInterval. The first of those
 // that the backend answers ends the outage.
 //
-// A pass by the fallback has a RetryAfter of -1 ns instead of 0, by which
-// SettleContext knows it. Hand Decisions back unchanged.
+// The fallback's Decisions have Fallback set, by which SettleContext knows them.
 //
 // With [Leases], put the Guard inside: it then sees only the calls that need
 // the server, and costs the others nothing.
@@ -113,7 +112,7 @@ func (g *Guard) SettleContext(ctx context.Context, key string, taken weir.Decisi
 	switch {
 	case !taken.Allowed || delta == 0:
 		return nil
-	case taken.RetryAfter == standInMark:
+	case taken.Fallback:
 		if local := g.standIn.local; local != nil {
 			local.Settle(key, taken, delta)
 		}

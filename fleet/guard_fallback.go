@@ -10,11 +10,6 @@ import (
 	"github.com/weir/weir"
 )
 
-// standInMark is the RetryAfter of a pass that a standIn made. It travels with
-// the Decision, so Settle knows who was charged whatever the clocks say and
-// however many outages have come and gone. As a wait, it is the same as 0.
-const standInMark = -time.Nanosecond
-
 // A standIn decides in place of a backend.
 type standIn struct {
 	backend  weir.Backend
@@ -60,9 +55,7 @@ func (s *standIn) decide(key string, n int64, charge bool) (weir.Decision, error
 	case charge:
 		d.Remaining -= n
 	}
-	if d.Allowed {
-		d.RetryAfter = standInMark
-	}
+	d.Fallback = true
 	return d, nil
 }
 

@@ -221,7 +221,7 @@ func TestGuardBoundsCallsAndProbesOneAtATime(t *testing.T) {
 		}
 		assert.EqualValues(t, 50, delayed())
 		for range 3 {
-			time.Sleep(time.Second - 1)
+			time.Sleep(time.Second - time.Nanosecond)
 			assert.Zero(t, delayed())
 			time.Sleep(time.Nanosecond)
 			assert.EqualValues(t, 1, delayed())

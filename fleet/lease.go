@@ -146,7 +146,7 @@ func (l *Leases) settle(a *account, taken *weir.Decision, delta int64) bool {
 	now := l.now()
 	if delta > 0 {
 		for i := range a.held { // a Guard's fallback and its backend are charged apart
-			if b := a.held[i].Load(); b != nil && b.taken.RetryAfter != taken.RetryAfter {
+			if b := a.held[i].Load(); b != nil && b.taken.Fallback != taken.Fallback {
 				return false
 			}
 		}

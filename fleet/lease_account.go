@@ -62,7 +62,7 @@ func (a *account) describe(d *weir.Decision, b *batch, left int64, now time.Dura
 	}
 	*d = latest.taken
 	d.Remaining = min(max(latest.beyond.Load()+left, 0), d.Limit)
-	d.RetryAfter = b.taken.RetryAfter // see batch.alike
+	d.Fallback = b.taken.Fallback // see batch.alike
 	if b.pinned {
 		d.UnixNano = b.taken.UnixNano
 	} else {

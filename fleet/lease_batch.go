@@ -92,9 +92,9 @@ func (b *batch) spend(n int64) (left int64, ok bool) {
 }
 
 // alike reports whether the backend counts what d charged in the same place as
-// the batch. A Guard marks by RetryAfter the calls that its fallback allowed.
+// the batch.
 func (b *batch) alike(d *weir.Decision) bool {
-	if b.pinned && d.UnixNano != b.taken.UnixNano || d.RetryAfter != b.taken.RetryAfter {
+	if b.pinned && d.UnixNano != b.taken.UnixNano || d.Fallback != b.taken.Fallback {
 		return false
 	}
 	return d.UnixNano >= b.taken.UnixNano && uint64(d.UnixNano-b.taken.UnixNano) < uint64(b.window)
