@@ -75,12 +75,20 @@ func TestKnownTraps(t *testing.T) {
 		take(t, s.dial(t, new(weirtest.Clock), rule), "own", 1)
 		require.Equal(t, before+2, s.stat(t, "cmdstat_time:calls="), "only limiters with no Clock ask the server")
 	})
+	t.Run("ServerTimeStepsBack", func(t *testing.T) {
+		ahead := new(weirtest.Clock) // writes what the server would have, before it lost a day
+		ahead.Set(time.Now().Add(24 * time.Hour))
+		for a := range weir.AlgorithmSlidingLog + 1 {
+			take(t, s.dial(t, ahead, hourly(a, 2)), "back", 1)
+			l := s.dial(t, nil, hourly(a, 2))
+			require.True(t, take(t, l, "back", 1).Allowed, a)
+			require.Greater(t, take(t, l, "back", 1).RetryAfter, 23*time.Hour, a)
+			require.NoError(t, l.ResetContext(ctx, "back"))
+		}
+	})
 	t.Run("DenialWritesNothing", func(t *testing.T) {
 		for algorithm := range weir.AlgorithmSlidingLog + 1 {
-			clock, rule := new(weirtest.Clock), weir.Rule{Algorithm: algorithm, Limit: 2, Period: time.Hour}
-			if algorithm <= weir.AlgorithmLeakyBucket {
-				rule.Burst = 2
-			}
+			clock, rule := new(weirtest.Clock), hourly(algorithm, 2)
 			l, key := s.dial(t, clock, rule), algorithm.String()
 			take(t, l, key, 2)
 			clock.Advance(time.Second)
