@@ -1,0 +1,108 @@
+// Package kvlimit limits form submissions in two fixed windows, of one minute
+// and of ten. Its answers, keys and values are those of the npm package
+// @mezzanine-stack/ratelimit-kv 0.1.0, so a Go service can replace that package
+// or share a Cloudflare KV namespace with it.
+//
+// On a [Store] the limit is approximate: KV is eventually consistent and has no
+// atomic increment, so it under-counts. With no Store, a [Limiter] counts in
+// this process, exactly.
+package kvlimit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"reflect"
+)
+
+// A Result is the answer to one call of [Limiter.Check].
+type Result struct {
+	Allowed bool
+	// RetryAfterSeconds is 0 for a pass, 60 if the minute is full, and otherwise
+	// 600. It is the length of the full window, which may well end sooner.
+	RetryAfterSeconds int
+}
+
+// fullness says which of a client's windows have no room.
+type fullness struct{ minute, ten bool }
+
+func (f fullness) result() Result {
+	switch {
+	case f.minute:
+		return Result{RetryAfterSeconds: 60}
+	case f.ten:
+		return Result{RetryAfterSeconds: 600}
+	}
+	return Result{Allowed: true}
+}
+
+// A Limiter gives each client a budget for each minute and each ten minutes,
+// counted from the Unix epoch. It is safe for concurrent use. Make one with
+// [New].
+type Limiter struct {
+	// Exactly one is set.
+	local  *localCounts
+	stored *storedCounts
+}
+
+// New returns a Limiter, or an error that names what is wrong with c.
+func New(c Config) (*Limiter, error) {
+	if holdsNil(reflect.ValueOf(c.Store)) {
+		return nil, fmt.Errorf("kvlimit: Store is a nil %T; leave it unset to count in process", c.Store)
+	}
+	if holdsNil(reflect.ValueOf(c.Clock)) {
+		return nil, fmt.Errorf("kvlimit: Clock is a nil %T; leave it unset to use the system's", c.Clock)
+	}
+	if c.Store != nil {
+		return &Limiter{stored: newStoredCounts(c.Store, c.limits(), c.Clock)}, nil
+	}
+	local, err := newLocalCounts(c.limits(), c.Clock)
+	if err != nil {
+		return nil, err
+	}
+	return &Limiter{local: local}, nil
+}
+
+func holdsNil(v reflect.Value) bool {
+	return (v.Kind() == reflect.Pointer || v.Kind() == reflect.Func) && v.IsNil()
+}
+
+// Check reports whether the client with an address and a User-Agent may pass,
+// and counts the call if so. A denial is not an error, and writes nothing.
+//
+// The address is used as it is spelt, and must be UTF-8 of at most 256 bytes.
+// The User-Agent is at most 32 KiB; bytes in it that are not UTF-8 count as
+// U+FFFD, as JavaScript's TextDecoder reads them.
+//
+// If the Store fails, the error wraps the Store's and the Result is zero. The
+// call may then have been counted in one window or both. A client that is known
+// to have filled a window is denied without a call to the Store.
+func (l *Limiter) Check(ctx context.Context, ip, ua string) (Result, error) {
+	client, err := clientID(ip, ua)
+	if err != nil {
+		return Result{}, err
+	}
+	return l.check(ctx, client)
+}
+
+func (l *Limiter) check(ctx context.Context, client string) (Result, error) {
+	switch {
+	case l.stored != nil:
+		return l.stored.check(ctx, client)
+	case l.local != nil:
+		return l.local.check(client), nil
+	}
+	return Result{}, errNotMade
+}
+
+var errNotMade = errors.New("kvlimit: the Limiter was not made by New")
+
+// Close stops the background sweeper of a Limiter that has no Store, and
+// returns nil. It does not close a Store. It may be called twice, and calls
+// made after it still decide correctly.
+func (l *Limiter) Close() error {
+	if l.local == nil {
+		return nil
+	}
+	return l.local.limiter.Close()
+}
