@@ -19,6 +19,7 @@ var fencedCode = regexp.MustCompile("(?ms)^```(?:go|nginx|haproxy)\n(.*?)^```$")
 func TestDocsShowTestedCode(t *testing.T) {
 	for page, patterns := range map[string][]string{
 		"configuration.md": {"configuration/*.go", "examples/reload/main.go"},
+		"fleet.md":         {"examples/fleet/gateway.go"},
 		"frameworks.md":    {"frameworks/*.go"},
 		"proxy.md":         {"proxy/testdata/*.conf"},
 	} {
