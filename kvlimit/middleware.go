@@ -77,8 +77,8 @@ func (c MiddlewareConfig) client(r *http.Request) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	// A Worker sees a bare address, and repeated header lines joined.
-	return clientID(strings.TrimSuffix(ip, "/128"), strings.Join(r.Header.Values("User-Agent"), ", "))
+	// A Worker sees repeated header lines joined.
+	return clientID(ip, strings.Join(r.Header.Values("User-Agent"), ", "))
 }
 
 // clientBackend shows a Limiter to httplimit, which only ever takes one unit
