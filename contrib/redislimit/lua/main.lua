@@ -24,9 +24,15 @@ for i = 1, #KEYS do
     local nextWhole = whole + (ticks - nextPart) / rate
     if nextWhole < depth or nextWhole == depth and nextPart <= depthPart then
       local needed = t + nextWhole + 1
-      if needed < expires then needed = expires end
+      if needed <= expires then
+        needed = expires
+      elseif whole > 8 * (nextWhole - whole) then
+        -- A key that is being drained gets an eighth to spare, so that its next
+        -- calls need not move the expiry again.
+        needed = needed + (nextWhole - nextWhole % 8) / 8
+      end
       call('HSET', key, 's', pack('>c22I7I7I7I7I7I7', start, needed, t, t + nextWhole, nextPart, span, rate))
-      expire(key, expires, needed)
+      if needed > expires or ownClock == 1 then expire(key, expires, needed) end
       replies[i + 1] = pack('>BI7I7I7I7I7', CHARGED, t, 0, nextWhole, nextPart, 0)
     else
       replies[i + 1] = pack('>BI7I7I7I7I7', UNCHARGED, t, 0, whole, part, 0)
