@@ -2,6 +2,8 @@ module github.com/weir/weir/integration
 
 go 1.26.0
 
+ignore node_modules
+
 replace (
 	github.com/weir/weir => ../
 	github.com/weir/weir/contrib/redislimit => ../contrib/redislimit

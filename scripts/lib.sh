@@ -11,7 +11,7 @@ status=0
 
 # modules prints the directory of every module, the root first.
 modules() {
-	find . \( -name '.?*' -o -name '_*' -o -name testdata \) -prune -o -name go.mod -print |
+	find . \( -name '.?*' -o -name '_*' -o -name testdata -o -name node_modules \) -prune -o -name go.mod -print |
 		sed 's|/go\.mod$||' | LC_ALL=C sort
 }
 

@@ -25,6 +25,9 @@ needs nginx "the proxy's tests behind nginx, in integration"
 needs haproxy "the proxy's tests behind HAProxy, in integration"
 needs redis-server "the tests against Redis, in contrib/redislimit, integration and bench"
 needs valkey-server "the tests against Valkey, in contrib/redislimit and integration"
+needs node "kvlimit's tests against Miniflare, in integration/kv"
+[ -f integration/kv/node_modules/miniflare/package.json ] || skipped="$skipped
+  miniflare: the tests in integration/kv; run 'npm ci --ignore-scripts' there"
 
 for dir in $(modules); do
 	# A cached skip would outlast the program's absence.
@@ -37,7 +40,7 @@ check . go test -tags purego .
 check . go test -tags weirhooks -run 'Parked|Interleave|NoHooks' .
 
 if [ -n "$skipped" ]; then
-	echo "SKIPPED, since these programs are not on PATH:$skipped" >&2
+	echo "SKIPPED, since these programs are missing:$skipped" >&2
 	[ "${CI:-false}" = false ] || fail "CI must skip none of these tests"
 fi
 exit "$status"
