@@ -1,0 +1,114 @@
+// Package traffic generates one client's calls, so that rules can be compared
+// with no log at hand. The same pattern and rule always give the same calls.
+package traffic
+
+import (
+	"fmt"
+	"io"
+	"math/bits"
+	"strings"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/internal/accesslog"
+)
+
+const (
+	// maxCalls is the most calls that make up one limit. A larger limit gets
+	// dearer calls, not more, so no pattern exceeds six times this many.
+	maxCalls = 100_000
+	// ticks is the number of steps into which a pattern divides a period.
+	ticks = 60
+	// origin is 2024-01-01 UTC. Traffic starts with the window that holds it.
+	origin = 1_704_067_200e9
+)
+
+// A run spreads a share of the limit evenly over the ticks [from, to).
+type run struct{ from, to, percent int64 }
+
+// Patterns returns the names that New accepts.
+func Patterns() []string { return []string{"steady", "bursts", "edge"} }
+
+// runs returns a pattern's runs in time order, or nil if there is no such pattern.
+func runs(pattern string) []run {
+	switch pattern {
+	case "steady":
+		return []run{{0, 4 * ticks, 4 * 150}}
+	case "bursts":
+		var all []run
+		for from := int64(10); from < 4*ticks; from += 35 {
+			all = append(all, run{from, from + 5, 80})
+		}
+		return all
+	case "edge":
+		return []run{{ticks - 6, ticks, 100}, {ticks, ticks + 6, 100}}
+	}
+	return nil
+}
+
+// A Source yields a pattern's calls.
+type Source struct {
+	scale
+	start int64
+	runs  []run // those not yet finished
+	sent  int64 // calls made of runs[0]
+	key   []byte
+}
+
+// New returns a pattern, scaled to rule and aligned to its windows:
+//
+//   - steady is one and a half times the limit, evenly, for four periods;
+//   - bursts is seven bursts of 80% of the limit, 7/12 of a period apart;
+//   - edge is the limit in a window's last tenth, and again in the next one's first.
+func New(pattern string, rule weir.Rule) (*Source, error) {
+	all := runs(pattern)
+	if all == nil {
+		return nil, fmt.Errorf("no traffic pattern is called %.40q; use one of %s", pattern, strings.Join(Patterns(), ", "))
+	}
+	if err := (weir.Config{Rules: []weir.Rule{rule}}).Validate(); err != nil {
+		return nil, err
+	}
+	s := scaleTo(rule)
+	return &Source{scale: s, start: origin - origin%s.period, runs: all, key: []byte("client")}, nil
+}
+
+// Next returns the next call in time order, or io.EOF after the last.
+// The calls share one Key, which the caller must not change.
+func (s *Source) Next() (accesslog.Event, error) {
+	if len(s.runs) == 0 {
+		return accesslog.Event{}, io.EOF
+	}
+	r := s.runs[0]
+	calls := ceilDiv(s.calls*r.percent, 100)
+	offset := mulDiv(s.period, r.from*calls+(r.to-r.from)*s.sent, ticks*calls)
+	if s.sent++; s.sent == calls {
+		s.runs, s.sent = s.runs[1:], 0
+	}
+	return accesslog.Event{UnixNano: s.start + offset, Key: s.key, Cost: s.cost}, nil
+}
+
+// A scale says that so many calls of one cost use up a rule's limit for a period.
+type scale struct{ calls, cost, period int64 }
+
+func scaleTo(rule weir.Rule) scale {
+	// A bucket deeper than its limit is scaled to the periods that refill it,
+	// or no pattern would empty it.
+	periods := ceilDiv(rule.Capacity(), rule.Limit)
+	limit, period := periods*rule.Limit, periods*int64(rule.Period)
+	cost := ceilDiv(limit, maxCalls)
+	if cost > rule.Capacity() {
+		// No such call would fit this shallow bucket. It has no windows, so
+		// keep the rate and shorten the period.
+		cost = rule.Capacity()
+		return scale{maxCalls, cost, mulDiv(period, maxCalls*cost, limit)}
+	}
+	return scale{limit / cost, cost, period}
+}
+
+func ceilDiv(a, b int64) int64 { return (a-1)/b + 1 }
+
+// mulDiv returns a*b/c, where only the result need fit.
+func mulDiv(a, b, c int64) int64 {
+	hi, lo := bits.Mul64(uint64(a), uint64(b))
+	q, _ := bits.Div64(hi, lo, uint64(c))
+	return int64(q)
+}
