@@ -1,7 +1,7 @@
 package weir_test
 
 // These are faults that other limiters have had, each cut down to a small
-// input. Cases 3, 9 and 10, rules that New refuses, are in rule_test.go.
+// input. Those about rules that New refuses are in rule_test.go.
 
 import (
 	"context"

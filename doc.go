@@ -18,4 +18,9 @@
 // logs, allocate nothing for a known key. Memory is bounded by
 // [Config.MaxKeys], whatever the keys' length: a key is known only by a secret
 // 64-bit hash. State lasts as long as the process.
+//
+// Other packages build on [Backend]: httplimit and iolimit limit HTTP requests
+// and bandwidth, monitor shows what a limiter does, and fleet adds leases and
+// outage handling to a shared one. The modules under contrib add Redis, gRPC,
+// Prometheus and OpenTelemetry.
 package weir

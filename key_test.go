@@ -17,7 +17,7 @@ func TestJoinKeyFormat(t *testing.T) {
 	require.Equal(t, "1000:"+long+",2:\x00\xff,", weir.JoinKey(long, "\x00\xff"))
 }
 
-// Case 40, for every list of up to three parts made of the format's own bytes.
+// Tries every list of up to three parts made of the format's own bytes.
 func TestJoinKeyNeverCollides(t *testing.T) {
 	words := []string{"", "0:,", "1:a,", ",1:a"}
 	for _, a := range "01:,a" {

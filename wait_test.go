@@ -240,7 +240,7 @@ func TestWaitFailsAtOnce(t *testing.T) {
 		inLobby(t, "api=5/s "+algorithm, func(t *testing.T, b *lobby) {
 			cancelled, cancel := context.WithCancel(t.Context())
 			cancel()
-			require.EqualValues(t, 5, b.failure(cancelled, 1, context.Canceled).Remaining) // case 34
+			require.EqualValues(t, 5, b.failure(cancelled, 1, context.Canceled).Remaining)
 			b.failure(endingIn(t, 0), 1, context.DeadlineExceeded)
 			for _, n := range []int64{-1, 6, math.MaxInt64, math.MinInt64} {
 				d := b.failure(t.Context(), n, weir.ErrImpossible)
@@ -275,7 +275,6 @@ func TestWaitDeadlineCountsThoseAhead(t *testing.T) {
 	}
 }
 
-// Case 35.
 func TestWaitCancelled(t *testing.T) {
 	for _, rules := range []string{"slow=1/s burst 1", "slow=1/s leaky burst 3", "9/s burst 1,slow=1/s burst 1,9/s log"} {
 		for _, ms := range [][]int{{0, -1, 1000, 2000}, {0, 1000, -1, 2000}, {0, 1000, 2000, -1}, {0, -1, -1, 1000}, {0, -1, -1, -1}} {

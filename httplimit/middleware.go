@@ -1,8 +1,12 @@
-// Package httplimit limits net/http requests with a [weir.Backend].
+// Package httplimit limits the HTTP requests that a program serves or sends,
+// with any [weir.Backend].
 //
 // [Middleware] guards a handler, with keys such as [ClientIP] and [Header].
 // Servers that are not built on net/http can use its parts: [IPResolver],
 // [Reporter] and [Problem].
+//
+// [Transport] paces a client's requests to each host, and pauses them when the
+// host answers with Retry-After.
 package httplimit
 
 import (

@@ -3,6 +3,9 @@
 // @mezzanine-stack/ratelimit-kv 0.1.0, so a Go service can replace that package
 // or share a Cloudflare KV namespace with it.
 //
+// [Limiter.Check] decides one submission, and [Limiter.Middleware] guards a
+// handler. [CloudflareStore] reaches KV through Cloudflare's REST API.
+//
 // On a [Store] the limit is approximate: KV is eventually consistent and has no
 // atomic increment, so it under-counts. With no Store, a [Limiter] counts in
 // this process, exactly.

@@ -1,4 +1,7 @@
 // Package weirtest helps to test code that uses weir, without sleeping.
+//
+// [Clock] is a clock that moves only when told to. [TestBackend] checks that a
+// backend of your own decides as a [weir.Limiter] does.
 package weirtest
 
 import (

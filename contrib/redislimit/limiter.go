@@ -2,7 +2,7 @@
 // across processes and outlive them.
 //
 // A [Limiter] is a [weir.Backend] that decides as a [weir.Limiter] does, to the
-// microsecond. Each decision is atomic, takes one round trip, and is never sent
+// microsecond. Each decision is atomic, takes one round trip, and never runs
 // twice. [Dial] makes its own connection; [NewValkey] and [NewGoRedis] use yours.
 package redislimit
 
