@@ -12,7 +12,7 @@ const (
 	maxColumns = 200
 	maxTicks   = 6
 	// minHeight keeps a few requests visible beside a great many, in percent.
-	minHeight = 0.8
+	minHeight = 2
 )
 
 // A chart is one policy's requests over time. Positions are percentages of the
