@@ -1,0 +1,27 @@
+package main
+
+import (
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestCommittedPictureIsCurrent(t *testing.T) {
+	want, err := draw()
+	require.NoError(t, err)
+	got, err := os.ReadFile("../../docs/algorithms.svg")
+	require.NoError(t, err)
+	assert.Equal(t, string(want), string(got), "run go generate ./internal/picture")
+}
+
+func TestEdgeOutcomes(t *testing.T) {
+	// The bucket gains 19.9 tokens in the 11.94 s from the first call to the last.
+	for rule, allowed := range map[string]int{"100/min": 119, "100/min fixed": 200, "100/min log": 100} {
+		o, err := measure("edge", rule)
+		require.NoError(t, err)
+		assert.Equal(t, tally{allowed, 200 - allowed}, o.tally, rule)
+		assert.Equal(t, allowed, o.most, rule)
+	}
+}
