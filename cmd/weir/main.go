@@ -3,8 +3,10 @@
 // Usage:
 //
 //	weir proxy --rule RULE [--rule RULE ...] [flags]
+//	weir simulate --rule RULE [--rule RULE ...] [flags] [FILE ...]
 //
 // The proxy command is an HTTP reverse proxy that limits each client.
+// The simulate command replays access logs, and says who would be refused.
 // Run "weir help COMMAND" for a command's flags.
 //
 // The exit status is 0 on success, 2 for a mistake in the command line, and 1
@@ -34,6 +36,7 @@ type command struct {
 func commands() []command {
 	return []command{
 		{"proxy", "limit HTTP requests for each client, in front of a server", proxyHelp, runProxy},
+		{"simulate", "try limits on access logs, and see who would be refused", simulateHelp, runSimulate},
 	}
 }
 

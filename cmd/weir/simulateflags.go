@@ -1,0 +1,167 @@
+package main
+
+import (
+	"errors"
+	"flag"
+	"fmt"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/internal/accesslog"
+	"github.com/weir/weir/internal/replay"
+)
+
+const (
+	maxPolicies = 8
+	maxFiles    = 1000
+)
+
+const simulateHelp = `Usage: weir simulate --rule RULE [--rule RULE ...] [flags] [FILE ...]
+
+Replays access logs through the limiter, on the logs' own time, and says who
+would have been refused. It reads nginx and Apache logs, JSON lines and CSV,
+plain or gzipped. Files are merged by time; "-" or no FILE is standard input.
+
+What to try:
+  --rule RULE              a limit for each key; repeat it to stack up to 16
+  --compare POLICY         another candidate, tried in the same pass: a RULE, or
+                           several joined by "+"; repeat it for up to 8 in all
+  --suggest PERIOD         find the smallest sliding-log limit for PERIOD that
+                           denies nothing to a share of the clients, or with
+                           "PERIOD fixed" a fixed window's; needs no --rule
+  --share PERCENT          that share (default 99%)
+
+Input:
+` + accesslog.Help + `  --horizon DURATION       how far out of order a line may be (default 5m); lines
+                           that miss their turn are counted and left out
+  --generate PATTERN       in place of logs, traffic scaled to the first rule:
+                           steady, bursts, or edge (a burst across a window's edge)
+
+Output:
+  --json                   print one JSON object in place of the text
+  --html FILE              also write a page with a chart
+
+` + ruleHelp + `
+Examples:
+  weir simulate --rule "10/s burst 20" --rule 300/min access.log access.log.1.gz
+  weir simulate --suggest 1m --share 99.9% access.log
+  weir simulate --generate edge --rule "100/min fixed" --compare "100/min log"
+`
+
+type simulateOptions struct {
+	replay   replay.Config
+	log      accesslog.Options
+	files    []string // "-" is standard input
+	generate string   // empty: read logs
+	json     bool
+	html     string // empty: no page
+}
+
+func parseSimulateFlags(args []string) (o simulateOptions, err error) {
+	var (
+		rules, compare ruleFlag
+		suggest, share string
+	)
+	flags := newFlagSet()
+	flags.Func("rule", "", rules.add)
+	flags.Func("compare", "", compare.add)
+	flags.StringVar(&suggest, "suggest", "", "")
+	flags.StringVar(&share, "share", "99%", "")
+	o.log.Register(flags)
+	horizon := flags.String("horizon", "5m", "")
+	flags.StringVar(&o.generate, "generate", "", "")
+	flags.BoolVar(&o.json, "json", false, "")
+	flags.StringVar(&o.html, "html", "", "")
+	if o.files, err = parseAmongFiles(flags, args); err != nil {
+		return o, err
+	}
+	given := map[string]bool{}
+	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
+
+	if o.replay.Policies, err = parsePolicies(rules, compare, given["suggest"]); err != nil {
+		return o, err
+	}
+	if given["suggest"] {
+		if o.replay.Suggest, err = parseGoal(suggest, share); err != nil {
+			return o, err
+		}
+	}
+	o.replay.Horizon, err = time.ParseDuration(*horizon)
+	switch {
+	case err != nil || o.replay.Horizon < 0 || o.replay.Horizon > replay.MaxHorizon:
+		return o, fmt.Errorf("--horizon is %q; write a duration from 0 to %.0fh, such as 90s, 10m or 24h", *horizon, replay.MaxHorizon.Hours())
+	case given["share"] && !given["suggest"]:
+		return o, errors.New("--share is for a suggestion; add --suggest PERIOD, such as --suggest 1m")
+	case given["html"] && (o.html == "" || o.html[0] == '-'):
+		return o, fmt.Errorf("--html is %q; name a file, such as report.html", o.html)
+	case given["generate"] && o.generate == "":
+		return o, errors.New(`--generate is ""; name a pattern, such as steady`)
+	case given["generate"] && len(o.files) > 0:
+		return o, fmt.Errorf("--generate takes the place of logs; remove it or %q", o.files[0])
+	case given["generate"] && len(o.replay.Policies) == 0:
+		return o, errors.New("--generate scales its traffic to a rule; add one, such as --rule 100/min")
+	case len(o.files) > maxFiles:
+		return o, fmt.Errorf("%d files; name at most %d", len(o.files), maxFiles)
+	}
+	return o, o.log.Validate()
+}
+
+// parseAmongFiles parses flags wherever they stand before a "--", and returns
+// the other arguments.
+func parseAmongFiles(flags *flag.FlagSet, args []string) (files []string, err error) {
+	var last []string
+	if i := slices.Index(args, "--"); i >= 0 {
+		args, last = args[:i], args[i+1:]
+	}
+	for {
+		if err := flags.Parse(args); err != nil {
+			return nil, err
+		}
+		if flags.NArg() == 0 {
+			return append(files, last...), nil
+		}
+		files, args = append(files, flags.Arg(0)), flags.Args()[1:]
+	}
+}
+
+func parsePolicies(rules, compare ruleFlag, optional bool) (policies [][]weir.Rule, err error) {
+	var texts []ruleFlag
+	if len(rules) > 0 || len(compare) == 0 && !optional {
+		texts = append(texts, rules)
+	}
+	for _, policy := range compare {
+		texts = append(texts, strings.Split(policy, "+"))
+	}
+	if len(texts) > maxPolicies {
+		return nil, fmt.Errorf("%d policies; compare at most %d in one run", len(texts), maxPolicies)
+	}
+	policies = make([][]weir.Rule, len(texts))
+	for i := range texts {
+		if policies[i], err = texts[i].parse(); err != nil {
+			return nil, err
+		}
+	}
+	return policies, nil
+}
+
+func parseGoal(period, share string) (*replay.Goal, error) {
+	rule, err := weir.ParseRule("1/" + period + " log")
+	if err != nil {
+		rule, err = weir.ParseRule("1/" + period)
+	}
+	if err != nil || rule.Algorithm != weir.AlgorithmSlidingLog && rule.Algorithm != weir.AlgorithmFixedWindow {
+		return nil, fmt.Errorf(`--suggest is %q; write a period of up to a year, such as 1m for a sliding log or "1d fixed" for a fixed window`, period)
+	}
+	number, isPercent := strings.CutSuffix(share, "%")
+	percent, err := strconv.ParseFloat(number, 64)
+	if err == nil && !isPercent && percent <= 1 {
+		percent, err = strconv.ParseFloat(number+"e2", 64) // exact, as a product is not
+	}
+	if err != nil || !(percent > 0 && percent <= 100) {
+		return nil, fmt.Errorf("--share is %q; write a percentage above 0 and up to 100, such as 99.9%%", share)
+	}
+	return &replay.Goal{Algorithm: rule.Algorithm, Period: rule.Period, Percent: percent}, nil
+}

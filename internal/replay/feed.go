@@ -1,0 +1,124 @@
+package replay
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/weir/weir/internal/accesslog"
+)
+
+const (
+	batchSize   = 1024
+	maxProblems = 5
+
+	// The times that a limiter takes as they are: 1950 to 2200, less a day.
+	minTime = -631_065_600 * int64(time.Second)
+	maxTime = 7_258_032_000 * int64(time.Second)
+)
+
+// A Source is one log, or one pattern of generated traffic.
+type Source interface {
+	// Next returns events in the source's own order, and then io.EOF.
+	Next() (accesslog.Event, error)
+	Summary() accesslog.Summary
+}
+
+// A feed reads a source in sorted batches, and tracks how far it has got.
+type feed struct {
+	source Source
+	// mark is the greatest median time of a batch so far. Unlike the greatest
+	// time, it is not carried off by a few wild ones.
+	mark int64
+	done bool
+
+	requests, late int64
+	behind         int64 // the furthest that a late request trailed mark
+	untimely       int64 // events outside minTime to maxTime
+	problems       []Problem
+}
+
+// read fills batch with the next requests, stably sorted by time. It counts and
+// leaves out those before replayed, whose turn has passed.
+func (f *feed) read(batch []request, c *clients, replayed int64) ([]request, error) {
+	batch, sorted, last := batch[:0], true, int64(math.MinInt64)
+	for range batchSize {
+		e, err := f.source.Next()
+		if err != nil {
+			if f.done = errors.Is(err, io.EOF); f.done {
+				break
+			}
+			return nil, err
+		}
+		if e.UnixNano < minTime || e.UnixNano > maxTime {
+			f.refuse(e)
+			continue
+		}
+		f.requests++
+		if e.UnixNano < replayed {
+			f.late++
+			f.behind = max(f.behind, f.mark-e.UnixNano)
+			continue
+		}
+		client, err := c.number(e.Key)
+		if err != nil {
+			return nil, err
+		}
+		sorted, last = sorted && e.UnixNano >= last, e.UnixNano
+		batch = append(batch, request{e.UnixNano, e.Cost, client, uint32(len(batch))})
+	}
+	if !sorted {
+		slices.SortFunc(batch, func(a, b request) int {
+			if a.at != b.at {
+				return cmp.Compare(a.at, b.at)
+			}
+			return cmp.Compare(a.seq, b.seq)
+		})
+	}
+	// Counting from the top ranks the lines left out lowest, so that one wild
+	// time among late lines is not a median.
+	if len(batch) > batchSize/2 {
+		f.mark = max(f.mark, batch[len(batch)-1-batchSize/2].at)
+	}
+	if f.done && f.requests == 0 {
+		return nil, f.nothingRead()
+	}
+	return batch, nil
+}
+
+func (f *feed) refuse(e accesslog.Event) {
+	if f.untimely++; len(f.problems) < maxProblems {
+		f.problems = append(f.problems, Problem{
+			f.source.Summary().Lines, "the time is not between 1950 and 2200", utc(e.UnixNano).Format(time.RFC3339),
+		})
+	}
+}
+
+func (f *feed) nothingRead() error {
+	in := f.input()
+	if len(in.Problems) == 0 {
+		return fmt.Errorf("%s has no readable line", in.Name)
+	}
+	p := in.Problems[0]
+	return fmt.Errorf("%s has no readable line; line %d: %s: %q", in.Name, p.Line, p.Reason, p.Text)
+}
+
+func (f *feed) input() Input {
+	s := f.source.Summary()
+	problems := append([]Problem{}, f.problems...)
+	for _, p := range s.Examples {
+		problems = append(problems, Problem{p.Line, p.Reason, p.Text})
+	}
+	slices.SortFunc(problems, func(a, b Problem) int { return cmp.Compare(a.Line, b.Line) })
+	return Input{
+		Name: s.Name, Format: s.Format, Lines: s.Lines, Requests: f.requests,
+		Unreadable: s.Unreadable + f.untimely, TooLong: s.TooLong, Late: f.late,
+		Problems: problems[:min(len(problems), maxProblems)],
+	}
+}
+
+func utc(unixNano int64) time.Time { return time.Unix(0, unixNano).UTC() }
