@@ -13,9 +13,9 @@ var (
 	timeNames = strings.Fields(`startutc startlocal msec ts timestamp timeiso8601 time timelocal datetime
 		timestamputc timeutc timestampms timems unixtime epoch eventtime starttime edgestarttimestamp createdat date t`)
 	costNames = strings.Fields(`cost weight tokens`)
-	ipNames   = strings.Fields(`key requestclientip clientip clienthost requestremoteip remoteip remoteaddr requestremoteaddr
+	ipNames   = strings.Fields(`requestclientip clientip clienthost requestremoteip remoteip remoteaddr requestremoteaddr
 		clientaddr ip ipaddress remoteaddress clientaddress remotehost sourceip srcip cip httprequestremoteip
-		client address addr clientid apikey userid user`)
+		key client address addr clientid apikey userid user`)
 	pathNames = strings.Fields(`requesturi requestpath path uri url requesturl clientrequesturi httprequestrequesturl
 		csuristem request`)
 	agentNames = append(headerNames("User-Agent"), "clientrequestuseragent", "httprequestuseragent", "agent", "ua")
@@ -55,11 +55,11 @@ func (w *want) rank(folded string) int {
 }
 
 // missing says that a log lacks w, and what to do about it.
-func (w *want) missing() string {
+func (w *want) missing() problem {
 	if w.given != "" {
-		return fmt.Sprintf("no field named %q", w.given)
+		return problem(fmt.Sprintf("no field named %q", w.given))
 	}
-	return [...]string{
+	return [...]problem{
 		roleTime:  "no time field; name it with --time-field",
 		roleCost:  "no cost field; name it with --cost-field",
 		roleIP:    "no address or key field; name it with --ip-field or --key field:NAME",

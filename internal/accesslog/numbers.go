@@ -1,6 +1,10 @@
 package accesslog
 
-import "bytes"
+import (
+	"bytes"
+	"fmt"
+	"regexp"
+)
 
 func isDigit(c byte) bool  { return c-'0' < 10 }
 func isLetter(c byte) bool { return (c|0x20)-'a' < 26 }
@@ -61,4 +65,67 @@ func parseOffset(b []byte) (int64, bool) {
 		seconds = -seconds
 	}
 	return seconds, hours < 24 && minutes < 60
+}
+
+func unhex(c byte) int {
+	switch {
+	case isDigit(c):
+		return int(c - '0')
+	case (c|0x20)-'a' < 6:
+		return int((c|0x20)-'a') + 10
+	}
+	return -1
+}
+
+// hexByte parses the two hexadecimal digits that begin b.
+func hexByte(b []byte) (byte, bool) {
+	if len(b) < 2 {
+		return 0, false
+	}
+	high, low := unhex(b[0]), unhex(b[1])
+	return byte(high<<4 | low), high >= 0 && low >= 0
+}
+
+// grouped matches a number whose thousands are set apart beyond doubt: by
+// spaces or apostrophes, more than once, or before another decimal mark.
+var grouped = regexp.MustCompile(`^(?:(\d{1,3}(?:[ '\x{a0}\x{202f}]\d{3})+)([.,]\d+)?` +
+	`|(\d{1,3}(?:,\d{3})+)(\.\d+)|(\d{1,3}(?:\.\d{3})+)(,\d+)|(\d{1,3}(?:(?:,\d{3}){2,}|(?:\.\d{3}){2,}))())$`)
+
+// ungroup removes such separators.
+func ungroup(b []byte) ([]byte, bool) {
+	m := grouped.FindSubmatch(b)
+	for i := 1; i < len(m); i += 2 {
+		if m[i] != nil {
+			whole := bytes.FieldsFunc(m[i], func(c rune) bool { return c < '0' || c > '9' })
+			return append(bytes.Join(whole, nil), m[i+1]...), true
+		}
+	}
+	return nil, false
+}
+
+// parseCost reads a whole number. An empty cost is 1.
+func parseCost(b []byte) (int64, error) {
+	b = trim(b)
+	cost, n := digits(b)
+	switch {
+	case len(b) == 0 || string(b) == "-":
+		return 1, nil
+	case n == 0 || n > 18:
+		return 0, errCost
+	case n == len(b):
+		return int64(cost), nil
+	}
+	if fraction, m := digits(b[n+1:]); (b[n] == '.' || b[n] == ',') && n+1+m == len(b) {
+		if m == 3 && n <= 3 && b[0] != '0' {
+			return 0, fmt.Errorf("the cost %s could have thousands or decimals; write it in digits alone", b)
+		}
+		if fraction != 0 || m > 18 {
+			return 0, errCost
+		}
+		return int64(cost), nil
+	}
+	if plain, ok := ungroup(b); ok {
+		return parseCost(plain)
+	}
+	return 0, errCost
 }

@@ -75,6 +75,7 @@ const (
 	rolePath
 	roleAgent
 	roleField
+	roleHeader // followed by a roleIP, which stands in where the header is empty
 )
 
 // A want is one value needed of each line.
@@ -89,7 +90,7 @@ const (
 	slotTime = iota
 	slotCost
 	slotKey
-	maxSlots = slotKey + maxKeyParts
+	maxSlots = slotKey + 2*maxKeyParts
 )
 
 // A plan is Options, checked and made ready for the parsers.
@@ -126,6 +127,9 @@ func (o *Options) plan() (*plan, error) {
 			return nil, fmt.Errorf("--key has the part %q; use ip, path, user-agent, header:NAME or field:NAME", part)
 		}
 		p.wants = append(p.wants, w)
+		if w.role == roleHeader {
+			p.wants = append(p.wants, newWant(roleIP, o.IPField, ipNames))
+		}
 	}
 	return p, nil
 }
@@ -136,7 +140,7 @@ func (o *Options) keyPart(part string) (want, bool) {
 	case kind == "field" && name != "":
 		return newWant(roleField, name, nil), true
 	case kind == "header" && name != "":
-		return want{role: roleField, names: headerNames(name), given: name}, true
+		return want{role: roleHeader, names: headerNames(name), given: name}, true
 	case name != "":
 	case kind == "ip":
 		return newWant(roleIP, o.IPField, ipNames), true
