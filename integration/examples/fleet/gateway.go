@@ -33,7 +33,7 @@ func gateway(ctx context.Context, url string) error {
 	}
 	defer shared.Close()
 
-	guard, err := fleet.NewGuard(shared, fleet.GuardConfig{Nodes: gateways, Timeout: time.Second})
+	guard, err := fleet.NewGuard(shared, fleet.GuardConfig{Nodes: gateways, Timeout: 500 * time.Millisecond})
 	if err != nil {
 		return err
 	}
