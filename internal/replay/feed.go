@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math"
 	"slices"
 	"time"
 
@@ -44,8 +43,8 @@ type feed struct {
 
 // read fills batch with the next requests, stably sorted by time. It counts and
 // leaves out those before replayed, whose turn has passed.
-func (f *feed) read(batch []request, c *clients, replayed int64) ([]request, error) {
-	batch, sorted, last := batch[:0], true, int64(math.MinInt64)
+func (f *feed) read(batch, spare []request, c *clients, replayed int64) ([]request, error) {
+	batch = batch[:0]
 	for range batchSize {
 		e, err := f.source.Next()
 		if err != nil {
@@ -68,17 +67,9 @@ func (f *feed) read(batch []request, c *clients, replayed int64) ([]request, err
 		if err != nil {
 			return nil, err
 		}
-		sorted, last = sorted && e.UnixNano >= last, e.UnixNano
-		batch = append(batch, request{e.UnixNano, e.Cost, client, uint32(len(batch))})
+		batch = append(batch, request{e.UnixNano, e.Cost, client})
 	}
-	if !sorted {
-		slices.SortFunc(batch, func(a, b request) int {
-			if a.at != b.at {
-				return cmp.Compare(a.at, b.at)
-			}
-			return cmp.Compare(a.seq, b.seq)
-		})
-	}
+	sortByTime(batch, spare)
 	// Counting from the top ranks the lines left out lowest, so that one wild
 	// time among late lines is not a median.
 	if len(batch) > batchSize/2 {

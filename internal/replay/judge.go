@@ -2,7 +2,6 @@ package replay
 
 import (
 	"cmp"
-	"errors"
 	"slices"
 	"strings"
 	"time"
@@ -17,18 +16,11 @@ type logClock struct{ at int64 }
 
 func (c *logClock) Now() time.Time { return time.Unix(0, c.at) }
 
-// A trial is one policy's limiter and its denials.
-type trial struct {
-	limiter  *weir.Limiter
-	byRule   []int64
-	byClient []int64
-}
-
 // A judge puts requests, in time order, to every policy.
 type judge struct {
 	clients *clients
 	clock   logClock
-	trials  []trial
+	trials  []*trial
 
 	requests int64
 	start    int64
@@ -36,26 +28,20 @@ type judge struct {
 	history  history
 }
 
-func newJudge(policies [][]weir.Rule, c *clients) (*judge, error) {
+func newJudge(policies [][]weir.Rule, c *clients) *judge {
 	j := &judge{clients: c, history: newHistory(len(policies))}
 	for _, rules := range policies {
-		// A table that is at most half full has room for every key.
-		limiter, err := weir.New(weir.Config{
-			Rules: rules, Clock: &j.clock, SweepInterval: -1, MaxKeys: 2 * maxClients, WhenFull: weir.DenyNewKeys,
-		})
-		if err != nil {
-			return nil, err
-		}
-		j.trials = append(j.trials, trial{limiter: limiter, byRule: make([]int64, len(rules))})
+		j.trials = append(j.trials, newTrial(rules, &j.clock))
 	}
-	return j, nil
+	return j
 }
 
 func (j *judge) add(batch []request) error {
-	keys := j.clients.keys
-	j.byClient = extend(j.byClient, len(keys))
-	for i := range j.trials {
-		j.trials[i].byClient = extend(j.trials[i].byClient, len(keys))
+	j.byClient = extend(j.byClient, j.clients.len())
+	for _, t := range j.trials {
+		if err := t.grow(j.clients.len()); err != nil {
+			return err
+		}
 	}
 	if j.requests == 0 {
 		j.start = batch[0].at
@@ -65,18 +51,10 @@ func (j *judge) add(batch []request) error {
 		j.clock.at = r.at
 		j.byClient[r.client]++
 		denied := j.history.count(r.at)
-		for i := range j.trials {
-			t := &j.trials[i]
-			d := t.limiter.Take(keys[r.client], r.cost)
-			if d.Allowed {
-				continue
+		for i, t := range j.trials {
+			if err := t.take(r, &denied[i]); err != nil {
+				return err
 			}
-			if d.Reason == weir.ReasonFull {
-				return errors.New("the limiter has no room for another client; choose a coarser --key, or fewer logs")
-			}
-			denied[i]++
-			t.byRule[d.RuleIndex]++
-			t.byClient[r.client]++
 		}
 	}
 	return nil
@@ -84,7 +62,7 @@ func (j *judge) add(batch []request) error {
 
 // finish writes the outcome to r.
 func (j *judge) finish(r *Report) {
-	r.Requests, r.Clients = j.requests, int64(len(j.clients.keys))
+	r.Requests, r.Clients = j.requests, int64(j.clients.len())
 	r.Start, r.End = utc(j.start), utc(j.clock.at)
 	for _, t := range j.trials {
 		r.Policies = append(r.Policies, j.outcome(t))
@@ -94,10 +72,10 @@ func (j *judge) finish(r *Report) {
 	r.Busiest, r.Timeline = j.history.busiest, j.history.timeline
 }
 
-func (j *judge) outcome(t trial) Policy {
+func (j *judge) outcome(t *trial) Policy {
 	p := Policy{MostDenied: []Client{}}
 	var names []string
-	for i, rule := range t.limiter.Rules() {
+	for i, rule := range t.config.Rules {
 		names = append(names, rule.String())
 		p.Rules = append(p.Rules, RuleCount{rule.String(), t.byRule[i]})
 		p.Denied += t.byRule[i]
@@ -108,7 +86,7 @@ func (j *judge) outcome(t trial) Policy {
 			continue
 		}
 		p.ClientsAffected++
-		c := Client{j.clients.keys[n], j.byClient[n] - denied, denied}
+		c := Client{string(j.clients.key(uint32(n))), j.byClient[n] - denied, denied}
 		at, _ := slices.BinarySearchFunc(p.MostDenied, c, func(a, b Client) int {
 			return cmp.Or(cmp.Compare(b.Denied, a.Denied), cmp.Compare(a.Key, b.Key))
 		})

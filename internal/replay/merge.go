@@ -56,8 +56,8 @@ type merger struct {
 
 // newMerger orders sources by name, so that ties between them fall the same
 // way whatever order they are given in.
-func newMerger(sources []Source, c *clients, horizon int64) *merger {
-	m := &merger{clients: c, horizon: horizon, limit: maxBuffer, replayed: math.MinInt64}
+func newMerger(sources []Source, horizon int64) *merger {
+	m := &merger{clients: newClients(), horizon: horizon, limit: maxBuffer, replayed: math.MinInt64}
 	for _, s := range sources {
 		m.feeds = append(m.feeds, &feed{source: s, mark: minTime})
 	}
@@ -72,6 +72,7 @@ func newMerger(sources []Source, c *clients, horizon int64) *merger {
 func (m *merger) each(ctx context.Context, visit func([]request) error) (err error) {
 	var (
 		batch  []request
+		spare  = make([]request, batchSize)
 		packed []byte
 	)
 	for n := uint64(0); ; n++ {
@@ -82,7 +83,7 @@ func (m *merger) each(ctx context.Context, visit func([]request) error) (err err
 		if err = m.release(ctx, m.feeds[i].mark-m.horizon, visit); err != nil {
 			return err
 		}
-		if batch, err = m.feeds[i].read(batch, m.clients, m.replayed); err != nil {
+		if batch, err = m.feeds[i].read(batch, spare, m.clients, m.replayed); err != nil {
 			return err
 		}
 		packed = pack(packed[:0], batch)

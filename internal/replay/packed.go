@@ -6,7 +6,6 @@ import "encoding/binary"
 type request struct {
 	at, cost int64
 	client   uint32
-	seq      uint32 // its place in its batch, before sorting
 }
 
 // pack encodes requests, which are in time order, in about four bytes each:

@@ -26,7 +26,7 @@ type Config struct {
 // Run replays the sources, of which there is at least one, merged by time.
 // A source with no readable request is an error.
 func Run(ctx context.Context, c Config, sources ...Source) (*Report, error) {
-	return c.run(ctx, newMerger(sources, &clients{numbers: map[string]uint32{}}, int64(c.Horizon)))
+	return c.run(ctx, newMerger(sources, int64(c.Horizon)))
 }
 
 // A pass hands batches of requests to visit, in time order.
@@ -69,10 +69,7 @@ func tee(p pass, also func([]request) error) pass {
 }
 
 func (r *Report) judge(ctx context.Context, policies [][]weir.Rule, c *clients, p pass) error {
-	j, err := newJudge(policies, c)
-	if err != nil {
-		return err
-	}
+	j := newJudge(policies, c)
 	if err := p(ctx, j.add); err != nil {
 		return err
 	}

@@ -164,6 +164,16 @@ func TestAgainstAnIndependentCount(t *testing.T) {
 	}
 }
 
+func TestManyClientsStayApart(t *testing.T) {
+	const n = 20*groupSize + 1
+	all := make(events, 3*n)
+	for i := range all {
+		all[i] = accesslog.Event{UnixNano: epoch + int64(i), Key: fmt.Append(nil, i%n), Cost: 1}
+	}
+	r := mustRun(t, under(weir.TokenBucket(1, time.Hour, 2), 0), all)
+	assert.Equal(t, []int64{n, n, 2 * n, n}, []int64{r.Clients, r.Policies[0].ClientsAffected, r.Allowed, r.Denied})
+}
+
 func TestOrderOfSourcesDoesNotMatter(t *testing.T) {
 	a, b := traffic(1, 3000, 5), traffic(2, 3000, 5)
 	c := under(perMinute, time.Minute)
@@ -205,7 +215,7 @@ func TestWildTimesSpoilNothingElse(t *testing.T) {
 func TestFullBuffer(t *testing.T) {
 	const limit = 10_000
 	small := func(all events) *merger {
-		m := newMerger([]Source{&fakeLog{events: all}}, &clients{numbers: map[string]uint32{}}, int64(time.Hour))
+		m := newMerger([]Source{&fakeLog{events: all}}, int64(time.Hour))
 		m.limit = limit
 		return m
 	}
@@ -263,8 +273,12 @@ func TestErrors(t *testing.T) {
 	_, err = Run(ctx, under(perMinute, 0), &fakeLog{events: costly})
 	assert.ErrorIs(t, err, context.Canceled)
 
-	_, err = (&clients{bytes: maxKeyBytes}).number([]byte("k"))
+	c := newClients()
+	c.room = 1
+	_, err = c.number([]byte("a"))
+	require.NoError(t, err)
+	_, err = c.number([]byte("b"))
 	assert.ErrorContains(t, err, "coarser --key")
-	full := peaks{goal: Goal{weir.AlgorithmSlidingLog, time.Hour, 100}, clients: &clients{keys: []string{"k"}}, held: maxSpan}
+	full := peaks{goal: Goal{weir.AlgorithmSlidingLog, time.Hour, 100}, clients: c, held: maxSpan}
 	assert.ErrorContains(t, full.add(make([]request, 2)), `--suggest "1h0m0s fixed"`)
 }

@@ -40,7 +40,7 @@ type peaks struct {
 }
 
 func (p *peaks) add(batch []request) error {
-	n, period := len(p.clients.keys), int64(p.goal.Period)
+	n, period := p.clients.len(), int64(p.goal.Period)
 	p.used, p.peak = extend(p.used, n), extend(p.peak, n)
 	if p.goal.Algorithm == weir.AlgorithmFixedWindow {
 		p.window = extend(p.window, n)
