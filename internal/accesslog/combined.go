@@ -53,8 +53,8 @@ func newCombinedParser(p *plan, c *clock) (*combinedParser, error) {
 		})
 		if source < 0 || w.role == roleTime {
 			if source = fieldNone; w.given != "" && w.role != roleTime {
-				return nil, fmt.Errorf("a combined log has %w; it has ip, host, user, method, request, "+
-					"status, bytes, referer, user-agent and x-forwarded-for", w.missing())
+				return nil, fmt.Errorf("a combined log has %s; it has ip, host, user, method, request, "+
+					"status, bytes, referer, user-agent and x-forwarded-for", string(w.missing()))
 			}
 		}
 		parser.sources = append(parser.sources, source)

@@ -113,6 +113,8 @@ func (c *clock) midnight(p [3]datePart, dotted bool, text []byte) (int64, error)
 	switch {
 	case p[0].width == 4:
 		year, day = day, year
+	case year.width == 2 && c.order == "" && c.begun: // unlike the lines before, so damaged
+		return 0, errTime
 	case year.width == 2 && c.order == "":
 		return 0, fmt.Errorf("the date in %q has a year of two digits; give --date-order dmy or mdy if it comes last", text)
 	case month.width == 0:

@@ -3,7 +3,9 @@ package accesslog
 import (
 	"bytes"
 	"fmt"
+	"math"
 	"regexp"
+	"strconv"
 )
 
 func isDigit(c byte) bool  { return c-'0' < 10 }
@@ -126,6 +128,11 @@ func parseCost(b []byte) (int64, error) {
 	}
 	if plain, ok := ungroup(b); ok {
 		return parseCost(plain)
+	}
+	if bytes.ContainsAny(b, "eE") { // as in 1.5E+03
+		if f, err := strconv.ParseFloat(string(b), 64); err == nil && f < 1<<53 && f == math.Trunc(f) {
+			return int64(f), nil
+		}
 	}
 	return 0, errCost
 }

@@ -11,7 +11,7 @@ const (
 	errTooLong   problem = "longer than 64 KiB"
 	errFormat    problem = "not a common or combined log line, a JSON object, or a CSV row with a time"
 	errCombined  problem = "not a common or combined log line"
-	errJSON      problem = "not one JSON object on one line; jq -c writes that form"
+	errJSON      problem = "not one JSON object on one line; rewrite the file with jq -c . or, for an array, jq -c '.[]'"
 	errColumns   problem = "more cells than the header has; quote cells that contain the separator"
 	errTime      problem = "the time is not an epoch number, or a date with a time of day"
 	errZone      problem = "the time's zone is not Z, UTC or an offset"

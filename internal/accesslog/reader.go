@@ -157,7 +157,7 @@ func (r *Reader) verdict() error {
 		p := r.sum.Examples[0]
 		return fmt.Errorf("no readable line; line %d: %s: %q", p.Line, p.Reason, p.Text)
 	case r.sum.Format == formatJSON:
-		return fmt.Errorf("no readable line: all are a server's messages, with %w", r.wants[slotKey].missing())
+		return fmt.Errorf("no readable line: all are a server's messages, with %s", string(r.wants[slotKey].missing()))
 	case r.lines.number > 0:
 		return errors.New("no readable line: there are only headers, comments or blank lines")
 	default:
@@ -166,7 +166,7 @@ func (r *Reader) verdict() error {
 	for i, w := range r.wants {
 		optional := w.role == roleAgent || w.role == roleHeader || w.role == roleCost && w.given != ""
 		if optional && r.seen&(1<<i) == 0 {
-			return fmt.Errorf("every line has %w", w.missing())
+			return fmt.Errorf("every line has %s", string(w.missing()))
 		}
 	}
 	return nil

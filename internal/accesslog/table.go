@@ -166,8 +166,8 @@ func guessTable(p *plan, separator byte, header []byte, cells [][]byte) (*table,
 	case w == nil:
 		return t, nil
 	case header == nil:
-		return nil, fmt.Errorf("%w (there is no header, so a column's name is its number, from 1)", w.missing())
+		return nil, fmt.Errorf("%s (there is no header, so a column's name is its number, from 1)", string(w.missing()))
 	default:
-		return nil, fmt.Errorf("%w (the header is %.200q)", w.missing(), header)
+		return nil, fmt.Errorf("%s (the header is %.200q)", string(w.missing()), header)
 	}
 }
