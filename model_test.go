@@ -298,4 +298,4 @@ func TestLongLogAgreesWithReferenceModel(t *testing.T) {
 	require.Positive(t, tr.seen["limited"])
 }
 
-const modelTrials = 200
+const modelTrials = 200 / seedDivisor

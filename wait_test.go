@@ -509,7 +509,7 @@ func TestWaitTenThousandSleepers(t *testing.T) {
 // Real time and real parallelism. Only a lower bound is put on the time taken.
 func TestWaitUnderContention(t *testing.T) {
 	for _, rules := range []string{"20000/s burst 1", "20000/s leaky burst 8", "20000/s burst 1,15/ms log"} {
-		l, err := weir.New(weir.Config{Rules: rulesOf(t, rules), SweepInterval: time.Millisecond})
+		l, err := weir.New(weir.Config{Rules: rulesOf(t, rules), MaxKeys: 100, SweepInterval: time.Millisecond})
 		require.NoError(t, err)
 		start, errs := time.Now(), make([]error, 8)
 		var group sync.WaitGroup
@@ -548,7 +548,7 @@ func TestWaitNeverExceedsARule(t *testing.T) {
 	}
 }
 
-const waitSeeds = 200
+const waitSeeds = 200 / seedDivisor
 
 type lobbyHistory struct {
 	taken  []*lobbyCaller

@@ -1,0 +1,5 @@
+//go:build !race
+
+package weir_test
+
+const seedDivisor = 1
