@@ -8,6 +8,7 @@ import (
 	"flag"
 	"fmt"
 	"io"
+	"math/rand/v2"
 	"runtime"
 	"strings"
 	"testing"
@@ -233,18 +234,34 @@ func FuzzReader(f *testing.F) {
 		}
 	}
 	f.Add("sep=;\nTitle\nkey;time;cost\n\"a\nb\";1,5;2\n", uint8(0))
+	f.Fuzz(checkInvariants)
+}
+
+func checkInvariants(t *testing.T, text string, key uint8) {
 	keys := []string{"ip", "ip,path,user-agent", "header:referer,field:user", "field:2"}
-	f.Fuzz(func(t *testing.T, text string, key uint8) {
-		r, err := NewReader(strings.NewReader(text), "log", Options{Key: keys[int(key)%len(keys)]})
-		if err != nil {
-			return
+	r, err := NewReader(strings.NewReader(text), "log", Options{Key: keys[int(key)%len(keys)]})
+	if err != nil {
+		return
+	}
+	for e, err := r.Next(); err == nil; e, err = r.Next() {
+		require.True(t, e.UnixNano >= 0 && e.UnixNano < endOfTime*billion && e.Cost >= 0, "%q gave %+v", text, e)
+	}
+	s := r.Summary()
+	require.LessOrEqual(t, s.Events+s.Unreadable+s.TooLong, s.Lines, "%q", text)
+}
+
+func TestDamagedLogs(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	marks := strings.Split(`"|""|\|\u|\x|,|;|[|]|{|}|:| |%|.|e|9|`+"\n|\r|\t|\x00|\u00a0|\f|", "|")
+	logs := []string{combinedLine, caddyLine, nginxLine, csvHeader + "\n" + csvLine, "1772618400.5;a;2", "key,time\n\"a\",4.3.2026 10:00"}
+	for range 1000 {
+		text := strings.Repeat(logs[random.IntN(len(logs))]+"\n", 3)
+		for range random.IntN(12) {
+			i := random.IntN(len(text) + 1)
+			text = text[:i] + marks[random.IntN(len(marks))] + text[min(len(text), i+random.IntN(3)*random.IntN(9)):]
 		}
-		for e, err := r.Next(); err == nil; e, err = r.Next() {
-			require.True(t, e.UnixNano >= 0 && e.UnixNano < endOfTime*billion && e.Cost >= 0, "%+v", e)
-		}
-		s := r.Summary()
-		require.LessOrEqual(t, s.Events+s.Unreadable+s.TooLong, s.Lines)
-	})
+		checkInvariants(t, text, uint8(random.IntN(4)))
+	}
 }
 
 // endless repeats its text.
