@@ -6,6 +6,7 @@ import (
 	"io"
 
 	"github.com/weir/weir/internal/replay"
+	"github.com/weir/weir/internal/show"
 )
 
 func runSimulate(ctx context.Context, args []string, stdout, stderr io.Writer) error {
@@ -73,5 +74,5 @@ func awaitReplay(ctx context.Context, o simulateOptions, logs []logFile, stderr 
 // bytes, made safe for a terminal.
 type plainError struct{ error }
 
-func (e plainError) Error() string { return plain(e.error.Error()) }
+func (e plainError) Error() string { return show.Text(e.error.Error()) }
 func (e plainError) Unwrap() error { return e.error }

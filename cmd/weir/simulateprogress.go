@@ -7,6 +7,8 @@ import (
 	"os"
 	"sync/atomic"
 	"time"
+
+	"github.com/weir/weir/internal/show"
 )
 
 // isTerminal reports whether w is a character device other than the null one.
@@ -49,7 +51,7 @@ func newProgress(w io.Writer, terminal bool, logs []logFile) *progress {
 
 func (p *progress) show() {
 	read := p.read.Load()
-	line := fmt.Sprintf("Read %s MB", commas(read/1e6))
+	line := fmt.Sprintf("Read %s MB", show.Number(read/1e6))
 	if p.total > 0 {
 		line += fmt.Sprintf(" (%d%%)", min(100*read/p.total, 100))
 	}

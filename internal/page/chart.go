@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/replay"
+	"github.com/weir/weir/internal/show"
 )
 
 const (
@@ -66,7 +67,7 @@ func charts(r *replay.Report) []chart {
 				X: axis.at(c.Time.Unix()), Width: 85 / percent(axis.columns),
 				AllowedY: 100 - height(allowed), AllowedHeight: height(allowed),
 				DeniedY: 100 - height(allowed) - height(denied), DeniedHeight: height(denied),
-				Title: fmt.Sprintf("%s: %s allowed, %s denied", when(c.Time), number(allowed), number(denied)),
+				Title: fmt.Sprintf("%s: %s allowed, %s denied", when(c.Time), show.Number(allowed), show.Number(denied)),
 			})
 		}
 	}
@@ -86,7 +87,7 @@ func levelsUpTo(most int64) (top int64, levels []label) {
 	top = ((most-1)/step + 1) * step
 	top = max(top, 1)
 	for n := int64(0); n <= top; n += step {
-		levels = append(levels, label{100 - 100*percent(n)/percent(top), number(n)})
+		levels = append(levels, label{100 - 100*percent(n)/percent(top), show.Number(n)})
 	}
 	return top, levels
 }

@@ -8,6 +8,7 @@ import (
 	"io"
 
 	"github.com/weir/weir/internal/replay"
+	"github.com/weir/weir/internal/show"
 )
 
 //go:embed page.html
@@ -22,7 +23,7 @@ type view struct {
 // Write writes r as a page that has no script and loads nothing.
 func Write(w io.Writer, r *replay.Report) error {
 	t, err := template.New("page").Funcs(template.FuncMap{
-		"text": text, "clip": clip, "number": number, "count": count, "share": share, "when": when,
+		"text": show.Text, "clip": clip, "number": show.Number, "count": show.Count, "share": show.Share, "when": when,
 		"add": func(a, b int64) int64 { return a + b },
 		"nth": func(i int) int { return i + 1 },
 	}).Parse(source)
