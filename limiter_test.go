@@ -397,3 +397,16 @@ func TestBuiltInClockAdmitsACallerWhoIsJustInTime(t *testing.T) {
 		}
 	}
 }
+
+func TestTakeIntoIsTake(t *testing.T) {
+	onEveryAlgorithm(t, 3, time.Second, func(t *testing.T, p rigPath, rule weir.Rule) {
+		r := p.rules(t, rule)
+		var d weir.Decision
+		for _, n := range []int64{1, 3, 3, 1, 4, 1} {
+			want := r.Take("a", n)
+			require.Equal(t, want.Allowed, r.TakeInto(&d, "b", n))
+			require.Equal(t, want, d)
+			require.Equal(t, want.Allowed, r.TakeInto(nil, "c", n))
+		}
+	})
+}

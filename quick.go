@@ -27,6 +27,16 @@ func (l *Limiter) Take(key string, n int64) (d Decision) {
 	return d
 }
 
+// TakeInto is [Limiter.Take] that overwrites *d, unless d is nil, and reports
+// whether the call passed. It is for wrappers that hand the Decision on:
+// copying one that has only just been written costs as much as half a call.
+func (l *Limiter) TakeInto(d *Decision, key string, n int64) bool {
+	if d != nil {
+		*d = Decision{}
+	}
+	return l.take(key, n, d)
+}
+
 // take is Allow and Take. It fills in d, which is zero, unless d is nil.
 // The tag, the clock and a single rule are written out, as each call would add
 // a tenth to the cost.

@@ -96,8 +96,12 @@ func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Cl
 	case h.MaxWait > 0:
 		joint, err = h.wait(r.Context(), claims, each)
 	case len(claims) == 1: // as TakeEach would, with fewer copies of the Decision
-		each[0], err = c.Backend.TakeContext(r.Context(), c.Key, c.N)
 		d = &each[0]
+		if local, ok := c.Backend.(*weir.Limiter); ok {
+			local.TakeInto(d, c.Key, c.N)
+		} else {
+			*d, err = c.Backend.TakeContext(r.Context(), c.Key, c.N)
+		}
 	default:
 		joint, err = weir.TakeEach(r.Context(), each, claims...)
 	}

@@ -51,7 +51,10 @@ type series struct {
 }
 
 func (s *series) is(name string, index uint8) bool {
-	return s.name == name && (name != "" || s.index == index)
+	if name == "" {
+		return s.name == "" && s.index == index
+	}
+	return s.name == name
 }
 
 // A ledger holds the series of the first maxSeries rules that it meets, and one

@@ -70,7 +70,7 @@ func (m *Monitor) Rules() []weir.Rule { return m.backend.Rules() }
 // TakeContext takes from the backend, and counts the outcome.
 func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
 	if m.local != nil {
-		d = m.local.Take(key, n)
+		m.local.TakeInto(&d, key, n)
 	} else if d, err = m.backend.TakeContext(ctx, key, n); err != nil {
 		return m.unanswered(ctx, d, m.failed(ctx, "take", err))
 	}
