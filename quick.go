@@ -6,9 +6,9 @@ import (
 	"time"
 )
 
-// This file is the hot path: a known key, rules whose state is words, and a
-// verdict that is clear. Anything else is handed to the general path in
-// decide.go, which gives the same answers. Nothing here allocates.
+// This file is the hot path: a key that has or can get a slot, rules whose state
+// is words, and a verdict that is clear. Anything else is handed to the general
+// path in decide.go, which gives the same answers. Nothing here allocates.
 //
 // A pass is safe at a time older than the state, which only makes a rule look
 // fuller. A refusal is not, so it needs a time read after the state.
