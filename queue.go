@@ -4,7 +4,6 @@ import (
 	"container/list"
 	"math"
 	"sync"
-	"sync/atomic"
 )
 
 // queues holds the callers asleep in Wait. Only Wait, Block, Reset and SetRules
@@ -12,17 +11,12 @@ import (
 type queues struct {
 	mu    sync.Mutex
 	byTag map[uint64]*queue
-	// counts holds how many tags in byTag begin with each six bits. It is
-	// written under the lock, and read without.
-	counts [64]atomic.Int32
 
 	holdings holdings
 }
 
-func (qs *queues) count(tag uint64) *atomic.Int32 { return &qs.counts[tag>>58] }
-
 // mayHave reports false only if a key has no queue.
-func (qs *queues) mayHave(tag uint64) bool { return qs.count(tag).Load() > 0 }
+func (qs *queues) mayHave(tag uint64) bool { return qs.holdings.first(tag).Load() != nil }
 
 // refunded tells a key's sleepers that their turns may be sooner. The lock is
 // left to another goroutine, as the caller must not wait for it.
@@ -128,7 +122,6 @@ func (qs *queues) get(l *Limiter, tag uint64) *queue {
 		}
 		q = &queue{view: view{l: l, tag: tag, precise: true}, since: minTime}
 		qs.byTag[tag] = q
-		qs.count(tag).Add(1)
 		qs.holdings.add(&q.holding, tag)
 	}
 	return q
@@ -141,7 +134,7 @@ func (qs *queues) tidy(q *queue) {
 	}
 	delete(qs.byTag, q.view.tag)
 	qs.holdings.remove(&q.holding)
-	if qs.count(q.view.tag).Add(-1); len(qs.byTag) == 0 {
+	if len(qs.byTag) == 0 {
 		qs.byTag = nil // a map never shrinks
 	}
 }
