@@ -2,7 +2,6 @@ package weir
 
 import (
 	"context"
-	"reflect"
 	"sync/atomic"
 	"time"
 )
@@ -147,9 +146,4 @@ func (c *clock) sleep(ctx context.Context, until int64, wake <-chan struct{}) {
 	case <-wake:
 	case <-ctx.Done():
 	}
-}
-
-func isNilPointer(c Clock) bool {
-	v := reflect.ValueOf(c)
-	return (v.Kind() == reflect.Pointer || v.Kind() == reflect.Func) && v.IsNil()
 }

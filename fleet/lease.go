@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/typednil"
 )
 
 // Leases is a [weir.Backend] that takes a busy key's units from another in
@@ -36,7 +37,7 @@ type Leases struct {
 
 // NewLeases wraps a backend. Call [Leases.Close] when done with it.
 func NewLeases(backend weir.Backend, config LeaseConfig) (*Leases, error) {
-	if backend == nil || holdsNil(reflect.ValueOf(backend)) {
+	if backend == nil || typednil.Is(reflect.ValueOf(backend)) {
 		return nil, errors.New("fleet: the backend is nil; give NewLeases the one that the nodes share")
 	}
 	config, err := config.resolved()

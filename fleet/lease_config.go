@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/typednil"
 )
 
 // LeaseConfig tunes [Leases]. The zero value suits most uses.
@@ -49,7 +50,7 @@ func (c LeaseConfig) resolved() (LeaseConfig, error) {
 		return c, fmt.Errorf("fleet: Timeout is %v; use a positive duration, or 0 for 1s", c.Timeout)
 	case c.MaxKeys < 0 || c.MaxKeys > 1<<24:
 		return c, fmt.Errorf("fleet: MaxKeys is %d; use 1 to %d, or 0 for %d", c.MaxKeys, 1<<24, 1<<16)
-	case holdsNil(reflect.ValueOf(c.Clock)):
+	case typednil.Is(reflect.ValueOf(c.Clock)):
 		return c, errors.New("fleet: Clock holds a nil pointer; give a clock, or leave it out")
 	}
 	c.TTL = cmp.Or(c.TTL, time.Second)
@@ -58,8 +59,4 @@ func (c LeaseConfig) resolved() (LeaseConfig, error) {
 	c.Timeout = cmp.Or(c.Timeout, time.Second)
 	c.MaxKeys = cmp.Or(c.MaxKeys, 1<<16)
 	return c, nil
-}
-
-func holdsNil(v reflect.Value) bool {
-	return (v.Kind() == reflect.Pointer || v.Kind() == reflect.Func) && v.IsNil()
 }

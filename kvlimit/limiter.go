@@ -16,6 +16,8 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+
+	"github.com/weir/weir/internal/typednil"
 )
 
 // A Result is the answer to one call of [Limiter.Check].
@@ -50,10 +52,10 @@ type Limiter struct {
 
 // New returns a Limiter, or an error that names what is wrong with c.
 func New(c Config) (*Limiter, error) {
-	if holdsNil(reflect.ValueOf(c.Store)) {
+	if typednil.Is(reflect.ValueOf(c.Store)) {
 		return nil, fmt.Errorf("kvlimit: Store is a nil %T; leave it unset to count in process", c.Store)
 	}
-	if holdsNil(reflect.ValueOf(c.Clock)) {
+	if typednil.Is(reflect.ValueOf(c.Clock)) {
 		return nil, fmt.Errorf("kvlimit: Clock is a nil %T; leave it unset to use the system's", c.Clock)
 	}
 	if c.Store != nil {
@@ -64,10 +66,6 @@ func New(c Config) (*Limiter, error) {
 		return nil, err
 	}
 	return &Limiter{local: local}, nil
-}
-
-func holdsNil(v reflect.Value) bool {
-	return (v.Kind() == reflect.Pointer || v.Kind() == reflect.Func) && v.IsNil()
 }
 
 // Check reports whether the client with an address and a User-Agent may pass,
