@@ -139,3 +139,27 @@ func BenchmarkNew(b *testing.B) {
 		_ = l.Close()
 	}
 }
+
+// BenchmarkNewKeys fills limiters with a million keys each, so every call
+// inserts and a shard's moves are shared out among them.
+func BenchmarkNewKeys(b *testing.B) {
+	keys := make([]string, 1_000_000)
+	for i := range keys {
+		keys[i] = fmt.Sprintf("10.%d.%d.%d", i>>16, i>>8&255, i&255)
+	}
+	admitted := 0
+	b.ReportAllocs()
+	b.ResetTimer()
+	for left := b.N; left > 0; left -= len(keys) {
+		l, err := weir.New(weir.Config{Rules: []weir.Rule{benchBucket}, MaxKeys: 2 * len(keys), SweepInterval: -1})
+		if err != nil {
+			b.Fatal(err)
+		}
+		for _, key := range keys[:min(left, len(keys))] {
+			if l.Allow(key) {
+				admitted++
+			}
+		}
+	}
+	checkAdmitted(b, admitted, true)
+}

@@ -151,7 +151,7 @@ func (l *Limiter) Move(key string, to *Limiter) {
 			return m.charge(s, dst.t, used)
 		}
 		next := m.carry(from, had, max(src.now, dst.now), true)
-		if m.kind == kindLog { // never nil, which a late copier would fill
+		if m.kind == kindLog { // never nil; see the table's invariant 4
 			next.log = next.log.rewrite(m.expired(dst.t), 2*m.capacity)
 		}
 		if next.prev == 0 {

@@ -313,7 +313,7 @@ func (e *explorer) play(t *turn) position {
 		at.seen[i].add(uint64(to))
 		// Nothing is learnt between freezing two words of one array, nor by a copy.
 		freezing := to == pointFreeze && at.toFreeze[i] > 0
-		if !freezing && (from != pointCopy || to == pointInsert) {
+		if !freezing && from != pointCopy {
 			at.seen[i].add(uint64(before))
 		}
 		if a := e.current(); freezing {

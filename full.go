@@ -55,9 +55,9 @@ func (a *array) rank(at int, now int64, salt uint64) uint64 {
 // evict unmarks about an eighth of the kept keys, and at least one. Where more
 // are used just as little, as in a flood, it takes up to three eighths, which
 // saves two moves in three and their garbage.
-func (m *move) evict(a *array, now, kept int64, salt uint64) {
+func (m *move) evict(a *array, keep bitmap, now, kept int64, salt uint64) {
 	each := func(visit func(slot, at int)) {
-		for slot := m.keep.next(0, a.slots); slot < a.slots; slot = m.keep.next(slot+1, a.slots) {
+		for slot := keep.next(0, a.slots); slot < a.slots; slot = keep.next(slot+1, a.slots) {
 			visit(slot, slot*a.stride)
 		}
 	}
@@ -88,7 +88,7 @@ func (m *move) evict(a *array, now, kept int64, salt uint64) {
 
 	each(func(slot, at int) {
 		if a.standing(at, now) == lowest && a.rank(at, now, salt) <= cut {
-			m.keep.clear(slot)
+			keep.clear(slot)
 			m.evicted++
 		}
 	})

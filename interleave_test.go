@@ -66,23 +66,25 @@ var (
 
 // rareStates are what a scene may have to reach to be worth its name.
 var rareStates = map[string]func(e *explorer) bool{
-	"rival commits": func(e *explorer) bool { return e.standing(pointCommit)+e.standing(pointLogAppend) > 1 },
-	"rival inserts": func(e *explorer) bool { return e.standing(pointInsert) > 1 },
-	"rival plans":   func(e *explorer) bool { return e.standing(pointPlan) > 1 },
-	"shared copy":   func(e *explorer) bool { return e.standing(pointCopy) > 1 },
-	"late copy":     func(e *explorer) bool { return e.standing(pointCopy) > 0 && e.current().move.Load() == nil },
-	"undo":          func(e *explorer) bool { return e.standing(pointUndo) > 0 },
-	"undo in a move": func(e *explorer) bool {
-		return e.standing(pointUndo) > 0 && e.current().words[firstWord].Load()&frozenBit != 0
-	},
-	"growth":    func(e *explorer) bool { return e.current().slots > e.arrays[0].slots },
-	"key swept": func(e *explorer) bool { return e.l.swept.Load() > 0 },
+	"rival commits":  func(e *explorer) bool { return e.standing(pointCommit)+e.standing(pointLogAppend) > 1 },
+	"rival inserts":  func(e *explorer) bool { return e.standing(pointInsert) > 1 },
+	"rival plans":    func(e *explorer) bool { return e.standing(pointPlan) > 1 },
+	"rival copies":   func(e *explorer) bool { return e.standing(pointCopy) > 1 },
+	"late copy":      func(e *explorer) bool { return e.standing(pointCopy) > 0 && !e.isFrozen() },
+	"undo":           func(e *explorer) bool { return e.standing(pointUndo) > 0 },
+	"undo in a move": func(e *explorer) bool { return e.standing(pointUndo) > 0 && e.isFrozen() },
+	"growth":         func(e *explorer) bool { return e.current().slots > e.arrays[0].slots },
+	"key swept":      func(e *explorer) bool { return e.l.swept.Load() > 0 },
 	"half a roll": func(e *explorer) bool {
 		return e.current().slots > 0 && e.current().words[firstWord].Load()&closedBit != 0 && e.standing(pointCommit) > 1
 	},
 }
 
 func (e *explorer) current() *array { return e.l.shards[0].current.Load() }
+
+func (e *explorer) isFrozen() bool {
+	return e.current().slots > 0 && e.current().words[firstWord].Load()&frozenBit != 0
+}
 
 func (e *explorer) standing(at point) (actors int) {
 	for _, a := range e.cast {
@@ -146,7 +148,7 @@ var (
 )
 
 func TestInterleaveOneRule(t *testing.T) {
-	commits, helps := []string{"rival commits"}, []string{"rival plans", "shared copy", "late copy"}
+	commits, helps := []string{"rival commits"}, []string{"rival plans", "rival copies", "late copy"}
 	for _, s := range []script{
 		{"two callers", 1, unbounded, oneUsed, apart(takeTwo, callAllow()), commits},
 		{"three callers", 1, unbounded, oneUsed, apart(takeOne, takeTwo, callAllow()), commits},
@@ -173,7 +175,7 @@ func TestInterleaveOneRule(t *testing.T) {
 // Every schedule of a call and a move takes too long to run for every rule, but
 // a move treats all one-word rules alike.
 func TestInterleaveWholeMove(t *testing.T) {
-	helps := []string{"rival plans", "shared copy", "late copy"}
+	helps := []string{"rival plans", "rival copies", "late copy"}
 	for _, s := range []script{
 		{"sweep", 2, unbounded, oneAndIdle, apart(takeOne, callSweep), helps},
 		{"key swept", 1, unbounded, oneUsed, [][]sceneCall{{takeTwo}, {allExpired, callSweep}}, []string{"key swept"}},
@@ -205,7 +207,7 @@ func TestInterleaveSlidingRoll(t *testing.T) {
 		{"late caller", 1, unbounded, inTurn(callTake(0, 3), nextWindow, takeOne), [][]sceneCall{{takeOne}, {callTick(time.Hour), takeOne}}, roll},
 		{"two rolls", 1, 3, due, [][]sceneCall{{takeOne}, {takeOne, callTick(time.Hour), takeOne}}, roll},
 		{"Reset", 1, unbounded, due, [][]sceneCall{{takeOne}, {callReset, takeOne}}, roll},
-		{"SetRules", 1, 3, due, apart(takeOne, callRaise), []string{"shared copy"}},
+		{"SetRules", 1, 3, due, apart(takeOne, callRaise), []string{"rival copies"}},
 	} {
 		s.play(t, map[string][]Rule{"sliding": singleRules()["sliding"]})
 	}
@@ -234,7 +236,7 @@ func TestInterleaveTakeAll(t *testing.T) {
 	for _, s := range []script{
 		{"against Take", 2, unbounded, oneLeft, apart(callTakeAll(0, 1), callTake(1, 1)), []string{"undo"}},
 		{"opposite orders", 2, 3, oneLeft, apart(callTakeAll(0, 1), callTakeAll(1, 0)), []string{"undo"}},
-		{"SetRules", 2, 3, oneLeft, apart(callTakeAll(0, 1), callRaise), []string{"shared copy"}},
+		{"SetRules", 2, 3, oneLeft, apart(callTakeAll(0, 1), callRaise), []string{"rival copies"}},
 	} {
 		s.play(t, singleRules())
 	}

@@ -2,7 +2,6 @@ package weir
 
 import (
 	"hash/maphash"
-	"sync/atomic"
 	"time"
 )
 
@@ -138,7 +137,7 @@ func (a *array) isQuick(at int, now int64) bool {
 	return now >= a.floor && now-a.layout.base < a.layout.span && (a.block == 0 || a.blockEnd(at) <= now)
 }
 
-func (a *array) word(at int, g *gate) *atomic.Uint64 { return &a.words[at+g.column] }
+func (a *array) word(at int, g *gate) *atomicWord { return &a.words[at+g.column] }
 
 // prev returns a sliding window's second word, and 0 for any other rule.
 func (a *array) prev(at int, g *gate) uint64 {

@@ -1,11 +1,9 @@
 package weir
 
-import "sync/atomic"
-
 // A quickCharge is one rule's part in a quick TakeAll, worked out before any is made.
 type quickCharge struct {
 	a           *array
-	word        *atomic.Uint64
+	word        *atomicWord
 	old, next   uint64
 	t           int64
 	left        int64 // whole units, once it is made

@@ -50,11 +50,7 @@ func (l *Limiter) replace(s *shard, a *array, now int64) {
 		return
 	}
 	a.upkeep.sweptTo.Store(m.sweptTo)
-	convert := func(at, toAt int) { convertSlot(a, at, m.to, toAt) }
-	if m.to.layout == a.layout && a.logWidth == 0 && a.block == 0 {
-		convert = nil
-	}
-	if m.finish(s, a, convert) {
+	if m.publish(s, a) {
 		l.swept.Add(m.swept)
 		l.evicted.Add(m.evicted)
 	}
@@ -86,8 +82,8 @@ func (l *Limiter) layoutAt(now int64) (*layout, int64) {
 	}
 }
 
-// plan decides what becomes of a frozen array. It returns nil if another plan
-// has won meanwhile.
+// plan decides what becomes of a frozen array, and builds the array to follow it.
+// It returns nil if another plan has won meanwhile.
 func (l *Limiter) plan(a *array, now int64) *move {
 	if a.move.Load() != nil {
 		return nil
@@ -109,11 +105,11 @@ func (l *Limiter) plan(a *array, now int64) *move {
 	if full || y != a.layout {
 		sweepTo = now
 	}
-	m := &move{keep: newBitmap(a.slots)}
-	kept, blocks := m.survey(a, now, sweepTo)
+	m, keep := new(move), newBitmap(a.slots)
+	kept, blocks := m.survey(a, keep, now, sweepTo)
 	// Evicting only when a sweep frees little keeps the moves far apart.
 	if full && !l.strict && kept > a.most-max(a.most/32, 1) {
-		m.evict(a, now, kept, l.salt)
+		m.evict(a, keep, now, kept, l.salt)
 		kept -= m.evicted
 	}
 
@@ -130,6 +126,11 @@ func (l *Limiter) plan(a *array, now int64) *move {
 	} else if kept > 0 || wantRoom {
 		m.to.allocate(kept + 1)
 	}
+	convert := func(at, toAt int) { convertSlot(a, at, m.to, toAt) }
+	if y == a.layout && a.logWidth == 0 && a.block == 0 {
+		convert = nil
+	}
+	m.to.fill(a, keep, convert)
 	m.to.count.Store(kept)
 	m.sweptTo = sweepTo - minTime
 	if full && l.strict && kept > a.most-a.most/8 {
@@ -141,13 +142,13 @@ func (l *Limiter) plan(a *array, now int64) *move {
 
 // survey marks the keys of a that are to live on. It returns how many they
 // are, and whether any is blocked.
-func (m *move) survey(a *array, now, sweepTo int64) (kept int64, blocks bool) {
+func (m *move) survey(a *array, keep bitmap, now, sweepTo int64) (kept int64, blocks bool) {
 	growing := sweepTo == minTime && a.block == 0
 	for slot, at := 0, 0; slot < a.slots; slot, at = slot+1, at+a.stride {
 		tag := a.words[at].Load()
 		// A branch on whether a slot is taken would often be mispredicted.
 		if taken := min(tag, 1); growing && taken == min(uint64(payload(a.words[at+firstWord].Load())), 1) {
-			m.keep[slot>>6] |= taken << (slot & 63)
+			keep[slot>>6] |= taken << (slot & 63)
 			kept += int64(taken)
 			continue
 		}
@@ -155,7 +156,7 @@ func (m *move) survey(a *array, now, sweepTo int64) (kept int64, blocks bool) {
 			continue
 		}
 		if !a.droppable(at, now, sweepTo) {
-			m.keep.set(slot)
+			keep.set(slot)
 			kept++
 			blocks = blocks || a.blockEnd(at) > now
 		} else if a.inUse(at) {
@@ -226,12 +227,12 @@ func (a *array) allocate(keys int64) {
 	a.logs = make([]atomic.Pointer[callLog], a.slots*a.logWidth)
 }
 
-// convertSlot writes a frozen slot's state into an array that may be laid out
-// otherwise, by CAS from zero.
+// convertSlot writes a frozen slot's state into a private array that may be
+// laid out otherwise.
 func convertSlot(from *array, at int, to *array, toAt int) {
 	put := func(column int, word uint64) {
 		if word != 0 {
-			to.words[toAt+column].CompareAndSwap(0, word)
+			to.words[toAt+column] = atomicWord(word)
 		}
 	}
 	first := uint64(blank)
@@ -239,7 +240,7 @@ func convertSlot(from *array, at int, to *array, toAt int) {
 		m := &to.layout.meters[i]
 		switch s := carried(from, at, m, to); {
 		case s.log != nil:
-			to.log(toAt, m.column).CompareAndSwap(nil, s.log)
+			to.log(toAt, m.column).Store(s.log)
 		case s.word == 0:
 		case m.column == firstWord:
 			put(m.column+1, uint64(s.prev))

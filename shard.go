@@ -26,10 +26,10 @@ import (
 //     caller that has found a slot can never touch another key's state.
 //  2. An array always has an empty slot, so every probe ends.
 //  3. A frozen word or log never changes again.
-//  4. A word or log that is not zero never becomes zero. Copying writes by CAS
-//     from zero, so a copier that wakes late changes nothing.
-//  5. An array is published only after every word of the old one is frozen and
-//     every kept slot is copied. Any goroutine can do all of that alone.
+//  4. A word or log that is not zero never becomes zero.
+//  5. An array is private to its planner until every word of the old one is
+//     frozen and every kept slot is copied. Any goroutine can do all of that
+//     alone. From then on its words are only read and written atomically.
 
 // A state word is
 //
@@ -63,6 +63,17 @@ func payload(word uint64) int64 {
 	return int64(word &^ (frozenBit | refusedBit))
 }
 
+// An atomicWord is an atomic.Uint64 that can also be assigned to, which is
+// several times quicker, while its array is private. It must be an element of a
+// slice, to be aligned on 32-bit platforms.
+type atomicWord uint64
+
+func (w *atomicWord) Load() uint64   { return atomic.LoadUint64((*uint64)(w)) }
+func (w *atomicWord) Or(mask uint64) { atomic.OrUint64((*uint64)(w), mask) }
+func (w *atomicWord) CompareAndSwap(old, next uint64) bool {
+	return atomic.CompareAndSwapUint64((*uint64)(w), old, next)
+}
+
 const cacheLine = 64
 
 type shard struct {
@@ -74,7 +85,7 @@ type shard struct {
 type array struct {
 	// Fixed before the array is shared. The first line is all that a call on a
 	// known key reads.
-	words  []atomic.Uint64
+	words  []atomicWord
 	slots  int
 	stride int     // words per slot
 	block  int     // index in a slot of its block word, or 0
@@ -102,11 +113,13 @@ type array struct {
 	upkeep upkeep // requests to whoever plans the move; opaque to the table
 }
 
-// home returns the first slot to probe for tag.
-func (a *array) home(tag uint64) int {
-	i, _ := bits.Mul64(tag, uint64(a.slots))
-	return int(i) * a.stride
+// homeSlot returns the number of the first slot to probe for tag.
+func homeSlot(tag uint64, slots int) int {
+	i, _ := bits.Mul64(tag, uint64(slots))
+	return int(i)
 }
+
+func (a *array) home(tag uint64) int { return homeSlot(tag, a.slots) * a.stride }
 
 // find returns tag's slot, or -1.
 func (a *array) find(tag uint64) int {
@@ -125,27 +138,6 @@ func (a *array) find(tag uint64) int {
 	return -1 // an array of no slots
 }
 
-// place returns tag's slot, taking an empty one if it has none, and whether it
-// did. The slot must be counted already.
-func (a *array) place(tag uint64) (at int, taken bool) {
-	for at = a.home(tag); ; {
-		found := a.words[at].Load()
-		if found == 0 {
-			hook(pointInsert)
-			if a.words[at].CompareAndSwap(0, tag) {
-				return at, true
-			}
-			found = a.words[at].Load()
-		}
-		if found == tag {
-			return at, false
-		}
-		if at += a.stride; at == len(a.words) {
-			at = 0
-		}
-	}
-}
-
 // insert returns a slot for tag, or -1 if the array is at its limit.
 func (a *array) insert(tag uint64) int {
 	for {
@@ -158,11 +150,23 @@ func (a *array) insert(tag uint64) int {
 			break
 		}
 	}
-	at, taken := a.place(tag)
-	if !taken {
-		a.count.Add(-1)
+	for at := a.home(tag); ; {
+		found := a.words[at].Load()
+		if found == 0 {
+			hook(pointInsert)
+			if a.words[at].CompareAndSwap(0, tag) {
+				return at
+			}
+			found = a.words[at].Load()
+		}
+		if found == tag {
+			a.count.Add(-1)
+			return at
+		}
+		if at += a.stride; at == len(a.words) {
+			at = 0
+		}
 	}
-	return at
 }
 
 // keys returns how many keys the array holds.
@@ -218,112 +222,4 @@ func (a *array) markRefused(at int) bool {
 			return true
 		}
 	}
-}
-
-// freeze makes every state word and log final, those of empty slots too: a tag
-// may still be written, but no state can follow it.
-//
-//go:noinline // the closure of an inlined copy would keep its calls to hook
-func (a *array) freeze() {
-	a.freezing.do(a.slots, func(from, to int) {
-		words, stride := a.words[from*a.stride:to*a.stride], a.stride
-		for column := firstWord; column < stride; column++ {
-			for i := column; i < len(words); i += stride {
-				hook(pointFreeze)
-				words[i].Or(frozenBit)
-			}
-		}
-		for i := from * a.logWidth; i < to*a.logWidth; i++ {
-			for g := a.logs[i].Load(); !g.isFrozen(); g = a.logs[i].Load() {
-				hook(pointFreezeLog)
-				a.logs[i].CompareAndSwap(g, g.freeze())
-			}
-		}
-	})
-}
-
-// A move says which slots of a frozen array live on, and in what array. All
-// who meet it fill that one array together.
-type move struct {
-	to      *array
-	keep    bitmap // by slot number in the old array
-	copying chores
-
-	swept, evicted int64
-	sweptTo        int64 // see upkeep
-}
-
-// moved takes the place of a move that has been published.
-var moved = new(move)
-
-// finish copies the kept slots of from and publishes the result. It reports
-// whether it was the first to do so. Unless convert is nil it copies each slot's
-// state, and must write only by CAS from zero.
-func (m *move) finish(s *shard, from *array, convert func(fromAt, toAt int)) bool {
-	m.copying.do(from.slots, func(first, end int) {
-		for slot := m.keep.next(first, end); slot < end; slot = m.keep.next(slot+1, end) {
-			at := slot * from.stride
-			toAt, _ := m.to.place(from.words[at].Load())
-			hook(pointCopy)
-			if convert != nil {
-				convert(at, toAt)
-				continue
-			}
-			for column := from.stride - 1; column >= firstWord; column-- {
-				word := from.words[at+column].Load() &^ frozenBit
-				if word == 0 || isVacant(word) {
-					word = blank
-				}
-				m.to.words[toAt+column].CompareAndSwap(0, word)
-			}
-		}
-	})
-	hook(pointPublish)
-	won := s.current.CompareAndSwap(from, m.to)
-	from.move.Store(moved)
-	return won
-}
-
-// chores shares a job that is safe to repeat among whoever turns up. Each takes
-// parts that nobody has begun, then repeats any that are still not done, so
-// nobody waits.
-type chores struct {
-	begun atomic.Uint32 // parts handed out; may pass their number
-	done  atomic.Uint32 // a bit for each part that someone has finished
-}
-
-// do returns once work has been run over all of [0, n), by anyone.
-func (c *chores) do(n int, work func(from, to int)) {
-	size := max((n+31)/32, 64)
-	parts := (n + size - 1) / size
-	run := func(part int) {
-		if c.done.Load()&(1<<part) == 0 {
-			work(part*size, min((part+1)*size, n))
-			c.done.Or(1 << part)
-		}
-	}
-	for int(c.begun.Load()) < parts {
-		if part := int(c.begun.Add(1)) - 1; part < parts {
-			run(part)
-		}
-	}
-	for part := range parts {
-		run(part)
-	}
-}
-
-type bitmap []uint64
-
-func newBitmap(n int) bitmap { return make(bitmap, (n+63)/64) }
-func (b bitmap) set(i int)   { b[i>>6] |= 1 << (i & 63) }
-func (b bitmap) clear(i int) { b[i>>6] &^= 1 << (i & 63) }
-
-// next returns the first bit set from i on, or at least end if none is before.
-func (b bitmap) next(i, end int) int {
-	for ; i < end; i = i&^63 + 64 {
-		if rest := b[i>>6] >> (i & 63); rest != 0 {
-			return i + bits.TrailingZeros64(rest)
-		}
-	}
-	return end
 }

@@ -21,12 +21,12 @@ func interleaving(scenes string) check {
 
 var mutants = []mutant{
 	{
-		"skip-freeze", "shard.go",
+		"skip-freeze", "move.go",
 		"words[i].Or(frozenBit)", "",
 		[]check{parking, interleaving("OneRule/Take_and_sweep"), linearizability},
 	},
 	{
-		"skip-log-freeze", "shard.go",
+		"skip-log-freeze", "move.go",
 		"a.logs[i].CompareAndSwap(g, g.freeze())", "break",
 		[]check{parking, interleaving("OneRule/Take_and_sweep")},
 	},
@@ -56,8 +56,8 @@ var mutants = []mutant{
 		[]check{parking, interleaving("TakeAll")},
 	},
 	{
-		"late-copier-overwrites", "shard.go",
-		"m.to.words[toAt+column].CompareAndSwap(0, word)", "m.to.words[toAt+column].Store(word)",
+		"late-publisher-overwrites", "move.go",
+		"s.current.CompareAndSwap(from, m.to)", "s.current.Swap(m.to) == from",
 		[]check{parking, interleaving("OneRule/Take_and_sweep")},
 	},
 	{
@@ -66,12 +66,12 @@ var mutants = []mutant{
 		[]check{interleaving("SlidingRoll/late_caller/sliding/quick")},
 	},
 	{
-		"publish-early", "shard.go",
-		"m.copying.do(from.slots,", "s.current.CompareAndSwap(from, m.to)\nm.copying.do(from.slots,",
+		"publish-early", "rebuild.go",
+		"m.to.fill(a, keep, convert)", "for i := range l.shards { l.shards[i].current.CompareAndSwap(a, m.to) }\nm.to.fill(a, keep, convert)",
 		[]check{parking, interleaving("OneRule/Take_and_sweep"), linearizability},
 	},
 	{
-		"wait-for-helper", "shard.go",
+		"wait-for-helper", "move.go",
 		"for part := range parts {\n\t\trun(part)", "for c.done.Load() != 1<<parts-1 {\n\t\thook(pointLoad)",
 		[]check{parking, interleaving("OneRule/Take_and_sweep")},
 	},
@@ -87,7 +87,7 @@ var mutants = []mutant{
 	},
 	{
 		"store-for-cas", "shard.go",
-		"!a.words[at+column].CompareAndSwap(old, next)", "a.words[at+column].Swap(next)&frozenBit != 0",
+		"!a.words[at+column].CompareAndSwap(old, next)", "atomic.SwapUint64((*uint64)(&a.words[at+column]), next)&frozenBit != 0",
 		[]check{parking, interleaving("OneRule/two_callers$")},
 	},
 	{
