@@ -49,6 +49,25 @@ func mulDivUp(a, b, d int64) int64 {
 	return q
 }
 
+// A divisor divides numbers below 1<<63 by multiplying, with the same result
+// (Granlund and Montgomery, 1994) in a fraction of the time.
+type divisor struct {
+	inverse uint64
+	shift   uint8
+}
+
+// newDivisor takes a d from 1 to 1<<62.
+func newDivisor(d int64) divisor {
+	shift := bits.Len64(uint64(d - 1))
+	inverse, _ := bits.Div64(1<<shift>>1, 1<<shift<<63, uint64(d))
+	return divisor{inverse + 1, uint8(shift)}
+}
+
+func (d divisor) into(x uint64) uint64 {
+	hi, _ := bits.Mul64(2*x, d.inverse)
+	return hi >> (d.shift & 63)
+}
+
 // floorMod returns a modulo m, in [0, m) even for a negative a.
 func floorMod(a, m int64) int64 { return (a%m + m) % m }
 

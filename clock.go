@@ -65,19 +65,17 @@ func hasMonotonic(t time.Time) bool { return t != t.Round(0) }
 // read returns the time by the quickest means.
 func (c *clock) read() reading {
 	hook(pointClock)
-	if cal := c.counter.calibration.Load(); cal != nil {
+	switch cal := c.counter.calibration.Load(); {
+	case cal != nil:
 		if now, ok := cal.convert(readCounter()); ok {
 			return reading{now: now}
 		}
+	case c.supplied != nil:
+		return c.precise()
+	case c.slack == 0:
+		return reading{now: c.runtime()}
 	}
-	return c.readSlowly()
-}
-
-func (c *clock) readSlowly() reading {
-	if c.slack != 0 {
-		return reading{now: c.counter.anchor(readCounterOrdered, c.runtime)}
-	}
-	return c.precise()
+	return reading{now: c.counter.anchor(readCounterOrdered, c.runtime)}
 }
 
 // precise returns the time without the counter's help.

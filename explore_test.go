@@ -99,7 +99,7 @@ func (w *world) shared(keys int) (d digest) {
 		for j := range min(keys, a.slots) * a.stride {
 			d.add(a.words[j].Load())
 		}
-		for j := range min(keys, a.slots) * a.logWidth {
+		for j := range min(keys, a.slots) * int(a.logWidth) {
 			w.walk(&d, reflect.ValueOf(a.logs[j].Load()))
 		}
 		for j, v := 0, reflect.ValueOf(a).Elem(); j < v.NumField(); j++ {
@@ -137,6 +137,13 @@ func (w *world) walk(d *digest, v reflect.Value) {
 		y := (*layout)(v.UnsafePointer())
 		d.add(y.version)
 		d.add(uint64(y.base))
+		if y.shortcuts != nil {
+			cut := &y.shortcuts.byShard[0]
+			d.add(uint64(slices.IndexFunc(w.arrays, cut.leadsTo)))
+			d.add(uint64(cut.slots.Load()))
+			d.add(uint64(y.shortcuts.floor.Load()))
+			w.walk(d, reflect.ValueOf(cut.busy.Load()))
+		}
 	case v.Type() == reflect.TypeFor[*array]():
 		a := (*array)(v.UnsafePointer())
 		if !slices.Contains(w.arrays, a) {
@@ -311,9 +318,10 @@ func (e *explorer) play(t *turn) position {
 		to := e.advance(i)
 		at.shared = e.shared(e.keys)
 		at.seen[i].add(uint64(to))
-		// Nothing is learnt between freezing two words of one array, nor by a copy.
+		// Nothing is learnt between freezing two words of one array, nor by a
+		// copy, nor by a step that only stores.
 		freezing := to == pointFreeze && at.toFreeze[i] > 0
-		if !freezing && from != pointCopy {
+		if !freezing && from != pointCopy && from != pointLead {
 			at.seen[i].add(uint64(before))
 		}
 		if a := e.current(); freezing {
@@ -360,6 +368,9 @@ func (e *explorer) check() {
 	}
 	if a.count.Load() != int64(len(tags)) {
 		e.fail("wrong table: the count is not that of the keys")
+	}
+	if err := checkShortcuts(e.l, e.arrays...); err != nil {
+		e.fail("wrong table: " + err.Error())
 	}
 	if !e.outcomes[e.outcome] && !e.explains(nil, 0) {
 		e.fail("wrong outcome: no order of the calls explains it")

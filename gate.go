@@ -15,22 +15,24 @@ import (
 type gate struct {
 	// The mark is t×num + phase for a bucket, and for a window that many whole
 	// periods, times one window.
-	num, phase        uint64
-	period, oneWindow uint64
+	num, phase uint64
+	oneWindow  uint64 // 0 for a bucket
+	period     divisor
 
 	unit, depth uint64
 	// sure is a level above which a bucket refuses even by a clock that is its
 	// whole slack ahead.
-	sure    uint64
-	column  int
-	sliding bool
+	sure             uint64
+	perUnit, perNano divisor // of unit and num
+	column           int
+	sliding          bool
 }
 
 func newGate(m *meter) gate {
 	g := gate{column: m.column, sure: math.MaxUint64}
 	switch b, w := &m.bucket, &m.window; {
 	case m.kind != kindBucket:
-		g.num, g.phase, g.period, g.oneWindow = 1, uint64(w.offset), uint64(w.period), uint64(w.pack(1, 0))
+		g.num, g.phase, g.period, g.oneWindow = 1, uint64(w.offset), newDivisor(w.period), uint64(w.pack(1, 0))
 		g.unit, g.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|closedBit|hasPrevBit)
 		g.sliding = m.kind == kindSliding
 	case b.den == 1:
@@ -39,13 +41,17 @@ func newGate(m *meter) gate {
 	default:
 		g.unit = 1 // never opens: the ticks need 128 bits
 	}
+	g.perUnit, g.perNano = newDivisor(int64(g.unit)), newDivisor(max(int64(g.num), 1))
 	return g
 }
 
+// ticks is mark for a bucket.
+func (g *gate) ticks(t int64) uint64 { return uint64(t)*g.num + g.phase }
+
 func (g *gate) mark(t int64) uint64 {
-	mark := uint64(t)*g.num + g.phase
-	if g.period != 0 {
-		mark = mark / g.period * g.oneWindow
+	mark := g.ticks(t)
+	if g.oneWindow != 0 {
+		mark = g.period.into(mark) * g.oneWindow
 	}
 	return mark
 }
@@ -60,6 +66,21 @@ func (g *gate) level(word, mark uint64, n int64) uint64 {
 // and current, and there is room for the previous count at its full weight.
 func (g *gate) slides(word, prev, mark, level uint64) bool {
 	return word&^refusedBit >= mark && word&closedBit == 0 && level+word&hasPrevBit*(prev&(g.oneWindow-1)) <= g.depth
+}
+
+// refusesAgain reports whether a bucket surely refuses, at a level, a word that
+// is marked as refused already and is neither frozen nor vacant.
+func (g *gate) refusesAgain(word, level uint64) bool {
+	return level > g.sure && word^refusedBit < payloadEnd
+}
+
+// isBucket reports whether g is a bucket's, and every pass is by g's arithmetic.
+func (g *gate) isBucket() bool { return g.oneWindow == 0 && g.depth != 0 }
+
+// describePass is meter.describePass for such a bucket, given its new level.
+func (g *gate) describePass(d *Decision, m *meter, level uint64, t int64) {
+	d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, m.base+t
+	d.Remaining, d.ResetAfter = int64(g.perUnit.into(g.depth-level)), time.Duration(g.perNano.into(level+g.num-1))
 }
 
 type verdict uint8

@@ -37,7 +37,16 @@ func (h *hasher) tag(key string) uint64 {
 	if n := len(key); isShort(n) {
 		return scramble(h.short(firstWordOf(key), firstWordOf(key[n-8:]), &h.c[n-8]))
 	}
-	return max(maphash.String(h.seed, key), 1)
+	return max(h.unlessShort(key), 1)
+}
+
+// unlessShort returns the hash of a key that is not short, and otherwise 0.
+// It is the part of tag that glance leaves to its caller, and must inline.
+func (h *hasher) unlessShort(key string) (long uint64) {
+	if !isShort(len(key)) {
+		long = maphash.String(h.seed, key)
+	}
+	return long
 }
 
 func isShort(n int) bool { return uint(n-8) <= 8 }
@@ -55,11 +64,11 @@ func (h *hasher) short(x, y uint64, c *uint128) uint64 {
 
 // scramble makes a tag of a short hash. That is linear, so keys in sequence
 // would fall on a lattice, which some secrets make a crowded one. Scrambling
-// is one to one, except that it avoids 0.
-func scramble(x uint64) uint64 {
-	x = (x ^ x>>32) * 0x9e3779b97f4a7c15
-	return max(x^x>>32, 1)
-}
+// is one to one, except that it avoids 0. It mixes the top half best, which is
+// the half that picks a shard and a slot.
+func scramble(x uint64) uint64 { return max((x^x>>32)*scrambler, 1) }
+
+const scrambler = 0x9e3779b97f4a7c15 // odd
 
 // firstWordOf compiles to one load.
 func firstWordOf(s string) uint64 {

@@ -74,7 +74,7 @@ func TestKeysInSequenceSpreadEvenly(t *testing.T) {
 			for _, key := range family {
 				tag := h.tag(key)
 				slot, _ := bits.Mul64(tag, bins)
-				byShard[tag%bins]++
+				byShard[tag>>shardShift%bins]++
 				bySlot[slot]++
 			}
 			// 256 on average, with a standard deviation of 16.

@@ -18,5 +18,8 @@ const (
 	pointPlan                   // offering a move
 	pointCopy                   // copying one slot
 	pointPublish                // replacing a shard's array
+	pointFollow                 // loading the rest of a shortcut
+	pointShortcut               // taking or releasing a shortcut, to renew it
+	pointLead                   // making a shortcut lead to an array
 	pointAnchor                 // storing a new anchor for the clock
 )

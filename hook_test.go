@@ -20,7 +20,7 @@ var pointNames = map[point]string{
 	pointLoad: "load", pointClock: "clock", pointReserve: "reserve", pointInsert: "insert",
 	pointCommit: "commit", pointLogAppend: "log append", pointUndo: "undo", pointFreeze: "freeze",
 	pointFreezeLog: "freeze log", pointPlan: "plan", pointCopy: "copy", pointPublish: "publish",
-	pointAnchor: "anchor",
+	pointFollow: "follow", pointShortcut: "shortcut", pointLead: "lead", pointAnchor: "anchor",
 }
 
 // pointIdle is where an actor stands when it is not in a call.
@@ -78,11 +78,6 @@ func (s *stage) step(a *actor) point {
 	return a.at
 }
 
-// A stageClock starts on the hour, and moves only when added to.
-type stageClock struct{ atomic.Int64 }
-
-func (c *stageClock) Now() time.Time { return time.Unix(1_800_000_000, c.Load()) }
-
 var stagePaths = map[string]bool{"general": false, "quick": true}
 
 // stageRules returns a rule of each algorithm that holds n units for an hour.
@@ -97,7 +92,7 @@ func TestNormalBuildHasNoHooks(t *testing.T) {
 	mentions := func(tags string) int {
 		assembly, err := exec.Command("go", "build", "-tags="+tags, "-gcflags=-S", ".").CombinedOutput()
 		require.NoError(t, err)
-		require.True(t, strings.Contains(string(assembly), "weir.(*Limiter).take STEXT"), "no assembly was printed")
+		require.True(t, strings.Contains(string(assembly), "weir.(*Limiter).takeAt STEXT"), "no assembly was printed")
 		n := 0
 		for line := range strings.Lines(string(assembly)) {
 			if strings.Contains(line, "weir.onHook(SB)") || strings.Contains(line, "\tCALL\t") && strings.Contains(line, "weir.hook(SB)") {

@@ -66,11 +66,16 @@ var (
 
 // rareStates are what a scene may have to reach to be worth its name.
 var rareStates = map[string]func(e *explorer) bool{
-	"rival commits":  func(e *explorer) bool { return e.standing(pointCommit)+e.standing(pointLogAppend) > 1 },
-	"rival inserts":  func(e *explorer) bool { return e.standing(pointInsert) > 1 },
-	"rival plans":    func(e *explorer) bool { return e.standing(pointPlan) > 1 },
-	"rival copies":   func(e *explorer) bool { return e.standing(pointCopy) > 1 },
-	"late copy":      func(e *explorer) bool { return e.standing(pointCopy) > 0 && !e.isFrozen() },
+	"rival commits": func(e *explorer) bool { return e.standing(pointCommit)+e.standing(pointLogAppend) > 1 },
+	"rival inserts": func(e *explorer) bool { return e.standing(pointInsert) > 1 },
+	"rival plans":   func(e *explorer) bool { return e.standing(pointPlan) > 1 },
+	"rival copies":  func(e *explorer) bool { return e.standing(pointCopy) > 1 },
+	"late copy":     func(e *explorer) bool { return e.standing(pointCopy) > 0 && !e.isFrozen() },
+	"stale shortcut": func(e *explorer) bool {
+		c := e.current().layout.shortcuts
+		general := e.l.layout.Load().quickMost == 0 // which has none to reach
+		return general || c != nil && c.byShard[0].words.Load() != nil && !c.byShard[0].leadsTo(e.current())
+	},
 	"undo":           func(e *explorer) bool { return e.standing(pointUndo) > 0 },
 	"undo in a move": func(e *explorer) bool { return e.standing(pointUndo) > 0 && e.isFrozen() },
 	"growth":         func(e *explorer) bool { return e.current().slots > e.arrays[0].slots },
@@ -177,7 +182,7 @@ func TestInterleaveOneRule(t *testing.T) {
 func TestInterleaveWholeMove(t *testing.T) {
 	helps := []string{"rival plans", "rival copies", "late copy"}
 	for _, s := range []script{
-		{"sweep", 2, unbounded, oneAndIdle, apart(takeOne, callSweep), helps},
+		{"sweep", 2, unbounded, oneAndIdle, apart(takeOne, callSweep), append(helps, "stale shortcut")},
 		{"key swept", 1, unbounded, oneUsed, [][]sceneCall{{takeTwo}, {allExpired, callSweep}}, []string{"key swept"}},
 		{"SetRules", 1, unbounded, oneUsed, apart(takeTwo, callRaise), helps},
 	} {

@@ -16,10 +16,12 @@ type layout struct {
 	// the rules do not suit it.
 	quickMost uint64
 	gates     [quickRules]gate // by rule, unless quickMost is 0
+	shortcuts *shortcuts       // nil if quickMost is 0, and until first use
 
-	most    int64   // least capacity among the rules
-	windows ruleSet // the rules that are not buckets
-	leaky   bool    // some rule is a leaky bucket
+	most       int64   // least capacity among the rules
+	windows    ruleSet // the rules that are not buckets
+	leaky      bool    // some rule is a leaky bucket
+	loneBucket bool    // the only rule is a bucket
 
 	// version counts calls of SetRules. A new base keeps it.
 	version uint64
@@ -62,6 +64,7 @@ func newLayout(rules []Rule, old *layout, quick bool) *layout {
 		y.most = min(y.most, m.capacity)
 	}
 	y.words = max(y.words, 1)
+	y.loneBucket = len(rules) == 1 && y.windows == 0
 	if quick && y.logs == 0 && len(rules) <= quickRules {
 		y.quickMost = uint64(y.most)
 	}
@@ -86,6 +89,9 @@ func (y *layout) rebased(base int64) *layout {
 // covers reports whether y can be used at a Unix time, or at its base if that
 // is later.
 func (y *layout) covers(now int64) bool { return y.span > 0 && now-y.base < y.span }
+
+// isQuick reports whether the hot path may take on a cost.
+func (y *layout) isQuick(n int64) bool { return uint64(n-1) < y.quickMost }
 
 func (y *layout) rules() []Rule {
 	rules := make([]Rule, len(y.meters))

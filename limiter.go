@@ -61,6 +61,7 @@ func newLimiter(c Config, quick bool) *Limiter {
 			unused = &array{layout: y, floor: minTime, most: most, shared: true}
 		}
 		l.shards[i].current.Store(unused)
+		l.shards[i].number = i
 	}
 	return l
 }
@@ -79,7 +80,9 @@ func shardCount(maxKeys int) int {
 
 func (l *Limiter) tag(key string) uint64 { return l.hasher.tag(key) }
 
-func (l *Limiter) shard(tag uint64) *shard { return &l.shards[tag&uint64(len(l.shards)-1)] }
+func (l *Limiter) shard(tag uint64) *shard {
+	return &l.shards[tag>>shardShift&uint64(len(l.shards)-1)]
+}
 
 // Peek returns the verdict and RetryAfter that Take would, with Remaining and
 // ResetAfter as they stand. It charges nothing.

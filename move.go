@@ -21,7 +21,7 @@ func (a *array) freeze() {
 				words[i].Or(frozenBit)
 			}
 		}
-		for i := from * a.logWidth; i < to*a.logWidth; i++ {
+		for i := from * int(a.logWidth); i < to*int(a.logWidth); i++ {
 			for g := a.logs[i].Load(); !g.isFrozen(); g = a.logs[i].Load() {
 				hook(pointFreezeLog)
 				a.logs[i].CompareAndSwap(g, g.freeze())
@@ -50,36 +50,58 @@ func (m *move) publish(s *shard, from *array) bool {
 	return won
 }
 
-// fill copies the kept slots of a frozen array into a, which is private and
-// empty. Unless convert is nil, it copies each slot's state.
-func (a *array) fill(from *array, keep bitmap, convert func(fromAt, toAt int)) {
-	// Finding an empty slot in a bitmap takes no branch that is hard to predict.
-	taken := newBitmap(a.slots + 1)
+// slotsFrom returns the slots of a frozen array whose first payload is at least
+// least, which is from blank to payloadEnd. It takes no branch on a slot's
+// contents, which would often be mispredicted.
+func (a *array) slotsFrom(least uint64) bitmap {
+	found, words, stride := newBitmap(a.slots), a.words, a.stride
+	for i := range found {
+		part := words[64*i*stride : min(64*(i+1)*stride, len(words))]
+		var set uint64
+		for at := len(part) - stride + firstWord; uint(at) < uint(len(part)); at -= stride {
+			_, within := bits.Sub64(part[at].Load()&^(frozenBit|refusedBit)-least, payloadEnd-least, 0)
+			set, _ = bits.Add64(set, set, within)
+		}
+		found[i] = set
+	}
+	return found
+}
+
+// place writes a tag to a private array, and returns its slot.
+func (a *array) place(tag uint64) int {
+	at := a.home(tag)
+	for a.words[at] != 0 {
+		if at += a.stride; at == len(a.words) {
+			at = 0
+		}
+	}
+	a.words[at] = atomicWord(tag)
+	return at
+}
+
+// fill copies the kept slots of a frozen array into a, which is private. Their
+// state must be words alone, and a's slots must begin with the same columns.
+func (a *array) fill(from *array, keep bitmap) {
 	for i, rest := range keep {
 		for ; rest != 0; rest &= rest - 1 {
 			hook(pointCopy)
-			at := (i*64 + bits.TrailingZeros64(rest)) * from.stride
-			tag := from.words[at].Load()
-			slot := taken.nextClear(homeSlot(tag, a.slots))
-			if slot == a.slots {
-				slot = taken.nextClear(0)
-			}
-			taken.set(slot)
-			toAt := slot * a.stride
-			a.words[toAt] = atomicWord(tag)
-			if convert != nil {
-				convert(at, toAt)
-				continue
-			}
-			for column := firstWord; column < from.stride; column++ {
-				word := from.words[at+column].Load() &^ frozenBit
-				if word == 0 || isVacant(word) {
-					word = blank
-				}
-				a.words[toAt+column] = atomicWord(word)
+			slot := from.words[(i*64+bits.TrailingZeros64(rest))*from.stride:][:from.stride]
+			first := slot[firstWord].Load()
+			at := a.place(slot[0].Load())
+			a.words[at+firstWord] = thawed(first)
+			for column := firstWord + 1; column < len(slot); column++ {
+				a.words[at+column] = thawed(slot[column].Load())
 			}
 		}
 	}
+}
+
+// thawed returns what a frozen state word is copied as.
+func thawed(word uint64) atomicWord {
+	if word &^= frozenBit; word == 0 || isVacant(word) {
+		return blank
+	}
+	return atomicWord(word)
 }
 
 // chores shares a job that is safe to repeat among whoever turns up. Each takes
@@ -126,11 +148,9 @@ func (b bitmap) next(i, end int) int {
 	return end
 }
 
-// nextClear returns the first bit that is clear from i on. There must be one.
-func (b bitmap) nextClear(i int) int {
-	for ; ; i = i&^63 + 64 {
-		if rest := ^b[i>>6] >> (i & 63); rest != 0 {
-			return i + bits.TrailingZeros64(rest)
-		}
+func (b bitmap) count() (n int64) {
+	for _, word := range b {
+		n += int64(bits.OnesCount64(word))
 	}
+	return n
 }

@@ -5,6 +5,7 @@ package weir
 import (
 	"context"
 	"fmt"
+	"reflect"
 	"strconv"
 	"testing"
 	"time"
@@ -148,6 +149,9 @@ func (p *parking) requireTotals() {
 			}
 		}
 	}
+	if err := checkShortcuts(p.l); err != nil {
+		p.t.Fatalf("wrong table: %v: %v", err, p.log)
+	}
 	used(p.l, "k", p.charged)
 	used(p.other, "k", p.joint)
 	used(p.l, "reset", 0)
@@ -169,9 +173,12 @@ func TestParkedCallStopsNobody(t *testing.T) {
 		for path, quick := range stagePaths {
 			t.Run(name+"/"+path, func(t *testing.T) {
 				parked := parkEverywhere(t, rules, quick)
+				hasLogs := rules[0].Algorithm == AlgorithmSlidingLog
 				for at, name := range pointNames {
 					ofLogs := at == pointLogAppend || at == pointFreezeLog
-					if at != pointAnchor && (!ofLogs || rules[0].Algorithm == AlgorithmSlidingLog) {
+					// The ceiling of TakeAll has shortcuts even if the rules are logs.
+					ofShortcuts := at == pointFollow || at == pointShortcut || at == pointLead
+					if at != pointAnchor && (!ofLogs || hasLogs) && (!ofShortcuts || quick && hasShortcuts) {
 						require.Positive(t, parked[at], "no call was parked at %s", name)
 					}
 				}
@@ -200,6 +207,25 @@ func parkEverywhere(t *testing.T, rules []Rule, quick bool) map[point]int {
 		}
 	}
 	return parked
+}
+
+// The words of one array with the size of the next would lead out of bounds.
+func TestParkedFollowerMixesNoArrays(t *testing.T) {
+	needShortcuts(t)
+	l, current := oneShard(1000)
+	l.Allow("k")
+	s := newStage(t)
+	a := s.newActor()
+	var p spot
+	a.call = func() { p = l.layout.Load().follow(l.tag("k")) }
+	require.Equal(t, pointFollow, s.step(a))
+	for i, slots := 0, current().slots; current().slots == slots; i++ {
+		l.Allow(strconv.Itoa(i))
+	}
+	for s.step(a) != pointIdle {
+		continue
+	}
+	require.True(t, p.y == nil && p.t == 0 && reflect.ValueOf(p.slot).IsZero(), "wrong spot: it went on with an old array")
 }
 
 // The counter runs at 2 GHz. An anchor is stopped as it starts the measurement

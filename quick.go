@@ -1,13 +1,8 @@
 package weir
 
-import (
-	"hash/maphash"
-	"time"
-)
-
 // This file is the hot path: a key that has or can get a slot, rules whose state
 // is words, and a verdict that is clear. Anything else is handed to the general
-// path in decide.go, which gives the same answers. Nothing here allocates.
+// path in decide.go, which gives the same answers. A known key allocates nothing.
 //
 // A pass is safe at a time older than the state, which only makes a rule look
 // fuller. A refusal is not, so it needs a time read after the state.
@@ -16,7 +11,23 @@ import (
 const quickRules = 4
 
 // Allow reports whether key may spend one unit now, and charges it if so.
-func (l *Limiter) Allow(key string) bool { return l.take(key, 1, nil) }
+func (l *Limiter) Allow(key string) bool {
+	tag, p := glance(l, key, l.hasher.unlessShort(key))
+	if p.y != nil && p.y.loneBucket { // takeAt, written out for the commonest rule
+		g := &p.y.gates[0]
+		mark := g.ticks(p.t)
+		if level := g.level(p.old, mark, 1); level <= g.depth {
+			hook(pointCommit)
+			if p.slot.word(firstWord).CompareAndSwap(p.old, mark+level|p.old&refusedBit) {
+				return true
+			}
+			return l.takeSlowly(p.tag(), 1, nil)
+		} else if g.refusesAgain(p.old, level) {
+			return false
+		}
+	}
+	return l.takeAt(tag, p, 1, nil)
+}
 
 // Take charges n units to key if every rule lets them pass, and otherwise
 // nothing. A cost of 0 passes unless the key is blocked. One that is negative,
@@ -36,78 +47,78 @@ func (l *Limiter) TakeInto(d *Decision, key string, n int64) bool {
 	return l.take(key, n, d)
 }
 
-// take is Allow and Take. It fills in d, which is zero, unless d is nil.
-// The tag, the clock and a single rule are written out, as each call would add
-// a tenth to the cost.
+// take is Take, and fills in d, which is zero, unless d is nil.
 func (l *Limiter) take(key string, n int64, d *Decision) bool {
-	var tag uint64
-	if size := len(key); isShort(size) {
-		tag = scramble(l.hasher.short(firstWordOf(key), firstWordOf(key[size-8:]), &l.hasher.c[size-8]))
-	} else {
-		tag = max(maphash.String(l.hasher.seed, key), 1)
+	tag, p := glance(l, key, l.hasher.unlessShort(key))
+	return l.takeAt(tag, p, n, d)
+}
+
+// takeAt goes on from a glance. It hands each rare case over for good, since
+// going on after a call would make the compiler keep its variables in memory.
+func (l *Limiter) takeAt(tag uint64, p spot, n int64, d *Decision) bool {
+	y := p.y
+	if y == nil {
+		return l.seekAndTake(tag, p, n, d)
 	}
-	a := l.shard(tag).current.Load()
-	at := a.find(tag)
-	if uint64(n-1) >= a.layout.quickMost {
+	if !y.isQuick(n) {
 		return l.takeSlowly(tag, n, d)
 	}
-	if at < 0 { // a new key has room for any cost that got this far
-		if at = a.insert(tag); at < 0 {
-			return l.takeSlowly(tag, n, d)
-		}
-	}
-	word := &a.words[at+firstWord]
-	hook(pointLoad)
-	old := word.Load()
-
-	hook(pointClock)
-	now, ok := int64(0), false
-	if cal := l.clock.counter.calibration.Load(); cal != nil {
-		now, ok = cal.convert(readCounter())
-	}
-	if !ok {
-		now = l.clock.readSlowly().now
-	}
-	y := a.layout
-	t := now - y.base
-	if t >= y.span || now < a.floor || a.block != 0 && a.blockEnd(at) > now {
-		return l.takeSlowly(tag, n, d)
-	}
-
 	g := &y.gates[0]
-	mark := g.mark(t)
-	level := g.level(old, mark, n)
-	next, prev := mark+level|old&refusedBit, uint64(0)
-	if g.sliding {
-		hook(pointLoad)
-		prev = a.words[at+firstWord+1].Load()
-	}
-	if level > g.depth || g.sliding && !g.slides(old, prev, mark, level) {
-		if level > g.sure && old^refusedBit < payloadEnd && d == nil {
+	mark := g.mark(p.t)
+	level := g.level(p.old, mark, n)
+	if level > g.depth {
+		if d == nil && g.refusesAgain(p.old, level) {
 			return false
 		}
-		var v verdict
-		if next, v = y.meters[0].step(old, prev, t, n); v != pass {
-			// The general path records a key's first denial.
-			return (v != refuse || old&refusedBit == 0 || !y.describeRefusal(d, old, prev, t, n)) && l.takeSlowly(tag, n, d)
-		}
+		return l.takeExactly(p, n, d)
 	}
-	if len(y.meters) > 1 {
-		return l.takePair(a, at, old, next, t, n, d)
+	if g.sliding && !g.slides(p.old, p.prev(g), mark, level) {
+		return l.takeExactly(p, n, d)
 	}
-	if hook(pointCommit); !word.CompareAndSwap(old, next) {
-		return l.takeSlowly(tag, n, d)
+	next := mark + level | p.old&refusedBit
+	switch {
+	case len(y.meters) > 1:
+		return l.takePair(p, next, n, d)
+	case d == nil:
+	case y.loneBucket:
+		// Written after the swap, d would still be on its way to the cache
+		// when the caller copies it.
+		g.describePass(d, &y.meters[0], level, p.t)
+	default:
+		return l.commitOne(p, next, n, d)
 	}
-	if d == nil {
-		return true
+	hook(pointCommit)
+	return p.slot.word(firstWord).CompareAndSwap(p.old, next) || l.takeSlowly(p.tag(), n, d)
+}
+
+func (l *Limiter) seekAndTake(tag uint64, missed spot, n int64, d *Decision) bool {
+	if p := l.seek(tag, missed, n, true); p.y != nil {
+		return l.takeAt(tag, p, n, d)
 	}
-	if m := &y.meters[0]; g.period == 0 && g.depth != 0 { // a bucket that its gate decides
-		d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, now
-		d.Remaining, d.ResetAfter = int64((g.depth-level)/g.unit), time.Duration((level+g.num-1)/g.num)
-	} else {
-		m.describePass(d, next, t, m.left(next, prev, t))
+	return l.takeSlowly(tag, n, d)
+}
+
+// takeExactly goes on from a first rule whose gate has stayed shut.
+func (l *Limiter) takeExactly(p spot, n int64, d *Decision) bool {
+	prev := p.prev(&p.y.gates[0])
+	switch next, v := p.y.meters[0].step(p.old, prev, p.t, n); {
+	case v == pass && len(p.y.meters) > 1:
+		return l.takePair(p, next, n, d)
+	case v == pass:
+		return l.commitOne(p, next, n, d)
+	case v == refuse && p.old&refusedBit != 0 && p.y.describeRefusal(d, p.old, prev, p.t, n):
+		return false
 	}
-	return true
+	return l.takeSlowly(p.tag(), n, d) // which records a key's first denial
+}
+
+// commitOne charges the only rule, which has passed.
+func (l *Limiter) commitOne(p spot, next uint64, n int64, d *Decision) bool {
+	if m := &p.y.meters[0]; d != nil {
+		m.describePass(d, next, p.t, m.left(next, p.prev(&p.y.gates[0]), p.t))
+	}
+	hook(pointCommit)
+	return p.slot.word(firstWord).CompareAndSwap(p.old, next) || l.takeSlowly(p.tag(), n, d)
 }
 
 // describeRefusal fills in d, unless nil, for a refusal by the first rule. It
@@ -130,24 +141,4 @@ func (l *Limiter) takeSlowly(tag uint64, n int64, d *Decision) bool {
 		*d = decision
 	}
 	return decision.Allowed
-}
-
-// isQuick reports whether a slot can be decided at a Unix time as it stands.
-func (a *array) isQuick(at int, now int64) bool {
-	return now >= a.floor && now-a.layout.base < a.layout.span && (a.block == 0 || a.blockEnd(at) <= now)
-}
-
-func (a *array) word(at int, g *gate) *atomicWord { return &a.words[at+g.column] }
-
-// prev returns a sliding window's second word, and 0 for any other rule.
-func (a *array) prev(at int, g *gate) uint64 {
-	if !g.sliding {
-		return 0
-	}
-	hook(pointLoad)
-	return a.words[at+g.column+1].Load()
-}
-
-func (a *array) step(at, i int, old uint64, t, n int64) (uint64, verdict) {
-	return a.layout.meters[i].step(old, a.prev(at, &a.layout.gates[i]), t, n)
 }

@@ -1,78 +1,66 @@
 package weir
 
-// A quickCharge is one rule's part in a quick TakeAll, worked out before any is made.
+// quickCharges is the most rules, among all its claims, of a quick TakeAll.
+const quickCharges = 8
+
+// A quickCharge is one rule's part in a quick TakeAll, worked out before any is
+// made. The spot's old is that rule's word.
 type quickCharge struct {
-	a           *array
-	word        *atomicWord
-	old, next   uint64
-	t           int64
+	spot
+	next        uint64
 	left        int64 // whole units, once it is made
-	at          int32
+	column      int32
 	claim, rule uint8
 }
 
-// takeQuickly is TakeEach for claims on limiters, with up to eight rules among
-// them, that clearly pass. It fills in d, which is zero, only if it reports true.
+// takeQuickly is TakeEach for claims on limiters that clearly pass. It reports
+// false if they must take the general path, and d is then of no use.
 func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
-	var charges [8]quickCharge
-	var count int
-	var ticks uint64
+	var room [quickCharges]quickCharge
+	count := 0
 	for claim := range claims {
 		c := &claims[claim]
 		l, _ := c.Backend.(*Limiter)
 		if l == nil {
 			return false
 		}
-		tag := l.tag(c.Key)
-		a := l.shard(tag).current.Load()
-		at, y := a.find(tag), a.layout
-		if at < 0 || uint64(c.N-1) >= y.quickMost || count+len(y.meters) > len(charges) {
+		tag, p := glance(l, c.Key, l.hasher.unlessShort(c.Key))
+		if p.y == nil {
+			p = l.seek(tag, p, c.N, false)
+		}
+		if p.y == nil || !p.y.isQuick(c.N) || count+len(p.y.meters) > len(room) {
 			return false
 		}
-		for i := range claim {
-			if other, _ := claims[i].Backend.(*Limiter); other == l && claims[i].Key == c.Key {
+		// Duplicate claims are summed by the general path. If a move hides one
+		// from this test, the first of them is frozen and cannot be charged.
+		for i := range count {
+			if room[i%quickCharges].slot.word(0) == p.slot.word(0) {
 				return false
 			}
 		}
-		now, ok := int64(0), false
-		if cal := l.clock.counter.calibration.Load(); cal != nil {
-			if ticks == 0 {
-				ticks = readCounter() // one reading serves every limiter
-			}
-			now, ok = cal.convert(ticks)
-		}
-		if hook(pointClock); !ok {
-			now = l.clock.readSlowly().now
-		}
-		if !a.isQuick(at, now) {
-			return false
-		}
-		for i, t := 0, now-y.base; i < len(y.meters); i++ {
-			g, ch := &y.gates[i%quickRules], &charges[count]
-			ch.a, ch.word, ch.t, ch.at, ch.claim, ch.rule = a, a.word(at, g), t, int32(at), uint8(claim), uint8(i)
-			hook(pointLoad)
-			old := ch.word.Load()
-			mark := g.mark(t)
-			level := g.level(old, mark, c.N)
-			ch.old, ch.next = old, mark+level|old&refusedBit
-			if level <= g.depth && !g.sliding {
-				ch.left = int64((g.depth - level) / g.unit)
-			} else if next, v := a.step(at, i, old, t, c.N); v == pass {
-				ch.setNext(next)
-			} else {
-				return false
-			}
+		ch := &room[count%quickCharges]
+		ch.spot, ch.claim = p, uint8(claim)
+		g := &p.y.gates[0]
+		mark := g.ticks(p.t)
+		if level := g.level(p.old, mark, c.N); p.y.loneBucket && level <= g.depth {
+			ch.column, ch.next, ch.left = firstWord, mark+level|p.old&refusedBit, int64(g.perUnit.into(g.depth-level))
 			count++
+		} else if count += len(p.y.meters); !planCharges(room[count-len(p.y.meters):count], c.N) {
+			return false
 		}
 	}
 
-	for i := range count {
+	charges := room[:count]
+	describeCharges(d, charges) // before the swaps, as in takeAt
+	for i := range charges {
 		ch := &charges[i]
-		if hook(pointCommit); !ch.word.CompareAndSwap(ch.old, ch.next) && !ch.retry(charges[:i], claims) {
-			return false
+		if hook(pointCommit); !ch.slot.word(int(ch.column)).CompareAndSwap(ch.old, ch.next) {
+			if !ch.retry(charges[:i], claims) {
+				return false
+			}
+			describeCharges(d, charges)
 		}
 	}
-	describeCharges(d, charges[:count])
 	for first, end := 0, 1; first < count && int(charges[first].claim) < len(each); first, end = end, end+1 {
 		for end < count && charges[end].rule > 0 {
 			end++
@@ -83,9 +71,31 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 	return true
 }
 
+// planCharges works out a charge for each rule of the first one's spot and claim,
+// and reports whether all pass.
+func planCharges(charges []quickCharge, n int64) bool {
+	p, claim := charges[0].spot, charges[0].claim
+	for i := range charges {
+		g, ch := &p.y.gates[i%quickRules], &charges[i]
+		if i > 0 {
+			hook(pointLoad)
+			p.old = p.slot.word(g.column).Load()
+		}
+		ch.spot, ch.column, ch.claim, ch.rule = p, int32(g.column), claim, uint8(i)
+		mark := g.mark(p.t)
+		if level := g.level(p.old, mark, n); level <= g.depth && !g.sliding {
+			ch.next, ch.left = mark+level|p.old&refusedBit, int64(g.perUnit.into(g.depth-level))
+		} else if next, v := p.step(i, p.old, n); v == pass {
+			ch.setNext(next)
+		} else {
+			return false
+		}
+	}
+	return true
+}
+
 func (ch *quickCharge) setNext(next uint64) {
-	y := ch.a.layout
-	ch.next, ch.left = next, y.meters[ch.rule].left(next, ch.a.prev(int(ch.at), &y.gates[ch.rule]), ch.t)
+	ch.next, ch.left = next, ch.y.meters[ch.rule].left(next, ch.prev(&ch.y.gates[ch.rule]), ch.t)
 }
 
 // retry makes a charge whose word has changed, or undoes those made before it.
@@ -94,13 +104,13 @@ func (ch *quickCharge) retry(made []quickCharge, claims []Claim) bool {
 		l, _ := claims[c.claim].Backend.(*Limiter)
 		return l
 	}
-	if next := limiter(ch).recharge(ch.a, int(ch.at), int(ch.rule), ch.t, claims[ch.claim].N); next != 0 {
+	if next := limiter(ch).recharge(ch.spot, int(ch.rule), claims[ch.claim].N); next != 0 {
 		ch.setNext(next)
 		return true
 	}
 	for i := range made {
-		if c, y := &made[i], made[i].a.layout; c.rule == 0 && c.claim != ch.claim {
-			limiter(c).undo(c.a.words[c.at].Load(), y, allRules, claims[c.claim].N, y.base+c.t)
+		if c := &made[i]; c.rule == 0 && c.claim != ch.claim {
+			limiter(c).undo(c.tag(), c.y, allRules, claims[c.claim].N, c.y.base+c.t)
 		}
 	}
 	return false
@@ -115,9 +125,13 @@ func describeCharges(d *Decision, charges []quickCharge) {
 		if ch.left < best.left {
 			best = ch
 		}
-		first, last = min(first, ch.a.layout.base+ch.t), max(last, ch.a.layout.base+ch.t)
+		first, last = min(first, ch.y.base+ch.t), max(last, ch.y.base+ch.t)
 	}
-	best.a.layout.meters[best.rule].describePass(d, best.next, best.t, best.left)
+	if m, g := &best.y.meters[best.rule], &best.y.gates[best.rule%quickRules]; g.isBucket() {
+		g.describePass(d, m, best.next&^refusedBit-g.ticks(best.t), best.t)
+	} else {
+		m.describePass(d, best.next, best.t, best.left)
+	}
 	d.Claim, d.RuleIndex = best.claim, best.rule
 	d.cover(first, last)
 }

@@ -7,29 +7,29 @@ import "math"
 
 // takePair is takeStacked without the loops, if there are two rules and the
 // second one's gate opens.
-func (l *Limiter) takePair(a *array, at int, old, next uint64, t, n int64, d *Decision) bool {
-	y := a.layout
+func (l *Limiter) takePair(p spot, next uint64, n int64, d *Decision) bool {
+	y, t := p.y, p.t
 	g := &y.gates[1]
-	word := a.word(at, g)
+	word := p.slot.word(g.column)
 	hook(pointLoad)
 	old2 := word.Load()
 	mark := g.mark(t)
 	level := g.level(old2, mark, n)
-	if len(y.meters) != 2 || level > g.depth || g.sliding && !g.slides(old2, a.prev(at, g), mark, level) {
-		return l.takeStacked(a, at, old, next, t, n, d)
+	if len(y.meters) != 2 || level > g.depth || g.sliding && !g.slides(old2, p.prev(g), mark, level) {
+		return l.takeStacked(p, next, n, d)
 	}
-	if hook(pointCommit); !a.words[at+firstWord].CompareAndSwap(old, next) {
-		return l.takeSlowly(a.words[at].Load(), n, d)
+	if hook(pointCommit); !p.slot.word(firstWord).CompareAndSwap(p.old, next) {
+		return l.takeSlowly(p.tag(), n, d)
 	}
 	next2 := mark + level | old2&refusedBit
 	if hook(pointCommit); !word.CompareAndSwap(old2, next2) {
-		if next2 = l.recharge(a, at, 1, t, n); next2 == 0 {
-			return l.takeSlowly(a.words[at].Load(), n, d)
+		if next2 = l.recharge(p, 1, n); next2 == 0 {
+			return l.takeSlowly(p.tag(), n, d)
 		}
 	}
 	if d != nil {
-		m, left := &y.meters[0], y.meters[0].left(next, a.prev(at, &y.gates[0]), t)
-		if left2 := y.meters[1].left(next2, a.prev(at, g), t); left2 < left {
+		m, left := &y.meters[0], y.meters[0].left(next, p.prev(&y.gates[0]), t)
+		if left2 := y.meters[1].left(next2, p.prev(g), t); left2 < left {
 			m, left, next, d.RuleIndex = &y.meters[1], left2, next2, 1
 		}
 		m.describePass(d, next, t, left)
@@ -38,35 +38,35 @@ func (l *Limiter) takePair(a *array, at int, old, next uint64, t, n int64, d *De
 }
 
 // takeStacked goes on from a first rule that would pass from old to next.
-func (l *Limiter) takeStacked(a *array, at int, old, next uint64, t, n int64, d *Decision) bool {
-	y := a.layout
-	words := [quickRules]struct{ old, next uint64 }{{old, next}}
+func (l *Limiter) takeStacked(p spot, next uint64, n int64, d *Decision) bool {
+	y, t := p.y, p.t
+	words := [quickRules]struct{ old, next uint64 }{{p.old, next}}
 	rules := min(len(y.meters), quickRules)
 	for i := 1; i < rules; i++ {
 		g := &y.gates[i]
 		hook(pointLoad)
-		old := a.word(at, g).Load()
+		old := p.slot.word(g.column).Load()
 		mark := g.mark(t)
 		level := g.level(old, mark, n)
 		words[i].old, words[i].next = old, mark+level|old&refusedBit
-		if level > g.depth || g.sliding && !g.slides(old, a.prev(at, g), mark, level) {
+		if level > g.depth || g.sliding && !g.slides(old, p.prev(g), mark, level) {
 			var v verdict
-			if words[i].next, v = a.step(at, i, old, t, n); v != pass {
-				return (d != nil || !l.stillRefuses(a, at, i, old, n)) && l.takeSlowly(a.words[at].Load(), n, d)
+			if words[i].next, v = p.step(i, old, n); v != pass {
+				return (d != nil || !l.stillRefuses(p, i, old, n)) && l.takeSlowly(p.tag(), n, d)
 			}
 		}
 	}
 	for i := range rules {
-		if hook(pointCommit); !a.word(at, &y.gates[i]).CompareAndSwap(words[i].old, words[i].next) {
-			if words[i].next = l.recharge(a, at, i, t, n); words[i].next == 0 {
-				return l.takeSlowly(a.words[at].Load(), n, d)
+		if hook(pointCommit); !p.slot.word(y.gates[i].column).CompareAndSwap(words[i].old, words[i].next) {
+			if words[i].next = l.recharge(p, i, n); words[i].next == 0 {
+				return l.takeSlowly(p.tag(), n, d)
 			}
 		}
 	}
 	if d != nil {
 		best, least := 0, int64(math.MaxInt64)
 		for i := range rules {
-			if left := y.meters[i].left(words[i].next, a.prev(at, &y.gates[i]), t); left < least {
+			if left := y.meters[i].left(words[i].next, p.prev(&y.gates[i]), t); left < least {
 				best, least = i, left
 			}
 		}
@@ -78,32 +78,32 @@ func (l *Limiter) takeStacked(a *array, at int, old, next uint64, t, n int64, d 
 
 // stillRefuses reports whether rule i refuses a key that has been refused
 // before, at a time read after its word.
-func (l *Limiter) stillRefuses(a *array, at, i int, word uint64, n int64) bool {
-	now := l.clock.read().now
-	if !a.isQuick(at, now) || a.words[at+firstWord].Load()&refusedBit == 0 {
+func (l *Limiter) stillRefuses(was spot, i int, word uint64, n int64) bool {
+	p := l.seek(was.tag(), spot{}, n, false)
+	if p.y == nil || p.slot.word(0) != was.slot.word(0) || p.old&refusedBit == 0 {
 		return false
 	}
-	_, v := a.step(at, i, word, now-a.layout.base, n)
+	_, v := p.step(i, word, n)
 	return v == refuse
 }
 
 // recharge charges rule i, whose word has changed since it passed, and returns
 // the new word. If it cannot, it undoes the rules before it and returns 0.
-func (l *Limiter) recharge(a *array, at, i int, t, n int64) uint64 {
-	y := a.layout
+func (l *Limiter) recharge(p spot, i int, n int64) uint64 {
+	y := p.y
 	for g := &y.gates[i]; ; {
 		hook(pointLoad)
-		old := a.word(at, g).Load()
-		next, v := a.step(at, i, old, t, n)
+		old := p.slot.word(g.column).Load()
+		next, v := p.step(i, old, n)
 		if v != pass {
 			break
 		}
-		if a.swap(at, g.column, old, next) {
+		if hook(pointCommit); p.slot.word(g.column).CompareAndSwap(old, next) {
 			return next
 		}
 	}
 	if i > 0 {
-		l.undo(a.words[at].Load(), y, 1<<i-1, n, y.base+t)
+		l.undo(p.tag(), y, 1<<i-1, n, y.base+p.t)
 	}
 	return 0
 }

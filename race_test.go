@@ -243,6 +243,37 @@ func TestTenThousandGoroutines(t *testing.T) {
 	})
 }
 
+// Without the race detector this takes the assembly, where there is any. Keys
+// are of both kinds of hash, and the collector frees the arrays left behind.
+func TestCountsAreExactOnTheBuiltInClock(t *testing.T) {
+	const capacity, keys, callers = 2000, 20, 4
+	l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, 12*time.Hour, capacity)}, MaxKeys: 2000})
+	require.NoError(t, err)
+	defer l.Close()
+	for start := time.Now(); time.Since(start) < 15*time.Millisecond; {
+		l.Peek("calibrate", 1)
+	}
+	keepUp, stop := keepMoving(t, l)
+	defer stop()
+	for k := range keys {
+		key := numberedKey("client-", k)[k%2*4:]
+		var passed atomic.Int64
+		allAtOnce(callers, func(caller int) {
+			for i := range capacity / 2 {
+				if i%100 == 0 && caller == 0 {
+					keepUp()
+				} else if i == capacity/8 && caller == 1 {
+					runtime.GC()
+				}
+				if i%2 == 0 && l.Allow(key) || i%2 == 1 && l.Take(key, 1).Allowed {
+					passed.Add(1)
+				}
+			}
+		})
+		require.EqualValues(t, capacity, passed.Load(), key)
+	}
+}
+
 // Each new key gets two calls, drawn in turn by two callers. The one that read
 // the clock first may charge last, and must still find its unit.
 func TestBuiltInClockDeniesNothingFalsely(t *testing.T) {

@@ -3,7 +3,6 @@ package weir
 import (
 	"math"
 	"runtime"
-	"slices"
 	"sync/atomic"
 )
 
@@ -42,7 +41,7 @@ func (l *Limiter) replace(s *shard, a *array, now int64) {
 	if m == nil {
 		a.freeze()
 		a.backOff()
-		if m = l.plan(a, now); m == nil || !a.move.CompareAndSwap(nil, m) {
+		if m = l.plan(s, a, now); m == nil || !a.move.CompareAndSwap(nil, m) {
 			m = a.move.Load()
 		}
 	}
@@ -53,6 +52,9 @@ func (l *Limiter) replace(s *shard, a *array, now int64) {
 	if m.publish(s, a) {
 		l.swept.Add(m.swept)
 		l.evicted.Add(m.evicted)
+		if m.to.layout.shortcuts.renew(s); m.to.layout != a.layout {
+			a.layout.shortcuts.renew(s)
+		}
 	}
 }
 
@@ -78,13 +80,17 @@ func (l *Limiter) layoutAt(now int64) (*layout, int64) {
 		if y.covers(now) {
 			return y, max(now, y.base)
 		}
-		l.layout.CompareAndSwap(y, y.rebased(now))
+		next := y.rebased(now)
+		if hasShortcuts && y.quickMost > 0 {
+			next.shortcuts = newShortcuts(len(l.shards), firstWord+y.words)
+		}
+		l.layout.CompareAndSwap(y, next)
 	}
 }
 
 // plan decides what becomes of a frozen array, and builds the array to follow it.
 // It returns nil if another plan has won meanwhile.
-func (l *Limiter) plan(a *array, now int64) *move {
+func (l *Limiter) plan(s *shard, a *array, now int64) *move {
 	if a.move.Load() != nil {
 		return nil
 	}
@@ -105,8 +111,9 @@ func (l *Limiter) plan(a *array, now int64) *move {
 	if full || y != a.layout {
 		sweepTo = now
 	}
-	m, keep := new(move), newBitmap(a.slots)
-	kept, blocks := m.survey(a, keep, now, sweepTo)
+	m := new(move)
+	keep, blocks := m.survey(a, now, sweepTo)
+	kept := keep.count()
 	// Evicting only when a sweep frees little keeps the moves far apart.
 	if full && !l.strict && kept > a.most-max(a.most/32, 1) {
 		m.evict(a, keep, now, kept, l.salt)
@@ -116,21 +123,27 @@ func (l *Limiter) plan(a *array, now int64) *move {
 	if a.move.Load() != nil {
 		return nil
 	}
-	m.to = &array{layout: y, floor: now, most: a.most, stride: firstWord + y.words, logWidth: y.logs}
+	m.to = &array{layout: y, floor: now, most: a.most, stride: firstWord + y.words, logWidth: int32(y.logs)}
 	if blocks || a.upkeep.wantBlocks.Load() {
 		m.to.block = m.to.stride
 		m.to.stride++
 	}
-	if m.evicted > 0 {
-		m.to.allocate(a.most) // it will fill again
-	} else if kept > 0 || wantRoom {
-		m.to.allocate(kept + 1)
+	switch {
+	case m.evicted > 0:
+		m.to.allocate(l.sizeFor(s, a.most, a.most), a) // it will fill again
+	case wantRoom:
+		m.to.allocate(l.sizeFor(s, withRoom(kept), a.most), a)
+	case kept > 0:
+		m.to.allocate(l.sizeFor(s, kept+1, a.most), a)
 	}
-	convert := func(at, toAt int) { convertSlot(a, at, m.to, toAt) }
 	if y == a.layout && a.logWidth == 0 && a.block == 0 {
-		convert = nil
+		m.to.fill(a, keep)
+	} else {
+		for slot := keep.next(0, a.slots); slot < a.slots; slot = keep.next(slot+1, a.slots) {
+			hook(pointCopy)
+			convertSlot(a, slot*a.stride, m.to)
+		}
 	}
-	m.to.fill(a, keep, convert)
 	m.to.count.Store(kept)
 	m.sweptTo = sweepTo - minTime
 	if full && l.strict && kept > a.most-a.most/8 {
@@ -140,30 +153,33 @@ func (l *Limiter) plan(a *array, now int64) *move {
 	return m
 }
 
-// survey marks the keys of a that are to live on. It returns how many they
-// are, and whether any is blocked.
-func (m *move) survey(a *array, keep bitmap, now, sweepTo int64) (kept int64, blocks bool) {
-	growing := sweepTo == minTime && a.block == 0
-	for slot, at := 0, 0; slot < a.slots; slot, at = slot+1, at+a.stride {
-		tag := a.words[at].Load()
-		// A branch on whether a slot is taken would often be mispredicted.
-		if taken := min(tag, 1); growing && taken == min(uint64(payload(a.words[at+firstWord].Load())), 1) {
-			keep[slot>>6] |= taken << (slot & 63)
-			kept += int64(taken)
-			continue
+// survey returns the keys of a that are to live on, and whether any is blocked.
+func (m *move) survey(a *array, now, sweepTo int64) (keep bitmap, blocks bool) {
+	// In the two commonest cases the first words alone tell.
+	switch y := a.layout; {
+	case a.block != 0:
+	case sweepTo == minTime: // growth, which keeps every key if all are in use
+		if keep = a.slotsFrom(blank); keep.count() == a.count.Load() {
+			return keep, false
 		}
-		if tag == 0 {
+	case y.loneBucket && y.covers(sweepTo):
+		keep = a.slotsFrom(uint64(y.meters[0].bucket.ticks(max(sweepTo-y.base, 0))) + 1)
+		m.swept = a.slotsFrom(blank).count() - keep.count()
+		return keep, false
+	}
+	keep = newBitmap(a.slots)
+	for slot, at := 0, 0; slot < a.slots; slot, at = slot+1, at+a.stride {
+		if a.words[at].Load() == 0 {
 			continue
 		}
 		if !a.droppable(at, now, sweepTo) {
 			keep.set(slot)
-			kept++
 			blocks = blocks || a.blockEnd(at) > now
 		} else if a.inUse(at) {
 			m.swept++
 		}
 	}
-	return kept, blocks
+	return keep, blocks
 }
 
 // droppable reports whether a slot was idle by sweepTo, or was reset or never
@@ -198,38 +214,10 @@ func (a *array) state(at int, m *meter) state {
 	return c.state()
 }
 
-// allocate gives a room for at least that many keys, or for its share of
-// MaxKeys. A large array starts four sevenths full and moves at four fifths,
-// which keeps a key with one word between 20 and 31 bytes. A small one costs
-// little, so it stays under half full for shorter probes.
-func (a *array) allocate(keys int64) {
-	const (
-		smallKeys = 32
-		page      = 8 << 10 / 8 // words; what the runtime rounds large objects to
-		large     = 32 << 10 / 8
-	)
-	stride := int64(a.stride)
-	slots, num, den := max(4*keys, 8), int64(1), int64(2)
-	if keys > smallKeys {
-		slots, num, den = keys*7/4, 4, 5
-	}
-	words := slots * stride
-	if words > large {
-		words = (words + page/2) / page * page
-	}
-	words = min(words, (a.most*den+num-1)/num*stride)
-
-	// Grow rounds up to what the runtime would allocate in any case.
-	a.words = slices.Grow(a.words, int(words))
-	a.slots = cap(a.words) / a.stride
-	a.words = a.words[:a.slots*a.stride]
-	a.limit = min(int64(a.slots)*num/den, a.most)
-	a.logs = make([]atomic.Pointer[callLog], a.slots*a.logWidth)
-}
-
-// convertSlot writes a frozen slot's state into a private array that may be
+// convertSlot writes a frozen slot into a private array that may be
 // laid out otherwise.
-func convertSlot(from *array, at int, to *array, toAt int) {
+func convertSlot(from *array, at int, to *array) {
+	toAt := to.place(from.words[at].Load())
 	put := func(column int, word uint64) {
 		if word != 0 {
 			to.words[toAt+column] = atomicWord(word)

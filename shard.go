@@ -11,8 +11,8 @@ import (
 // Glossary
 //
 //	tag     a key's secret 64-bit hash, never 0. The key itself is not kept.
-//	shard   a pointer to an array, alone on its cache line. The low bits of a
-//	        tag pick the shard, and the high bits the first slot to probe.
+//	shard   a pointer to an array, alone on its cache line. The middle bits of
+//	        a tag pick the shard, and the high bits the first slot to probe.
 //	array   an open-addressed run of slots. It holds no pointers unless a rule
 //	        is a sliding log, so the garbage collector does not scan it.
 //	slot    a tag, then the key's state words, then a block word if any key of
@@ -74,11 +74,15 @@ func (w *atomicWord) CompareAndSwap(old, next uint64) bool {
 	return atomic.CompareAndSwapUint64((*uint64)(w), old, next)
 }
 
-const cacheLine = 64
+const (
+	cacheLine  = 64
+	shardShift = 32 // leaves 18 bits for the slot above those of the most shards
+)
 
 type shard struct {
 	current atomic.Pointer[array] // never nil; changed only by CAS, to a new array
-	_       [cacheLine - bits.UintSize/8]byte
+	number  int
+	_       [cacheLine - 2*bits.UintSize/8]byte
 }
 
 // An array is three cache lines long, so that the runtime aligns it to one.
@@ -95,11 +99,13 @@ type array struct {
 	floor int64
 
 	logs     []atomic.Pointer[callLog] // logWidth for each slot
-	logWidth int
-	limit    int64 // keys that fit before a move is needed
-	most     int64 // the shard's share of MaxKeys
-	shared   bool  // stands for every shard that has never held a key
+	limit    int64                     // keys that fit before a move is needed
+	most     int64                     // the shard's share of MaxKeys
+	logWidth int32
+	shared   bool // stands for every shard that has never held a key
 
+	// spare is nil, or zero words for the next array. A planner takes it by swap.
+	spare atomic.Pointer[[]atomicWord]
 	// move is nil, then the one move that won, then moved once that is
 	// published, so that a stalled caller keeps no later array alive.
 	move     atomic.Pointer[move]
@@ -123,45 +129,52 @@ func (a *array) home(tag uint64) int { return homeSlot(tag, a.slots) * a.stride 
 
 // find returns tag's slot, or -1.
 func (a *array) find(tag uint64) int {
-	words := a.words
-	for at := a.home(tag); uint(at) < uint(len(words)); {
-		switch words[at].Load() {
-		case tag:
-			return at
-		case 0:
-			return -1
+	if at, found := probe(a.words, a.stride, tag, a.home(tag)); found {
+		return at
+	}
+	return -1
+}
+
+// probe returns tag's slot, or else the empty one that it would take. It starts
+// at tag's home, or wherever an earlier probe for tag ended.
+func probe(words []atomicWord, stride int, tag uint64, at int) (end int, found bool) {
+	for uint(at) < uint(len(words)) {
+		if seen := words[at].Load(); seen == tag || seen == 0 {
+			return at, seen != 0
 		}
-		if at += a.stride; at == len(words) {
+		if at += stride; at == len(words) {
 			at = 0
 		}
 	}
-	return -1 // an array of no slots
+	return 0, false // an array of no slots
 }
 
-// insert returns a slot for tag, or -1 if the array is at its limit.
-func (a *array) insert(tag uint64) int {
+// insert returns a slot for tag, or -1 if the array is at its limit, and whether
+// it took the last. It starts where probe may.
+func (a *array) insert(tag uint64, at int) (slot int, last bool) {
 	for {
 		n := a.count.Load()
 		if n >= a.limit {
-			return -1
+			return -1, false
 		}
 		hook(pointReserve)
 		if a.count.CompareAndSwap(n, n+1) {
+			last = n+1 == a.limit
 			break
 		}
 	}
-	for at := a.home(tag); ; {
+	for {
 		found := a.words[at].Load()
 		if found == 0 {
 			hook(pointInsert)
 			if a.words[at].CompareAndSwap(0, tag) {
-				return at
+				return at, last
 			}
 			found = a.words[at].Load()
 		}
 		if found == tag {
 			a.count.Add(-1)
-			return at
+			return at, false
 		}
 		if at += a.stride; at == len(a.words) {
 			at = 0
@@ -173,12 +186,16 @@ func (a *array) insert(tag uint64) int {
 func (a *array) keys() int64 { return max(a.count.Load()-max(a.vacant.Load(), 0), 0) }
 
 func (a *array) bytes() int64 {
-	return int64(cap(a.words))*8 + int64(cap(a.logs))*bits.UintSize/8
+	words := cap(a.words)
+	if spare := a.spare.Load(); spare != nil {
+		words += cap(*spare)
+	}
+	return int64(words)*8 + int64(cap(a.logs))*bits.UintSize/8
 }
 
 // log returns one of a slot's logs.
 func (a *array) log(at, column int) *atomic.Pointer[callLog] {
-	return &a.logs[at/a.stride*a.logWidth+column]
+	return &a.logs[at/a.stride*int(a.logWidth)+column]
 }
 
 // swap replaces a state word that is not frozen, if it has not changed.

@@ -37,6 +37,17 @@ func TestSweepThatDropsNothingAllocatesNothing(t *testing.T) {
 	require.Equal(t, 5000, l.Len())
 }
 
+// The rest of the 32 bytes that a key may take is the shards' own.
+func TestBytesPerKeyStayLevel(t *testing.T) {
+	l := hourlyLimiter(t)
+	for i := range 300_000 {
+		if l.Allow(strconv.Itoa(i)); i >= 100_000 && i%2000 == 0 {
+			st := l.Stats()
+			require.InDelta(t, 27, float64(st.Bytes)/float64(st.Keys), 2, "at %d keys", i)
+		}
+	}
+}
+
 func TestShardsAndArraysFillWholeCacheLines(t *testing.T) {
 	require.EqualValues(t, 64, weir.ShardSize)
 	if strconv.IntSize == 64 {

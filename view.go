@@ -126,7 +126,7 @@ func (v *view) fullUntil() int64 {
 // reports false, and the view must be opened again.
 func (v *view) claim() bool {
 	if v.at < 0 && v.a.layout.covers(v.now) {
-		v.at = v.a.insert(v.tag)
+		v.at = v.l.insert(v.l.shard(v.tag), v.a, v.tag, v.a.home(v.tag))
 	}
 	if v.at < 0 {
 		v.a.upkeep.wantRoom.Store(true)

@@ -3,7 +3,11 @@ package main
 var (
 	parking = check{
 		name: "parking", dir: ".", tests: "^TestParkedCall",
-		verdict: "wrong total|got wrong answers|made no progress",
+		verdict: "wrong total|wrong table|got wrong answers|made no progress",
+	}
+	spots = check{
+		name: "spots", dir: ".", tests: "^(TestParkedFollower|TestGlanceKeeps)",
+		verdict: "wrong spot",
 	}
 	// Overlap is up to the scheduler, so it gets many histories to find a fault in.
 	linearizability = check{
@@ -47,7 +51,7 @@ var mutants = []mutant{
 	},
 	{
 		"no-quick-undo", "quick_stacked.go",
-		"l.undo(a.words[at].Load(), y, 1<<i-1, n, y.base+t)", "",
+		"l.undo(p.tag(), y, 1<<i-1, n, y.base+p.t)", "",
 		[]check{parking, interleaving("StackedRules")},
 	},
 	{
@@ -67,7 +71,7 @@ var mutants = []mutant{
 	},
 	{
 		"publish-early", "rebuild.go",
-		"m.to.fill(a, keep, convert)", "for i := range l.shards { l.shards[i].current.CompareAndSwap(a, m.to) }\nm.to.fill(a, keep, convert)",
+		"m.to.fill(a, keep)", "s.current.CompareAndSwap(a, m.to)\nm.to.fill(a, keep)",
 		[]check{parking, interleaving("OneRule/Take_and_sweep"), linearizability},
 	},
 	{
@@ -92,8 +96,35 @@ var mutants = []mutant{
 	},
 	{
 		"ignore-lost-cas", "quick.go",
-		"!word.CompareAndSwap(old, next)", "!word.CompareAndSwap(old, next) && word.Load()&frozenBit != 0",
+		"if p.slot.word(firstWord).CompareAndSwap(p.old, mark+level|p.old&refusedBit) {",
+		"if w := p.slot.word(firstWord); w.CompareAndSwap(p.old, mark+level|p.old&refusedBit) || w.Load()&frozenBit == 0 {",
+		[]check{interleaving("OneRule/two_callers$")},
+	},
+	{
+		"take-ignores-lost-cas", "quick.go",
+		"\t\treturn l.commitOne(p, next, n, d)\n\t}\n\thook(pointCommit)\n\treturn p.slot.word(firstWord).CompareAndSwap(p.old, next) ||",
+		"\t\treturn l.commitOne(p, next, n, d)\n\t}\n\thook(pointCommit)\n\treturn p.slot.word(firstWord).CompareAndSwap(p.old, next) || p.slot.word(firstWord).Load()&frozenBit == 0 ||",
 		[]check{parking, interleaving("OneRule/two_callers$")},
+	},
+	{
+		"torn-shortcut", "spot.go",
+		" || first != cut.words.Load()", "",
+		[]check{spots},
+	},
+	{
+		"no-shortcut-floor", "spot.go",
+		"p.t < p.y.shortcuts.floor.Load()", "p.t < 0",
+		[]check{spots},
+	},
+	{
+		"shortcut-left-stale", "shortcut.go",
+		"s.current.Load() == a {", "true {",
+		[]check{parking},
+	},
+	{
+		"shortcut-past-blocks", "shortcut.go",
+		" && a.block == 0", "",
+		[]check{parking, interleaving("OneRule/Block")},
 	},
 	{
 		"insert-twice", "shard.go",

@@ -1,0 +1,138 @@
+//go:build !purego && !race
+
+#include "go_asm.h"
+#include "textflag.h"
+
+#define HASHER(field, half) (Limiter_hasher+field+half)(DI)
+
+// func glance(l *Limiter, key string, long uint64) (tag uint64, p spot)
+//
+// Each part names the Go that it must agree with. This processor keeps loads in
+// order, so each is as good as an atomic one.
+TEXT ·glance(SB), NOSPLIT|NOFRAME, $0-72
+	MOVQ  l+0(FP), DI
+	MOVQ  (Limiter_clock+clock_counter+counterClock_calibration)(DI), R12
+	TESTQ R12, R12
+	JEQ   inGo
+
+	// isShort
+	MOVQ key_len+16(FP), CX
+	SUBQ $8, CX
+	CMPQ CX, $8
+	JHI  notShort
+
+	// hasher.short, into R8
+	MOVQ  key_base+8(FP), SI
+	MOVQ  (SI), R8
+	MOVQ  (SI)(CX*1), R9
+	SHLQ  $4, CX                                    // uint128__size
+	MOVQ  R8, AX
+	MULQ  HASHER(hasher_a, uint128_lo)
+	MOVQ  AX, R10
+	MOVQ  DX, R11
+	MOVQ  R9, AX
+	MULQ  HASHER(hasher_b, uint128_lo)
+	IMULQ HASHER(hasher_a, uint128_hi), R8
+	IMULQ HASHER(hasher_b, uint128_hi), R9
+	ADDQ  HASHER(hasher_c, uint128_lo)(CX*1), R10
+	ADCQ  HASHER(hasher_c, uint128_hi)(CX*1), R11
+	ADDQ  AX, R10
+	ADCQ  DX, R11
+	ADDQ  R9, R8
+	ADDQ  R11, R8
+
+	// scramble
+	MOVQ  R8, AX
+	SHRQ  $32, AX
+	XORQ  AX, R8
+	JEQ   zero
+	MOVQ  $const_scrambler, AX
+	IMULQ AX, R8
+
+hashed:
+	MOVQ R8, tag+32(FP)
+
+	// layout.follow: the layout in BX, its shortcuts in DI, words in R10 and
+	// slots in R11.
+	MOVQ  Limiter_layout(DI), BX
+	MOVQ  layout_shortcuts(BX), DI
+	TESTQ DI, DI
+	JEQ   none
+	MOVQ  R8, CX
+	SHRQ  $const_shardShift, CX
+	ANDQ  shortcuts_mask(DI), CX
+	SHLQ  $4, CX                      // shortcut__size
+	ADDQ  shortcuts_byShard(DI), CX
+	MOVQ  shortcut_words(CX), R10
+	MOVL  shortcut_slots(CX), R11
+	CMPQ  R10, shortcut_words(CX)
+	JNE   none
+	TESTQ R10, R10
+	JEQ   none
+
+	// homeSlot and probe: the slot's number in DX, and its index in SI.
+	MOVQ R11, AX
+	MULQ R8
+
+probe:
+	MOVQ  DX, SI
+	IMULQ shortcuts_stride(DI), SI
+	CMPQ  R8, (R10)(SI*8)
+	JNE   next
+	LEAQ  (R10)(SI*8), SI
+	MOVQ  (8*const_firstWord)(SI), R9
+
+	// readCounter and calibration.convert, into DX
+	RDTSC
+	SHLQ $32, DX
+	ORQ  DX, AX
+	MOVQ AX, DX
+	SUBQ calibration_anchor(R12), DX
+	CMPQ DX, calibration_trusted(R12)
+	JCC  none
+	MULQ calibration_rate(R12)
+	ADDQ calibration_offset(R12), DX
+
+	// spot.at
+	SUBQ layout_base(BX), DX
+	CMPQ DX, shortcuts_floor(DI)
+	JLT  none
+	CMPQ DX, layout_span(BX)
+	JGE  none
+	MOVQ BX, p_y+40(FP)
+	MOVQ SI, p_slot_tag+48(FP)
+	MOVQ R9, p_old+56(FP)
+	MOVQ DX, p_t+64(FP)
+	RET
+
+next:
+	CMPQ (R10)(SI*8), $0
+	JEQ  absent
+	INCQ DX
+	CMPQ DX, R11
+	JNE  probe
+	XORL DX, DX
+	JMP  probe
+
+none:
+	XORL R10, R10
+	XORL SI, SI
+
+absent:
+	MOVQ $0, p_y+40(FP)
+	MOVQ R10, p_slot_tag+48(FP)
+	MOVQ $0, p_old+56(FP)
+	MOVQ SI, p_t+64(FP)
+	RET
+
+notShort:
+	MOVQ  long+24(FP), R8
+	TESTQ R8, R8
+	JNE   hashed
+
+zero:
+	INCQ R8
+	JMP  hashed
+
+inGo:
+	JMP ·glanceInGo(SB)

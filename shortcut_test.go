@@ -1,0 +1,95 @@
+package weir
+
+import (
+	"fmt"
+	"strconv"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// A stageClock starts on the hour, and moves only when added to.
+type stageClock struct{ atomic.Int64 }
+
+func (c *stageClock) Now() time.Time { return time.Unix(1_800_000_000, c.Load()) }
+
+func (cut *shortcut) leadsTo(a *array) bool { return a.slots > 0 && cut.words.Load() == &a.words[0] }
+
+// checkShortcuts reports a shortcut that is not up to date, among those of the
+// layouts of l's arrays and of some earlier ones. No call may be under way.
+func checkShortcuts(l *Limiter, earlier ...*array) error {
+	layouts := map[*layout]bool{}
+	for _, a := range earlier {
+		layouts[a.layout] = true
+	}
+	for i := range l.shards {
+		layouts[l.shards[i].current.Load().layout] = true
+	}
+	for y := range layouts {
+		for i := 0; y.shortcuts != nil && i < len(l.shards); i++ {
+			a, cut := l.shards[i].current.Load(), &y.shortcuts.byShard[i]
+			switch wanted := a.layout == y && a.slots > 0 && a.block == 0; {
+			case cut.busy.Load():
+				return fmt.Errorf("shard %d's shortcut is left busy", i)
+			case !wanted && cut.words.Load() != nil:
+				return fmt.Errorf("shard %d has a shortcut that it should not", i)
+			case wanted && (!cut.leadsTo(a) || int(cut.slots.Load()) != a.slots):
+				return fmt.Errorf("shard %d's shortcut does not lead to its array", i)
+			case wanted && y.base+y.shortcuts.floor.Load() < a.floor:
+				return fmt.Errorf("shard %d's floor is later than its shortcut's", i)
+			}
+		}
+	}
+	return nil
+}
+
+func needShortcuts(t *testing.T) {
+	if !hasShortcuts {
+		t.Skip("this build has no shortcuts")
+	}
+}
+
+func TestShortcutsFollowEveryMove(t *testing.T) {
+	needShortcuts(t)
+	const keys = 3000
+	clock := new(stageClock)
+	l := newLimiter(Config{Rules: []Rule{TokenBucket(1, time.Hour, 5)}, MaxKeys: 1 << 13, Clock: clock}, true)
+	var earlier []*array
+	// reached checks the shortcuts, and counts the keys that they lead to.
+	reached := func() (n int) {
+		require.NoError(t, checkShortcuts(l, earlier...))
+		earlier = append(earlier, l.shards[0].current.Load())
+		for i := range keys {
+			if l.layout.Load().follow(l.tag(strconv.Itoa(i))).y != nil {
+				n++
+			}
+		}
+		return n
+	}
+	for i := range keys {
+		l.Allow(strconv.Itoa(i))
+	}
+	require.Equal(t, keys, reached(), "after growth")
+
+	require.NoError(t, l.Block("0", time.Minute))
+	require.InDelta(t, keys*7/8, reached(), keys/16, "one shard in eight has a block")
+	require.False(t, l.Allow("0"))
+	clock.Add(int64(time.Minute))
+	l.Sweep()
+	require.Equal(t, keys, reached(), "after the block")
+
+	require.NoError(t, l.SetRules(TokenBucket(1, time.Hour, 6), SlidingWindow(9, time.Hour)))
+	require.Equal(t, keys, reached(), "under new rules")
+
+	base := l.Base()
+	clock.Add(int64(40 * 365 * 24 * time.Hour))
+	l.Allow("0")
+	require.NotEqual(t, base, l.Base())
+	require.Equal(t, 1, reached(), "on a new base")
+
+	clock.Add(int64(24 * time.Hour))
+	l.Sweep()
+	require.Zero(t, reached(), "after a sweep")
+}

@@ -1,0 +1,108 @@
+package weir
+
+// This file finds a key for the hot path: by a shortcut if it can, and otherwise
+// by way of the key's shard.
+
+// A spot is what the hot path needs to decide on a key that is not blocked. It
+// has only four fields, so that the compiler keeps it in registers.
+//
+// If y is nil there is no spot. The rest is then zero, or says how far the
+// search for a new key got: slot is an array's first, and t the index of a slot.
+type spot struct {
+	y    *layout
+	slot slotRef
+	old  uint64 // the first state word, which may be frozen or vacant
+	t    int64  // from y's base, within its span and not before the array's floor
+}
+
+// glanceInGo returns a key's tag and, if a shortcut leads to the key, its spot
+// at a time read after old. Long is what hasher.unlessShort gives for the key.
+func glanceInGo(l *Limiter, key string, long uint64) (tag uint64, p spot) {
+	if n := len(key); isShort(n) {
+		tag = scramble(l.hasher.short(firstWordOf(key), firstWordOf(key[n-8:]), &l.hasher.c[n-8]))
+	} else {
+		tag = max(long, 1)
+	}
+	if p = l.layout.Load().follow(tag); p.y != nil {
+		p = p.at(l.clock.read().now)
+	}
+	return tag, p
+}
+
+// follow returns the spot that a shortcut leads to, as yet without a time.
+func (y *layout) follow(tag uint64) spot {
+	c := y.shortcuts
+	if c == nil {
+		return spot{}
+	}
+	cut := &c.byShard[tag>>shardShift&c.mask]
+	first := cut.words.Load()
+	hook(pointFollow)
+	slots := int(cut.slots.Load())
+	if first == nil || first != cut.words.Load() {
+		return spot{}
+	}
+	words := wordsFrom(first, slots*c.stride)
+	at, found := probe(words, c.stride, tag, homeSlot(tag, slots)*c.stride)
+	if !found {
+		return spot{slot: refTo(words, 0), t: int64(at)}
+	}
+	hook(pointLoad)
+	p := spot{y: y, slot: refTo(words, at)}
+	p.old = p.slot.word(firstWord).Load()
+	return p
+}
+
+// at returns a spot from follow at a Unix time, or none if that is out of range.
+func (p spot) at(now int64) spot {
+	if p.t = now - p.y.base; p.t < p.y.shortcuts.floor.Load() || p.t >= p.y.span {
+		return spot{}
+	}
+	return p
+}
+
+// seek returns a key's spot by way of its shard, at a time read after old. It
+// takes up where missed left off, and gives a new key a slot if insert is set.
+// There is no spot if a cost of n is for the general path.
+func (l *Limiter) seek(tag uint64, missed spot, n int64, insert bool) spot {
+	s := l.shard(tag)
+	a := s.current.Load()
+	y := a.layout
+	if !y.isQuick(n) {
+		return spot{}
+	}
+	at := int(missed.t)
+	if !missed.slot.isFirstOf(a.words) {
+		at = a.home(tag)
+	}
+	at, found := probe(a.words, a.stride, tag, at)
+	if !found && insert { // a new key has room for any cost that got this far
+		at = l.insert(s, a, tag, at)
+		found = at >= 0
+	}
+	if !found {
+		return spot{}
+	}
+	hook(pointLoad)
+	old := a.words[at+firstWord].Load()
+	now := l.clock.read().now
+	if now-y.base >= y.span || now < a.floor || a.block != 0 && a.blockEnd(at) > now {
+		return spot{}
+	}
+	return spot{y: y, slot: refTo(a.words, at), old: old, t: now - y.base}
+}
+
+func (p spot) tag() uint64 { return p.slot.word(0).Load() }
+
+// prev returns a sliding window's second word, and 0 for any other rule.
+func (p spot) prev(g *gate) uint64 {
+	if !g.sliding {
+		return 0
+	}
+	hook(pointLoad)
+	return p.slot.word(g.column + 1).Load()
+}
+
+func (p spot) step(i int, old uint64, n int64) (uint64, verdict) {
+	return p.y.meters[i].step(old, p.prev(&p.y.gates[i]), p.t, n)
+}
