@@ -355,6 +355,9 @@ func (e *explorer) isNew(at position) bool {
 }
 
 func (e *explorer) check() {
+	if err := checkTable(e.l, e.arrays...); err != nil {
+		e.fail("wrong table: " + err.Error())
+	}
 	e.outcome.usage = e.usage(e.keys)
 	a := e.l.shards[0].current.Load()
 	var tags []uint64
@@ -368,9 +371,6 @@ func (e *explorer) check() {
 	}
 	if a.count.Load() != int64(len(tags)) {
 		e.fail("wrong table: the count is not that of the keys")
-	}
-	if err := checkShortcuts(e.l, e.arrays...); err != nil {
-		e.fail("wrong table: " + err.Error())
 	}
 	if !e.outcomes[e.outcome] && !e.explains(nil, 0) {
 		e.fail("wrong outcome: no order of the calls explains it")
@@ -423,7 +423,7 @@ func (e *explorer) fail(why string) {
 		}
 		fmt.Fprintf(&b, "\ncall %d, %s, %s", s.call, e.calls[s.call].name, to)
 	}
-	if e.standing(pointIdle) == len(e.cast) { // or this call might be held up too
+	if e.standing(pointIdle) == len(e.cast) && e.current().move.Load() == nil { // or this call might be held up too
 		fmt.Fprintf(&b, "\nleaving %+v", e.l.Usage(sceneKeys[0]))
 	}
 	e.t.Fatal(why + b.String())

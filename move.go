@@ -67,31 +67,46 @@ func (a *array) slotsFrom(least uint64) bitmap {
 	return found
 }
 
-// place writes a tag to a private array, and returns its slot.
-func (a *array) place(tag uint64) int {
-	at := a.home(tag)
-	for a.words[at] != 0 {
-		if at += a.stride; at == len(a.words) {
+// place writes a tag to the words of a private array, and returns its slot.
+func place(words []atomicWord, slots, stride int, tag uint64) int {
+	at := homeSlot(tag, slots) * stride
+	for words[at] != 0 {
+		if at += stride; at == len(words) {
 			at = 0
 		}
 	}
-	a.words[at] = atomicWord(tag)
+	words[at] = atomicWord(tag)
 	return at
 }
 
 // fill copies the kept slots of a frozen array into a, which is private. Their
 // state must be words alone, and a's slots must begin with the same columns.
 func (a *array) fill(from *array, keep bitmap) {
+	if a.stride == pair {
+		fillPairs(a.words, from.words, keep)
+		return
+	}
+	for slot := keep.next(0, from.slots); slot < from.slots; slot = keep.next(slot+1, from.slots) {
+		hook(pointCopy)
+		old := from.words[slot*from.stride:][:from.stride]
+		at := place(a.words, a.slots, a.stride, old[0].Load())
+		for column := firstWord; column < len(old); column++ {
+			a.words[at+column] = thawed(old[column].Load())
+		}
+	}
+}
+
+// pair is the stride of a slot with one state word.
+const pair = firstWord + 1
+
+// fillPairs is fill for that stride, which as a constant saves a quarter of the time.
+func fillPairs(words, old []atomicWord, keep bitmap) {
 	for i, rest := range keep {
 		for ; rest != 0; rest &= rest - 1 {
 			hook(pointCopy)
-			slot := from.words[(i*64+bits.TrailingZeros64(rest))*from.stride:][:from.stride]
-			first := slot[firstWord].Load()
-			at := a.place(slot[0].Load())
-			a.words[at+firstWord] = thawed(first)
-			for column := firstWord + 1; column < len(slot); column++ {
-				a.words[at+column] = thawed(slot[column].Load())
-			}
+			at := (i*64 + bits.TrailingZeros64(rest)) * pair
+			state := thawed(old[at+firstWord].Load())
+			words[place(words, len(words)/pair, pair, old[at].Load())+firstWord] = state
 		}
 	}
 }

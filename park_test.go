@@ -149,7 +149,7 @@ func (p *parking) requireTotals() {
 			}
 		}
 	}
-	if err := checkShortcuts(p.l); err != nil {
+	if err := checkTable(p.l); err != nil {
 		p.t.Fatalf("wrong table: %v: %v", err, p.log)
 	}
 	used(p.l, "k", p.charged)

@@ -217,7 +217,7 @@ func (a *array) state(at int, m *meter) state {
 // convertSlot writes a frozen slot into a private array that may be
 // laid out otherwise.
 func convertSlot(from *array, at int, to *array) {
-	toAt := to.place(from.words[at].Load())
+	toAt := place(to.words, to.slots, to.stride, from.words[at].Load())
 	put := func(column int, word uint64) {
 		if word != 0 {
 			to.words[toAt+column] = atomicWord(word)

@@ -17,15 +17,20 @@ func (c *stageClock) Now() time.Time { return time.Unix(1_800_000_000, c.Load())
 
 func (cut *shortcut) leadsTo(a *array) bool { return a.slots > 0 && cut.words.Load() == &a.words[0] }
 
-// checkShortcuts reports a shortcut that is not up to date, among those of the
-// layouts of l's arrays and of some earlier ones. No call may be under way.
-func checkShortcuts(l *Limiter, earlier ...*array) error {
+// checkTable reports a shard whose array has been replaced, or a shortcut that is
+// not up to date among those of the layouts of l's arrays and of some earlier
+// ones. No call may be under way.
+func checkTable(l *Limiter, earlier ...*array) error {
 	layouts := map[*layout]bool{}
 	for _, a := range earlier {
 		layouts[a.layout] = true
 	}
 	for i := range l.shards {
-		layouts[l.shards[i].current.Load().layout] = true
+		a := l.shards[i].current.Load()
+		if a.move.Load() != nil {
+			return fmt.Errorf("shard %d has an array that has moved", i)
+		}
+		layouts[a.layout] = true
 	}
 	for y := range layouts {
 		for i := 0; y.shortcuts != nil && i < len(l.shards); i++ {
@@ -59,7 +64,7 @@ func TestShortcutsFollowEveryMove(t *testing.T) {
 	var earlier []*array
 	// reached checks the shortcuts, and counts the keys that they lead to.
 	reached := func() (n int) {
-		require.NoError(t, checkShortcuts(l, earlier...))
+		require.NoError(t, checkTable(l, earlier...))
 		earlier = append(earlier, l.shards[0].current.Load())
 		for i := range keys {
 			if l.layout.Load().follow(l.tag(strconv.Itoa(i))).y != nil {

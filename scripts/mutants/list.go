@@ -62,7 +62,7 @@ var mutants = []mutant{
 	{
 		"late-publisher-overwrites", "move.go",
 		"s.current.CompareAndSwap(from, m.to)", "s.current.Swap(m.to) == from",
-		[]check{parking, interleaving("OneRule/Take_and_sweep")},
+		[]check{parking, interleaving("WholeMove/key_swept")},
 	},
 	{
 		"skip-close", "view.go",
