@@ -12,6 +12,11 @@ func NewQuick(c Config) (*Limiter, error) {
 	return newLimiter(c, true), nil
 }
 
+// TakeQuickly is TakeEach's hot path, and reports whether that took the call.
+func TakeQuickly(d *Decision, each []Decision, claims []Claim) bool {
+	return takeQuickly(d, each, claims)
+}
+
 // Base returns the Unix time from which l's newest state counts.
 func (l *Limiter) Base() int64 { return l.layout.Load().base }
 

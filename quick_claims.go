@@ -31,21 +31,31 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 		if p.y == nil || !p.y.isQuick(c.N) || count+len(p.y.meters) > len(room) {
 			return false
 		}
-		// Duplicate claims are summed by the general path. If a move hides one
-		// from this test, the first of them is frozen and cannot be charged.
-		for i := range count {
-			if room[i%quickCharges].slot.word(0) == p.slot.word(0) {
+		for i := 0; i < count; i += len(room[i%quickCharges].y.meters) {
+			// Duplicate claims are summed by the general path. If a move hides
+			// one from this test, the first is frozen and cannot be charged.
+			earlier := &room[i%quickCharges]
+			if earlier.slot.word(0) == p.slot.word(0) {
 				return false
+			}
+			// Claims on one limiter share its latest time, so that a refund
+			// can tell which window they were charged to.
+			if earlier.y == p.y {
+				p.t = max(p.t, earlier.t)
+				earlier.t = p.t
 			}
 		}
 		ch := &room[count%quickCharges]
 		ch.spot, ch.claim = p, uint8(claim)
-		g := &p.y.gates[0]
-		mark := g.ticks(p.t)
-		if level := g.level(p.old, mark, c.N); p.y.loneBucket && level <= g.depth {
-			ch.column, ch.next, ch.left = firstWord, mark+level|p.old&refusedBit, int64(g.perUnit.into(g.depth-level))
-			count++
-		} else if count += len(p.y.meters); !planCharges(room[count-len(p.y.meters):count], c.N) {
+		count += len(p.y.meters)
+	}
+	for i := 0; i < count; i += len(room[i%quickCharges].y.meters) {
+		ch := &room[i%quickCharges]
+		g, n := &ch.y.gates[0], claims[ch.claim].N
+		mark := g.ticks(ch.t)
+		if level := g.level(ch.old, mark, n); ch.y.loneBucket && level <= g.depth {
+			ch.column, ch.next, ch.left = firstWord, mark+level|ch.old&refusedBit, int64(g.perUnit.into(g.depth-level))
+		} else if !planCharges(room[i:i+len(ch.y.meters)], n) {
 			return false
 		}
 	}

@@ -97,3 +97,27 @@ func TestEachKeyHasItsOwnDebtCapAsQueuesComeAndGo(t *testing.T) {
 		}
 	})
 }
+
+// A refund is dropped if the charges might lie in two windows.
+func TestQuickClaimsOnOneLimiterAreChargedAtOneTime(t *testing.T) {
+	l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.FixedWindow(1e6, time.Hour)}})
+	require.NoError(t, err)
+	defer l.Close()
+	claims := []weir.Claim{{Backend: l, Key: "a", N: 1}, {Backend: l, Key: "b", N: 1}, {Backend: l, Key: "c", N: 1}}
+	for _, c := range claims {
+		require.True(t, l.Allow(c.Key))
+	}
+	quick := 0
+	for range 100 {
+		var d weir.Decision
+		each := make([]weir.Decision, len(claims))
+		if !weir.TakeQuickly(&d, each, claims) {
+			continue
+		}
+		quick++
+		for i := range each {
+			require.Equal(t, d.UnixNano, each[i].UnixNano, "claim %d", i)
+		}
+	}
+	require.Positive(t, quick)
+}

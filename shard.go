@@ -87,8 +87,8 @@ type shard struct {
 
 // An array is three cache lines long, so that the runtime aligns it to one.
 type array struct {
-	// Fixed before the array is shared. The first line is all that a call on a
-	// known key reads.
+	// Fixed before the array is shared. A call on a known key reads only the
+	// first line, and none of it if it takes a shortcut.
 	words  []atomicWord
 	slots  int
 	stride int     // words per slot

@@ -54,9 +54,10 @@ func (a *array) allocate(z size, before *array) {
 	a.logs = make([]atomic.Pointer[callLog], a.slots*int(a.logWidth))
 }
 
-// insert is array.insert for the array of shard s. The key that fills a large
-// array also allocates the next one's words. That takes as long as the rest of
-// a move, so no call pays for both, and the shard is not frozen meanwhile.
+// insert is array.insert for the array of shard s. The last key that fits a
+// large array also allocates the next one's words. That takes as long as the rest
+// of the move, so growth splits its cost between two calls, and the shard is not
+// frozen during the first.
 func (l *Limiter) insert(s *shard, a *array, tag uint64, at int) int {
 	const large = 4 << 10 / 8 // words
 	at, last := a.insert(tag, at)
