@@ -17,7 +17,7 @@ type quickCharge struct {
 // false if they must take the general path, and d is then of no use.
 func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 	var room [quickCharges]quickCharge
-	count := 0
+	count, sharing := 0, false
 	for claim := range claims {
 		c := &claims[claim]
 		l, _ := c.Backend.(*Limiter)
@@ -31,36 +31,30 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 		if p.y == nil || !p.y.isQuick(c.N) || count+len(p.y.meters) > len(room) {
 			return false
 		}
-		for i := 0; i < count; i += len(room[i%quickCharges].y.meters) {
-			// Duplicate claims are summed by the general path. If a move hides
-			// one from this test, the first is frozen and cannot be charged.
-			earlier := &room[i%quickCharges]
-			if earlier.slot.word(0) == p.slot.word(0) {
+		// Duplicate claims are summed by the general path. If a move hides one
+		// from this test, the first of them is frozen and cannot be charged.
+		for i := range count {
+			if room[i%quickCharges].slot.word(0) == p.slot.word(0) {
 				return false
 			}
-			// Claims on one limiter share its latest time, so that a refund
-			// can tell which window they were charged to.
-			if earlier.y == p.y {
-				p.t = max(p.t, earlier.t)
-				earlier.t = p.t
-			}
+			sharing = sharing || room[i%quickCharges].y == p.y
 		}
 		ch := &room[count%quickCharges]
 		ch.spot, ch.claim = p, uint8(claim)
-		count += len(p.y.meters)
-	}
-	for i := 0; i < count; i += len(room[i%quickCharges].y.meters) {
-		ch := &room[i%quickCharges]
-		g, n := &ch.y.gates[0], claims[ch.claim].N
-		mark := g.ticks(ch.t)
-		if level := g.level(ch.old, mark, n); ch.y.loneBucket && level <= g.depth {
-			ch.column, ch.next, ch.left = firstWord, mark+level|ch.old&refusedBit, int64(g.perUnit.into(g.depth-level))
-		} else if !planCharges(room[i:i+len(ch.y.meters)], n) {
+		g := &p.y.gates[0]
+		mark := g.ticks(p.t)
+		if level := g.level(p.old, mark, c.N); p.y.loneBucket && level <= g.depth {
+			ch.column, ch.next, ch.left = firstWord, mark+level|p.old&refusedBit, int64(g.perUnit.into(g.depth-level))
+			count++
+		} else if count += len(p.y.meters); !planCharges(room[count-len(p.y.meters):count], c.N) {
 			return false
 		}
 	}
 
 	charges := room[:count]
+	if sharing && !shareTimes(charges, claims) {
+		return false
+	}
 	describeCharges(d, charges) // before the swaps, as in takeAt
 	for i := range charges {
 		ch := &charges[i]
@@ -98,6 +92,25 @@ func planCharges(charges []quickCharge, n int64) bool {
 		} else if next, v := p.step(i, p.old, n); v == pass {
 			ch.setNext(next)
 		} else {
+			return false
+		}
+	}
+	return true
+}
+
+// shareTimes plans claims on one limiter again at the latest of their times, so
+// that a refund can tell which window they were charged to. It reports whether
+// all still pass.
+func shareTimes(charges []quickCharge, claims []Claim) bool {
+	for first := 0; first < len(charges); first += len(charges[first].y.meters) {
+		ch := &charges[first]
+		planned := ch.t
+		for i := range charges {
+			if charges[i].y == ch.y {
+				ch.t = max(ch.t, charges[i].t)
+			}
+		}
+		if ch.t != planned && !planCharges(charges[first:first+len(ch.y.meters)], claims[ch.claim].N) {
 			return false
 		}
 	}
