@@ -135,19 +135,21 @@ func (c *comparison) alternate(w workload, runners []*runner, turn time.Duration
 }
 
 // takeTurn returns the calls that goroutines, one per core and evenly spaced
-// among the keys, complete in a given time. An untimed lead-in lets them all
-// start and warms the caches.
+// among the keys, complete in a given time. An untimed lead-in warms the
+// caches.
 func (r *runner) takeTurn(tb testing.TB, cores int, length time.Duration) int {
 	const batch = 256 // calls between readings of the clock
 	runtime.GOMAXPROCS(cores)
 	if r.rewarm {
 		pass(r.allow, r.calls)
 	}
-	var timed, made, admitted atomic.Int64
+	var timed, made, admitted, baton atomic.Int64
 	var wg sync.WaitGroup
-	start, leadIn := time.Now(), length/4
+	firstOff, leadIn := sync.OnceValue(time.Now), length/4
 	for g := range cores {
 		wg.Go(func() {
+			meet(&baton, g, cores)
+			start := firstOff()
 			at := (r.next + g*len(r.calls)/cores) % len(r.calls)
 			var inTime, all, passed int64
 			for now := time.Duration(0); now < leadIn+length; all += batch {
@@ -171,6 +173,20 @@ func (r *runner) takeTurn(tb testing.TB, cores int, length time.Duration) int {
 	}
 	require.Equal(tb, want, admitted.Load(), "%s: calls admitted of %d", r.name, made.Load())
 	return int(timed.Load())
+}
+
+// meet passes a baton round n goroutines, of which this is number g. That is quick
+// only once each has a core. After a contestant that sleeps on a lock, some are
+// kept waiting for milliseconds, and the next contestant would pay for it.
+func meet(baton *atomic.Int64, g, n int) {
+	const laps, patience = 200, 50 * time.Millisecond
+	for start := time.Now(); time.Since(start) < patience; {
+		if at := int(baton.Load()); at >= laps*n {
+			return
+		} else if at%n == g {
+			baton.Add(1)
+		}
+	}
 }
 
 // callBatch is apart so that its loop has few variables to reload after a call.
