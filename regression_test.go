@@ -100,24 +100,28 @@ func TestEachKeyHasItsOwnDebtCapAsQueuesComeAndGo(t *testing.T) {
 
 // A refund is dropped if the charges might lie in two windows.
 func TestQuickClaimsOnOneLimiterAreChargedAtOneTime(t *testing.T) {
-	l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.FixedWindow(1e6, time.Hour)}})
-	require.NoError(t, err)
-	defer l.Close()
-	claims := []weir.Claim{{Backend: l, Key: "a", N: 1}, {Backend: l, Key: "b", N: 1}, {Backend: l, Key: "c", N: 1}}
-	for _, c := range claims {
-		require.True(t, l.Allow(c.Key))
-	}
-	quick := 0
-	for range 100 {
-		var d weir.Decision
-		each := make([]weir.Decision, len(claims))
-		if !weir.TakeQuickly(&d, each, claims) {
-			continue
+	const burst = 1000
+	bucket := weir.TokenBucket(1, time.Hour, burst)
+	for _, rules := range [][]weir.Rule{{bucket}, {weir.FixedWindow(1e6, time.Hour), bucket}} {
+		l, err := weir.New(weir.Config{Rules: rules, SweepInterval: -1})
+		require.NoError(t, err)
+		claims := []weir.Claim{{Backend: l, Key: "a", N: 1}, {Backend: l, Key: "b", N: 2}, {Backend: l, Key: "c", N: 3}}
+		for _, c := range claims {
+			require.True(t, l.Allow(c.Key))
 		}
-		quick++
-		for i := range each {
-			require.Equal(t, d.UnixNano, each[i].UnixNano, "claim %d", i)
+		var quick int64
+		for range 100 {
+			var d weir.Decision
+			each := make([]weir.Decision, len(claims))
+			if !weir.TakeQuickly(&d, each, claims) {
+				continue
+			}
+			quick++
+			for i, c := range claims {
+				require.Equal(t, d.UnixNano, each[i].UnixNano, c.Key)
+				require.Equal(t, burst-1-quick*c.N, each[i].Remaining, c.Key)
+			}
 		}
+		require.Positive(t, quick)
 	}
-	require.Positive(t, quick)
 }
