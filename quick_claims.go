@@ -65,12 +65,11 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 			describeCharges(d, charges)
 		}
 	}
-	for first, end := 0, 1; first < count && int(charges[first].claim) < len(each); first, end = end, end+1 {
-		for end < count && charges[end].rule > 0 {
-			end++
-		}
-		each[charges[first].claim] = Decision{}
-		describeCharges(&each[charges[first].claim], charges[first:end])
+	for claim := range min(len(claims), len(each)) {
+		rules := len(charges[0].y.meters)
+		each[claim] = Decision{}
+		describeCharges(&each[claim], charges[:rules])
+		charges = charges[rules:]
 	}
 	return true
 }
