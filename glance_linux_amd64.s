@@ -77,7 +77,8 @@ hashed:
 probe:
 	MOVQ  DX, SI
 	IMULQ shortcuts_stride(DI), SI
-	CMPQ  R8, (R10)(SI*8)
+	MOVQ  (R10)(SI*8), CX
+	CMPQ  R8, CX
 	JNE   next
 	LEAQ  (R10)(SI*8), SI
 	MOVQ  (8*const_firstWord)(SI), R9
@@ -106,13 +107,15 @@ probe:
 	RET
 
 next:
-	CMPQ (R10)(SI*8), $0
-	JEQ  absent
-	INCQ DX
-	CMPQ DX, R11
-	JNE  probe
-	XORL DX, DX
-	JMP  probe
+	// The tag must not be loaded again. If this very key had been inserted
+	// meanwhile, the probe would step past it, and seek would insert it twice.
+	TESTQ CX, CX
+	JEQ   absent
+	INCQ  DX
+	CMPQ  DX, R11
+	JNE   probe
+	XORL  DX, DX
+	JMP   probe
 
 none:
 	XORL R10, R10
