@@ -69,8 +69,10 @@ func (c *calibration) offsetAt(s sample) int64 { return s.nanos - c.elapsed(s.ti
 
 // convert returns the time at ticks, and whether it can be trusted.
 func (c *calibration) convert(ticks uint64) (int64, bool) {
-	ok := ticks-c.anchor.Load() < c.trusted
-	return c.elapsed(ticks) + c.offset.Load(), ok
+	if ticks-c.anchor.Load() >= c.trusted {
+		return 0, false
+	}
+	return c.elapsed(ticks) + c.offset.Load(), true
 }
 
 // anchor compares the counter with the runtime's clock, and returns the time.

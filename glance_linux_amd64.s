@@ -7,6 +7,8 @@
 
 // func glance(l *Limiter, key string, long uint64) (tag uint64, p spot)
 //
+// glanceInGo lists the shared words that this loads. Each is loaded exactly as
+// often as there, and in that order: an operand in memory counts as a load.
 // Each part names the Go that it must agree with. This processor keeps loads in
 // order, so each is as good as an atomic one.
 TEXT ·glance(SB), NOSPLIT|NOFRAME, $0-72

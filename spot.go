@@ -17,16 +17,35 @@ type spot struct {
 
 // glanceInGo returns a key's tag and, if a shortcut leads to the key, its spot
 // at a time read after old. Long is what hasher.unlessShort gives for the key.
+//
+// With a calibrated counter, it and the assembly load the same shared words, as
+// often and in the same order, and write none:
+//
+//  1. the clock's calibration
+//  2. the limiter's layout
+//  3. the shortcut's words, its slots, and its words again
+//  4. each tag that the probe passes, once
+//  5. the slot's first state word
+//  6. the counter, then the calibration's anchor and, if trusted, its offset
+//  7. the shortcuts' floor
 func glanceInGo(l *Limiter, key string, long uint64) (tag uint64, p spot) {
+	cal := l.clock.counter.calibration.Load()
 	if n := len(key); isShort(n) {
 		tag = scramble(l.hasher.short(firstWordOf(key), firstWordOf(key[n-8:]), &l.hasher.c[n-8]))
 	} else {
 		tag = max(long, 1)
 	}
-	if p = l.layout.Load().follow(tag); p.y != nil {
-		p = p.at(l.clock.read().now)
+	if p = l.layout.Load().follow(tag); p.y == nil {
+		return tag, p
 	}
-	return tag, p
+	if cal == nil {
+		return tag, p.at(l.clock.read().now)
+	}
+	hook(pointClock)
+	if now, ok := cal.convert(readCounter()); ok {
+		return tag, p.at(now)
+	}
+	return tag, spot{}
 }
 
 // follow returns the spot that a shortcut leads to, as yet without a time.
@@ -39,7 +58,7 @@ func (y *layout) follow(tag uint64) spot {
 	first := cut.words.Load()
 	hook(pointFollow)
 	slots := int(cut.slots.Load())
-	if first == nil || first != cut.words.Load() {
+	if first != cut.words.Load() || first == nil {
 		return spot{}
 	}
 	words := wordsFrom(first, slots*c.stride)

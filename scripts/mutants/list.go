@@ -108,7 +108,7 @@ var mutants = []mutant{
 	},
 	{
 		"torn-shortcut", "spot.go",
-		" || first != cut.words.Load()", "",
+		"first != cut.words.Load() || ", "",
 		[]check{spots},
 	},
 	{
