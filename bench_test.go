@@ -163,3 +163,51 @@ func BenchmarkNewKeys(b *testing.B) {
 	}
 	checkAdmitted(b, admitted, true)
 }
+
+// BenchmarkNewcomer sends one-shot keys to a full table of ordinary, refused or
+// blocked keys. The newcomers stay ordinary, or are throttled in their turn.
+func BenchmarkNewcomer(b *testing.B) {
+	const maxKeys = 1 << 16
+	arrive := map[string]func(l *weir.Limiter, key string){
+		"ordinary": func(l *weir.Limiter, key string) { l.Allow(key) },
+		"refused":  func(l *weir.Limiter, key string) { l.Allow(key); l.Allow(key) },
+		"blocked":  func(l *weir.Limiter, key string) { _ = l.Block(key, time.Hour) },
+	}
+	keys := make([]string, 1<<20)
+	for i := range keys {
+		keys[i] = fmt.Sprintf("10.%d.%d.%d", i>>16, i>>8&255, i&255)
+	}
+	for _, rule := range []weir.Rule{weir.TokenBucket(1, 24*time.Hour, 1), weir.SlidingLog(1, 24*time.Hour)} {
+		for _, c := range [][2]string{{"ordinary", "ordinary"}, {"refused", "ordinary"}, {"blocked", "ordinary"}, {"refused", "refused"}, {"blocked", "blocked"}} {
+			b.Run(fmt.Sprintf("rule=%v/table=%s/flood=%s", rule.Algorithm, c[0], c[1]), func(b *testing.B) {
+				l, _ := warmLimiter(b, weir.Config{Rules: []weir.Rule{rule}, MaxKeys: maxKeys, SweepInterval: -1})
+				for i := range 2 * maxKeys {
+					arrive[c[0]](l, fmt.Sprint("resident ", i))
+				}
+				newcomer := arrive[c[1]]
+				for i := 0; b.Loop(); i++ {
+					newcomer(l, keys[i%len(keys)])
+				}
+			})
+		}
+	}
+}
+
+// BenchmarkRefusedNewcomer times a known key's charge and a newcomer to a full
+// table under DenyNewKeys, with that charge refunded or not.
+func BenchmarkRefusedNewcomer(b *testing.B) {
+	for _, delta := range []int64{0, -1} {
+		b.Run(fmt.Sprint("refunds=", delta < 0), func(b *testing.B) {
+			rules := []weir.Rule{weir.FixedWindow(1e12, 1000*time.Hour)}
+			l, keys := warmLimiter(b, weir.Config{Rules: rules, MaxKeys: benchKeys, WhenFull: weir.DenyNewKeys})
+			admitted := 0
+			for i := 0; b.Loop(); i++ {
+				key := keys[i%benchKeys]
+				if l.Settle(key, l.Take(key, 1), delta); l.Allow("newcomer") {
+					admitted++
+				}
+			}
+			checkAdmitted(b, admitted, false)
+		})
+	}
+}

@@ -6,6 +6,8 @@ import (
 	"math"
 	"reflect"
 	"time"
+
+	"github.com/weir/weir/internal/typednil"
 )
 
 // A Claim is a cost of N units on one key of one backend.
@@ -71,7 +73,7 @@ func validateClaims(claims []Claim) error {
 		return fmt.Errorf("weir: %d claims; one call takes at most %d", len(claims), maxClaims)
 	}
 	for i := range claims {
-		if l, ok := claims[i].Backend.(*Limiter); claims[i].Backend == nil || ok && l == nil {
+		if b := claims[i].Backend; b == nil || typednil.Is(reflect.ValueOf(b)) {
 			return fmt.Errorf("weir: claims[%d] has a nil Backend; give it one, or leave the claim out", i)
 		}
 	}

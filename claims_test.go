@@ -2,6 +2,7 @@ package weir_test
 
 import (
 	"context"
+	"encoding/json"
 	"errors"
 	"math"
 	"slices"
@@ -342,4 +343,31 @@ func TestWaitAllSleepsOutAWrappersDenial(t *testing.T) {
 		require.NoError(t, err)
 		require.Equal(t, time.Second, time.Since(b.start))
 	})
+}
+
+func TestTakeAllRefusesATypedNilBackend(t *testing.T) {
+	r := rigPath(weir.New).rules(t, weir.TokenBucket(1, time.Hour, 1))
+	missing := weir.Claim{Backend: (*struct{ weir.Backend })(nil), Key: "k", N: 1}
+	for _, claims := range [][]weir.Claim{{missing}, {{Backend: r.Limiter, Key: "k", N: 1}, missing}} {
+		_, err := weir.TakeAll(t.Context(), claims...)
+		require.ErrorContains(t, err, "nil Backend")
+		_, err = weir.WaitAll(t.Context(), claims...)
+		require.ErrorContains(t, err, "nil Backend")
+	}
+	requireCharged(t, r.Limiter, "k", 0)
+}
+
+func TestDecisionSettlesEveryClaimAfterJSON(t *testing.T) {
+	a, b := rigPath(weir.New).rules(t, weir.SlidingLog(5, time.Hour)), rigPath(weir.New).rules(t, weir.SlidingLog(5, time.Hour))
+	b.at(time.Microsecond)
+	taken, err := weir.TakeAll(t.Context(), weir.Claim{Backend: a.Limiter, Key: "k", N: 2}, weir.Claim{Backend: b.Limiter, Key: "k", N: 2})
+	require.NoError(t, err)
+	stored, err := json.Marshal(taken)
+	require.NoError(t, err)
+	var loaded weir.Decision
+	require.NoError(t, json.Unmarshal(stored, &loaded))
+	for _, r := range []*rig{a, b} {
+		r.Settle("k", loaded, -1)
+		requireCharged(t, r.Limiter, "k", 1)
+	}
 }

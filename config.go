@@ -12,9 +12,10 @@ import (
 type FullPolicy uint8
 
 const (
-	// EvictLeastUsed makes room by forgetting other keys: the least used
-	// first, then those that have been refused, and blocked keys last.
-	// Newcomers are never locked out.
+	// EvictLeastUsed makes room by forgetting the least used keys. A key that
+	// has been refused or is blocked stays, while such keys hold no more than
+	// three quarters of their shard. Beyond that share the least used of them go
+	// too, and blocked keys last. Newcomers are never locked out.
 	EvictLeastUsed FullPolicy = iota
 	// DenyNewKeys forgets nothing, and denies a new key with [ReasonFull]
 	// until another key's usage has run out.
@@ -36,6 +37,9 @@ type Config struct {
 	// MaxKeys bounds the keys held, up to 1<<30; 0 means 1<<20. Memory is
 	// taken as keys arrive. The bound is shared out among shards, so one may
 	// fill a little before the table does, but never while it is half full.
+	//
+	// A lower bound makes a limiter cheap: with one key it takes about 90 kB by
+	// default, and under 3 kB if MaxKeys is 2,000 or less.
 	MaxKeys int
 	// WhenFull says what a new key meets at that bound.
 	WhenFull FullPolicy

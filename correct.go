@@ -27,7 +27,7 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	charged := min(max(taken.UnixNano, minTime), maxTime)
 	v.amend(v.meters(), func(_ int, m *meter, s state) state {
 		if delta > 0 && m.kind == kindBucket && delta > 2*m.capacity-m.used(s, v.t) {
-			s.word = m.bucket.charge(s.word, v.t, delta, l.queues.holdings.units(v.tag))
+			s.word = m.bucket.charge(s.word, v.t, delta, l.heldUnits(v.tag))
 			return s
 		}
 		if delta > 0 {
@@ -36,8 +36,8 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 		return m.refund(s, v.t, charged, taken.tolerance(), -max(delta, -math.MaxInt64))
 	})
 	if delta < 0 {
-		v.freed()
-		l.queues.refunded(v.tag)
+		v.a.freed(v.at)
+		l.refunded(v.tag)
 	}
 }
 
@@ -48,7 +48,7 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 // The error is [ErrFull] if the block could not be stored.
 func (l *Limiter) Block(key string, d time.Duration) (err error) {
 	v := view{l: l, tag: l.tag(key)}
-	l.queues.interrupt(v.tag, func() { err = v.setBlock(d) })
+	l.interrupt(v.tag, func() { err = v.setBlock(d) })
 	return err
 }
 
@@ -75,7 +75,7 @@ func (v *view) setBlock(d time.Duration) error {
 				v.a.touch(v.at)
 			}
 			if v.a.swap(v.at, v.a.block, v.block, next) {
-				v.freed()
+				v.a.freed(v.at)
 				return nil
 			}
 		}
@@ -85,7 +85,7 @@ func (v *view) setBlock(d time.Duration) error {
 // Reset forgets key, and any block on it.
 func (l *Limiter) Reset(key string) {
 	v := view{l: l, tag: l.tag(key)}
-	l.queues.interrupt(v.tag, v.reset)
+	l.interrupt(v.tag, v.reset)
 }
 
 func (v *view) reset() {
@@ -108,7 +108,7 @@ func (v *view) reset() {
 			v.a.swap(v.at, firstWord, old, vacantWord(v.now))
 		}
 	}
-	v.freed()
+	v.a.freed(v.at)
 }
 
 // clear makes rule i unused, and reports false if its state had changed.

@@ -125,12 +125,5 @@ func (l *Limiter) undo(tag uint64, y *layout, rules ruleSet, n, charged int64) {
 		}
 		return m.undo(s, v.t, charged, n, &y.meters[i])
 	})
-	v.freed()
-}
-
-// freed tells a full shard that the key may now be idle sooner than it was.
-func (v *view) freed() {
-	if v.l.strict {
-		v.a.upkeep.freed.Add(1)
-	}
+	v.a.freed(v.at)
 }

@@ -50,9 +50,10 @@ type Decision struct {
 	// Fallback is set if something stood in for a backend that could not answer,
 	// as package fleet's Guard does. A Limiter never sets it.
 	Fallback bool
-	// spread is the bit length of how many nanoseconds from UnixNano the other
-	// claims of the same call were charged, so that this Decision settles them too.
-	spread uint8
+	// Spread says that the other claims of the same call were charged less than
+	// 1<<Spread nanoseconds from UnixNano, so that this Decision settles them too.
+	// To settle later, store Allowed, UnixNano and Spread, or the whole Decision.
+	Spread uint8 `json:",omitempty"`
 	// Rule is the name of the rule described.
 	Rule string
 	// Limit is the rule's [Rule.Capacity], and Remaining the whole units left
@@ -71,13 +72,16 @@ type Decision struct {
 // Time returns when the decision was made, by the backend's clock.
 func (d Decision) Time() time.Time { return time.Unix(0, d.UnixNano) }
 
+// maxSpread stands for about four seconds.
+const maxSpread = 32
+
 // cover lets d settle charges made at any Unix time from first to last.
 func (d *Decision) cover(first, last int64) {
-	d.spread = uint8(min(bits.Len64(uint64(d.UnixNano-first)|uint64(last-d.UnixNano)), 32))
+	d.Spread = uint8(min(bits.Len64(uint64(d.UnixNano-first)|uint64(last-d.UnixNano)), maxSpread))
 }
 
 // tolerance returns how far from UnixNano a charge that d settles may lie.
-func (d *Decision) tolerance() int64 { return 1<<d.spread - 1 }
+func (d *Decision) tolerance() int64 { return 1<<min(d.Spread, maxSpread) - 1 }
 
 // outranks reports whether d rather than o, which came first, should describe
 // a call that both are part of.

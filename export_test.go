@@ -25,3 +25,27 @@ func (l *Limiter) UsesCounter() bool { return l.clock.slack != 0 }
 
 // ArraySize and ShardSize are in bytes.
 const ArraySize, ShardSize = unsafe.Sizeof(array{}), unsafe.Sizeof(shard{})
+
+// Relayout has SetRules rebuild every shard, with the same rules but for the
+// first one's name.
+func (l *Limiter) Relayout() error {
+	rules := l.Rules()
+	if rules[0].Name == "renamed" {
+		rules[0].Name = ""
+	} else {
+		rules[0].Name = "renamed"
+	}
+	return l.SetRules(rules...)
+}
+
+// SlotStats is Stats with only the slots' own memory in Bytes.
+func (l *Limiter) SlotStats() Stats {
+	st := l.Stats()
+	st.Bytes -= l.fixedBytes()
+	for i := range l.shards {
+		if !l.shards[i].current.Load().shared {
+			st.Bytes -= sizeOf[array](1)
+		}
+	}
+	return st
+}

@@ -4,15 +4,17 @@ import (
 	"encoding/binary"
 	"math"
 	"slices"
+	"sync/atomic"
 
 	"github.com/cespare/xxhash/v2"
 )
 
 // This file is what a shard does when it holds its share of MaxKeys.
 
-// A standing is how much a key deserves to stay. Keys are evicted from the
-// lowest standing present and no other, so a flood of keys that are not
-// throttled never displaces one that is.
+// A standing is how much a key deserves to stay. Refused and blocked keys are
+// throttled. While they hold no more than three quarters of a shard, only
+// ordinary keys are evicted. The quarter that is left lets keys under their
+// limit keep their counts, and keeps the moves far apart.
 type standing uint8
 
 const (
@@ -31,19 +33,25 @@ func (a *array) standing(at int, now int64) standing {
 	return ordinary
 }
 
-// rank orders keys of one standing, least used first: by the greatest share of
-// a rule's capacity in use or, if blocked, by the time left. Ties fall by a
+// rank orders keys of one standing, nearest to unused first. An ordinary key
+// weighs the greatest share of a rule's capacity that it uses, a refused key that
+// share times how long it lasts, and a blocked key the time left. Ties fall by a
 // salted hash, as evicting in slot order would leave long runs to probe.
-func (a *array) rank(at int, now int64, salt uint64) uint64 {
+func (a *array) rank(at int, of standing, now int64, salt uint64) uint64 {
 	var weight float32
-	if end := a.blockEnd(at); end > now {
-		weight = float32(uint64(end - now))
+	if of == blocked {
+		weight = float32(uint64(a.blockEnd(at) - now))
 	} else {
 		for i := range a.layout.meters {
 			m := &a.layout.meters[i]
 			s := a.state(at, m)
-			if t := max(now-m.base, m.notBefore(s)); m.idleAt(s) > t {
-				weight = max(weight, float32(m.used(s, t))/float32(m.capacity))
+			t := max(now-m.base, m.notBefore(s))
+			if idle := m.idleAt(s); idle > t {
+				share := float32(m.used(s, t)) / float32(m.capacity)
+				if of == refused {
+					share *= float32(idle - t)
+				}
+				weight = max(weight, share)
 			}
 		}
 	}
@@ -52,57 +60,104 @@ func (a *array) rank(at int, now int64, salt uint64) uint64 {
 	return uint64(math.Float32bits(weight))<<32 | xxhash.Sum64(salted[:])>>32
 }
 
-// evict unmarks about an eighth of the kept keys, and at least one. Where more
-// are used just as little, as in a flood, it takes up to three eighths, which
-// saves two moves in three and their garbage.
+// evict unmarks the throttled keys beyond their share, and then ordinary ones to
+// make about an eighth of the kept keys, and at least one. Where more are used
+// just as little, as in a flood, it takes up to three eighths, which saves two
+// moves in three and their garbage.
 func (m *move) evict(a *array, keep bitmap, now, kept int64, salt uint64) {
-	each := func(visit func(slot, at int)) {
-		for slot := keep.next(0, a.slots); slot < a.slots; slot = keep.next(slot+1, a.slots) {
-			visit(slot, slot*a.stride)
-		}
+	var keys [blocked + 1]bitmap
+	for i := range keys {
+		keys[i] = newBitmap(a.slots)
 	}
-	var counts [blocked + 1]int64
-	each(func(_, at int) { counts[a.standing(at, now)]++ })
-	lowest := ordinary
-	for counts[lowest] == 0 {
-		lowest++
+	for slot := keep.next(0, a.slots); slot < a.slots; slot = keep.next(slot+1, a.slots) {
+		keys[a.standing(slot*a.stride, now)].set(slot)
+	}
+	drop := func(from standing, least, most int64) {
+		m.evicted += dropLowest(keep, keys[from], least, most, func(slot int) uint64 { return a.rank(slot*a.stride, from, now, salt) })
 	}
 
-	// A sample finds the cut. Slots are in the order of a secret hash, so the
-	// first few are as good as any.
-	sample := make([]uint64, 0, 128)
-	each(func(_, at int) {
-		if len(sample) < cap(sample) && a.standing(at, now) == lowest {
-			sample = append(sample, a.rank(at, now, salt))
-		}
-	})
-	slices.Sort(sample)
-	quantile := func(victims int64) int64 {
-		return max(min(victims, counts[lowest]/2)*int64(len(sample))/counts[lowest]-1, 0)
+	others := keys[ordinary].count()
+	excess := kept - others - a.most*3/4
+	if excess > 0 {
+		drop(refused, excess, excess)
 	}
-	last := quantile(kept / 8)
-	for last < quantile(3*kept/8) && sample[last+1]>>32 == sample[last]>>32 {
-		last++
+	if rest := excess - keys[refused].count(); rest > 0 {
+		rest += a.most / 16 // or every key that is refused later would go at the next move
+		drop(blocked, rest, rest)
 	}
-	cut := sample[last]
-
-	each(func(slot, at int) {
-		if a.standing(at, now) == lowest && a.rank(at, now, salt) <= cut {
-			keep.clear(slot)
-			m.evicted++
-		}
-	})
+	m.evictedThrottled = m.evicted
+	if rest := max(kept/8, 1) - m.evicted; rest > 0 {
+		least := max(min(rest, others/2), 1)
+		drop(ordinary, least, max(min(3*kept/8, 3*others/4), least))
+	}
 }
 
-// A fullNote says that a full array under DenyNewKeys is not worth searching
-// for room before a time, unless its count of freed has changed.
+// dropLowest unmarks in keep about least of the candidates, those of the lowest
+// rank, and returns how many. It takes more if they weigh the same as the last
+// of those, but never more than most.
+func dropLowest(keep, candidates bitmap, least, most int64, rank func(slot int) uint64) (dropped int64) {
+	count, end := candidates.count(), 64*len(candidates)
+	cut := uint64(math.MaxUint64)
+	if least < count {
+		// A sample finds the cut. Slots are in the order of a secret hash, so the
+		// first few are as good as any. An exact number needs them all.
+		sample := make([]uint64, 0, 128)
+		if least == most {
+			sample = slices.Grow(sample, int(count))
+		}
+		for slot := candidates.next(0, end); slot < end && len(sample) < cap(sample); slot = candidates.next(slot+1, end) {
+			sample = append(sample, rank(slot))
+		}
+		slices.Sort(sample)
+		quantile := func(victims int64) int64 { return max(victims*int64(len(sample))/count-1, 0) }
+		last := quantile(least)
+		for last < quantile(most) && sample[last+1]>>32 == sample[last]>>32 {
+			last++
+		}
+		cut = sample[last]
+	}
+	for slot := candidates.next(0, end); slot < end && dropped < most; slot = candidates.next(slot+1, end) {
+		if rank(slot) <= cut {
+			keep.clear(slot)
+			dropped++
+		}
+	}
+	return dropped
+}
+
+// A fullNote says that a full array under DenyNewKeys is not worth searching for
+// room before the earlier of two Unix times.
 type fullNote struct {
-	until int64
-	freed uint32
+	// until is searching, and then what a search found. Searches that overlap
+	// share a note, and any of their findings is right.
+	until atomic.Int64
+	// freed is the first time at which a key is idle that has been refunded, reset
+	// or unblocked. It only falls. The note is in place before its search begins,
+	// so either the search sees such a call or the call sees the note.
+	freed atomic.Int64
+}
+
+const searching = minTime
+
+func newFullNote(until int64) *fullNote {
+	note := new(fullNote)
+	note.until.Store(until)
+	note.freed.Store(never)
+	return note
+}
+
+// freed tells a full array that a slot may now be idle sooner than it was.
+func (a *array) freed(at int) {
+	if note := a.upkeep.full.Load(); note != nil && at >= 0 {
+		idle := a.idleAt(at)
+		for seen := note.freed.Load(); idle < seen && !note.freed.CompareAndSwap(seen, idle); {
+			seen = note.freed.Load()
+		}
+	}
 }
 
 // rest is the least time between two searches of a large array, so that a
-// stream of new keys cannot keep it moving: 0.1 s at the default MaxKeys.
+// stream of new keys cannot keep it moving: 26 ms at the default MaxKeys.
 func (a *array) rest() int64 {
 	if a.most < 1<<10 {
 		return 0
@@ -116,10 +171,16 @@ func (a *array) fullUntil(now int64) int64 {
 	if a.count.Load() < a.most {
 		return now
 	}
-	note, freed := a.upkeep.full.Load(), a.upkeep.freed.Load()
-	current := note != nil && note.freed == freed
-	if current && now < note.until {
-		return note.until
+	note := a.upkeep.full.Load()
+	again := note != nil
+	if again {
+		if until := min(note.until.Load(), note.freed.Load()); now < until {
+			return until
+		}
+	}
+	if !again || note.until.Load() != searching {
+		a.upkeep.full.CompareAndSwap(note, newFullNote(searching))
+		note = a.upkeep.full.Load()
 	}
 	var keys int64
 	first := int64(math.MaxInt64)
@@ -132,9 +193,9 @@ func (a *array) fullUntil(now int64) int64 {
 	if first <= now || keys < a.most {
 		return now
 	}
-	if current {
+	if again {
 		first = max(first, now+a.rest())
 	}
-	a.upkeep.full.CompareAndSwap(note, &fullNote{until: first, freed: freed})
+	note.until.Store(first)
 	return first
 }

@@ -32,7 +32,7 @@ func requireFirstEvicted(t *testing.T, r *rig, prefix string, n int) {
 	require.NotEmpty(t, gone)
 	require.Len(t, gone, int(r.Stats().Evicted))
 	require.Equal(t, len(gone)-1, gone[len(gone)-1], "evicted %v", gone)
-	require.LessOrEqual(t, len(gone), n/4)
+	require.LessOrEqual(t, len(gone), n/4+n/16)
 }
 
 func TestHalfFullTableLosesNothing(t *testing.T) {
@@ -60,25 +60,60 @@ func TestEvictsLeastUsedFirst(t *testing.T) {
 	})
 }
 
-func TestEvictsRefusedKeysNextAndBlockedKeysLast(t *testing.T) {
+func TestThrottledKeysBeyondTheirShareGoLeastUsedFirst(t *testing.T) {
 	onEveryAlgorithm(t, 100, time.Hour, func(t *testing.T, p rigPath, rule weir.Rule) {
-		r := cappedRig(t, p, 48, weir.EvictLeastUsed, rule)
-		for i := range 16 {
-			require.NoError(t, r.Block(numberedKey("blocked", i), time.Second))
-			require.True(t, r.Take(numberedKey("refused", i), 1).Allowed)
+		r := cappedRig(t, p, 64, weir.EvictLeastUsed, rule)
+		for i := range 40 {
+			require.True(t, r.Take(numberedKey("refused", i), int64(i+1)).Allowed)
 			require.False(t, r.Take(numberedKey("refused", i), 100).Allowed)
-			require.True(t, r.Take(numberedKey("heavy", i), 100).Allowed)
 		}
-		// Newcomers are blocked, so that they displace all the others in turn.
-		for i := 0; len(r.forgotten("blocked", 16)) == 0; i++ {
-			require.Less(t, i, 48)
+		for i := range 20 {
+			require.NoError(t, r.Block(numberedKey("blocked", i), time.Second))
+		}
+		for i := range 5 {
+			require.True(t, r.Allow(numberedKey("light", i)))
+		}
+		require.Equal(t, []int{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}, r.forgotten("refused", 40), "48 may stay")
+		require.Empty(t, r.forgotten("light", 5))
+		require.EqualValues(t, 12, r.Stats().EvictedThrottled)
+
+		// Newcomers are blocked, so that they displace the refused keys in turn.
+		for i := 0; len(r.forgotten("blocked", 20)) == 0; i++ {
+			require.Less(t, i, 64)
 			require.NoError(t, r.Block(numberedKey("new", i), time.Hour))
-			if len(r.forgotten("refused", 16)) > 0 {
-				require.Len(t, r.forgotten("heavy", 16), 16)
-			}
 		}
-		require.Len(t, r.forgotten("refused", 16), 16)
+		require.Len(t, r.forgotten("refused", 40), 40)
 	})
+}
+
+func TestKeysUnderTheirLimitKeepTheirCountsAmongThrottledKeys(t *testing.T) {
+	const maxKeys, clients, rounds = 2000, 20, 20 // one shard
+	throttle := map[string]func(r *rig, key string){
+		"refused": func(r *rig, key string) { r.Take(key, 5); r.Allow(key) },
+		"blocked": func(r *rig, key string) { _ = r.Block(key, time.Hour) },
+	}
+	for name, throttle := range throttle {
+		for _, rule := range []weir.Rule{weir.TokenBucket(5, 24*time.Hour, 5), weir.SlidingLog(5, 24*time.Hour)} {
+			r := cappedRig(t, weir.NewQuick, maxKeys, weir.EvictLeastUsed, rule)
+			for i := range maxKeys * 97 / 100 {
+				throttle(r, numberedKey("throttled", i))
+			}
+			admitted := 0
+			for round := range rounds {
+				r.clock.Advance(time.Second)
+				for i := range clients {
+					if r.Allow(numberedKey("client", i)) {
+						admitted++
+					}
+				}
+				for i := range maxKeys / 50 { // as 20,000 are to the default MaxKeys
+					require.True(t, r.Allow(numberedKey("once", round*maxKeys+i)))
+				}
+			}
+			require.InDelta(t, 5.25, float64(admitted)/clients, 0.25, "%s, %v", name, rule)
+			require.Positive(t, r.Stats().EvictedThrottled)
+		}
+	}
 }
 
 func TestTableOfBlockedKeysStillAdmitsANewcomer(t *testing.T) {
@@ -103,9 +138,9 @@ func TestIdleKeysMakeRoomBeforeAnyIsEvicted(t *testing.T) {
 
 func TestThrottledKeysSurviveAFlood(t *testing.T) {
 	onEveryAlgorithm(t, 3, time.Hour, func(t *testing.T, p rigPath, rule weir.Rule) {
-		const maxKeys, flood = 256, 1000
+		const maxKeys, each, flood = 256, 256 * 3 / 8, 1000
 		r := cappedRig(t, p, maxKeys, weir.EvictLeastUsed, rule)
-		for i := range 50 {
+		for i := range each {
 			require.EqualValues(t, 3, drainKey(r.Limiter, numberedKey("throttled", i)))
 			require.NoError(t, r.Block(numberedKey("blocked", i), time.Minute))
 		}
@@ -114,8 +149,9 @@ func TestThrottledKeysSurviveAFlood(t *testing.T) {
 			require.True(t, r.Take(numberedKey("flood", i), 3).Allowed)
 		}
 		require.Greater(t, r.Stats().Evicted, int64(flood-maxKeys))
-		require.Empty(t, r.forgotten("throttled", 50))
-		require.Empty(t, r.forgotten("blocked", 50))
+		require.Empty(t, r.forgotten("throttled", each))
+		require.Empty(t, r.forgotten("blocked", each))
+		require.Zero(t, r.Stats().EvictedThrottled)
 	})
 }
 
@@ -192,6 +228,24 @@ func TestFreeingAKeyMakesRoom(t *testing.T) {
 	})
 }
 
+// Each search for room allocates its note, so no allocation means no search.
+func TestRefundThatFreesNoKeyStartsNoSearch(t *testing.T) {
+	r := cappedRig(t, weir.NewQuick, 1024, weir.DenyNewKeys, weir.TokenBucket(1, time.Hour, 5))
+	for i := range 1024 {
+		require.True(t, r.Take(numberedKey("k", i), 2).Allowed)
+	}
+	require.Zero(t, testing.AllocsPerRun(100, func() {
+		r.Settle("k0", r.Take("k0", 1), -1)
+		r.Allow("new")
+	}))
+	require.EqualValues(t, 101, r.Stats().RefusedFull)
+
+	taken := r.Peek("k1", 0)
+	r.Settle("k1", taken, -1)
+	require.Equal(t, time.Hour, r.Take("new", 1).RetryAfter, "when the refunded key is idle")
+	require.True(t, r.at(time.Hour).Allow("new"))
+}
+
 func TestFullTableCannotStoreANewKey(t *testing.T) {
 	onEveryAlgorithm(t, 2, time.Hour, func(t *testing.T, p rigPath, rule weir.Rule) {
 		r := cappedRig(t, p, 1, weir.DenyNewKeys, rule)
@@ -226,11 +280,11 @@ func TestTableOfOneKey(t *testing.T) {
 func TestBytesFollowTheKeysNotTheirLength(t *testing.T) {
 	fill := func(prefix string) int64 {
 		r := cappedRig(t, weir.NewQuick, 1000, weir.EvictLeastUsed, weir.TokenBucket(1, time.Hour, 1))
-		require.Equal(t, weir.Stats{}, r.Stats())
+		empty := r.Stats().Bytes
 		for i := range 2000 {
 			require.True(t, r.Allow(numberedKey(prefix, i)))
 		}
-		return r.Stats().Bytes
+		return r.Stats().Bytes - empty
 	}
 	for _, prefix := range []string{"", strings.Repeat("k", 10_000)} {
 		require.InDelta(t, 24_000, fill(prefix), 8000)

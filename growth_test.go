@@ -37,7 +37,7 @@ func TestGrowthTakesTheSpare(t *testing.T) {
 		require.True(t, l.Allow(strconv.Itoa(i)))
 		if spare != nil {
 			require.Same(t, &(*spare)[0], &current().words[0], "at %d keys", i)
-			require.Equal(t, before.bytes()+current().bytes(), bytes, "Stats counts a spare")
+			require.Equal(t, l.fixedBytes()+before.bytes()+current().bytes()-sizeOf[array](1), bytes, "Stats counts a spare")
 			taken++
 		}
 	}

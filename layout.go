@@ -71,10 +71,10 @@ func newLayout(rules []Rule, old *layout, quick bool) *layout {
 	return y
 }
 
-// rebased returns y with times counted from base.
+// rebased returns y with times counted from base, and as yet no shortcuts.
 func (y *layout) rebased(base int64) *layout {
 	next := *y
-	next.base, next.span, next.meters = base, maxSpan, slices.Clone(y.meters)
+	next.base, next.span, next.meters, next.shortcuts = base, maxSpan, slices.Clone(y.meters), nil
 	for i, m := range y.meters {
 		next.meters[i] = newMeter(m.rule, base, m.history)
 		next.meters[i].column = m.column

@@ -2,6 +2,8 @@ package weir
 
 import (
 	"math/rand/v2"
+	"reflect"
+	"slices"
 	"sync"
 	"sync/atomic"
 )
@@ -16,21 +18,21 @@ type Limiter struct {
 	hasher hasher
 	shards []shard // a power of two of them
 	clock  clock
-	strict bool   // DenyNewKeys
-	quick  bool   // the clock never steps back, as quick.go needs
-	salt   uint64 // breaks ties between keys to evict
+	strict bool       // DenyNewKeys
+	quick  bool       // the clock never steps back, as quick.go needs
+	salt   uint64     // breaks ties between keys to evict
+	queues []queueSet // a power of two of them, and no more than the shards
 
-	// layout is what every new array takes. SetRules stores it; others replace
-	// it only by CAS, with the same rules on a new base.
+	// layout is what a new array takes, once SetRules has reached its shard. SetRules
+	// stores it; others replace it only by CAS, with the same rules on a new base.
 	layout atomic.Pointer[layout]
 
 	_ [cacheLine]byte // what follows is written; what precedes is mostly read
 
-	swept, evicted, refusedFull atomic.Int64
+	swept, evicted, evictedThrottled, refusedFull atomic.Int64
 
 	setting sync.Mutex // one SetRules at a time
 	sweeper sweeper
-	queues  queues
 }
 
 // New returns a Limiter, or an error that names what is wrong with c.
@@ -54,16 +56,23 @@ func newLimiter(c Config, quick bool) *Limiter {
 		c.MaxKeys = defaultMaxKeys
 	}
 	n := shardCount(c.MaxKeys)
-	l.shards = make([]shard, n)
+	l.shards, l.queues = make([]shard, n), make([]queueSet, min(n, maxQueueSets))
 	var unused *array
 	for i := range l.shards {
-		if most := int64((c.MaxKeys + i) / n); unused == nil || unused.most != most {
-			unused = &array{layout: y, floor: minTime, most: most, shared: true}
-		}
+		unused = sharedArray(y, int64((c.MaxKeys+i)/n), unused)
 		l.shards[i].current.Store(unused)
 		l.shards[i].number = i
 	}
 	return l
+}
+
+// sharedArray returns the array of a shard that has never held a key. That is
+// last, the one made before, if it fits.
+func sharedArray(y *layout, most int64, last *array) *array {
+	if last != nil && last.most == most {
+		return last
+	}
+	return &array{layout: y, floor: minTime, most: most, shared: true}
 }
 
 // shardCount gives each shard at least 1,024 keys, so that chance fills none
@@ -107,7 +116,8 @@ func (l *Limiter) Usage(key string) []Decision {
 func (l *Limiter) Rules() []Rule { return l.layout.Load().rules() }
 
 // SetRules replaces the rules, under live traffic. Calls begun after it returns
-// see the new ones. An invalid set changes nothing.
+// see the new ones. An invalid set changes nothing, and neither does the set in
+// force. It rebuilds one shard at a time, and holds up a Wait for no longer than that.
 //
 // Each key keeps its units in use, up to twice the new capacity, for each new
 // rule that matches an old one: by name, else as an identical rule, else by
@@ -119,16 +129,27 @@ func (l *Limiter) SetRules(rules ...Rule) error {
 	}
 	l.setting.Lock()
 	defer l.setting.Unlock()
-	l.queues.interruptAll(func() {
-		y := newLayout(rules, l.layout.Load(), l.quick)
-		l.layout.Store(y)
-		for i := range l.shards {
-			s := &l.shards[i]
+	old := l.layout.Load()
+	if slices.Equal(rules, old.rules()) {
+		return nil
+	}
+	y := newLayout(rules, old, l.quick)
+	l.layout.Store(y)
+	var unused *array
+	for i := range l.shards {
+		s := &l.shards[i]
+		l.interruptShard(s, func() {
 			for a := s.current.Load(); a.layout.version != y.version; a = s.current.Load() {
+				if a.shared {
+					unused = sharedArray(y, a.most, unused)
+					s.current.CompareAndSwap(a, unused)
+					continue
+				}
+				a.upkeep.wantRules.Store(true)
 				l.replace(s, a, unread)
 			}
-		}
-	})
+		})
+	}
 	return nil
 }
 
@@ -139,24 +160,44 @@ func (l *Limiter) Len() int { return l.Stats().Keys }
 // Stats describes a limiter's table.
 type Stats struct {
 	Keys  int   // keys held
-	Bytes int64 // memory of their slots, without the entries of sliding logs
+	Bytes int64 // memory of the limiter, without the entries of sliding logs and waiting callers
 
 	// Totals since New.
 	Swept       int64 // idle keys dropped
 	Evicted     int64 // keys in use dropped to make room
 	RefusedFull int64 // calls denied with ReasonFull
+	// EvictedThrottled is the part of Evicted that had been refused or was
+	// blocked. If it rises, MaxKeys is too low.
+	EvictedThrottled int64
 }
 
 // Stats returns the table's figures. It stops no other call, so under traffic
 // they are not all from one instant.
 func (l *Limiter) Stats() Stats {
-	st := Stats{Swept: l.swept.Load(), Evicted: l.evicted.Load(), RefusedFull: l.refusedFull.Load()}
+	st := Stats{EvictedThrottled: l.evictedThrottled.Load(), Bytes: l.fixedBytes()}
+	st.Swept, st.Evicted, st.RefusedFull = l.swept.Load(), l.evicted.Load(), l.refusedFull.Load()
 	for i := range l.shards {
 		a := l.shards[i].current.Load()
 		st.Keys += int(a.keys())
 		st.Bytes += a.bytes()
 	}
 	return st
+}
+
+// fixedBytes returns the memory that does not depend on the number of keys.
+func (l *Limiter) fixedBytes() int64 {
+	y := l.layout.Load()
+	bytes := sizeOf[Limiter](1) + sizeOf[shard](len(l.shards)) + sizeOf[queueSet](len(l.queues)) +
+		sizeOf[layout](1) + sizeOf[meter](len(y.meters))
+	if y.shortcuts != nil {
+		bytes += sizeOf[shortcut](len(y.shortcuts.byShard))
+	}
+	return bytes
+}
+
+// sizeOf returns the bytes in n values of type T.
+func sizeOf[T Limiter | shard | queueSet | layout | meter | shortcut | array](n int) int64 {
+	return int64(n) * int64(reflect.TypeFor[T]().Size())
 }
 
 // Close stops the background sweeper and returns nil. It may be called twice,

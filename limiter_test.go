@@ -98,7 +98,7 @@ func TestPeekAndZeroCostStoreNothing(t *testing.T) {
 		require.NoError(t, r.Block("a", 0))
 		r.Settle("a", weir.Decision{}, 1)
 		r.Reset("a")
-		require.Equal(t, weir.Stats{}, r.Stats())
+		require.Equal(t, weir.Stats{}, r.SlotStats())
 	})
 }
 

@@ -35,8 +35,8 @@ func (a *array) freeze() {
 type move struct {
 	to *array
 
-	swept, evicted int64
-	sweptTo        int64 // see upkeep
+	swept, evicted, evictedThrottled int64
+	sweptTo                          int64 // see upkeep
 }
 
 // moved takes the place of a move that has been published.

@@ -71,7 +71,7 @@ func keyLife(t *testing.T, p rigPath, rule weir.Rule, keys []string) (seen []wei
 		r.Sweep()
 	}
 	require.Equal(t, len(keys), r.Len())
-	require.Less(t, r.Stats().Bytes, int64(1<<14))
+	require.Less(t, r.SlotStats().Bytes, int64(1<<14))
 	r.at(2 * rule.Period).Sweep()
 	require.Zero(t, r.Len())
 	return seen

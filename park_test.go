@@ -76,7 +76,7 @@ var parkedCalls = map[string]struct{ setUp, call func(p *parking) }{
 		}
 	}},
 	"Sweep":    {func(p *parking) { p.known(); p.addIdleKey() }, func(p *parking) { p.l.Sweep() }},
-	"SetRules": {(*parking).known, func(p *parking) { _ = p.l.SetRules(p.l.Rules()...) }},
+	"SetRules": {(*parking).known, func(p *parking) { _ = p.l.Relayout() }},
 	"Block":    {(*parking).known, func(p *parking) { _ = p.l.Block("blocked", time.Hour) }},
 	"Reset":    {func(p *parking) { p.known(); p.l.Allow("reset") }, func(p *parking) { p.l.Reset("reset") }},
 }

@@ -4,34 +4,8 @@ import (
 	"container/list"
 	"math"
 	"sync"
+	"sync/atomic"
 )
-
-// queues holds the callers asleep in Wait. Only Wait, Block, Reset and SetRules
-// take its lock; deciding never does.
-type queues struct {
-	mu    sync.Mutex
-	byTag map[uint64]*queue
-
-	holdings holdings
-}
-
-// mayHave reports false only if a key has no queue.
-func (qs *queues) mayHave(tag uint64) bool { return qs.holdings.first(tag).Load() != nil }
-
-// refunded tells a key's sleepers that their turns may be sooner. The lock is
-// left to another goroutine, as the caller must not wait for it.
-func (qs *queues) refunded(tag uint64) {
-	if !qs.mayHave(tag) {
-		return
-	}
-	go func() {
-		qs.mu.Lock()
-		defer qs.mu.Unlock()
-		if q := qs.byTag[tag]; q != nil {
-			q.wakeHead()
-		}
-	}()
-}
 
 // A queue is one key's sleepers, in order of arrival.
 //
@@ -46,11 +20,21 @@ func (qs *queues) refunded(tag uint64) {
 // anew once it can go on. Otherwise everyone's turn would come meanwhile, and
 // they would all leave at once.
 type queue struct {
+	set *queueSet
+	// first is the head, or nil. It is stored before the head reads the key's
+	// state, so a refund that the head has missed wakes it.
+	first atomic.Pointer[sleeper]
+	// heldUnits is units while held, and otherwise 0. They are not debt, so Settle
+	// must know them. It rises before the buckets are charged and falls after they
+	// are given back to, so a Settle that overlaps either loses nothing.
+	heldUnits atomic.Int64
+
+	mu       sync.Mutex // guards the rest, as does the set's lock when held for writing
+	dropped  bool       // out of the set, for good
 	view     view
 	sleepers list.List // of *sleeper
 	units    int64     // the sum of their costs
 	held     bool
-	holding  holding // units while held, and otherwise 0
 	// since is the Unix time of the last turn, or when the last stall ended or
 	// the last head gave up. No turn is earlier.
 	since int64
@@ -75,36 +59,6 @@ type sleeper struct {
 	wake    chan struct{} // buffered; the head is sent to when it should look again
 }
 
-// interrupt runs change, which alters a key's state other than by charging,
-// with no units held for the key's sleepers. They are held again before it
-// returns, so that no later call gets ahead.
-func (qs *queues) interrupt(tag uint64, change func()) {
-	if qs.mayHave(tag) {
-		qs.mu.Lock()
-		defer qs.mu.Unlock()
-		if q := qs.byTag[tag]; q != nil {
-			q.release()
-			defer q.restart()
-		}
-	}
-	change()
-}
-
-// interruptAll is interrupt for every key, and for a change of rules.
-func (qs *queues) interruptAll(change func()) {
-	qs.mu.Lock()
-	defer qs.mu.Unlock()
-	for _, q := range qs.byTag {
-		q.release()
-	}
-	change()
-	for _, q := range qs.byTag {
-		q.refuseImpossible()
-		q.restart()
-		qs.tidy(q)
-	}
-}
-
 func (q *queue) restart() {
 	if q.sleepers.Len() > 0 {
 		q.view.open()
@@ -113,42 +67,17 @@ func (q *queue) restart() {
 	}
 }
 
-// get returns a key's queue. It must be handed to tidy before unlocking.
-func (qs *queues) get(l *Limiter, tag uint64) *queue {
-	q := qs.byTag[tag]
-	if q == nil {
-		if qs.byTag == nil {
-			qs.byTag = make(map[uint64]*queue)
-		}
-		q = &queue{view: view{l: l, tag: tag, precise: true}, since: minTime}
-		qs.byTag[tag] = q
-		qs.holdings.add(&q.holding, tag)
-	}
-	return q
-}
-
-// tidy drops a queue that is empty.
-func (qs *queues) tidy(q *queue) {
-	if q.sleepers.Len() > 0 || qs.byTag[q.view.tag] != q {
-		return
-	}
-	delete(qs.byTag, q.view.tag)
-	qs.holdings.remove(&q.holding)
-	if len(qs.byTag) == 0 {
-		qs.byTag = nil // a map never shrinks
-	}
-}
-
 func sleeperAt(place *list.Element) *sleeper {
 	s, _ := place.Value.(*sleeper)
 	return s
 }
 
-func (q *queue) head() *sleeper { return sleeperAt(q.sleepers.Front()) }
+func (q *queue) head() *sleeper { return q.first.Load() }
 
+// wakeHead needs no lock.
 func (q *queue) wakeHead() {
-	if q.sleepers.Len() > 0 {
-		q.head().rouse()
+	if head := q.head(); head != nil {
+		head.rouse()
 	}
 }
 
@@ -164,6 +93,7 @@ func (q *queue) add(n int64) *sleeper {
 	s := &sleeper{n: n, arrived: q.view.now, turn: never, wake: make(chan struct{}, 1)}
 	q.reconcile()
 	s.place = q.sleepers.PushBack(s)
+	q.first.CompareAndSwap(nil, s)
 	if q.units += n; q.held && !q.hold(n) {
 		q.units -= n
 		q.release()
@@ -174,12 +104,17 @@ func (q *queue) add(n int64) *sleeper {
 
 // remove takes a sleeper out, leaving its units charged.
 func (q *queue) remove(s *sleeper) {
-	wasHead := q.head() == s
+	next := s.place.Next()
 	q.sleepers.Remove(s.place)
-	if q.units -= s.n; wasHead {
-		q.since = q.view.now
-		q.wakeHead()
+	if q.units -= s.n; q.head() != s {
+		return
 	}
+	if q.since = q.view.now; next == nil {
+		q.first.Store(nil)
+		return
+	}
+	q.first.Store(sleeperAt(next))
+	q.wakeHead()
 }
 
 // refuse fails a sleeper's wait. The queue must not be held.
@@ -269,14 +204,14 @@ func (q *queue) setLevels(level func(i int, m *meter, s state) int64) bool {
 
 // hold charges n units to the buckets, whatever their level.
 func (q *queue) hold(n int64) bool {
-	q.holding.units.Add(n)
+	q.heldUnits.Add(n)
 	stored := q.setLevels(func(i int, m *meter, s state) int64 {
 		level := m.bucket.level(s.word, q.view.t) + m.bucket.cost(n)
 		q.charges[i].level, q.charges[i].at = level, q.view.now
 		return level
 	})
 	if !stored {
-		q.holding.units.Add(-n)
+		q.heldUnits.Add(-n)
 	}
 	return stored
 }
@@ -321,8 +256,8 @@ func (q *queue) giveBack(n int64) {
 		q.charges[i].level, q.charges[i].at = own-back, v.now
 		return max(m.bucket.level(s.word, v.t)-back, 0)
 	})
-	q.holding.units.Add(-n)
-	v.freed()
+	q.heldUnits.Add(-n)
+	v.a.freed(v.at)
 }
 
 // turnOf returns the Unix time at which bucket m, at timestamp tat, lets out n
@@ -395,7 +330,7 @@ func (q *queue) depart(head *sleeper) {
 		}
 		return level
 	})
-	q.holding.units.Add(-head.n)
+	q.heldUnits.Add(-head.n)
 	q.remove(head)
 	q.since = head.turn
 }

@@ -1,13 +1,12 @@
 package weir
 
-// Queues returns how many keys have a queue, by the map and by the holdings.
+// Queues returns how many keys have a queue, by the maps and by their counts.
 func (l *Limiter) Queues() (held, counted int) {
-	l.queues.mu.Lock()
-	defer l.queues.mu.Unlock()
-	for i := range l.queues.holdings {
-		for h := l.queues.holdings[i].Load(); h != nil; h = h.next.Load() {
-			counted++
+	for i := range l.queues {
+		for range l.queues[i].byTag.Range {
+			held++
 		}
+		counted += int(l.queues[i].count.Load())
 	}
-	return len(l.queues.byTag), counted
+	return held, counted
 }

@@ -11,11 +11,10 @@ import (
 type upkeep struct {
 	wantRoom   atomic.Bool   // for one more key
 	wantBlocks atomic.Bool   // a block word in every slot
+	wantRules  atomic.Bool   // the limiter's newest; see layoutFor
 	tickets    atomic.Uint32 // drawn by those who would plan the move; see backOff
-	// freed counts the calls that may have made a key idle early, and full
-	// holds the last finding that no key is. See fullUntil.
-	freed atomic.Uint32
-	full  atomic.Pointer[fullNote]
+	// full is nil, or the last finding that no key is idle.
+	full atomic.Pointer[fullNote]
 
 	// sweepTo, less minTime, is a time by which keys that are idle should go.
 	sweepTo atomic.Int64
@@ -30,9 +29,9 @@ const unread = math.MinInt64
 // joins the one under way, and depends on no other goroutine to finish it.
 func (l *Limiter) replace(s *shard, a *array, now int64) {
 	if a.shared { // nothing to freeze or copy
-		own := &array{layout: l.layout.Load(), floor: minTime, most: a.most}
-		if own.layout.span > 0 {
-			own.floor = own.layout.base
+		own := &array{layout: a.layout, floor: minTime, most: a.most}
+		if y := l.layout.Load(); y.version == a.layout.version && y.span > 0 {
+			own.layout, own.floor = y, y.base
 		}
 		s.current.CompareAndSwap(a, own)
 		return
@@ -52,6 +51,7 @@ func (l *Limiter) replace(s *shard, a *array, now int64) {
 	if m.publish(s, a) {
 		l.swept.Add(m.swept)
 		l.evicted.Add(m.evicted)
+		l.evictedThrottled.Add(m.evictedThrottled)
 		if m.to.layout.shortcuts.renew(s); m.to.layout != a.layout {
 			a.layout.shortcuts.renew(s)
 		}
@@ -73,10 +73,17 @@ func (a *array) backOff() {
 	}
 }
 
-// layoutAt returns the layout for a new array, and now or its base if later.
-func (l *Limiter) layoutAt(now int64) (*layout, int64) {
+// layoutFor returns the layout for the array that follows a, and now or its base
+// if later. A shard keeps its rules until SetRules asks it for the new ones,
+// which it does with no units held for the shard's sleepers.
+func (l *Limiter) layoutFor(a *array, now int64) (*layout, int64) {
 	for {
 		y := l.layout.Load()
+		if y.version != a.layout.version && !a.upkeep.wantRules.Load() {
+			if y = a.layout; !y.covers(now) {
+				y = y.rebased(now)
+			}
+		}
 		if y.covers(now) {
 			return y, max(now, y.base)
 		}
@@ -97,10 +104,10 @@ func (l *Limiter) plan(s *shard, a *array, now int64) *move {
 	if now == unread {
 		now = l.clock.precise().now
 	}
-	y, now := l.layoutAt(max(now, a.floor))
+	y, now := l.layoutFor(a, max(now, a.floor))
 	if y != a.layout && a.slots > 0 {
 		// State changes its meaning at a time no earlier than its last write.
-		y, now = l.layoutAt(max(now, l.clock.precise().now))
+		y, now = l.layoutFor(a, max(now, l.clock.precise().now))
 	}
 	wantRoom := a.upkeep.wantRoom.Load()
 	full := wantRoom && a.count.Load() >= a.most
@@ -116,7 +123,8 @@ func (l *Limiter) plan(s *shard, a *array, now int64) *move {
 	kept := keep.count()
 	// Evicting only when a sweep frees little keeps the moves far apart.
 	if full && !l.strict && kept > a.most-max(a.most/32, 1) {
-		m.evict(a, keep, now, kept, l.salt)
+		// With one salt for good, those who had survived would win every tie against newer keys.
+		m.evict(a, keep, now, kept, l.salt+uint64(l.evicted.Load()))
 		kept -= m.evicted
 	}
 
@@ -147,7 +155,7 @@ func (l *Limiter) plan(s *shard, a *array, now int64) *move {
 	m.to.count.Store(kept)
 	m.sweptTo = sweepTo - minTime
 	if full && l.strict && kept > a.most-a.most/8 {
-		m.to.upkeep.full.Store(&fullNote{until: now + m.to.rest()})
+		m.to.upkeep.full.Store(newFullNote(now + m.to.rest()))
 	}
 	hook(pointPlan)
 	return m

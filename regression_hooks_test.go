@@ -34,7 +34,7 @@ func TestALateCopierRestoresNothingAfterAMove(t *testing.T) {
 	}
 	onHook.Store(&overtake)
 	defer onHook.Store(nil)
-	require.NoError(t, to.SetRules(rules...))
+	require.NoError(t, to.SetRules(rules[0].Named("renamed")))
 	require.True(t, overtaken)
 	require.EqualValues(t, 3, to.Peek("k", 1).Remaining)
 }

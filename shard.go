@@ -186,11 +186,14 @@ func (a *array) insert(tag uint64, at int) (slot int, last bool) {
 func (a *array) keys() int64 { return max(a.count.Load()-max(a.vacant.Load(), 0), 0) }
 
 func (a *array) bytes() int64 {
+	if a.shared {
+		return 0
+	}
 	words := cap(a.words)
 	if spare := a.spare.Load(); spare != nil {
 		words += cap(*spare)
 	}
-	return int64(words)*8 + int64(cap(a.logs))*bits.UintSize/8
+	return sizeOf[array](1) + int64(words)*8 + int64(cap(a.logs))*bits.UintSize/8
 }
 
 // log returns one of a slot's logs.

@@ -42,7 +42,7 @@ func TestBytesPerKeyStayLevel(t *testing.T) {
 	l := hourlyLimiter(t)
 	for i := range 300_000 {
 		if l.Allow(strconv.Itoa(i)); i >= 100_000 && i%2000 == 0 {
-			st := l.Stats()
+			st := l.SlotStats()
 			require.InDelta(t, 27, float64(st.Bytes)/float64(st.Keys), 2, "at %d keys", i)
 		}
 	}
@@ -52,5 +52,28 @@ func TestShardsAndArraysFillWholeCacheLines(t *testing.T) {
 	require.EqualValues(t, 64, weir.ShardSize)
 	if strconv.IntSize == 64 {
 		require.EqualValues(t, 3*64, weir.ArraySize)
+	}
+}
+
+func TestBytesCountALimiterWithOneKey(t *testing.T) {
+	for maxKeys, most := range map[int]int64{0: 100_000, 2000: 3000} {
+		heap := func() int64 {
+			var m runtime.MemStats
+			runtime.GC()
+			runtime.GC()
+			runtime.ReadMemStats(&m)
+			return int64(m.HeapAlloc)
+		}
+		limiters := make([]*weir.Limiter, 10<<20/most)
+		before := heap()
+		for i := range limiters {
+			l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, 1)}, MaxKeys: maxKeys, SweepInterval: -1})
+			require.NoError(t, err)
+			require.True(t, l.Allow("k"))
+			limiters[i] = l
+		}
+		each := (heap() - before) / int64(len(limiters))
+		require.InEpsilon(t, each, limiters[0].Stats().Bytes, 0.2)
+		require.Less(t, each, most)
 	}
 }

@@ -22,7 +22,7 @@ func TestSweepDropsAKeyOnlyOnceItIsUnused(t *testing.T) {
 		require.Equal(t, 1, r.Len())
 		require.Equal(t, before, r.Peek("a", 3))
 		r.at(idle).Sweep()
-		require.Equal(t, weir.Stats{Swept: 1}, r.Stats())
+		require.Equal(t, weir.Stats{Swept: 1}, r.SlotStats())
 	})
 }
 
@@ -49,9 +49,9 @@ func TestSweepShrinksTheTable(t *testing.T) {
 	for i := range 50 {
 		r.Take(numberedKey("lasting", i), 10)
 	}
-	before := r.Stats()
+	before := r.SlotStats()
 	r.at(time.Second).Sweep()
-	after := r.Stats()
+	after := r.SlotStats()
 	require.Equal(t, weir.Stats{Keys: 50, Bytes: after.Bytes, Swept: 5000}, after)
 	require.Less(t, after.Bytes, before.Bytes/10)
 	require.Empty(t, r.forgotten("lasting", 50))

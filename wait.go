@@ -86,17 +86,18 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 	if err := ctx.Err(); err != nil {
 		return waitFailed(l.Peek(key, n), err)
 	}
-	qs, tag := &l.queues, l.tag(key)
-	if y := l.layout.Load(); n <= 0 || y.windows == 1<<len(y.meters)-1 || !y.leaky && !qs.mayHave(tag) {
+	tag := l.tag(key)
+	if y := l.shard(tag).current.Load().layout; n <= 0 || y.windows == 1<<len(y.meters)-1 || !y.leaky && l.findQueue(tag) == nil {
 		if d := l.Take(key, n); d.Allowed {
 			return d, nil
 		}
 	}
 
-	qs.mu.Lock()
-	defer qs.mu.Unlock()
-	q := qs.get(l, tag)
-	defer qs.tidy(q)
+	q := l.lockQueue(tag)
+	defer q.unlock()
+	if err := ctx.Err(); err != nil { // it may have ended while the lock was taken
+		return waitFailed(l.Peek(key, n), err)
+	}
 	d, err := q.forecast(ctx, n)
 	if err != nil {
 		return waitFailed(d, err)
@@ -113,7 +114,7 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 		if err == nil {
 			// A sleeper that is not the head is woken when it is. It sets an
 			// alarm all the same, so that a fake clock can count it as asleep.
-			qs.unlocked(func() { l.clock.sleep(ctx, alarm, s.wake) })
+			q.unlocked(func() { l.clock.sleep(ctx, alarm, s.wake) })
 			alarm, err = never, ctx.Err()
 		}
 		if s.refused != nil {
@@ -126,9 +127,9 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 	}
 }
 
-func (qs *queues) unlocked(f func()) {
-	qs.mu.Unlock()
-	defer qs.mu.Lock()
+func (q *queue) unlocked(f func()) {
+	q.unlock()
+	defer q.lock()
 	f()
 }
 

@@ -180,6 +180,7 @@ func TestWaitIsNotOvertaken(t *testing.T) {
 		"nothing":     func(*lobby) error { return nil },
 		"sweep":       func(b *lobby) error { b.Sweep(); return nil },
 		"same rules":  func(b *lobby) error { return b.SetRules(b.Rules()...) },
+		"renamed":     func(b *lobby) error { return b.Relayout() },
 		"no block":    func(b *lobby) error { return b.Block("k", 0) },
 		"short block": func(b *lobby) error { return b.Block("k", time.Millisecond) },
 	} {
@@ -516,7 +517,7 @@ func TestWaitUnderContention(t *testing.T) {
 		for g := range errs {
 			group.Go(func() {
 				for range 25 {
-					errs[g] = errors.Join(errs[g], l.Wait(t.Context(), "k", 1), l.Block("k", time.Duration(g)), l.SetRules(l.Rules()...))
+					errs[g] = errors.Join(errs[g], l.Wait(t.Context(), "k", 1), l.Block("k", time.Duration(g)), l.Relayout())
 				}
 			})
 		}
@@ -579,7 +580,7 @@ func (b *lobby) randomTraffic(r *rand.Rand, seen map[string]int) (h lobbyHistory
 			h.blocks = append(h.blocks, [2]time.Duration{now, now + d})
 			seen["blocked"]++
 		case op == 18:
-			require.NoError(b.t, b.SetRules(b.Rules()...))
+			require.NoError(b.t, b.Relayout())
 		default:
 			b.Sweep()
 		}

@@ -98,6 +98,8 @@ type Table struct {
 	Swept       int64 `json:"swept"`
 	Evicted     int64 `json:"evicted"`
 	RefusedFull int64 `json:"refused_full"`
+
+	EvictedThrottled int64 `json:"evicted_throttled"`
 }
 
 // An OutageReporter is a backend that answers in place of another while that

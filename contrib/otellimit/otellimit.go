@@ -53,9 +53,9 @@ func Register(provider metric.MeterProvider, monitors ...*monitor.Monitor) (metr
 type instruments struct {
 	all []metric.Observable
 
-	decisions, errors, refunds, shadow   metric.Int64Observable
-	keys, bytes, swept, evicted, refused metric.Int64Observable
-	down, outages, fallbacks             metric.Int64Observable
+	decisions, errors, refunds, shadow             metric.Int64Observable
+	keys, bytes, swept, evicted, forgiven, refused metric.Int64Observable
+	down, outages, fallbacks                       metric.Int64Observable
 }
 
 func newInstruments(meter metric.Meter) (in *instruments, err error) {
@@ -75,9 +75,10 @@ func newInstruments(meter metric.Meter) (in *instruments, err error) {
 	in.refunds = counter("weir.refunds", "{call}", "Settlements that gave units back.")
 	in.shadow = gauge("weir.shadow", "", "1 in shadow mode, when nothing is denied.")
 	in.keys = gauge("weir.table.keys", "{key}", "Keys held.")
-	in.bytes = gauge("weir.table.memory", "By", "Memory of the table's slots.")
+	in.bytes = gauge("weir.table.memory", "By", "Memory of the table.")
 	in.swept = counter("weir.table.swept", "{key}", "Idle keys dropped.")
 	in.evicted = counter("weir.table.evicted", "{key}", "Keys in use dropped to make room.")
+	in.forgiven = counter("weir.table.evicted_throttled", "{key}", "Evicted keys that had been refused or were blocked.")
 	in.refused = counter("weir.table.refused", "{call}", "Calls denied because the table was full.")
 	in.down = gauge("weir.outage.active", "", "1 while the backend is taken to be down.")
 	in.outages = counter("weir.outage.starts", "{outage}", "Times that the backend went down.")
@@ -109,6 +110,7 @@ func (in *instruments) observe(o metric.Observer, s monitor.Snapshot) {
 		o.ObserveInt64(in.bytes, t.Bytes, limiter)
 		o.ObserveInt64(in.swept, t.Swept, limiter)
 		o.ObserveInt64(in.evicted, t.Evicted, limiter)
+		o.ObserveInt64(in.forgiven, t.EvictedThrottled, limiter)
 		o.ObserveInt64(in.refused, t.RefusedFull, limiter)
 	}
 	if out := s.Outage; out != nil {

@@ -19,7 +19,7 @@ const oddName = `a"} é<b>`
 type faulty struct{ weir.Backend }
 
 func (faulty) Stats() weir.Stats {
-	return weir.Stats{Keys: 11, Bytes: 12, Swept: 13, Evicted: 14, RefusedFull: 15}
+	return weir.Stats{Keys: 11, Bytes: 12, Swept: 13, Evicted: 14, RefusedFull: 15, EvictedThrottled: 9}
 }
 
 func (faulty) Outage() (active bool, outages, fallbacks int64) { return true, 16, 17 }

@@ -32,9 +32,10 @@ func NewCollector(m *monitor.Monitor) prometheus.Collector {
 	c.refunds = desc("refunds_total", "Settlements that gave units back.")
 	c.shadow = desc("shadow", "1 in shadow mode, when nothing is denied.")
 	c.keys = desc("table_keys", "Keys held.")
-	c.bytes = desc("table_bytes", "Memory of the table's slots.")
+	c.bytes = desc("table_bytes", "Memory of the table.")
 	c.swept = desc("table_swept_total", "Idle keys dropped.")
 	c.evicted = desc("table_evicted_total", "Keys in use dropped to make room.")
+	c.forgiven = desc("table_evicted_throttled_total", "Evicted keys that had been refused or were blocked.")
 	c.refused = desc("table_refused_total", "Calls denied because the table was full.")
 	c.down = desc("outage_active", "1 while the backend is taken to be down.")
 	c.outages = desc("outage_starts_total", "Times that the backend went down.")
@@ -46,9 +47,9 @@ type collector struct {
 	monitor *monitor.Monitor
 	all     []*prometheus.Desc
 
-	decisions, errors, refunds, shadow   *prometheus.Desc
-	keys, bytes, swept, evicted, refused *prometheus.Desc
-	down, outages, fallbacks             *prometheus.Desc
+	decisions, errors, refunds, shadow             *prometheus.Desc
+	keys, bytes, swept, evicted, forgiven, refused *prometheus.Desc
+	down, outages, fallbacks                       *prometheus.Desc
 }
 
 func (c *collector) Describe(out chan<- *prometheus.Desc) {
@@ -85,6 +86,7 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 		send(c.bytes, gauge, t.Bytes)
 		send(c.swept, counter, t.Swept)
 		send(c.evicted, counter, t.Evicted)
+		send(c.forgiven, counter, t.EvictedThrottled)
 		send(c.refused, counter, t.RefusedFull)
 	}
 	if o := s.Outage; o != nil {

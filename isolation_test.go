@@ -1,0 +1,132 @@
+package weir_test
+
+// These tests check that work on one key does not hold up calls on another.
+
+import (
+	"context"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+)
+
+func TestRefundBesideSleepersAllocatesNothing(t *testing.T) {
+	inLobby(t, "1/h burst 2", func(t *testing.T, b *lobby) {
+		for i := range 300 {
+			key := numberedKey("asleep", i)
+			require.True(t, b.Take(key, 2).Allowed)
+			go func() { assert.ErrorIs(t, b.Wait(ctxOf(t, time.Minute), key, 2), context.Canceled) }()
+		}
+		synctest.Wait()
+		held, _ := b.Queues()
+		require.Equal(t, 300, held)
+
+		keys := []string{"a", "b", "c", "d", "e", "f", "g", "h"}
+		require.Zero(t, testing.AllocsPerRun(20, func() {
+			for _, key := range keys {
+				b.Settle(key, b.Take(key, 1), -1)
+			}
+		}))
+		time.Sleep(time.Minute)
+	})
+}
+
+// ctxOf returns a context with no deadline that is cancelled after d.
+func ctxOf(t *testing.T, d time.Duration) context.Context {
+	ctx, cancel := context.WithCancel(t.Context())
+	time.AfterFunc(d, cancel)
+	return ctx
+}
+
+// stall runs call, and runs meanwhile while call is stopped at its first reading of the clock.
+func (r *rig) stall(t *testing.T, call, meanwhile func()) {
+	t.Helper()
+	r.clock.overtake.Store(&meanwhile)
+	call()
+	require.Nil(t, r.clock.overtake.Load(), "the call did not read the clock")
+}
+
+func TestWaitIsNotHeldUpByOtherKeys(t *testing.T) {
+	for name, call := range map[string]func(r *rig) error{
+		"Wait":     func(r *rig) error { return r.Wait(t.Context(), "busy", 1) },
+		"SetRules": func(r *rig) error { return r.SetRules(weir.LeakyBucket(9, time.Second, 9)) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := rigPath(weir.New).rules(t, weir.LeakyBucket(5, time.Second, 5))
+			require.True(t, r.Allow("known"))
+			var group sync.WaitGroup
+			defer group.Wait()
+			r.stall(t, func() { assert.NoError(t, call(r)) }, func() {
+				// SetRules holds up one key in 64 while it rebuilds a shard.
+				done := make(chan error, 32)
+				for i := range cap(done) {
+					group.Go(func() { done <- r.Wait(t.Context(), numberedKey("other", i), 1) })
+				}
+				for range cap(done) / 2 {
+					select {
+					case err := <-done:
+						assert.NoError(t, err)
+					case <-time.After(20 * time.Second):
+						t.Error("waits on other keys did not return")
+						return
+					}
+				}
+			})
+		})
+	}
+}
+
+// An endingContext is cancelled just after it is first found to be live.
+type endingContext struct {
+	context.Context
+	cancel func()
+}
+
+func (c endingContext) Err() error {
+	defer c.cancel()
+	return c.Context.Err()
+}
+
+func TestWaitWhoseContextEndsAtTheLockIsNotCharged(t *testing.T) {
+	r := rigPath(weir.New).rules(t, weir.LeakyBucket(5, time.Second, 5))
+	ctx, cancel := context.WithCancel(t.Context())
+	require.ErrorIs(t, r.Wait(endingContext{ctx, cancel}, "k", 1), context.Canceled)
+	requireCharged(t, r.Limiter, "k", 0)
+}
+
+// Units held for sleepers must be given back before their key changes rules, so
+// a shard that merely grows has to keep its rules until SetRules reaches it.
+func TestGrowthDuringSetRulesKeepsAShardsRules(t *testing.T) {
+	onBothPaths(t, func(t *testing.T, p rigPath) {
+		const keys = 8000
+		r := p.config(t, weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, 1000*time.Hour, 5)}, MaxKeys: 16 << 10})
+		changed := func(upTo int) (n int) {
+			for i := range upTo {
+				if r.Take(numberedKey("k", i), 1).Limit == 9 {
+					n++
+				}
+			}
+			return n
+		}
+		require.Zero(t, changed(400))
+		r.stall(t, func() { require.NoError(t, r.SetRules(weir.TokenBucket(1, 1000*time.Hour, 9))) }, func() {
+			assert.InDelta(t, keys/16, changed(keys), keys/32, "only the first of 16 shards")
+		})
+		require.Equal(t, keys, changed(keys))
+		requireCharged(t, r.Limiter, "k0", 3)
+		requireCharged(t, r.Limiter, "k400", 2)
+	})
+}
+
+func TestSetRulesWithTheSameRulesRebuildsNothing(t *testing.T) {
+	r := rigPath(weir.New).rules(t, weir.TokenBucket(1, time.Hour, 5), weir.FixedWindow(9, time.Hour))
+	require.True(t, r.Allow("k"))
+	reads := r.clock.reads.Load()
+	require.NoError(t, r.SetRules(r.Rules()...))
+	require.Equal(t, reads, r.clock.reads.Load(), "a rebuild reads the clock")
+}
