@@ -13,7 +13,7 @@ import (
 // multiply-shift hashing (Dietzfelbinger, 1996): for a key of two words x and y,
 // the top half of a×x + b×y + c in 128 bits, with a, b and c secret and a c for
 // each length. For any two such keys, the chance of one hash is exactly 2^-64.
-// Other keys take hash/maphash, which costs a tenth of a decision more.
+// Other keys take hash/maphash, which has no proven bound and costs a tenth of a decision more.
 type hasher struct {
 	a, b uint128
 	c    [9]uint128 // by length, from 8
