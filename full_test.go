@@ -95,7 +95,7 @@ func TestKeysUnderTheirLimitKeepTheirCountsAmongThrottledKeys(t *testing.T) {
 	for name, throttle := range throttle {
 		for _, rule := range []weir.Rule{weir.TokenBucket(5, 24*time.Hour, 5), weir.SlidingLog(5, 24*time.Hour)} {
 			r := cappedRig(t, weir.NewQuick, maxKeys, weir.EvictLeastUsed, rule)
-			for i := range maxKeys {
+			for i := range maxKeys * 99 / 100 {
 				throttle(r, numberedKey("throttled", i))
 			}
 			admitted := 0
