@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/typednil"
 )
 
 // ErrOutage is wrapped by the error from a [Guard]'s SettleContext,
@@ -41,8 +42,8 @@ type Guard struct {
 // The backend's calls must return when their context ends, and its Rules must
 // answer while it is down.
 func NewGuard(backend weir.Backend, c GuardConfig) (*Guard, error) {
-	if v := reflect.ValueOf(backend); !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil() {
-		return nil, errors.New("fleet: the backend is nil; give NewGuard the one to guard")
+	if what := typednil.Describe(reflect.ValueOf(backend)); what != "" {
+		return nil, fmt.Errorf("fleet: the backend is %s; give NewGuard the one to guard", what)
 	}
 	if guardedAlready(backend) {
 		return nil, errors.New("fleet: the backend has a Guard already; use only one")

@@ -387,7 +387,7 @@ func TestNewGuardRefusesBadInput(t *testing.T) {
 		}
 		watched, err := monitor.New(g.Guard, monitor.Config{})
 		require.NoError(t, err)
-		for backend, want := range map[weir.Backend]string{nil: "is nil", (*weir.Limiter)(nil): "is nil", watched: "Guard already"} {
+		for backend, want := range map[weir.Backend]string{nil: "is nil", (*weir.Limiter)(nil): "is a nil *weir.Limiter", watched: "Guard already"} {
 			_, err := fleet.NewGuard(backend, fleet.GuardConfig{})
 			assert.ErrorContains(t, err, want)
 		}

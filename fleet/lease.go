@@ -2,7 +2,7 @@ package fleet
 
 import (
 	"context"
-	"errors"
+	"fmt"
 	"hash/maphash"
 	"math"
 	"reflect"
@@ -37,8 +37,8 @@ type Leases struct {
 
 // NewLeases wraps a backend. Call [Leases.Close] when done with it.
 func NewLeases(backend weir.Backend, config LeaseConfig) (*Leases, error) {
-	if backend == nil || typednil.Is(reflect.ValueOf(backend)) {
-		return nil, errors.New("fleet: the backend is nil; give NewLeases the one that the nodes share")
+	if what := typednil.Describe(reflect.ValueOf(backend)); what != "" {
+		return nil, fmt.Errorf("fleet: the backend is %s; give NewLeases the one that the nodes share", what)
 	}
 	config, err := config.resolved()
 	if err != nil {

@@ -153,9 +153,9 @@ func TestLeasesRefuseBadConfig(t *testing.T) {
 		_, err := fleet.NewLeases(shared, c)
 		assert.ErrorContains(t, err, want)
 	}
-	for _, b := range []weir.Backend{nil, (*weir.Limiter)(nil)} {
+	for b, want := range map[weir.Backend]string{nil: "nil", (*weir.Limiter)(nil): "a nil *weir.Limiter"} {
 		_, err := fleet.NewLeases(b, fleet.LeaseConfig{})
-		assert.ErrorContains(t, err, "backend is nil")
+		assert.ErrorContains(t, err, "backend is "+want)
 	}
 }
 

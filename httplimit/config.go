@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/typednil"
 )
 
 // Config describes a [Middleware]. It needs either Backend or Claims. Its
@@ -57,9 +58,9 @@ type Config struct {
 }
 
 func (c *Config) validate() error {
-	switch {
-	case c.Claims == nil && isNil(c.Backend):
-		return errors.New("httplimit: Backend is nil; give a limiter, such as one from weir.New, or set Claims")
+	switch what := typednil.Describe(reflect.ValueOf(c.Backend)); {
+	case c.Claims == nil && what != "":
+		return fmt.Errorf("httplimit: Backend is %s; give a limiter, such as one from weir.New, or set Claims", what)
 	case c.Claims != nil && (c.Backend != nil || c.Key != nil || c.Cost != nil):
 		return errors.New("httplimit: Claims is set together with Backend, Key or Cost; leave those nil, since each claim has its own")
 	case c.MaxWait < 0:
@@ -80,14 +81,12 @@ func validateClaims(claims []weir.Claim) error {
 		return fmt.Errorf("httplimit: Claims returned %d claims; return at most %d", len(claims), maxClaims)
 	}
 	for i := range claims {
-		if isNil(claims[i].Backend) {
+		switch b := claims[i].Backend; {
+		case b == nil:
 			return fmt.Errorf("httplimit: claim %d has a nil Backend; give it one, or leave the claim out", i)
+		case typednil.Is(reflect.ValueOf(b)):
+			return fmt.Errorf("httplimit: claim %d has a nil Backend (%T); give it one, or leave the claim out", i, b)
 		}
 	}
 	return nil
-}
-
-func isNil(b weir.Backend) bool {
-	v := reflect.ValueOf(b)
-	return !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil()
 }

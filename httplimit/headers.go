@@ -2,12 +2,14 @@ package httplimit
 
 import (
 	"net/http"
+	"reflect"
 	"strconv"
 	"strings"
 	"time"
 	"unsafe"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/typednil"
 )
 
 // Names as net/http spells them, so that they can index a Header directly.
@@ -45,6 +47,9 @@ type Reporter struct {
 // The backend is the one that made d. If it is nil, RateLimit-Policy describes
 // only the rule in d, without its window.
 func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name, value string)) {
+	if typednil.Is(reflect.ValueOf(backend)) {
+		backend = nil
+	}
 	names, values := p.quota(backend, &d)
 	for i, value := range values {
 		set(names[i], value)

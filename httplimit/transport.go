@@ -5,9 +5,11 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"reflect"
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/typednil"
 )
 
 const (
@@ -45,8 +47,11 @@ type Transport struct{ config TransportConfig }
 
 // NewTransport returns a Transport, or an error that names what is wrong with c.
 func NewTransport(c TransportConfig) (*Transport, error) {
-	if l, ok := c.Backend.(*weir.Limiter); c.Backend == nil || ok && l == nil {
-		return nil, errors.New("httplimit: TransportConfig.Backend is nil; give it a limiter from weir.New")
+	if what := typednil.Describe(reflect.ValueOf(c.Backend)); what != "" {
+		return nil, fmt.Errorf("httplimit: TransportConfig.Backend is %s; give it a limiter from weir.New", what)
+	}
+	if typednil.Is(reflect.ValueOf(c.Base)) {
+		return nil, fmt.Errorf("httplimit: TransportConfig.Base is a nil %T; give a transport, or leave the field unset", c.Base)
 	}
 	if c.Key == nil {
 		c.Key = outboundKey

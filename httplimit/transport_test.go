@@ -209,9 +209,9 @@ func TestTransportClosesAnUnsentBody(t *testing.T) {
 }
 
 func TestTransportNeedsABackend(t *testing.T) {
-	for _, b := range []weir.Backend{nil, (*weir.Limiter)(nil)} {
+	for b, want := range map[weir.Backend]string{nil: "nil", (*weir.Limiter)(nil): "a nil *weir.Limiter"} {
 		_, err := httplimit.NewTransport(httplimit.TransportConfig{Backend: b})
-		assert.ErrorContains(t, err, "Backend is nil")
+		assert.ErrorContains(t, err, "Backend is "+want)
 	}
 	_, err := new(httplimit.Transport).RoundTrip(&http.Request{}) //nolint:bodyclose // there is no response
 	assert.ErrorContains(t, err, "NewTransport")

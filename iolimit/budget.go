@@ -9,9 +9,12 @@ package iolimit
 import (
 	"context"
 	"errors"
+	"fmt"
+	"reflect"
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/typednil"
 )
 
 // maxPiece bounds a piece, so that streams on one key take turns.
@@ -25,11 +28,29 @@ type budget struct {
 	ctx     context.Context
 	backend weir.Backend
 	key     string
+	invalid error // what was wrong with the constructor's arguments
 }
 
-func (b *budget) unset() bool {
-	l, local := b.backend.(*weir.Limiter)
-	return b.ctx == nil || b.backend == nil || local && l == nil
+// newBudget checks the arguments of the named constructor, which has no error
+// to return, and keeps any for Read or Write.
+func newBudget(ctx context.Context, stream reflect.Value, backend weir.Backend, key, constructor string) budget {
+	for _, argument := range []struct {
+		name  string
+		value reflect.Value
+	}{{"context", reflect.ValueOf(ctx)}, {"stream", stream}, {"backend", reflect.ValueOf(backend)}} {
+		if what := typednil.Describe(argument.value); what != "" {
+			return budget{invalid: fmt.Errorf("iolimit: the %s is %s; pass one to %s", argument.name, what, constructor)}
+		}
+	}
+	return budget{ctx: ctx, backend: backend, key: key}
+}
+
+// check returns the reason why b cannot be used, or nil.
+func (b *budget) check() error {
+	if b.invalid == nil && b.backend == nil {
+		return errUnset // a zero Reader or Writer
+	}
+	return b.invalid
 }
 
 // piece returns the most bytes to move at once. A token bucket gets half its

@@ -217,9 +217,9 @@ func TestShortWritesAreGivenBack(t *testing.T) {
 
 func TestNoBackendIsAnError(t *testing.T) {
 	bothWays(t, func(t *testing.T, move mover) {
-		for _, b := range []weir.Backend{nil, (*weir.Limiter)(nil)} {
+		for b, want := range map[weir.Backend]string{nil: "nil", (*weir.Limiter)(nil): "a nil *weir.Limiter"} {
 			_, err := move(t.Context(), b, "k", noise(1))
-			assert.ErrorContains(t, err, "is nil")
+			assert.ErrorContains(t, err, "backend is "+want)
 		}
 	})
 }

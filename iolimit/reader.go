@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"io"
+	"reflect"
 
 	"github.com/weir/weir"
 )
@@ -23,8 +24,9 @@ type Reader struct {
 
 // NewReader returns a Reader that charges the bytes of r to key. When ctx ends
 // so does any wait for the budget, but not a Read that is blocked in r.
+// If an argument is nil, every Read returns an error that says which.
 func NewReader(ctx context.Context, r io.Reader, backend weir.Backend, key string) *Reader {
-	return &Reader{budget: budget{ctx, backend, key}, source: r}
+	return &Reader{budget: newBudget(ctx, reflect.ValueOf(r), backend, key, "NewReader"), source: r}
 }
 
 // Read reads at most one piece, and returns it once it has been charged.
@@ -33,8 +35,8 @@ func NewReader(ctx context.Context, r io.Reader, backend weir.Backend, key strin
 // [*weir.WaitError]. Bytes that could not be charged are never returned: they
 // are kept for the next Read, which may succeed if the backend has recovered.
 func (r *Reader) Read(p []byte) (int, error) {
-	if r.source == nil || r.budget.unset() {
-		return 0, errUnset
+	if err := r.budget.check(); err != nil {
+		return 0, err
 	}
 	if err := r.budget.ctx.Err(); err != nil || len(p) == 0 {
 		return 0, err

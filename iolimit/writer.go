@@ -3,6 +3,7 @@ package iolimit
 import (
 	"context"
 	"io"
+	"reflect"
 
 	"github.com/weir/weir"
 )
@@ -17,16 +18,17 @@ type Writer struct {
 
 // NewWriter returns a Writer that charges the bytes it passes to w to key. When
 // ctx ends so does any wait for the budget, but not a Write that is blocked in w.
+// If an argument is nil, every Write returns an error that says which.
 func NewWriter(ctx context.Context, w io.Writer, backend weir.Backend, key string) *Writer {
-	return &Writer{budget: budget{ctx, backend, key}, dest: w}
+	return &Writer{budget: newBudget(ctx, reflect.ValueOf(w), backend, key, "NewWriter"), dest: w}
 }
 
 // Write writes all of p, piece by piece, waiting for each to be charged. What
 // the destination does not accept is given back. The error is the
 // destination's, the backend's or a [*weir.WaitError].
 func (w *Writer) Write(p []byte) (written int, err error) {
-	if w.dest == nil || w.budget.unset() {
-		return 0, errUnset
+	if err := w.budget.check(); err != nil {
+		return 0, err
 	}
 	for written < len(p) {
 		paid, taken, err := w.budget.take(min(len(p)-written, w.budget.piece()))

@@ -3,10 +3,13 @@ package monitor
 import (
 	"context"
 	"errors"
+	"fmt"
+	"reflect"
 	"sync/atomic"
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/typednil"
 )
 
 // A Monitor is a [weir.Backend], [weir.Peeker] and [weir.Waiter] that watches
@@ -26,9 +29,8 @@ type Monitor struct {
 // New returns a Monitor of backend, or an error that names what is wrong with c.
 // Only calls made through the Monitor are seen.
 func New(backend weir.Backend, c Config) (*Monitor, error) {
-	local, isLocal := backend.(*weir.Limiter)
-	if backend == nil || isLocal && local == nil {
-		return nil, errors.New("monitor: the backend is nil; give the limiter to watch")
+	if what := typednil.Describe(reflect.ValueOf(backend)); what != "" {
+		return nil, fmt.Errorf("monitor: the backend is %s; give the limiter to watch", what)
 	}
 	if err := c.complete(); err != nil {
 		return nil, err
@@ -37,6 +39,7 @@ func New(backend weir.Backend, c Config) (*Monitor, error) {
 	if err != nil {
 		return nil, err
 	}
+	local, _ := backend.(*weir.Limiter)
 	m := &Monitor{backend: backend, local: local, events: newTally(), log: log, config: c}
 	m.shadow.Store(c.Shadow)
 	if c.TopKeys > 0 {

@@ -283,8 +283,8 @@ func TestNewRefusesBadInput(t *testing.T) {
 		_, err := monitor.New(limiter(t, daily(1)), c)
 		require.ErrorContains(t, err, want)
 	}
-	for _, b := range []weir.Backend{nil, (*weir.Limiter)(nil)} {
+	for b, want := range map[weir.Backend]string{nil: "nil", (*weir.Limiter)(nil): "a nil *weir.Limiter"} {
 		_, err := monitor.New(b, monitor.Config{})
-		require.ErrorContains(t, err, "backend is nil")
+		require.ErrorContains(t, err, "backend is "+want)
 	}
 }

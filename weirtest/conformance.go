@@ -1,10 +1,12 @@
 package weirtest
 
 import (
+	"reflect"
 	"slices"
 	"testing"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/typednil"
 )
 
 // TestBackend checks that a [weir.Backend] means what a [weir.Limiter] does: for
@@ -28,8 +30,9 @@ func TestBackend(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clo
 	for _, c := range slices.Concat(algorithmChecks(), stackChecks(), commonChecks(), setRulesChecks()) {
 		t.Run(c.name, func(t *testing.T) {
 			s := &subject{t: t, clock: new(Clock), rules: c.rules, key: "key"}
-			if s.backend = factory(t, slices.Clone(c.rules), s.clock); s.backend == nil {
-				t.Fatal("the factory returned a nil Backend")
+			s.backend = factory(t, slices.Clone(c.rules), s.clock)
+			if what := typednil.Describe(reflect.ValueOf(s.backend)); what != "" {
+				t.Fatalf("the factory's Backend is %s; return the one to test", what)
 			}
 			c.run(s)
 		})

@@ -153,6 +153,7 @@ var faults = []struct {
 	{"RefundsLate", "fixed/SettleLate", func(l *weir.Limiter) weir.Backend { return refundsLate{l} }},
 	{"ShortensBlocks", "token/Block", func(l *weir.Limiter) weir.Backend { return shortensBlocks{l} }},
 	{"ResetKeepsBlock", "token/Reset", func(l *weir.Limiter) weir.Backend { return resetKeepsBlock{l} }},
+	{"TypedNil", "token/Reset", func(*weir.Limiter) weir.Backend { return (*weir.Limiter)(nil) }},
 	{"PeekCharges", "token/Peek", func(l *weir.Limiter) weir.Backend { return peekCharges{l} }},
 	{"SetRulesForgets", "SetRules/ByName", func(l *weir.Limiter) weir.Backend { return setRulesForgets{l} }},
 }

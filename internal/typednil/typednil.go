@@ -7,3 +7,16 @@ import "reflect"
 func Is(v reflect.Value) bool {
 	return (v.Kind() == reflect.Pointer || v.Kind() == reflect.Func) && v.IsNil()
 }
+
+// Describe returns the words for a nil in an error message: "nil" if v comes
+// from a nil interface, and for example "a nil *fleet.Guard" if [Is] reports it.
+// For any other value it returns "".
+func Describe(v reflect.Value) string {
+	switch {
+	case !v.IsValid():
+		return "nil"
+	case Is(v):
+		return "a nil " + v.Type().String()
+	}
+	return ""
+}
