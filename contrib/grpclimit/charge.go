@@ -4,12 +4,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 	"time"
 
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/status"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/typednil"
 )
 
 // maxClaims is the most that [weir.TakeAll] accepts.
@@ -71,8 +73,11 @@ func (c *Config) claims(ctx context.Context, call Call) ([]weir.Claim, error) {
 		return nil, fmt.Errorf("grpclimit: Claims returned %d claims; return at most %d", len(claims), maxClaims)
 	}
 	for i, claim := range claims {
-		if isNil(claim.Backend) {
+		switch b := claim.Backend; {
+		case b == nil:
 			return nil, fmt.Errorf("grpclimit: claim %d has a nil Backend; give it one, or leave the claim out", i)
+		case typednil.Is(reflect.ValueOf(b)):
+			return nil, fmt.Errorf("grpclimit: claim %d has a nil Backend (%T); give it one, or leave the claim out", i, b)
 		}
 	}
 	return claims, nil

@@ -10,8 +10,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/typednil"
 )
 
 // A Call is what is about to be charged.
@@ -67,7 +69,9 @@ const (
 
 func (c *Config) validate() error {
 	switch {
-	case c.Claims == nil && isNil(c.Backend):
+	case c.Claims == nil && typednil.Is(reflect.ValueOf(c.Backend)):
+		return fmt.Errorf("grpclimit: Config.Backend is a nil %T; give a limiter, such as one from weir.New", c.Backend)
+	case c.Claims == nil && c.Backend == nil:
 		return errors.New("grpclimit: Config has neither Backend nor Claims; set one")
 	case c.Claims != nil && (c.Backend != nil || c.Key != nil || c.Cost != nil):
 		return errors.New("grpclimit: Config has Claims as well as Backend, Key or Cost; put those in the claims")
@@ -75,9 +79,4 @@ func (c *Config) validate() error {
 		return fmt.Errorf("grpclimit: Config.Messages is %d; use MessagesFree, MessagesRefuse or MessagesWait", c.Messages)
 	}
 	return nil
-}
-
-func isNil(b weir.Backend) bool {
-	l, local := b.(*weir.Limiter)
-	return b == nil || local && l == nil
 }

@@ -2,18 +2,20 @@ package redislimit
 
 import (
 	"context"
-	"errors"
+	"fmt"
 	"reflect"
 
 	"github.com/redis/go-redis/v9"
+
+	"github.com/weir/weir/internal/typednil"
 )
 
 // NewGoRedis returns a Limiter on a go-redis client, which Close leaves open.
 // Whatever the client's options, it does not resend the Limiter's commands, and
 // calls return when their context ends.
 func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
-	if isNil(client) {
-		return nil, errNoClient
+	if err := checkClient(reflect.ValueOf(client)); err != nil {
+		return nil, err
 	}
 	if err := c.Validate(); err != nil {
 		return nil, err
@@ -42,9 +44,9 @@ type sentOnce struct{ *redis.Cmd }
 
 func (sentOnce) NoRetry() bool { return true }
 
-var errNoClient = errors.New("redislimit: the client is nil; give one, or use Dial")
-
-func isNil[Client any](client Client) bool {
-	v := reflect.ValueOf(client)
-	return !v.IsValid() || v.Kind() == reflect.Pointer && v.IsNil()
+func checkClient(client reflect.Value) error {
+	if what := typednil.Describe(client); what != "" {
+		return fmt.Errorf("redislimit: the client is %s; give one, or use Dial", what)
+	}
+	return nil
 }

@@ -72,7 +72,7 @@ func TestBadConfig(t *testing.T) {
 	_, err := redislimit.NewValkey(nil, threePerMinute())
 	require.ErrorContains(t, err, "client is nil")
 	_, err = redislimit.NewGoRedis((*redis.Client)(nil), threePerMinute())
-	require.ErrorContains(t, err, "client is nil")
+	require.ErrorContains(t, err, "client is a nil *redis.Client")
 }
 
 func TestLargeRulesAreAccepted(t *testing.T) {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	neturl "net/url"
+	"reflect"
 	"strconv"
 	"strings"
 
@@ -70,8 +71,8 @@ func parseURL(url string) (valkey.ClientOption, error) {
 // Leave the client's ConnLifetime unset: with it, the client resends commands
 // that may have run.
 func NewValkey(client valkey.Client, c Config) (*Limiter, error) {
-	if isNil(client) {
-		return nil, errNoClient
+	if err := checkClient(reflect.ValueOf(client)); err != nil {
+		return nil, err
 	}
 	if err := c.Validate(); err != nil {
 		return nil, err
