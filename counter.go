@@ -10,12 +10,18 @@ import (
 // of the cost of asking the runtime. It needs no goroutine: the counter is
 // trusted for a millisecond after it was last compared with the runtime's
 // clock, and any other reading compares them again. The rate is set a little
-// low, so between comparisons the time trails and never leads.
+// low, so while both keep their rates the time trails and never leads.
 //
 // A sound counter trails by at most 4.3 µs. A faulty one leads by at most
 // trustFor and a quarter of counterSlack, and trails by what it has lost since
 // the last comparison. That goes unseen while the counter stays within the
 // trusted span, so one that has stopped is found only by audit.
+//
+// A fast slew of the runtime's clock looks like a counter that has changed its
+// rate, and a suspend like one that has jumped. When a slew of 83,333 ppm, the
+// most that chrony applies, starts or stops, the time leads by up to 85 µs or
+// trails by up to 93 µs until the next comparison. If that happens while the
+// rate is measured, the time may go on leading by 2.5 µs or trailing by 6.5 µs.
 type counterClock struct {
 	// calibration is nil until the rate has been measured, and again after the
 	// counter has misbehaved. The runtime's clock serves meanwhile.

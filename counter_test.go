@@ -253,6 +253,128 @@ func TestCounterAllowsForSlewing(t *testing.T) {
 	}
 }
 
+// fastSlew is the most by which chrony slews the runtime's clock, in ppm.
+const fastSlew = 83_333
+
+// slew makes the runtime's clock gain ppm on a steady counter of 3 GHz. The rig
+// measures in the runtime's time, where it is the counter that seems to change.
+func (r *counterRig) slew(ppm int64) { r.kHz = 3e6 * 1e6 / (1e6 + ppm) }
+
+// requireNear checks that the worst errors are within bounds and close to them.
+func (r *counterRig) requireNear(t *testing.T, lead, lag int64) {
+	t.Helper()
+	r.requireWithin(t, lead, lag)
+	require.GreaterOrEqual(t, r.lead, lead*9/10, "the bound on the lead was not approached")
+	require.GreaterOrEqual(t, r.lag, lag*9/10-soundLag, "the bound on the lag was not approached")
+}
+
+// A change of slew goes unseen until the trusted span ends, so the error is what
+// the old and new rates differ by over that span. It does not add up.
+func TestFastSlewMovesTheClockByLittle(t *testing.T) {
+	for name, c := range map[string]struct{ from, to, lead, lag int64 }{
+		"a speed-up starts":       {0, fastSlew, 0, 85_000},
+		"a speed-up stops":        {fastSlew, 0, 79_000, soundLag},
+		"a slow-down starts":      {0, -fastSlew, 85_000, soundLag},
+		"a slow-down stops":       {-fastSlew, 0, 0, 93_000},
+		"a speed-up is reversed":  {fastSlew, -fastSlew, 156_000, soundLag},
+		"a slow-down is reversed": {-fastSlew, fastSlew, 0, 184_000},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var worst counterRig
+			for phase := int64(0); phase < trustFor; phase += trustFor / 50 {
+				r := newCounterRig(3e6, 1<<56+uint64(phase))
+				r.slew(c.from)
+				r.run(2*calibrateFor + phase)
+				r.slew(c.to)
+				r.run(2 * calibrateFor)
+				worst.lead, worst.lag = max(worst.lead, r.lead), max(worst.lag, r.lag)
+				r.requireSound(t) // at the new rate, while any slew goes on
+				require.Equal(t, 2, r.calibrations)
+			}
+			worst.requireNear(t, c.lead, c.lag)
+		})
+	}
+}
+
+// A short slew may start or stop while the rate is being measured. That can
+// leave a rate that is wrong by too little to be dropped, so the clock may go on
+// trailing by more than soundLag, though by less than counterSlack.
+func TestFastSlewsOfAnyLength(t *testing.T) {
+	const lastingLag = 6500
+	for _, c := range []struct{ ppm, lead, lag int64 }{
+		{fastSlew, 79_000, 85_000},
+		{-fastSlew, 85_000, 93_000},
+	} {
+		t.Run(fmt.Sprint(c.ppm), func(t *testing.T) {
+			r := calibratedRig(t)
+			var during, after counterRig
+			for range 300 {
+				r.slew(c.ppm)
+				r.run(r.rng.Int64N(2 * calibrateFor))
+				r.slew(0)
+				r.run(4 * calibrateFor)
+				during.lead, during.lag = max(during.lead, r.lead), max(during.lag, r.lag)
+				r.lead, r.lag = 0, 0
+				r.run(2 * trustFor)
+				after.lead, after.lag = max(after.lead, r.lead), max(after.lag, r.lag)
+			}
+			during.requireNear(t, c.lead, c.lag)
+			after.requireWithin(t, toleratedLead, lastingLag)
+		})
+	}
+}
+
+// The runtime's clock stands still while the machine sleeps, and the limiter's
+// time does too, whatever the counter has done meanwhile.
+func TestSuspendAddsNoTime(t *testing.T) {
+	for name, c := range map[string]struct {
+		sleep        func(*counterRig)
+		calibrations int
+	}{
+		"the counter stands still":     {func(*counterRig) {}, 1},
+		"the counter runs 1 ms":        {func(r *counterRig) { r.jump(trustFor) }, 2},
+		"the counter runs 8 hours":     {func(r *counterRig) { r.jump(int64(8 * time.Hour)) }, 2},
+		"the counter starts from zero": {func(r *counterRig) { r.ticks = 0 }, 2},
+	} {
+		t.Run(name, func(t *testing.T) {
+			for phase := int64(0); phase < trustFor; phase += trustFor / 10 {
+				r := calibratedRig(t)
+				r.run(phase)
+				c.sleep(r)
+				r.run(2 * calibrateFor)
+				r.requireWithin(t, 0, soundLag)
+				r.requireSound(t)
+				require.Equal(t, c.calibrations, r.calibrations)
+			}
+		})
+	}
+}
+
+// The rate is measured between two readings, which on an idle limiter may be
+// hours apart. A suspend between them gives a wrong rate, and if that is one
+// from 1 to 16 GHz it serves for one trusted span.
+func TestSuspendWhileTheRateIsMeasured(t *testing.T) {
+	const hour = int64(time.Hour)
+	for name, c := range map[string]struct {
+		sleep     func(*counterRig)
+		lead, lag int64
+	}{
+		"the counter seems to run at 15.9 GHz": {func(r *counterRig) { r.jump(hour * 43 / 10) }, 0, 4_310_000},
+		"the counter seems to run at 27 GHz":   {func(r *counterRig) { r.jump(8 * hour) }, 0, soundLag},
+		"a reset makes it seem 1.02 GHz":       {func(r *counterRig) { r.ticks = 0 }, 660_000, soundLag},
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := newCounterRig(3e6, uint64(3*hour*66/100))
+			r.read()
+			c.sleep(r)
+			r.pass(hour)
+			r.run(3 * calibrateFor)
+			r.requireNear(t, c.lead, c.lag)
+			r.requireSound(t)
+		})
+	}
+}
+
 func TestCounterDrifts(t *testing.T) {
 	for _, step := range []int64{-300, 300} { // 0.01% each millisecond
 		r := calibratedRig(t)
