@@ -23,6 +23,7 @@ needs() {
 }
 needs nginx "the proxy's tests behind nginx, in integration"
 needs haproxy "the proxy's tests behind HAProxy, in integration"
+needs wrk "the proxy's test under load, in integration"
 needs redis-server "the tests against Redis, in contrib/redislimit, integration and bench"
 needs valkey-server "the tests against Valkey, in contrib/redislimit and integration"
 needs node "kvlimit's tests against Miniflare, in integration/kv"
