@@ -269,7 +269,11 @@ func (tr *trial) run(more func() bool) {
 
 func TestAgreesWithReferenceModel(t *testing.T) {
 	seen := map[string]int{}
-	for seed := range uint64(modelTrials) {
+	trials := uint64(modelTrials)
+	if testing.Short() {
+		trials /= 8 // short runs are for emulators, which are slow
+	}
+	for seed := range trials {
 		tr, steps := newTrial(t, rand.New(rand.NewPCG(seed, 1)).IntN, seen), 0
 		tr.run(func() bool { steps++; return steps <= 150 })
 	}
