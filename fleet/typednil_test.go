@@ -15,3 +15,8 @@ func TestConstructorsRefuseATypedNilBackend(t *testing.T) {
 	_, err = fleet.NewLeases((*fleet.Guard)(nil), fleet.LeaseConfig{})
 	assert.EqualError(t, err, "fleet: the backend is a nil *fleet.Guard; give NewLeases the one that the nodes share")
 }
+
+func TestMonitorRefusesANilGuard(t *testing.T) {
+	_, err := monitor.New((*fleet.Guard)(nil), monitor.Config{})
+	assert.EqualError(t, err, "monitor: the backend is a nil *fleet.Guard; give the limiter to watch")
+}
