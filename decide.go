@@ -126,4 +126,5 @@ func (l *Limiter) undo(tag uint64, y *layout, rules ruleSet, n, charged int64) {
 		return m.undo(s, v.t, charged, n, &y.meters[i])
 	})
 	v.a.freed(v.at)
+	l.refunded(tag)
 }

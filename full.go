@@ -3,6 +3,7 @@ package weir
 import (
 	"encoding/binary"
 	"math"
+	"math/bits"
 	"slices"
 	"sync/atomic"
 
@@ -94,7 +95,7 @@ func (m *move) evict(a *array, keep bitmap, now, kept int64, salt uint64) {
 
 // dropLowest unmarks in keep about least of the candidates, those of the lowest
 // rank, and returns how many. It takes more if they weigh the same as the last
-// of those, but never more than most.
+// of those, up to about most.
 func dropLowest(keep, candidates bitmap, least, most int64, rank func(slot int) uint64) (dropped int64) {
 	count, end := candidates.count(), 64*len(candidates)
 	cut := uint64(math.MaxUint64)
@@ -116,7 +117,7 @@ func dropLowest(keep, candidates bitmap, least, most int64, rank func(slot int) 
 		}
 		cut = sample[last]
 	}
-	for slot := candidates.next(0, end); slot < end && dropped < most; slot = candidates.next(slot+1, end) {
+	for slot := candidates.next(0, end); slot < end; slot = candidates.next(slot+1, end) {
 		if rank(slot) <= cut {
 			keep.clear(slot)
 			dropped++
@@ -126,34 +127,53 @@ func dropLowest(keep, candidates bitmap, least, most int64, rank func(slot int) 
 }
 
 // A fullNote says that a full array under DenyNewKeys is not worth searching for
-// room before the earlier of two Unix times.
+// room, except in the slots that have been refunded, reset or unblocked.
 type fullNote struct {
-	// until is searching, and then what a search found. Searches that overlap
-	// share a note, and any of their findings is right.
+	// until is searching, and then the Unix time before which no other slot is
+	// idle. From then on it only falls. Searches that overlap share a note.
 	until atomic.Int64
-	// freed is the first time at which a key is idle that has been refunded, reset
-	// or unblocked. It only falls. The note is in place before its search begins,
-	// so either the search sees such a call or the call sees the note.
-	freed atomic.Int64
+	// freed has a bit for each such slot. The note is in place before its search
+	// begins, so either the search sees such a call or the call sees the note.
+	freed []atomic.Uint64
 }
 
 const searching = minTime
 
-func newFullNote(until int64) *fullNote {
-	note := new(fullNote)
+func (a *array) newFullNote(until int64) *fullNote {
+	note := &fullNote{freed: make([]atomic.Uint64, (a.slots+63)/64)}
 	note.until.Store(until)
-	note.freed.Store(never)
 	return note
 }
 
 // freed tells a full array that a slot may now be idle sooner than it was.
 func (a *array) freed(at int) {
 	if note := a.upkeep.full.Load(); note != nil && at >= 0 {
-		idle := a.idleAt(at)
-		for seen := note.freed.Load(); idle < seen && !note.freed.CompareAndSwap(seen, idle); {
-			seen = note.freed.Load()
+		slot := at / a.stride
+		note.freed[slot/64].Or(1 << (slot % 64))
+	}
+}
+
+// reviewFreed returns now if a freed slot is idle. Otherwise it allows for those
+// slots in the note's time, and returns that.
+func (a *array) reviewFreed(note *fullNote, now int64) int64 {
+	for i := range note.freed {
+		for marks := note.freed[i].Load(); marks != 0; marks &= marks - 1 {
+			bit, at := marks&-marks, (64*i+bits.TrailingZeros64(marks))*a.stride
+			idle := a.idleAt(at)
+			if idle <= now {
+				return now
+			}
+			for next := max(idle, now+a.rest()); ; {
+				if seen := note.until.Load(); seen <= next || note.until.CompareAndSwap(seen, next) {
+					break
+				}
+			}
+			if note.freed[i].And(^bit); a.idleAt(at) < idle { // freed again meanwhile
+				note.freed[i].Or(bit)
+			}
 		}
 	}
+	return note.until.Load()
 }
 
 // rest is the least time between two searches of a large array, so that a
@@ -173,13 +193,11 @@ func (a *array) fullUntil(now int64) int64 {
 	}
 	note := a.upkeep.full.Load()
 	again := note != nil
-	if again {
-		if until := min(note.until.Load(), note.freed.Load()); now < until {
-			return until
-		}
+	if again && now < note.until.Load() {
+		return a.reviewFreed(note, now)
 	}
 	if !again || note.until.Load() != searching {
-		a.upkeep.full.CompareAndSwap(note, newFullNote(searching))
+		a.upkeep.full.CompareAndSwap(note, a.newFullNote(searching))
 		note = a.upkeep.full.Load()
 	}
 	var keys int64
@@ -196,6 +214,6 @@ func (a *array) fullUntil(now int64) int64 {
 	if again {
 		first = max(first, now+a.rest())
 	}
-	note.until.Store(first)
+	note.until.CompareAndSwap(searching, first)
 	return first
 }

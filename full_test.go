@@ -237,13 +237,28 @@ func TestRefundThatFreesNoKeyStartsNoSearch(t *testing.T) {
 	require.Zero(t, testing.AllocsPerRun(100, func() {
 		r.Settle("k0", r.Take("k0", 1), -1)
 		r.Allow("new")
+		r.Reset("k2") // idle, but not for long enough
+		r.Take("k2", 2)
+		r.Allow("new")
 	}))
-	require.EqualValues(t, 101, r.Stats().RefusedFull)
+	require.EqualValues(t, 202, r.Stats().RefusedFull)
 
 	taken := r.Peek("k1", 0)
 	r.Settle("k1", taken, -1)
 	require.Equal(t, time.Hour, r.Take("new", 1).RetryAfter, "when the refunded key is idle")
 	require.True(t, r.at(time.Hour).Allow("new"))
+}
+
+func TestRefundJustBeforeAFullTableMovesStillMakesRoom(t *testing.T) {
+	r := cappedRig(t, weir.New, 1024, weir.DenyNewKeys, weir.TokenBucket(1, time.Hour, 5))
+	for i := range 1024 {
+		require.True(t, r.Allow(numberedKey("k", i)))
+	}
+	r.Reset("k0")
+	r.stall(t, func() { require.True(t, r.Allow("first")) }, func() {
+		r.at(time.Millisecond).Settle("k1", r.Peek("k1", 0), -1)
+	})
+	require.True(t, r.Allow("second"))
 }
 
 func TestFullTableCannotStoreANewKey(t *testing.T) {

@@ -130,3 +130,68 @@ func TestSetRulesWithTheSameRulesRebuildsNothing(t *testing.T) {
 	require.NoError(t, r.SetRules(r.Rules()...))
 	require.Equal(t, reads, r.clock.reads.Load(), "a rebuild reads the clock")
 }
+
+// waitsThrough reports whether a Wait that begins while call is under way
+// returns once call has, with no time passing. Call is given a function that
+// starts the Wait and returns when it is asleep.
+func waitsThrough(t *testing.T, r *rig, call func(wait func())) bool {
+	done := make(chan error, 1)
+	call(func() {
+		go func() { done <- r.Wait(t.Context(), "k", 1) }()
+		synctest.Wait()
+		require.Empty(t, done, "the Wait did not sleep")
+	})
+	synctest.Wait()
+	return len(done) == 1 && <-done == nil
+}
+
+func TestWaitThatOverlapsAResetOrAnUndoIsWoken(t *testing.T) {
+	for name, call := range map[string]func(t *testing.T, r *rig, wait func()){
+		"Reset": func(t *testing.T, r *rig, wait func()) {
+			require.True(t, r.Allow("k"))
+			r.stall(t, func() { r.Reset("k") }, wait)
+		},
+		"lifted block": func(t *testing.T, r *rig, wait func()) {
+			require.NoError(t, r.Block("k", time.Hour))
+			r.stall(t, func() { require.NoError(t, r.Block("k", 0)) }, wait)
+		},
+		"undo": func(t *testing.T, r *rig, wait func()) {
+			// The second claim passes its check, and is spent once the first is charged.
+			other := rigPath(weir.New).rules(t, r.Rules()...)
+			other.Allow("k")
+			other.Reset("k")
+			atCharge := func() { other.Allow("k"); wait() }
+			other.stall(t, func() {
+				d, err := weir.TakeAll(t.Context(), weir.Claim{Backend: r.Limiter, Key: "k", N: 1}, weir.Claim{Backend: other.Limiter, Key: "k", N: 1})
+				require.NoError(t, err)
+				require.False(t, d.Allowed)
+			}, func() { other.clock.overtake.Store(&atCharge) })
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				r := rigPath(weir.New).rules(t, weir.TokenBucket(1, time.Hour, 1))
+				require.True(t, waitsThrough(t, r, func(wait func()) { call(t, r, wait) }))
+				requireCharged(t, r.Limiter, "k", 1)
+			})
+		})
+	}
+}
+
+func TestSleepersKeepNoOldTableAlive(t *testing.T) {
+	inLobbyWith(t, weir.Config{Rules: rulesOf(t, "1/h"), MaxKeys: 2000}, func(t *testing.T, b *lobby) {
+		const sleepers = 100
+		before := liveHeapBytes()
+		for i := range sleepers {
+			key := numberedKey("asleep", i)
+			b.Allow(key)
+			go func() { _ = b.Wait(ctxOf(t, time.Minute), key, 1) }()
+			synctest.Wait()
+			for j := range 1000 { // which replaces the array
+				b.Allow(numberedKey(key+"/", j))
+			}
+		}
+		require.Less(t, liveHeapBytes()-before, sleepers*b.Stats().Bytes/4)
+		time.Sleep(time.Minute)
+	})
+}

@@ -66,12 +66,14 @@ func (q *queue) lock() {
 }
 
 func (q *queue) unlock() {
-	q.dropIfEmpty()
+	q.tidy()
 	q.mu.Unlock()
 	q.set.rules.RUnlock()
 }
 
-func (q *queue) dropIfEmpty() {
+// tidy ends a spell of work on a queue, and drops it if it is empty.
+func (q *queue) tidy() {
+	q.view.a = nil // which may be replaced many times during one sleep
 	if q.sleepers.Len() == 0 && !q.dropped {
 		q.dropped = true
 		q.set.byTag.Delete(q.view.tag)
@@ -98,13 +100,20 @@ func (l *Limiter) refunded(tag uint64) {
 // with no units held for the key's sleepers. They are held again before it
 // returns, so that no later call gets ahead.
 func (l *Limiter) interrupt(tag uint64, change func()) {
-	if l.findQueue(tag) != nil {
-		q := l.lockQueue(tag)
-		defer q.unlock()
-		q.release()
-		defer q.restart()
+	idle := l.findQueue(tag) == nil
+	if idle {
+		if change(); l.findQueue(tag) == nil {
+			return
+		}
+		// A sleeper has come meanwhile, and may have seen the old state.
 	}
-	change()
+	q := l.lockQueue(tag)
+	defer q.unlock()
+	q.release()
+	defer q.restart()
+	if !idle {
+		change()
+	}
 }
 
 // interruptShard is interrupt for every key of a shard, and for a change of rules.
@@ -125,6 +134,6 @@ func (l *Limiter) interruptShard(s *shard, change func()) {
 	for _, q := range queues {
 		q.refuseImpossible()
 		q.restart()
-		q.dropIfEmpty()
+		q.tidy()
 	}
 }

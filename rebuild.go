@@ -105,12 +105,13 @@ func (l *Limiter) plan(s *shard, a *array, now int64) *move {
 		now = l.clock.precise().now
 	}
 	y, now := l.layoutFor(a, max(now, a.floor))
-	if y != a.layout && a.slots > 0 {
-		// State changes its meaning at a time no earlier than its last write.
-		y, now = l.layoutFor(a, max(now, l.clock.precise().now))
-	}
 	wantRoom := a.upkeep.wantRoom.Load()
 	full := wantRoom && a.count.Load() >= a.most
+	if y != a.layout && a.slots > 0 || full && l.strict {
+		// State changes its meaning, and is found to leave no room, at a time no
+		// earlier than its last write.
+		y, now = l.layoutFor(a, max(now, l.clock.precise().now))
+	}
 
 	// Growth keeps idle keys: under a fast refill a busy key is idle between
 	// any two calls, and dropping it would only bring it back.
@@ -155,7 +156,7 @@ func (l *Limiter) plan(s *shard, a *array, now int64) *move {
 	m.to.count.Store(kept)
 	m.sweptTo = sweepTo - minTime
 	if full && l.strict && kept > a.most-a.most/8 {
-		m.to.upkeep.full.Store(newFullNote(now + m.to.rest()))
+		m.to.upkeep.full.Store(m.to.newFullNote(now + m.to.rest()))
 	}
 	hook(pointPlan)
 	return m
