@@ -329,25 +329,3 @@ func TestLenNeverExceedsMaxKeys(t *testing.T) {
 		}
 	})
 }
-
-// Two callers walk the same new keys in step, so that one often inserts a key
-// while the other is probing for it.
-func TestFirstCallsOfAKeyShareOneBudget(t *testing.T) {
-	keys := make([]string, 400_000/seedDivisor)
-	for i := range keys {
-		keys[i] = numberedKey("client-", i)
-	}
-	l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, 24*time.Hour, 1)}})
-	require.NoError(t, err)
-	defer l.Close()
-	var next, passed atomic.Int64
-	allAtOnce(2, func(int) {
-		for i := next.Add(1) - 1; i < 2*int64(len(keys)); i = next.Add(1) - 1 {
-			if l.Allow(keys[i/2]) {
-				passed.Add(1)
-			}
-		}
-	})
-	require.EqualValues(t, len(keys), passed.Load())
-	require.Equal(t, len(keys), l.Len())
-}

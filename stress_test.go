@@ -1,0 +1,507 @@
+package weir
+
+import (
+	"flag"
+	"fmt"
+	"math/rand/v2"
+	"runtime"
+	"runtime/debug"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// These tests race real threads on the built-in clock. Without the race detector
+// that runs the assembly, which the tests that stop goroutines cannot do.
+
+var stressFor = flag.Duration("stress", 300*time.Millisecond, "time for each stress test, shared among its sets of rules")
+
+const stressDay = 24 * time.Hour
+
+// stressKeys are of 8 to 16 bytes and of more by turns, as those hash differently.
+var stressKeys = sync.OnceValue(func() (keys []string) {
+	for i := range 4096 {
+		keys = append(keys, fmt.Sprintf("%0*d", 8+i%9+i%2*9, i))
+	}
+	return keys
+})
+
+// stressRules returns each algorithm alone, and stacks whose tightest rule is
+// last, so that racing calls have charges to undo. Each set admits n at once.
+func stressRules(n int64, period time.Duration) map[string][]Rule {
+	all := func(prefix string, n int64) []Rule {
+		rules := []Rule{TokenBucket(1, period, n), LeakyBucket(1, period, n), FixedWindow(n, period), SlidingWindow(n, period), SlidingLog(n, period)}
+		for i, r := range rules {
+			rules[i] = r.Named(prefix + r.Algorithm.String())
+		}
+		return rules
+	}
+	tight, loose := all("", n), all("loose ", n+5)
+	sets := map[string][]Rule{
+		"bucket+fixed":   {loose[0], tight[2]},
+		"windows+bucket": {loose[2], loose[3], tight[0]},
+		"log+sliding":    {loose[4], tight[3]},
+	}
+	for _, r := range tight {
+		sets[r.Name] = []Rule{r}
+	}
+	return sets
+}
+
+// A stressScene is played in many rounds, each on new limiters.
+type stressScene struct {
+	keys, maxKeys int
+	capacity      int64
+	period        time.Duration // 0 means a day
+	// On a busy machine threads seldom run at once. A scene then goes on for up to
+	// this many more shares of time, until callers have alternated 20,000 times.
+	patience time.Duration
+	// play reports whether the round took the path that the scene is about.
+	play func(r *stressRound) bool
+}
+
+type stressRound struct {
+	*testing.T
+	number   int
+	rules    []Rule
+	capacity int64
+	l, other *Limiter // TakeAll claims a key in both
+	keys     []string
+	counts   []struct{ calls, passed atomic.Int64 }
+	takesAll bool
+	undoes   bool         // a call may be refused while another undoes a partial charge
+	startAt  int64        // the callers wait for this Unix time
+	giveUp   time.Time    // when they stop waiting to run at once
+	turns    atomic.Int64 // times that a caller drew a number after another caller
+}
+
+func (s stressScene) run(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), 2)))
+	if s.period == 0 {
+		s.period = stressDay
+	}
+	sets, clock := stressRules(s.capacity, s.period), newStressClock()
+	share, least := *stressFor/time.Duration(len(sets)), 6
+	if info, ok := debug.ReadBuildInfo(); testing.Short() || ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		share, least, s.patience = share/5, 3, 0
+	}
+	for name, rules := range sets {
+		t.Run(name, func(t *testing.T) {
+			start, turns := time.Now(), int64(0)
+			giveUp := start.Add(share + s.patience*share)
+			// A slow machine may need longer still for a round that counts.
+			for n, counted := 0, 0; n < least || counted == 0 || time.Since(start) < share || turns < 20_000 && time.Now().Before(giveUp); n++ {
+				require.True(t, counted > 0 || time.Since(start) < 2*time.Minute, "none of %d rounds took the rare path with a calibrated clock", n)
+				r := &stressRound{T: t, number: n, rules: rules, capacity: s.capacity, keys: stressKeys()[:s.keys], takesAll: n%3 == 2}
+				r.undoes, r.giveUp = r.takesAll || len(rules) > 1, giveUp
+				r.counts = make([]struct{ calls, passed atomic.Int64 }, s.keys)
+				r.l, r.other = clock.limiter(t, rules, s.maxKeys), clock.limiter(t, rules, 2000)
+				if s.play(r) && clock.isReady(r.l) {
+					counted++
+				}
+				if turns += r.turns.Load(); t.Failed() {
+					t.Fatalf("in round %d", n)
+				}
+			}
+		})
+	}
+}
+
+// race has two to four callers draw the numbers below n in turn, which keeps
+// them on the same keys, and then checks the tables.
+func (r *stressRound) race(n int, work func(i int)) {
+	var wg sync.WaitGroup
+	var beat, next atomic.Int64
+	var together atomic.Bool
+	for range max(2, r.number%5) {
+		wg.Go(func() {
+			// A round is over sooner than a second core wakes, so wait until another
+			// caller's beats keep falling between this one's.
+			for last, heard := int64(0), 0; n > 0 && !together.Load() && time.Now().Before(r.giveUp); {
+				if last++; beat.Add(1) != last {
+					last, heard = beat.Load(), heard+1
+					together.CompareAndSwap(false, heard > 30)
+				}
+			}
+			for stressNow(r.l) < r.startAt {
+				continue
+			}
+			turns := int64(0)
+			for last, i := -1, int(next.Add(1))-1; i < n; last, i = i, int(next.Add(1))-1 {
+				if work(i); i != last+1 {
+					turns++
+				}
+			}
+			r.turns.Add(turns)
+		})
+	}
+	wg.Wait()
+	// Usage read at a time that trails the last charge would be one too high.
+	for end := stressNow(r.l) + 2*counterSlack; stressNow(r.l) < end; {
+		continue
+	}
+	for _, l := range []*Limiter{r.l, r.other} {
+		require.NoError(r, checkTable(l), "wrong table")
+		_, err := checkTags(l)
+		require.NoError(r, err, "wrong table")
+	}
+}
+
+// call asks for one unit of key k, by Allow, Take or TakeAll as the round has it.
+func (r *stressRound) call(k int) (allowed bool) {
+	switch key, nth := r.keys[k], r.counts[k].calls.Add(1); {
+	case r.takesAll:
+		claims := []Claim{{r.l, key, 1}, {r.other, key, 1}}
+		d, err := TakeAll(r.Context(), claims[nth%2], claims[1-nth%2])
+		allowed = assert.NoError(r, err) && d.Allowed
+	case r.number%3 == 1:
+		allowed = r.l.Take(key, 1).Allowed
+	default:
+		allowed = r.l.Allow(key)
+	}
+	if allowed {
+		r.counts[k].passed.Add(1)
+	}
+	return allowed
+}
+
+// callEach makes n calls on every key, one at a time.
+func (r *stressRound) callEach(n int64) {
+	for i := range int(n) * len(r.keys) {
+		r.call(i % len(r.keys))
+	}
+}
+
+func (r *stressRound) reset(k int) {
+	r.l.Reset(r.keys[k])
+	r.other.Reset(r.keys[k])
+}
+
+// requireUsage checks the units that every rule holds of key k. An undo leaves a
+// bucket a sliver that may have refilled meanwhile, which rounds up to a unit.
+func (r *stressRound) requireUsage(k int, least, most int64) {
+	usage := r.l.Usage(r.keys[k])
+	if r.takesAll {
+		usage = append(usage, r.other.Usage(r.keys[k])...)
+	}
+	for i, d := range usage {
+		used := d.Limit - d.Remaining
+		if sliver := r.undoes && r.rules[i%len(r.rules)].Burst > 0 && used == most+1; used < least || used > most && !sliver {
+			r.Fatalf("wrong count in round %d: rule %q holds %d of key %q, want %d to %d", r.number, d.Rule, used, r.keys[k], least, most)
+		}
+	}
+}
+
+// requireExact checks that each key passed what fits, and was charged for just that.
+func (r *stressRound) requireExact() {
+	for k := range r.keys {
+		passed, want := r.counts[k].passed.Load(), min(r.counts[k].calls.Load(), r.capacity)
+		if passed > want || passed < want && !r.undoes {
+			r.Fatalf("wrong count in round %d: key %q passed %d times, want %d", r.number, r.keys[k], passed, want)
+		}
+		r.requireUsage(k, passed, passed)
+	}
+}
+
+func TestStressFirstCallsOfAKeyShareOneBudget(t *testing.T) {
+	for name, maxKeys := range map[string]int{"mostly empty shards": 0, "one shard": 2000} {
+		t.Run(name, stressScene{keys: 1900, maxKeys: maxKeys, capacity: 1, patience: 15, play: func(r *stressRound) bool {
+			r.race(2*len(r.keys), func(i int) { r.call(i / 2) })
+			r.requireExact()
+			if !r.undoes { // a key whose only charge was undone may be dropped
+				require.Equal(r, len(r.keys), r.l.Len(), "wrong count of keys")
+			}
+			displaced, _ := checkTags(r.l)
+			return displaced > 0
+		}}.run)
+	}
+}
+
+// All the keys start probing at the array's end, so they form one run that wraps.
+func TestStressNeighboursKeepTheirOwnBudgets(t *testing.T) {
+	stressScene{keys: 256, maxKeys: 2000, capacity: 2, play: func(r *stressRound) bool {
+		r.keys = slices.DeleteFunc(slices.Clone(stressKeys()), func(key string) bool { return !probesFromTheEnd(r.l, key) })
+		r.keys = r.keys[:min(len(r.keys), len(r.counts))&^1]
+		r.race(3*len(r.keys), func(i int) { r.call(i/6*2 + [...]int{0, 1, 1, 0, 0, 1}[i%6]) })
+		r.requireExact()
+		displaced, _ := checkTags(r.l)
+		return displaced > len(r.keys)/2
+	}}.run(t)
+}
+
+func TestStressGrowthLosesNoCharge(t *testing.T) {
+	stressScene{keys: 300, maxKeys: 2000, capacity: 50, play: func(r *stressRound) bool {
+		r.call(0)
+		before := r.l.Stats().Bytes
+		r.race(2*len(r.keys), func(i int) { r.call([...]int{i / 2, i / 128}[i%2]) })
+		r.requireExact()
+		return r.l.Stats().Bytes > before
+	}}.run(t)
+}
+
+func TestStressSweepsLoseNoCharge(t *testing.T) {
+	stressScene{keys: 40, maxKeys: 2000, capacity: 6, play: func(r *stressRound) bool {
+		r.race(10*len(r.keys), func(i int) {
+			if idle := stressKeys()[len(r.keys)+i]; i%7 == 0 {
+				r.l.Settle(idle, r.l.Take(idle, 1), -1)
+				r.l.Sweep()
+			} else {
+				r.call(i / 10)
+			}
+		})
+		r.requireExact()
+		return r.l.Stats().Swept > 0
+	}}.run(t)
+}
+
+// Keys expire, windows roll and sweeps drop keys while callers hold older times.
+func TestStressExpiryAdmitsOneCallAPeriod(t *testing.T) {
+	const period = 20_000
+	stressScene{keys: 4, maxKeys: 2000, capacity: 1, period: period, play: func(r *stressRound) bool {
+		passedAt := make([]int64, 1000)
+		r.race(len(passedAt), func(i int) {
+			if i%7 == 0 {
+				r.l.Sweep()
+			} else if d := r.l.Take(r.keys[i/250], 1); d.Allowed {
+				passedAt[i] = d.UnixNano
+			}
+		})
+		tightest, again := r.rules[len(r.rules)-1].Algorithm, false
+		isWindow := tightest == AlgorithmFixedWindow || tightest == AlgorithmSlidingWindow
+		for times := range slices.Chunk(passedAt, 250) {
+			slices.Sort(times)
+			for i, at := range times[1:] {
+				if last := times[i]; last != 0 && (at/period == last/period || !isWindow && at-last < period) {
+					r.Fatalf("wrong count in round %d: a key passed at %d and at %d", r.number, last, at)
+				}
+				again = again || times[i] != 0
+			}
+		}
+		return again && r.l.Stats().Swept > 0
+	}}.run(t)
+}
+
+func TestStressEvictionKeepsThrottledKeysExact(t *testing.T) {
+	const maxKeys = 64
+	stressScene{keys: 8, maxKeys: maxKeys, capacity: 30, play: func(r *stressRound) bool {
+		r.callEach(1)
+		for _, key := range r.keys {
+			require.False(r, r.l.Take(key, r.capacity).Allowed) // which protects it
+		}
+		r.race(80*len(r.keys), func(i int) {
+			if i%2 == 0 {
+				r.call(i / 80)
+			} else if !r.l.Allow(stressKeys()[len(r.keys)+i/2]) || r.l.Len() > maxKeys {
+				r.Errorf("wrong count: a newcomer was refused, or there were over %d keys", maxKeys)
+			}
+		})
+		r.requireExact()
+		return r.l.Stats().Evicted > 0
+	}}.run(t)
+}
+
+// Nothing can pass before a spent key's Reset, so all that pass must be charged.
+func TestStressResetGivesOneNewBudget(t *testing.T) {
+	stressScene{keys: 60, maxKeys: 2000, capacity: 2, play: func(r *stressRound) (reopened bool) {
+		r.callEach(r.capacity)
+		clear(r.counts)
+		r.race(6*len(r.keys), func(i int) {
+			if i%6 == 1 {
+				r.reset(i / 6)
+			}
+			r.call(i / 6)
+		})
+		for k := range r.keys {
+			reopened = reopened || r.counts[k].passed.Load() > 0
+		}
+		r.callEach(r.capacity)
+		r.requireExact()
+		return reopened
+	}}.run(t)
+}
+
+func TestStressResetForgetsOnlyEarlierCalls(t *testing.T) {
+	stressScene{keys: 60, maxKeys: 2000, capacity: 20, play: func(r *stressRound) (forgot bool) {
+		before, begun := make([]int64, len(r.keys)), make([]int64, len(r.keys))
+		r.callEach(2)
+		r.race(8*len(r.keys), func(i int) {
+			if k := i / 8; i%8 == 2 {
+				before[k] = r.counts[k].passed.Load()
+				r.reset(k)
+				begun[k] = r.counts[k].calls.Load()
+			}
+			r.call(i / 8)
+		})
+		for k := range r.keys {
+			passed := r.counts[k].passed.Load()
+			require.EqualValues(r, 10, passed, "wrong count")
+			least := passed - begun[k]
+			if r.undoes { // each call that overlapped the Reset may have undone a later one's charge
+				least -= begun[k] - before[k]
+			}
+			r.requireUsage(k, least, passed-before[k])
+			forgot = forgot || before[k] > 0
+		}
+		return forgot
+	}}.run(t)
+}
+
+// At first each block is lifted and swept, so block words come and go. Later ones stay.
+func TestStressBlocksDenyAndKeepUsage(t *testing.T) {
+	stressScene{keys: 40, maxKeys: 2000, capacity: 5, play: func(r *stressRound) bool {
+		var denied atomic.Int64
+		blocked := make([]atomic.Bool, len(r.keys))
+		r.race(8*len(r.keys), func(i int) {
+			k := i / 8
+			if i%8 == 2 {
+				assert.NoError(r, r.l.Block(r.keys[k], stressDay))
+				blocked[k].Store(true)
+			}
+			if was, allowed := blocked[k].Load(), r.call(k); was && blocked[k].Load() {
+				assert.False(r, allowed, "wrong count: a blocked key passed")
+				denied.Add(1)
+			}
+			if i%8 == 2 && k < len(r.keys)*3/4 {
+				blocked[k].Store(false)
+				assert.NoError(r, r.l.Block(r.keys[k], 0))
+				r.l.Sweep()
+			}
+		})
+		for k, key := range r.keys {
+			require.Equal(r, blocked[k].Load(), r.l.Peek(key, 1).Reason == ReasonBlocked, "wrong count of blocks")
+			require.NoError(r, r.l.Block(key, 0))
+			r.requireUsage(k, r.counts[k].passed.Load(), r.counts[k].passed.Load())
+		}
+		r.callEach(r.capacity)
+		r.requireExact()
+		return denied.Load() > 0
+	}}.run(t)
+}
+
+func TestStressSetRulesKeepsUsage(t *testing.T) {
+	stressScene{keys: 30, maxKeys: 1 << 12, capacity: 6, play: func(r *stressRound) bool {
+		changed := slices.Clone(r.rules)
+		for i := range changed {
+			if changed[i].Burst > 0 {
+				changed[i].Limit *= 7
+			}
+		}
+		if r.number%2 == 0 {
+			changed[0].Name = "renamed"
+		} else { // a rule in front moves every other to a new column
+			changed, r.undoes = slices.Insert(changed, 0, FixedWindow(100, stressDay).Named("extra")), true
+		}
+		var moved atomic.Bool
+		r.race(10*len(r.keys), func(i int) {
+			if i%7 == 0 {
+				before := arrayOf(r.l, r.keys[0])
+				assert.NoError(r, r.l.SetRules([][]Rule{changed, r.rules}[i%2]...))
+				moved.CompareAndSwap(false, before.keys() > 0 && before.layout != arrayOf(r.l, r.keys[0]).layout)
+			}
+			r.call(i / 10)
+		})
+		require.NoError(r, r.l.SetRules(r.rules...))
+		r.race(0, nil)
+		r.requireExact()
+		return moved.Load()
+	}}.run(t)
+}
+
+func TestStressNewTimeBaseKeepsUsage(t *testing.T) {
+	const leastLead = 300 * time.Microsecond
+	lead := leastLead // for the first calls; it grows if they need more
+	stressScene{keys: 16, maxKeys: 1 << 13, capacity: 20, play: func(r *stressRound) bool {
+		end := stressNow(r.l) + int64(lead)
+		base := endBaseAt(r.l, end)
+		r.callEach(1)
+		inTime := r.l.Base() == base
+		if lead = max(lead-lead/8, leastLead); !inTime {
+			lead = min(2*lead, time.Second)
+		}
+		r.startAt = end - rand.Int64N(20_000)
+		r.race(24*len(r.keys), func(i int) { r.call(i / 2 % len(r.keys)) })
+		changed := r.l.Base() != base
+		r.requireExact()
+		return inTime && changed
+	}}.run(t)
+}
+
+// What follows reaches into the limiter.
+
+// A stressClock is a built-in clock that starts at midnight, so that no day ends
+// during a test. Limiters share it, as each would take 10 ms to calibrate its own.
+type stressClock struct {
+	clock
+	hasCounter bool
+}
+
+func newStressClock() *stressClock {
+	c := new(stressClock)
+	c.init(nil, false)
+	c.startNano -= c.startNano % int64(stressDay)
+	// Under an emulator the runtime's clock can be too slow to calibrate against.
+	for i := 0; i < 1000 && c.slack != 0 && !c.hasCounter; i++ {
+		before := readCounterOrdered()
+		c.runtime()
+		c.hasCounter = readCounterOrdered()-before < maxBracket/2
+	}
+	return c
+}
+
+// isReady reports whether l has calibrated the counter, if there is one.
+func (c *stressClock) isReady(l *Limiter) bool {
+	return !c.hasCounter || l.clock.counter.calibration.Load() != nil
+}
+
+func (c *stressClock) limiter(t *testing.T, rules []Rule, maxKeys int) *Limiter {
+	l, err := New(Config{Rules: rules, MaxKeys: maxKeys, SweepInterval: -1})
+	require.NoError(t, err)
+	l.clock.start, l.clock.startNano = c.start, c.startNano
+	for start := time.Now(); !c.isReady(l); {
+		require.Less(t, time.Since(start), time.Minute, "the counter was never calibrated")
+		c.read()
+		l.clock.counter.calibration.Store(c.counter.calibration.Load())
+	}
+	return l
+}
+
+func stressNow(l *Limiter) int64 { return l.clock.runtime() }
+
+func arrayOf(l *Limiter, key string) *array { return l.shard(l.tag(key)).current.Load() }
+
+func probesFromTheEnd(l *Limiter, key string) bool { return homeSlot(l.tag(key), 64) == 63 }
+
+// endBaseAt gives an unused limiter a base that runs out at a Unix time, and returns it.
+func endBaseAt(l *Limiter, end int64) int64 {
+	y, _ := l.layoutAt(end - l.layout.Load().rebased(end).span)
+	return y.base
+}
+
+// checkTags reports a tag that is in an array twice or out of a probe's reach, or
+// is not counted. It returns how many lie beyond the slot where their probe starts.
+func checkTags(l *Limiter) (displaced int, err error) {
+	for i := range l.shards {
+		a, tags := l.shards[i].current.Load(), int64(0)
+		for at := 0; at < len(a.words); at += a.stride {
+			tag := a.words[at].Load()
+			if tag == 0 {
+				continue
+			}
+			if tags++; a.find(tag) != at {
+				return 0, fmt.Errorf("shard %d has tag %x at %d, but a probe ends at %d", i, tag, at, a.find(tag))
+			}
+			if at != a.home(tag) {
+				displaced++
+			}
+		}
+		if tags != a.count.Load() {
+			return 0, fmt.Errorf("shard %d has %d tags and counts %d", i, tags, a.count.Load())
+		}
+	}
+	return displaced, nil
+}
