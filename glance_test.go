@@ -5,6 +5,10 @@ package weir
 import (
 	"math"
 	"math/rand/v2"
+	"reflect"
+	"runtime"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -21,6 +25,11 @@ func stopCounter(l *Limiter, now int64) {
 }
 
 func requireSameGlance(t *testing.T, l *Limiter, key string) spot {
+	defer func() {
+		if fault := recover(); fault != nil {
+			t.Fatalf("wrong spot for key %q: %v", key, fault)
+		}
+	}()
 	tag, got := glance(l, key, l.hasher.unlessShort(key))
 	wantTag, want := glanceInGo(l, key, l.hasher.unlessShort(key))
 	if tag != wantTag || tag != l.tag(key) || got != want {
@@ -99,7 +108,7 @@ func TestGlanceAvoidsTagZero(t *testing.T) {
 	stopCounter(l, 0)
 	for _, key := range []string{"203.0.113.7", "k"} {
 		tag, _ := glance(l, key, 0)
-		require.EqualValues(t, 1, tag)
+		require.EqualValues(t, 1, tag, "wrong spot")
 	}
 }
 
@@ -121,8 +130,8 @@ func TestGlanceTellsTheTime(t *testing.T) {
 			calibrated := l.clock.counter.calibration.Load() != nil
 			_, p := glance(l, "k", l.hasher.unlessShort("k"))
 			if after := l.clock.runtime(); p.y != nil {
-				require.LessOrEqual(t, p.y.base+p.t, after)
-				require.GreaterOrEqual(t, p.y.base+p.t, before-counterSlack)
+				require.LessOrEqual(t, p.y.base+p.t, after, "wrong spot")
+				require.GreaterOrEqual(t, p.y.base+p.t, before-counterSlack, "wrong spot")
 				if calibrated {
 					found++
 				}
@@ -130,4 +139,139 @@ func TestGlanceTellsTheTime(t *testing.T) {
 			l.clock.read()
 		}
 	}
+}
+
+const glancedKey = "203.0.113.7"
+
+// glanced returns a limiter that holds glancedKey, and the time, which stands still.
+func glanced() (l *Limiter, now int64) {
+	l, _ = oneShard(100)
+	l.Allow(glancedKey)
+	return l, l.clock.read().now
+}
+
+func TestGlanceDoesWithoutACalibration(t *testing.T) {
+	l, _ := glanced()
+	require.NotNil(t, requireSameGlance(t, l, glancedKey).y, "wrong spot")
+}
+
+func TestGlanceTrustsTheCounterOnlyAfterItsAnchor(t *testing.T) {
+	const trusted = 1 << 50 // ticks, which last for days
+	l, now := glanced()
+	stopCounter(l, now)
+	cal := l.clock.counter.calibration.Load()
+	cal.trusted = trusted
+	for age, found := range map[int64]bool{-trusted / 2: false, trusted / 2: true, 2 * trusted: false} {
+		cal.anchor.Store(readCounter() - uint64(age))
+		require.Equal(t, found, requireSameGlance(t, l, glancedKey).y != nil, "wrong spot at %d ticks from the anchor", age)
+	}
+}
+
+// The remaining tests hold glance to the order of its loads, by writing the words
+// that it reads. Whether a fault shows is up to the processor, so the mutants that
+// they must catch run them for longer with the flag -stress.
+
+// glanceDuring glances at glancedKey while write runs over and over, and requires
+// isRight of every spot. It uses more threads than two cores can run, so that the
+// system also stops some between two instructions.
+func glanceDuring(t *testing.T, l *Limiter, write func(), isRight func(spot) bool) {
+	const readers = 3
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), readers+1)))
+	var wg sync.WaitGroup
+	var done atomic.Bool
+	for range readers {
+		wg.Go(func() {
+			for !done.Load() {
+				if _, p := glance(l, glancedKey, 0); !isRight(p) && !done.Swap(true) {
+					t.Errorf("wrong spot: %+v", p)
+				}
+			}
+		})
+	}
+	for start := time.Now(); !done.Load() && time.Since(start) < *stressFor/3; {
+		for range 100 {
+			write()
+		}
+	}
+	done.Store(true)
+	wg.Wait()
+}
+
+// The words of one array with the size of the next would lead out of bounds. The
+// arrays here are empty and overlap, and have 1 and 1,024 slots by turns.
+func TestGlanceInOrderMixesNoArrays(t *testing.T) {
+	l, now := glanced()
+	stopCounter(l, now)
+	c, tag := l.layout.Load().shortcuts, l.tag(glancedKey)
+	// With its words and slots on two cache lines, a shortcut is read less at once.
+	for i := 0; i < 100 && reflect.ValueOf(c.byShard).Pointer()%cacheLine != cacheLine-8; i++ {
+		c.byShard = new(struct {
+			_    [7]uint64
+			cuts [1]shortcut
+		}).cuts[:]
+	}
+	cut, slots := &c.byShard[0], [2]int{1, 1024}
+	cut.words.Store(nil)
+	var words []atomicWord
+	glanceDuring(t, l, func() {
+		if len(words) <= slots[1]*c.stride {
+			words = make([]atomicWord, 1<<16)
+		}
+		words = words[1:]
+		cut.words.Store(nil)
+		cut.slots.Store(uint32(slots[reflect.ValueOf(words).Pointer()/8%2]))
+		cut.words.Store(&words[0])
+	}, func(p spot) bool {
+		return p == spot{} || int(p.t) == homeSlot(tag, slots[reflect.ValueOf(p.slot.tag).Pointer()/8%2])*c.stride
+	})
+}
+
+// Each set of shortcuts gets a floor in the future before it leads anywhere.
+func TestGlanceInOrderReadsTheFloorAfterTheShortcut(t *testing.T) {
+	l, now := glanced()
+	stopCounter(l, now)
+	first, a := *l.layout.Load(), arrayOf(l, glancedKey)
+	write := func() {
+		y := first
+		y.shortcuts = newShortcuts(1, a.stride)
+		y.shortcuts.byShard[0].slots.Store(uint32(a.slots))
+		l.layout.Store(&y)
+		y.shortcuts.floor.Store(now - y.base + 1)
+		y.shortcuts.byShard[0].words.Store(&a.words[0])
+	}
+	write()
+	glanceDuring(t, l, write, func(p spot) bool { return p.y == nil })
+}
+
+// Each calibration gets a later offset before it gets an anchor that is trusted.
+func TestGlanceInOrderReadsTheOffsetAfterTheAnchor(t *testing.T) {
+	l, now := glanced()
+	write := func() {
+		cal, ticks := &calibration{trusted: 1 << 62}, readCounter()
+		cal.offset.Store(now)
+		cal.anchor.Store(ticks + 1<<61)
+		l.clock.counter.calibration.Store(cal)
+		cal.offset.Store(now + 1)
+		cal.anchor.Store(ticks - 1<<61)
+	}
+	write()
+	glanceDuring(t, l, write, func(p spot) bool { return p.y == nil || p.y.base+p.t == now+1 })
+}
+
+// The key's state is the time at which it was written, in units of two ticks. The
+// margin is for the processor, which may read the counter a little early.
+func TestGlanceInOrderReadsTheTimeAfterTheState(t *testing.T) {
+	if !counterIsUsable() {
+		t.Skip("this machine's counter is not used")
+	}
+	const margin = 1 << 18
+	l, now := glanced()
+	start := readCounterOrdered() / 2
+	cal := &calibration{rate: 1 << 63, trusted: math.MaxUint64}
+	cal.offset.Store(now - int64(start))
+	l.clock.counter.calibration.Store(cal)
+	state := l.layout.Load().follow(l.tag(glancedKey)).slot.word(firstWord)
+	write := func() { state.CompareAndSwap(state.Load(), readCounterOrdered()/2-start) }
+	write()
+	glanceDuring(t, l, write, func(p spot) bool { return p.y == nil || int64(p.old) <= p.y.base+p.t-now+margin })
 }
