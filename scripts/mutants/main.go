@@ -11,6 +11,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"regexp"
+	"runtime"
 	"slices"
 	"strings"
 )
@@ -18,31 +19,40 @@ import (
 // A check is some tests, and what they print when they catch a fault.
 type check struct {
 	name, dir, tests string
-	verdict          string // regular expression; a crash or a timeout does not count
-	flags            []string
+	verdict          string   // regular expression; a crash or a timeout does not count
+	flags            []string // for the run with the fault
+	defaultBuild     bool     // without the weirhooks tag
 }
 
-// A mutant replaces text that occurs exactly once in a file.
+// A mutant replaces text that occurs exactly once in a file. To change several
+// places, old and new each join that many texts with also.
 type mutant struct {
 	name, file, old, new string
 	caughtBy             []check
 }
 
+const also = "\x00"
+
 func main() {
-	chosen := mutants
+	all := slices.Concat(mutants, assemblyMutants)
+	chosen := all
 	if names := os.Args[1:]; len(names) > 0 {
 		chosen = nil
 		for _, name := range names {
-			i := slices.IndexFunc(mutants, func(m mutant) bool { return m.name == name })
+			i := slices.IndexFunc(all, func(m mutant) bool { return m.name == name })
 			if i < 0 {
-				fmt.Fprintf(os.Stderr, "no mutant is named %q; see scripts/mutants/list.go\n", name)
+				fmt.Fprintf(os.Stderr, "no mutant is named %q; see list.go and assembly.go in scripts/mutants\n", name)
 				os.Exit(2)
 			}
-			chosen = append(chosen, mutants[i])
+			chosen = append(chosen, all[i])
 		}
 	}
 	status := 0
 	for _, m := range chosen {
+		if m.file == assembly && (runtime.GOOS != "linux" || runtime.GOARCH != "amd64") {
+			fmt.Printf("%-22s skipped: %s is not built here\n", m.name, m.file)
+			continue
+		}
 		if err := m.try(); err != nil {
 			fmt.Fprintf(os.Stderr, "FAIL: %s: %v\n", m.name, err)
 			status = 1
@@ -92,13 +102,17 @@ func (m mutant) write(dir string) (string, error) {
 	if err != nil {
 		return "", err
 	}
-	if n := strings.Count(string(source), m.old); n != 1 {
-		return "", fmt.Errorf("it no longer applies: %s has %q %d times, want once", m.file, m.old, n)
+	mutated, news := string(source), strings.Split(m.new, also)
+	for i, old := range strings.Split(m.old, also) {
+		if n := strings.Count(mutated, old); n != 1 {
+			return "", fmt.Errorf("it no longer applies: %s has %q %d times, want once", m.file, old, n)
+		}
+		mutated = strings.Replace(mutated, old, news[i], 1)
 	}
 	changed, overlay := filepath.Join(dir, m.file), filepath.Join(dir, "overlay.json")
 	text, err := json.Marshal(map[string]map[string]string{"Replace": {path: changed}})
 	return overlay, errors.Join(err,
-		os.WriteFile(changed, []byte(strings.Replace(string(source), m.old, m.new, 1)), 0o600),
+		os.WriteFile(changed, []byte(mutated), 0o600),
 		os.WriteFile(overlay, text, 0o600))
 }
 
@@ -116,7 +130,10 @@ func (c check) passesUnchanged() error {
 }
 
 func (c check) run(flags ...string) (string, error) {
-	args := []string{"test", ".", "-tags=weirhooks", "-vet=off", "-count=1", "-failfast", "-timeout=3m", "-run", c.tests}
+	args := []string{"test", ".", "-vet=off", "-count=1", "-failfast", "-timeout=3m", "-run", c.tests}
+	if !c.defaultBuild {
+		args = append(args, "-tags=weirhooks")
+	}
 	cmd := exec.Command("go", append(args, flags...)...)
 	cmd.Dir = c.dir
 	out, err := cmd.CombinedOutput()

@@ -1,0 +1,88 @@
+package main
+
+const assembly = "glance_linux_amd64.s"
+
+// Checks that race threads get much more time to find a fault in, and stop once they have.
+
+func glancing(tests string) []check {
+	return []check{{
+		name: "glances", dir: ".", tests: "^TestGlance" + tests, defaultBuild: true,
+		verdict: "wrong spot", flags: []string{"-stress=2m"},
+	}}
+}
+
+func stress(tests string) []check {
+	return []check{{
+		name: "stress", dir: ".", tests: "^TestStress" + tests, defaultBuild: true,
+		verdict: "wrong count|wrong table", flags: []string{"-stress=30s"},
+	}}
+}
+
+var (
+	agreement = glancing("AgreesWithGo")
+	times     = glancing("KeepsToItsTimes")
+	trust     = glancing("TrustsTheCounter")
+)
+
+// R13 is free in the assembly, so a mutant can keep an early load there.
+var assemblyMutants = []mutant{
+	{"asm-no-calibration", assembly, "JEQ   inGo", "", glancing("DoesWithoutACalibration")},
+
+	// The hash.
+	{"asm-short-to-15", assembly, "CMPQ CX, $8", "CMPQ CX, $7", agreement},
+	{"asm-short-to-17", assembly, "CMPQ CX, $8", "CMPQ CX, $9", agreement},
+	{"asm-short-from-0", assembly, "JHI  notShort", "JGT notShort", agreement},
+	{"asm-no-first-carry", assembly, "ADCQ  HASHER", "ADDQ HASHER", agreement},
+	{"asm-no-second-carry", assembly, "ADCQ  DX, R11", "ADDQ DX, R11", agreement},
+	{"asm-short-tag-zero", assembly, "JEQ   zero", "", glancing("AvoidsTagZero")},
+	{"asm-long-tag-zero", assembly, "JNE   hashed", "JMP hashed", glancing("AvoidsTagZero")},
+
+	// The shortcut.
+	{"asm-no-shortcuts", assembly, "TESTQ DI, DI\n\tJEQ   none", "", agreement},
+	{"asm-wrong-shard", assembly, "$const_shardShift", "$(const_shardShift+1)", agreement},
+	{"asm-torn-shortcut", assembly, "CMPQ  R10, shortcut_words(CX)\n\tJNE   none", "", glancing("InOrderMixesNoArrays")},
+	{
+		"asm-slots-first", assembly,
+		"MOVQ  shortcut_words(CX), R10\n\tMOVL  shortcut_slots(CX), R11",
+		"MOVL shortcut_slots(CX), R11\nMOVQ shortcut_words(CX), R10",
+		glancing("InOrderMixesNoArrays"),
+	},
+	{"asm-nil-shortcut", assembly, "TESTQ R10, R10\n\tJEQ   none", "", agreement},
+
+	// The probe.
+	{"asm-tag-loaded-twice", assembly, "TESTQ CX, CX", "CMPQ (R10)(SI*8), $0", stress("FirstCalls/one_shard")},
+	{"asm-any-tag", assembly, "CMPQ  R8, CX\n\tJNE   next", "TESTQ CX, CX\nJEQ next", agreement},
+	{"asm-no-probe", assembly, "JEQ   absent", "JMP absent", agreement},
+	{"asm-no-wrap", assembly, "XORL  DX, DX\n\tJMP   probe", "JMP absent", agreement},
+	{"asm-wrap-to-1", assembly, "XORL  DX, DX", "MOVL $1, DX", agreement},
+	{"asm-wrap-late", assembly, "JNE   probe", "JLS probe", agreement},
+	{"asm-tag-for-state", assembly, "(8*const_firstWord)(SI), R9", "(SI), R9", agreement},
+	{"asm-stale-miss", assembly, "XORL R10, R10", "", times},
+
+	// The time.
+	{
+		"asm-time-before-state", assembly,
+		"MOVQ  (8*const_firstWord)(SI), R9" + also + "RDTSC",
+		"" + also + "RDTSC\nMOVQ (8*const_firstWord)(SI), R9",
+		glancing("InOrderReadsTheTime"),
+	},
+	{"asm-always-trusted", assembly, "JCC  none", "", trust},
+	{"asm-trusted-early", assembly, "JCC  none", "JGE none", trust},
+	{"asm-no-anchor", assembly, "SUBQ calibration_anchor(R12), DX", "", trust},
+	{
+		"asm-offset-first", assembly,
+		"calibration_offset(R12)" + also + "RDTSC",
+		"R13" + also + "MOVQ calibration_offset(R12), R13\nRDTSC",
+		glancing("InOrderReadsTheOffset"),
+	},
+	{
+		"asm-floor-first", assembly,
+		"shortcuts_floor(DI)" + also + "MOVQ  R8, CX",
+		"R13" + also + "MOVQ shortcuts_floor(DI), R13\nMOVQ R8, CX",
+		glancing("InOrderReadsTheFloor"),
+	},
+	{"asm-no-floor", assembly, "CMPQ DX, shortcuts_floor(DI)", "CMPQ DX, $0", times},
+	{"asm-floor-excluded", assembly, "JLT  none", "JLE none", times},
+	{"asm-no-span", assembly, "JGE  none", "", times},
+	{"asm-span-included", assembly, "JGE  none", "JGT none", times},
+}
