@@ -38,16 +38,29 @@ func advancing(t *testing.T, f func(*testing.T, timing)) {
 	f(t, timing{clock: c, now: c.peek, duringCalls: func() { c.ticks.Add(1) }})
 }
 
-// builtIn is the only way to the hot path, which every rule but a log has.
+// The built-in clock is the only way to the hot path, which every rule but a log
+// has. builtIn runs it on fake time, so that every field of a decision is checked.
 func builtIn(t *testing.T, f func(*testing.T, timing)) {
 	synctest.Test(t, func(t *testing.T) {
 		f(t, timing{now: time.Now, betweenRounds: func() { time.Sleep(7 * tick) }})
 	})
 }
 
+// realTime runs the built-in clock as programs do. Without the race detector that
+// takes the assembly, where there is any. No window ends within a day of now.
+func realTime(t *testing.T, f func(*testing.T, timing)) {
+	const day = 24 * time.Hour
+	now, long := time.Duration(time.Now().UnixNano()), 300*day
+	for (now-day)/long != (now+day)/long {
+		long += day
+	}
+	f(t, timing{now: new(yieldingClock).peek, realPeriod: long})
+}
+
 func TestLinearizableOnAFrozenClock(t *testing.T)     { requireLinearizable(t, frozen) }
 func TestLinearizableOnAnAdvancingClock(t *testing.T) { requireLinearizable(t, advancing) }
 func TestLinearizableOnTheBuiltInClock(t *testing.T)  { requireLinearizable(t, builtIn) }
+func TestLinearizableInRealTime(t *testing.T)         { requireLinearizable(t, realTime) }
 
 func requireLinearizable(t *testing.T, in scene) {
 	// With several threads, calls overlap even on one core.
@@ -151,4 +164,21 @@ func TestOvertakenCallDescribesOneInstant(t *testing.T) {
 	require.Nil(t, c.meanwhile)
 	_, want := usage{rule: rule}.decide(call{method: take, n: 1}, c.peek().UnixNano())
 	require.Equal(t, want, got)
+}
+
+// In real time the model ignores a decision's times, but not its counts.
+func TestCheckerRejectsALostChargeInRealTime(t *testing.T) {
+	for _, rules := range rulePairs {
+		realTime(t, func(t *testing.T, tm timing) {
+			l, err := weir.New(weir.Config{Rules: []weir.Rule{tm.forLimiter(rules[0])}, SweepInterval: -1})
+			require.NoError(t, err)
+			r := &recorder{timing: tm, limiter: l}
+			charge := func() { r.do(0, call{method: take, n: 1}, func() weir.Decision { return l.Take(key, 1) }) }
+			charge()
+			charge()
+			require.Equal(t, porcupine.Ok, check(rules[0], r.history[0]))
+			r.history[0][1].Output = r.history[0][0].Output
+			require.Equal(t, porcupine.Illegal, check(rules[0], r.history[0]))
+		})
+	}
 }

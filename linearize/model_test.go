@@ -31,6 +31,9 @@ type call struct {
 	// The clock just before the call and just after it. The call takes effect
 	// at one of the times between, all of which are multiples of tick.
 	first, last int64
+	// inRealTime means that the limiter's times are not the model's, so that only
+	// verdicts and counts can be compared.
+	inRealTime bool
 }
 
 // usage is one key's state in the sequential model. A bucket's interval must be
@@ -144,8 +147,21 @@ func (u usage) decide(c call, t int64) (usage, weir.Decision) {
 	return u, d
 }
 
+// countsAgree compares two decisions apart from their times. A bucket's Remaining
+// may be one lower, if the call read the clock before the last charge did.
+func (u usage) countsAgree(got, want weir.Decision) bool {
+	if u.isBucket() && got.Remaining == want.Remaining-1 {
+		got.Remaining++
+	}
+	got.UnixNano, got.RetryAfter, got.ResetAfter = want.UnixNano, want.RetryAfter, want.ResetAfter
+	return got == want
+}
+
 // step returns every state in which a call with that outcome can leave u.
 func (u usage) step(c call, got weir.Decision) (states []usage) {
+	if c.inRealTime {
+		c.charged = c.first
+	}
 	for t := c.first; t <= c.last; t += int64(tick) {
 		switch {
 		case c.method == reset:
@@ -157,6 +173,10 @@ func (u usage) step(c call, got weir.Decision) (states []usage) {
 			states = append(states, u.charge(t, c.n))
 		case c.method == settle:
 			states = append(states, u.refund(t, c.charged, -c.n))
+		case c.inRealTime:
+			if next, want := u.decide(c, t); u.countsAgree(got, want) {
+				states = append(states, next)
+			}
 		case t == got.UnixNano:
 			if next, want := u.decide(c, t); got == want {
 				states = append(states, next)

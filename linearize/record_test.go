@@ -1,7 +1,9 @@
 package linearize
 
 import (
+	"cmp"
 	"math/rand/v2"
+	"reflect"
 	"runtime"
 	"strconv"
 	"sync"
@@ -44,12 +46,33 @@ type timing struct {
 	now           func() time.Time
 	duringCalls   func()
 	betweenRounds func()
+	// realPeriod, unless 0, is the period that the limiter's rules have instead of
+	// the model's. It is so long that real time changes no count, and the model's
+	// time stands still.
+	realPeriod time.Duration
+}
+
+// forLimiter returns the rule that stands for one of the model's.
+func (tm timing) forLimiter(r weir.Rule) weir.Rule {
+	r.Period = cmp.Or(tm.realPeriod, r.Period)
+	return r
+}
+
+// awaitCalibration returns once l reads the time-stamp counter, if it ever will.
+// Only then does it run its assembly. No API tells, so this looks at its fields.
+func awaitCalibration(t *testing.T, l *weir.Limiter) {
+	clock := reflect.ValueOf(l).Elem().FieldByName("clock")
+	calibration := clock.FieldByName("counter").FieldByName("calibration")
+	for start := time.Now(); !clock.FieldByName("slack").IsZero() && calibration.IsZero(); l.Peek(key, 1) {
+		require.Less(t, time.Since(start), time.Minute, "the counter was never calibrated")
+	}
 }
 
 // A recorder makes calls on one key of a limiter, and keeps their history.
 type recorder struct {
 	timing
 	limiter *weir.Limiter
+	isLog   bool
 	events  atomic.Int64 // orders the starts and ends of calls
 
 	history [callers + 1][]porcupine.Operation // by goroutine
@@ -57,6 +80,7 @@ type recorder struct {
 }
 
 func (r *recorder) do(client int, c call, f func() weir.Decision) weir.Decision {
+	c.inRealTime = r.realPeriod != 0
 	c.first = r.now().UnixNano()
 	start := r.events.Add(1)
 	d := f()
@@ -79,6 +103,9 @@ func (r *recorder) makeCalls(client int, rng *rand.Rand) {
 			r.do(client, call{method: peek, n: n}, func() weir.Decision { return r.limiter.Peek(key, n) })
 		case pick < 9 && taken.Allowed:
 			delta := [...]int64{-n, -n, -n, n, 3 * n}[pick-4]
+			if r.realPeriod != 0 && r.isLog {
+				delta = max(delta, -delta) // a refund names an entry by its time, which the model lacks
+			}
 			r.do(client, call{method: settle, n: delta, charged: taken.UnixNano}, func() (none weir.Decision) {
 				r.limiter.Settle(key, taken, delta)
 				return none
@@ -117,9 +144,10 @@ type tally struct {
 // record returns a history that starts under the first rule, and adds to sum.
 func record(t *testing.T, rules [2]weir.Rule, tm timing, seed uint64, sum *tally) (history []porcupine.Operation) {
 	// So few keys make one shard: every move carries the contended key.
-	l, err := weir.New(weir.Config{Rules: rules[:1], Clock: tm.clock, MaxKeys: 1000, SweepInterval: -1})
+	l, err := weir.New(weir.Config{Rules: []weir.Rule{tm.forLimiter(rules[0])}, Clock: tm.clock, MaxKeys: 1000, SweepInterval: -1})
 	require.NoError(t, err)
-	r := &recorder{timing: tm, limiter: l}
+	awaitCalibration(t, l)
+	r := &recorder{timing: tm, limiter: l, isLog: rules[0].Algorithm == weir.AlgorithmSlidingLog}
 	for round := range rounds {
 		var wg sync.WaitGroup
 		var ready, running atomic.Int32
@@ -144,7 +172,7 @@ func record(t *testing.T, rules [2]weir.Rule, tm timing, seed uint64, sum *tally
 				runtime.Gosched()
 				rule := rules[(round+i+1)%2]
 				r.do(callers, call{method: setRules, rule: rule}, func() (none weir.Decision) {
-					assert.NoError(t, l.SetRules(rule))
+					assert.NoError(t, l.SetRules(tm.forLimiter(rule)))
 					return none
 				})
 			}

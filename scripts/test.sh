@@ -36,6 +36,8 @@ for dir in $(modules); do
 done
 # The race detector changes timing, inlining and allocation.
 check . go test .
+# Only without the detector does the built-in clock take the assembly.
+check linearize go test -run 'BuiltInClock|RealTime' .
 check . go test -tags purego .
 # These run one goroutine at a time, which leaves the detector nothing to find.
 check . go test -tags weirhooks -run 'Parked|Interleave|NoHooks' .
