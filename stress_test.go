@@ -245,13 +245,13 @@ func TestStressGrowthLosesNoCharge(t *testing.T) {
 }
 
 func TestStressSweepsLoseNoCharge(t *testing.T) {
-	stressScene{keys: 40, maxKeys: 2000, capacity: 6, play: func(r *stressRound) bool {
-		r.race(10*len(r.keys), func(i int) {
-			if idle := stressKeys()[len(r.keys)+i]; i%7 == 0 {
+	stressScene{keys: 40, maxKeys: 2000, capacity: 40, play: func(r *stressRound) bool {
+		r.race(50*len(r.keys), func(i int) {
+			if idle := stressKeys()[len(r.keys)+i]; i%67 == 0 { // seldom, or all would be sweeping
 				r.l.Settle(idle, r.l.Take(idle, 1), -1)
 				r.l.Sweep()
 			} else {
-				r.call(i / 10)
+				r.call(i / 50)
 			}
 		})
 		r.requireExact()
@@ -353,12 +353,12 @@ func TestStressResetForgetsOnlyEarlierCalls(t *testing.T) {
 
 // At first each block is lifted and swept, so block words come and go. Later ones stay.
 func TestStressBlocksDenyAndKeepUsage(t *testing.T) {
-	stressScene{keys: 40, maxKeys: 2000, capacity: 5, play: func(r *stressRound) bool {
+	stressScene{keys: 20, maxKeys: 2000, capacity: 30, play: func(r *stressRound) bool {
 		var denied atomic.Int64
 		blocked := make([]atomic.Bool, len(r.keys))
-		r.race(8*len(r.keys), func(i int) {
-			k := i / 8
-			if i%8 == 2 {
+		r.race(60*len(r.keys), func(i int) {
+			k := i / 60
+			if i%60 == 20 {
 				assert.NoError(r, r.l.Block(r.keys[k], stressDay))
 				blocked[k].Store(true)
 			}
@@ -366,7 +366,7 @@ func TestStressBlocksDenyAndKeepUsage(t *testing.T) {
 				assert.False(r, allowed, "wrong count: a blocked key passed")
 				denied.Add(1)
 			}
-			if i%8 == 2 && k < len(r.keys)*3/4 {
+			if i%60 == 20 && k < len(r.keys)*3/4 {
 				blocked[k].Store(false)
 				assert.NoError(r, r.l.Block(r.keys[k], 0))
 				r.l.Sweep()
