@@ -88,7 +88,7 @@ func (s stressScene) run(t *testing.T) {
 	sets, clock := stressRules(s.capacity, s.period), newStressClock()
 	share, least := *stressFor/time.Duration(len(sets)), 6
 	if info, ok := debug.ReadBuildInfo(); testing.Short() || ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		share, least, s.patience = share/5, 3, 0
+		share, least, s.patience, s.keys = share/5, 3, 0, min(s.keys, 256)
 	}
 	for name, rules := range sets {
 		t.Run(name, func(t *testing.T) {
