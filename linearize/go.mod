@@ -6,7 +6,7 @@ replace github.com/weir/weir => ../
 
 require (
 	github.com/anishathalye/porcupine v1.3.1
-	github.com/weir/weir v0.0.0-20261225111339-c0f381453420
+	github.com/weir/weir v0.0.0-20261227060822-7b8235350b7d
 	github.com/stretchr/testify v1.12.1
 )
 
