@@ -478,7 +478,7 @@ func probesFromTheEnd(l *Limiter, key string) bool { return homeSlot(l.tag(key),
 
 // endBaseAt gives an unused limiter a base that runs out at a Unix time, and returns it.
 func endBaseAt(l *Limiter, end int64) int64 {
-	y, _ := l.layoutAt(end - l.layout.Load().rebased(end).span)
+	y, _ := l.layoutFor(l.shards[0].current.Load(), end - l.layout.Load().rebased(end).span)
 	return y.base
 }
 
