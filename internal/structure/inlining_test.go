@@ -1,0 +1,41 @@
+package structure
+
+import (
+	"os/exec"
+	"runtime"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// A call to any of these would cost the fast path about a nanosecond, and some
+// are within a few points of the compiler's budget.
+var mustInline = map[string][]string{
+	".": {
+		"(*Limiter).Take", "(*Limiter).TakeInto", "(*Limiter).shard", "(*layout).isQuick",
+		"(*gate).ticks", "(*gate).mark", "(*gate).level", "(*gate).slides", "(*gate).refusesAgain", "(*gate).describePass",
+		"spot.at", "spot.prev", "spot.tag",
+		"divisor.into",
+		"(*hasher).unlessShort", "(*hasher).short", "scramble", "firstWordOf",
+		"(*calibration).convert",
+		"probe", "homeSlot", "slotRef.word", "(*atomicWord).Load", "(*atomicWord).CompareAndSwap",
+	},
+}
+
+func TestFastPathIsInlined(t *testing.T) {
+	if runtime.GOARCH != "amd64" {
+		t.Skip("the costs differ between architectures")
+	}
+	for dir, names := range mustInline {
+		build := exec.Command("go", "build", "-gcflags=-m", "./"+dir)
+		build.Dir = "../.."
+		out, err := build.CombinedOutput()
+		require.NoError(t, err, "%s", out)
+		for _, name := range names {
+			if !strings.Contains(string(out), ": can inline "+name+"\n") {
+				t.Errorf("%s in %s cannot be inlined", name, dir)
+			}
+		}
+	}
+}
