@@ -4,6 +4,10 @@ import (
 	"context"
 	"sync/atomic"
 	"time"
+
+	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/tsc"
 )
 
 // A Clock tells a [Limiter] the time. It must be safe for concurrent use. The
@@ -28,8 +32,8 @@ const (
 
 // clock is a limiter's source of time, in Unix nanoseconds.
 type clock struct {
-	counter   counterClock // used if slack is not 0
-	slack     int64        // how far a reading may trail precise
+	counter   tsc.Clock // used if slack is not 0
+	slack     int64     // how far a reading may trail precise
 	supplied  Clock
 	start     time.Time
 	startNano int64
@@ -46,15 +50,15 @@ func (c *clock) init(supplied Clock, disableTSC bool) {
 		c.supplied, c.start = supplied, supplied.Now()
 		c.latest.Store(minTime + blank) // not before the end of a lifted block
 		if c.startNano = c.start.UnixNano(); !inRange(c.start) {
-			c.startNano = floorMod(c.start.Unix(), week)*1e9 + int64(c.start.Nanosecond())
+			c.startNano = arith.FloorMod(c.start.Unix(), week)*1e9 + int64(c.start.Nanosecond())
 		}
 		return
 	}
 	c.start = time.Now()
 	c.startNano = c.start.UnixNano()
 	// Inside testing/synctest, time is fake and has no monotonic reading.
-	if !disableTSC && hasMonotonic(c.start) && counterIsUsable() {
-		c.slack = counterSlack
+	if !disableTSC && hasMonotonic(c.start) && tsc.IsUsable() {
+		c.slack = tsc.MaxLag
 	}
 }
 
@@ -64,10 +68,10 @@ func hasMonotonic(t time.Time) bool { return t != t.Round(0) }
 
 // read returns the time by the quickest means.
 func (c *clock) read() reading {
-	hook(pointClock)
-	switch cal := c.counter.calibration.Load(); {
+	hook.At(hook.Clock)
+	switch cal := c.counter.Calibration.Load(); {
 	case cal != nil:
-		if now, ok := cal.convert(readCounter()); ok {
+		if now, ok := cal.Convert(tsc.Read()); ok {
 			return reading{now: now}
 		}
 	case c.supplied != nil:
@@ -75,7 +79,7 @@ func (c *clock) read() reading {
 	case c.slack == 0:
 		return reading{now: c.runtime()}
 	}
-	return reading{now: c.counter.anchor(readCounterOrdered, c.runtime)}
+	return reading{now: c.counter.Anchor(tsc.ReadOrdered, c.runtime)}
 }
 
 // precise returns the time without the counter's help.
@@ -143,5 +147,12 @@ func (c *clock) sleep(ctx context.Context, until int64, wake <-chan struct{}) {
 	case <-ready:
 	case <-wake:
 	case <-ctx.Done():
+	}
+}
+
+// audit compares the counter with the runtime's clock, due or not.
+func (c *clock) audit() {
+	if c.slack != 0 {
+		c.counter.Anchor(tsc.ReadOrdered, c.runtime)
 	}
 }

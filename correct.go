@@ -4,6 +4,9 @@ import (
 	"errors"
 	"math"
 	"time"
+
+	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/slidinglog"
 )
 
 // ErrFull is what [Limiter.Block] returns for a new key under [DenyNewKeys],
@@ -115,8 +118,8 @@ func (v *view) reset() {
 func (v *view) clear(i int) bool {
 	m := &v.meters()[i]
 	if m.kind == kindLog {
-		hook(pointLogAppend)
-		return v.a.log(v.at, m.column).CompareAndSwap(v.cells[i].log, emptyLog())
+		hook.At(hook.LogAppend)
+		return v.a.log(v.at, m.column).CompareAndSwap(v.cells[i].log, slidinglog.Empty())
 	}
 	return v.a.swap(v.at, m.column, v.cells[i].word, vacantWord(v.now))
 }
@@ -152,7 +155,7 @@ func (l *Limiter) Move(key string, to *Limiter) {
 		}
 		next := m.carry(from, had, max(src.now, dst.now), true)
 		if m.kind == kindLog { // never nil; see the table's invariant 4
-			next.log = next.log.rewrite(m.expired(dst.t), 2*m.capacity)
+			next.log = next.log.Rewrite(m.expired(dst.t), 2*m.capacity)
 		}
 		if next.prev == 0 {
 			next.prev = s.prev

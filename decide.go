@@ -1,5 +1,7 @@
 package weir
 
+import "github.com/weir/weir/internal/hook"
+
 // An intent says how much a decision may write.
 type intent uint8
 
@@ -102,7 +104,7 @@ func (v *view) commit(n int64, rules ruleSet) bool {
 				return false
 			}
 			// Going on is cheaper than undoing, if the same time still serves.
-			hook(pointLoad)
+			hook.At(hook.Load)
 			c.load(v.a, v.at, m)
 			if s := c.state(); c.isFrozen() || m.notBefore(s) > v.t || n > m.capacity-m.used(s, v.t) {
 				v.l.undo(v.tag, v.a.layout, done, n, v.now)
@@ -116,7 +118,7 @@ func (v *view) commit(n int64, rules ruleSet) bool {
 
 // undo takes back n units charged at a Unix time to some rules of a layout.
 func (l *Limiter) undo(tag uint64, y *layout, rules ruleSet, n, charged int64) {
-	hook(pointUndo)
+	hook.At(hook.Undo)
 	v := view{l: l, tag: tag}
 	v.open()
 	v.amend(y.meters, func(i int, m *meter, s state) state {

@@ -4,11 +4,15 @@ package weir
 
 import (
 	"fmt"
+	"math/rand/v2"
 	"reflect"
 	"slices"
 	"strconv"
 	"strings"
 	"testing"
+
+	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/keyhash"
 )
 
 // This file is the scheduler behind interleave_test.go.
@@ -59,10 +63,10 @@ type world struct {
 // Every key's probe starts at the first slot, so n keys collide, and fill the
 // first n slots of any array.
 var (
-	sceneHasher = newHasher()
+	sceneHasher = keyhash.New(rand.Uint64)
 	sceneKeys   = func() (keys []string) {
 		for i := 0; len(keys) < 6; i++ {
-			if key := strconv.Itoa(i); sceneHasher.tag(key)>>56 == 0 {
+			if key := strconv.Itoa(i); sceneHasher.Tag(key)>>56 == 0 {
 				keys = append(keys, key)
 			}
 		}
@@ -214,7 +218,7 @@ type explorer struct {
 
 type traced struct {
 	call int
-	to   point
+	to   hook.Point
 }
 
 // explore runs a scene's schedules, and fails at the first with a wrong outcome.
@@ -247,7 +251,7 @@ func explore(t *testing.T, sc *scene, observe func(*explorer)) *explorer {
 
 func (e *explorer) isDone(i int) bool { return e.next[i] == e.first[i+1] }
 
-func (e *explorer) advance(i int) point {
+func (e *explorer) advance(i int) hook.Point {
 	if len(e.trace) > 2000 {
 		e.trace = e.trace[:60]
 		e.fail("a call made no progress")
@@ -320,13 +324,13 @@ func (e *explorer) play(t *turn) position {
 		at.seen[i].add(uint64(to))
 		// Nothing is learnt between freezing two words of one array, nor by a
 		// copy, nor by a step that only stores.
-		freezing := to == pointFreeze && at.toFreeze[i] > 0
-		if !freezing && from != pointCopy && from != pointLead {
+		freezing := to == hook.Freeze && at.toFreeze[i] > 0
+		if !freezing && from != hook.Copy && from != hook.WriteDirectory {
 			at.seen[i].add(uint64(before))
 		}
 		if a := e.current(); freezing {
 			at.toFreeze[i]--
-		} else if to == pointFreeze {
+		} else if to == hook.Freeze {
 			at.toFreeze[i] = a.slots*(a.stride-firstWord) - 1
 		}
 		if freezing && at.shared == before {

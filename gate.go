@@ -3,6 +3,9 @@ package weir
 import (
 	"math"
 	"time"
+
+	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/tsc"
 )
 
 // A gate is the test that buckets and windows have in common, in a form small
@@ -17,13 +20,13 @@ type gate struct {
 	// periods, times one window.
 	num, phase uint64
 	oneWindow  uint64 // 0 for a bucket
-	period     divisor
+	period     arith.Divisor
 
 	unit, depth uint64
 	// sure is a level above which a bucket refuses even by a clock that is its
 	// whole slack ahead.
 	sure             uint64
-	perUnit, perNano divisor // of unit and num
+	perUnit, perNano arith.Divisor // of unit and num
 	column           int
 	sliding          bool
 }
@@ -32,16 +35,16 @@ func newGate(m *meter) gate {
 	g := gate{column: m.column, sure: math.MaxUint64}
 	switch b, w := &m.bucket, &m.window; {
 	case m.kind != kindBucket:
-		g.num, g.phase, g.period, g.oneWindow = 1, uint64(w.offset), newDivisor(w.period), uint64(w.pack(1, 0))
+		g.num, g.phase, g.period, g.oneWindow = 1, uint64(w.offset), arith.NewDivisor(w.period), uint64(w.pack(1, 0))
 		g.unit, g.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|closedBit|hasPrevBit)
 		g.sliding = m.kind == kindSliding
 	case b.den == 1:
 		g.num, g.phase = uint64(b.num), firstTick
-		g.unit, g.depth, g.sure = uint64(b.unit), uint64(b.depth), uint64(b.depth+b.gained(counterSlack))
+		g.unit, g.depth, g.sure = uint64(b.unit), uint64(b.depth), uint64(b.depth+b.gained(tsc.MaxLag))
 	default:
 		g.unit = 1 // never opens: the ticks need 128 bits
 	}
-	g.perUnit, g.perNano = newDivisor(int64(g.unit)), newDivisor(max(int64(g.num), 1))
+	g.perUnit, g.perNano = arith.NewDivisor(int64(g.unit)), arith.NewDivisor(max(int64(g.num), 1))
 	return g
 }
 
@@ -51,7 +54,7 @@ func (g *gate) ticks(t int64) uint64 { return uint64(t)*g.num + g.phase }
 func (g *gate) mark(t int64) uint64 {
 	mark := g.ticks(t)
 	if g.oneWindow != 0 {
-		mark = g.period.into(mark) * g.oneWindow
+		mark = g.period.Into(mark) * g.oneWindow
 	}
 	return mark
 }
@@ -80,7 +83,7 @@ func (g *gate) isBucket() bool { return g.oneWindow == 0 && g.depth != 0 }
 // describePass is meter.describePass for such a bucket, given its new level.
 func (g *gate) describePass(d *Decision, m *meter, level uint64, t int64) {
 	d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, m.base+t
-	d.Remaining, d.ResetAfter = int64(g.perUnit.into(g.depth-level)), time.Duration(g.perNano.into(level+g.num-1))
+	d.Remaining, d.ResetAfter = int64(g.perUnit.Into(g.depth-level)), time.Duration(g.perNano.Into(level+g.num-1))
 }
 
 type verdict uint8
@@ -102,7 +105,7 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 		if level := g.level(word, t) + n*g.unit; level <= g.depth {
 			return uint64(g.ticks(t)+level) | old&refusedBit, pass
 		}
-		if g.fitsAt(word, n)-t > counterSlack {
+		if g.fitsAt(word, n)-t > tsc.MaxLag {
 			return 0, refuse
 		}
 		return 0, unsure
@@ -126,7 +129,7 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 	switch {
 	case room >= 0 && w.fits(previous, left, room):
 		return old + uint64(w.pack(0, n)), pass
-	case left > counterSlack && (room < 0 || !w.fits(previous, left-counterSlack, room)):
+	case left > tsc.MaxLag && (room < 0 || !w.fits(previous, left-tsc.MaxLag, room)):
 		return 0, refuse
 	}
 	return 0, unsure

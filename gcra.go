@@ -1,6 +1,10 @@
 package weir
 
-import "math"
+import (
+	"math"
+
+	"github.com/weir/weir/internal/arith"
+)
 
 // gcra is the arithmetic of token and leaky buckets: the generic cell rate
 // algorithm. Its whole state is one timestamp, tat, at which the bucket will be
@@ -34,20 +38,20 @@ const (
 // newGCRA returns the arithmetic of a valid bucket rule, for times counted from
 // base, in Unix nanoseconds.
 func newGCRA(r Rule, base int64) gcra {
-	common := gcd(r.Limit, int64(r.Period))
+	common := arith.GCD(r.Limit, int64(r.Period))
 	units, nanos := r.Limit/common, int64(r.Period)/common
-	finest, _ := mulDiv(maxTickRate, nanos, units)
+	finest, _ := arith.MulDiv(maxTickRate, nanos, units)
 	g := gcra{unit: min(nanos, finest, maxDepth/r.Burst, (1<<62)/units)}
 	g.depth = g.unit * r.Burst
-	common = gcd(g.unit, nanos)
+	common = arith.GCD(g.unit, nanos)
 	g.num, g.den = g.unit/common*units, nanos/common
-	_, g.phase = mulDiv(floorMod(base, g.den), g.num, g.den)
+	_, g.phase = arith.MulDiv(arith.FloorMod(base, g.den), g.num, g.den)
 	return g
 }
 
 // span returns for how long after the base every timestamp fits a payload.
 func (g *gcra) span() int64 {
-	span, _ := mulDiv(payloadEnd-1-firstTick-g.maxLevel(), g.den, g.num)
+	span, _ := arith.MulDiv(payloadEnd-1-firstTick-g.maxLevel(), g.den, g.num)
 	return span
 }
 
@@ -60,7 +64,7 @@ func (g *gcra) ticks(t int64) int64 {
 	if g.den == 1 {
 		return firstTick + t*g.num
 	}
-	return firstTick + scale(t, g.num, g.phase, g.den)
+	return firstTick + arith.Scale(t, g.num, g.phase, g.den)
 }
 
 // when returns the first time at which ticks reaches tick, or a time long past
@@ -69,11 +73,11 @@ func (g *gcra) when(tick int64) int64 {
 	if tick <= firstTick {
 		return longAgo
 	}
-	return scale(tick-firstTick, g.den, g.num-1-g.phase, g.num)
+	return arith.Scale(tick-firstTick, g.den, g.num-1-g.phase, g.num)
 }
 
 // gained returns at least the ticks that pass in any span of d nanoseconds.
-func (g *gcra) gained(d int64) int64 { return mulDivUp(max(d, 0), g.num, g.den) }
+func (g *gcra) gained(d int64) int64 { return arith.MulDivUp(max(d, 0), g.num, g.den) }
 
 // level returns the ticks in use at time t.
 func (g *gcra) level(tat, t int64) int64 { return max(tat-g.ticks(t), 0) }
@@ -98,7 +102,7 @@ func (g *gcra) refund(tat, t, ticks int64) int64 {
 
 // cost returns n units in ticks, or maxLevel if that is less.
 func (g *gcra) cost(n int64) int64 {
-	if productLess(uint64(g.maxLevel()), 1, uint64(n), uint64(g.unit)) {
+	if arith.ProductLess(uint64(g.maxLevel()), 1, uint64(n), uint64(g.unit)) {
 		return g.maxLevel()
 	}
 	return n * g.unit
@@ -107,7 +111,7 @@ func (g *gcra) cost(n int64) int64 {
 // carry restates a timestamp of from, in use at from's time ft, as one of g at
 // g's time t with as many units in use, or most ticks if that is less.
 func (g *gcra) carry(from *gcra, tat, ft, t, most int64) int64 {
-	return g.ticks(t) + min(mulDivUp(from.level(tat, ft), g.unit, from.unit), most)
+	return g.ticks(t) + min(arith.MulDivUp(from.level(tat, ft), g.unit, from.unit), most)
 }
 
 // longAgo stands for any time before the base.

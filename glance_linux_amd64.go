@@ -2,6 +2,11 @@
 
 package weir
 
+import (
+	"github.com/weir/weir/internal/keyhash"
+	"github.com/weir/weir/internal/tsc"
+)
+
 // glance is glanceInGo in one piece, for a clock that has calibrated its counter.
 // For any other it jumps there. It gives no spot if the counter is due to be
 // anchored, and it writes nothing.
@@ -11,3 +16,18 @@ package weir
 //
 //go:noescape
 func glance(l *Limiter, key string, long uint64) (tag uint64, p spot)
+
+// The compiler tells the assembly the field offsets and constants of this package
+// alone, so it declares again those that the assembly needs from others.
+//
+//nolint:unused // the assembly uses them
+type (
+	asmHasher      keyhash.Hasher
+	asmTSC         tsc.Clock
+	asmCalibration tsc.Calibration
+)
+
+//nolint:unused // the assembly uses them
+const (
+	asmScrambler = keyhash.Scrambler
+)

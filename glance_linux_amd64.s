@@ -3,6 +3,10 @@
 #include "go_asm.h"
 #include "textflag.h"
 
+// The halves of one of the hasher's 128-bit secrets.
+#define HI 0
+#define LO 8
+
 #define HASHER(field, half) (Limiter_hasher+field+half)(DI)
 
 // func glance(l *Limiter, key string, long uint64) (tag uint64, p spot)
@@ -13,7 +17,7 @@
 // order, so each is as good as an atomic one.
 TEXT ·glance(SB), NOSPLIT|NOFRAME, $0-72
 	MOVQ  l+0(FP), DI
-	MOVQ  (Limiter_clock+clock_counter+counterClock_calibration)(DI), R12
+	MOVQ  (Limiter_clock+clock_counter+asmTSC_Calibration)(DI), R12
 	TESTQ R12, R12
 	JEQ   inGo
 
@@ -29,15 +33,15 @@ TEXT ·glance(SB), NOSPLIT|NOFRAME, $0-72
 	MOVQ  (SI)(CX*1), R9
 	SHLQ  $4, CX                                    // uint128__size
 	MOVQ  R8, AX
-	MULQ  HASHER(hasher_a, uint128_lo)
+	MULQ  HASHER(asmHasher_a, LO)
 	MOVQ  AX, R10
 	MOVQ  DX, R11
 	MOVQ  R9, AX
-	MULQ  HASHER(hasher_b, uint128_lo)
-	IMULQ HASHER(hasher_a, uint128_hi), R8
-	IMULQ HASHER(hasher_b, uint128_hi), R9
-	ADDQ  HASHER(hasher_c, uint128_lo)(CX*1), R10
-	ADCQ  HASHER(hasher_c, uint128_hi)(CX*1), R11
+	MULQ  HASHER(asmHasher_b, LO)
+	IMULQ HASHER(asmHasher_a, HI), R8
+	IMULQ HASHER(asmHasher_b, HI), R9
+	ADDQ  HASHER(asmHasher_c, LO)(CX*1), R10
+	ADCQ  HASHER(asmHasher_c, HI)(CX*1), R11
 	ADDQ  AX, R10
 	ADCQ  DX, R11
 	ADDQ  R9, R8
@@ -48,7 +52,7 @@ TEXT ·glance(SB), NOSPLIT|NOFRAME, $0-72
 	SHRQ  $32, AX
 	XORQ  AX, R8
 	JEQ   zero
-	MOVQ  $const_scrambler, AX
+	MOVQ  $const_asmScrambler, AX
 	IMULQ AX, R8
 
 hashed:
@@ -90,11 +94,11 @@ probe:
 	SHLQ $32, DX
 	ORQ  DX, AX
 	MOVQ AX, DX
-	SUBQ calibration_anchor(R12), DX
-	CMPQ DX, calibration_trusted(R12)
+	SUBQ asmCalibration_Anchor(R12), DX
+	CMPQ DX, asmCalibration_Trusted(R12)
 	JCC  none
-	MULQ calibration_rate(R12)
-	ADDQ calibration_offset(R12), DX
+	MULQ asmCalibration_Rate(R12)
+	ADDQ asmCalibration_Offset(R12), DX
 
 	// spot.at
 	SUBQ layout_base(BX), DX

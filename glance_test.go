@@ -13,15 +13,18 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/internal/keyhash"
+	"github.com/weir/weir/internal/tsc"
 )
 
 // These tests hold glance, where it is assembly, to glanceInGo.
 
 // stopCounter makes l's counter tell one Unix time.
 func stopCounter(l *Limiter, now int64) {
-	cal := &calibration{trusted: math.MaxUint64}
-	cal.offset.Store(now)
-	l.clock.counter.calibration.Store(cal)
+	cal := &tsc.Calibration{Trusted: math.MaxUint64}
+	cal.Offset.Store(now)
+	l.clock.counter.Calibration.Store(cal)
 }
 
 func requireSameGlance(t *testing.T, l *Limiter, key string) spot {
@@ -30,8 +33,8 @@ func requireSameGlance(t *testing.T, l *Limiter, key string) spot {
 			t.Fatalf("wrong spot for key %q: %v", key, fault)
 		}
 	}()
-	tag, got := glance(l, key, l.hasher.unlessShort(key))
-	wantTag, want := glanceInGo(l, key, l.hasher.unlessShort(key))
+	tag, got := glance(l, key, l.hasher.UnlessShort(key))
+	wantTag, want := glanceInGo(l, key, l.hasher.UnlessShort(key))
 	if tag != wantTag || tag != l.tag(key) || got != want {
 		t.Fatalf("wrong spot for key %q: got tag %x and %+v, want tag %x and %+v", key, tag, got, wantTag, want)
 	}
@@ -52,7 +55,7 @@ func TestGlanceAgreesWithGo(t *testing.T) {
 	for i, rules := range [][]Rule{{bucket}, {sliding}, {sliding, bucket, sliding, sliding}, {SlidingLog(5, time.Hour)}} {
 		clock := new(stageClock)
 		l := newLimiter(Config{Rules: rules, MaxKeys: 1 << 17, Clock: clock}, true)
-		l.hasher = *seededHasher(uint64(i))
+		l.hasher = keyhash.New(rand.NewPCG(uint64(i), 0).Uint64)
 		keys := []string{""}
 		for range 8000 {
 			keys = append(keys, randomKey())
@@ -104,7 +107,7 @@ func TestGlanceKeepsToItsTimes(t *testing.T) {
 
 func TestGlanceAvoidsTagZero(t *testing.T) {
 	l := newLimiter(Config{Rules: []Rule{FixedWindow(1, time.Hour)}}, true)
-	l.hasher = hasher{}
+	l.hasher = keyhash.Hasher{}
 	stopCounter(l, 0)
 	for _, key := range []string{"203.0.113.7", "k"} {
 		tag, _ := glance(l, key, 0)
@@ -122,16 +125,16 @@ func TestGlanceTellsTheTime(t *testing.T) {
 	l.Allow("k")
 	for found, giveUp := 0, time.Now().Add(time.Minute); found < 30; {
 		require.True(t, time.Now().Before(giveUp), "only %d glances found the key by the counter", found)
-		for _, pause := range []int64{0, 0, trustFor / 2, 20 * trustFor} {
+		for _, pause := range []int64{0, 0, tsc.TrustFor / 2, 20 * tsc.TrustFor} {
 			before := l.clock.runtime() + pause
 			for l.clock.runtime() < before {
 				continue
 			}
-			calibrated := l.clock.counter.calibration.Load() != nil
-			_, p := glance(l, "k", l.hasher.unlessShort("k"))
+			calibrated := l.clock.counter.Calibration.Load() != nil
+			_, p := glance(l, "k", l.hasher.UnlessShort("k"))
 			if after := l.clock.runtime(); p.y != nil {
 				require.LessOrEqual(t, p.y.base+p.t, after, "wrong spot")
-				require.GreaterOrEqual(t, p.y.base+p.t, before-counterSlack, "wrong spot")
+				require.GreaterOrEqual(t, p.y.base+p.t, before-tsc.MaxLag, "wrong spot")
 				if calibrated {
 					found++
 				}
@@ -159,10 +162,10 @@ func TestGlanceTrustsTheCounterOnlyAfterItsAnchor(t *testing.T) {
 	const trusted = 1 << 50 // ticks, which last for days
 	l, now := glanced()
 	stopCounter(l, now)
-	cal := l.clock.counter.calibration.Load()
-	cal.trusted = trusted
+	cal := l.clock.counter.Calibration.Load()
+	cal.Trusted = trusted
 	for age, found := range map[int64]bool{-trusted / 2: false, trusted / 2: true, 2 * trusted: false} {
-		cal.anchor.Store(readCounter() - uint64(age))
+		cal.Anchor.Store(tsc.Read() - uint64(age))
 		require.Equal(t, found, requireSameGlance(t, l, glancedKey).y != nil, "wrong spot at %d ticks from the anchor", age)
 	}
 }
@@ -247,12 +250,12 @@ func TestGlanceInOrderReadsTheFloorAfterTheShortcut(t *testing.T) {
 func TestGlanceInOrderReadsTheOffsetAfterTheAnchor(t *testing.T) {
 	l, now := glanced()
 	write := func() {
-		cal, ticks := &calibration{trusted: 1 << 62}, readCounter()
-		cal.offset.Store(now)
-		cal.anchor.Store(ticks + 1<<61)
-		l.clock.counter.calibration.Store(cal)
-		cal.offset.Store(now + 1)
-		cal.anchor.Store(ticks - 1<<61)
+		cal, ticks := &tsc.Calibration{Trusted: 1 << 62}, tsc.Read()
+		cal.Offset.Store(now)
+		cal.Anchor.Store(ticks + 1<<61)
+		l.clock.counter.Calibration.Store(cal)
+		cal.Offset.Store(now + 1)
+		cal.Anchor.Store(ticks - 1<<61)
 	}
 	write()
 	glanceDuring(t, l, write, func(p spot) bool { return p.y == nil || p.y.base+p.t == now+1 })
@@ -261,17 +264,17 @@ func TestGlanceInOrderReadsTheOffsetAfterTheAnchor(t *testing.T) {
 // The key's state is the time at which it was written, in units of two ticks. The
 // margin is for the processor, which may read the counter a little early.
 func TestGlanceInOrderReadsTheTimeAfterTheState(t *testing.T) {
-	if !counterIsUsable() {
+	if !tsc.IsUsable() {
 		t.Skip("this machine's counter is not used")
 	}
 	const margin = 1 << 18
 	l, now := glanced()
-	start := readCounterOrdered() / 2
-	cal := &calibration{rate: 1 << 63, trusted: math.MaxUint64}
-	cal.offset.Store(now - int64(start))
-	l.clock.counter.calibration.Store(cal)
+	start := tsc.ReadOrdered() / 2
+	cal := &tsc.Calibration{Rate: 1 << 63, Trusted: math.MaxUint64}
+	cal.Offset.Store(now - int64(start))
+	l.clock.counter.Calibration.Store(cal)
 	state := l.layout.Load().follow(l.tag(glancedKey)).slot.word(firstWord)
-	write := func() { state.CompareAndSwap(state.Load(), readCounterOrdered()/2-start) }
+	write := func() { state.CompareAndSwap(state.Load(), tsc.ReadOrdered()/2-start) }
 	write()
 	glanceDuring(t, l, write, func(p spot) bool { return p.y == nil || int64(p.old) <= p.y.base+p.t-now+margin })
 }

@@ -11,27 +11,29 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/internal/hook"
 )
 
 // This file is what the parking and interleaving tests share. The hook is
 // global, so none of them runs in parallel.
 
-var pointNames = map[point]string{
-	pointLoad: "load", pointClock: "clock", pointReserve: "reserve", pointInsert: "insert",
-	pointCommit: "commit", pointLogAppend: "log append", pointUndo: "undo", pointFreeze: "freeze",
-	pointFreezeLog: "freeze log", pointPlan: "plan", pointCopy: "copy", pointPublish: "publish",
-	pointFollow: "follow", pointShortcut: "shortcut", pointLead: "lead", pointAnchor: "anchor",
+var pointNames = map[hook.Point]string{
+	hook.Load: "load", hook.Clock: "clock", hook.Reserve: "reserve", hook.Insert: "insert",
+	hook.Commit: "commit", hook.LogAppend: "log append", hook.Undo: "undo", hook.Freeze: "freeze",
+	hook.FreezeLog: "freeze log", hook.Offer: "plan", hook.Copy: "copy", hook.Publish: "publish",
+	hook.ReadDirectory: "follow", hook.LockDirectory: "shortcut", hook.WriteDirectory: "lead", hook.Anchor: "anchor",
 }
 
 // pointIdle is where an actor stands when it is not in a call.
-const pointIdle point = 255
+const pointIdle hook.Point = 255
 
 // An actor is a goroutine that runs only when told to, from one point to the next.
 type actor struct {
-	at     point
+	at     hook.Point
 	call   func()
-	yield  func(point) bool
-	resume func() (point, bool)
+	yield  func(hook.Point) bool
+	resume func() (hook.Point, bool)
 }
 
 // A stage stops its actors at every point, and lets other goroutines through.
@@ -42,19 +44,19 @@ type stage struct {
 
 func newStage(t *testing.T) *stage {
 	s := &stage{t: t}
-	stop := func(p point) {
+	stop := func(p hook.Point) {
 		if a := s.running.Load(); a != nil {
 			a.yield(p)
 		}
 	}
-	onHook.Store(&stop)
-	t.Cleanup(func() { onHook.Store(nil) })
+	hook.Func.Store(&stop)
+	t.Cleanup(func() { hook.Func.Store(nil) })
 	return s
 }
 
 func (s *stage) newActor() *actor {
 	a := &actor{at: pointIdle}
-	resume, stop := iter.Pull(func(yield func(point) bool) {
+	resume, stop := iter.Pull(func(yield func(hook.Point) bool) {
 		for a.yield = yield; ; {
 			if a.call(); !yield(pointIdle) {
 				return
@@ -71,7 +73,7 @@ func (s *stage) newActor() *actor {
 }
 
 // step runs an actor to its next point, starting its call if it is idle.
-func (s *stage) step(a *actor) point {
+func (s *stage) step(a *actor) hook.Point {
 	s.running.Store(a)
 	a.at, _ = a.resume()
 	s.running.Store(nil)
@@ -95,7 +97,7 @@ func TestNormalBuildHasNoHooks(t *testing.T) {
 		require.True(t, strings.Contains(string(assembly), "weir.(*Limiter).takeAt STEXT"), "no assembly was printed")
 		n := 0
 		for line := range strings.Lines(string(assembly)) {
-			if strings.Contains(line, "weir.onHook(SB)") || strings.Contains(line, "\tCALL\t") && strings.Contains(line, "weir.hook(SB)") {
+			if strings.Contains(line, "hook.Func(SB)") || strings.Contains(line, "\tCALL\t") && strings.Contains(line, "hook.At(SB)") {
 				n++
 			}
 		}

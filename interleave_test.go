@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/internal/hook"
 )
 
 var morePreemptions = flag.Int("preemptions", 0, "preemptions to add to the bound of each interleaving scene that has one")
@@ -66,22 +68,22 @@ var (
 
 // rareStates are what a scene may have to reach to be worth its name.
 var rareStates = map[string]func(e *explorer) bool{
-	"rival commits": func(e *explorer) bool { return e.standing(pointCommit)+e.standing(pointLogAppend) > 1 },
-	"rival inserts": func(e *explorer) bool { return e.standing(pointInsert) > 1 },
-	"rival plans":   func(e *explorer) bool { return e.standing(pointPlan) > 1 },
-	"rival copies":  func(e *explorer) bool { return e.standing(pointCopy) > 1 },
-	"late copy":     func(e *explorer) bool { return e.standing(pointCopy) > 0 && !e.isFrozen() },
+	"rival commits": func(e *explorer) bool { return e.standing(hook.Commit)+e.standing(hook.LogAppend) > 1 },
+	"rival inserts": func(e *explorer) bool { return e.standing(hook.Insert) > 1 },
+	"rival plans":   func(e *explorer) bool { return e.standing(hook.Offer) > 1 },
+	"rival copies":  func(e *explorer) bool { return e.standing(hook.Copy) > 1 },
+	"late copy":     func(e *explorer) bool { return e.standing(hook.Copy) > 0 && !e.isFrozen() },
 	"stale shortcut": func(e *explorer) bool {
 		c := e.current().layout.shortcuts
 		general := e.l.layout.Load().quickMost == 0 // which has none to reach
 		return general || c != nil && c.byShard[0].words.Load() != nil && !c.byShard[0].leadsTo(e.current())
 	},
-	"undo":           func(e *explorer) bool { return e.standing(pointUndo) > 0 },
-	"undo in a move": func(e *explorer) bool { return e.standing(pointUndo) > 0 && e.isFrozen() },
+	"undo":           func(e *explorer) bool { return e.standing(hook.Undo) > 0 },
+	"undo in a move": func(e *explorer) bool { return e.standing(hook.Undo) > 0 && e.isFrozen() },
 	"growth":         func(e *explorer) bool { return e.current().slots > e.arrays[0].slots },
 	"key swept":      func(e *explorer) bool { return e.l.swept.Load() > 0 },
 	"half a roll": func(e *explorer) bool {
-		return e.current().slots > 0 && e.current().words[firstWord].Load()&closedBit != 0 && e.standing(pointCommit) > 1
+		return e.current().slots > 0 && e.current().words[firstWord].Load()&closedBit != 0 && e.standing(hook.Commit) > 1
 	},
 }
 
@@ -91,7 +93,7 @@ func (e *explorer) isFrozen() bool {
 	return e.current().slots > 0 && e.current().words[firstWord].Load()&frozenBit != 0
 }
 
-func (e *explorer) standing(at point) (actors int) {
+func (e *explorer) standing(at hook.Point) (actors int) {
 	for _, a := range e.cast {
 		if a.at == at {
 			actors++

@@ -6,6 +6,8 @@ import (
 	"slices"
 	"sync"
 	"sync/atomic"
+
+	"github.com/weir/weir/internal/keyhash"
 )
 
 // A Limiter applies its rules to each key separately. Make one with [New].
@@ -15,7 +17,7 @@ import (
 // linearizable. With several nothing is over-admitted, but a call may be
 // refused while one that overlaps it undoes a partial charge.
 type Limiter struct {
-	hasher hasher
+	hasher keyhash.Hasher
 	shards []shard // a power of two of them
 	clock  clock
 	strict bool       // DenyNewKeys
@@ -47,7 +49,8 @@ func New(c Config) (*Limiter, error) {
 }
 
 func newLimiter(c Config, quick bool) *Limiter {
-	l := &Limiter{hasher: newHasher(), strict: c.WhenFull == DenyNewKeys, quick: quick, salt: rand.Uint64()}
+	// The runtime seeds this generator, ChaCha8, from the operating system.
+	l := &Limiter{hasher: keyhash.New(rand.Uint64), strict: c.WhenFull == DenyNewKeys, quick: quick, salt: rand.Uint64()}
 	l.clock.init(c.Clock, c.DisableTSC)
 	y := newLayout(c.Rules, new(layout), quick)
 	l.layout.Store(y)
@@ -87,7 +90,7 @@ func shardCount(maxKeys int) int {
 	return n
 }
 
-func (l *Limiter) tag(key string) uint64 { return l.hasher.tag(key) }
+func (l *Limiter) tag(key string) uint64 { return l.hasher.Tag(key) }
 
 func (l *Limiter) shard(tag uint64) *shard {
 	return &l.shards[tag>>shardShift&uint64(len(l.shards)-1)]

@@ -3,12 +3,15 @@ package weir
 import (
 	"math"
 	"time"
+
+	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/slidinglog"
 )
 
 // A state is what one rule knows about one key. The zero state is unused.
 type state struct {
 	word, prev int64 // payloads; prev is a sliding window's second word
-	log        *callLog
+	log        *slidinglog.Log
 }
 
 // A meter is a rule made ready for use: one set of pure functions over the
@@ -77,7 +80,7 @@ func (m *meter) notBefore(s state) int64 {
 	case m.kind == kindFixed || m.kind == kindSliding:
 		return m.window.notBefore(s.word, s.prev)
 	case s.log != nil:
-		return s.log.newest.at - m.base
+		return s.log.Newest() - m.base
 	}
 	return longAgo
 }
@@ -88,7 +91,7 @@ func (m *meter) used(s state, t int64) int64 {
 	case kindBucket:
 		return m.bucket.used(s.word, t)
 	case kindLog:
-		return s.log.after(m.expired(t))
+		return s.log.After(m.expired(t))
 	default:
 		return m.window.used(s.word, s.prev, t)
 	}
@@ -101,7 +104,7 @@ func (m *meter) fitsAt(s state, t, n int64) int64 {
 	case kindBucket:
 		return m.bucket.fitsAt(s.word, n)
 	case kindLog:
-		if at, ok := s.log.lastOver(m.capacity - n); ok {
+		if at, ok := s.log.LastOver(m.capacity - n); ok {
 			return at + int64(m.rule.Period) - m.base
 		}
 		return longAgo
@@ -129,7 +132,7 @@ func (m *meter) charge(s state, t, n int64) state {
 		s.word = m.bucket.charge(s.word, t, n, 0)
 	case kindLog:
 		if n = min(n, 2*m.capacity-m.used(s, t)); n > 0 {
-			s.log = s.log.add(m.base+t, n, m.expired(t))
+			s.log = s.log.Add(m.base+t, n, m.expired(t))
 		}
 	default:
 		s.word, s.prev = m.window.charge(s.word, s.prev, t, n)
@@ -144,7 +147,7 @@ func (m *meter) refund(s state, t, charged, spread, n int64) state {
 	case kindBucket:
 		s.word = m.bucket.refund(s.word, t, m.bucket.cost(n))
 	case kindLog:
-		s.log = s.log.refund(s.log.nearest(charged, spread), n, m.expired(t))
+		s.log = s.log.Refund(s.log.Nearest(charged, spread), n, m.expired(t))
 	default:
 		s.word = m.window.refund(s.word, t, charged-m.base-spread, charged-m.base+spread, n)
 	}
@@ -162,7 +165,7 @@ func (m *meter) undo(s state, t, charged, n int64, was *meter) state {
 		return m.refund(s, t, charged, 0, n)
 	}
 	g, elapsed := &m.bucket, m.base+t-charged
-	refilled := max(g.gained(elapsed), mulDivUp(was.bucket.gained(elapsed), g.unit, was.bucket.unit))
+	refilled := max(g.gained(elapsed), arith.MulDivUp(was.bucket.gained(elapsed), g.unit, was.bucket.unit))
 	s.word = g.refund(s.word, t, g.cost(n)-refilled)
 	return s
 }
@@ -184,7 +187,7 @@ func (m *meter) carry(from *meter, s state, now int64, cut bool) state {
 		s.word = m.bucket.carry(&from.bucket, s.word, ft, t, most)
 	case kindLog:
 		if m.used(s, t) > 2*m.capacity {
-			s.log = s.log.rewrite(m.expired(t), 2*m.capacity)
+			s.log = s.log.Rewrite(m.expired(t), 2*m.capacity)
 		}
 	default:
 		s.word, s.prev = m.window.carry(&from.window, s.word, s.prev, ft, t)

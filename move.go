@@ -3,6 +3,8 @@ package weir
 import (
 	"math/bits"
 	"sync/atomic"
+
+	"github.com/weir/weir/internal/hook"
 )
 
 // This file is the table's part in a move: freezing, copying and publishing.
@@ -17,14 +19,14 @@ func (a *array) freeze() {
 		words, stride := a.words[from*a.stride:to*a.stride], a.stride
 		for column := firstWord; column < stride; column++ {
 			for i := column; i < len(words); i += stride {
-				hook(pointFreeze)
+				hook.At(hook.Freeze)
 				words[i].Or(frozenBit)
 			}
 		}
 		for i := from * int(a.logWidth); i < to*int(a.logWidth); i++ {
-			for g := a.logs[i].Load(); !g.isFrozen(); g = a.logs[i].Load() {
-				hook(pointFreezeLog)
-				a.logs[i].CompareAndSwap(g, g.freeze())
+			for g := a.logs[i].Load(); !g.IsFrozen(); g = a.logs[i].Load() {
+				hook.At(hook.FreezeLog)
+				a.logs[i].CompareAndSwap(g, g.Freeze())
 			}
 		}
 	})
@@ -44,7 +46,7 @@ var moved = new(move)
 
 // publish makes m's array the shard's, and reports whether it was the first to.
 func (m *move) publish(s *shard, from *array) bool {
-	hook(pointPublish)
+	hook.At(hook.Publish)
 	won := s.current.CompareAndSwap(from, m.to)
 	from.move.Store(moved)
 	return won
@@ -87,7 +89,7 @@ func (a *array) fill(from *array, keep bitmap) {
 		return
 	}
 	for slot := keep.next(0, from.slots); slot < from.slots; slot = keep.next(slot+1, from.slots) {
-		hook(pointCopy)
+		hook.At(hook.Copy)
 		old := from.words[slot*from.stride:][:from.stride]
 		at := place(a.words, a.slots, a.stride, old[0].Load())
 		for column := firstWord; column < len(old); column++ {
@@ -103,7 +105,7 @@ const pair = firstWord + 1
 func fillPairs(words, old []atomicWord, keep bitmap) {
 	for i, rest := range keep {
 		for ; rest != 0; rest &= rest - 1 {
-			hook(pointCopy)
+			hook.At(hook.Copy)
 			at := (i*64 + bits.TrailingZeros64(rest)) * pair
 			state := thawed(old[at+firstWord].Load())
 			words[place(words, len(words)/pair, pair, old[at].Load())+firstWord] = state

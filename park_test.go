@@ -11,6 +11,9 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/tsc"
 )
 
 const parkLimit = 200
@@ -125,7 +128,7 @@ func finishes(t *testing.T, work func() bool, where any) {
 // run stops the call after that many steps, and again the first time that it
 // comes to each other point, so that its recovery is stopped too. It reports
 // false if the call ended sooner.
-func (p *parking) run(s *stage, a *actor, skip int, others func(*parking) bool, parked map[point]int) bool {
+func (p *parking) run(s *stage, a *actor, skip int, others func(*parking) bool, parked map[hook.Point]int) bool {
 	var seen uint32
 	for steps := 0; s.step(a) != pointIdle; steps++ {
 		if steps > 100_000 {
@@ -175,10 +178,10 @@ func TestParkedCallStopsNobody(t *testing.T) {
 				parked := parkEverywhere(t, rules, quick)
 				hasLogs := rules[0].Algorithm == AlgorithmSlidingLog
 				for at, name := range pointNames {
-					ofLogs := at == pointLogAppend || at == pointFreezeLog
+					ofLogs := at == hook.LogAppend || at == hook.FreezeLog
 					// The ceiling of TakeAll has shortcuts even if the rules are logs.
-					ofShortcuts := at == pointFollow || at == pointShortcut || at == pointLead
-					if at != pointAnchor && (!ofLogs || hasLogs) && (!ofShortcuts || quick && hasShortcuts) {
+					ofShortcuts := at == hook.ReadDirectory || at == hook.LockDirectory || at == hook.WriteDirectory
+					if at != hook.Anchor && (!ofLogs || hasLogs) && (!ofShortcuts || quick && hasShortcuts) {
 						require.Positive(t, parked[at], "no call was parked at %s", name)
 					}
 				}
@@ -188,8 +191,8 @@ func TestParkedCallStopsNobody(t *testing.T) {
 }
 
 // parkEverywhere stops each call at each of its steps, and counts the stops.
-func parkEverywhere(t *testing.T, rules []Rule, quick bool) map[point]int {
-	s, parked := newStage(t), map[point]int{}
+func parkEverywhere(t *testing.T, rules []Rule, quick bool) map[hook.Point]int {
+	s, parked := newStage(t), map[hook.Point]int{}
 	a := s.newActor()
 	for name, c := range parkedCalls {
 		for work, others := range meanwhile {
@@ -218,7 +221,7 @@ func TestParkedFollowerMixesNoArrays(t *testing.T) {
 	a := s.newActor()
 	var p spot
 	a.call = func() { p = l.layout.Load().follow(l.tag("k")) }
-	require.Equal(t, pointFollow, s.step(a))
+	require.Equal(t, hook.ReadDirectory, s.step(a))
 	for i, slots := 0, current().slots; current().slots == slots; i++ {
 		l.Allow(strconv.Itoa(i))
 	}
@@ -232,20 +235,20 @@ func TestParkedFollowerMixesNoArrays(t *testing.T) {
 // of the rate, as it ends that, and as it renews a calibration.
 func TestParkedAnchorStopsNobody(t *testing.T) {
 	for before := range 3 {
-		var c counterClock
+		var c tsc.Clock
 		now := int64(1e9)
 		ticks := func() uint64 { return 2 * uint64(now) }
 		anchor := func() {
-			now += calibrateFor
-			c.anchor(ticks, func() int64 { return now })
+			now += tsc.CalibrateFor
+			c.Anchor(ticks, func() int64 { return now })
 		}
 		isRight := func() bool {
-			cal := c.calibration.Load()
+			cal := c.Calibration.Load()
 			if cal == nil {
 				return false
 			}
-			got, trusted := cal.convert(ticks())
-			return trusted && got <= now && got > now-counterSlack
+			got, trusted := cal.Convert(ticks())
+			return trusted && got <= now && got > now-tsc.MaxLag
 		}
 		for range before {
 			anchor()
@@ -253,7 +256,7 @@ func TestParkedAnchorStopsNobody(t *testing.T) {
 		s := newStage(t)
 		a := s.newActor()
 		a.call = anchor
-		require.Equal(t, pointAnchor, s.step(a))
+		require.Equal(t, hook.Anchor, s.step(a))
 		finishes(t, func() bool {
 			for range 3 {
 				anchor()
@@ -275,11 +278,11 @@ func TestCallParkedInBuiltInClockStopsNobody(t *testing.T) {
 	s := newStage(t)
 	a := s.newActor()
 	a.call = func() { // a reading that is interrupted stores no anchor
-		p.l.clock.counter.origin.Store(nil)
-		p.l.clock.counter.calibration.Store(nil)
+		p.l.clock.counter.Origin.Store(nil)
+		p.l.clock.counter.Calibration.Store(nil)
 		p.l.Peek("k", 1)
 	}
-	for steps := 0; s.step(a) != pointAnchor; steps++ {
+	for steps := 0; s.step(a) != hook.Anchor; steps++ {
 		require.Less(t, steps, 100_000, "no call was parked at anchor")
 	}
 	finishes(t, func() bool { return meanwhile["moves"](p) }, "anchor")

@@ -1,5 +1,7 @@
 package weir
 
+import "github.com/weir/weir/internal/hook"
+
 // This file is the hot path: a key that has or can get a slot, rules whose state
 // is words, and a verdict that is clear. Anything else is handed to the general
 // path in decide.go, which gives the same answers. A known key allocates nothing.
@@ -12,12 +14,12 @@ const quickRules = 4
 
 // Allow reports whether key may spend one unit now, and charges it if so.
 func (l *Limiter) Allow(key string) bool {
-	tag, p := glance(l, key, l.hasher.unlessShort(key))
+	tag, p := glance(l, key, l.hasher.UnlessShort(key))
 	if p.y != nil && p.y.loneBucket { // takeAt, written out for the commonest rule
 		g := &p.y.gates[0]
 		mark := g.ticks(p.t)
 		if level := g.level(p.old, mark, 1); level <= g.depth {
-			hook(pointCommit)
+			hook.At(hook.Commit)
 			if p.slot.word(firstWord).CompareAndSwap(p.old, mark+level|p.old&refusedBit) {
 				return true
 			}
@@ -49,7 +51,7 @@ func (l *Limiter) TakeInto(d *Decision, key string, n int64) bool {
 
 // take is Take, and fills in d, which is zero, unless d is nil.
 func (l *Limiter) take(key string, n int64, d *Decision) bool {
-	tag, p := glance(l, key, l.hasher.unlessShort(key))
+	tag, p := glance(l, key, l.hasher.UnlessShort(key))
 	return l.takeAt(tag, p, n, d)
 }
 
@@ -87,7 +89,7 @@ func (l *Limiter) takeAt(tag uint64, p spot, n int64, d *Decision) bool {
 	default:
 		return l.commitOne(p, next, n, d)
 	}
-	hook(pointCommit)
+	hook.At(hook.Commit)
 	return p.slot.word(firstWord).CompareAndSwap(p.old, next) || l.takeSlowly(p.tag(), n, d)
 }
 
@@ -117,7 +119,7 @@ func (l *Limiter) commitOne(p spot, next uint64, n int64, d *Decision) bool {
 	if m := &p.y.meters[0]; d != nil {
 		m.describePass(d, next, p.t, m.left(next, p.prev(&p.y.gates[0]), p.t))
 	}
-	hook(pointCommit)
+	hook.At(hook.Commit)
 	return p.slot.word(firstWord).CompareAndSwap(p.old, next) || l.takeSlowly(p.tag(), n, d)
 }
 

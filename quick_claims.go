@@ -1,5 +1,7 @@
 package weir
 
+import "github.com/weir/weir/internal/hook"
+
 // quickCharges is the most rules, among all its claims, of a quick TakeAll.
 const quickCharges = 8
 
@@ -24,7 +26,7 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 		if l == nil {
 			return false
 		}
-		tag, p := glance(l, c.Key, l.hasher.unlessShort(c.Key))
+		tag, p := glance(l, c.Key, l.hasher.UnlessShort(c.Key))
 		if p.y == nil {
 			p = l.seek(tag, p, c.N, false)
 		}
@@ -44,7 +46,7 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 		g := &p.y.gates[0]
 		mark := g.ticks(p.t)
 		if level := g.level(p.old, mark, c.N); p.y.loneBucket && level <= g.depth {
-			ch.column, ch.next, ch.left = firstWord, mark+level|p.old&refusedBit, int64(g.perUnit.into(g.depth-level))
+			ch.column, ch.next, ch.left = firstWord, mark+level|p.old&refusedBit, int64(g.perUnit.Into(g.depth-level))
 			count++
 		} else if count += len(p.y.meters); !planCharges(room[count-len(p.y.meters):count], c.N) {
 			return false
@@ -58,7 +60,7 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 	describeCharges(d, charges) // before the swaps, as in takeAt
 	for i := range charges {
 		ch := &charges[i]
-		if hook(pointCommit); !ch.slot.word(int(ch.column)).CompareAndSwap(ch.old, ch.next) {
+		if hook.At(hook.Commit); !ch.slot.word(int(ch.column)).CompareAndSwap(ch.old, ch.next) {
 			if !ch.retry(charges[:i], claims) {
 				return false
 			}
@@ -81,13 +83,13 @@ func planCharges(charges []quickCharge, n int64) bool {
 	for i := range charges {
 		g, ch := &p.y.gates[i%quickRules], &charges[i]
 		if i > 0 {
-			hook(pointLoad)
+			hook.At(hook.Load)
 			p.old = p.slot.word(g.column).Load()
 		}
 		ch.spot, ch.column, ch.claim, ch.rule = p, int32(g.column), claim, uint8(i)
 		mark := g.mark(p.t)
 		if level := g.level(p.old, mark, n); level <= g.depth && !g.sliding {
-			ch.next, ch.left = mark+level|p.old&refusedBit, int64(g.perUnit.into(g.depth-level))
+			ch.next, ch.left = mark+level|p.old&refusedBit, int64(g.perUnit.Into(g.depth-level))
 		} else if next, v := p.step(i, p.old, n); v == pass {
 			ch.setNext(next)
 		} else {

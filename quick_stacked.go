@@ -1,6 +1,10 @@
 package weir
 
-import "math"
+import (
+	"math"
+
+	"github.com/weir/weir/internal/hook"
+)
 
 // This file is the hot path for several rules on one key. All are checked before
 // any is charged, and a charge that cannot be completed is undone.
@@ -11,18 +15,18 @@ func (l *Limiter) takePair(p spot, next uint64, n int64, d *Decision) bool {
 	y, t := p.y, p.t
 	g := &y.gates[1]
 	word := p.slot.word(g.column)
-	hook(pointLoad)
+	hook.At(hook.Load)
 	old2 := word.Load()
 	mark := g.mark(t)
 	level := g.level(old2, mark, n)
 	if len(y.meters) != 2 || level > g.depth || g.sliding && !g.slides(old2, p.prev(g), mark, level) {
 		return l.takeStacked(p, next, n, d)
 	}
-	if hook(pointCommit); !p.slot.word(firstWord).CompareAndSwap(p.old, next) {
+	if hook.At(hook.Commit); !p.slot.word(firstWord).CompareAndSwap(p.old, next) {
 		return l.takeSlowly(p.tag(), n, d)
 	}
 	next2 := mark + level | old2&refusedBit
-	if hook(pointCommit); !word.CompareAndSwap(old2, next2) {
+	if hook.At(hook.Commit); !word.CompareAndSwap(old2, next2) {
 		if next2 = l.recharge(p, 1, n); next2 == 0 {
 			return l.takeSlowly(p.tag(), n, d)
 		}
@@ -44,7 +48,7 @@ func (l *Limiter) takeStacked(p spot, next uint64, n int64, d *Decision) bool {
 	rules := min(len(y.meters), quickRules)
 	for i := 1; i < rules; i++ {
 		g := &y.gates[i]
-		hook(pointLoad)
+		hook.At(hook.Load)
 		old := p.slot.word(g.column).Load()
 		mark := g.mark(t)
 		level := g.level(old, mark, n)
@@ -57,7 +61,7 @@ func (l *Limiter) takeStacked(p spot, next uint64, n int64, d *Decision) bool {
 		}
 	}
 	for i := range rules {
-		if hook(pointCommit); !p.slot.word(y.gates[i].column).CompareAndSwap(words[i].old, words[i].next) {
+		if hook.At(hook.Commit); !p.slot.word(y.gates[i].column).CompareAndSwap(words[i].old, words[i].next) {
 			if words[i].next = l.recharge(p, i, n); words[i].next == 0 {
 				return l.takeSlowly(p.tag(), n, d)
 			}
@@ -92,13 +96,13 @@ func (l *Limiter) stillRefuses(was spot, i int, word uint64, n int64) bool {
 func (l *Limiter) recharge(p spot, i int, n int64) uint64 {
 	y := p.y
 	for g := &y.gates[i]; ; {
-		hook(pointLoad)
+		hook.At(hook.Load)
 		old := p.slot.word(g.column).Load()
 		next, v := p.step(i, old, n)
 		if v != pass {
 			break
 		}
-		if hook(pointCommit); p.slot.word(g.column).CompareAndSwap(old, next) {
+		if hook.At(hook.Commit); p.slot.word(g.column).CompareAndSwap(old, next) {
 			return next
 		}
 	}

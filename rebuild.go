@@ -4,6 +4,8 @@ import (
 	"math"
 	"runtime"
 	"sync/atomic"
+
+	"github.com/weir/weir/internal/hook"
 )
 
 // upkeep is what callers ask of an array's move, before they freeze it. A move
@@ -149,7 +151,7 @@ func (l *Limiter) plan(s *shard, a *array, now int64) *move {
 		m.to.fill(a, keep)
 	} else {
 		for slot := keep.next(0, a.slots); slot < a.slots; slot = keep.next(slot+1, a.slots) {
-			hook(pointCopy)
+			hook.At(hook.Copy)
 			convertSlot(a, slot*a.stride, m.to)
 		}
 	}
@@ -158,7 +160,7 @@ func (l *Limiter) plan(s *shard, a *array, now int64) *move {
 	if full && l.strict && kept > a.most-a.most/8 {
 		m.to.upkeep.full.Store(m.to.newFullNote(now + m.to.rest()))
 	}
-	hook(pointPlan)
+	hook.At(hook.Offer)
 	return m
 }
 

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/internal/hook"
 )
 
 type standingClock time.Time
@@ -24,16 +26,16 @@ func TestALateCopierRestoresNothingAfterAMove(t *testing.T) {
 	clock = standingClock(start.Add(time.Second - 1))
 
 	overtaken := false
-	overtake := func(p point) {
-		if p == pointCopy {
-			onHook.Store(nil)
+	overtake := func(p hook.Point) {
+		if p == hook.Copy {
+			hook.Func.Store(nil)
 			to.Reset("k")
 			from.Move("k", to)
 			overtaken = true
 		}
 	}
-	onHook.Store(&overtake)
-	defer onHook.Store(nil)
+	hook.Func.Store(&overtake)
+	defer hook.Func.Store(nil)
 	require.NoError(t, to.SetRules(rules[0].Named("renamed")))
 	require.True(t, overtaken)
 	require.EqualValues(t, 3, to.Peek("k", 1).Remaining)

@@ -7,6 +7,9 @@ import (
 	"time"
 	"unicode"
 	"unicode/utf8"
+
+	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/ruletext"
 )
 
 // Algorithm says how a [Rule] counts. The zero value is the token bucket.
@@ -26,16 +29,18 @@ func (a Algorithm) String() string {
 	if a > AlgorithmSlidingLog {
 		return fmt.Sprintf("Algorithm(%d)", uint8(a))
 	}
-	return [...]string{"token", "leaky", "fixed", "sliding", "log"}[a]
+	return algorithmNames[a]
 }
+
+var algorithmNames = []string{ruletext.Token, ruletext.Leaky, ruletext.Fixed, ruletext.Sliding, ruletext.Log}
 
 func (a Algorithm) isBucket() bool { return a <= AlgorithmLeakyBucket }
 
 // The range within which the arithmetic is exact.
 const (
 	year           = 366 * 24 * time.Hour
-	maxPeriod      = 5 * year // also the longest refill of a bucket
-	maxPerNano     = 10       // 10^10 per second
+	maxPeriod      = ruletext.MaxPeriod // five years; also the longest refill of a bucket
+	maxPerNano     = 10                 // 10^10 per second
 	maxWindowLimit = 1_000_000_000_000_000
 	maxNameLen     = 128
 	maxRules       = 16
@@ -105,6 +110,64 @@ func (r Rule) Capacity() int64 {
 	return r.Limit
 }
 
+// ParseRule reads a rule written as
+//
+//	[name=]LIMIT/PERIOD [algorithm] [burst N]
+//
+// such as "100/min", "10/s burst 20", "5/10m fixed" or "api=1000/hour sliding".
+//
+// PERIOD is a unit (ns, us, ms, s, m, h, d or w, or its name), a multiple of
+// one ("10 minutes", "1.5s"), or a sum with the largest first ("1h30m").
+// Months and years vary in length, so write them in days.
+//
+// The algorithm is token, leaky, fixed, sliding or log, or a full name such as
+// "sliding window". The default is a token bucket whose burst is its limit, so
+// "1000/day" admits up to 1,999 in its first day: a quota wants "fixed".
+//
+// Outside the name, letter case and spare spaces do not matter, and "10r/s",
+// "100 requests per minute", "burst=20" and "1_000" are understood. Put the
+// name in double quotes, as in Go, if it holds "=" or could be taken for a
+// rate. The text is at most 1,024 bytes, and a rule that is out of range (see
+// [Rule]) is an error.
+func ParseRule(s string) (Rule, error) {
+	t, err := ruletext.Parse(s)
+	r := Rule{Name: t.Name, Algorithm: Algorithm(slices.Index(algorithmNames, t.Algorithm)), Limit: t.Limit, Period: t.Period, Burst: t.Burst}
+	if err == nil {
+		err = r.validate()
+	}
+	if err != nil {
+		return Rule{}, ruleTextError(s, err)
+	}
+	return r, nil
+}
+
+// String returns the canonical text of r. If r is valid, [ParseRule] turns it
+// back into r.
+func (r Rule) String() string {
+	return ruletext.Rule{Name: r.Name, Algorithm: r.Algorithm.String(), Limit: r.Limit, Period: r.Period, Burst: r.Burst}.String()
+}
+
+// MarshalText returns what [Rule.String] does, or an error if r is out of range.
+func (r Rule) MarshalText() ([]byte, error) {
+	if err := r.validate(); err != nil {
+		return nil, ruleTextError(r.String(), err)
+	}
+	return []byte(r.String()), nil
+}
+
+// UnmarshalText sets r to the result of [ParseRule]. On error, r is unchanged.
+func (r *Rule) UnmarshalText(text []byte) error {
+	parsed, err := ParseRule(string(text))
+	if err == nil {
+		*r = parsed
+	}
+	return err
+}
+
+func ruleTextError(text string, err error) error {
+	return fmt.Errorf("weir: rule %.200q: %w", text, err)
+}
+
 // validate reports the first field of r that is out of range.
 func (r Rule) validate() error {
 	limit, period := uint64(r.Limit), uint64(r.Period)
@@ -119,7 +182,7 @@ func (r Rule) validate() error {
 		return fmt.Errorf("limit is %d; it must be at least 1", r.Limit)
 	case r.Period < 1 || r.Period > maxPeriod:
 		return fmt.Errorf("period is %v; it must be from 1ns to five years", r.Period)
-	case limit > maxPerNano*period || productLess(limit, uint64(year), period, 1):
+	case limit > maxPerNano*period || arith.ProductLess(limit, uint64(year), period, 1):
 		return fmt.Errorf("rate is %d per %v; it must be from 1 per year to 10^10 per second", r.Limit, r.Period)
 	}
 	if !r.Algorithm.isBucket() {
@@ -131,8 +194,8 @@ func (r Rule) validate() error {
 		}
 		return nil
 	}
-	if r.Burst < 1 || productLess(uint64(maxPeriod), limit, uint64(r.Burst), period) {
-		most, _ := mulDiv(int64(maxPeriod), r.Limit, int64(r.Period))
+	if r.Burst < 1 || arith.ProductLess(uint64(maxPeriod), limit, uint64(r.Burst), period) {
+		most, _ := arith.MulDiv(int64(maxPeriod), r.Limit, int64(r.Period))
 		return fmt.Errorf("burst is %d; it must be from 1 to %d, which refills in five years", r.Burst, most)
 	}
 	return nil

@@ -135,7 +135,7 @@ func TestRuleTextRoundTrip(t *testing.T) {
 	valid := 0
 	for range rounds {
 		r := Rule{Algorithm: Algorithm(rng.IntN(6)), Limit: number()}
-		r.Period = time.Duration(number()>>rng.IntN(40)) * periodUnits[rng.IntN(len(periodUnits))].size
+		r.Period = time.Duration(number()>>rng.IntN(40)) * []time.Duration{1, time.Microsecond, time.Millisecond, time.Second, time.Minute, time.Hour, 24 * time.Hour, 7 * 24 * time.Hour}[rng.IntN(8)]
 		r.Burst = []int64{0, r.Limit, number()}[rng.IntN(3)]
 		for range rng.IntN(4) {
 			r.Name += pieces[rng.IntN(len(pieces))]

@@ -3,6 +3,9 @@ package weir
 import (
 	"math/bits"
 	"sync/atomic"
+
+	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/slidinglog"
 )
 
 // This file is the lock-free table. It stores words and knows nothing of what
@@ -98,9 +101,9 @@ type array struct {
 	// its reading may be older than the sweep that dropped its key.
 	floor int64
 
-	logs     []atomic.Pointer[callLog] // logWidth for each slot
-	limit    int64                     // keys that fit before a move is needed
-	most     int64                     // the shard's share of MaxKeys
+	logs     []atomic.Pointer[slidinglog.Log] // logWidth for each slot
+	limit    int64                            // keys that fit before a move is needed
+	most     int64                            // the shard's share of MaxKeys
 	logWidth int32
 	shared   bool // stands for every shard that has never held a key
 
@@ -157,7 +160,7 @@ func (a *array) insert(tag uint64, at int) (slot int, last bool) {
 		if n >= a.limit {
 			return -1, false
 		}
-		hook(pointReserve)
+		hook.At(hook.Reserve)
 		if a.count.CompareAndSwap(n, n+1) {
 			last = n+1 == a.limit
 			break
@@ -166,7 +169,7 @@ func (a *array) insert(tag uint64, at int) (slot int, last bool) {
 	for {
 		found := a.words[at].Load()
 		if found == 0 {
-			hook(pointInsert)
+			hook.At(hook.Insert)
 			if a.words[at].CompareAndSwap(0, tag) {
 				return at, last
 			}
@@ -197,13 +200,13 @@ func (a *array) bytes() int64 {
 }
 
 // log returns one of a slot's logs.
-func (a *array) log(at, column int) *atomic.Pointer[callLog] {
+func (a *array) log(at, column int) *atomic.Pointer[slidinglog.Log] {
 	return &a.logs[at/a.stride*int(a.logWidth)+column]
 }
 
 // swap replaces a state word that is not frozen, if it has not changed.
 func (a *array) swap(at, column int, old, next uint64) bool {
-	hook(pointCommit)
+	hook.At(hook.Commit)
 	if !a.words[at+column].CompareAndSwap(old, next) {
 		return false
 	}

@@ -1,6 +1,10 @@
 package weir
 
-import "sync/atomic"
+import (
+	"sync/atomic"
+
+	"github.com/weir/weir/internal/hook"
+)
 
 // shortcuts lead from a tag straight to the words of its shard's array. The way
 // through the shard and the array's own fields reads two more cache lines, one
@@ -41,7 +45,7 @@ func (c *shortcuts) renew(s *shard) {
 		return
 	}
 	for cut := &c.byShard[s.number]; ; {
-		if hook(pointShortcut); !cut.busy.CompareAndSwap(false, true) {
+		if hook.At(hook.LockDirectory); !cut.busy.CompareAndSwap(false, true) {
 			return
 		}
 		a := s.current.Load()
@@ -52,10 +56,10 @@ func (c *shortcuts) renew(s *shard) {
 				seen = c.floor.Load()
 			}
 			cut.slots.Store(uint32(a.slots))
-			hook(pointLead)
+			hook.At(hook.WriteDirectory)
 			cut.words.Store(&a.words[0])
 		}
-		hook(pointShortcut)
+		hook.At(hook.LockDirectory)
 		if cut.busy.Store(false); s.current.Load() == a {
 			return
 		}

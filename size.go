@@ -4,6 +4,8 @@ import (
 	"math"
 	"slices"
 	"sync/atomic"
+
+	"github.com/weir/weir/internal/slidinglog"
 )
 
 // This file decides how large arrays are, and allocates them.
@@ -51,7 +53,7 @@ func (a *array) allocate(z size, before *array) {
 	a.slots = cap(a.words) / a.stride
 	a.words = a.words[:a.slots*a.stride]
 	a.limit = min(int64(a.slots)*z.num/z.den, a.most)
-	a.logs = make([]atomic.Pointer[callLog], a.slots*int(a.logWidth))
+	a.logs = make([]atomic.Pointer[slidinglog.Log], a.slots*int(a.logWidth))
 }
 
 // insert is array.insert for the array of shard s. The last key that fits a

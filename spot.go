@@ -1,5 +1,11 @@
 package weir
 
+import (
+	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/keyhash"
+	"github.com/weir/weir/internal/tsc"
+)
+
 // This file finds a key for the hot path: by a shortcut if it can, and otherwise
 // by way of the key's shard.
 
@@ -29,9 +35,9 @@ type spot struct {
 //  6. the counter, then the calibration's anchor and, if trusted, its offset
 //  7. the shortcuts' floor
 func glanceInGo(l *Limiter, key string, long uint64) (tag uint64, p spot) {
-	cal := l.clock.counter.calibration.Load()
-	if n := len(key); isShort(n) {
-		tag = scramble(l.hasher.short(firstWordOf(key), firstWordOf(key[n-8:]), &l.hasher.c[n-8]))
+	cal := l.clock.counter.Calibration.Load()
+	if n := len(key); keyhash.IsShort(n) {
+		tag = keyhash.Scramble(l.hasher.Short(keyhash.Word(key), keyhash.Word(key[n-8:]), n))
 	} else {
 		tag = max(long, 1)
 	}
@@ -41,8 +47,8 @@ func glanceInGo(l *Limiter, key string, long uint64) (tag uint64, p spot) {
 	if cal == nil {
 		return tag, p.at(l.clock.read().now)
 	}
-	hook(pointClock)
-	if now, ok := cal.convert(readCounter()); ok {
+	hook.At(hook.Clock)
+	if now, ok := cal.Convert(tsc.Read()); ok {
 		return tag, p.at(now)
 	}
 	return tag, spot{}
@@ -56,7 +62,7 @@ func (y *layout) follow(tag uint64) spot {
 	}
 	cut := &c.byShard[tag>>shardShift&c.mask]
 	first := cut.words.Load()
-	hook(pointFollow)
+	hook.At(hook.ReadDirectory)
 	slots := int(cut.slots.Load())
 	if first != cut.words.Load() || first == nil {
 		return spot{}
@@ -66,7 +72,7 @@ func (y *layout) follow(tag uint64) spot {
 	if !found {
 		return spot{slot: refTo(words, 0), t: int64(at)}
 	}
-	hook(pointLoad)
+	hook.At(hook.Load)
 	p := spot{y: y, slot: refTo(words, at)}
 	p.old = p.slot.word(firstWord).Load()
 	return p
@@ -102,7 +108,7 @@ func (l *Limiter) seek(tag uint64, missed spot, n int64, insert bool) spot {
 	if !found {
 		return spot{}
 	}
-	hook(pointLoad)
+	hook.At(hook.Load)
 	old := a.words[at+firstWord].Load()
 	now := l.clock.read().now
 	if now-y.base >= y.span || now < a.floor || a.block != 0 && a.blockEnd(at) > now {
@@ -118,7 +124,7 @@ func (p spot) prev(g *gate) uint64 {
 	if !g.sliding {
 		return 0
 	}
-	hook(pointLoad)
+	hook.At(hook.Load)
 	return p.slot.word(g.column + 1).Load()
 }
 

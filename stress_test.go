@@ -14,6 +14,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/internal/tsc"
 )
 
 // These tests race real threads on the built-in clock. Without the race detector
@@ -142,7 +144,7 @@ func (r *stressRound) race(n int, work func(i int)) {
 	}
 	wg.Wait()
 	// Usage read at a time that trails the last charge would be one too high.
-	for end := stressNow(r.l) + 2*counterSlack; stressNow(r.l) < end; {
+	for end := stressNow(r.l) + 2*tsc.MaxLag; stressNow(r.l) < end; {
 		continue
 	}
 	for _, l := range []*Limiter{r.l, r.other} {
@@ -446,16 +448,16 @@ func newStressClock() *stressClock {
 	c.startNano -= c.startNano % int64(stressDay)
 	// Under an emulator the runtime's clock can be too slow to calibrate against.
 	for i := 0; i < 1000 && c.slack != 0 && !c.hasCounter; i++ {
-		before := readCounterOrdered()
+		before := tsc.ReadOrdered()
 		c.runtime()
-		c.hasCounter = readCounterOrdered()-before < maxBracket/2
+		c.hasCounter = tsc.ReadOrdered()-before < tsc.MaxBracket/2
 	}
 	return c
 }
 
 // isReady reports whether l has calibrated the counter, if there is one.
 func (c *stressClock) isReady(l *Limiter) bool {
-	return !c.hasCounter || l.clock.counter.calibration.Load() != nil
+	return !c.hasCounter || l.clock.counter.Calibration.Load() != nil
 }
 
 func (c *stressClock) limiter(t *testing.T, rules []Rule, maxKeys int) *Limiter {
@@ -465,7 +467,7 @@ func (c *stressClock) limiter(t *testing.T, rules []Rule, maxKeys int) *Limiter 
 	for start := time.Now(); !c.isReady(l); {
 		require.Less(t, time.Since(start), time.Minute, "the counter was never calibrated")
 		c.read()
-		l.clock.counter.calibration.Store(c.counter.calibration.Load())
+		l.clock.counter.Calibration.Store(c.counter.Calibration.Load())
 	}
 	return l
 }
@@ -478,7 +480,7 @@ func probesFromTheEnd(l *Limiter, key string) bool { return homeSlot(l.tag(key),
 
 // endBaseAt gives an unused limiter a base that runs out at a Unix time, and returns it.
 func endBaseAt(l *Limiter, end int64) int64 {
-	y, _ := l.layoutFor(l.shards[0].current.Load(), end - l.layout.Load().rebased(end).span)
+	y, _ := l.layoutFor(l.shards[0].current.Load(), end-l.layout.Load().rebased(end).span)
 	return y.base
 }
 

@@ -1,5 +1,10 @@
 package weir
 
+import (
+	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/slidinglog"
+)
+
 // A view is one call's picture of one key: its state under every rule, and a
 // time read after that state. Every operation but those of quick.go opens a
 // view, computes with the meters and stores by CAS, opening it again if that
@@ -24,14 +29,14 @@ type view struct {
 // A cell is a rule's words or log as loaded, flags included.
 type cell struct {
 	word, prev uint64
-	log        *callLog
+	log        *slidinglog.Log
 }
 
 func (c *cell) state() state {
-	return state{word: payload(c.word), prev: payload(c.prev), log: c.log.thawed()}
+	return state{word: payload(c.word), prev: payload(c.prev), log: c.log.Thawed()}
 }
 
-func (c *cell) isFrozen() bool { return (c.word|c.prev)&frozenBit != 0 || c.log.isFrozen() }
+func (c *cell) isFrozen() bool { return (c.word|c.prev)&frozenBit != 0 || c.log.IsFrozen() }
 
 // load reads a rule's cell from a slot.
 func (c *cell) load(a *array, at int, m *meter) {
@@ -42,7 +47,7 @@ func (c *cell) load(a *array, at int, m *meter) {
 		// The two words belong together if the first has not changed meanwhile.
 		for first := &a.words[at+m.column]; ; {
 			*c = cell{word: first.Load()}
-			hook(pointLoad)
+			hook.At(hook.Load)
 			if c.prev = a.words[at+m.column+1].Load(); c.prev == 0 || c.word == first.Load() {
 				return
 			}
@@ -101,13 +106,13 @@ func (v *view) load() bool {
 		return true
 	}
 	for i := range meters {
-		hook(pointLoad)
+		hook.At(hook.Load)
 		if v.cells[i].load(a, v.at, &meters[i]); v.cells[i].isFrozen() {
 			return false
 		}
 	}
 	if a.block != 0 {
-		hook(pointLoad)
+		hook.At(hook.Load)
 		v.block = a.words[v.at+a.block].Load()
 	}
 	return v.block&frozenBit == 0
@@ -141,7 +146,7 @@ func (v *view) store(i int, next state) bool {
 	a, m, c := v.a, &v.meters()[i], &v.cells[i]
 	if m.kind == kindLog {
 		a.touch(v.at)
-		hook(pointLogAppend)
+		hook.At(hook.LogAppend)
 		if !a.log(v.at, m.column).CompareAndSwap(c.log, next.log) {
 			return false
 		}

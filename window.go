@@ -1,6 +1,10 @@
 package weir
 
-import "math/bits"
+import (
+	"math/bits"
+
+	"github.com/weir/weir/internal/arith"
+)
 
 // window is the arithmetic of fixed and sliding windows. Their state is a
 // counter word:
@@ -37,7 +41,7 @@ func newWindow(r Rule, base int64) window {
 	return window{
 		limit:   r.Limit,
 		period:  period,
-		offset:  floorMod(base, period) + firstWindow*period,
+		offset:  arith.FloorMod(base, period) + firstWindow*period,
 		shift:   uint8(countShift + bits.Len64(uint64(2*r.Limit))),
 		sliding: r.Algorithm == AlgorithmSlidingWindow,
 	}
@@ -46,7 +50,7 @@ func newWindow(r Rule, base int64) window {
 // span returns for how long after the base every window number fits a payload:
 // nine months or more.
 func (w *window) span() int64 {
-	span, _ := mulDiv(payloadEnd>>w.shift-firstWindow-2, w.period, 1)
+	span, _ := arith.MulDiv(payloadEnd>>w.shift-firstWindow-2, w.period, 1)
 	return span
 }
 
@@ -98,13 +102,13 @@ func (w *window) weigh(previous, number, t int64) int64 {
 	if previous == 0 {
 		return 0
 	}
-	return scale(previous, w.start(number+1)-t, w.period-1, w.period)
+	return arith.Scale(previous, w.start(number+1)-t, w.period-1, w.period)
 }
 
 // fits reports whether a previous count weighs at most room, with that much of
 // the current window left.
 func (w *window) fits(previous, left, room int64) bool {
-	return !productLess(uint64(room), uint64(w.period), uint64(previous), uint64(left))
+	return !arith.ProductLess(uint64(room), uint64(w.period), uint64(previous), uint64(left))
 }
 
 // used returns the units in use at time t, rounded up.
@@ -126,7 +130,7 @@ func (w *window) fitsAt(word, prev, t, n int64) int64 {
 		number, current, previous = number+1, 0, min(current, w.limit)
 	}
 	// The previous count must weigh no more than the room that is left.
-	return w.start(number+1) - scale(w.limit-current-n, w.period, 0, previous)
+	return w.start(number+1) - arith.Scale(w.limit-current-n, w.period, 0, previous)
 }
 
 // idleAt returns the first time at which nothing is in use.

@@ -68,11 +68,11 @@ var assemblyMutants = []mutant{
 	},
 	{"asm-always-trusted", assembly, "JCC  none", "", trust},
 	{"asm-trusted-early", assembly, "JCC  none", "JGE none", trust},
-	{"asm-no-anchor", assembly, "SUBQ calibration_anchor(R12), DX", "", trust},
+	{"asm-no-anchor", assembly, "SUBQ asmCalibration_Anchor(R12), DX", "", trust},
 	{
 		"asm-offset-first", assembly,
-		"calibration_offset(R12)" + also + "RDTSC",
-		"R13" + also + "MOVQ calibration_offset(R12), R13\nRDTSC",
+		"asmCalibration_Offset(R12)" + also + "RDTSC",
+		"R13" + also + "MOVQ asmCalibration_Offset(R12), R13\nRDTSC",
 		glancing("InOrderReadsTheOffset"),
 	},
 	{

@@ -2,16 +2,16 @@
 
 #include "textflag.h"
 
-// func readCounter() uint64
-TEXT ·readCounter(SB), NOSPLIT|NOFRAME, $0-8
+// func Read() uint64
+TEXT ·Read(SB), NOSPLIT|NOFRAME, $0-8
 	RDTSC
 	SHLQ $32, DX
 	ORQ  DX, AX
 	MOVQ AX, ret+0(FP)
 	RET
 
-// func readCounterOrdered() uint64
-TEXT ·readCounterOrdered(SB), NOSPLIT|NOFRAME, $0-8
+// func ReadOrdered() uint64
+TEXT ·ReadOrdered(SB), NOSPLIT|NOFRAME, $0-8
 	LFENCE
 	RDTSC
 	LFENCE

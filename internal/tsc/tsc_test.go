@@ -1,4 +1,4 @@
-package weir
+package tsc
 
 import (
 	"fmt"
@@ -12,6 +12,8 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/internal/arith"
 )
 
 // Bounds on the built-in clock's error against the runtime's, in nanoseconds.
@@ -20,14 +22,14 @@ const (
 	// that is 0.098% low by design and 0.03% more through such a bracket.
 	soundLag = 4300
 	// toleratedLead is the most by which an anchor lets the counter lead.
-	toleratedLead = counterSlack / 4
+	toleratedLead = MaxLag / 4
 	// faultLead holds whatever the counter does.
-	faultLead = trustFor + toleratedLead
+	faultLead = TrustFor + toleratedLead
 )
 
 // counterRig runs a counterClock on a simulated machine, and measures its error.
 type counterRig struct {
-	clock counterClock
+	clock Clock
 	rng   *rand.Rand
 
 	now      int64  // the runtime's clock
@@ -53,15 +55,15 @@ func newCounterRig(kHz int64, ticks uint64) *counterRig {
 // calibratedRig returns a rig at 3 GHz that has just anchored.
 func calibratedRig(t *testing.T) *counterRig {
 	r := newCounterRig(3e6, 1<<56)
-	r.run(2 * calibrateFor)
-	r.pass(trustFor)
+	r.run(2 * CalibrateFor)
+	r.pass(TrustFor)
 	r.read()
 	require.Equal(t, 1, r.calibrations)
 	return r
 }
 
 func (r *counterRig) pass(nanos int64) {
-	ticks, fraction := mulAddDiv(nanos, r.kHz, r.fraction, 1e6)
+	ticks, fraction := arith.MulAddDiv(nanos, r.kHz, r.fraction, 1e6)
 	r.now, r.ticks, r.fraction = r.now+nanos, r.ticks+uint64(ticks), fraction
 }
 
@@ -79,17 +81,17 @@ func (r *counterRig) runtime() int64 {
 }
 
 // readCounterClock is clock.read on any counter. It reports whether that served.
-func readCounterClock(c *counterClock, quick, ordered func() uint64, runtime func() int64) (int64, bool) {
-	if cal := c.calibration.Load(); cal != nil {
-		if now, ok := cal.convert(quick()); ok {
+func readCounterClock(c *Clock, quick, ordered func() uint64, runtime func() int64) (int64, bool) {
+	if cal := c.Calibration.Load(); cal != nil {
+		if now, ok := cal.Convert(quick()); ok {
 			return now, true
 		}
 	}
-	return c.anchor(ordered, runtime), false
+	return c.Anchor(ordered, runtime), false
 }
 
 func (r *counterRig) read() {
-	before, was := r.now, r.clock.calibration.Load()
+	before, was := r.now, r.clock.Calibration.Load()
 	got, fast := readCounterClock(&r.clock, func() uint64 { return r.ticks }, r.counter, r.runtime)
 	r.lead, r.lag = max(r.lead, got-r.now), max(r.lag, before-got)
 	if fast {
@@ -97,7 +99,7 @@ func (r *counterRig) read() {
 	} else {
 		r.slow++
 	}
-	if cal := r.clock.calibration.Load(); cal != nil && cal != was {
+	if cal := r.clock.Calibration.Load(); cal != nil && cal != was {
 		r.calibrations++
 	}
 }
@@ -120,7 +122,7 @@ func (r *counterRig) requireWithin(t *testing.T, lead, lag int64) {
 func (r *counterRig) requireSound(t *testing.T) {
 	t.Helper()
 	r.lead, r.lag, r.fast, r.slow = 0, 0, 0, 0
-	r.run(20 * trustFor)
+	r.run(20 * TrustFor)
 	require.Zero(t, r.lead, "lead")
 	require.LessOrEqual(t, r.lag, int64(soundLag), "lag")
 	require.Greater(t, r.fast, 50*r.slow, "readings by the counter")
@@ -130,7 +132,7 @@ func (r *counterRig) requireSound(t *testing.T) {
 func (r *counterRig) requireRecovery(t *testing.T, lead, lag int64) {
 	t.Helper()
 	before := r.calibrations
-	r.run(4 * calibrateFor)
+	r.run(4 * CalibrateFor)
 	r.requireWithin(t, lead, lag)
 	require.Greater(t, r.calibrations, before, "calibrations")
 	r.requireSound(t)
@@ -139,7 +141,7 @@ func (r *counterRig) requireRecovery(t *testing.T, lead, lag int64) {
 func TestSoundCounterNeverLeads(t *testing.T) {
 	var worst int64
 	for _, kHz := range []int64{1_001_000, 2_445_406, 3e6, 15_900_000} {
-		widest := (maxBracket - 1) * 1e6 / kHz
+		widest := (MaxBracket - 1) * 1e6 / kHz
 		// Each bracket is empty, or as wide as may be and wholly after the
 		// reading: the worst for both the rate and the offset.
 		for start := range uint64(12) {
@@ -151,7 +153,7 @@ func TestSoundCounterNeverLeads(t *testing.T) {
 				}
 				return 0
 			}
-			r.run(3 * calibrateFor)
+			r.run(3 * CalibrateFor)
 			require.Equal(t, 1, r.calibrations)
 			require.Zero(t, r.lead, "%d kHz", kHz)
 			require.LessOrEqual(t, r.lag, widest+soundLag-3000, "%d kHz", kHz)
@@ -165,7 +167,7 @@ func TestSoundCounterNeverLeads(t *testing.T) {
 func TestCounterOfUnlikelyRateIsNotUsed(t *testing.T) {
 	for _, kHz := range []int64{0, 25_000, 999_000, 16_100_000} {
 		r := newCounterRig(kHz, 1<<40)
-		r.run(4 * calibrateFor)
+		r.run(4 * CalibrateFor)
 		require.Zero(t, r.fast, "%d kHz", kHz)
 		r.requireWithin(t, 0, 0)
 	}
@@ -176,16 +178,16 @@ func TestCounterJumps(t *testing.T) {
 	for _, c := range []struct{ jump, lead, lag int64 }{
 		{10_000, 10_000, soundLag},
 		{490_000, 490_000, soundLag},
-		{trustFor, 0, soundLag}, // out of the trusted span, so seen at once
+		{TrustFor, 0, soundLag}, // out of the trusted span, so seen at once
 		{hour, 0, soundLag},
 		{-10_000, 0, 10_000 + soundLag},
 		{-490_000, 0, 490_000 + soundLag},
-		{-trustFor, 0, soundLag},
+		{-TrustFor, 0, soundLag},
 		{-hour, 0, soundLag},
 	} {
 		t.Run(time.Duration(c.jump).String(), func(t *testing.T) {
 			r := calibratedRig(t)
-			r.run(trustFor / 2)
+			r.run(TrustFor / 2)
 			r.jump(c.jump)
 			r.requireRecovery(t, c.lead, c.lag)
 		})
@@ -195,9 +197,9 @@ func TestCounterJumps(t *testing.T) {
 func TestTinyCounterJumpsAreAbsorbed(t *testing.T) {
 	for _, jump := range []int64{2000, -2000} {
 		r := calibratedRig(t)
-		r.run(trustFor / 2)
+		r.run(TrustFor / 2)
 		r.jump(jump)
-		r.run(5 * trustFor)
+		r.run(5 * TrustFor)
 		r.requireWithin(t, max(jump, 0), soundLag+max(-jump, 0))
 		r.requireSound(t)
 		require.Equal(t, 1, r.calibrations)
@@ -211,7 +213,7 @@ func TestCounterJumpBackIntoTheTrustedSpan(t *testing.T) {
 	r := calibratedRig(t)
 	r.pass(idle)
 	r.jump(-idle)
-	r.run(trustFor)
+	r.run(TrustFor)
 	require.InDelta(t, idle, r.lag, soundLag)
 	r.lag = 0
 	r.requireRecovery(t, 0, soundLag)
@@ -219,13 +221,13 @@ func TestCounterJumpBackIntoTheTrustedSpan(t *testing.T) {
 
 func TestCounterJumpsWhileItsRateIsMeasured(t *testing.T) {
 	for _, c := range []struct{ jump, lead, lag int64 }{
-		{-calibrateFor / 2, trustFor / 2, soundLag}, // seems half as fast as it is
-		{calibrateFor, 0, trustFor + soundLag},      // seems twice as fast
+		{-CalibrateFor / 2, TrustFor / 2, soundLag}, // seems half as fast as it is
+		{CalibrateFor, 0, TrustFor + soundLag},      // seems twice as fast
 	} {
 		r := newCounterRig(3e6, 1<<56)
-		r.run(calibrateFor / 2)
+		r.run(CalibrateFor / 2)
 		r.jump(c.jump)
-		r.run(calibrateFor/2 + trustFor/4)
+		r.run(CalibrateFor/2 + TrustFor/4)
 		require.Equal(t, 1, r.calibrations)
 		r.requireRecovery(t, c.lead+toleratedLead, c.lag)
 	}
@@ -237,7 +239,7 @@ func TestCounterChangesItsRate(t *testing.T) {
 			r := calibratedRig(t)
 			r.kHz = int64(float64(r.kHz) * factor)
 			// The trusted span now takes trustFor / factor.
-			gain := int64(trustFor - trustFor/factor)
+			gain := int64(TrustFor - TrustFor/factor)
 			r.requireRecovery(t, max(gain+toleratedLead, 0), max(-gain, 0)+soundLag)
 		})
 	}
@@ -281,12 +283,12 @@ func TestFastSlewMovesTheClockByLittle(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			var worst counterRig
-			for phase := int64(0); phase < trustFor; phase += trustFor / 50 {
+			for phase := int64(0); phase < TrustFor; phase += TrustFor / 50 {
 				r := newCounterRig(3e6, 1<<56+uint64(phase))
 				r.slew(c.from)
-				r.run(2*calibrateFor + phase)
+				r.run(2*CalibrateFor + phase)
 				r.slew(c.to)
-				r.run(2 * calibrateFor)
+				r.run(2 * CalibrateFor)
 				worst.lead, worst.lag = max(worst.lead, r.lead), max(worst.lag, r.lag)
 				r.requireSound(t) // at the new rate, while any slew goes on
 				require.Equal(t, 2, r.calibrations)
@@ -310,12 +312,12 @@ func TestFastSlewsOfAnyLength(t *testing.T) {
 			var during, after counterRig
 			for range 300 {
 				r.slew(c.ppm)
-				r.run(r.rng.Int64N(2 * calibrateFor))
+				r.run(r.rng.Int64N(2 * CalibrateFor))
 				r.slew(0)
-				r.run(4 * calibrateFor)
+				r.run(4 * CalibrateFor)
 				during.lead, during.lag = max(during.lead, r.lead), max(during.lag, r.lag)
 				r.lead, r.lag = 0, 0
-				r.run(2 * trustFor)
+				r.run(2 * TrustFor)
 				after.lead, after.lag = max(after.lead, r.lead), max(after.lag, r.lag)
 			}
 			during.requireNear(t, c.lead, c.lag)
@@ -332,16 +334,16 @@ func TestSuspendAddsNoTime(t *testing.T) {
 		calibrations int
 	}{
 		"the counter stands still":     {func(*counterRig) {}, 1},
-		"the counter runs 1 ms":        {func(r *counterRig) { r.jump(trustFor) }, 2},
+		"the counter runs 1 ms":        {func(r *counterRig) { r.jump(TrustFor) }, 2},
 		"the counter runs 8 hours":     {func(r *counterRig) { r.jump(int64(8 * time.Hour)) }, 2},
 		"the counter starts from zero": {func(r *counterRig) { r.ticks = 0 }, 2},
 	} {
 		t.Run(name, func(t *testing.T) {
-			for phase := int64(0); phase < trustFor; phase += trustFor / 10 {
+			for phase := int64(0); phase < TrustFor; phase += TrustFor / 10 {
 				r := calibratedRig(t)
 				r.run(phase)
 				c.sleep(r)
-				r.run(2 * calibrateFor)
+				r.run(2 * CalibrateFor)
 				r.requireWithin(t, 0, soundLag)
 				r.requireSound(t)
 				require.Equal(t, c.calibrations, r.calibrations)
@@ -368,7 +370,7 @@ func TestSuspendWhileTheRateIsMeasured(t *testing.T) {
 			r.read()
 			c.sleep(r)
 			r.pass(hour)
-			r.run(3 * calibrateFor)
+			r.run(3 * CalibrateFor)
 			r.requireNear(t, c.lead, c.lag)
 			r.requireSound(t)
 		})
@@ -380,43 +382,30 @@ func TestCounterDrifts(t *testing.T) {
 		r := calibratedRig(t)
 		for range 200 {
 			r.kHz += step
-			r.run(trustFor)
+			r.run(TrustFor)
 		}
-		r.requireWithin(t, toleratedLead+1000, counterSlack)
+		r.requireWithin(t, toleratedLead+1000, MaxLag)
 		require.Greater(t, r.calibrations, 2)
 	}
 }
 
 // No reading can tell that the counter has stopped. A forced anchor does.
 func TestCounterStalls(t *testing.T) {
-	const stall = 20 * trustFor
+	const stall = 20 * TrustFor
 	for _, audited := range []bool{false, true} {
 		r := calibratedRig(t)
 		r.kHz = 0
 		r.run(stall)
 		require.InDelta(t, stall, r.lag, 10_000+soundLag)
 		if audited {
-			r.clock.anchor(r.counter, r.runtime)
+			r.clock.Anchor(r.counter, r.runtime)
 			r.lag = 0
-			r.run(4 * calibrateFor)
+			r.run(4 * CalibrateFor)
 			r.requireWithin(t, 0, 0)
 		}
 		r.kHz = 3e6
 		r.requireRecovery(t, faultLead, stall+10_000+soundLag)
 	}
-}
-
-func TestSweeperDropsAStalledCounter(t *testing.T) {
-	l, err := New(Config{Rules: []Rule{FixedWindow(1, time.Second)}, SweepInterval: time.Millisecond})
-	require.NoError(t, err)
-	defer l.Close()
-	if !l.UsesCounter() {
-		t.Skip("this machine's counter is not used")
-	}
-	stalled := &calibration{trusted: math.MaxUint64}
-	stalled.offset.Store(l.clock.runtime())
-	l.clock.counter.calibration.Store(stalled)
-	require.Eventually(t, func() bool { return l.clock.counter.calibration.Load() != stalled }, time.Minute, time.Millisecond)
 }
 
 func TestCounterUnderAnyFaultsLeadsByLittle(t *testing.T) {
@@ -427,15 +416,15 @@ func TestCounterUnderAnyFaultsLeadsByLittle(t *testing.T) {
 		} else {
 			r.jump((r.rng.Int64N(2001) - 1000) << r.rng.IntN(16))
 		}
-		r.run(r.rng.Int64N(calibrateFor))
+		r.run(r.rng.Int64N(CalibrateFor))
 	}
 	require.Greater(t, r.calibrations, 50)
-	require.Greater(t, r.lead, int64(trustFor/2), "the faults were too mild")
+	require.Greater(t, r.lead, int64(TrustFor/2), "the faults were too mild")
 	r.requireWithin(t, faultLead, math.MaxInt64)
 }
 
 func TestPauseWhileAnchoring(t *testing.T) {
-	for _, pause := range []int64{900, 5000, trustFor, int64(time.Minute)} {
+	for _, pause := range []int64{900, 5000, TrustFor, int64(time.Minute)} {
 		r := newCounterRig(3e6, 1<<56)
 		pauses := 0
 		r.pause = func() int64 {
@@ -446,7 +435,7 @@ func TestPauseWhileAnchoring(t *testing.T) {
 			return pause
 		}
 		for r.fast < 10_000 {
-			r.run(trustFor)
+			r.run(TrustFor)
 		}
 		require.Greater(t, pauses, 10)
 		require.Equal(t, 1, r.calibrations)
@@ -457,14 +446,14 @@ func TestPauseWhileAnchoring(t *testing.T) {
 // A caller stops with its sample taken, and stores it after others have
 // calibrated and anchored many times.
 func TestAnchorThatIsOvertaken(t *testing.T) {
-	for _, head := range []int64{0, calibrateFor / 2, 2 * calibrateFor} {
+	for _, head := range []int64{0, CalibrateFor / 2, 2 * CalibrateFor} {
 		r := newCounterRig(3e6, 1<<56)
 		r.run(head)
-		r.pass(calibrateFor)
+		r.pass(CalibrateFor)
 		readings := 0
 		r.meanwhile = func() {
 			if readings++; readings == 2 {
-				r.run(3 * calibrateFor)
+				r.run(3 * CalibrateFor)
 			}
 		}
 		r.read()
@@ -476,7 +465,7 @@ func TestAnchorThatIsOvertaken(t *testing.T) {
 
 func TestCounterAfterLongIdleness(t *testing.T) {
 	r := calibratedRig(t)
-	for _, idle := range []time.Duration{time.Second, time.Hour, year, 10 * year} {
+	for _, idle := range []time.Duration{time.Second, time.Hour, 366 * 24 * time.Hour, 10 * 366 * 24 * time.Hour} {
 		r.pass(int64(idle))
 		r.requireSound(t)
 	}
@@ -486,9 +475,9 @@ func TestCounterAfterLongIdleness(t *testing.T) {
 func TestCounterWrapsAround(t *testing.T) {
 	for _, kHz := range []int64{1_001_000, 3e6, 15_900_000} {
 		for _, edge := range []uint64{1 << 63, 0} {
-			for _, after := range []int64{calibrateFor / 2, 3*calibrateFor + trustFor/2} {
+			for _, after := range []int64{CalibrateFor / 2, 3*CalibrateFor + TrustFor/2} {
 				r := newCounterRig(kHz, edge-uint64(after*kHz/1e6))
-				r.run(7 * calibrateFor)
+				r.run(7 * CalibrateFor)
 				require.Less(t, r.ticks-edge, uint64(1<<40), "the counter did not pass the edge")
 				r.requireWithin(t, 0, soundLag)
 				r.requireSound(t)
@@ -499,7 +488,7 @@ func TestCounterWrapsAround(t *testing.T) {
 
 func TestConcurrentAnchors(t *testing.T) {
 	var (
-		c        counterClock
+		c        Clock
 		now      atomic.Int64
 		fast     atomic.Int64
 		inside   atomic.Int64 // callers in anchor
@@ -538,32 +527,4 @@ func TestConcurrentAnchors(t *testing.T) {
 	wg.Wait()
 	require.Positive(t, fast.Load())
 	require.Positive(t, overlaps.Load())
-}
-
-// Each reading lies between two of the runtime's, so a delay only widens the
-// range that is accepted.
-func TestBuiltInClockAgainstTheRuntime(t *testing.T) {
-	var c clock
-	if c.init(nil, false); c.slack == 0 {
-		t.Skip("this machine's counter is not used")
-	}
-	var wg sync.WaitGroup
-	for range 4 {
-		wg.Go(func() {
-			var lead, lag int64
-			anchors := map[uint64]bool{}
-			for giveUp := time.Now().Add(time.Minute); len(anchors) < 50 && time.Now().Before(giveUp); {
-				before, got, after := c.runtime(), c.read().now, c.runtime()
-				lead, lag = max(lead, got-after), max(lag, before-got)
-				if cal := c.counter.calibration.Load(); cal != nil {
-					anchors[cal.anchor.Load()] = true
-				}
-			}
-			t.Logf("lead %d ns, lag %d ns", lead, lag)
-			assert.Len(t, anchors, 50)
-			assert.Zero(t, lead)
-			assert.LessOrEqual(t, lag, int64(counterSlack))
-		})
-	}
-	wg.Wait()
 }

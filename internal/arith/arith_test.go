@@ -1,4 +1,4 @@
-package weir
+package arith
 
 import (
 	"math"
@@ -18,7 +18,7 @@ func TestDivisorDividesExactly(t *testing.T) {
 			// An inverse that is a little off fails next to a large multiple.
 			top, some := math.MaxInt64/d*d, (1+r.Uint64N(math.MaxInt64/d))*d
 			for _, x := range []uint64{0, d - 1, d, some - 1, some, top - 1, top, math.MaxInt64} {
-				if got := newDivisor(int64(d)).into(x); got != x/d {
+				if got := NewDivisor(int64(d)).Into(x); got != x/d {
 					t.Fatalf("%d / %d gave %d, want %d", x, d, got, x/d)
 				}
 			}

@@ -1,4 +1,6 @@
-package weir
+// Package slidinglog is the immutable list of calls behind a sliding log rule.
+// It knows times and costs. The limit, the period and the clock are its caller's.
+package slidinglog
 
 import (
 	"slices"
@@ -6,7 +8,7 @@ import (
 	"sync/atomic"
 )
 
-// A callLog is the state of a sliding log: when each call was admitted, in Unix
+// A Log is the state of a sliding log: when each call was admitted, in Unix
 // nanoseconds and in order, and what it cost. It never changes. An update makes
 // a new callLog and swaps the key's pointer to it by CAS. A nil log is empty.
 //
@@ -14,7 +16,7 @@ import (
 // nothing. That is safe without a lock because the newest call is held apart,
 // and moves into the array only when another follows it: whoever writes an
 // element, winner of the CAS or not, writes the same values.
-type callLog struct {
+type Log struct {
 	earlier []sharedCall
 	newest  call
 	before  int64 // running total ahead of the oldest call held
@@ -23,7 +25,7 @@ type callLog struct {
 	refunds []refund
 	// frozen is set only in the marker that replaces a log while its array is
 	// rebuilt, and points to that log.
-	frozen *callLog
+	frozen *Log
 }
 
 // A call carries the running total of costs up to and including itself.
@@ -41,32 +43,38 @@ func (s *sharedCall) store(c call) {
 	s.total.Store(c.total)
 }
 
-// emptyLog returns an empty log that no other pointer equals.
-func emptyLog() *callLog { return &callLog{newest: call{at: minTime}} }
+// longAgo is earlier than any call, and safe to subtract a Unix time from.
+const longAgo = -1 << 60
 
-// freeze returns the marker that stands for g in a frozen array.
-func (g *callLog) freeze() *callLog {
+// Empty returns an empty log that no other pointer equals.
+func Empty() *Log { return &Log{newest: call{at: longAgo}} }
+
+// Freeze returns the marker that stands for g in a frozen array.
+func (g *Log) Freeze() *Log {
 	if g == nil {
 		return frozenNilLog
 	}
-	return &callLog{frozen: g}
+	return &Log{frozen: g}
 }
 
-var frozenNilLog = &callLog{frozen: emptyLog()}
+var frozenNilLog = &Log{frozen: Empty()}
 
-func (g *callLog) isFrozen() bool { return g != nil && g.frozen != nil }
+func (g *Log) IsFrozen() bool { return g != nil && g.frozen != nil }
 
-// thawed returns g, or the log that it stands for.
-func (g *callLog) thawed() *callLog {
-	if g.isFrozen() {
+// Thawed returns g, or the log that it stands for.
+func (g *Log) Thawed() *Log {
+	if g.IsFrozen() {
 		return g.frozen
 	}
 	return g
 }
 
-func (g *callLog) len() int { return len(g.earlier) + 1 }
+// Newest returns the time of the last call.
+func (g *Log) Newest() int64 { return g.newest.at }
 
-func (g *callLog) call(i int) call {
+func (g *Log) len() int { return len(g.earlier) + 1 }
+
+func (g *Log) call(i int) call {
 	if i == len(g.earlier) {
 		return g.newest
 	}
@@ -75,7 +83,7 @@ func (g *callLog) call(i int) call {
 
 // split returns how many calls were made up to and at time t, and their
 // running total.
-func (g *callLog) split(t int64) (calls int, total int64) {
+func (g *Log) split(t int64) (calls int, total int64) {
 	if g.call(0).at > t {
 		return 0, g.before
 	}
@@ -89,8 +97,8 @@ func (g *callLog) split(t int64) (calls int, total int64) {
 	return calls, g.call(calls - 1).total
 }
 
-// after returns the units charged later than time t, less refunds.
-func (g *callLog) after(t int64) int64 {
+// After returns the units charged later than time t, less refunds.
+func (g *Log) After(t int64) int64 {
 	if g == nil {
 		return 0
 	}
@@ -104,24 +112,24 @@ func (g *callLog) after(t int64) int64 {
 	return units
 }
 
-// lastOver returns the time of the last call that must expire before at most
+// LastOver returns the time of the last call that must expire before at most
 // room units are left, and false if there is none.
-func (g *callLog) lastOver(room int64) (int64, bool) {
-	if g == nil || g.after(g.call(0).at-1) <= room {
+func (g *Log) LastOver(room int64) (int64, bool) {
+	if g == nil || g.After(g.call(0).at-1) <= room {
 		return 0, false
 	}
 	if room == 0 && len(g.refunds) == 0 {
 		return g.newest.at, true
 	}
-	i := sort.Search(g.len(), func(i int) bool { return g.after(g.call(i).at) <= room })
+	i := sort.Search(g.len(), func(i int) bool { return g.After(g.call(i).at) <= room })
 	return g.call(i).at, true
 }
 
-// add returns g with n units charged at time t, no earlier than its newest
+// Add returns g with n units charged at time t, no earlier than its newest
 // call, and without the calls made up to and at time expired.
-func (g *callLog) add(t, n, expired int64) *callLog {
+func (g *Log) Add(t, n, expired int64) *Log {
 	if g == nil || g.newest.at <= expired {
-		return &callLog{newest: call{t, n}}
+		return &Log{newest: call{t, n}}
 	}
 	gone, before := g.split(expired)
 	earlier := g.earlier[gone:]
@@ -135,16 +143,16 @@ func (g *callLog) add(t, n, expired int64) *callLog {
 	}
 	earlier = earlier[:len(earlier)+1]
 	earlier[len(earlier)-1].store(g.newest)
-	next := &callLog{earlier: earlier, newest: call{t, g.newest.total + n}, before: before, refunds: g.refunds}
+	next := &Log{earlier: earlier, newest: call{t, g.newest.total + n}, before: before, refunds: g.refunds}
 	if !slices.ContainsFunc(g.refunds, func(r refund) bool { return r.at > expired }) {
 		next.refunds = nil
 	}
 	return next
 }
 
-// nearest returns the time of the call closest to t, and within spread of it,
+// Nearest returns the time of the call closest to t, and within spread of it,
 // that has not been given back in full, or else t.
-func (g *callLog) nearest(t, spread int64) int64 {
+func (g *Log) Nearest(t, spread int64) int64 {
 	if g == nil || spread == 0 {
 		return t
 	}
@@ -157,7 +165,7 @@ func (g *callLog) nearest(t, spread int64) int64 {
 			if gap > spread {
 				break
 			}
-			if g.after(at-1) > g.after(at) {
+			if g.After(at-1) > g.After(at) {
 				best, spread = at, gap
 				break
 			}
@@ -166,35 +174,35 @@ func (g *callLog) nearest(t, spread int64) int64 {
 	return best
 }
 
-// refund returns g with up to n units taken off the calls made at time at,
+// Refund returns g with up to n units taken off the calls made at time at,
 // unless those have expired.
-func (g *callLog) refund(at, n, expired int64) *callLog {
+func (g *Log) Refund(at, n, expired int64) *Log {
 	if at <= expired {
 		return g
 	}
-	if n = min(n, g.after(at-1)-g.after(at)); n == 0 {
+	if n = min(n, g.After(at-1)-g.After(at)); n == 0 {
 		return g
 	}
 	next := *g
 	next.refunds = append(slices.Clip(g.refunds), refund{at, n})
 	// Rewriting at about √calls refunds balances its cost against theirs.
 	if k := len(next.refunds); k > 4 && k*k > g.len() {
-		return next.rewrite(expired, next.after(expired))
+		return next.Rewrite(expired, next.After(expired))
 	}
 	return &next
 }
 
-// rewrite returns a log that shares nothing with g, and holds the newest units
+// Rewrite returns a log that shares nothing with g, and holds the newest units
 // charged after time expired, up to most of them.
-func (g *callLog) rewrite(expired, most int64) *callLog {
-	excess := g.after(expired) - most
+func (g *Log) Rewrite(expired, most int64) *Log {
+	excess := g.After(expired) - most
 	if g == nil || most == 0 {
-		return emptyLog()
+		return Empty()
 	}
 	refunds := slices.Clone(g.refunds)
 	sort.Slice(refunds, func(i, j int) bool { return refunds[i].at < refunds[j].at })
 	first, total := g.split(expired)
-	next := emptyLog()
+	next := Empty()
 	next.earlier = make([]sharedCall, 0, g.len()-first)
 	for i := first; i < g.len(); i++ {
 		c := g.call(i)

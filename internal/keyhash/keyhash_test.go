@@ -1,4 +1,4 @@
-package weir
+package keyhash
 
 import (
 	"encoding/binary"
@@ -12,12 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func seededHasher(seed uint64) *hasher {
-	r, h := rand.New(rand.NewPCG(seed, 0)), newHasher()
-	h.a, h.b = uint128{r.Uint64(), r.Uint64()}, uint128{r.Uint64(), r.Uint64()}
-	for i := range h.c {
-		h.c[i] = uint128{r.Uint64(), r.Uint64()}
-	}
+func seededHasher(seed uint64) *Hasher {
+	h := New(rand.NewPCG(seed, 0).Uint64)
 	return &h
 }
 
@@ -33,7 +29,7 @@ func TestShortHashIsMultiplyShift(t *testing.T) {
 		sum := new(big.Int).Mul(wide(h.a), wide(uint128{lo: x}))
 		sum.Add(sum, new(big.Int).Mul(wide(h.b), wide(uint128{lo: y}))).Add(sum, wide(h.c[n-8]))
 		want := sum.Rsh(sum, 64).And(sum, wide(uint128{lo: 1<<64 - 1}))
-		require.Equal(t, want.Uint64(), h.short(x, y, &h.c[n-8]))
+		require.Equal(t, want.Uint64(), h.Short(x, y, n))
 	}
 }
 
@@ -45,7 +41,7 @@ func TestEveryBitAndTheLengthOfAKeyCount(t *testing.T) {
 			if bit >= 0 {
 				key[bit/8] = 1 << (bit % 8)
 			}
-			tag := h.tag(string(key))
+			tag := h.Tag(string(key))
 			require.False(t, seen[tag], "%q", key)
 			seen[tag] = true
 		}
@@ -53,9 +49,9 @@ func TestEveryBitAndTheLengthOfAKeyCount(t *testing.T) {
 }
 
 func TestLimitersHaveTheirOwnSecrets(t *testing.T) {
-	a, b := newHasher(), newHasher()
+	a, b := New(rand.Uint64), New(rand.Uint64)
 	for _, key := range []string{"", "short", "203.0.113.7", "a key of more than sixteen bytes"} {
-		require.NotEqual(t, a.tag(key), b.tag(key))
+		require.NotEqual(t, a.Tag(key), b.Tag(key))
 	}
 }
 
@@ -72,9 +68,9 @@ func TestKeysInSequenceSpreadEvenly(t *testing.T) {
 		for _, family := range families {
 			byShard, bySlot := make([]int, bins), make([]int, bins)
 			for _, key := range family {
-				tag := h.tag(key)
+				tag := h.Tag(key)
 				slot, _ := bits.Mul64(tag, bins)
-				byShard[tag>>shardShift%bins]++
+				byShard[tag>>32%bins]++
 				bySlot[slot]++
 			}
 			// 256 on average, with a standard deviation of 16.

@@ -1,0 +1,54 @@
+package weir
+
+import (
+	"math"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/internal/tsc"
+)
+
+// Each reading lies between two of the runtime's, so a delay only widens the
+// range that is accepted.
+func TestBuiltInClockAgainstTheRuntime(t *testing.T) {
+	var c clock
+	if c.init(nil, false); c.slack == 0 {
+		t.Skip("this machine's counter is not used")
+	}
+	var wg sync.WaitGroup
+	for range 4 {
+		wg.Go(func() {
+			var lead, lag int64
+			anchors := map[uint64]bool{}
+			for giveUp := time.Now().Add(time.Minute); len(anchors) < 50 && time.Now().Before(giveUp); {
+				before, got, after := c.runtime(), c.read().now, c.runtime()
+				lead, lag = max(lead, got-after), max(lag, before-got)
+				if cal := c.counter.Calibration.Load(); cal != nil {
+					anchors[cal.Anchor.Load()] = true
+				}
+			}
+			t.Logf("lead %d ns, lag %d ns", lead, lag)
+			assert.Len(t, anchors, 50)
+			assert.Zero(t, lead)
+			assert.LessOrEqual(t, lag, int64(tsc.MaxLag))
+		})
+	}
+	wg.Wait()
+}
+
+func TestSweeperDropsAStalledCounter(t *testing.T) {
+	l, err := New(Config{Rules: []Rule{FixedWindow(1, time.Second)}, SweepInterval: time.Millisecond})
+	require.NoError(t, err)
+	defer l.Close()
+	if !l.UsesCounter() {
+		t.Skip("this machine's counter is not used")
+	}
+	stalled := &tsc.Calibration{Trusted: math.MaxUint64}
+	stalled.Offset.Store(l.clock.runtime())
+	l.clock.counter.Calibration.Store(stalled)
+	require.Eventually(t, func() bool { return l.clock.counter.Calibration.Load() != stalled }, time.Minute, time.Millisecond)
+}

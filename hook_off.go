@@ -1,5 +1,0 @@
-//go:build !weirhooks
-
-package weir
-
-func hook(point) {}

@@ -1,0 +1,27 @@
+// Package hook lets a test stop a goroutine just before an atomic step of the
+// limiter. That needs the weirhooks build tag; without it, [At] compiles to
+// nothing. The package knows the steps' names and nothing of what they do.
+package hook
+
+// A Point names a place just before an atomic step.
+type Point uint8
+
+// The points.
+const (
+	Load           Point = iota // loading a slot that has been found
+	Clock                       // reading the clock, with the state loaded
+	Reserve                     // counting a new key
+	Insert                      // writing a tag
+	Commit                      // replacing a state or block word
+	LogAppend                   // replacing a log
+	Undo                        // giving back a partial charge
+	Freeze                      // freezing one word
+	FreezeLog                   // freezing one log, which has been loaded
+	Offer                       // offering a move
+	Copy                        // copying one slot
+	Publish                     // replacing a shard's array
+	ReadDirectory               // loading the rest of a shortcut
+	LockDirectory               // taking or releasing a shortcut, to renew it
+	WriteDirectory              // making a shortcut lead to an array
+	Anchor                      // storing a new anchor for the clock
+)

@@ -1,0 +1,6 @@
+//go:build !weirhooks
+
+package hook
+
+// At does nothing in this build.
+func At(Point) {}

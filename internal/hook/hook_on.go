@@ -1,0 +1,15 @@
+//go:build weirhooks
+
+package hook
+
+import "sync/atomic"
+
+// Func, if set, is called at every point by the goroutine that reaches it.
+var Func atomic.Pointer[func(Point)]
+
+// At calls Func, if it is set.
+func At(p Point) {
+	if f := Func.Load(); f != nil {
+		(*f)(p)
+	}
+}
