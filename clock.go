@@ -2,6 +2,7 @@ package weir
 
 import (
 	"context"
+	"math"
 	"sync/atomic"
 	"time"
 
@@ -48,7 +49,7 @@ func (c *clock) init(supplied Clock, disableTSC bool) {
 	if supplied != nil {
 		const week = 7 * 24 * 60 * 60
 		c.supplied, c.start = supplied, supplied.Now()
-		c.latest.Store(minTime + blank) // not before the end of a lifted block
+		c.latest.Store(minTime + 1) // not before the end of a lifted block
 		if c.startNano = c.start.UnixNano(); !inRange(c.start) {
 			c.startNano = arith.FloorMod(c.start.Unix(), week)*1e9 + int64(c.start.Nanosecond())
 		}
@@ -156,3 +157,6 @@ func (c *clock) audit() {
 		c.counter.Anchor(tsc.ReadOrdered, c.runtime)
 	}
 }
+
+// never is a Unix time that does not come.
+const never = math.MaxInt64

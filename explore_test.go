@@ -13,6 +13,7 @@ import (
 
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/keyhash"
+	"github.com/weir/weir/internal/slots"
 )
 
 // This file is the scheduler behind interleave_test.go.
@@ -100,15 +101,17 @@ func (w *world) shared(keys int) (d digest) {
 	w.walk(&d, reflect.ValueOf(w.l.shards[0].current.Load()))
 	for i := 0; i < len(w.arrays); i++ {
 		a := w.arrays[i]
-		for j := range min(keys, a.slots) * a.stride {
-			d.add(a.words[j].Load())
+		for j := range min(keys, a.Len()) * a.Stride() {
+			d.add(a.Word(j).Load())
 		}
-		for j := range min(keys, a.slots) * int(a.logWidth) {
+		for j := range min(keys, a.Len()) * int(a.logWidth) {
 			w.walk(&d, reflect.ValueOf(a.logs[j].Load()))
 		}
-		for j, v := 0, reflect.ValueOf(a).Elem(); j < v.NumField(); j++ {
-			if f := v.Field(j); f.Kind() != reflect.Slice {
-				w.walk(&d, f)
+		for _, v := range []reflect.Value{reflect.ValueOf(a).Elem(), reflect.ValueOf(&a.Array).Elem()} {
+			for j := range v.NumField() {
+				if f := v.Field(j); f.Kind() != reflect.Slice && f.Type() != reflect.TypeFor[slots.Array]() {
+					w.walk(&d, f)
+				}
 			}
 		}
 	}
@@ -142,11 +145,11 @@ func (w *world) walk(d *digest, v reflect.Value) {
 		d.add(y.version)
 		d.add(uint64(y.base))
 		if y.shortcuts != nil {
-			cut := &y.shortcuts.byShard[0]
-			d.add(uint64(slices.IndexFunc(w.arrays, cut.leadsTo)))
-			d.add(uint64(cut.slots.Load()))
-			d.add(uint64(y.shortcuts.floor.Load()))
-			w.walk(d, reflect.ValueOf(cut.busy.Load()))
+			cut := &y.shortcuts.Entries[0]
+			d.add(uint64(slices.IndexFunc(w.arrays, func(a *array) bool { return leadsTo(cut, a) })))
+			d.add(uint64(cut.Len.Load()))
+			d.add(uint64(y.shortcuts.NotBefore.Load()))
+			w.walk(d, reflect.ValueOf(cut.Locked.Load()))
 		}
 	case v.Type() == reflect.TypeFor[*array]():
 		a := (*array)(v.UnsafePointer())
@@ -331,7 +334,7 @@ func (e *explorer) play(t *turn) position {
 		if a := e.current(); freezing {
 			at.toFreeze[i]--
 		} else if to == hook.Freeze {
-			at.toFreeze[i] = a.slots*(a.stride-firstWord) - 1
+			at.toFreeze[i] = a.Len()*(a.Stride()-slots.First) - 1
 		}
 		if freezing && at.shared == before {
 			continue
@@ -365,15 +368,15 @@ func (e *explorer) check() {
 	e.outcome.usage = e.usage(e.keys)
 	a := e.l.shards[0].current.Load()
 	var tags []uint64
-	for slot := range a.slots {
-		if tag := a.words[slot*a.stride].Load(); tag != 0 {
+	for slot := range a.Len() {
+		if tag := a.Word(slot * a.Stride()).Load(); tag != 0 {
 			if slot >= e.keys || slices.Contains(tags, tag) {
 				e.fail("wrong table: a key has a slot that it should not")
 			}
 			tags = append(tags, tag)
 		}
 	}
-	if a.count.Load() != int64(len(tags)) {
+	if a.Count() != int64(len(tags)) {
 		e.fail("wrong table: the count is not that of the keys")
 	}
 	if !e.outcomes[e.outcome] && !e.explains(nil, 0) {

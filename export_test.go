@@ -41,11 +41,9 @@ func (l *Limiter) Relayout() error {
 // SlotStats is Stats with only the slots' own memory in Bytes.
 func (l *Limiter) SlotStats() Stats {
 	st := l.Stats()
-	st.Bytes -= l.fixedBytes()
+	st.Bytes = 0
 	for i := range l.shards {
-		if !l.shards[i].current.Load().shared {
-			st.Bytes -= sizeOf[array](1)
-		}
+		st.Bytes += l.shards[i].current.Load().Bytes()
 	}
 	return st
 }

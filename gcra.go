@@ -4,6 +4,7 @@ import (
 	"math"
 
 	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/slots"
 )
 
 // gcra is the arithmetic of token and leaky buckets: the generic cell rate
@@ -25,7 +26,7 @@ type gcra struct {
 
 const (
 	// firstTick puts every state that was never charged in the past.
-	firstTick = blank + 1
+	firstTick = slots.Touched + 1
 	// maxDepth holds five years at the top rate with one tick per unit.
 	maxDepth = 1_600_000_000_000_000_000
 	// maxTickRate, in ticks per nanosecond, keeps a base good for over a day.
@@ -51,7 +52,7 @@ func newGCRA(r Rule, base int64) gcra {
 
 // span returns for how long after the base every timestamp fits a payload.
 func (g *gcra) span() int64 {
-	span, _ := arith.MulDiv(payloadEnd-1-firstTick-g.maxLevel(), g.den, g.num)
+	span, _ := arith.MulDiv(slots.PayloadEnd-1-firstTick-g.maxLevel(), g.den, g.num)
 	return span
 }
 

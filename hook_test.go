@@ -94,7 +94,7 @@ func TestNormalBuildHasNoHooks(t *testing.T) {
 	mentions := func(tags string) int {
 		assembly, err := exec.Command("go", "build", "-tags="+tags, "-gcflags=-S", ".").CombinedOutput()
 		require.NoError(t, err)
-		require.True(t, strings.Contains(string(assembly), "weir.(*Limiter).takeAt STEXT"), "no assembly was printed")
+		require.True(t, strings.Contains(string(assembly), "weir.(*table).takeAt STEXT"), "no assembly was printed")
 		n := 0
 		for line := range strings.Lines(string(assembly)) {
 			if strings.Contains(line, "hook.Func(SB)") || strings.Contains(line, "\tCALL\t") && strings.Contains(line, "hook.At(SB)") {

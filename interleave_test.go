@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/slots"
 )
 
 var morePreemptions = flag.Int("preemptions", 0, "preemptions to add to the bound of each interleaving scene that has one")
@@ -76,21 +77,21 @@ var rareStates = map[string]func(e *explorer) bool{
 	"stale shortcut": func(e *explorer) bool {
 		c := e.current().layout.shortcuts
 		general := e.l.layout.Load().quickMost == 0 // which has none to reach
-		return general || c != nil && c.byShard[0].words.Load() != nil && !c.byShard[0].leadsTo(e.current())
+		return general || c != nil && c.Entries[0].Words.Load() != nil && !leadsTo(&c.Entries[0], e.current())
 	},
 	"undo":           func(e *explorer) bool { return e.standing(hook.Undo) > 0 },
 	"undo in a move": func(e *explorer) bool { return e.standing(hook.Undo) > 0 && e.isFrozen() },
-	"growth":         func(e *explorer) bool { return e.current().slots > e.arrays[0].slots },
+	"growth":         func(e *explorer) bool { return e.current().Len() > e.arrays[0].Len() },
 	"key swept":      func(e *explorer) bool { return e.l.swept.Load() > 0 },
 	"half a roll": func(e *explorer) bool {
-		return e.current().slots > 0 && e.current().words[firstWord].Load()&closedBit != 0 && e.standing(hook.Commit) > 1
+		return e.current().Len() > 0 && e.current().Word(slots.First).Load()&closedBit != 0 && e.standing(hook.Commit) > 1
 	},
 }
 
 func (e *explorer) current() *array { return e.l.shards[0].current.Load() }
 
 func (e *explorer) isFrozen() bool {
-	return e.current().slots > 0 && e.current().words[firstWord].Load()&frozenBit != 0
+	return e.current().Len() > 0 && e.current().Word(slots.First).Load()&slots.Frozen != 0
 }
 
 func (e *explorer) standing(at hook.Point) (actors int) {

@@ -1,13 +1,14 @@
 package weir
 
 import (
-	"math/rand/v2"
 	"reflect"
 	"slices"
+	"strconv"
+	"strings"
 	"sync"
-	"sync/atomic"
 
-	"github.com/weir/weir/internal/keyhash"
+	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/slots"
 )
 
 // A Limiter applies its rules to each key separately. Make one with [New].
@@ -17,24 +18,9 @@ import (
 // linearizable. With several nothing is over-admitted, but a call may be
 // refused while one that overlaps it undoes a partial charge.
 type Limiter struct {
-	hasher keyhash.Hasher
-	shards []shard // a power of two of them
-	clock  clock
-	strict bool       // DenyNewKeys
-	quick  bool       // the clock never steps back, as quick.go needs
-	salt   uint64     // breaks ties between keys to evict
-	queues []queueSet // a power of two of them, and no more than the shards
-
-	// layout is what a new array takes, once SetRules has reached its shard. SetRules
-	// stores it; others replace it only by CAS, with the same rules on a new base.
-	layout atomic.Pointer[layout]
-
-	_ [cacheLine]byte // what follows is written; what precedes is mostly read
-
-	swept, evicted, evictedThrottled, refusedFull atomic.Int64
-
+	*table
+	queues  queues
 	setting sync.Mutex // one SetRules at a time
-	sweeper sweeper
 }
 
 // New returns a Limiter, or an error that names what is wrong with c.
@@ -44,69 +30,64 @@ func New(c Config) (*Limiter, error) {
 		return nil, err
 	}
 	l := newLimiter(c, c.Clock == nil)
-	l.sweeper.start(l, c.SweepInterval)
+	l.sweeper.start(l.table, c.SweepInterval)
 	return l, nil
 }
 
 func newLimiter(c Config, quick bool) *Limiter {
-	// The runtime seeds this generator, ChaCha8, from the operating system.
-	l := &Limiter{hasher: keyhash.New(rand.Uint64), strict: c.WhenFull == DenyNewKeys, quick: quick, salt: rand.Uint64()}
-	l.clock.init(c.Clock, c.DisableTSC)
-	y := newLayout(c.Rules, new(layout), quick)
-	l.layout.Store(y)
-
-	if c.MaxKeys == 0 {
-		c.MaxKeys = defaultMaxKeys
-	}
-	n := shardCount(c.MaxKeys)
-	l.shards, l.queues = make([]shard, n), make([]queueSet, min(n, maxQueueSets))
-	var unused *array
-	for i := range l.shards {
-		unused = sharedArray(y, int64((c.MaxKeys+i)/n), unused)
-		l.shards[i].current.Store(unused)
-		l.shards[i].number = i
-	}
+	l := &Limiter{table: newTable(c, quick)}
+	l.queues.init(l.table)
 	return l
 }
 
-// sharedArray returns the array of a shard that has never held a key. That is
-// last, the one made before, if it fits.
-func sharedArray(y *layout, most int64, last *array) *array {
-	if last != nil && last.most == most {
-		return last
+// Allow reports whether key may spend one unit now, and charges it if so.
+func (l *Limiter) Allow(key string) bool {
+	tag, p := glance(l.table, key, l.hasher.UnlessShort(key))
+	if p.y != nil && p.y.loneBucket { // takeAt, written out for the commonest rule
+		g := &p.y.gates[0]
+		mark := g.ticks(p.t)
+		if level := g.level(p.old, mark, 1); level <= g.depth {
+			hook.At(hook.Commit)
+			if p.slot.Word(slots.First).CompareAndSwap(p.old, mark+level|p.old&slots.Refused) {
+				return true
+			}
+			return l.takeSlowly(p.tag(), 1, nil)
+		} else if g.refusesAgain(p.old, level) {
+			return false
+		}
 	}
-	return &array{layout: y, floor: minTime, most: most, shared: true}
+	return l.takeAt(tag, p, 1, nil)
 }
 
-// shardCount gives each shard at least 1,024 keys, so that chance fills none
-// while the table is half full. Small shards make moves short, and leave little
-// for a stalled caller to keep alive. Beyond 1,024 of them it adds more only
-// sparingly, since each takes room in an idle limiter and in the cache.
-func shardCount(maxKeys int) int {
-	n := 1
-	for maxKeys/n >= 2<<10 && (n < 1<<10 || maxKeys/n > 1<<16) {
-		n *= 2
-	}
-	return n
+// Take charges n units to key if every rule lets them pass, and otherwise
+// nothing. A cost of 0 passes unless the key is blocked. One that is negative,
+// or more than a rule can hold, is denied with a RetryAfter of [Never].
+func (l *Limiter) Take(key string, n int64) (d Decision) {
+	l.take(key, n, &d)
+	return d
 }
 
-func (l *Limiter) tag(key string) uint64 { return l.hasher.Tag(key) }
-
-func (l *Limiter) shard(tag uint64) *shard {
-	return &l.shards[tag>>shardShift&uint64(len(l.shards)-1)]
+// TakeInto is [Limiter.Take] that overwrites *d, unless d is nil, and reports
+// whether the call passed. It is for wrappers that hand the Decision on:
+// copying one that has only just been written costs as much as half a call.
+func (l *Limiter) TakeInto(d *Decision, key string, n int64) bool {
+	if d != nil {
+		*d = Decision{}
+	}
+	return l.take(key, n, d)
 }
 
 // Peek returns the verdict and RetryAfter that Take would, with Remaining and
 // ResetAfter as they stand. It charges nothing.
 func (l *Limiter) Peek(key string, n int64) Decision {
-	v := view{l: l, tag: l.tag(key)}
+	v := view{l: l.table, tag: l.tag(key)}
 	return v.decide(n, peek)
 }
 
 // Usage returns, for each rule in order, what Peek of one unit would if that
 // rule were the only one.
 func (l *Limiter) Usage(key string) []Decision {
-	v := view{l: l, tag: l.tag(key)}
+	v := view{l: l.table, tag: l.tag(key)}
 	v.open()
 	usage := make([]Decision, len(v.meters()))
 	for i := range usage {
@@ -140,18 +121,7 @@ func (l *Limiter) SetRules(rules ...Rule) error {
 	l.layout.Store(y)
 	var unused *array
 	for i := range l.shards {
-		s := &l.shards[i]
-		l.interruptShard(s, func() {
-			for a := s.current.Load(); a.layout.version != y.version; a = s.current.Load() {
-				if a.shared {
-					unused = sharedArray(y, a.most, unused)
-					s.current.CompareAndSwap(a, unused)
-					continue
-				}
-				a.upkeep.wantRules.Store(true)
-				l.replace(s, a, unread)
-			}
-		})
+		l.queues.interruptShard(i, func() { unused = l.changeRules(&l.shards[i], y, unused) })
 	}
 	return nil
 }
@@ -177,35 +147,41 @@ type Stats struct {
 // Stats returns the table's figures. It stops no other call, so under traffic
 // they are not all from one instant.
 func (l *Limiter) Stats() Stats {
-	st := Stats{EvictedThrottled: l.evictedThrottled.Load(), Bytes: l.fixedBytes()}
+	st := Stats{EvictedThrottled: l.evictedThrottled.Load()}
 	st.Swept, st.Evicted, st.RefusedFull = l.swept.Load(), l.evicted.Load(), l.refusedFull.Load()
-	for i := range l.shards {
-		a := l.shards[i].current.Load()
-		st.Keys += int(a.keys())
-		st.Bytes += a.bytes()
-	}
+	st.Keys, st.Bytes = l.size()
+	st.Bytes += int64(reflect.TypeFor[Limiter]().Size()) + int64(len(l.queues.sets))*int64(reflect.TypeFor[queueSet]().Size())
 	return st
 }
 
-// fixedBytes returns the memory that does not depend on the number of keys.
-func (l *Limiter) fixedBytes() int64 {
-	y := l.layout.Load()
-	bytes := sizeOf[Limiter](1) + sizeOf[shard](len(l.shards)) + sizeOf[queueSet](len(l.queues)) +
-		sizeOf[layout](1) + sizeOf[meter](len(y.meters))
-	if y.shortcuts != nil {
-		bytes += sizeOf[shortcut](len(y.shortcuts.byShard))
-	}
-	return bytes
-}
-
-// sizeOf returns the bytes in n values of type T.
-func sizeOf[T Limiter | shard | queueSet | layout | meter | shortcut | array](n int) int64 {
-	return int64(n) * int64(reflect.TypeFor[T]().Size())
-}
+// Sweep drops every key whose state equals a new key's, and shrinks the table
+// to fit the rest. It changes no decision and stops no other call. The
+// background sweeper makes it unnecessary, except to follow a fake clock.
+func (l *Limiter) Sweep() { l.sweep(0) }
 
 // Close stops the background sweeper and returns nil. It may be called twice,
 // and calls made after it still decide correctly.
 func (l *Limiter) Close() error {
 	l.sweeper.stop()
 	return nil
+}
+
+// JoinKey makes one key of several parts. Different parts never give the same
+// key, whatever bytes they hold: each is written as its length, a colon, itself
+// and a comma, so JoinKey("acme", "/login") is "4:acme,6:/login,".
+func JoinKey(parts ...string) string {
+	var digits [20]byte
+	size := 0
+	for _, part := range parts {
+		size += len(strconv.AppendInt(digits[:0], int64(len(part)), 10)) + len(part) + 2
+	}
+	var key strings.Builder
+	key.Grow(size)
+	for _, part := range parts {
+		key.Write(strconv.AppendInt(digits[:0], int64(len(part)), 10))
+		key.WriteByte(':')
+		key.WriteString(part)
+		key.WriteByte(',')
+	}
+	return key.String()
 }

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/tsc"
 )
 
@@ -56,7 +57,7 @@ func (p *parking) addKey() bool {
 func (p *parking) addIdleKey() { p.l.Settle("idle", p.l.Take("idle", 1), -1) }
 
 func (p *parking) fill() {
-	for p.array().count.Load() < p.array().limit {
+	for p.array().Count() < p.array().GrowAt() {
 		p.addKey()
 	}
 }
@@ -90,7 +91,7 @@ var meanwhile = map[string]func(p *parking) bool{
 	"calls": (*parking).calls,
 	"moves": func(p *parking) bool {
 		ok := p.calls()
-		for slots := p.array().slots; ok && p.array().slots <= slots && p.keys < 40; {
+		for slots := p.array().Len(); ok && p.array().Len() <= slots && p.keys < 40; {
 			ok = p.addKey()
 		}
 		p.addIdleKey()
@@ -181,7 +182,7 @@ func TestParkedCallStopsNobody(t *testing.T) {
 					ofLogs := at == hook.LogAppend || at == hook.FreezeLog
 					// The ceiling of TakeAll has shortcuts even if the rules are logs.
 					ofShortcuts := at == hook.ReadDirectory || at == hook.LockDirectory || at == hook.WriteDirectory
-					if at != hook.Anchor && (!ofLogs || hasLogs) && (!ofShortcuts || quick && hasShortcuts) {
+					if at != hook.Anchor && (!ofLogs || hasLogs) && (!ofShortcuts || quick && slots.HasDirectory) {
 						require.Positive(t, parked[at], "no call was parked at %s", name)
 					}
 				}
@@ -222,7 +223,7 @@ func TestParkedFollowerMixesNoArrays(t *testing.T) {
 	var p spot
 	a.call = func() { p = l.layout.Load().follow(l.tag("k")) }
 	require.Equal(t, hook.ReadDirectory, s.step(a))
-	for i, slots := 0, current().slots; current().slots == slots; i++ {
+	for i, slots := 0, current().Len(); current().Len() == slots; i++ {
 		l.Allow(strconv.Itoa(i))
 	}
 	for s.step(a) != pointIdle {

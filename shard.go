@@ -1,80 +1,61 @@
 package weir
 
 import (
+	"cmp"
 	"math/bits"
+	"math/rand/v2"
+	"reflect"
 	"sync/atomic"
 
 	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/keyhash"
 	"github.com/weir/weir/internal/slidinglog"
+	"github.com/weir/weir/internal/slots"
 )
 
-// This file is the lock-free table. It stores words and knows nothing of what
-// they mean.
+// This file and the other shard*.go files are the table: where each key's state
+// is kept. Start here to see how state is stored, and in decide.go to see how a
+// call uses it.
 //
 // Glossary
 //
-//	tag     a key's secret 64-bit hash, never 0. The key itself is not kept.
-//	shard   a pointer to an array, alone on its cache line. The middle bits of
-//	        a tag pick the shard, and the high bits the first slot to probe.
-//	array   an open-addressed run of slots. It holds no pointers unless a rule
-//	        is a sliding log, so the garbage collector does not scan it.
-//	slot    a tag, then the key's state words, then a block word if any key of
-//	        the array is blocked. It is named by the index of its tag.
-//	move    the replacement of one array by another, which is how a shard
-//	        grows, shrinks, is swept, evicts and changes rules.
+//	tag      a key's secret 64-bit hash, never 0. The key itself is not kept.
+//	shard    a pointer to an array, alone on its cache line. The middle bits of a
+//	         tag pick the shard, and the high bits the first slot to probe.
+//	array    a shard's slots (see package slots), and the rules that their state
+//	         is written under.
+//	slot     a tag, then the key's state words, then a block word if any key of
+//	         the array is blocked. Code calls the index of a slot's tag at.
+//	cell     one rule's part of a slot: one word, two words, or a log.
+//	rebuild  the replacement of one array by another, which is how a shard grows,
+//	         shrinks, is swept, evicts and changes rules.
+//	idle     of a key: its state equals a new key's, so dropping it changes nothing.
 //
-// Invariants
-//
-//  1. A tag is written once, by CAS from 0, and its slot is never reused. So a
-//     caller that has found a slot can never touch another key's state.
-//  2. An array always has an empty slot, so every probe ends.
-//  3. A frozen word or log never changes again.
-//  4. A word or log that is not zero never becomes zero.
-//  5. An array is private to its planner until every word of the old one is
-//     frozen and every kept slot is copied. Any goroutine can do all of that
-//     alone. From then on its words are only read and written atomically.
+// The table knows no algorithm. To drop, rank or convert a cell it asks the rule's
+// meter. The invariants of package slots hold for logs as they do for words: a
+// frozen log never changes, and a log that is not nil never becomes nil.
 
-// A state word is
-//
-//	| frozen: 1 bit | refused: 1 bit | payload: 62 bits |
-//
-// Only a slot's first state word uses refused, which protects the key from
-// eviction. Payloads below payloadEnd belong to the rules, for which 0 and
-// blank mean unused. A payload from payloadEnd up marks the word as vacant:
-// unused, and cleared at the time in its low bits. That time keeps a caller
-// who loaded the word before an earlier clearing from taking it as unchanged.
-//
-// A block word is the frozen bit and 63 bits of time; see blockWord.
-const (
-	frozenBit  = 1 << 63
-	refusedBit = 1 << 62
-	payloadEnd = 7 << 59
-	blank      = 1
+// A table holds every key's state, and all that a decision on one needs.
+type table struct {
+	hasher keyhash.Hasher
+	shards []shard // a power of two of them
+	clock  clock
+	strict bool   // DenyNewKeys
+	quick  bool   // the clock never steps back, as the fast path needs
+	salt   uint64 // breaks ties between keys to evict
 
-	firstWord = 1 // index in a slot of its first state word
-)
+	// layout is what a new array takes, once SetRules has reached its shard. SetRules
+	// stores it; others replace it only by CAS, with the same rules on a new base.
+	layout atomic.Pointer[layout]
 
-func vacantWord(now int64) uint64 { return payloadEnd | uint64(now)&(1<<59-1) }
+	// onRefund is called after units are given back to a key, to wake its waiters.
+	onRefund func(tag uint64)
 
-func isVacant(word uint64) bool { return word&^(frozenBit|refusedBit) >= payloadEnd }
+	_ [cacheLine]byte // what follows is written; what precedes is mostly read
 
-// payload returns what a state word holds for its rule.
-func payload(word uint64) int64 {
-	if isVacant(word) {
-		return 0
-	}
-	return int64(word &^ (frozenBit | refusedBit))
-}
+	swept, evicted, evictedThrottled, refusedFull atomic.Int64
 
-// An atomicWord is an atomic.Uint64 that can also be assigned to, which is
-// several times quicker, while its array is private. It must be an element of a
-// slice, to be aligned on 32-bit platforms.
-type atomicWord uint64
-
-func (w *atomicWord) Load() uint64   { return atomic.LoadUint64((*uint64)(w)) }
-func (w *atomicWord) Or(mask uint64) { atomic.OrUint64((*uint64)(w), mask) }
-func (w *atomicWord) CompareAndSwap(old, next uint64) bool {
-	return atomic.CompareAndSwapUint64((*uint64)(w), old, next)
+	sweeper sweeper
 }
 
 const (
@@ -88,161 +69,185 @@ type shard struct {
 	_       [cacheLine - 2*bits.UintSize/8]byte
 }
 
-// An array is three cache lines long, so that the runtime aligns it to one.
+// An array is three cache lines long, so that the runtime aligns it to one. A call
+// on a known key reads only the first line, and none if the directory leads to the
+// key. The fields that are not atomic are fixed before the array is shared.
 type array struct {
-	// Fixed before the array is shared. A call on a known key reads only the
-	// first line, and none of it if it takes a shortcut.
-	words  []atomicWord
-	slots  int
-	stride int     // words per slot
-	block  int     // index in a slot of its block word, or 0
-	layout *layout // how to read the state words; opaque to the table
-	// floor is when the array was planned. A caller's time is raised to it, as
-	// its reading may be older than the sweep that dropped its key.
+	layout *layout // says what the state words mean
+	// floor is when the array was built. A caller's time is raised to it, as its
+	// reading may be older than the sweep that dropped its key.
 	floor int64
+	block int // the column of a slot's block word, or 0
+	slots.Array
 
 	logs     []atomic.Pointer[slidinglog.Log] // logWidth for each slot
-	limit    int64                            // keys that fit before a move is needed
 	most     int64                            // the shard's share of MaxKeys
 	logWidth int32
 	shared   bool // stands for every shard that has never held a key
 
-	// spare is nil, or zero words for the next array. A planner takes it by swap.
-	spare atomic.Pointer[[]atomicWord]
-	// move is nil, then the one move that won, then moved once that is
+	upkeep upkeep
+	// move is nil, then the one result that won, then moved once that is
 	// published, so that a stalled caller keeps no later array alive.
-	move     atomic.Pointer[move]
-	freezing chores
-
-	// count is the tags written plus the inserts under way, never above limit.
-	count atomic.Int64
-	// vacant is the slots whose first word is vacant. It may trail them.
-	vacant atomic.Int64
-
-	upkeep upkeep // requests to whoever plans the move; opaque to the table
+	move atomic.Pointer[move]
 }
 
-// homeSlot returns the number of the first slot to probe for tag.
-func homeSlot(tag uint64, slots int) int {
-	i, _ := bits.Mul64(tag, uint64(slots))
-	return int(i)
+// newTable returns an empty table for a valid Config.
+func newTable(c Config, quick bool) *table {
+	// The runtime seeds this generator, ChaCha8, from the operating system.
+	l := &table{hasher: keyhash.New(rand.Uint64), strict: c.WhenFull == DenyNewKeys, quick: quick, salt: rand.Uint64()}
+	l.clock.init(c.Clock, c.DisableTSC)
+	y := newLayout(c.Rules, new(layout), quick)
+	l.layout.Store(y)
+
+	maxKeys := cmp.Or(c.MaxKeys, defaultMaxKeys)
+	n := shardCount(maxKeys)
+	l.shards = make([]shard, n)
+	var unused *array
+	for i := range l.shards {
+		unused = sharedArray(y, int64((maxKeys+i)/n), unused)
+		l.shards[i].current.Store(unused)
+		l.shards[i].number = i
+	}
+	return l
 }
 
-func (a *array) home(tag uint64) int { return homeSlot(tag, a.slots) * a.stride }
-
-// find returns tag's slot, or -1.
-func (a *array) find(tag uint64) int {
-	if at, found := probe(a.words, a.stride, tag, a.home(tag)); found {
-		return at
+// sharedArray returns the array of a shard that has never held a key. That is
+// last, the one made before, if it fits.
+func sharedArray(y *layout, most int64, last *array) *array {
+	if last != nil && last.most == most {
+		return last
 	}
-	return -1
+	return &array{layout: y, floor: minTime, most: most, shared: true}
 }
 
-// probe returns tag's slot, or else the empty one that it would take. It starts
-// at tag's home, or wherever an earlier probe for tag ended.
-func probe(words []atomicWord, stride int, tag uint64, at int) (end int, found bool) {
-	for uint(at) < uint(len(words)) {
-		if seen := words[at].Load(); seen == tag || seen == 0 {
-			return at, seen != 0
-		}
-		if at += stride; at == len(words) {
-			at = 0
-		}
+// shardCount gives each shard at least 1,024 keys, so that chance fills none
+// while the table is half full. Small shards make moves short, and leave little
+// for a stalled caller to keep alive. Beyond 1,024 of them it adds more only
+// sparingly, since each takes room in an idle limiter and in the cache.
+func shardCount(maxKeys int) int {
+	n := 1
+	for maxKeys/n >= 2<<10 && (n < 1<<10 || maxKeys/n > 1<<16) {
+		n *= 2
 	}
-	return 0, false // an array of no slots
+	return n
 }
 
-// insert returns a slot for tag, or -1 if the array is at its limit, and whether
-// it took the last. It starts where probe may.
-func (a *array) insert(tag uint64, at int) (slot int, last bool) {
-	for {
-		n := a.count.Load()
-		if n >= a.limit {
-			return -1, false
-		}
-		hook.At(hook.Reserve)
-		if a.count.CompareAndSwap(n, n+1) {
-			last = n+1 == a.limit
-			break
-		}
-	}
-	for {
-		found := a.words[at].Load()
-		if found == 0 {
-			hook.At(hook.Insert)
-			if a.words[at].CompareAndSwap(0, tag) {
-				return at, last
-			}
-			found = a.words[at].Load()
-		}
-		if found == tag {
-			a.count.Add(-1)
-			return at, false
-		}
-		if at += a.stride; at == len(a.words) {
-			at = 0
-		}
-	}
+func (l *table) tag(key string) uint64 { return l.hasher.Tag(key) }
+
+func (l *table) shard(tag uint64) *shard {
+	return &l.shards[tag>>shardShift&uint64(len(l.shards)-1)]
 }
 
-// keys returns how many keys the array holds.
-func (a *array) keys() int64 { return max(a.count.Load()-max(a.vacant.Load(), 0), 0) }
+// arrayOf returns the array that holds a tag, or would.
+func (l *table) arrayOf(tag uint64) *array { return l.shard(tag).current.Load() }
 
-func (a *array) bytes() int64 {
-	if a.shared {
-		return 0
+// insert returns a slot for tag in a, or -1 if a has no room. It starts at tag's
+// home, or where a probe for tag ended.
+func (l *table) insert(a *array, tag uint64, at int) int {
+	at, last := a.Insert(tag, at)
+	if last && a.GrowAt() < a.most {
+		a.AllocateSpare(l.sizeFor(l.shard(tag), withRoom(a.GrowAt()), a.most))
 	}
-	words := cap(a.words)
-	if spare := a.spare.Load(); spare != nil {
-		words += cap(*spare)
-	}
-	return sizeOf[array](1) + int64(words)*8 + int64(cap(a.logs))*bits.UintSize/8
+	return at
 }
+
+// size returns the number of keys, and the table's memory without log entries.
+func (l *table) size() (keys int, bytes int64) {
+	y := l.layout.Load()
+	bytes = sizeOf[table](1) + sizeOf[shard](len(l.shards)) + sizeOf[layout](1) + sizeOf[meter](len(y.meters))
+	if y.shortcuts != nil {
+		bytes += sizeOf[slots.Entry](len(l.shards))
+	}
+	for i := range l.shards {
+		if a := l.shards[i].current.Load(); !a.shared {
+			keys += int(a.Keys())
+			bytes += sizeOf[array](1) + a.Bytes() + int64(cap(a.logs))*bits.UintSize/8
+		}
+	}
+	return keys, bytes
+}
+
+// sizeOf returns the bytes in n values of type T.
+func sizeOf[T table | shard | layout | meter | slots.Entry | array](n int) int64 {
+	return int64(n) * int64(reflect.TypeFor[T]().Size())
+}
+
+// rules returns the rules that a's state is written under.
+func (a *array) rules() *layout { return a.layout }
+
+// notBefore returns the earliest Unix time at which a's state may be judged.
+func (a *array) notBefore() int64 { return a.floor }
 
 // log returns one of a slot's logs.
 func (a *array) log(at, column int) *atomic.Pointer[slidinglog.Log] {
-	return &a.logs[at/a.stride*int(a.logWidth)+column]
+	return &a.logs[at/a.Stride()*int(a.logWidth)+column]
 }
 
-// swap replaces a state word that is not frozen, if it has not changed.
-func (a *array) swap(at, column int, old, next uint64) bool {
-	hook.At(hook.Commit)
-	if !a.words[at+column].CompareAndSwap(old, next) {
-		return false
-	}
-	if column == firstWord && isVacant(old) != isVacant(next) {
-		if isVacant(next) {
-			a.vacant.Add(1)
-		} else {
-			a.vacant.Add(-1)
-		}
-	}
-	return true
+// A cell is a rule's words or log as loaded, flags included.
+type cell struct {
+	word, prev uint64
+	log        *slidinglog.Log
 }
 
-// inUse reports whether a slot's first word has been written and not vacated.
-func (a *array) inUse(at int) bool { return payload(a.words[at+firstWord].Load()) != 0 }
+func (c *cell) state() state {
+	return state{word: slots.Payload(c.word), prev: slots.Payload(c.prev), log: c.log.Thawed()}
+}
 
-// touch marks a slot as in use ahead of a write that is not to its first word.
-// It is only a hint for counting: moves look at every word before dropping one.
-func (a *array) touch(at int) {
-	if old := a.words[at+firstWord].Load(); old&frozenBit == 0 && payload(old) == 0 {
-		a.swap(at, firstWord, old, blank)
+func (c *cell) isFrozen() bool { return (c.word|c.prev)&slots.Frozen != 0 || c.log.IsFrozen() }
+
+// load reads a rule's cell from a slot.
+func (c *cell) load(a *array, at int, m *meter) {
+	switch m.kind {
+	case kindLog:
+		*c = cell{log: a.log(at, m.column).Load()}
+	case kindSliding:
+		// The two words belong together if the first has not changed meanwhile.
+		for first := a.Word(at + m.column); ; {
+			*c = cell{word: first.Load()}
+			hook.At(hook.Load)
+			if c.prev = a.Word(at + m.column + 1).Load(); c.prev == 0 || c.word == first.Load() {
+				return
+			}
+		}
+	default:
+		*c = cell{word: a.Word(at + m.column).Load()}
 	}
 }
 
-// markRefused sets a slot's refused bit, and reports false if it is frozen.
-func (a *array) markRefused(at int) bool {
-	for {
-		old := a.words[at+firstWord].Load()
-		if old&refusedBit != 0 {
-			return true
-		}
-		if old&frozenBit != 0 {
-			return false
-		}
-		if a.swap(at, firstWord, old, old|refusedBit) {
-			return true
-		}
+// idleAt returns the first Unix time at which a slot equals a new key's.
+func (a *array) idleAt(at int) int64 {
+	idle := a.blockEnd(at)
+	for i := range a.layout.meters {
+		m := &a.layout.meters[i]
+		idle = max(idle, m.base+m.idleAt(a.state(at, m)))
 	}
+	return idle
 }
+
+func (a *array) blockEnd(at int) int64 {
+	if a.block == 0 {
+		return minTime
+	}
+	return blockEnd(a.loadBlock(at))
+}
+
+func (a *array) state(at int, m *meter) state {
+	var c cell
+	c.load(a, at, m)
+	return c.state()
+}
+
+// A block word is the frozen bit and 63 bits of time: the end of the block, in
+// nanoseconds from minTime. So 0 and slots.Touched are blocks that ended long ago.
+func blockWord(now, d int64) uint64 { return min(uint64(now-minTime)+uint64(d), slots.Frozen-1) }
+
+func blockEnd(word uint64) int64 { return int64(word&^slots.Frozen) + minTime }
+
+// hasBlocks reports whether a's slots have block words.
+func (a *array) hasBlocks() bool { return a.block != 0 }
+
+// loadBlock returns a slot's block word. The array must have them.
+func (a *array) loadBlock(at int) uint64 { return a.Word(at + a.block).Load() }
+
+// swapBlock replaces a slot's block word if it is still old.
+func (a *array) swapBlock(at int, old, next uint64) bool { return a.Swap(at, a.block, old, next) }

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/internal/slots"
 )
 
 // A stageClock starts on the hour, and moves only when added to.
@@ -15,7 +17,7 @@ type stageClock struct{ atomic.Int64 }
 
 func (c *stageClock) Now() time.Time { return time.Unix(1_800_000_000, c.Load()) }
 
-func (cut *shortcut) leadsTo(a *array) bool { return a.slots > 0 && cut.words.Load() == &a.words[0] }
+func leadsTo(cut *slots.Entry, a *array) bool { return a.Len() > 0 && cut.Words.Load() == a.Word(0) }
 
 // checkTable reports a shard whose array has been replaced, or a shortcut that is
 // not up to date among those of the layouts of l's arrays and of some earlier
@@ -34,15 +36,15 @@ func checkTable(l *Limiter, earlier ...*array) error {
 	}
 	for y := range layouts {
 		for i := 0; y.shortcuts != nil && i < len(l.shards); i++ {
-			a, cut := l.shards[i].current.Load(), &y.shortcuts.byShard[i]
-			switch wanted := a.layout == y && a.slots > 0 && a.block == 0; {
-			case cut.busy.Load():
+			a, cut := l.shards[i].current.Load(), &y.shortcuts.Entries[i]
+			switch wanted := a.layout == y && a.Len() > 0 && a.block == 0; {
+			case cut.Locked.Load():
 				return fmt.Errorf("shard %d's shortcut is left busy", i)
-			case !wanted && cut.words.Load() != nil:
+			case !wanted && cut.Words.Load() != nil:
 				return fmt.Errorf("shard %d has a shortcut that it should not", i)
-			case wanted && (!cut.leadsTo(a) || int(cut.slots.Load()) != a.slots):
+			case wanted && (!leadsTo(cut, a) || int(cut.Len.Load()) != a.Len()):
 				return fmt.Errorf("shard %d's shortcut does not lead to its array", i)
-			case wanted && y.base+y.shortcuts.floor.Load() < a.floor:
+			case wanted && y.base+y.shortcuts.NotBefore.Load() < a.floor:
 				return fmt.Errorf("shard %d's floor is later than its shortcut's", i)
 			}
 		}
@@ -51,7 +53,7 @@ func checkTable(l *Limiter, earlier ...*array) error {
 }
 
 func needShortcuts(t *testing.T) {
-	if !hasShortcuts {
+	if !slots.HasDirectory {
 		t.Skip("this build has no shortcuts")
 	}
 }

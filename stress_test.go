@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/tsc"
 )
 
@@ -403,7 +404,7 @@ func TestStressSetRulesKeepsUsage(t *testing.T) {
 			if i%7 == 0 {
 				before := arrayOf(r.l, r.keys[0])
 				assert.NoError(r, r.l.SetRules([][]Rule{changed, r.rules}[i%2]...))
-				moved.CompareAndSwap(false, before.keys() > 0 && before.layout != arrayOf(r.l, r.keys[0]).layout)
+				moved.CompareAndSwap(false, before.Keys() > 0 && before.layout != arrayOf(r.l, r.keys[0]).layout)
 			}
 			r.call(i / 10)
 		})
@@ -476,7 +477,7 @@ func stressNow(l *Limiter) int64 { return l.clock.runtime() }
 
 func arrayOf(l *Limiter, key string) *array { return l.shard(l.tag(key)).current.Load() }
 
-func probesFromTheEnd(l *Limiter, key string) bool { return homeSlot(l.tag(key), 64) == 63 }
+func probesFromTheEnd(l *Limiter, key string) bool { return slots.Home(l.tag(key), 64) == 63 }
 
 // endBaseAt gives an unused limiter a base that runs out at a Unix time, and returns it.
 func endBaseAt(l *Limiter, end int64) int64 {
@@ -489,20 +490,20 @@ func endBaseAt(l *Limiter, end int64) int64 {
 func checkTags(l *Limiter) (displaced int, err error) {
 	for i := range l.shards {
 		a, tags := l.shards[i].current.Load(), int64(0)
-		for at := 0; at < len(a.words); at += a.stride {
-			tag := a.words[at].Load()
+		for at := 0; at < a.Len()*a.Stride(); at += a.Stride() {
+			tag := a.Tag(at)
 			if tag == 0 {
 				continue
 			}
-			if tags++; a.find(tag) != at {
-				return 0, fmt.Errorf("shard %d has tag %x at %d, but a probe ends at %d", i, tag, at, a.find(tag))
+			if tags++; a.Find(tag) != at {
+				return 0, fmt.Errorf("shard %d has tag %x at %d, but a probe ends at %d", i, tag, at, a.Find(tag))
 			}
-			if at != a.home(tag) {
+			if at != a.Home(tag) {
 				displaced++
 			}
 		}
-		if tags != a.count.Load() {
-			return 0, fmt.Errorf("shard %d has %d tags and counts %d", i, tags, a.count.Load())
+		if tags != a.Count() {
+			return 0, fmt.Errorf("shard %d has %d tags and counts %d", i, tags, a.Count())
 		}
 	}
 	return displaced, nil

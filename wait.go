@@ -4,7 +4,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
+	"sync"
+	"sync/atomic"
 	"time"
 )
 
@@ -59,9 +60,6 @@ func hopeless(ctx context.Context, d Decision) error {
 	return nil
 }
 
-// never is a Unix time that does not come.
-const never = math.MaxInt64
-
 // Wait sleeps until n units can be charged to key, and charges them.
 //
 // A bucket serves its callers in order of arrival, and keeps their units from
@@ -87,13 +85,13 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 		return waitFailed(l.Peek(key, n), err)
 	}
 	tag := l.tag(key)
-	if y := l.shard(tag).current.Load().layout; n <= 0 || y.windows == 1<<len(y.meters)-1 || !y.leaky && l.findQueue(tag) == nil {
+	if y := l.arrayOf(tag).rules(); n <= 0 || y.windows == 1<<len(y.meters)-1 || !y.leaky && l.queues.find(tag) == nil {
 		if d := l.Take(key, n); d.Allowed {
 			return d, nil
 		}
 	}
 
-	q := l.lockQueue(tag)
+	q := l.queues.lock(tag)
 	defer q.unlock()
 	if err := ctx.Err(); err != nil { // it may have ended while the lock was taken
 		return waitFailed(l.Peek(key, n), err)
@@ -172,7 +170,7 @@ func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
 		return d, nil
 	}
 	if v.at >= 0 {
-		v.a.markRefused(v.at)
+		v.a.MarkRefused(v.at)
 	}
 	return d, hopeless(ctx, d)
 }
@@ -205,7 +203,7 @@ func (q *queue) serve(head *sleeper) Decision {
 			return v.denial(head.rule, head.turn)
 		}
 		var d Decision
-		if windows := v.a.layout.windows; windows != 0 && head.n > 0 {
+		if windows := v.a.rules().windows; windows != 0 && head.n > 0 {
 			if d = v.judge(head.n, windows); !d.Allowed {
 				q.release()
 				return d
@@ -219,5 +217,149 @@ func (q *queue) serve(head *sleeper) Decision {
 		d = v.judge(0, allRules)
 		d.Allowed, d.Reason, d.RetryAfter, d.UnixNano = true, ReasonNone, 0, charged
 		return d
+	}
+}
+
+// maxQueueSets is the most queueSets in a limiter. Shards share them in turn.
+const maxQueueSets = 64
+
+// queues finds each key's queue of waiters.
+type queues struct {
+	l    *table
+	sets []queueSet // a power of two of them, and no more than the shards
+}
+
+func (qs *queues) init(l *table) {
+	qs.l, qs.sets = l, make([]queueSet, min(len(l.shards), maxQueueSets))
+	l.onRefund = qs.refunded
+}
+
+// A queueSet holds the queues of the keys in some shards. Finding a queue takes
+// no lock, so refunds stay lock-free. Wait, Block and Reset lock their key's
+// queue alone, and SetRules locks a set while it rebuilds one of its shards.
+type queueSet struct {
+	// rules is held for reading with every queue's lock, and for writing while a
+	// shard changes its rules.
+	rules sync.RWMutex
+	byTag sync.Map // of *queue
+	// count rises before a queue is stored and falls after it is deleted. While
+	// it is 0 the map is left alone, whose first use would take a lock.
+	count atomic.Int32
+}
+
+func (qs *queues) setOf(tag uint64) *queueSet {
+	return &qs.sets[tag>>shardShift&uint64(len(qs.sets)-1)]
+}
+
+// find returns a key's queue, unlocked, or nil.
+func (qs *queues) find(tag uint64) *queue {
+	set := qs.setOf(tag)
+	if set.count.Load() == 0 {
+		return nil
+	}
+	found, _ := set.byTag.Load(tag)
+	q, _ := found.(*queue)
+	return q
+}
+
+// lock returns a key's queue, locked, and makes one if there is none.
+func (qs *queues) lock(tag uint64) *queue {
+	set := qs.setOf(tag)
+	for {
+		q := qs.find(tag)
+		if q == nil {
+			q = &queue{set: set, view: view{l: qs.l, tag: tag, precise: true}, since: minTime}
+			q.lock()
+			set.byTag.Load(tag) // sets the map up before count lets a refund in
+			set.count.Add(1)
+			if _, lost := set.byTag.LoadOrStore(tag, q); lost {
+				q.dropped = true
+				set.count.Add(-1)
+			}
+		} else {
+			q.lock()
+		}
+		if !q.dropped {
+			return q
+		}
+		q.unlock()
+	}
+}
+
+func (q *queue) lock() {
+	q.set.rules.RLock()
+	q.mu.Lock()
+}
+
+func (q *queue) unlock() {
+	q.tidy()
+	q.mu.Unlock()
+	q.set.rules.RUnlock()
+}
+
+// tidy ends a spell of work on a queue, and drops it if it is empty.
+func (q *queue) tidy() {
+	q.view.a = nil // which may be replaced many times during one sleep
+	if q.sleepers.Len() == 0 && !q.dropped {
+		q.dropped = true
+		q.set.byTag.Delete(q.view.tag)
+		q.set.count.Add(-1)
+	}
+}
+
+// heldUnits returns how many units are charged ahead for a key's sleepers.
+func (qs *queues) heldUnits(tag uint64) int64 {
+	if q := qs.find(tag); q != nil {
+		return q.heldUnits.Load()
+	}
+	return 0
+}
+
+// refunded tells a key's sleepers that their turns may be sooner.
+func (qs *queues) refunded(tag uint64) {
+	if q := qs.find(tag); q != nil {
+		q.wakeHead()
+	}
+}
+
+// interrupt runs change, which alters a key's state other than by charging,
+// with no units held for the key's sleepers. They are held again before it
+// returns, so that no later call gets ahead.
+func (qs *queues) interrupt(tag uint64, change func()) {
+	idle := qs.find(tag) == nil
+	if idle {
+		if change(); qs.find(tag) == nil {
+			return
+		}
+		// A sleeper has come meanwhile, and may have seen the old state.
+	}
+	q := qs.lock(tag)
+	defer q.unlock()
+	q.release()
+	defer q.restart()
+	if !idle {
+		change()
+	}
+}
+
+// interruptShard is interrupt for every key of a shard, and for a change of rules.
+func (qs *queues) interruptShard(number int, change func()) {
+	set := &qs.sets[number%len(qs.sets)]
+	set.rules.Lock()
+	defer set.rules.Unlock()
+	var queues []*queue
+	if set.count.Load() > 0 {
+		for _, found := range set.byTag.Range {
+			if q, _ := found.(*queue); qs.l.shard(q.view.tag).number == number {
+				q.release()
+				queues = append(queues, q)
+			}
+		}
+	}
+	change()
+	for _, q := range queues {
+		q.refuseImpossible()
+		q.restart()
+		q.tidy()
 	}
 }

@@ -4,6 +4,7 @@ import (
 	"math/bits"
 
 	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/slots"
 )
 
 // window is the arithmetic of fixed and sliding windows. Their state is a
@@ -50,7 +51,7 @@ func newWindow(r Rule, base int64) window {
 // span returns for how long after the base every window number fits a payload:
 // nine months or more.
 func (w *window) span() int64 {
-	span, _ := arith.MulDiv(payloadEnd>>w.shift-firstWindow-2, w.period, 1)
+	span, _ := arith.MulDiv(slots.PayloadEnd>>w.shift-firstWindow-2, w.period, 1)
 	return span
 }
 

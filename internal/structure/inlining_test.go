@@ -13,14 +13,15 @@ import (
 // are within a few points of the compiler's budget.
 var mustInline = map[string][]string{
 	".": {
-		"(*Limiter).Take", "(*Limiter).TakeInto", "(*Limiter).shard", "(*layout).isQuick",
+		"(*Limiter).Take", "(*Limiter).TakeInto", "(*table).shard", "(*layout).isQuick",
 		"(*gate).ticks", "(*gate).mark", "(*gate).level", "(*gate).slides", "(*gate).refusesAgain", "(*gate).describePass",
 		"spot.at", "spot.prev", "spot.tag",
-		"divisor.into",
-		"(*hasher).unlessShort", "(*hasher).short", "scramble", "firstWordOf",
-		"(*calibration).convert",
-		"probe", "homeSlot", "slotRef.word", "(*atomicWord).Load", "(*atomicWord).CompareAndSwap",
+		"(*table).arrayOf",
 	},
+	"internal/arith":   {"Divisor.Into"},
+	"internal/keyhash": {"(*Hasher).UnlessShort", "(*Hasher).Short", "Scramble", "Word"},
+	"internal/slots":   {"Probe", "(*Array).Probe", "Home", "Ref.Word", "(*Word).Load", "(*Word).CompareAndSwap"},
+	"internal/tsc":     {"(*Calibration).Convert"},
 }
 
 func TestFastPathIsInlined(t *testing.T) {

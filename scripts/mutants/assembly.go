@@ -1,6 +1,6 @@
 package main
 
-const assembly = "glance_linux_amd64.s"
+const assembly = "lookup_linux_amd64.s"
 
 // Checks that race threads get much more time to find a fault in, and stop once they have.
 
@@ -40,11 +40,11 @@ var assemblyMutants = []mutant{
 	// The shortcut.
 	{"asm-no-shortcuts", assembly, "TESTQ DI, DI\n\tJEQ   none", "", agreement},
 	{"asm-wrong-shard", assembly, "$const_shardShift", "$(const_shardShift+1)", agreement},
-	{"asm-torn-shortcut", assembly, "CMPQ  R10, shortcut_words(CX)\n\tJNE   none", "", glancing("InOrderMixesNoArrays")},
+	{"asm-torn-shortcut", assembly, "CMPQ  R10, asmEntry_Words(CX)\n\tJNE   none", "", glancing("InOrderMixesNoArrays")},
 	{
 		"asm-slots-first", assembly,
-		"MOVQ  shortcut_words(CX), R10\n\tMOVL  shortcut_slots(CX), R11",
-		"MOVL shortcut_slots(CX), R11\nMOVQ shortcut_words(CX), R10",
+		"MOVQ  asmEntry_Words(CX), R10\n\tMOVL  asmEntry_Len(CX), R11",
+		"MOVL asmEntry_Len(CX), R11\nMOVQ asmEntry_Words(CX), R10",
 		glancing("InOrderMixesNoArrays"),
 	},
 	{"asm-nil-shortcut", assembly, "TESTQ R10, R10\n\tJEQ   none", "", agreement},
@@ -56,14 +56,14 @@ var assemblyMutants = []mutant{
 	{"asm-no-wrap", assembly, "XORL  DX, DX\n\tJMP   probe", "JMP absent", agreement},
 	{"asm-wrap-to-1", assembly, "XORL  DX, DX", "MOVL $1, DX", agreement},
 	{"asm-wrap-late", assembly, "JNE   probe", "JLS probe", agreement},
-	{"asm-tag-for-state", assembly, "(8*const_firstWord)(SI), R9", "(SI), R9", agreement},
+	{"asm-tag-for-state", assembly, "(8*const_asmFirst)(SI), R9", "(SI), R9", agreement},
 	{"asm-stale-miss", assembly, "XORL R10, R10", "", times},
 
 	// The time.
 	{
 		"asm-time-before-state", assembly,
-		"MOVQ  (8*const_firstWord)(SI), R9" + also + "RDTSC",
-		"" + also + "RDTSC\nMOVQ (8*const_firstWord)(SI), R9",
+		"MOVQ  (8*const_asmFirst)(SI), R9" + also + "RDTSC",
+		"" + also + "RDTSC\nMOVQ (8*const_asmFirst)(SI), R9",
 		glancing("InOrderReadsTheTime"),
 	},
 	{"asm-always-trusted", assembly, "JCC  none", "", trust},
@@ -77,11 +77,11 @@ var assemblyMutants = []mutant{
 	},
 	{
 		"asm-floor-first", assembly,
-		"shortcuts_floor(DI)" + also + "MOVQ  R8, CX",
-		"R13" + also + "MOVQ shortcuts_floor(DI), R13\nMOVQ R8, CX",
+		"asmDirectory_NotBefore(DI)" + also + "MOVQ  R8, CX",
+		"R13" + also + "MOVQ asmDirectory_NotBefore(DI), R13\nMOVQ R8, CX",
 		glancing("InOrderReadsTheFloor"),
 	},
-	{"asm-no-floor", assembly, "CMPQ DX, shortcuts_floor(DI)", "CMPQ DX, $0", times},
+	{"asm-no-floor", assembly, "CMPQ DX, asmDirectory_NotBefore(DI)", "CMPQ DX, $0", times},
 	{"asm-floor-excluded", assembly, "JLT  none", "JLE none", times},
 	{"asm-no-span", assembly, "JGE  none", "", times},
 	{"asm-span-included", assembly, "JGE  none", "JGT none", times},

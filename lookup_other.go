@@ -2,6 +2,6 @@
 
 package weir
 
-func glance(l *Limiter, key string, long uint64) (tag uint64, p spot) {
+func glance(l *table, key string, long uint64) (tag uint64, p spot) {
 	return glanceInGo(l, key, long)
 }

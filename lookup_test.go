@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir/internal/keyhash"
+	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/tsc"
 )
 
@@ -33,8 +34,8 @@ func requireSameGlance(t *testing.T, l *Limiter, key string) spot {
 			t.Fatalf("wrong spot for key %q: %v", key, fault)
 		}
 	}()
-	tag, got := glance(l, key, l.hasher.UnlessShort(key))
-	wantTag, want := glanceInGo(l, key, l.hasher.UnlessShort(key))
+	tag, got := glance(l.table, key, l.hasher.UnlessShort(key))
+	wantTag, want := glanceInGo(l.table, key, l.hasher.UnlessShort(key))
 	if tag != wantTag || tag != l.tag(key) || got != want {
 		t.Fatalf("wrong spot for key %q: got tag %x and %+v, want tag %x and %+v", key, tag, got, wantTag, want)
 	}
@@ -69,7 +70,7 @@ func TestGlanceAgreesWithGo(t *testing.T) {
 		for _, key := range keys {
 			if p := requireSameGlance(t, l, key); p.y != nil {
 				a := l.shard(p.tag()).current.Load()
-				switch at, home := a.find(p.tag()), a.home(p.tag()); {
+				switch at, home := a.Find(p.tag()), a.Home(p.tag()); {
 				case at < home:
 					seen["wrapped"]++
 				case at > home:
@@ -110,7 +111,7 @@ func TestGlanceAvoidsTagZero(t *testing.T) {
 	l.hasher = keyhash.Hasher{}
 	stopCounter(l, 0)
 	for _, key := range []string{"203.0.113.7", "k"} {
-		tag, _ := glance(l, key, 0)
+		tag, _ := glance(l.table, key, 0)
 		require.EqualValues(t, 1, tag, "wrong spot")
 	}
 }
@@ -131,7 +132,7 @@ func TestGlanceTellsTheTime(t *testing.T) {
 				continue
 			}
 			calibrated := l.clock.counter.Calibration.Load() != nil
-			_, p := glance(l, "k", l.hasher.UnlessShort("k"))
+			_, p := glance(l.table, "k", l.hasher.UnlessShort("k"))
 			if after := l.clock.runtime(); p.y != nil {
 				require.LessOrEqual(t, p.y.base+p.t, after, "wrong spot")
 				require.GreaterOrEqual(t, p.y.base+p.t, before-tsc.MaxLag, "wrong spot")
@@ -185,7 +186,7 @@ func glanceDuring(t *testing.T, l *Limiter, write func(), isRight func(spot) boo
 	for range readers {
 		wg.Go(func() {
 			for !done.Load() {
-				if _, p := glance(l, glancedKey, 0); !isRight(p) && !done.Swap(true) {
+				if _, p := glance(l.table, glancedKey, 0); !isRight(p) && !done.Swap(true) {
 					t.Errorf("wrong spot: %+v", p)
 				}
 			}
@@ -207,25 +208,25 @@ func TestGlanceInOrderMixesNoArrays(t *testing.T) {
 	stopCounter(l, now)
 	c, tag := l.layout.Load().shortcuts, l.tag(glancedKey)
 	// With its words and slots on two cache lines, a shortcut is read less at once.
-	for i := 0; i < 100 && reflect.ValueOf(c.byShard).Pointer()%cacheLine != cacheLine-8; i++ {
-		c.byShard = new(struct {
+	for i := 0; i < 100 && reflect.ValueOf(c.Entries).Pointer()%cacheLine != cacheLine-8; i++ {
+		c.Entries = new(struct {
 			_    [7]uint64
-			cuts [1]shortcut
+			cuts [1]slots.Entry
 		}).cuts[:]
 	}
-	cut, slots := &c.byShard[0], [2]int{1, 1024}
-	cut.words.Store(nil)
-	var words []atomicWord
+	cut, sizes := &c.Entries[0], [2]int{1, 1024}
+	cut.Words.Store(nil)
+	var words []slots.Word
 	glanceDuring(t, l, func() {
-		if len(words) <= slots[1]*c.stride {
-			words = make([]atomicWord, 1<<16)
+		if len(words) <= sizes[1]*c.Stride {
+			words = make([]slots.Word, 1<<16)
 		}
 		words = words[1:]
-		cut.words.Store(nil)
-		cut.slots.Store(uint32(slots[reflect.ValueOf(words).Pointer()/8%2]))
-		cut.words.Store(&words[0])
+		cut.Words.Store(nil)
+		cut.Len.Store(uint32(sizes[reflect.ValueOf(words).Pointer()/8%2]))
+		cut.Words.Store(&words[0])
 	}, func(p spot) bool {
-		return p == spot{} || int(p.t) == homeSlot(tag, slots[reflect.ValueOf(p.slot.tag).Pointer()/8%2])*c.stride
+		return p == spot{} || int(p.t) == slots.Home(tag, sizes[reflect.ValueOf(p.slot.Word(0)).Pointer()/8%2])*c.Stride
 	})
 }
 
@@ -236,11 +237,11 @@ func TestGlanceInOrderReadsTheFloorAfterTheShortcut(t *testing.T) {
 	first, a := *l.layout.Load(), arrayOf(l, glancedKey)
 	write := func() {
 		y := first
-		y.shortcuts = newShortcuts(1, a.stride)
-		y.shortcuts.byShard[0].slots.Store(uint32(a.slots))
+		y.shortcuts = slots.NewDirectory(1, a.Stride())
+		y.shortcuts.Entries[0].Len.Store(uint32(a.Len()))
 		l.layout.Store(&y)
-		y.shortcuts.floor.Store(now - y.base + 1)
-		y.shortcuts.byShard[0].words.Store(&a.words[0])
+		y.shortcuts.NotBefore.Store(now - y.base + 1)
+		y.shortcuts.Entries[0].Words.Store(a.Word(0))
 	}
 	write()
 	glanceDuring(t, l, write, func(p spot) bool { return p.y == nil })
@@ -273,7 +274,7 @@ func TestGlanceInOrderReadsTheTimeAfterTheState(t *testing.T) {
 	cal := &tsc.Calibration{Rate: 1 << 63, Trusted: math.MaxUint64}
 	cal.Offset.Store(now - int64(start))
 	l.clock.counter.Calibration.Store(cal)
-	state := l.layout.Load().follow(l.tag(glancedKey)).slot.word(firstWord)
+	state := l.layout.Load().follow(l.tag(glancedKey)).slot.Word(slots.First)
 	write := func() { state.CompareAndSwap(state.Load(), tsc.ReadOrdered()/2-start) }
 	write()
 	glanceDuring(t, l, write, func(p spot) bool { return p.y == nil || int64(p.old) <= p.y.base+p.t-now+margin })

@@ -130,7 +130,7 @@ func (q *queue) refuseImpossible() {
 	q.view.open()
 	for place := q.sleepers.Front(); place != nil; {
 		s := sleeperAt(place)
-		if place = place.Next(); s.n > q.view.a.layout.most {
+		if place = place.Next(); s.n > q.view.a.rules().most {
 			q.refuse(s, ErrImpossible)
 		}
 	}
@@ -225,7 +225,7 @@ func (c charge) own(g *gcra, now int64) int64 { return max(c.level-g.gained(now-
 // head waits until they fit. The view must be open.
 func (q *queue) reconcile() {
 	v := &q.view
-	if !q.held || !v.a.layout.leaky {
+	if !q.held || !v.a.rules().leaky {
 		return
 	}
 	was, head := q.charges, q.head()

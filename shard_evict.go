@@ -8,6 +8,8 @@ import (
 	"sync/atomic"
 
 	"github.com/cespare/xxhash/v2"
+
+	"github.com/weir/weir/internal/slots"
 )
 
 // This file is what a shard does when it holds its share of MaxKeys.
@@ -28,7 +30,7 @@ func (a *array) standing(at int, now int64) standing {
 	switch {
 	case a.blockEnd(at) > now:
 		return blocked
-	case a.words[at+firstWord].Load()&refusedBit != 0:
+	case a.IsRefused(at):
 		return refused
 	}
 	return ordinary
@@ -57,7 +59,7 @@ func (a *array) rank(at int, of standing, now int64, salt uint64) uint64 {
 		}
 	}
 	var salted [8]byte
-	binary.LittleEndian.PutUint64(salted[:], a.words[at].Load()^salt)
+	binary.LittleEndian.PutUint64(salted[:], a.Tag(at)^salt)
 	return uint64(math.Float32bits(weight))<<32 | xxhash.Sum64(salted[:])>>32
 }
 
@@ -65,24 +67,24 @@ func (a *array) rank(at int, of standing, now int64, salt uint64) uint64 {
 // make about an eighth of the kept keys, and at least one. Where more are used
 // just as little, as in a flood, it takes up to three eighths, which saves two
 // moves in three and their garbage.
-func (m *move) evict(a *array, keep bitmap, now, kept int64, salt uint64) {
-	var keys [blocked + 1]bitmap
+func (m *move) evict(a *array, keep slots.Set, now, kept int64, salt uint64) {
+	var keys [blocked + 1]slots.Set
 	for i := range keys {
-		keys[i] = newBitmap(a.slots)
+		keys[i] = slots.NewSet(a.Len())
 	}
-	for slot := keep.next(0, a.slots); slot < a.slots; slot = keep.next(slot+1, a.slots) {
-		keys[a.standing(slot*a.stride, now)].set(slot)
+	for slot := keep.Next(0, a.Len()); slot < a.Len(); slot = keep.Next(slot+1, a.Len()) {
+		keys[a.standing(slot*a.Stride(), now)].Add(slot)
 	}
 	drop := func(from standing, least, most int64) {
-		m.evicted += dropLowest(keep, keys[from], least, most, func(slot int) uint64 { return a.rank(slot*a.stride, from, now, salt) })
+		m.evicted += dropLowest(keep, keys[from], least, most, func(slot int) uint64 { return a.rank(slot*a.Stride(), from, now, salt) })
 	}
 
-	others := keys[ordinary].count()
+	others := keys[ordinary].Count()
 	excess := kept - others - a.most*3/4
 	if excess > 0 {
 		drop(refused, excess, excess)
 	}
-	if rest := excess - keys[refused].count(); rest > 0 {
+	if rest := excess - keys[refused].Count(); rest > 0 {
 		rest += a.most / 16 // or every key that is refused later would go at the next move
 		drop(blocked, rest, rest)
 	}
@@ -96,8 +98,8 @@ func (m *move) evict(a *array, keep bitmap, now, kept int64, salt uint64) {
 // dropLowest unmarks in keep about least of the candidates, those of the lowest
 // rank, and returns how many. It takes more if they weigh the same as the last
 // of those, up to about most.
-func dropLowest(keep, candidates bitmap, least, most int64, rank func(slot int) uint64) (dropped int64) {
-	count, end := candidates.count(), 64*len(candidates)
+func dropLowest(keep, candidates slots.Set, least, most int64, rank func(slot int) uint64) (dropped int64) {
+	count, end := candidates.Count(), 64*len(candidates)
 	cut := uint64(math.MaxUint64)
 	if least < count {
 		// A sample finds the cut. Slots are in the order of a secret hash, so the
@@ -106,7 +108,7 @@ func dropLowest(keep, candidates bitmap, least, most int64, rank func(slot int) 
 		if least == most {
 			sample = slices.Grow(sample, int(count))
 		}
-		for slot := candidates.next(0, end); slot < end && len(sample) < cap(sample); slot = candidates.next(slot+1, end) {
+		for slot := candidates.Next(0, end); slot < end && len(sample) < cap(sample); slot = candidates.Next(slot+1, end) {
 			sample = append(sample, rank(slot))
 		}
 		slices.Sort(sample)
@@ -117,9 +119,9 @@ func dropLowest(keep, candidates bitmap, least, most int64, rank func(slot int) 
 		}
 		cut = sample[last]
 	}
-	for slot := candidates.next(0, end); slot < end; slot = candidates.next(slot+1, end) {
+	for slot := candidates.Next(0, end); slot < end; slot = candidates.Next(slot+1, end) {
 		if rank(slot) <= cut {
-			keep.clear(slot)
+			keep.Remove(slot)
 			dropped++
 		}
 	}
@@ -140,7 +142,7 @@ type fullNote struct {
 const searching = minTime
 
 func (a *array) newFullNote(until int64) *fullNote {
-	note := &fullNote{freed: make([]atomic.Uint64, (a.slots+63)/64)}
+	note := &fullNote{freed: make([]atomic.Uint64, (a.Len()+63)/64)}
 	note.until.Store(until)
 	return note
 }
@@ -148,7 +150,7 @@ func (a *array) newFullNote(until int64) *fullNote {
 // freed tells a full array that a slot may now be idle sooner than it was.
 func (a *array) freed(at int) {
 	if note := a.upkeep.full.Load(); note != nil && at >= 0 {
-		slot := at / a.stride
+		slot := at / a.Stride()
 		note.freed[slot/64].Or(1 << (slot % 64))
 	}
 }
@@ -158,7 +160,7 @@ func (a *array) freed(at int) {
 func (a *array) reviewFreed(note *fullNote, now int64) int64 {
 	for i := range note.freed {
 		for marks := note.freed[i].Load(); marks != 0; marks &= marks - 1 {
-			bit, at := marks&-marks, (64*i+bits.TrailingZeros64(marks))*a.stride
+			bit, at := marks&-marks, (64*i+bits.TrailingZeros64(marks))*a.Stride()
 			idle := a.idleAt(at)
 			if idle <= now {
 				return now
@@ -188,7 +190,7 @@ func (a *array) rest() int64 {
 // fullUntil returns when an array under DenyNewKeys will have room for a new
 // key, which is no later than now if a move would make some.
 func (a *array) fullUntil(now int64) int64 {
-	if a.count.Load() < a.most {
+	if a.Count() < a.most {
 		return now
 	}
 	note := a.upkeep.full.Load()
@@ -202,8 +204,8 @@ func (a *array) fullUntil(now int64) int64 {
 	}
 	var keys int64
 	first := int64(math.MaxInt64)
-	for at := 0; at < len(a.words) && first > now; at += a.stride {
-		if a.words[at].Load() != 0 {
+	for at := 0; at < a.Len()*a.Stride() && first > now; at += a.Stride() {
+		if a.Tag(at) != 0 {
 			keys++
 			first = min(first, a.idleAt(at))
 		}

@@ -4,6 +4,7 @@ package weir
 
 import (
 	"github.com/weir/weir/internal/keyhash"
+	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/tsc"
 )
 
@@ -15,7 +16,7 @@ import (
 // report what follows it, so it gets the Go.
 //
 //go:noescape
-func glance(l *Limiter, key string, long uint64) (tag uint64, p spot)
+func glance(l *table, key string, long uint64) (tag uint64, p spot)
 
 // The compiler tells the assembly the field offsets and constants of this package
 // alone, so it declares again those that the assembly needs from others.
@@ -25,9 +26,12 @@ type (
 	asmHasher      keyhash.Hasher
 	asmTSC         tsc.Clock
 	asmCalibration tsc.Calibration
+	asmDirectory   slots.Directory
+	asmEntry       slots.Entry
 )
 
 //nolint:unused // the assembly uses them
 const (
 	asmScrambler = keyhash.Scrambler
+	asmFirst     = slots.First
 )

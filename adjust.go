@@ -7,6 +7,7 @@ import (
 
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slidinglog"
+	"github.com/weir/weir/internal/slots"
 )
 
 // ErrFull is what [Limiter.Block] returns for a new key under [DenyNewKeys],
@@ -25,12 +26,12 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	if !taken.Allowed || delta == 0 {
 		return
 	}
-	v := view{l: l, tag: l.tag(key)}
+	v := view{l: l.table, tag: l.tag(key)}
 	v.open()
 	charged := min(max(taken.UnixNano, minTime), maxTime)
 	v.amend(v.meters(), func(_ int, m *meter, s state) state {
 		if delta > 0 && m.kind == kindBucket && delta > 2*m.capacity-m.used(s, v.t) {
-			s.word = m.bucket.charge(s.word, v.t, delta, l.heldUnits(v.tag))
+			s.word = m.bucket.charge(s.word, v.t, delta, l.queues.heldUnits(v.tag))
 			return s
 		}
 		if delta > 0 {
@@ -40,7 +41,7 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	})
 	if delta < 0 {
 		v.a.freed(v.at)
-		l.refunded(v.tag)
+		l.queues.refunded(v.tag)
 	}
 }
 
@@ -50,34 +51,30 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 //
 // The error is [ErrFull] if the block could not be stored.
 func (l *Limiter) Block(key string, d time.Duration) (err error) {
-	v := view{l: l, tag: l.tag(key)}
-	l.interrupt(v.tag, func() { err = v.setBlock(d) })
+	v := view{l: l.table, tag: l.tag(key)}
+	l.queues.interrupt(v.tag, func() { err = v.setBlock(d) })
 	return err
 }
 
 func (v *view) setBlock(d time.Duration) error {
 	for {
 		v.open()
-		next := uint64(blank)
+		next := uint64(slots.Touched)
 		if d > 0 {
 			next = max(blockWord(v.now, int64(d)), v.block)
 		}
 		switch {
-		case next == max(v.block, blank):
+		case next == max(v.block, slots.Touched):
 			return nil
 		case v.fullUntil() > v.now:
 			return ErrFull
-		case v.a.block == 0:
-			v.a.upkeep.wantBlocks.Store(true)
-			if v.at < 0 {
-				v.a.upkeep.wantRoom.Store(true)
-			}
-			v.l.replace(v.l.shard(v.tag), v.a, v.now)
+		case !v.a.hasBlocks():
+			v.l.addBlocks(v.tag, v.a, v.at < 0, v.now)
 		case v.claim():
 			if d > 0 {
-				v.a.touch(v.at)
+				v.a.Touch(v.at)
 			}
-			if v.a.swap(v.at, v.a.block, v.block, next) {
+			if v.a.swapBlock(v.at, v.block, next) {
 				v.a.freed(v.at)
 				return nil
 			}
@@ -87,8 +84,8 @@ func (v *view) setBlock(d time.Duration) error {
 
 // Reset forgets key, and any block on it.
 func (l *Limiter) Reset(key string) {
-	v := view{l: l, tag: l.tag(key)}
-	l.interrupt(v.tag, v.reset)
+	v := view{l: l.table, tag: l.tag(key)}
+	l.queues.interrupt(v.tag, v.reset)
 }
 
 func (v *view) reset() {
@@ -96,19 +93,19 @@ func (v *view) reset() {
 	v.open()
 	was := v.meters()
 	for i := 0; i < len(was) && v.at >= 0; {
-		if j := v.a.layout.index(&was[i]); j < 0 || v.clear(j) {
+		if j := v.a.rules().index(&was[i]); j < 0 || v.clear(j) {
 			i++
 		} else {
 			v.open()
 		}
 	}
-	if v.block > blank {
+	if v.block > slots.Touched {
 		_ = v.setBlock(0) // lifting needs no room
 	}
 	// With logs alone, the first word belongs to no rule.
-	if y := v.a.layout; v.at >= 0 && y.logs == len(y.meters) {
-		if old := v.a.words[v.at+firstWord].Load(); old&frozenBit == 0 {
-			v.a.swap(v.at, firstWord, old, vacantWord(v.now))
+	if y := v.a.rules(); v.at >= 0 && y.logs == len(y.meters) {
+		if old := v.a.Word(v.at + slots.First).Load(); old&slots.Frozen == 0 {
+			v.a.Swap(v.at, slots.First, old, slots.Cleared(v.now))
 		}
 	}
 	v.a.freed(v.at)
@@ -121,7 +118,7 @@ func (v *view) clear(i int) bool {
 		hook.At(hook.LogAppend)
 		return v.a.log(v.at, m.column).CompareAndSwap(v.cells[i].log, slidinglog.Empty())
 	}
-	return v.a.swap(v.at, m.column, v.cells[i].word, vacantWord(v.now))
+	return v.a.Swap(v.at, m.column, v.cells[i].word, slots.Cleared(v.now))
 }
 
 // Move hands key's usage and block over to another limiter, for a change of
@@ -132,12 +129,12 @@ func (l *Limiter) Move(key string, to *Limiter) {
 	if to == nil || to == l {
 		return
 	}
-	src, dst := view{l: l, tag: l.tag(key)}, view{l: to, tag: to.tag(key)}
+	src, dst := view{l: l.table, tag: l.tag(key)}, view{l: to.table, tag: to.tag(key)}
 	if src.open(); src.at < 0 {
 		return
 	}
 	dst.open()
-	match := matchRules(src.a.layout.rules(), dst.a.layout.rules())
+	match := matchRules(src.a.rules().rules(), dst.a.rules().rules())
 	stored := dst.amend(dst.meters(), func(j int, m *meter, s state) state {
 		if match[j] < 0 {
 			return s
@@ -150,7 +147,7 @@ func (l *Limiter) Move(key string, to *Limiter) {
 		// Usage keeps its age if there is none to merge with and the two
 		// clocks agree. Otherwise it counts from now.
 		skew := max(dst.now-src.now, src.now-dst.now)
-		if m.used(s, dst.t) > 0 || skew > int64(time.Millisecond) || !dst.a.layout.covers(dst.now) {
+		if m.used(s, dst.t) > 0 || skew > int64(time.Millisecond) || !dst.a.rules().covers(dst.now) {
 			return m.charge(s, dst.t, used)
 		}
 		next := m.carry(from, had, max(src.now, dst.now), true)

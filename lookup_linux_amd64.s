@@ -7,9 +7,9 @@
 #define HI 0
 #define LO 8
 
-#define HASHER(field, half) (Limiter_hasher+field+half)(DI)
+#define HASHER(field, half) (table_hasher+field+half)(DI)
 
-// func glance(l *Limiter, key string, long uint64) (tag uint64, p spot)
+// func glance(l *table, key string, long uint64) (tag uint64, p spot)
 //
 // glanceInGo lists the shared words that this loads. Each is loaded exactly as
 // often as there, and in that order: an operand in memory counts as a load.
@@ -17,7 +17,7 @@
 // order, so each is as good as an atomic one.
 TEXT ·glance(SB), NOSPLIT|NOFRAME, $0-72
 	MOVQ  l+0(FP), DI
-	MOVQ  (Limiter_clock+clock_counter+asmTSC_Calibration)(DI), R12
+	MOVQ  (table_clock+clock_counter+asmTSC_Calibration)(DI), R12
 	TESTQ R12, R12
 	JEQ   inGo
 
@@ -60,18 +60,18 @@ hashed:
 
 	// layout.follow: the layout in BX, its shortcuts in DI, words in R10 and
 	// slots in R11.
-	MOVQ  Limiter_layout(DI), BX
+	MOVQ  table_layout(DI), BX
 	MOVQ  layout_shortcuts(BX), DI
 	TESTQ DI, DI
 	JEQ   none
 	MOVQ  R8, CX
 	SHRQ  $const_shardShift, CX
-	ANDQ  shortcuts_mask(DI), CX
-	SHLQ  $4, CX                      // shortcut__size
-	ADDQ  shortcuts_byShard(DI), CX
-	MOVQ  shortcut_words(CX), R10
-	MOVL  shortcut_slots(CX), R11
-	CMPQ  R10, shortcut_words(CX)
+	ANDQ  asmDirectory_Mask(DI), CX
+	SHLQ  $4, CX                      // asmEntry__size
+	ADDQ  asmDirectory_Entries(DI), CX
+	MOVQ  asmEntry_Words(CX), R10
+	MOVL  asmEntry_Len(CX), R11
+	CMPQ  R10, asmEntry_Words(CX)
 	JNE   none
 	TESTQ R10, R10
 	JEQ   none
@@ -82,12 +82,12 @@ hashed:
 
 probe:
 	MOVQ  DX, SI
-	IMULQ shortcuts_stride(DI), SI
+	IMULQ asmDirectory_Stride(DI), SI
 	MOVQ  (R10)(SI*8), CX
 	CMPQ  R8, CX
 	JNE   next
 	LEAQ  (R10)(SI*8), SI
-	MOVQ  (8*const_firstWord)(SI), R9
+	MOVQ  (8*const_asmFirst)(SI), R9
 
 	// readCounter and calibration.convert, into DX
 	RDTSC
@@ -102,7 +102,7 @@ probe:
 
 	// spot.at
 	SUBQ layout_base(BX), DX
-	CMPQ DX, shortcuts_floor(DI)
+	CMPQ DX, asmDirectory_NotBefore(DI)
 	JLT  none
 	CMPQ DX, layout_span(BX)
 	JGE  none

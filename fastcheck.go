@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/tsc"
 )
 
@@ -62,19 +63,19 @@ func (g *gate) mark(t int64) uint64 {
 // level returns how far above the mark a state word is with n units added.
 // For a word that is frozen or vacant that is always more than depth.
 func (g *gate) level(word, mark uint64, n int64) uint64 {
-	return max(word&^refusedBit, mark) - mark + uint64(n)*g.unit
+	return max(word&^slots.Refused, mark) - mark + uint64(n)*g.unit
 }
 
 // slides reports whether a sliding window passes at a level: the word is open
 // and current, and there is room for the previous count at its full weight.
 func (g *gate) slides(word, prev, mark, level uint64) bool {
-	return word&^refusedBit >= mark && word&closedBit == 0 && level+word&hasPrevBit*(prev&(g.oneWindow-1)) <= g.depth
+	return word&^slots.Refused >= mark && word&closedBit == 0 && level+word&hasPrevBit*(prev&(g.oneWindow-1)) <= g.depth
 }
 
 // refusesAgain reports whether a bucket surely refuses, at a level, a word that
 // is marked as refused already and is neither frozen nor vacant.
 func (g *gate) refusesAgain(word, level uint64) bool {
-	return level > g.sure && word^refusedBit < payloadEnd
+	return level > g.sure && word^slots.Refused < slots.PayloadEnd
 }
 
 // isBucket reports whether g is a bucket's, and every pass is by g's arithmetic.
@@ -97,13 +98,13 @@ const (
 // step is the exact test behind a gate. On a pass it returns
 // the word with n units, from 1 to the capacity, charged.
 func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
-	if old&^refusedBit >= payloadEnd { // frozen or vacant
+	if old&^slots.Refused >= slots.PayloadEnd { // frozen or vacant
 		return 0, unsure
 	}
-	word := int64(old &^ refusedBit)
+	word := int64(old &^ slots.Refused)
 	if g := &m.bucket; m.kind == kindBucket {
 		if level := g.level(word, t) + n*g.unit; level <= g.depth {
-			return uint64(g.ticks(t)+level) | old&refusedBit, pass
+			return uint64(g.ticks(t)+level) | old&slots.Refused, pass
 		}
 		if g.fitsAt(word, n)-t > tsc.MaxLag {
 			return 0, refuse
@@ -113,7 +114,7 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 	w := &m.window
 	left := w.start(w.number(word)+1) - t
 	if left <= 0 && !w.sliding {
-		return uint64(w.pack(w.at(t), n)) | old&refusedBit, pass
+		return uint64(w.pack(w.at(t), n)) | old&slots.Refused, pass
 	}
 	if uint64(left-1) >= uint64(w.period) || word&closedBit != 0 { // another window's
 		return 0, unsure
@@ -137,7 +138,7 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 
 // left returns the whole units that a word has left, just after a pass.
 func (m *meter) left(word, prev uint64, t int64) int64 {
-	s := int64(word &^ refusedBit)
+	s := int64(word &^ slots.Refused)
 	if g := &m.bucket; m.kind == kindBucket {
 		return int64(uint64(g.depth+g.ticks(t)-s) / uint64(g.unit))
 	}
@@ -152,7 +153,7 @@ func (m *meter) left(word, prev uint64, t int64) int64 {
 // describePass is describe for a word just after a pass, with that much left.
 func (m *meter) describePass(d *Decision, word uint64, t, left int64) {
 	d.Allowed, d.Rule, d.Limit, d.Remaining, d.UnixNano = true, m.rule.Name, m.capacity, left, m.base+t
-	switch s, w := int64(word&^refusedBit), &m.window; m.kind {
+	switch s, w := int64(word&^slots.Refused), &m.window; m.kind {
 	case kindBucket:
 		d.ResetAfter = time.Duration(m.bucket.when(s) - t)
 	case kindFixed:

@@ -3,6 +3,7 @@ package weir
 import (
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/keyhash"
+	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/tsc"
 )
 
@@ -16,7 +17,7 @@ import (
 // search for a new key got: slot is an array's first, and t the index of a slot.
 type spot struct {
 	y    *layout
-	slot slotRef
+	slot slots.Ref
 	old  uint64 // the first state word, which may be frozen or vacant
 	t    int64  // from y's base, within its span and not before the array's floor
 }
@@ -34,7 +35,7 @@ type spot struct {
 //  5. the slot's first state word
 //  6. the counter, then the calibration's anchor and, if trusted, its offset
 //  7. the shortcuts' floor
-func glanceInGo(l *Limiter, key string, long uint64) (tag uint64, p spot) {
+func glanceInGo(l *table, key string, long uint64) (tag uint64, p spot) {
 	cal := l.clock.counter.Calibration.Load()
 	if n := len(key); keyhash.IsShort(n) {
 		tag = keyhash.Scramble(l.hasher.Short(keyhash.Word(key), keyhash.Word(key[n-8:]), n))
@@ -60,27 +61,27 @@ func (y *layout) follow(tag uint64) spot {
 	if c == nil {
 		return spot{}
 	}
-	cut := &c.byShard[tag>>shardShift&c.mask]
-	first := cut.words.Load()
+	cut := &c.Entries[tag>>shardShift&c.Mask]
+	first := cut.Words.Load()
 	hook.At(hook.ReadDirectory)
-	slots := int(cut.slots.Load())
-	if first != cut.words.Load() || first == nil {
+	n := int(cut.Len.Load())
+	if first != cut.Words.Load() || first == nil {
 		return spot{}
 	}
-	words := wordsFrom(first, slots*c.stride)
-	at, found := probe(words, c.stride, tag, homeSlot(tag, slots)*c.stride)
+	words := slots.WordsFrom(first, n*c.Stride)
+	at, found := slots.Probe(words, c.Stride, tag, slots.Home(tag, n)*c.Stride)
 	if !found {
-		return spot{slot: refTo(words, 0), t: int64(at)}
+		return spot{slot: slots.RefTo(words, 0), t: int64(at)}
 	}
 	hook.At(hook.Load)
-	p := spot{y: y, slot: refTo(words, at)}
-	p.old = p.slot.word(firstWord).Load()
+	p := spot{y: y, slot: slots.RefTo(words, at)}
+	p.old = p.slot.Word(slots.First).Load()
 	return p
 }
 
 // at returns a spot from follow at a Unix time, or none if that is out of range.
 func (p spot) at(now int64) spot {
-	if p.t = now - p.y.base; p.t < p.y.shortcuts.floor.Load() || p.t >= p.y.span {
+	if p.t = now - p.y.base; p.t < p.y.shortcuts.NotBefore.Load() || p.t >= p.y.span {
 		return spot{}
 	}
 	return p
@@ -89,35 +90,34 @@ func (p spot) at(now int64) spot {
 // seek returns a key's spot by way of its shard, at a time read after old. It
 // takes up where missed left off, and gives a new key a slot if insert is set.
 // There is no spot if a cost of n is for the general path.
-func (l *Limiter) seek(tag uint64, missed spot, n int64, insert bool) spot {
-	s := l.shard(tag)
-	a := s.current.Load()
-	y := a.layout
+func (l *table) seek(tag uint64, missed spot, n int64, insert bool) spot {
+	a := l.arrayOf(tag)
+	y := a.rules()
 	if !y.isQuick(n) {
 		return spot{}
 	}
 	at := int(missed.t)
-	if !missed.slot.isFirstOf(a.words) {
-		at = a.home(tag)
+	if !missed.slot.IsFirstOf(&a.Array) {
+		at = a.Home(tag)
 	}
-	at, found := probe(a.words, a.stride, tag, at)
+	at, found := a.Probe(tag, at)
 	if !found && insert { // a new key has room for any cost that got this far
-		at = l.insert(s, a, tag, at)
+		at = l.insert(a, tag, at)
 		found = at >= 0
 	}
 	if !found {
 		return spot{}
 	}
 	hook.At(hook.Load)
-	old := a.words[at+firstWord].Load()
+	old := a.Word(at + slots.First).Load()
 	now := l.clock.read().now
-	if now-y.base >= y.span || now < a.floor || a.block != 0 && a.blockEnd(at) > now {
+	if now-y.base >= y.span || now < a.notBefore() || a.hasBlocks() && a.blockEnd(at) > now {
 		return spot{}
 	}
-	return spot{y: y, slot: refTo(a.words, at), old: old, t: now - y.base}
+	return spot{y: y, slot: a.Ref(at), old: old, t: now - y.base}
 }
 
-func (p spot) tag() uint64 { return p.slot.word(0).Load() }
+func (p spot) tag() uint64 { return p.slot.Word(0).Load() }
 
 // prev returns a sliding window's second word, and 0 for any other rule.
 func (p spot) prev(g *gate) uint64 {
@@ -125,7 +125,7 @@ func (p spot) prev(g *gate) uint64 {
 		return 0
 	}
 	hook.At(hook.Load)
-	return p.slot.word(g.column + 1).Load()
+	return p.slot.Word(g.column + 1).Load()
 }
 
 func (p spot) step(i int, old uint64, n int64) (uint64, verdict) {

@@ -1,6 +1,10 @@
 package weir
 
-import "slices"
+import (
+	"slices"
+
+	"github.com/weir/weir/internal/slots"
+)
 
 // A layout is a set of rules, the place of each in a slot, and the base from
 // which their times count. It never changes. Each array names the layout that
@@ -16,7 +20,7 @@ type layout struct {
 	// the rules do not suit it.
 	quickMost uint64
 	gates     [quickRules]gate // by rule, unless quickMost is 0
-	shortcuts *shortcuts       // nil if quickMost is 0, and until first use
+	shortcuts *slots.Directory // nil if quickMost is 0, and until first use
 
 	most       int64   // least capacity among the rules
 	windows    ruleSet // the rules that are not buckets
@@ -26,6 +30,16 @@ type layout struct {
 	// version counts calls of SetRules. A new base keeps it.
 	version uint64
 }
+
+// A ruleSet has a bit for each rule of a layout.
+type ruleSet uint32
+
+const allRules ruleSet = 1<<maxRules - 1
+
+func (s ruleSet) has(i int) bool { return s>>i&1 != 0 }
+
+// quickRules is the most rules that the hot path takes.
+const quickRules = 4
 
 // maxSpan keeps sums of times and periods far from overflow.
 const maxSpan = 1 << 60
@@ -50,10 +64,10 @@ func newLayout(rules []Rule, old *layout, quick bool) *layout {
 			m.column = y.logs
 			y.logs++
 		case kindSliding:
-			m.column = firstWord + y.words
+			m.column = slots.First + y.words
 			y.words += 2
 		default:
-			m.column = firstWord + y.words
+			m.column = slots.First + y.words
 			y.words++
 		}
 		if m.kind != kindBucket {

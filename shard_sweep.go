@@ -6,17 +6,12 @@ import (
 	"weak"
 )
 
-// Sweep drops every key whose state equals a new key's, and shrinks the table
-// to fit the rest. It changes no decision and stops no other call. The
-// background sweeper makes it unnecessary, except to follow a fake clock.
-func (l *Limiter) Sweep() { l.sweep(0) }
-
 // sweep drops the keys that have been idle for at least grace.
-func (l *Limiter) sweep(grace time.Duration) {
+func (l *table) sweep(grace time.Duration) {
 	now := int64(unread)
 	for i := range l.shards {
 		s := &l.shards[i]
-		for a := s.current.Load(); a.slots > 0; a = s.current.Load() {
+		for a := s.current.Load(); a.Len() > 0; a = s.current.Load() {
 			if now == unread {
 				now = l.clock.precise().now
 			}
@@ -40,8 +35,8 @@ func (l *Limiter) sweep(grace time.Duration) {
 // needsSweep looks, without writing, for anything that a move would free.
 func (a *array) needsSweep(now, sweepTo int64) bool {
 	blocks := false
-	for at := 0; at < len(a.words); at += a.stride {
-		if a.words[at].Load() == 0 {
+	for at := 0; at < a.Len()*a.Stride(); at += a.Stride() {
+		if a.Tag(at) == 0 {
 			continue
 		}
 		if a.droppable(at, now, sweepTo) {
@@ -49,7 +44,7 @@ func (a *array) needsSweep(now, sweepTo int64) bool {
 		}
 		blocks = blocks || a.blockEnd(at) > now
 	}
-	return a.count.Load() == 0 || a.block != 0 && !blocks
+	return a.Count() == 0 || a.block != 0 && !blocks
 }
 
 // sweeper sweeps in the background. Between sweeps it is a timer and not a
@@ -59,7 +54,7 @@ type sweeper struct {
 	timer *time.Timer // nil if stopped
 }
 
-func (s *sweeper) start(l *Limiter, interval time.Duration) {
+func (s *sweeper) start(l *table, interval time.Duration) {
 	if interval < 0 {
 		return
 	}
@@ -76,7 +71,7 @@ func (s *sweeper) start(l *Limiter, interval time.Duration) {
 	})
 }
 
-func (s *sweeper) run(l *Limiter, interval time.Duration) {
+func (s *sweeper) run(l *table, interval time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.timer == nil {

@@ -1,0 +1,64 @@
+package slots
+
+import (
+	"sync/atomic"
+
+	"github.com/weir/weir/internal/hook"
+)
+
+// A Directory lists the words of many arrays of one stride, so that a lookup can
+// skip the two cache lines that lead to them through an Array. It is written only
+// when an array is replaced, so its entries need no padding.
+//
+// It is a cache. An entry that is out of date is harmless, since an array is
+// frozen before it is replaced, and nothing is decided by a frozen word.
+//
+// The fields are exported for the reader, which is written in assembly too.
+type Directory struct {
+	Entries []Entry
+	Mask    uint64 // the number of entries, less one
+	Stride  int
+	// NotBefore is the greatest value that Set has been given. It only rises. It
+	// is written before an entry, and must be read after it.
+	NotBefore atomic.Int64
+}
+
+// An Entry leads to an array's words, or nowhere.
+type Entry struct {
+	// Words is nil while Len changes, and never returns to an earlier array. So a
+	// Len belongs to a pointer that was read both before and after it.
+	Words atomic.Pointer[Word]
+	Len   atomic.Uint32 // slots
+	// Locked admits one writer. Nobody waits for it: other writers leave their
+	// work to that one, and readers do without the entry meanwhile.
+	Locked atomic.Bool
+}
+
+// NewDirectory returns a Directory of n entries, a power of two, that lead nowhere.
+func NewDirectory(n, stride int) *Directory {
+	return &Directory{Entries: make([]Entry, n), Mask: uint64(n - 1), Stride: stride}
+}
+
+// TryLock reports whether it has locked entry i. A writer that gets the lock must
+// look again for changes after Set, on behalf of those that did not.
+func (d *Directory) TryLock(i int) bool {
+	hook.At(hook.LockDirectory)
+	return d.Entries[i].Locked.CompareAndSwap(false, true)
+}
+
+// Set makes the locked entry i lead to a, or nowhere if a is nil or has no slots,
+// and unlocks it. It first raises NotBefore to notBefore, if the entry leads to a.
+func (d *Directory) Set(i int, a *Array, notBefore int64) {
+	e := &d.Entries[i]
+	e.Words.Store(nil)
+	if a != nil && a.slots > 0 {
+		for seen := d.NotBefore.Load(); seen < notBefore && !d.NotBefore.CompareAndSwap(seen, notBefore); {
+			seen = d.NotBefore.Load()
+		}
+		e.Len.Store(uint32(a.slots))
+		hook.At(hook.WriteDirectory)
+		e.Words.Store(&a.words[0])
+	}
+	hook.At(hook.LockDirectory)
+	e.Locked.Store(false)
+}
