@@ -283,3 +283,19 @@ func Example_fakeTime() {
 	// false 6h0m0s
 	// <nil> 2030-03-02 00:00:00 +0000 UTC
 }
+
+func ExampleParseRule() {
+	for _, text := range []string{"100 requests per minute", "10r/s burst=20", "api = 1_000/1h sliding window", "500/month"} {
+		rule, err := weir.ParseRule(text)
+		if err != nil {
+			fmt.Println(err)
+			continue
+		}
+		fmt.Println(rule)
+	}
+	// Output:
+	// 100/min
+	// 10/s burst 20
+	// api=1000/hour sliding
+	// weir: rule "500/month": unit "month" varies in length; write days, as in 30d or 365d
+}

@@ -1,17 +1,5 @@
 package weir
 
-import "unsafe"
-
-// NewQuick is New for a supplied clock that never steps back. The limiter takes
-// the hot path, which is otherwise kept for the built-in clock, and has no
-// background sweeper.
-func NewQuick(c Config) (*Limiter, error) {
-	if err := c.Validate(); err != nil {
-		return nil, err
-	}
-	return newLimiter(c, true), nil
-}
-
 // TakeQuickly is TakeEach's hot path, and reports whether that took the call.
 func TakeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 	return takeQuickly(d, each, claims)
@@ -22,9 +10,6 @@ func (l *Limiter) Base() int64 { return l.layout.Load().base }
 
 // UsesCounter reports whether l's clock may read the time-stamp counter.
 func (l *Limiter) UsesCounter() bool { return l.clock.slack != 0 }
-
-// ArraySize and ShardSize are in bytes.
-const ArraySize, ShardSize = unsafe.Sizeof(array{}), unsafe.Sizeof(shard{})
 
 // Relayout has SetRules rebuild every shard, with the same rules but for the
 // first one's name.

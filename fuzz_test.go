@@ -3,6 +3,8 @@ package weir_test
 import (
 	"math/rand/v2"
 	"testing"
+
+	"github.com/weir/weir/internal/refmodel"
 )
 
 // FuzzOperations reads its input as a choice of rules and a sequence of every
@@ -21,6 +23,6 @@ func FuzzOperations(f *testing.F) {
 			}
 			return choice
 		}
-		newTrial(t, pick, map[string]int{}).run(func() bool { return len(input) > 0 })
+		refmodel.Run(t, pick, func() bool { return len(input) > 0 })
 	})
 }

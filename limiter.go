@@ -29,7 +29,8 @@ func New(c Config) (*Limiter, error) {
 	if err := c.Validate(); err != nil {
 		return nil, err
 	}
-	l := newLimiter(c, c.Clock == nil)
+	_, steady := c.Clock.(hook.SteadyClock)
+	l := newLimiter(c, c.Clock == nil || steady)
 	l.sweeper.start(l.table, c.SweepInterval)
 	return l, nil
 }

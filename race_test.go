@@ -12,28 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 )
-
-// contendedRules returns each algorithm alone, and stacks whose tightest rule
-// comes last, so that racing calls have charges to undo. Each set admits n.
-func contendedRules(n int64) map[string][]weir.Rule {
-	tight, loose := everyAlgorithm(n, time.Hour), everyAlgorithm(n+3, time.Hour)
-	sets := map[string][]weir.Rule{
-		"bucket+fixed":       {loose[0], tight[2]},
-		"windows+bucket":     {loose[2], loose[3], tight[0]},
-		"log+bucket+sliding": {loose[4], loose[1], tight[3]},
-		"eight":              append(slices.Clone(loose), tight[2:]...),
-	}
-	for _, r := range tight {
-		sets[r.Algorithm.String()] = []weir.Rule{r}
-	}
-	for _, rules := range sets {
-		for i := range rules {
-			rules[i].Name = numberedKey("r", i)
-		}
-	}
-	return sets
-}
 
 // keepMoving grows, sweeps and changes the rules of l's table, and blocks and
 // resets keys of its own, until stop is called. None of that alters another
@@ -51,7 +31,7 @@ func keepMoving(t *testing.T, l *weir.Limiter) (keepUp, stop func()) {
 		func(int) { l.Sweep() },
 		func(i int) { assert.NoError(t, l.SetRules([][]weir.Rule{changed, rules}[i%2]...)) },
 		func(i int) {
-			key := numberedKey("blocked", i%4)
+			key := testrig.Key("blocked", i%4)
 			assert.NoError(t, l.Block(key, time.Hour))
 			assert.Equal(t, weir.ReasonBlocked, l.Take(key, 1).Reason)
 			l.Reset(key)
@@ -59,7 +39,7 @@ func keepMoving(t *testing.T, l *weir.Limiter) (keepUp, stop func()) {
 		},
 		func(i int) {
 			for j := range 8 {
-				key := numberedKey("growth", i%16*8+j)
+				key := testrig.Key("growth", i%16*8+j)
 				if i/16%2 == 0 {
 					assert.True(t, l.Allow(key))
 				} else {
@@ -93,25 +73,17 @@ func keepMoving(t *testing.T, l *weir.Limiter) (keepUp, stop func()) {
 	}
 }
 
-// requireCharged checks that every rule holds exactly that many units of key.
-func requireCharged(t *testing.T, l *weir.Limiter, key string, units int64) {
-	t.Helper()
-	for _, d := range l.Usage(key) {
-		require.Equal(t, units, d.Limit-d.Remaining, "key %q, rule %q", key, d.Rule)
-	}
-}
-
 func TestCountsAreExactWhileTheTableMoves(t *testing.T) {
 	const capacity, keys, callers = 100, 6, 4
-	for name, rules := range contendedRules(capacity) {
+	for name, rules := range testrig.ContendedRules(capacity) {
 		t.Run(name, func(t *testing.T) {
-			onBothPaths(t, func(t *testing.T, p rigPath) {
-				r := p.config(t, weir.Config{Rules: rules, MaxKeys: 2000})
+			testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+				r := p.Config(t, weir.Config{Rules: rules, MaxKeys: 2000})
 				keepUp, stop := keepMoving(t, r.Limiter)
 				var passed [keys]atomic.Int64
 				for k := range keys {
-					key := numberedKey("k", k)
-					allAtOnce(callers, func(caller int) {
+					key := testrig.Key("k", k)
+					testrig.AllAtOnce(callers, func(caller int) {
 						for i := range capacity / 2 {
 							if i == capacity/8 && caller == 0 {
 								keepUp()
@@ -124,10 +96,10 @@ func TestCountsAreExactWhileTheTableMoves(t *testing.T) {
 				}
 				stop()
 				for k := range keys {
-					key, n := numberedKey("k", k), passed[k].Load()
-					requireCharged(t, r.Limiter, key, n)
+					key, n := testrig.Key("k", k), passed[k].Load()
+					testrig.RequireCharged(t, r.Limiter, key, n)
 					if len(rules) > 1 { // a call may be refused while another undoes its charge
-						n += drainKey(r.Limiter, key)
+						n += testrig.Drain(r.Limiter, key)
 					}
 					require.EqualValues(t, capacity, n)
 				}
@@ -139,16 +111,16 @@ func TestCountsAreExactWhileTheTableMoves(t *testing.T) {
 
 func TestTakeAllCountsAreExactWhileTheTableMoves(t *testing.T) {
 	const capacity, rounds, callers = 60, 3, 4
-	for name, rules := range contendedRules(capacity) {
+	for name, rules := range testrig.ContendedRules(capacity) {
 		t.Run(name, func(t *testing.T) {
-			onBothPaths(t, func(t *testing.T, p rigPath) {
-				users := p.config(t, weir.Config{Rules: rules, MaxKeys: 2000})
-				global := p.rules(t, weir.TokenBucket(1, time.Hour, 2*capacity+10))
+			testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+				users := p.Config(t, weir.Config{Rules: rules, MaxKeys: 2000})
+				global := p.Rules(t, weir.TokenBucket(1, time.Hour, 2*capacity+10))
 				keepUp, stop := keepMoving(t, users.Limiter)
 				defer stop()
 				for round := range rounds {
-					tenant := numberedKey("tenant", round)
-					user := func(i int) string { return numberedKey(tenant+"/user", i) }
+					tenant := testrig.Key("tenant", round)
+					user := func(i int) string { return testrig.Key(tenant+"/user", i) }
 					var passed [callers]int64
 					take := func(i int) bool {
 						claims := []weir.Claim{
@@ -166,7 +138,7 @@ func TestTakeAllCountsAreExactWhileTheTableMoves(t *testing.T) {
 						}
 						return d.Allowed
 					}
-					allAtOnce(callers, func(i int) {
+					testrig.AllAtOnce(callers, func(i int) {
 						for call := range capacity / 2 {
 							if take(i); call == capacity/8 && i == 0 {
 								keepUp()
@@ -180,12 +152,12 @@ func TestTakeAllCountsAreExactWhileTheTableMoves(t *testing.T) {
 					}
 					var total int64
 					for i, n := range passed {
-						requireCharged(t, users.Limiter, user(i), n)
+						testrig.RequireCharged(t, users.Limiter, user(i), n)
 						total += n
 					}
 					require.EqualValues(t, capacity, total)
-					requireCharged(t, users.Limiter, tenant, capacity)
-					requireCharged(t, global.Limiter, tenant, 2*capacity)
+					testrig.RequireCharged(t, users.Limiter, tenant, capacity)
+					testrig.RequireCharged(t, global.Limiter, tenant, 2*capacity)
 				}
 			})
 		})
@@ -194,11 +166,11 @@ func TestTakeAllCountsAreExactWhileTheTableMoves(t *testing.T) {
 
 func TestSettleIsExactWhileTheTableMoves(t *testing.T) {
 	const callers, calls = 4, 100
-	onEveryAlgorithm(t, 10_000, time.Hour, func(t *testing.T, p rigPath, rule weir.Rule) {
-		r := p.config(t, weir.Config{Rules: []weir.Rule{rule}, MaxKeys: 2000})
+	testrig.OnEveryAlgorithm(t, 10_000, time.Hour, func(t *testing.T, p testrig.Path, rule weir.Rule) {
+		r := p.Config(t, weir.Config{Rules: []weir.Rule{rule}, MaxKeys: 2000})
 		keepUp, stop := keepMoving(t, r.Limiter)
 		defer stop()
-		allAtOnce(callers, func(caller int) {
+		testrig.AllAtOnce(callers, func(caller int) {
 			for i := range calls {
 				d := r.Take("a", 5)
 				if i%20 == 0 && caller == 0 {
@@ -208,14 +180,14 @@ func TestSettleIsExactWhileTheTableMoves(t *testing.T) {
 				r.Settle("a", d, -4)
 			}
 		})
-		requireCharged(t, r.Limiter, "a", 3*callers*calls)
+		testrig.RequireCharged(t, r.Limiter, "a", 3*callers*calls)
 	})
 }
 
 func TestTenThousandGoroutines(t *testing.T) {
 	const goroutines, capacity = 10_000, 3000
-	onBothPaths(t, func(t *testing.T, p rigPath) {
-		r := p.rules(t, weir.TokenBucket(1, time.Hour, capacity))
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, weir.TokenBucket(1, time.Hour, capacity))
 		var done atomic.Bool
 		var sweeper sync.WaitGroup
 		sweeper.Go(func() {
@@ -225,19 +197,19 @@ func TestTenThousandGoroutines(t *testing.T) {
 			}
 		})
 		var passed atomic.Int64
-		allAtOnce(goroutines, func(i int) {
+		testrig.AllAtOnce(goroutines, func(i int) {
 			if r.Allow("shared") {
 				passed.Add(1)
 			}
-			assert.True(t, r.Allow(numberedKey("own", i)))
-			r.Allow(numberedKey("gone", i))
-			r.Reset(numberedKey("gone", i)) // work for the sweeper
+			assert.True(t, r.Allow(testrig.Key("own", i)))
+			r.Allow(testrig.Key("gone", i))
+			r.Reset(testrig.Key("gone", i)) // work for the sweeper
 		})
 		done.Store(true)
 		sweeper.Wait()
 		require.EqualValues(t, capacity, passed.Load())
 		for i := range goroutines {
-			require.EqualValues(t, capacity-1, r.Peek(numberedKey("own", i), 1).Remaining)
+			require.EqualValues(t, capacity-1, r.Peek(testrig.Key("own", i), 1).Remaining)
 		}
 		require.Equal(t, goroutines+1, r.Len())
 	})
@@ -256,9 +228,9 @@ func TestCountsAreExactOnTheBuiltInClock(t *testing.T) {
 	keepUp, stop := keepMoving(t, l)
 	defer stop()
 	for k := range keys {
-		key := numberedKey("client-", k)[k%2*4:]
+		key := testrig.Key("client-", k)[k%2*4:]
 		var passed atomic.Int64
-		allAtOnce(callers, func(caller int) {
+		testrig.AllAtOnce(callers, func(caller int) {
 			for i := range capacity / 2 {
 				if i%100 == 0 && caller == 0 {
 					keepUp()
@@ -277,7 +249,7 @@ func TestCountsAreExactOnTheBuiltInClock(t *testing.T) {
 // Each new key gets two calls, drawn in turn by two callers. The one that read
 // the clock first may charge last, and must still find its unit.
 func TestBuiltInClockDeniesNothingFalsely(t *testing.T) {
-	for _, rule := range everyAlgorithm(2, time.Hour) {
+	for _, rule := range testrig.EveryAlgorithm(2, time.Hour) {
 		t.Run(rule.Algorithm.String(), func(t *testing.T) {
 			l, err := weir.New(weir.Config{Rules: []weir.Rule{rule}})
 			require.NoError(t, err)
@@ -286,9 +258,9 @@ func TestBuiltInClockDeniesNothingFalsely(t *testing.T) {
 				l.Peek("calibrate", 1)
 			}
 			var next, denied atomic.Int64
-			allAtOnce(2, func(int) {
+			testrig.AllAtOnce(2, func(int) {
 				for i := next.Add(1) - 1; i < 20_000; i = next.Add(1) - 1 {
-					if !l.Allow(numberedKey("k", int(i/2))) {
+					if !l.Allow(testrig.Key("k", int(i/2))) {
 						denied.Add(1)
 					}
 				}
@@ -299,16 +271,16 @@ func TestBuiltInClockDeniesNothingFalsely(t *testing.T) {
 }
 
 func TestLenNeverExceedsMaxKeys(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		for _, policy := range []weir.FullPolicy{weir.EvictLeastUsed, weir.DenyNewKeys} {
 			for _, maxKeys := range []int{1, 7, 100, 2049} {
-				r := p.config(t, weir.Config{Rules: []weir.Rule{weir.FixedWindow(5, time.Hour)}, MaxKeys: maxKeys, WhenFull: policy})
+				r := p.Config(t, weir.Config{Rules: []weir.Rule{weir.FixedWindow(5, time.Hour)}, MaxKeys: maxKeys, WhenFull: policy})
 				var passed atomic.Int64
 				const callers = 4
 				calls := maxKeys/2 + 200
-				allAtOnce(callers, func(caller int) {
+				testrig.AllAtOnce(callers, func(caller int) {
 					for i := range calls {
-						if r.Allow(numberedKey("k", i*callers+caller)) {
+						if r.Allow(testrig.Key("k", i*callers+caller)) {
 							passed.Add(1)
 						}
 						if n := r.Len(); n > maxKeys {
@@ -328,4 +300,32 @@ func TestLenNeverExceedsMaxKeys(t *testing.T) {
 			}
 		}
 	})
+}
+
+// A refund is dropped if the charges might lie in two windows.
+func TestQuickClaimsOnOneLimiterAreChargedAtOneTime(t *testing.T) {
+	const burst = 1000
+	bucket := weir.TokenBucket(1, time.Hour, burst)
+	for _, rules := range [][]weir.Rule{{bucket}, {weir.FixedWindow(1e6, time.Hour), bucket}} {
+		l, err := weir.New(weir.Config{Rules: rules, SweepInterval: -1})
+		require.NoError(t, err)
+		claims := []weir.Claim{{Backend: l, Key: "a", N: 1}, {Backend: l, Key: "b", N: 2}, {Backend: l, Key: "c", N: 3}}
+		for _, c := range claims {
+			require.True(t, l.Allow(c.Key))
+		}
+		var quick int64
+		for range 100 {
+			var d weir.Decision
+			each := make([]weir.Decision, len(claims))
+			if !weir.TakeQuickly(&d, each, claims) {
+				continue
+			}
+			quick++
+			for i, c := range claims {
+				require.Equal(t, d.UnixNano, each[i].UnixNano, c.Key)
+				require.Equal(t, burst-1-quick*c.N, each[i].Remaining, c.Key)
+			}
+		}
+		require.Positive(t, quick)
+	}
 }

@@ -1,6 +1,7 @@
 // Package hook lets a test stop a goroutine just before an atomic step of the
 // limiter. That needs the weirhooks build tag; without it, [At] compiles to
 // nothing. The package knows the steps' names and nothing of what they do.
+// It also lets a test put its own clock on the fast path.
 package hook
 
 // A Point names a place just before an atomic step.
@@ -25,3 +26,12 @@ const (
 	WriteDirectory              // making a shortcut lead to an array
 	Anchor                      // storing a new anchor for the clock
 )
+
+// A SteadyClock is a test's clock that never steps back, so that a limiter may use
+// it on the fast path. Only a type that embeds [Steady] can be one.
+type SteadyClock interface{ neverStepsBack() }
+
+// Steady makes the clock that embeds it a [SteadyClock].
+type Steady struct{}
+
+func (Steady) neverStepsBack() {}

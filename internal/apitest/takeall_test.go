@@ -1,4 +1,4 @@
-package weir_test
+package apitest
 
 import (
 	"context"
@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 	"github.com/weir/weir/weirtest"
 )
 
@@ -346,7 +347,7 @@ func TestWaitAllSleepsOutAWrappersDenial(t *testing.T) {
 }
 
 func TestTakeAllRefusesATypedNilBackend(t *testing.T) {
-	r := rigPath(weir.New).rules(t, weir.TokenBucket(1, time.Hour, 1))
+	r := testrig.Path(weir.New).Rules(t, weir.TokenBucket(1, time.Hour, 1))
 	missing := weir.Claim{Backend: (*struct{ weir.Backend })(nil), Key: "k", N: 1}
 	for _, claims := range [][]weir.Claim{{missing}, {{Backend: r.Limiter, Key: "k", N: 1}, missing}} {
 		_, err := weir.TakeAll(t.Context(), claims...)
@@ -354,20 +355,20 @@ func TestTakeAllRefusesATypedNilBackend(t *testing.T) {
 		_, err = weir.WaitAll(t.Context(), claims...)
 		require.ErrorContains(t, err, "nil Backend")
 	}
-	requireCharged(t, r.Limiter, "k", 0)
+	testrig.RequireCharged(t, r.Limiter, "k", 0)
 }
 
 func TestDecisionSettlesEveryClaimAfterJSON(t *testing.T) {
-	a, b := rigPath(weir.New).rules(t, weir.SlidingLog(5, time.Hour)), rigPath(weir.New).rules(t, weir.SlidingLog(5, time.Hour))
-	b.at(time.Microsecond)
+	a, b := testrig.Path(weir.New).Rules(t, weir.SlidingLog(5, time.Hour)), testrig.Path(weir.New).Rules(t, weir.SlidingLog(5, time.Hour))
+	b.At(time.Microsecond)
 	taken, err := weir.TakeAll(t.Context(), weir.Claim{Backend: a.Limiter, Key: "k", N: 2}, weir.Claim{Backend: b.Limiter, Key: "k", N: 2})
 	require.NoError(t, err)
 	stored, err := json.Marshal(taken)
 	require.NoError(t, err)
 	var loaded weir.Decision
 	require.NoError(t, json.Unmarshal(stored, &loaded))
-	for _, r := range []*rig{a, b} {
+	for _, r := range []*testrig.Rig{a, b} {
 		r.Settle("k", loaded, -1)
-		requireCharged(t, r.Limiter, "k", 1)
+		testrig.RequireCharged(t, r.Limiter, "k", 1)
 	}
 }

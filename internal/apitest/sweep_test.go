@@ -1,4 +1,4 @@
-package weir_test
+package apitest
 
 import (
 	"runtime"
@@ -11,50 +11,51 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 )
 
 func TestSweepDropsAKeyOnlyOnceItIsUnused(t *testing.T) {
-	onEveryAlgorithm(t, 3, time.Second, func(t *testing.T, p rigPath, rule weir.Rule) {
-		r := p.rules(t, rule)
+	testrig.OnEveryAlgorithm(t, 3, time.Second, func(t *testing.T, p testrig.Path, rule weir.Rule) {
+		r := p.Rules(t, rule)
 		idle := r.Take("a", 2).ResetAfter
-		before := r.at(idle-1).Peek("a", 3)
+		before := r.At(idle-1).Peek("a", 3)
 		r.Sweep()
 		require.Equal(t, 1, r.Len())
 		require.Equal(t, before, r.Peek("a", 3))
-		r.at(idle).Sweep()
-		require.Equal(t, weir.Stats{Swept: 1}, r.SlotStats())
+		r.At(idle).Sweep()
+		require.Equal(t, weir.Stats{Swept: 1}, testrig.SlotStats(r.Limiter))
 	})
 }
 
 func TestSweepKeepsWhatAnyRuleOrBlockNeeds(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
-		r := p.rules(t, weir.TokenBucket(1, time.Second, 1), weir.FixedWindow(5, time.Minute))
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, weir.TokenBucket(1, time.Second, 1), weir.FixedWindow(5, time.Minute))
 		require.True(t, r.Allow("used"))
 		require.NoError(t, r.Block("blocked", time.Hour))
 		for _, step := range []struct {
 			at   time.Duration
 			keys int
 		}{{time.Minute - 1, 2}, {time.Minute, 1}, {time.Hour - 1, 1}, {time.Hour, 0}} {
-			r.at(step.at).Sweep()
+			r.At(step.at).Sweep()
 			require.Equal(t, step.keys, r.Len(), "at %v", step.at)
 		}
 	})
 }
 
 func TestSweepShrinksTheTable(t *testing.T) {
-	r := cappedRig(t, weir.NewQuick, 1<<14, weir.EvictLeastUsed, weir.TokenBucket(1, time.Second, 10))
+	r := cappedRig(t, testrig.NewFast, 1<<14, weir.EvictLeastUsed, weir.TokenBucket(1, time.Second, 10))
 	for i := range 5000 {
-		r.Allow(numberedKey("brief", i))
+		r.Allow(testrig.Key("brief", i))
 	}
 	for i := range 50 {
-		r.Take(numberedKey("lasting", i), 10)
+		r.Take(testrig.Key("lasting", i), 10)
 	}
-	before := r.SlotStats()
-	r.at(time.Second).Sweep()
-	after := r.SlotStats()
+	before := testrig.SlotStats(r.Limiter)
+	r.At(time.Second).Sweep()
+	after := testrig.SlotStats(r.Limiter)
 	require.Equal(t, weir.Stats{Keys: 50, Bytes: after.Bytes, Swept: 5000}, after)
 	require.Less(t, after.Bytes, before.Bytes/10)
-	require.Empty(t, r.forgotten("lasting", 50))
+	require.Empty(t, r.Forgotten("lasting", 50))
 }
 
 func TestBackgroundSweeps(t *testing.T) {
@@ -96,7 +97,7 @@ func TestWithoutASweeperCallsStillDecide(t *testing.T) {
 					require.NoError(t, l.Close())
 				}
 				for range 2 {
-					require.EqualValues(t, 2, drainKey(l, "a"))
+					require.EqualValues(t, 2, testrig.Drain(l, "a"))
 					time.Sleep(time.Hour)
 					require.Equal(t, 1, l.Len())
 				}
@@ -117,7 +118,7 @@ func requireCollected[T any](t *testing.T, p weak.Pointer[T]) {
 }
 
 func TestDroppedLimiterIsCollected(t *testing.T) {
-	l, err := weir.New(weir.Config{Rules: everyAlgorithm(1, time.Millisecond), SweepInterval: 5 * time.Millisecond})
+	l, err := weir.New(weir.Config{Rules: testrig.EveryAlgorithm(1, time.Millisecond), SweepInterval: 5 * time.Millisecond})
 	require.NoError(t, err)
 	require.True(t, l.Allow("a"))
 	require.Eventually(t, func() bool { return l.Len() == 0 }, 20*time.Second, time.Millisecond)
@@ -127,9 +128,9 @@ func TestDroppedLimiterIsCollected(t *testing.T) {
 }
 
 func TestKeysAreNotRetained(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
-		rules := everyAlgorithm(10, time.Hour)
-		from, to := p.rules(t, rules...), p.rules(t, rules...)
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		rules := testrig.EveryAlgorithm(10, time.Hour)
+		from, to := p.Rules(t, rules...), p.Rules(t, rules...)
 		buffer := new([64]byte)
 		key, original := unsafe.String(&buffer[0], len(buffer)), string(buffer[:])
 		require.NoError(t, from.Wait(t.Context(), key, 1))
@@ -139,9 +140,9 @@ func TestKeysAreNotRetained(t *testing.T) {
 		from.Move(key, to.Limiter)
 
 		buffer[0]++
-		requireCharged(t, to.Limiter, key, 0)
+		testrig.RequireCharged(t, to.Limiter, key, 0)
 		requireCollected(t, weak.Make(buffer))
-		requireCharged(t, to.Limiter, original, 4)
+		testrig.RequireCharged(t, to.Limiter, original, 4)
 		runtime.KeepAlive(from)
 	})
 }

@@ -1,8 +1,9 @@
-package weir
+package apitest
 
 import (
+	"github.com/weir/weir"
+
 	"encoding/json"
-	"fmt"
 	"math"
 	"math/rand/v2"
 	"strings"
@@ -15,32 +16,32 @@ import (
 )
 
 // ruleSpellings lists ways to write each rule, the canonical one first.
-var ruleSpellings = map[Rule][]string{
-	TokenBucket(100, time.Minute, 100): {
+var ruleSpellings = map[weir.Rule][]string{
+	weir.TokenBucket(100, time.Minute, 100): {
 		"100/min", "100/m", "100/M", "100r/m", "100 requests per minute", "100 req/MIN", "100 PER Minute", "100rpm",
 		" 100\t/\u00a0min\r\n", "100/60s", "100/1m0s", "100 every 1 minute", "100/min token bucket", "100/min burst 100", "0100/min",
 	},
-	TokenBucket(10, time.Second, 20): {
+	weir.TokenBucket(10, time.Second, 20): {
 		"10/s burst 20", "10r/s burst=20", "10/sec BURST = 20", "10 per second, burst: 20", "10 rps burst=20",
 		"10/seconds token-bucket burst20", "10/1000ms burst 20 gcra", "10/s TokenBucket burst of 20",
 	},
-	LeakyBucket(50, time.Second, 10):                  {"50/s leaky burst 10", "50/s leaky bucket capacity 10", "50/s burst=10 leaky_bucket"},
-	LeakyBucket(50, time.Second, 50):                  {"50/s leaky"},
-	FixedWindow(5, 10*time.Minute):                    {"5/10m fixed", "5 per 10 minutes fixed window", "5/600s, Fixed-Window"},
-	FixedWindow(1, 90*time.Minute):                    {"1/90m fixed", "1/1h30m fixed", "1/1.5h fixed", "1 per 1 hour 30 mins fixed"},
-	FixedWindow(1, 1500*time.Millisecond):             {"1/1500ms fixed", "1/1.5s fixed", "1/1.500000000000000000000000s fixed", "1/.025m fixed"},
-	FixedWindow(1, 7*24*time.Hour):                    {"1/week fixed", "1/7d fixed", "1/1wk fixed", "1/168hrs fixed"},
-	FixedWindow(1, time.Microsecond):                  {"1/us fixed", "1/\u00b5s fixed", "1/\u03bcs fixed", "1/1_000 nanoseconds fixed"},
-	FixedWindow(9, 100_000_000*time.Second+1):         {"9/100000000000000001ns fixed", "9/100000000.000000001s fixed"}, // beyond a float64
-	SlidingLog(3, 24*time.Hour):                       {"3/day log", "3/d sliding log", "3/24h sliding window log", "3/day SlidingLog"},
-	SlidingWindow(1000, time.Hour).Named("api"):       {"api=1000/hour sliding", " api = 1_000/h sliding window", `"api" = 1000/hr sliding window counter`},
-	TokenBucket(1, time.Second, 2).Named("burst"):     {"burst=1/s burst 2", "burst=1/s burst=2"},
-	TokenBucket(1, time.Second, 2).Named("2FA"):       {"2FA=1/s burst 2", "2FA=1/S BURST=2"},
-	TokenBucket(1, time.Second, 1).Named("Free plan"): {`"Free plan"=1/s`, "Free plan = 1/s"},
-	TokenBucket(1, time.Second, 1).Named("/v1/pay"):   {`"/v1/pay"=1/s`, "/v1/pay=1/s"},
-	TokenBucket(1, time.Second, 1).Named(` a="b" `):   {`" a=\"b\" "=1/s`},
-	TokenBucket(1, time.Second, 1).Named("10rps"):     {`"10rps"=1/s`},
-	TokenBucket(1, time.Second, 1).Named("débit"):     {"débit=1/s", `"d\u00e9bit"=1/s`},
+	weir.LeakyBucket(50, time.Second, 10):                  {"50/s leaky burst 10", "50/s leaky bucket capacity 10", "50/s burst=10 leaky_bucket"},
+	weir.LeakyBucket(50, time.Second, 50):                  {"50/s leaky"},
+	weir.FixedWindow(5, 10*time.Minute):                    {"5/10m fixed", "5 per 10 minutes fixed window", "5/600s, Fixed-Window"},
+	weir.FixedWindow(1, 90*time.Minute):                    {"1/90m fixed", "1/1h30m fixed", "1/1.5h fixed", "1 per 1 hour 30 mins fixed"},
+	weir.FixedWindow(1, 1500*time.Millisecond):             {"1/1500ms fixed", "1/1.5s fixed", "1/1.500000000000000000000000s fixed", "1/.025m fixed"},
+	weir.FixedWindow(1, 7*24*time.Hour):                    {"1/week fixed", "1/7d fixed", "1/1wk fixed", "1/168hrs fixed"},
+	weir.FixedWindow(1, time.Microsecond):                  {"1/us fixed", "1/\u00b5s fixed", "1/\u03bcs fixed", "1/1_000 nanoseconds fixed"},
+	weir.FixedWindow(9, 100_000_000*time.Second+1):         {"9/100000000000000001ns fixed", "9/100000000.000000001s fixed"}, // beyond a float64
+	weir.SlidingLog(3, 24*time.Hour):                       {"3/day log", "3/d sliding log", "3/24h sliding window log", "3/day SlidingLog"},
+	weir.SlidingWindow(1000, time.Hour).Named("api"):       {"api=1000/hour sliding", " api = 1_000/h sliding window", `"api" = 1000/hr sliding window counter`},
+	weir.TokenBucket(1, time.Second, 2).Named("burst"):     {"burst=1/s burst 2", "burst=1/s burst=2"},
+	weir.TokenBucket(1, time.Second, 2).Named("2FA"):       {"2FA=1/s burst 2", "2FA=1/S BURST=2"},
+	weir.TokenBucket(1, time.Second, 1).Named("Free plan"): {`"Free plan"=1/s`, "Free plan = 1/s"},
+	weir.TokenBucket(1, time.Second, 1).Named("/v1/pay"):   {`"/v1/pay"=1/s`, "/v1/pay=1/s"},
+	weir.TokenBucket(1, time.Second, 1).Named(` a="b" `):   {`" a=\"b\" "=1/s`},
+	weir.TokenBucket(1, time.Second, 1).Named("10rps"):     {`"10rps"=1/s`},
+	weir.TokenBucket(1, time.Second, 1).Named("débit"):     {"débit=1/s", `"d\u00e9bit"=1/s`},
 }
 
 // badRuleTexts maps text to a part of the error that it must get.
@@ -103,7 +104,7 @@ func TestParseRuleSpellings(t *testing.T) {
 	for want, texts := range ruleSpellings {
 		assert.Equal(t, texts[0], want.String())
 		for _, text := range texts {
-			got, err := ParseRule(text)
+			got, err := weir.ParseRule(text)
 			require.NoError(t, err)
 			assert.Equal(t, want, got, "%q", text)
 		}
@@ -112,11 +113,11 @@ func TestParseRuleSpellings(t *testing.T) {
 
 func TestParseRuleErrors(t *testing.T) {
 	for text, want := range badRuleTexts {
-		r, err := ParseRule(text)
+		r, err := weir.ParseRule(text)
 		require.ErrorContains(t, err, want, "%q", text)
 		assert.Zero(t, r)
 	}
-	_, err := ParseRule(strings.Repeat("9", 1<<20))
+	_, err := weir.ParseRule(strings.Repeat("9", 1<<20))
 	require.Error(t, err)
 	assert.Less(t, len(err.Error()), 300)
 }
@@ -134,14 +135,14 @@ func TestRuleTextRoundTrip(t *testing.T) {
 	const rounds = 10_000
 	valid := 0
 	for range rounds {
-		r := Rule{Algorithm: Algorithm(rng.IntN(6)), Limit: number()}
+		r := weir.Rule{Algorithm: weir.Algorithm(rng.IntN(6)), Limit: number()}
 		r.Period = time.Duration(number()>>rng.IntN(40)) * []time.Duration{1, time.Microsecond, time.Millisecond, time.Second, time.Minute, time.Hour, 24 * time.Hour, 7 * 24 * time.Hour}[rng.IntN(8)]
 		r.Burst = []int64{0, r.Limit, number()}[rng.IntN(3)]
 		for range rng.IntN(4) {
 			r.Name += pieces[rng.IntN(len(pieces))]
 		}
-		got, err := ParseRule(r.String())
-		if r.validate() != nil {
+		got, err := weir.ParseRule(r.String())
+		if validate(r) != nil {
 			require.Error(t, err, "%#v", r)
 			continue
 		}
@@ -151,30 +152,30 @@ func TestRuleTextRoundTrip(t *testing.T) {
 	}
 	assert.Greater(t, valid, rounds/20)
 
-	longest := LeakyBucket(1e18, maxPeriod-1, 1e18-1).Named(strings.Repeat("\u00a0", maxNameLen/2))
-	got, err := ParseRule(longest.String())
+	longest := weir.LeakyBucket(1e18, maxPeriod-1, 1e18-1).Named(strings.Repeat("\u00a0", 128/2))
+	got, err := weir.ParseRule(longest.String())
 	require.NoError(t, err)
 	assert.Equal(t, longest, got)
 }
 
 func TestRuleJSON(t *testing.T) {
 	const text = `["10/s burst 20","api=5/10m fixed"]`
-	var rules []Rule
+	var rules []weir.Rule
 	require.NoError(t, json.Unmarshal([]byte(text), &rules))
-	assert.Equal(t, []Rule{TokenBucket(10, time.Second, 20), FixedWindow(5, 10*time.Minute).Named("api")}, rules)
+	assert.Equal(t, []weir.Rule{weir.TokenBucket(10, time.Second, 20), weir.FixedWindow(5, 10*time.Minute).Named("api")}, rules)
 	out, err := json.Marshal(rules)
 	require.NoError(t, err)
 	assert.JSONEq(t, text, string(out))
 }
 
 func TestMarshalTextRefusesInvalidRule(t *testing.T) {
-	text, err := Rule{}.MarshalText()
+	text, err := weir.Rule{}.MarshalText()
 	require.EqualError(t, err, `weir: rule "0/0s": limit is 0; it must be at least 1`)
 	assert.Nil(t, text)
 }
 
 func TestFailedUnmarshalTextChangesNothing(t *testing.T) {
-	want := SlidingLog(3, time.Hour).Named("kept")
+	want := weir.SlidingLog(3, time.Hour).Named("kept")
 	r := want
 	require.Error(t, r.UnmarshalText([]byte("other=10/s burst 0")))
 	assert.Equal(t, want, r)
@@ -190,15 +191,15 @@ func FuzzParseRule(f *testing.F) {
 		f.Add(text)
 	}
 	f.Fuzz(func(t *testing.T, text string) {
-		rules := []Rule{TokenBucket(1, time.Second, 1).Named(text)}
-		if r, err := ParseRule(text); err != nil {
+		rules := []weir.Rule{weir.TokenBucket(1, time.Second, 1).Named(text)}
+		if r, err := weir.ParseRule(text); err != nil {
 			require.False(t, strings.ContainsFunc(err.Error(), unicode.IsControl), "%q", err)
 		} else {
-			require.NoError(t, r.validate())
+			require.NoError(t, validate(r))
 			rules = append(rules, r)
 		}
 		for _, r := range rules {
-			if again, err := ParseRule(r.String()); r.validate() == nil {
+			if again, err := weir.ParseRule(r.String()); validate(r) == nil {
 				require.NoError(t, err)
 				require.Equal(t, r, again)
 			} else {
@@ -206,20 +207,4 @@ func FuzzParseRule(f *testing.F) {
 			}
 		}
 	})
-}
-
-func ExampleParseRule() {
-	for _, text := range []string{"100 requests per minute", "10r/s burst=20", "api = 1_000/1h sliding window", "500/month"} {
-		rule, err := ParseRule(text)
-		if err != nil {
-			fmt.Println(err)
-			continue
-		}
-		fmt.Println(rule)
-	}
-	// Output:
-	// 100/min
-	// 10/s burst 20
-	// api=1000/hour sliding
-	// weir: rule "500/month": unit "month" varies in length; write days, as in 30d or 365d
 }

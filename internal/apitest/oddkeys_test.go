@@ -1,4 +1,4 @@
-package weir_test
+package apitest
 
 import (
 	"encoding/binary"
@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 )
 
 // xxhashCollisions returns n different keys of 16 bytes with one XXH64 hash.
@@ -37,9 +38,9 @@ func xxhashCollisions(t *testing.T, n int) []string {
 // The keys would overfill any one shard of this table, which they half fill.
 func TestKeysThatCollideUnderXXHashCrowdNothing(t *testing.T) {
 	keys := xxhashCollisions(t, 5000)
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		for _, policy := range []weir.FullPolicy{weir.EvictLeastUsed, weir.DenyNewKeys} {
-			r := p.config(t, weir.Config{Rules: []weir.Rule{weir.FixedWindow(1, time.Hour)}, MaxKeys: 2 * len(keys), WhenFull: policy})
+			r := p.Config(t, weir.Config{Rules: []weir.Rule{weir.FixedWindow(1, time.Hour)}, MaxKeys: 2 * len(keys), WhenFull: policy})
 			for _, want := range []weir.Reason{weir.ReasonNone, weir.ReasonLimited} {
 				for _, key := range keys {
 					require.Equal(t, want, r.Take(key, 1).Reason)
@@ -53,8 +54,8 @@ func TestKeysThatCollideUnderXXHashCrowdNothing(t *testing.T) {
 
 // keyLife puts each key through every operation, with the keys' turns
 // interleaved so that two which shared their state would show it.
-func keyLife(t *testing.T, p rigPath, rule weir.Rule, keys []string) (seen []weir.Decision) {
-	r, other := p.rules(t, rule), p.rules(t, rule)
+func keyLife(t *testing.T, p testrig.Path, rule weir.Rule, keys []string) (seen []weir.Decision) {
+	r, other := p.Rules(t, rule), p.Rules(t, rule)
 	for _, step := range []func(key string){
 		func(key string) { r.Settle(key, r.Take(key, 2), -1) },
 		func(key string) { r.Allow(key) },
@@ -71,8 +72,8 @@ func keyLife(t *testing.T, p rigPath, rule weir.Rule, keys []string) (seen []wei
 		r.Sweep()
 	}
 	require.Equal(t, len(keys), r.Len())
-	require.Less(t, r.SlotStats().Bytes, int64(1<<14))
-	r.at(2 * rule.Period).Sweep()
+	require.Less(t, testrig.SlotStats(r.Limiter).Bytes, int64(1<<14))
+	r.At(2 * rule.Period).Sweep()
 	require.Zero(t, r.Len())
 	return seen
 }
@@ -85,9 +86,9 @@ func TestOddKeysBehaveLikeAnyOthers(t *testing.T) {
 	)
 	plain := make([]string, len(odd))
 	for i := range plain {
-		plain[i] = numberedKey("user", i)
+		plain[i] = testrig.Key("user", i)
 	}
-	onEveryAlgorithm(t, 3, time.Hour, func(t *testing.T, p rigPath, rule weir.Rule) {
+	testrig.OnEveryAlgorithm(t, 3, time.Hour, func(t *testing.T, p testrig.Path, rule weir.Rule) {
 		require.Equal(t, keyLife(t, p, rule, plain), keyLife(t, p, rule, odd))
 	})
 }

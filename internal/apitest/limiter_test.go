@@ -1,4 +1,4 @@
-package weir_test
+package apitest
 
 import (
 	"fmt"
@@ -13,18 +13,19 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 )
 
 // A sliding log allocates for each call that it admits, so it is left out here.
 func TestKnownKeysDoNotAllocate(t *testing.T) {
 	const capacity = 1_000_000
-	words := everyAlgorithm(capacity, 1000*24*time.Hour)[:4]
+	words := testrig.EveryAlgorithm(capacity, 1000*24*time.Hour)[:4]
 	sets := [][]weir.Rule{words[:1], words[1:2], words[2:3], words[3:], words, slices.Repeat(words, 2)}
 	check := func(t *testing.T, l *weir.Limiter) {
 		for _, pass := range []bool{true, false} {
 			var claims []weir.Claim
 			for i := range 8 {
-				claims = append(claims, weir.Claim{Backend: l, Key: numberedKey(fmt.Sprint(pass), i), N: 1})
+				claims = append(claims, weir.Claim{Backend: l, Key: testrig.Key(fmt.Sprint(pass), i), N: 1})
 				l.Allow(claims[i].Key)
 			}
 			key := claims[0].Key
@@ -55,9 +56,9 @@ func TestKnownKeysDoNotAllocate(t *testing.T) {
 			}
 		}
 	}
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		for _, rules := range sets {
-			check(t, p.rules(t, rules...).Limiter)
+			check(t, p.Rules(t, rules...).Limiter)
 		}
 	})
 	t.Run("built-in clock", func(t *testing.T) {
@@ -69,28 +70,28 @@ func TestKnownKeysDoNotAllocate(t *testing.T) {
 }
 
 func TestTakeReadsTheClockOnce(t *testing.T) {
-	all := everyAlgorithm(5, time.Minute)
-	onBothPaths(t, func(t *testing.T, p rigPath) {
-		for _, rules := range [][]weir.Rule{all[:1], all[:4], append(everyAlgorithm(9, time.Hour)[2:], all...)} {
-			r := p.rules(t, rules...)
+	all := testrig.EveryAlgorithm(5, time.Minute)
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		for _, rules := range [][]weir.Rule{all[:1], all[:4], append(testrig.EveryAlgorithm(9, time.Hour)[2:], all...)} {
+			r := p.Rules(t, rules...)
 			for i := range 8 { // a new key, a known one, its first denial and later ones
-				before := r.clock.reads.Load()
+				before := r.Clock.Reads.Load()
 				require.Equal(t, i < 5, r.Take("a", 1).Allowed)
 				// The hot path hands a key's first denial, and a denial that must
 				// weigh several rules, to the general path, which starts afresh.
 				want := 1
-				if hot := strings.HasSuffix(t.Name(), "hot") && len(rules) <= 4; hot && (i == 5 || i > 5 && len(rules) > 1) {
+				if fast := strings.HasSuffix(t.Name(), "fast") && len(rules) <= 4; fast && (i == 5 || i > 5 && len(rules) > 1) {
 					want = 2
 				}
-				assert.EqualValues(t, want, r.clock.reads.Load()-before, "%d rules, call %d", len(rules), i)
+				assert.EqualValues(t, want, r.Clock.Reads.Load()-before, "%d rules, call %d", len(rules), i)
 			}
 		}
 	})
 }
 
 func TestPeekAndZeroCostStoreNothing(t *testing.T) {
-	onEveryAlgorithm(t, 2, time.Second, func(t *testing.T, p rigPath, rule weir.Rule) {
-		r := p.rules(t, rule)
+	testrig.OnEveryAlgorithm(t, 2, time.Second, func(t *testing.T, p testrig.Path, rule weir.Rule) {
+		r := p.Rules(t, rule)
 		require.True(t, r.Peek("a", 2).Allowed)
 		require.True(t, r.Take("a", 0).Allowed)
 		require.False(t, r.Take("a", 3).Allowed)
@@ -98,13 +99,13 @@ func TestPeekAndZeroCostStoreNothing(t *testing.T) {
 		require.NoError(t, r.Block("a", 0))
 		r.Settle("a", weir.Decision{}, 1)
 		r.Reset("a")
-		require.Equal(t, weir.Stats{}, r.SlotStats())
+		require.Equal(t, weir.Stats{}, testrig.SlotStats(r.Limiter))
 	})
 }
 
 func TestBlockOnlyExtendsUntilLifted(t *testing.T) {
-	onEveryAlgorithm(t, 5, 24*time.Hour, func(t *testing.T, p rigPath, rule weir.Rule) {
-		r := p.rules(t, rule)
+	testrig.OnEveryAlgorithm(t, 5, 24*time.Hour, func(t *testing.T, p testrig.Path, rule weir.Rule) {
+		r := p.Rules(t, rule)
 		taken := r.Take("a", 2)
 		blockedFor := func(want time.Duration) {
 			t.Helper()
@@ -125,9 +126,9 @@ func TestBlockOnlyExtendsUntilLifted(t *testing.T) {
 		blockedFor(2 * time.Minute)
 		require.True(t, r.Allow("other"))
 
-		r.at(2*time.Minute - 1)
+		r.At(2*time.Minute - 1)
 		blockedFor(1)
-		require.EqualValues(t, 3, r.at(2*time.Minute).Take("a", 1).Remaining)
+		require.EqualValues(t, 3, r.At(2*time.Minute).Take("a", 1).Remaining)
 
 		for _, lift := range []time.Duration{0, -time.Second} {
 			require.NoError(t, r.Block("a", time.Hour))
@@ -138,7 +139,7 @@ func TestBlockOnlyExtendsUntilLifted(t *testing.T) {
 }
 
 func TestBlockedRetryAfterAllowsForTheRules(t *testing.T) {
-	r := rigPath(weir.NewQuick).rules(t, weir.FixedWindow(1, time.Hour))
+	r := testrig.Path(testrig.NewFast).Rules(t, weir.FixedWindow(1, time.Hour))
 	require.True(t, r.Allow("a"))
 	require.NoError(t, r.Block("a", time.Minute))
 	require.Equal(t, time.Hour, r.Take("a", 1).RetryAfter)
@@ -146,28 +147,28 @@ func TestBlockedRetryAfterAllowsForTheRules(t *testing.T) {
 }
 
 func TestResetForgetsUsageAndBlock(t *testing.T) {
-	for name, rules := range contendedRules(3) {
+	for name, rules := range testrig.ContendedRules(3) {
 		t.Run(name, func(t *testing.T) {
-			onBothPaths(t, func(t *testing.T, p rigPath) {
-				r := p.rules(t, rules...)
+			testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+				r := p.Rules(t, rules...)
 				require.True(t, r.Allow("other"))
 				for range 3 {
-					require.EqualValues(t, 3, drainKey(r.Limiter, "a"))
+					require.EqualValues(t, 3, testrig.Drain(r.Limiter, "a"))
 					require.NoError(t, r.Block("a", time.Hour))
 					require.Equal(t, 2, r.Len())
 					r.Reset("a")
 					require.Equal(t, 1, r.Len())
 					require.Equal(t, r.Usage("new"), r.Usage("a"))
 				}
-				requireCharged(t, r.Limiter, "other", 1)
+				testrig.RequireCharged(t, r.Limiter, "other", 1)
 			})
 		})
 	}
 }
 
 func TestUsageDescribesEachRuleUncharged(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
-		r := p.rules(t, weir.TokenBucket(1, time.Second, 10).Named("burst"), weir.FixedWindow(4, time.Minute).Named("quota"))
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, weir.TokenBucket(1, time.Second, 10).Named("burst"), weir.FixedWindow(4, time.Minute).Named("quota"))
 		now := r.Take("a", 4).UnixNano
 		for range 2 {
 			require.Equal(t, []weir.Decision{
@@ -179,24 +180,24 @@ func TestUsageDescribesEachRuleUncharged(t *testing.T) {
 }
 
 func TestMoveHandsOverUsageAndBlock(t *testing.T) {
-	onEveryAlgorithm(t, 10, time.Hour, func(t *testing.T, p rigPath, rule weir.Rule) {
-		from, to := p.rules(t, rule), p.rules(t, everyAlgorithm(100, time.Hour)[rule.Algorithm])
+	testrig.OnEveryAlgorithm(t, 10, time.Hour, func(t *testing.T, p testrig.Path, rule weir.Rule) {
+		from, to := p.Rules(t, rule), p.Rules(t, testrig.EveryAlgorithm(100, time.Hour)[rule.Algorithm])
 		require.True(t, from.Take("a", 7).Allowed)
 		require.NoError(t, from.Block("a", time.Minute))
 		from.Move("a", nil)
 		from.Move("a", from.Limiter)
 		from.Move("unknown", to.Limiter)
-		requireCharged(t, from.Limiter, "a", 7)
+		testrig.RequireCharged(t, from.Limiter, "a", 7)
 		require.Zero(t, to.Len())
 
 		from.Move("a", to.Limiter)
 		require.Zero(t, from.Len())
-		requireCharged(t, to.Limiter, "a", 7)
+		testrig.RequireCharged(t, to.Limiter, "a", 7)
 		require.Equal(t, time.Minute, to.Take("a", 1).RetryAfter)
 
 		require.True(t, from.Take("a", 10).Allowed)
 		from.Move("a", to.Limiter)
-		requireCharged(t, to.Limiter, "a", 17)
+		testrig.RequireCharged(t, to.Limiter, "a", 17)
 	})
 }
 
@@ -215,10 +216,10 @@ func TestSetRulesMatchesOldRules(t *testing.T) {
 		"added":           {[]weir.Rule{hourly, brief, weir.FixedWindow(11, time.Hour)}, []int64{5, 2, 0}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			onBothPaths(t, func(t *testing.T, p rigPath) {
-				r := p.rules(t, hourly, brief)
+			testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+				r := p.Rules(t, hourly, brief)
 				require.True(t, r.Take("a", 5).Allowed)
-				require.NoError(t, r.at(time.Second).SetRules(c.rules...))
+				require.NoError(t, r.At(time.Second).SetRules(c.rules...))
 				require.Equal(t, c.rules, r.Rules())
 				var used []int64
 				for _, d := range r.Usage("a") {
@@ -231,27 +232,27 @@ func TestSetRulesMatchesOldRules(t *testing.T) {
 }
 
 func TestSetRulesKeepsUpToTwiceTheNewLimit(t *testing.T) {
-	onEveryAlgorithm(t, 100, time.Hour, func(t *testing.T, p rigPath, rule weir.Rule) {
-		r := p.rules(t, rule)
+	testrig.OnEveryAlgorithm(t, 100, time.Hour, func(t *testing.T, p testrig.Path, rule weir.Rule) {
+		r := p.Rules(t, rule)
 		require.True(t, r.Take("a", 90).Allowed)
-		require.NoError(t, r.SetRules(everyAlgorithm(10, time.Hour)[rule.Algorithm]))
+		require.NoError(t, r.SetRules(testrig.EveryAlgorithm(10, time.Hour)[rule.Algorithm]))
 		require.False(t, r.Allow("a"))
 		require.NoError(t, r.SetRules(rule))
-		requireCharged(t, r.Limiter, "a", 20)
+		testrig.RequireCharged(t, r.Limiter, "a", 20)
 	})
 }
 
 func TestRulesChangeOnlyByAValidSetRules(t *testing.T) {
 	rule := weir.FixedWindow(5, time.Hour).Named("r")
 	given := []weir.Rule{rule}
-	r := rigPath(weir.New).rules(t, given...)
+	r := testrig.Path(weir.New).Rules(t, given...)
 	require.True(t, r.Allow("a"))
 	given[0].Limit, r.Rules()[0].Limit = 1, 1
 	require.ErrorContains(t, r.SetRules(), "no rules")
 	require.ErrorContains(t, r.SetRules(rule, rule), "duplicate name")
 	require.ErrorContains(t, r.SetRules(rule, weir.Rule{}), "limit is 0")
 	require.Equal(t, []weir.Rule{rule}, r.Rules())
-	require.EqualValues(t, 4, drainKey(r.Limiter, "a"))
+	require.EqualValues(t, 4, testrig.Drain(r.Limiter, "a"))
 }
 
 func TestSuppliedClockMayStartAnywhere(t *testing.T) {
@@ -264,9 +265,9 @@ func TestSuppliedClockMayStartAnywhere(t *testing.T) {
 		"9999":        time.Date(9999, 1, 1, 0, 0, 0, 0, time.UTC),
 	} {
 		t.Run(name, func(t *testing.T) {
-			onEveryAlgorithm(t, 3, time.Minute, func(t *testing.T, p rigPath, rule weir.Rule) {
+			testrig.OnEveryAlgorithm(t, 3, time.Minute, func(t *testing.T, p testrig.Path, rule weir.Rule) {
 				// It must decide as a limiter does whose clock starts today.
-				usual := p.rules(t, rule)
+				usual := p.Rules(t, rule)
 				var elapsed time.Duration
 				l, err := p(weir.Config{
 					Rules: []weir.Rule{rule}, SweepInterval: -1,
@@ -274,7 +275,7 @@ func TestSuppliedClockMayStartAnywhere(t *testing.T) {
 				})
 				require.NoError(t, err)
 				for i := range 40 {
-					want, got := usual.at(elapsed).Take("a", 1), l.Take("a", 1)
+					want, got := usual.At(elapsed).Take("a", 1), l.Take("a", 1)
 					if i%7 == 0 {
 						usual.Settle("a", want, -1)
 						l.Settle("a", got, -1)
@@ -294,21 +295,21 @@ func TestSuppliedClockMayStartAnywhere(t *testing.T) {
 }
 
 func TestRetryAfterIsExactAfterAStepBack(t *testing.T) {
-	for _, rule := range everyAlgorithm(3, time.Minute) {
+	for _, rule := range testrig.EveryAlgorithm(3, time.Minute) {
 		for _, back := range []time.Duration{1, 20 * time.Second, time.Hour, 1000 * 24 * time.Hour} {
-			r := rigPath(weir.New).rules(t, rule)
-			require.EqualValues(t, 3, drainKey(r.at(10*time.Second).Limiter, "a"))
+			r := testrig.Path(weir.New).Rules(t, rule)
+			require.EqualValues(t, 3, testrig.Drain(r.At(10*time.Second).Limiter, "a"))
 			before := r.Peek("a", 1)
-			r.clock.Advance(-back)
+			r.Clock.Advance(-back)
 			r.Sweep()
 			d := r.Take("a", 1)
 			require.Equal(t, before.RetryAfter+back, d.RetryAfter, "%v", rule)
 			require.Equal(t, before.ResetAfter+back, d.ResetAfter, "%v", rule)
-			require.EqualValues(t, 3, drainKey(r.Limiter, "new"), "%v", rule)
-			r.clock.Advance(d.RetryAfter - 1)
+			require.EqualValues(t, 3, testrig.Drain(r.Limiter, "new"), "%v", rule)
+			r.Clock.Advance(d.RetryAfter - 1)
 			require.False(t, r.Allow("a"), "%v", rule)
 			require.False(t, r.Allow("new"), "%v", rule)
-			r.clock.Advance(1)
+			r.Clock.Advance(1)
 			require.True(t, r.Allow("a"), "%v", rule)
 		}
 	}
@@ -316,22 +317,22 @@ func TestRetryAfterIsExactAfterAStepBack(t *testing.T) {
 
 func TestExtremeArgumentsGiveSoundDecisions(t *testing.T) {
 	const year = 366 * 24 * time.Hour
-	rules := slices.Concat(everyAlgorithm(1, year), everyAlgorithm(10, 1), everyAlgorithm(1e15, 5*year),
+	rules := slices.Concat(testrig.EveryAlgorithm(1, year), testrig.EveryAlgorithm(10, 1), testrig.EveryAlgorithm(1e15, 5*year),
 		[]weir.Rule{weir.TokenBucket(1e10, time.Second, 10*int64(5*year)), weir.TokenBucket(9_999_999_967, time.Second, 1)})
 	extremes := []int64{math.MinInt64, -1, 0, 1, 1 << 62, math.MaxInt64}
 	times := []time.Time{
 		time.Unix(1.8e9, 0), time.Unix(2.2e9, 0), {}, time.Unix(7e9, 0), time.Unix(1<<40, 0), time.Unix(-1<<40, 0),
 	}
 	for i, rule := range rules {
-		r := rigPath(weir.New).rules(t, rule)
+		r := testrig.Path(weir.New).Rules(t, rule)
 		sound := func(d weir.Decision) {
 			if d.Remaining < 0 || d.Remaining > d.Limit || d.Allowed != (d.RetryAfter == 0) ||
 				min(d.RetryAfter, d.ResetAfter) < 0 || max(d.RetryAfter, d.ResetAfter) > weir.Never {
-				t.Fatalf("%v at %v: %+v", rule, r.clock.Now(), d)
+				t.Fatalf("%v at %v: %+v", rule, r.Clock.Now(), d)
 			}
 		}
 		for _, now := range times {
-			r.clock.Set(now)
+			r.Clock.Set(now)
 			for _, x := range extremes {
 				for _, y := range extremes {
 					sound(r.Take("", x))
@@ -363,7 +364,7 @@ func TestBuiltInClockFollowsSynctest(t *testing.T) {
 		l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Millisecond, 1)}})
 		require.NoError(t, err)
 		defer l.Close()
-		require.False(t, l.UsesCounter())
+		require.False(t, testrig.UsesTSC(l))
 		for range 50 {
 			require.Equal(t, time.Now().UnixNano(), l.Take("a", 1).UnixNano)
 			time.Sleep(time.Millisecond - 1)
@@ -374,10 +375,10 @@ func TestBuiltInClockFollowsSynctest(t *testing.T) {
 }
 
 func TestDisableTSC(t *testing.T) {
-	l, err := weir.New(weir.Config{Rules: everyAlgorithm(1, time.Hour), DisableTSC: true})
+	l, err := weir.New(weir.Config{Rules: testrig.EveryAlgorithm(1, time.Hour), DisableTSC: true})
 	require.NoError(t, err)
 	defer l.Close()
-	require.False(t, l.UsesCounter())
+	require.False(t, testrig.UsesTSC(l))
 	require.WithinDuration(t, time.Now(), l.Take("a", 1).Time(), time.Minute)
 }
 
@@ -399,8 +400,8 @@ func TestBuiltInClockAdmitsACallerWhoIsJustInTime(t *testing.T) {
 }
 
 func TestTakeIntoIsTake(t *testing.T) {
-	onEveryAlgorithm(t, 3, time.Second, func(t *testing.T, p rigPath, rule weir.Rule) {
-		r := p.rules(t, rule)
+	testrig.OnEveryAlgorithm(t, 3, time.Second, func(t *testing.T, p testrig.Path, rule weir.Rule) {
+		r := p.Rules(t, rule)
 		var d weir.Decision
 		for _, n := range []int64{1, 3, 3, 1, 4, 1} {
 			want := r.Take("a", n)

@@ -1,4 +1,6 @@
-package weir_test
+// Package refmodel is a slow, plain model of a limiter, in rational numbers, and a
+// driver that compares real limiters with it. It shares no code with package weir.
+package refmodel
 
 import (
 	"math/big"

@@ -1,4 +1,4 @@
-package weir_test
+package apitest
 
 import (
 	"context"
@@ -16,6 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 	"github.com/weir/weir/weirtest"
 )
 
@@ -64,7 +65,7 @@ func inLobbyWith(t *testing.T, c weir.Config, test func(t *testing.T, b *lobby))
 		defer l.Close()
 		test(t, &lobby{Limiter: l, t: t, start: time.Now()})
 		synctest.Wait()
-		held, counted := l.Queues()
+		held, counted := testrig.Queues(l)
 		require.Zero(t, held)
 		require.Zero(t, counted)
 	})
@@ -180,7 +181,7 @@ func TestWaitIsNotOvertaken(t *testing.T) {
 		"nothing":     func(*lobby) error { return nil },
 		"sweep":       func(b *lobby) error { b.Sweep(); return nil },
 		"same rules":  func(b *lobby) error { return b.SetRules(b.Rules()...) },
-		"renamed":     func(b *lobby) error { return b.Relayout() },
+		"renamed":     func(b *lobby) error { return testrig.Rebuild(b.Limiter) },
 		"no block":    func(b *lobby) error { return b.Block("k", 0) },
 		"short block": func(b *lobby) error { return b.Block("k", time.Millisecond) },
 	} {
@@ -517,14 +518,14 @@ func TestWaitUnderContention(t *testing.T) {
 		for g := range errs {
 			group.Go(func() {
 				for range 25 {
-					errs[g] = errors.Join(errs[g], l.Wait(t.Context(), "k", 1), l.Block("k", time.Duration(g)), l.Relayout())
+					errs[g] = errors.Join(errs[g], l.Wait(t.Context(), "k", 1), l.Block("k", time.Duration(g)), testrig.Rebuild(l))
 				}
 			})
 		}
 		group.Wait()
 		require.NoError(t, errors.Join(errs...))
 		require.GreaterOrEqual(t, time.Since(start), 199*50*time.Microsecond)
-		held, counted := l.Queues()
+		held, counted := testrig.Queues(l)
 		require.Zero(t, held+counted)
 		require.NoError(t, l.Close())
 	}
@@ -549,7 +550,7 @@ func TestWaitNeverExceedsARule(t *testing.T) {
 	}
 }
 
-const waitSeeds = 200 / seedDivisor
+const waitSeeds = 200 / testrig.SeedDivisor
 
 type lobbyHistory struct {
 	taken  []*lobbyCaller
@@ -580,7 +581,7 @@ func (b *lobby) randomTraffic(r *rand.Rand, seen map[string]int) (h lobbyHistory
 			h.blocks = append(h.blocks, [2]time.Duration{now, now + d})
 			seen["blocked"]++
 		case op == 18:
-			require.NoError(b.t, b.Relayout())
+			require.NoError(b.t, testrig.Rebuild(b.Limiter))
 		default:
 			b.Sweep()
 		}

@@ -1,4 +1,4 @@
-package weir_test
+package refmodel
 
 import (
 	"math"
@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 )
 
 const largestWindow = 1_000_000_000_000_000
@@ -37,22 +38,22 @@ func exactWindows() (rules []weir.Rule) {
 
 // A windowRun makes each call on a limiter and on the reference model.
 type windowRun struct {
-	*rig
+	*testrig.Rig
 	t     *testing.T
 	model reference
 }
 
-func newWindowRun(t *testing.T, p rigPath, rule weir.Rule) *windowRun {
-	r := p.rules(t, rule)
-	return &windowRun{r, t, reference{now: r.start.UnixNano(), rules: []weir.Rule{rule}, keys: map[string]*refKey{}}}
+func newWindowRun(t *testing.T, p testrig.Path, rule weir.Rule) *windowRun {
+	r := p.Rules(t, rule)
+	return &windowRun{r, t, reference{now: r.Start.UnixNano(), rules: []weir.Rule{rule}, keys: map[string]*refKey{}}}
 }
 
 func (w *windowRun) pass(d time.Duration) {
 	w.model.now += int64(d)
-	w.clock.Advance(d)
+	w.Clock.Advance(d)
 }
 
-func (w *windowRun) uptime() time.Duration { return w.clock.Now().Sub(w.start) }
+func (w *windowRun) uptime() time.Duration { return w.Clock.Now().Sub(w.Start) }
 
 func (w *windowRun) take(n int64) weir.Decision {
 	w.t.Helper()
@@ -79,7 +80,7 @@ func (w *windowRun) retry(d weir.Decision, n int64) weir.Decision {
 
 // Every field of every decision is the exact one, with no tolerance.
 func TestWindowsAreExactAtTheirLimits(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		retries := 0
 		for i, rule := range exactWindows() {
 			rng, w := rand.New(rand.NewPCG(uint64(i), 5)), newWindowRun(t, p, rule)
@@ -105,22 +106,22 @@ func TestWindowsAreExactAtTheirLimits(t *testing.T) {
 // Window numbers run out soonest at the greatest rate. The key is in use, in
 // this window and the one before, at the moment that they are renewed.
 func TestWindowsAreExactThroughTenYears(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		for _, rule := range []weir.Rule{
 			weir.FixedWindow(10, 1), weir.SlidingWindow(10, 1), weir.SlidingWindow(1<<30, 1<<30/10+1),
 			weir.FixedWindow(largestWindow, largestWindow/10), weir.SlidingWindow(largestWindow, largestWindow/10),
 		} {
 			w, rebases := newWindowRun(t, p, rule), 0
 			for w.take(1); w.uptime() < tenYears; rebases++ {
-				base := w.Base()
-				w.pass(time.Duration(w.BaseEnd()-w.model.now) - rule.Period - 1)
+				base := testrig.Base(w.Limiter)
+				w.pass(time.Duration(testrig.BaseEnd(w.Limiter)-w.model.now) - rule.Period - 1)
 				w.take(rule.Limit / 2)
 				w.pass(rule.Period)
 				w.take(rule.Limit / 3)
-				require.Equal(t, base, w.Base())
+				require.Equal(t, base, testrig.Base(w.Limiter))
 				w.pass(1)
 				w.take(1)
-				require.NotEqual(t, base, w.Base())
+				require.NotEqual(t, base, testrig.Base(w.Limiter))
 				w.retry(w.take(rule.Limit), rule.Limit)
 			}
 			require.Greater(t, rebases, 3, rule)

@@ -1,4 +1,4 @@
-package weir_test
+package apitest
 
 // These are faults that other limiters have had, each cut down to a small
 // input. Those about rules that New refuses are in rule_test.go.
@@ -8,7 +8,6 @@ import (
 	"math"
 	"runtime"
 	"slices"
-	"strconv"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -20,105 +19,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 	"github.com/weir/weir/weirtest"
 )
-
-// A rig is a limiter on a manual clock that starts with every usual window.
-type rig struct {
-	*weir.Limiter
-	clock *rigClock
-	start time.Time
-}
-
-// A rigClock counts its readings, and can let other calls overtake one.
-type rigClock struct {
-	weirtest.Clock
-	reads atomic.Int64
-	// overtake, if set, runs once, after the next reading is taken and before
-	// its caller gets it.
-	overtake atomic.Pointer[func()]
-}
-
-func (c *rigClock) Now() time.Time {
-	now := c.Clock.Now()
-	c.reads.Add(1)
-	if c.overtake.Load() != nil {
-		if f := c.overtake.Swap(nil); f != nil {
-			(*f)()
-		}
-	}
-	return now
-}
-
-// A rigPath makes limiters that take the general path or the hot one.
-type rigPath func(weir.Config) (*weir.Limiter, error)
-
-func (p rigPath) config(t *testing.T, c weir.Config) *rig {
-	t.Helper()
-	r := &rig{clock: new(rigClock)}
-	r.start, c.Clock, c.SweepInterval = r.clock.Clock.Now(), r.clock, -1
-	var err error
-	r.Limiter, err = p(c)
-	require.NoError(t, err)
-	return r
-}
-
-func (p rigPath) rules(t *testing.T, rules ...weir.Rule) *rig {
-	t.Helper()
-	return p.config(t, weir.Config{Rules: rules})
-}
-
-// at sets the clock to that long after its start.
-func (r *rig) at(d time.Duration) *rig {
-	r.clock.Set(r.start.Add(d))
-	return r
-}
-
-func onBothPaths(t *testing.T, test func(t *testing.T, p rigPath)) {
-	t.Run("general", func(t *testing.T) { test(t, weir.New) })
-	t.Run("hot", func(t *testing.T) { test(t, weir.NewQuick) })
-}
-
-// everyAlgorithm returns a rule of each algorithm, holding n units a period.
-func everyAlgorithm(n int64, period time.Duration) []weir.Rule {
-	return []weir.Rule{
-		weir.TokenBucket(n, period, n), weir.LeakyBucket(n, period, n),
-		weir.FixedWindow(n, period), weir.SlidingWindow(n, period), weir.SlidingLog(n, period),
-	}
-}
-
-// onEveryAlgorithm runs test for each rule of everyAlgorithm, on both paths.
-func onEveryAlgorithm(t *testing.T, n int64, period time.Duration, test func(t *testing.T, p rigPath, rule weir.Rule)) {
-	for _, rule := range everyAlgorithm(n, period) {
-		t.Run(rule.Algorithm.String(), func(t *testing.T) {
-			onBothPaths(t, func(t *testing.T, p rigPath) { test(t, p, rule) })
-		})
-	}
-}
-
-func numberedKey(prefix string, i int) string { return prefix + strconv.Itoa(i) }
-
-// drainKey takes single units until one is denied, and returns how many passed.
-func drainKey(l *weir.Limiter, key string) (passed int64) {
-	for passed < 1e6 && l.Allow(key) {
-		passed++
-	}
-	return passed
-}
-
-// allAtOnce runs work on n goroutines that start together, and waits for them.
-func allAtOnce(n int, work func(i int)) {
-	var wg sync.WaitGroup
-	start := make(chan struct{})
-	for i := range n {
-		wg.Go(func() {
-			<-start
-			work(i)
-		})
-	}
-	close(start)
-	wg.Wait()
-}
 
 // A scripted call passes if retry is 0.
 type scripted struct {
@@ -131,11 +34,11 @@ type scripted struct {
 // playScript makes the calls on one key, on both paths, with and without a
 // sweep before each. Calls of one unit are also made by Allow, on a second key.
 func playScript(t *testing.T, rule weir.Rule, calls ...scripted) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		for _, sweeping := range []bool{false, true} {
-			r := p.rules(t, rule)
+			r := p.Rules(t, rule)
 			for i, c := range calls {
-				if r.at(c.at); sweeping {
+				if r.At(c.at); sweeping {
 					r.Sweep()
 				}
 				d := r.Take("a", c.n)
@@ -152,13 +55,13 @@ func playScript(t *testing.T, rule weir.Rule, calls ...scripted) {
 	})
 }
 
-func TestCase01LongIdleTimeDoesNotOverflow(t *testing.T) {
+func TestLongIdleTimeDoesNotOverflow(t *testing.T) {
 	playScript(t, weir.TokenBucket(1e6, time.Second, 1e6),
 		scripted{n: 1e6},
 		scripted{at: 12 * time.Hour, n: 1, remaining: 999_999})
 }
 
-func TestCase04WindowOfThirtyDays(t *testing.T) {
+func TestWindowOfThirtyDays(t *testing.T) {
 	const month = 30 * 24 * time.Hour
 	start := month - time.Duration(new(weirtest.Clock).Now().UnixNano())%month
 	playScript(t, weir.FixedWindow(1, month),
@@ -166,7 +69,7 @@ func TestCase04WindowOfThirtyDays(t *testing.T) {
 		scripted{at: start + time.Second, n: 1, retry: 2_591_999 * time.Second})
 }
 
-func TestCase05ShortIntervalIsNotZero(t *testing.T) {
+func TestShortIntervalIsNotZero(t *testing.T) {
 	playScript(t, weir.TokenBucket(2000, time.Second, 1),
 		scripted{n: 1},
 		scripted{n: 1, retry: 500 * time.Microsecond},
@@ -176,7 +79,7 @@ func TestCase05ShortIntervalIsNotZero(t *testing.T) {
 		scripted{n: 1, retry: 1})
 }
 
-func TestCase06RatesThatDoNotDivide(t *testing.T) {
+func TestRatesThatDoNotDivide(t *testing.T) {
 	playScript(t, weir.TokenBucket(10, 13*time.Second, 1), scripted{n: 1})
 	playScript(t, weir.TokenBucket(3, time.Second, 3),
 		scripted{n: 1, remaining: 2},
@@ -187,22 +90,22 @@ func TestCase06RatesThatDoNotDivide(t *testing.T) {
 		scripted{at: time.Second, n: 3})
 }
 
-func TestCase08PartOfATokenIsNotOne(t *testing.T) {
+func TestPartOfATokenIsNotOne(t *testing.T) {
 	playScript(t, weir.TokenBucket(6, time.Minute, 6),
 		scripted{n: 6},
 		scripted{at: 6 * time.Second, n: 1, retry: 4 * time.Second},
 		scripted{at: 10 * time.Second, n: 1})
 }
 
-func TestCase11CostAboveCapacityIsNever(t *testing.T) {
-	for _, rule := range everyAlgorithm(5, time.Second) {
+func TestCostAboveCapacityIsNever(t *testing.T) {
+	for _, rule := range testrig.EveryAlgorithm(5, time.Second) {
 		playScript(t, rule,
 			scripted{n: 6, remaining: 5, retry: weir.Never},
 			scripted{n: math.MaxInt64, remaining: 5, retry: weir.Never},
 			scripted{n: 5})
 	}
-	onEveryAlgorithm(t, 5, time.Second, func(t *testing.T, p rigPath, rule weir.Rule) {
-		r := p.rules(t, rule)
+	testrig.OnEveryAlgorithm(t, 5, time.Second, func(t *testing.T, p testrig.Path, rule weir.Rule) {
+		r := p.Rules(t, rule)
 		for _, n := range []int64{6, math.MaxInt64} {
 			require.ErrorIs(t, r.Wait(t.Context(), "a", n), weir.ErrImpossible)
 			require.Equal(t, weir.ReasonImpossible, r.Take("a", n).Reason)
@@ -211,18 +114,18 @@ func TestCase11CostAboveCapacityIsNever(t *testing.T) {
 	})
 }
 
-func TestCase13NegativeCostCreatesNothing(t *testing.T) {
+func TestNegativeCostCreatesNothing(t *testing.T) {
 	playScript(t, weir.TokenBucket(1, time.Second, 1),
 		scripted{n: 1},
 		scripted{n: -5, retry: weir.Never},
 		scripted{n: 1, retry: time.Second})
 }
 
-func TestCase15TimesOutOfOrderCreateNothing(t *testing.T) {
-	r := rigPath(weir.New).rules(t, weir.TokenBucket(1, time.Second, 2))
+func TestTimesOutOfOrderCreateNothing(t *testing.T) {
+	r := testrig.Path(weir.New).Rules(t, weir.TokenBucket(1, time.Second, 2))
 	var got []bool
 	for _, seconds := range []time.Duration{10, 5, 10, 10} {
-		got = append(got, r.at(seconds*time.Second).Allow("a"))
+		got = append(got, r.At(seconds*time.Second).Allow("a"))
 	}
 	require.Equal(t, []bool{true, true, false, false}, got)
 }
@@ -234,7 +137,7 @@ func (f funcClock) Now() time.Time { return f() }
 
 // A test cannot set the machine's clock, so this forges what time.Now returns
 // afterwards: the wall seconds go back and the monotonic reading does not.
-func TestCase16WallClockSetBack(t *testing.T) {
+func TestWallClockSetBack(t *testing.T) {
 	before := time.Now()
 	after := before.Add(time.Second)
 	const secondsShift = 30 // in the first word of a time.Time
@@ -242,7 +145,7 @@ func TestCase16WallClockSetBack(t *testing.T) {
 	require.Equal(t, time.Second, after.Sub(before))
 	require.Equal(t, time.Second-time.Hour, after.Round(0).Sub(before))
 
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		now := before
 		l, err := p(weir.Config{
 			Rules: []weir.Rule{weir.FixedWindow(2, time.Second)},
@@ -257,13 +160,13 @@ func TestCase16WallClockSetBack(t *testing.T) {
 	})
 }
 
-func TestCase17ClockJumpsBack(t *testing.T) {
+func TestClockJumpsBack(t *testing.T) {
 	rule := weir.TokenBucket(1, time.Second, 5)
 	t.Run("supplied", func(t *testing.T) {
-		r := rigPath(weir.New).rules(t, rule)
-		require.True(t, r.at(10*time.Second).Allow("a"))
-		require.True(t, r.at(4*time.Second).Allow("a"))
-		require.EqualValues(t, 3, drainKey(r.at(10*time.Second).Limiter, "a"))
+		r := testrig.Path(weir.New).Rules(t, rule)
+		require.True(t, r.At(10*time.Second).Allow("a"))
+		require.True(t, r.At(4*time.Second).Allow("a"))
+		require.EqualValues(t, 3, testrig.Drain(r.At(10*time.Second).Limiter, "a"))
 	})
 	t.Run("built-in", func(t *testing.T) {
 		l, err := weir.New(weir.Config{Rules: []weir.Rule{rule}})
@@ -272,7 +175,7 @@ func TestCase17ClockJumpsBack(t *testing.T) {
 		// Long enough for the counter to be calibrated and anchored many times.
 		end := l.Peek("a", 1).UnixNano + int64(40*time.Millisecond)
 		var latest atomic.Int64
-		allAtOnce(4, func(int) {
+		testrig.AllAtOnce(4, func(int) {
 			for seen := int64(0); seen < end; seen = latest.Load() {
 				now := l.Peek("a", 1).UnixNano
 				if now < seen-int64(time.Millisecond) {
@@ -285,21 +188,21 @@ func TestCase17ClockJumpsBack(t *testing.T) {
 	})
 }
 
-func TestCase19EntryOneWindowOldIsGone(t *testing.T) {
+func TestEntryOneWindowOldIsGone(t *testing.T) {
 	playScript(t, weir.SlidingLog(1, time.Second),
 		scripted{n: 1},
 		scripted{at: 999 * time.Millisecond, n: 1, retry: time.Millisecond},
 		scripted{at: time.Second, n: 1})
 }
 
-func TestCase21CountDoesNotSurviveTwoWindows(t *testing.T) {
+func TestCountDoesNotSurviveTwoWindows(t *testing.T) {
 	playScript(t, weir.SlidingWindow(10, time.Minute),
 		scripted{n: 10},
 		scripted{at: 2 * time.Minute, n: 10})
 }
 
 // The header's rounding is httplimit's to test.
-func TestCase24RetryAfterKeepsItsFraction(t *testing.T) {
+func TestRetryAfterKeepsItsFraction(t *testing.T) {
 	playScript(t, weir.TokenBucket(1, 2*time.Second, 1),
 		scripted{n: 1},
 		scripted{at: 100 * time.Millisecond, n: 1, retry: 1900 * time.Millisecond},
@@ -307,7 +210,7 @@ func TestCase24RetryAfterKeepsItsFraction(t *testing.T) {
 		scripted{at: 1800 * time.Millisecond, n: 1, retry: 200 * time.Millisecond})
 }
 
-func TestCase25RetryAfterIsNotTheWholeWindow(t *testing.T) {
+func TestRetryAfterIsNotTheWholeWindow(t *testing.T) {
 	playScript(t, weir.FixedWindow(10, time.Minute),
 		scripted{n: 10},
 		scripted{at: 50 * time.Second, n: 1, retry: 10 * time.Second})
@@ -318,24 +221,24 @@ func TestCase25RetryAfterIsNotTheWholeWindow(t *testing.T) {
 		scripted{at: 66 * time.Second, n: 1})
 }
 
-func TestCase26RetryAfterAllowsForTheBurst(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
-		r := p.rules(t, weir.TokenBucket(1, time.Second, 5))
+func TestRetryAfterAllowsForTheBurst(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, weir.TokenBucket(1, time.Second, 5))
 		require.True(t, r.Take("a", 5).Allowed)
 		for range 2 { // only the first denial writes
 			require.Equal(t, weir.Decision{
-				Reason: weir.ReasonLimited, Limit: 5, UnixNano: r.start.UnixNano(),
+				Reason: weir.ReasonLimited, Limit: 5, UnixNano: r.Start.UnixNano(),
 				RetryAfter: time.Second, ResetAfter: 5 * time.Second,
 			}, r.Take("a", 1))
 		}
 	})
 }
 
-func TestCase27ParallelCallsDoNotOverAdmit(t *testing.T) {
-	onEveryAlgorithm(t, 40, time.Minute, func(t *testing.T, p rigPath, rule weir.Rule) {
-		r := p.rules(t, rule)
+func TestParallelCallsDoNotOverAdmit(t *testing.T) {
+	testrig.OnEveryAlgorithm(t, 40, time.Minute, func(t *testing.T, p testrig.Path, rule weir.Rule) {
+		r := p.Rules(t, rule)
 		decisions := make([]weir.Decision, 200)
-		allAtOnce(len(decisions), func(i int) { decisions[i] = r.Take("a", 1) })
+		testrig.AllAtOnce(len(decisions), func(i int) { decisions[i] = r.Take("a", 1) })
 		var remaining []int64
 		for _, d := range decisions {
 			if d.Allowed {
@@ -350,10 +253,10 @@ func TestCase27ParallelCallsDoNotOverAdmit(t *testing.T) {
 	})
 }
 
-func TestCase28ContentionFailsNoCall(t *testing.T) {
-	onEveryAlgorithm(t, 1000, time.Minute, func(t *testing.T, p rigPath, rule weir.Rule) {
-		r := p.rules(t, rule)
-		allAtOnce(100, func(int) {
+func TestContentionFailsNoCall(t *testing.T) {
+	testrig.OnEveryAlgorithm(t, 1000, time.Minute, func(t *testing.T, p testrig.Path, rule weir.Rule) {
+		r := p.Rules(t, rule)
+		testrig.AllAtOnce(100, func(int) {
 			d, err := r.TakeContext(t.Context(), "a", 1)
 			assert.NoError(t, err)
 			assert.True(t, d.Allowed)
@@ -363,10 +266,10 @@ func TestCase28ContentionFailsNoCall(t *testing.T) {
 }
 
 // A call reads the clock after it has looked its key up, and before it charges.
-func TestCase29SweepLosesNoCharge(t *testing.T) {
-	onEveryAlgorithm(t, 1, time.Hour, func(t *testing.T, p rigPath, rule weir.Rule) {
+func TestSweepLosesNoCharge(t *testing.T) {
+	testrig.OnEveryAlgorithm(t, 1, time.Hour, func(t *testing.T, p testrig.Path, rule weir.Rule) {
 		for _, yOvertakes := range []bool{false, true} {
-			r := p.rules(t, rule)
+			r := p.Rules(t, rule)
 			require.True(t, r.Allow("a"))
 			var y bool
 			sweep := func() {
@@ -374,7 +277,7 @@ func TestCase29SweepLosesNoCharge(t *testing.T) {
 				require.Zero(t, r.Len())
 				y = yOvertakes && r.Allow("a")
 			}
-			r.at(2 * time.Hour).clock.overtake.Store(&sweep)
+			r.At(2 * time.Hour).Clock.Overtake.Store(&sweep)
 			x := r.Allow("a")
 			require.EqualValues(t, 1, r.Stats().Swept)
 			require.Equal(t, []bool{!yOvertakes, yOvertakes}, []bool{x, y})
@@ -383,26 +286,26 @@ func TestCase29SweepLosesNoCharge(t *testing.T) {
 	})
 }
 
-func TestCase30SweepWithAnOlderTimeKeepsALiveKey(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
-		r := p.rules(t, weir.SlidingLog(1, time.Minute))
+func TestSweepWithAnOlderTimeKeepsALiveKey(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, weir.SlidingLog(1, time.Minute))
 		require.True(t, r.Allow("a"))
 		require.True(t, r.Allow("idle")) // gives the sweep something to drop
 		var passed bool
-		call := func() { passed = r.at(71 * time.Second).Allow("a") }
-		r.at(70 * time.Second).clock.overtake.Store(&call)
+		call := func() { passed = r.At(71 * time.Second).Allow("a") }
+		r.At(70 * time.Second).Clock.Overtake.Store(&call)
 		r.Sweep()
 		require.True(t, passed)
 		require.EqualValues(t, 1, r.Stats().Swept)
-		require.Equal(t, 59*time.Second, r.at(72*time.Second).Take("a", 1).RetryAfter)
+		require.Equal(t, 59*time.Second, r.At(72*time.Second).Take("a", 1).RetryAfter)
 	})
 }
 
-func TestCase31SweepGivesNoFreshBurst(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
-		r := p.rules(t, weir.TokenBucket(1, 10*time.Second, 1))
+func TestSweepGivesNoFreshBurst(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, weir.TokenBucket(1, 10*time.Second, 1))
 		for second := range time.Duration(100) {
-			r.at(second * time.Second).Sweep()
+			r.At(second * time.Second).Sweep()
 			require.Equal(t, second%10 == 0, r.Allow("a"), "second %d", second)
 		}
 		require.EqualValues(t, 9, r.Stats().Swept)
@@ -410,10 +313,10 @@ func TestCase31SweepGivesNoFreshBurst(t *testing.T) {
 }
 
 // The bubble cannot end while a goroutine started in it is left.
-func TestCase32CloseLeavesNoGoroutine(t *testing.T) {
+func TestCloseLeavesNoGoroutine(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		for range 100 {
-			l, err := weir.New(weir.Config{Rules: everyAlgorithm(1, time.Second), SweepInterval: time.Second})
+			l, err := weir.New(weir.Config{Rules: testrig.EveryAlgorithm(1, time.Second), SweepInterval: time.Second})
 			require.NoError(t, err)
 			require.True(t, l.Allow("a"))
 			time.Sleep(5 * time.Second)
@@ -431,23 +334,23 @@ func liveHeapBytes() int64 {
 	return int64(m.HeapAlloc)
 }
 
-func TestCase33LogMemoryFollowsItsEntries(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
-		r := p.rules(t, weir.SlidingLog(1e6, time.Minute))
+func TestLogMemoryFollowsItsEntries(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, weir.SlidingLog(1e6, time.Minute))
 		before := liveHeapBytes()
 		for i := range 1000 {
-			require.True(t, r.Allow(numberedKey("k", i)))
+			require.True(t, r.Allow(testrig.Key("k", i)))
 		}
 		require.Less(t, liveHeapBytes()-before, int64(1000*1024))
 		require.Equal(t, 1000, r.Len())
-		r.at(time.Minute).Sweep()
+		r.At(time.Minute).Sweep()
 		require.Zero(t, r.Len())
 	})
 }
 
-func TestCase34CancelledWaitChargesNothing(t *testing.T) {
-	onEveryAlgorithm(t, 1, time.Second, func(t *testing.T, p rigPath, rule weir.Rule) {
-		r := p.rules(t, rule)
+func TestCancelledWaitChargesNothing(t *testing.T) {
+	testrig.OnEveryAlgorithm(t, 1, time.Second, func(t *testing.T, p testrig.Path, rule weir.Rule) {
+		r := p.Rules(t, rule)
 		ctx, cancel := context.WithCancel(t.Context())
 		cancel()
 		require.ErrorIs(t, r.Wait(ctx, "a", 1), context.Canceled)
@@ -455,8 +358,8 @@ func TestCase34CancelledWaitChargesNothing(t *testing.T) {
 	})
 }
 
-func TestCase35CancelGivesBackTheWholeWait(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+func TestCancelGivesBackTheWholeWait(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		for _, later := range []int{0, 3} {
 			synctest.Test(t, func(t *testing.T) {
 				l, err := p(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Second, 1)}, Clock: funcClock(time.Now)})
@@ -485,9 +388,9 @@ func TestCase35CancelGivesBackTheWholeWait(t *testing.T) {
 	})
 }
 
-func TestCase36RaisingARateKeepsTheUnitsInUse(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
-		r := p.rules(t, weir.TokenBucket(10, 20*time.Second, 16))
+func TestRaisingARateKeepsTheUnitsInUse(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, weir.TokenBucket(10, 20*time.Second, 16))
 		require.True(t, r.Take("a", 3).Allowed)
 		require.NoError(t, r.SetRules(weir.TokenBucket(1000, 20*time.Second, 16)))
 		d := r.Take("a", 1)
@@ -496,15 +399,15 @@ func TestCase36RaisingARateKeepsTheUnitsInUse(t *testing.T) {
 	})
 }
 
-func TestCase38DenialChargesNoRule(t *testing.T) {
+func TestDenialChargesNoRule(t *testing.T) {
 	short, long := weir.FixedWindow(2, time.Second), weir.FixedWindow(5, time.Minute)
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		for _, rules := range [][]weir.Rule{{short, long}, {long, short}} {
-			r := p.rules(t, rules...)
+			r := p.Rules(t, rules...)
 			var passed [3]int
 			var last weir.Decision
 			for i := range 30 {
-				if last = r.at(time.Duration(i/10)*time.Second).Take("a", 1); last.Allowed {
+				if last = r.At(time.Duration(i/10)*time.Second).Take("a", 1); last.Allowed {
 					passed[i/10]++
 				}
 			}
@@ -514,15 +417,15 @@ func TestCase38DenialChargesNoRule(t *testing.T) {
 	})
 }
 
-func TestCase40JoinedKeysDoNotCollide(t *testing.T) {
+func TestJoinedKeysDoNotCollide(t *testing.T) {
 	separators := []string{",1:", "1:", ",0:,"}
 	for b := range 256 {
 		separators = append(separators, string([]byte{byte(b)}))
 	}
-	onBothPaths(t, func(t *testing.T, p rigPath) {
-		r := p.rules(t, weir.FixedWindow(1, time.Minute))
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, weir.FixedWindow(1, time.Minute))
 		for i, sep := range separators {
-			r.at(time.Duration(i) * time.Minute)
+			r.At(time.Duration(i) * time.Minute)
 			for _, parts := range [][]string{
 				{"a", "b"}, {"a" + sep + "b"}, {"ab", "c"}, {"a", "bc"}, {"a" + sep + "b", "c"}, {"a", "b" + sep + "c"},
 				{}, {""}, {"", ""},

@@ -1,4 +1,4 @@
-package weir_test
+package apitest
 
 import (
 	"runtime"
@@ -9,6 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 )
 
 func hourlyLimiter(t *testing.T) *weir.Limiter {
@@ -42,16 +43,9 @@ func TestBytesPerKeyStayLevel(t *testing.T) {
 	l := hourlyLimiter(t)
 	for i := range 300_000 {
 		if l.Allow(strconv.Itoa(i)); i >= 100_000 && i%2000 == 0 {
-			st := l.SlotStats()
+			st := testrig.SlotStats(l)
 			require.InDelta(t, 27, float64(st.Bytes)/float64(st.Keys), 2, "at %d keys", i)
 		}
-	}
-}
-
-func TestShardsAndArraysFillWholeCacheLines(t *testing.T) {
-	require.EqualValues(t, 64, weir.ShardSize)
-	if strconv.IntSize == 64 {
-		require.EqualValues(t, 3*64, weir.ArraySize)
 	}
 }
 

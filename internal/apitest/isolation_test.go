@@ -1,4 +1,4 @@
-package weir_test
+package apitest
 
 // These tests check that work on one key does not hold up calls on another.
 
@@ -13,17 +13,18 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 )
 
 func TestRefundBesideSleepersAllocatesNothing(t *testing.T) {
 	inLobby(t, "1/h burst 2", func(t *testing.T, b *lobby) {
 		for i := range 300 {
-			key := numberedKey("asleep", i)
+			key := testrig.Key("asleep", i)
 			require.True(t, b.Take(key, 2).Allowed)
 			go func() { assert.ErrorIs(t, b.Wait(ctxOf(t, time.Minute), key, 2), context.Canceled) }()
 		}
 		synctest.Wait()
-		held, _ := b.Queues()
+		held, _ := testrig.Queues(b.Limiter)
 		require.Equal(t, 300, held)
 
 		keys := []string{"a", "b", "c", "d", "e", "f", "g", "h"}
@@ -43,29 +44,21 @@ func ctxOf(t *testing.T, d time.Duration) context.Context {
 	return ctx
 }
 
-// stall runs call, and runs meanwhile while call is stopped at its first reading of the clock.
-func (r *rig) stall(t *testing.T, call, meanwhile func()) {
-	t.Helper()
-	r.clock.overtake.Store(&meanwhile)
-	call()
-	require.Nil(t, r.clock.overtake.Load(), "the call did not read the clock")
-}
-
 func TestWaitIsNotHeldUpByOtherKeys(t *testing.T) {
-	for name, call := range map[string]func(r *rig) error{
-		"Wait":     func(r *rig) error { return r.Wait(t.Context(), "busy", 1) },
-		"SetRules": func(r *rig) error { return r.SetRules(weir.LeakyBucket(9, time.Second, 9)) },
+	for name, call := range map[string]func(r *testrig.Rig) error{
+		"Wait":     func(r *testrig.Rig) error { return r.Wait(t.Context(), "busy", 1) },
+		"SetRules": func(r *testrig.Rig) error { return r.SetRules(weir.LeakyBucket(9, time.Second, 9)) },
 	} {
 		t.Run(name, func(t *testing.T) {
-			r := rigPath(weir.New).rules(t, weir.LeakyBucket(5, time.Second, 5))
+			r := testrig.Path(weir.New).Rules(t, weir.LeakyBucket(5, time.Second, 5))
 			require.True(t, r.Allow("known"))
 			var group sync.WaitGroup
 			defer group.Wait()
-			r.stall(t, func() { assert.NoError(t, call(r)) }, func() {
+			r.Stall(t, func() { assert.NoError(t, call(r)) }, func() {
 				// SetRules holds up one key in 64 while it rebuilds a shard.
 				done := make(chan error, 32)
 				for i := range cap(done) {
-					group.Go(func() { done <- r.Wait(t.Context(), numberedKey("other", i), 1) })
+					group.Go(func() { done <- r.Wait(t.Context(), testrig.Key("other", i), 1) })
 				}
 				for range cap(done) / 2 {
 					select {
@@ -93,48 +86,48 @@ func (c endingContext) Err() error {
 }
 
 func TestWaitWhoseContextEndsAtTheLockIsNotCharged(t *testing.T) {
-	r := rigPath(weir.New).rules(t, weir.LeakyBucket(5, time.Second, 5))
+	r := testrig.Path(weir.New).Rules(t, weir.LeakyBucket(5, time.Second, 5))
 	ctx, cancel := context.WithCancel(t.Context())
 	require.ErrorIs(t, r.Wait(endingContext{ctx, cancel}, "k", 1), context.Canceled)
-	requireCharged(t, r.Limiter, "k", 0)
+	testrig.RequireCharged(t, r.Limiter, "k", 0)
 }
 
 // Units held for sleepers must be given back before their key changes rules, so
 // a shard that merely grows has to keep its rules until SetRules reaches it.
 func TestGrowthDuringSetRulesKeepsAShardsRules(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		const keys = 8000
-		r := p.config(t, weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, 1000*time.Hour, 5)}, MaxKeys: 16 << 10})
+		r := p.Config(t, weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, 1000*time.Hour, 5)}, MaxKeys: 16 << 10})
 		changed := func(upTo int) (n int) {
 			for i := range upTo {
-				if r.Take(numberedKey("k", i), 1).Limit == 9 {
+				if r.Take(testrig.Key("k", i), 1).Limit == 9 {
 					n++
 				}
 			}
 			return n
 		}
 		require.Zero(t, changed(400))
-		r.stall(t, func() { require.NoError(t, r.SetRules(weir.TokenBucket(1, 1000*time.Hour, 9))) }, func() {
+		r.Stall(t, func() { require.NoError(t, r.SetRules(weir.TokenBucket(1, 1000*time.Hour, 9))) }, func() {
 			assert.InDelta(t, keys/16, changed(keys), keys/32, "only the first of 16 shards")
 		})
 		require.Equal(t, keys, changed(keys))
-		requireCharged(t, r.Limiter, "k0", 3)
-		requireCharged(t, r.Limiter, "k400", 2)
+		testrig.RequireCharged(t, r.Limiter, "k0", 3)
+		testrig.RequireCharged(t, r.Limiter, "k400", 2)
 	})
 }
 
 func TestSetRulesWithTheSameRulesRebuildsNothing(t *testing.T) {
-	r := rigPath(weir.New).rules(t, weir.TokenBucket(1, time.Hour, 5), weir.FixedWindow(9, time.Hour))
+	r := testrig.Path(weir.New).Rules(t, weir.TokenBucket(1, time.Hour, 5), weir.FixedWindow(9, time.Hour))
 	require.True(t, r.Allow("k"))
-	reads := r.clock.reads.Load()
+	reads := r.Clock.Reads.Load()
 	require.NoError(t, r.SetRules(r.Rules()...))
-	require.Equal(t, reads, r.clock.reads.Load(), "a rebuild reads the clock")
+	require.Equal(t, reads, r.Clock.Reads.Load(), "a rebuild reads the clock")
 }
 
 // waitsThrough reports whether a Wait that begins while call is under way
 // returns once call has, with no time passing. Call is given a function that
 // starts the Wait and returns when it is asleep.
-func waitsThrough(t *testing.T, r *rig, call func(wait func())) bool {
+func waitsThrough(t *testing.T, r *testrig.Rig, call func(wait func())) bool {
 	done := make(chan error, 1)
 	call(func() {
 		go func() { done <- r.Wait(t.Context(), "k", 1) }()
@@ -146,33 +139,33 @@ func waitsThrough(t *testing.T, r *rig, call func(wait func())) bool {
 }
 
 func TestWaitThatOverlapsAResetOrAnUndoIsWoken(t *testing.T) {
-	for name, call := range map[string]func(t *testing.T, r *rig, wait func()){
-		"Reset": func(t *testing.T, r *rig, wait func()) {
+	for name, call := range map[string]func(t *testing.T, r *testrig.Rig, wait func()){
+		"Reset": func(t *testing.T, r *testrig.Rig, wait func()) {
 			require.True(t, r.Allow("k"))
-			r.stall(t, func() { r.Reset("k") }, wait)
+			r.Stall(t, func() { r.Reset("k") }, wait)
 		},
-		"lifted block": func(t *testing.T, r *rig, wait func()) {
+		"lifted block": func(t *testing.T, r *testrig.Rig, wait func()) {
 			require.NoError(t, r.Block("k", time.Hour))
-			r.stall(t, func() { require.NoError(t, r.Block("k", 0)) }, wait)
+			r.Stall(t, func() { require.NoError(t, r.Block("k", 0)) }, wait)
 		},
-		"undo": func(t *testing.T, r *rig, wait func()) {
+		"undo": func(t *testing.T, r *testrig.Rig, wait func()) {
 			// The second claim passes its check, and is spent once the first is charged.
-			other := rigPath(weir.New).rules(t, r.Rules()...)
+			other := testrig.Path(weir.New).Rules(t, r.Rules()...)
 			other.Allow("k")
 			other.Reset("k")
 			atCharge := func() { other.Allow("k"); wait() }
-			other.stall(t, func() {
+			other.Stall(t, func() {
 				d, err := weir.TakeAll(t.Context(), weir.Claim{Backend: r.Limiter, Key: "k", N: 1}, weir.Claim{Backend: other.Limiter, Key: "k", N: 1})
 				require.NoError(t, err)
 				require.False(t, d.Allowed)
-			}, func() { other.clock.overtake.Store(&atCharge) })
+			}, func() { other.Clock.Overtake.Store(&atCharge) })
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				r := rigPath(weir.New).rules(t, weir.TokenBucket(1, time.Hour, 1))
+				r := testrig.Path(weir.New).Rules(t, weir.TokenBucket(1, time.Hour, 1))
 				require.True(t, waitsThrough(t, r, func(wait func()) { call(t, r, wait) }))
-				requireCharged(t, r.Limiter, "k", 1)
+				testrig.RequireCharged(t, r.Limiter, "k", 1)
 			})
 		})
 	}
@@ -183,12 +176,12 @@ func TestSleepersKeepNoOldTableAlive(t *testing.T) {
 		const sleepers = 100
 		before := liveHeapBytes()
 		for i := range sleepers {
-			key := numberedKey("asleep", i)
+			key := testrig.Key("asleep", i)
 			b.Allow(key)
 			go func() { _ = b.Wait(ctxOf(t, time.Minute), key, 1) }()
 			synctest.Wait()
 			for j := range 1000 { // which replaces the array
-				b.Allow(numberedKey(key+"/", j))
+				b.Allow(testrig.Key(key+"/", j))
 			}
 		}
 		require.Less(t, liveHeapBytes()-before, sleepers*b.Stats().Bytes/4)

@@ -1,10 +1,9 @@
-package weir_test
+package refmodel
 
 import (
 	"context"
 	"fmt"
 	"math"
-	"math/rand/v2"
 	"slices"
 	"testing"
 	"time"
@@ -12,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 	"github.com/weir/weir/weirtest"
 )
 
@@ -42,7 +42,7 @@ func newTrial(t *testing.T, pick func(int) int, seen map[string]int) *trial {
 }
 
 func (tr *trial) newLimiters(rules []weir.Rule) (pair [2]*weir.Limiter) {
-	for i, build := range []func(weir.Config) (*weir.Limiter, error){weir.New, weir.NewQuick} {
+	for i, build := range []func(weir.Config) (*weir.Limiter, error){weir.New, testrig.NewFast} {
 		var err error
 		pair[i], err = build(weir.Config{Rules: rules, Clock: tr.clock, MaxKeys: 1000, SweepInterval: -1})
 		require.NoError(tr.t, err)
@@ -209,9 +209,9 @@ func (tr *trial) rareStep(key string) {
 		}
 		tr.limiters = next
 	default:
-		base := tr.limiters[0].Base()
+		base := testrig.Base(tr.limiters[0])
 		tr.advance(oneOf[time.Duration](tr, 30, 400, 4000) * 24 * time.Hour)
-		if tr.take(key, 1); tr.limiters[0].Base() != base {
+		if tr.take(key, 1); testrig.Base(tr.limiters[0]) != base {
 			tr.seen["rebased"]++
 		}
 	}
@@ -267,39 +267,8 @@ func (tr *trial) run(more func() bool) {
 	}
 }
 
-func TestAgreesWithReferenceModel(t *testing.T) {
-	seen := map[string]int{}
-	trials := uint64(modelTrials)
-	if testing.Short() {
-		trials /= 8 // short runs are for emulators, which are slow
-	}
-	for seed := range trials {
-		tr, steps := newTrial(t, rand.New(rand.NewPCG(seed, 1)).IntN, seen), 0
-		tr.run(func() bool { steps++; return steps <= 150 })
-	}
-	for _, event := range []string{"none", "limited", "blocked", "impossible", "retried", "swept", "rebased"} {
-		require.Positive(t, seen[event], event)
-	}
-	t.Log(seen)
+// Run drives limiters and the model through the operations that pick chooses,
+// while more says so. Pick returns a number from 0 to n-1.
+func Run(t *testing.T, pick func(n int) int, more func() bool) {
+	newTrial(t, pick, map[string]int{}).run(more)
 }
-
-// Many calls and refunds in one window take a log through growth and rewrites.
-func TestLongLogAgreesWithReferenceModel(t *testing.T) {
-	tr := newTrial(t, rand.New(rand.NewPCG(7, 7)).IntN, map[string]int{})
-	tr.model.rules = []weir.Rule{weir.SlidingLog(150, time.Second)}
-	tr.limiters = tr.newLimiters(tr.model.rules)
-	for range 1200 {
-		tr.advance(time.Duration(tr.pick(3)*tr.pick(6)) * time.Millisecond)
-		tr.take("a", 1+int64(tr.pick(2)))
-		if past := tr.taken["a"]; tr.pick(3) == 0 {
-			taken := past[len(past)-1-tr.pick(min(len(past), 400))]
-			tr.model.settle("a", taken, -1)
-			for _, l := range tr.limiters {
-				l.Settle("a", taken, -1)
-			}
-		}
-	}
-	require.Positive(t, tr.seen["limited"])
-}
-
-const modelTrials = 200 / seedDivisor

@@ -1,4 +1,4 @@
-package weir_test
+package refmodel
 
 import (
 	"math"
@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 )
 
 const (
@@ -132,7 +133,7 @@ func (b *exactBucket) follow(t *testing.T, now time.Duration, n int64, d weir.De
 func TestExactBucketsCoverBothKindsOfTick(t *testing.T) {
 	kinds := map[bool]int{}
 	for _, rule := range exactBuckets() {
-		kinds[weir.TicksDivide(rule)]++
+		kinds[testrig.TicksDivide(rule)]++
 	}
 	require.GreaterOrEqual(t, min(kinds[true], kinds[false]), 25, kinds)
 }
@@ -140,17 +141,17 @@ func TestExactBucketsCoverBothKindsOfTick(t *testing.T) {
 // Every instant is the exact one, rounded up, if ticks divide a nanosecond, and
 // otherwise within 1 ns of that. A denied call passes at RetryAfter, no sooner.
 func TestBucketInstantsAreExact(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		retries := 0
 		for i, rule := range exactBuckets() {
-			rng, r := rand.New(rand.NewPCG(uint64(i), 2)), p.rules(t, rule)
+			rng, r := rand.New(rand.NewPCG(uint64(i), 2)), p.Rules(t, rule)
 			b, tolerance := &exactBucket{rule, new(big.Rat)}, int64(1)
-			if weir.TicksDivide(rule) {
+			if testrig.TicksDivide(rule) {
 				tolerance = 0
 			}
 			var now time.Duration
 			take := func(n int64) weir.Decision {
-				d := r.at(now).Take("k", n)
+				d := r.At(now).Take("k", n)
 				b.follow(t, now, n, d, tolerance)
 				return d
 			}
@@ -163,10 +164,10 @@ func TestBucketInstantsAreExact(t *testing.T) {
 					now += time.Duration(rng.Int64N(max(b.wait(now, rule.Burst), 1))/4 + 1)
 				case 2, 3:
 					delta := n * int64(rng.IntN(3)-1)
-					r.at(now).Settle("k", weir.Decision{Allowed: true}, delta)
+					r.At(now).Settle("k", weir.Decision{Allowed: true}, delta)
 					b.add(now, delta)
 				case 4, 5:
-					take(max(r.at(now).Peek("k", 0).Remaining, 1))
+					take(max(r.At(now).Peek("k", 0).Remaining, 1))
 				}
 				if d := take(n); !d.Allowed && rng.IntN(2) == 0 {
 					now += d.RetryAfter - 1
@@ -182,14 +183,14 @@ func TestBucketInstantsAreExact(t *testing.T) {
 }
 
 func TestWholeBurstsAndPeriodsAreExact(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		for i, rule := range exactBuckets() {
-			rng, r := rand.New(rand.NewPCG(uint64(i), 3)), p.rules(t, rule)
+			rng, r := rand.New(rand.NewPCG(uint64(i), 3)), p.Rules(t, rule)
 			now := time.Duration(rng.Int64N(int64(leapYear)))
 			for left := rule.Burst; left > 0; {
 				n := 1 + rng.Int64N(left)
 				left -= n
-				d := r.at(now).Take("k", n)
+				d := r.At(now).Take("k", n)
 				require.True(t, d.Allowed, rule)
 				require.Equal(t, left, d.Remaining, rule)
 			}
@@ -202,8 +203,8 @@ func TestWholeBurstsAndPeriodsAreExact(t *testing.T) {
 				wait := time.Duration(periods) * rule.Period
 				require.Equal(t, wait, r.Take("k", periods*rule.Limit).RetryAfter, rule)
 				now += wait
-				require.False(t, r.at(now-1).Take("k", periods*rule.Limit).Allowed, rule)
-				require.True(t, r.at(now).Take("k", periods*rule.Limit).Allowed, rule)
+				require.False(t, r.At(now-1).Take("k", periods*rule.Limit).Allowed, rule)
+				require.True(t, r.At(now).Take("k", periods*rule.Limit).Allowed, rule)
 				require.False(t, r.Allow("k"), rule)
 			}
 		}
@@ -212,26 +213,26 @@ func TestWholeBurstsAndPeriodsAreExact(t *testing.T) {
 
 // A caller takes all there is, at odd moments, for ten years.
 func TestBucketErrorDoesNotAccumulate(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		rebased := map[bool]int{}
 		for i, rule := range exactRates {
 			// The burst is the least that cannot overflow between two calls.
 			const gap = 14 * 24 * time.Hour
 			rule.Burst = unitsIn(rule, gap) + 2
-			rng, r := rand.New(rand.NewPCG(uint64(i), 4)), p.rules(t, rule)
+			rng, r := rand.New(rand.NewPCG(uint64(i), 4)), p.Rules(t, rule)
 			require.True(t, r.Take("k", rule.Burst).Allowed)
-			base, total, end := r.Base(), int64(0), tenYears/rule.Period*rule.Period
+			base, total, end := testrig.Base(r.Limiter), int64(0), tenYears/rule.Period*rule.Period
 			for now := time.Duration(0); now < end; {
 				now = min(now+1+time.Duration(rng.Int64N(int64(gap))), end)
-				n := r.at(now).Peek("k", 0).Remaining
+				n := r.At(now).Peek("k", 0).Remaining
 				total += n
 				if !r.Take("k", n).Allowed || r.Allow("k") || total < unitsIn(rule, now-1) || total > unitsIn(rule, now+1) {
 					t.Fatalf("%v: %d units by %d, want %d", rule, total, now, unitsIn(rule, now))
 				}
 			}
 			require.Equal(t, unitsIn(rule, end), total, rule)
-			if r.Base() != base {
-				rebased[weir.TicksDivide(rule)]++
+			if testrig.Base(r.Limiter) != base {
+				rebased[testrig.TicksDivide(rule)]++
 			}
 		}
 		require.GreaterOrEqual(t, min(rebased[true], rebased[false]), 2, "rules that took a new base: %v", rebased)
@@ -241,24 +242,24 @@ func TestBucketErrorDoesNotAccumulate(t *testing.T) {
 // The deepest state there is: five years' burst and as much debt, run up at
 // various ages of the limiter and repaid over ten years.
 func TestFullDebtOfFiveYearsIsExact(t *testing.T) {
-	onBothPaths(t, func(t *testing.T, p rigPath) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		for _, rule := range exactRates {
 			rule.Burst = unitsIn(rule, fiveYears)
 			for _, start := range []time.Duration{0, 24*time.Hour + 1, leapYear + 7, tenYears - 1} {
-				r, b := p.rules(t, rule), &exactBucket{rule, new(big.Rat)}
+				r, b := p.Rules(t, rule), &exactBucket{rule, new(big.Rat)}
 				r.Allow("first")
-				d := r.at(start).Take("k", rule.Burst)
+				d := r.At(start).Take("k", rule.Burst)
 				b.follow(t, start, rule.Burst, d, 1)
 				r.Settle("k", d, math.MaxInt64)
 				b.add(start, math.MaxInt64)
 				end := start + r.Take("k", rule.Burst).RetryAfter
 				for now := start; now < end; now += leapYear - 1 {
-					d = r.at(now).Take("k", rule.Burst)
+					d = r.At(now).Take("k", rule.Burst)
 					b.follow(t, now, rule.Burst, d, 1)
 					require.Equal(t, end, now+d.RetryAfter, rule)
 				}
-				require.False(t, r.at(end-1).Take("k", rule.Burst).Allowed, rule)
-				require.True(t, r.at(end).Take("k", rule.Burst).Allowed, rule)
+				require.False(t, r.At(end-1).Take("k", rule.Burst).Allowed, rule)
+				require.True(t, r.At(end).Take("k", rule.Burst).Allowed, rule)
 			}
 		}
 	})

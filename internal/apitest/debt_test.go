@@ -1,4 +1,4 @@
-package weir_test
+package apitest
 
 import (
 	"context"
@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 )
 
 func TestSleepersDoNotCountAsDebt(t *testing.T) {
@@ -43,7 +44,7 @@ func TestOnlyUnitsStillHeldRaiseTheDebtCap(t *testing.T) {
 
 		// Enough keys that some are looked up beside the one with sleepers.
 		for i := range 1000 {
-			key := numberedKey("other", i)
+			key := testrig.Key("other", i)
 			b.Settle(key, taken, 1000)
 			require.Equal(t, 400*time.Millisecond, b.Peek(key, 1).ResetAfter)
 		}
@@ -76,8 +77,8 @@ func TestEachKeyHasItsOwnDebtCapAsQueuesComeAndGo(t *testing.T) {
 		for i := range cancels {
 			ctx, cancel := context.WithCancel(t.Context())
 			cancels[i] = cancel
-			b.Take(numberedKey("k", i), 2)
-			go func() { assert.ErrorIs(t, b.Wait(ctx, numberedKey("k", i), 1), context.Canceled) }()
+			b.Take(testrig.Key("k", i), 2)
+			go func() { assert.ErrorIs(t, b.Wait(ctx, testrig.Key("k", i), 1), context.Canceled) }()
 		}
 		synctest.Wait()
 		for i, cancel := range cancels {
@@ -87,7 +88,7 @@ func TestEachKeyHasItsOwnDebtCapAsQueuesComeAndGo(t *testing.T) {
 		}
 		synctest.Wait()
 		for i, cancel := range cancels {
-			key, want := numberedKey("k", i), 400*time.Millisecond
+			key, want := testrig.Key("k", i), 400*time.Millisecond
 			if i%3 == 0 {
 				want += 100 * time.Millisecond
 			}
@@ -96,32 +97,4 @@ func TestEachKeyHasItsOwnDebtCapAsQueuesComeAndGo(t *testing.T) {
 			cancel()
 		}
 	})
-}
-
-// A refund is dropped if the charges might lie in two windows.
-func TestQuickClaimsOnOneLimiterAreChargedAtOneTime(t *testing.T) {
-	const burst = 1000
-	bucket := weir.TokenBucket(1, time.Hour, burst)
-	for _, rules := range [][]weir.Rule{{bucket}, {weir.FixedWindow(1e6, time.Hour), bucket}} {
-		l, err := weir.New(weir.Config{Rules: rules, SweepInterval: -1})
-		require.NoError(t, err)
-		claims := []weir.Claim{{Backend: l, Key: "a", N: 1}, {Backend: l, Key: "b", N: 2}, {Backend: l, Key: "c", N: 3}}
-		for _, c := range claims {
-			require.True(t, l.Allow(c.Key))
-		}
-		var quick int64
-		for range 100 {
-			var d weir.Decision
-			each := make([]weir.Decision, len(claims))
-			if !weir.TakeQuickly(&d, each, claims) {
-				continue
-			}
-			quick++
-			for i, c := range claims {
-				require.Equal(t, d.UnixNano, each[i].UnixNano, c.Key)
-				require.Equal(t, burst-1-quick*c.N, each[i].Remaining, c.Key)
-			}
-		}
-		require.Positive(t, quick)
-	}
 }
