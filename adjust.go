@@ -26,22 +26,22 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	if !taken.Allowed || delta == 0 {
 		return
 	}
-	v := view{l: l.table, tag: l.tag(key)}
-	v.open()
+	tx := keyTxn{tb: l.table, tag: l.tag(key)}
+	tx.open()
 	charged := min(max(taken.UnixNano, minTime), maxTime)
-	v.amend(v.meters(), func(_ int, m *meter, s state) state {
-		if delta > 0 && m.kind == kindBucket && delta > 2*m.capacity-m.used(s, v.t) {
-			s.word = m.bucket.charge(s.word, v.t, delta, l.queues.heldUnits(v.tag))
+	tx.update(tx.meters(), func(_ int, m *meter, s state) state {
+		if delta > 0 && m.kind == kindBucket && delta > 2*m.capacity-m.used(s, tx.t) {
+			s.word = m.bucket.charge(s.word, tx.t, delta, l.queues.heldUnits(tx.tag))
 			return s
 		}
 		if delta > 0 {
-			return m.charge(s, v.t, delta)
+			return m.charge(s, tx.t, delta)
 		}
-		return m.refund(s, v.t, charged, taken.tolerance(), -max(delta, -math.MaxInt64))
+		return m.refund(s, tx.t, charged, taken.tolerance(), -max(delta, -math.MaxInt64))
 	})
 	if delta < 0 {
-		v.a.freed(v.at)
-		l.queues.refunded(v.tag)
+		tx.a.markFreed(tx.at)
+		l.queues.refunded(tx.tag)
 	}
 }
 
@@ -51,31 +51,31 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 //
 // The error is [ErrFull] if the block could not be stored.
 func (l *Limiter) Block(key string, d time.Duration) (err error) {
-	v := view{l: l.table, tag: l.tag(key)}
-	l.queues.interrupt(v.tag, func() { err = v.setBlock(d) })
+	tx := keyTxn{tb: l.table, tag: l.tag(key)}
+	l.queues.interrupt(tx.tag, func() { err = tx.setBlock(d) })
 	return err
 }
 
-func (v *view) setBlock(d time.Duration) error {
+func (tx *keyTxn) setBlock(d time.Duration) error {
 	for {
-		v.open()
+		tx.open()
 		next := uint64(slots.Touched)
 		if d > 0 {
-			next = max(blockWord(v.now, int64(d)), v.block)
+			next = max(blockWord(tx.now, int64(d)), tx.block)
 		}
 		switch {
-		case next == max(v.block, slots.Touched):
+		case next == max(tx.block, slots.Touched):
 			return nil
-		case v.fullUntil() > v.now:
+		case tx.fullUntil() > tx.now:
 			return ErrFull
-		case !v.a.hasBlocks():
-			v.l.addBlocks(v.tag, v.a, v.at < 0, v.now)
-		case v.claim():
+		case !tx.a.hasBlocks():
+			tx.tb.addBlocks(tx.tag, tx.a, tx.at < 0, tx.now)
+		case tx.ensureSlot():
 			if d > 0 {
-				v.a.Touch(v.at)
+				tx.a.Touch(tx.at)
 			}
-			if v.a.swapBlock(v.at, v.block, next) {
-				v.a.freed(v.at)
+			if tx.a.swapBlock(tx.at, tx.block, next) {
+				tx.a.markFreed(tx.at)
 				return nil
 			}
 		}
@@ -84,41 +84,41 @@ func (v *view) setBlock(d time.Duration) error {
 
 // Reset forgets key, and any block on it.
 func (l *Limiter) Reset(key string) {
-	v := view{l: l.table, tag: l.tag(key)}
-	l.queues.interrupt(v.tag, v.reset)
+	tx := keyTxn{tb: l.table, tag: l.tag(key)}
+	l.queues.interrupt(tx.tag, tx.reset)
 }
 
-func (v *view) reset() {
+func (tx *keyTxn) reset() {
 	// Each rule is cleared once only, as a second time could wipe out a later call.
-	v.open()
-	was := v.meters()
-	for i := 0; i < len(was) && v.at >= 0; {
-		if j := v.a.rules().index(&was[i]); j < 0 || v.clear(j) {
+	tx.open()
+	was := tx.meters()
+	for i := 0; i < len(was) && tx.at >= 0; {
+		if j := tx.a.rules().index(&was[i]); j < 0 || tx.clear(j) {
 			i++
 		} else {
-			v.open()
+			tx.open()
 		}
 	}
-	if v.block > slots.Touched {
-		_ = v.setBlock(0) // lifting needs no room
+	if tx.block > slots.Touched {
+		_ = tx.setBlock(0) // lifting needs no room
 	}
 	// With logs alone, the first word belongs to no rule.
-	if y := v.a.rules(); v.at >= 0 && y.logs == len(y.meters) {
-		if old := v.a.Word(v.at + slots.First).Load(); old&slots.Frozen == 0 {
-			v.a.Swap(v.at, slots.First, old, slots.Cleared(v.now))
+	if rs := tx.a.rules(); tx.at >= 0 && rs.logs == len(rs.meters) {
+		if old := tx.a.Word(tx.at + slots.First).Load(); old&slots.Frozen == 0 {
+			tx.a.Swap(tx.at, slots.First, old, slots.Cleared(tx.now))
 		}
 	}
-	v.a.freed(v.at)
+	tx.a.markFreed(tx.at)
 }
 
 // clear makes rule i unused, and reports false if its state had changed.
-func (v *view) clear(i int) bool {
-	m := &v.meters()[i]
+func (tx *keyTxn) clear(i int) bool {
+	m := &tx.meters()[i]
 	if m.kind == kindLog {
 		hook.At(hook.LogAppend)
-		return v.a.log(v.at, m.column).CompareAndSwap(v.cells[i].log, slidinglog.Empty())
+		return tx.a.log(tx.at, m.column).CompareAndSwap(tx.cells[i].log, slidinglog.Empty())
 	}
-	return v.a.Swap(v.at, m.column, v.cells[i].word, slots.Cleared(v.now))
+	return tx.a.Swap(tx.at, m.column, tx.cells[i].word, slots.Cleared(tx.now))
 }
 
 // Move hands key's usage and block over to another limiter, for a change of
@@ -129,13 +129,13 @@ func (l *Limiter) Move(key string, to *Limiter) {
 	if to == nil || to == l {
 		return
 	}
-	src, dst := view{l: l.table, tag: l.tag(key)}, view{l: to.table, tag: to.tag(key)}
+	src, dst := keyTxn{tb: l.table, tag: l.tag(key)}, keyTxn{tb: to.table, tag: to.tag(key)}
 	if src.open(); src.at < 0 {
 		return
 	}
 	dst.open()
 	match := matchRules(src.a.rules().rules(), dst.a.rules().rules())
-	stored := dst.amend(dst.meters(), func(j int, m *meter, s state) state {
+	stored := dst.update(dst.meters(), func(j int, m *meter, s state) state {
 		if match[j] < 0 {
 			return s
 		}

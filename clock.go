@@ -33,8 +33,8 @@ const (
 
 // clock is a limiter's source of time, in Unix nanoseconds.
 type clock struct {
-	counter   tsc.Clock // used if slack is not 0
-	slack     int64     // how far a reading may trail precise
+	tsc       tsc.Clock // used if slack is not 0
+	maxLag    int64     // how far a reading may trail precise
 	supplied  Clock
 	start     time.Time
 	startNano int64
@@ -59,7 +59,7 @@ func (c *clock) init(supplied Clock, disableTSC bool) {
 	c.startNano = c.start.UnixNano()
 	// Inside testing/synctest, time is fake and has no monotonic reading.
 	if !disableTSC && hasMonotonic(c.start) && tsc.IsUsable() {
-		c.slack = tsc.MaxLag
+		c.maxLag = tsc.MaxLag
 	}
 }
 
@@ -70,17 +70,17 @@ func hasMonotonic(t time.Time) bool { return t != t.Round(0) }
 // read returns the time by the quickest means.
 func (c *clock) read() reading {
 	hook.At(hook.Clock)
-	switch cal := c.counter.Calibration.Load(); {
+	switch cal := c.tsc.Calibration.Load(); {
 	case cal != nil:
 		if now, ok := cal.Convert(tsc.Read()); ok {
 			return reading{now: now}
 		}
 	case c.supplied != nil:
 		return c.precise()
-	case c.slack == 0:
+	case c.maxLag == 0:
 		return reading{now: c.runtime()}
 	}
-	return reading{now: c.counter.Anchor(tsc.ReadOrdered, c.runtime)}
+	return reading{now: c.tsc.Anchor(tsc.ReadOrdered, c.runtime)}
 }
 
 // precise returns the time without the counter's help.
@@ -151,10 +151,10 @@ func (c *clock) sleep(ctx context.Context, until int64, wake <-chan struct{}) {
 	}
 }
 
-// audit compares the counter with the runtime's clock, due or not.
-func (c *clock) audit() {
-	if c.slack != 0 {
-		c.counter.Anchor(tsc.ReadOrdered, c.runtime)
+// checkDrift compares the counter with the runtime's clock, due or not.
+func (c *clock) checkDrift() {
+	if c.maxLag != 0 {
+		c.tsc.Anchor(tsc.ReadOrdered, c.runtime)
 	}
 }
 

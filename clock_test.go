@@ -16,7 +16,7 @@ import (
 // range that is accepted.
 func TestBuiltInClockAgainstTheRuntime(t *testing.T) {
 	var c clock
-	if c.init(nil, false); c.slack == 0 {
+	if c.init(nil, false); c.maxLag == 0 {
 		t.Skip("this machine's counter is not used")
 	}
 	var wg sync.WaitGroup
@@ -27,7 +27,7 @@ func TestBuiltInClockAgainstTheRuntime(t *testing.T) {
 			for giveUp := time.Now().Add(time.Minute); len(anchors) < 50 && time.Now().Before(giveUp); {
 				before, got, after := c.runtime(), c.read().now, c.runtime()
 				lead, lag = max(lead, got-after), max(lag, before-got)
-				if cal := c.counter.Calibration.Load(); cal != nil {
+				if cal := c.tsc.Calibration.Load(); cal != nil {
 					anchors[cal.Anchor.Load()] = true
 				}
 			}
@@ -40,15 +40,15 @@ func TestBuiltInClockAgainstTheRuntime(t *testing.T) {
 	wg.Wait()
 }
 
-func TestSweeperDropsAStalledCounter(t *testing.T) {
+func TestSweeperDropsAStalledTSC(t *testing.T) {
 	l, err := New(Config{Rules: []Rule{FixedWindow(1, time.Second)}, SweepInterval: time.Millisecond})
 	require.NoError(t, err)
 	defer l.Close()
-	if !l.UsesCounter() {
+	if !l.UsesTSC() {
 		t.Skip("this machine's counter is not used")
 	}
 	stalled := &tsc.Calibration{Trusted: math.MaxUint64}
 	stalled.Offset.Store(l.clock.runtime())
-	l.clock.counter.Calibration.Store(stalled)
-	require.Eventually(t, func() bool { return l.clock.counter.Calibration.Load() != stalled }, time.Minute, time.Millisecond)
+	l.clock.tsc.Calibration.Store(stalled)
+	require.Eventually(t, func() bool { return l.clock.tsc.Calibration.Load() != stalled }, time.Minute, time.Millisecond)
 }

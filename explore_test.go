@@ -88,7 +88,7 @@ func (s *stage) step(a *actor) hook.Point {
 	return a.at
 }
 
-var stagePaths = map[string]bool{"general": false, "quick": true}
+var stagePaths = map[string]bool{"general": false, "fast": true}
 
 // stageRules returns a rule of each algorithm that holds n units for an hour.
 func stageRules(n int64) map[string]Rule {
@@ -102,7 +102,7 @@ func TestNormalBuildHasNoHooks(t *testing.T) {
 	mentions := func(tags string) int {
 		assembly, err := exec.Command("go", "build", "-tags="+tags, "-gcflags=-S", ".").CombinedOutput()
 		require.NoError(t, err)
-		require.True(t, strings.Contains(string(assembly), "weir.(*table).takeAt STEXT"), "no assembly was printed")
+		require.True(t, strings.Contains(string(assembly), "weir.(*table).takeFast STEXT"), "no assembly was printed")
 		n := 0
 		for line := range strings.Lines(string(assembly)) {
 			if strings.Contains(line, "hook.Func(SB)") || strings.Contains(line, "\tCALL\t") && strings.Contains(line, "hook.At(SB)") {
@@ -135,7 +135,7 @@ const (
 // A scene is some goroutines' calls on a tiny table.
 type scene struct {
 	rules       []Rule
-	quick       bool
+	fast        bool
 	keys        int // how many of sceneKeys it uses
 	setUp       []sceneCall
 	actors      [][]sceneCall
@@ -176,7 +176,7 @@ var (
 
 func (sc *scene) newWorld() *world {
 	w := new(world)
-	w.l = newLimiter(Config{Rules: sc.rules, MaxKeys: sc.keys + 1, Clock: &w.clock}, sc.quick)
+	w.l = newLimiter(Config{Rules: sc.rules, MaxKeys: sc.keys + 1, Clock: &w.clock}, sc.fast)
 	w.l.hasher, w.l.salt = sceneHasher, 0
 	for _, c := range sc.setUp {
 		c.do(w)
@@ -196,7 +196,7 @@ func (d *digest) add(x uint64) {
 func (w *world) shared(keys int) (d digest) {
 	d.add(uint64(w.clock.Load()))
 	d.add(uint64(w.l.clock.latest.Load()))
-	w.walk(&d, reflect.ValueOf(w.l.layout.Load()))
+	w.walk(&d, reflect.ValueOf(w.l.ruleSet.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.shards[0].current.Load()))
 	for i := 0; i < len(w.arrays); i++ {
 		a := w.arrays[i]
@@ -239,16 +239,16 @@ func (w *world) walk(d *digest, v reflect.Value) {
 		for i := range v.NumField() {
 			w.walk(d, v.Field(i))
 		}
-	case v.Type() == reflect.TypeFor[*layout]():
-		y := (*layout)(v.UnsafePointer())
-		d.add(y.version)
-		d.add(uint64(y.base))
-		if y.shortcuts != nil {
-			cut := &y.shortcuts.Entries[0]
-			d.add(uint64(slices.IndexFunc(w.arrays, func(a *array) bool { return leadsTo(cut, a) })))
-			d.add(uint64(cut.Len.Load()))
-			d.add(uint64(y.shortcuts.NotBefore.Load()))
-			w.walk(d, reflect.ValueOf(cut.Locked.Load()))
+	case v.Type() == reflect.TypeFor[*ruleSet]():
+		rs := (*ruleSet)(v.UnsafePointer())
+		d.add(rs.version)
+		d.add(uint64(rs.base))
+		if rs.directory != nil {
+			de := &rs.directory.Entries[0]
+			d.add(uint64(slices.IndexFunc(w.arrays, func(a *array) bool { return leadsTo(de, a) })))
+			d.add(uint64(de.Len.Load()))
+			d.add(uint64(rs.directory.NotBefore.Load()))
+			w.walk(d, reflect.ValueOf(de.Locked.Load()))
 		}
 	case v.Type() == reflect.TypeFor[*array]():
 		a := (*array)(v.UnsafePointer())
@@ -529,7 +529,7 @@ func (e *explorer) fail(why string) {
 		}
 		fmt.Fprintf(&b, "\ncall %d, %s, %s", s.call, e.calls[s.call].name, to)
 	}
-	if e.standing(pointIdle) == len(e.cast) && e.current().move.Load() == nil { // or this call might be held up too
+	if e.standing(pointIdle) == len(e.cast) && e.current().result.Load() == nil { // or this call might be held up too
 		fmt.Fprintf(&b, "\nleaving %+v", e.l.Usage(sceneKeys[0]))
 	}
 	e.t.Fatal(why + b.String())

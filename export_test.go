@@ -1,19 +1,19 @@
 package weir
 
-// TakeQuickly is TakeEach's hot path, and reports whether that took the call.
-func TakeQuickly(d *Decision, each []Decision, claims []Claim) bool {
-	return takeQuickly(d, each, claims)
+// TakeAllFast is TakeEach's hot path, and reports whether that took the call.
+func TakeAllFast(d *Decision, each []Decision, claims []Claim) bool {
+	return takeAllFast(d, each, claims)
 }
 
 // Base returns the Unix time from which l's newest state counts.
-func (l *Limiter) Base() int64 { return l.layout.Load().base }
+func (l *Limiter) Base() int64 { return l.ruleSet.Load().base }
 
-// UsesCounter reports whether l's clock may read the time-stamp counter.
-func (l *Limiter) UsesCounter() bool { return l.clock.slack != 0 }
+// UsesTSC reports whether l's clock may read the time-stamp counter.
+func (l *Limiter) UsesTSC() bool { return l.clock.maxLag != 0 }
 
-// Relayout has SetRules rebuild every shard, with the same rules but for the
+// Rebuild has SetRules rebuild every shard, with the same rules but for the
 // first one's name.
-func (l *Limiter) Relayout() error {
+func (l *Limiter) Rebuild() error {
 	rules := l.Rules()
 	if rules[0].Name == "renamed" {
 		rules[0].Name = ""

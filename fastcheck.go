@@ -9,14 +9,14 @@ import (
 	"github.com/weir/weir/internal/tsc"
 )
 
-// A gate is the test that buckets and windows have in common, in a form small
+// A fastCheck is the test that buckets and windows have in common, in a form small
 // enough to inline. Either kind of state word counts up from a mark that the
 // time sets: the present tick for a bucket, and for a window its number with a
 // count of 0. A cost passes if it leaves the word within depth of that mark.
 //
 // A gate that opens is right, except that a sliding window has more to check.
 // One that stays shut may not be: meter.step has the last word.
-type gate struct {
+type fastCheck struct {
 	// The mark is t×num + phase for a bucket, and for a window that many whole
 	// periods, times one window.
 	num, phase uint64
@@ -24,67 +24,67 @@ type gate struct {
 	period     arith.Divisor
 
 	unit, depth uint64
-	// sure is a level above which a bucket refuses even by a clock that is its
+	// surelyRefused is a level above which a bucket refuses even by a clock that is its
 	// whole slack ahead.
-	sure             uint64
+	surelyRefused    uint64
 	perUnit, perNano arith.Divisor // of unit and num
 	column           int
 	sliding          bool
 }
 
-func newGate(m *meter) gate {
-	g := gate{column: m.column, sure: math.MaxUint64}
+func newFastCheck(m *meter) fastCheck {
+	fc := fastCheck{column: m.column, surelyRefused: math.MaxUint64}
 	switch b, w := &m.bucket, &m.window; {
 	case m.kind != kindBucket:
-		g.num, g.phase, g.period, g.oneWindow = 1, uint64(w.offset), arith.NewDivisor(w.period), uint64(w.pack(1, 0))
-		g.unit, g.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|closedBit|hasPrevBit)
-		g.sliding = m.kind == kindSliding
+		fc.num, fc.phase, fc.period, fc.oneWindow = 1, uint64(w.offset), arith.NewDivisor(w.period), uint64(w.pack(1, 0))
+		fc.unit, fc.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|closedBit|hasPrevBit)
+		fc.sliding = m.kind == kindSliding
 	case b.den == 1:
-		g.num, g.phase = uint64(b.num), firstTick
-		g.unit, g.depth, g.sure = uint64(b.unit), uint64(b.depth), uint64(b.depth+b.gained(tsc.MaxLag))
+		fc.num, fc.phase = uint64(b.num), firstTick
+		fc.unit, fc.depth, fc.surelyRefused = uint64(b.unit), uint64(b.depth), uint64(b.depth+b.gained(tsc.MaxLag))
 	default:
-		g.unit = 1 // never opens: the ticks need 128 bits
+		fc.unit = 1 // never opens: the ticks need 128 bits
 	}
-	g.perUnit, g.perNano = arith.NewDivisor(int64(g.unit)), arith.NewDivisor(max(int64(g.num), 1))
-	return g
+	fc.perUnit, fc.perNano = arith.NewDivisor(int64(fc.unit)), arith.NewDivisor(max(int64(fc.num), 1))
+	return fc
 }
 
 // ticks is mark for a bucket.
-func (g *gate) ticks(t int64) uint64 { return uint64(t)*g.num + g.phase }
+func (fc *fastCheck) ticks(t int64) uint64 { return uint64(t)*fc.num + fc.phase }
 
-func (g *gate) mark(t int64) uint64 {
-	mark := g.ticks(t)
-	if g.oneWindow != 0 {
-		mark = g.period.Into(mark) * g.oneWindow
+func (fc *fastCheck) mark(t int64) uint64 {
+	mark := fc.ticks(t)
+	if fc.oneWindow != 0 {
+		mark = fc.period.Into(mark) * fc.oneWindow
 	}
 	return mark
 }
 
 // level returns how far above the mark a state word is with n units added.
 // For a word that is frozen or vacant that is always more than depth.
-func (g *gate) level(word, mark uint64, n int64) uint64 {
-	return max(word&^slots.Refused, mark) - mark + uint64(n)*g.unit
+func (fc *fastCheck) level(word, mark uint64, n int64) uint64 {
+	return max(word&^slots.Refused, mark) - mark + uint64(n)*fc.unit
 }
 
 // slides reports whether a sliding window passes at a level: the word is open
 // and current, and there is room for the previous count at its full weight.
-func (g *gate) slides(word, prev, mark, level uint64) bool {
-	return word&^slots.Refused >= mark && word&closedBit == 0 && level+word&hasPrevBit*(prev&(g.oneWindow-1)) <= g.depth
+func (fc *fastCheck) slides(word, prev, mark, level uint64) bool {
+	return word&^slots.Refused >= mark && word&closedBit == 0 && level+word&hasPrevBit*(prev&(fc.oneWindow-1)) <= fc.depth
 }
 
 // refusesAgain reports whether a bucket surely refuses, at a level, a word that
 // is marked as refused already and is neither frozen nor vacant.
-func (g *gate) refusesAgain(word, level uint64) bool {
-	return level > g.sure && word^slots.Refused < slots.PayloadEnd
+func (fc *fastCheck) refusesAgain(word, level uint64) bool {
+	return level > fc.surelyRefused && word^slots.Refused < slots.PayloadEnd
 }
 
 // isBucket reports whether g is a bucket's, and every pass is by g's arithmetic.
-func (g *gate) isBucket() bool { return g.oneWindow == 0 && g.depth != 0 }
+func (fc *fastCheck) isBucket() bool { return fc.oneWindow == 0 && fc.depth != 0 }
 
 // describePass is meter.describePass for such a bucket, given its new level.
-func (g *gate) describePass(d *Decision, m *meter, level uint64, t int64) {
+func (fc *fastCheck) describePass(d *Decision, m *meter, level uint64, t int64) {
 	d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, m.base+t
-	d.Remaining, d.ResetAfter = int64(g.perUnit.Into(g.depth-level)), time.Duration(g.perNano.Into(level+g.num-1))
+	d.Remaining, d.ResetAfter = int64(fc.perUnit.Into(fc.depth-level)), time.Duration(fc.perNano.Into(level+fc.num-1))
 }
 
 type verdict uint8

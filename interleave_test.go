@@ -75,9 +75,9 @@ var rareStates = map[string]func(e *explorer) bool{
 	"rival copies":  func(e *explorer) bool { return e.standing(hook.Copy) > 1 },
 	"late copy":     func(e *explorer) bool { return e.standing(hook.Copy) > 0 && !e.isFrozen() },
 	"stale shortcut": func(e *explorer) bool {
-		c := e.current().layout.shortcuts
-		general := e.l.layout.Load().quickMost == 0 // which has none to reach
-		return general || c != nil && c.Entries[0].Words.Load() != nil && !leadsTo(&c.Entries[0], e.current())
+		dir := e.current().ruleSet.directory
+		general := e.l.ruleSet.Load().maxFastCost == 0 // which has none to reach
+		return general || dir != nil && dir.Entries[0].Words.Load() != nil && !leadsTo(&dir.Entries[0], e.current())
 	},
 	"undo":           func(e *explorer) bool { return e.standing(hook.Undo) > 0 },
 	"undo in a move": func(e *explorer) bool { return e.standing(hook.Undo) > 0 && e.isFrozen() },
@@ -121,13 +121,13 @@ func apart(calls ...sceneCall) [][]sceneCall { return slices.Collect(slices.Chun
 func (s script) play(t *testing.T, rules map[string][]Rule) {
 	s.preemptions = min(s.preemptions+*morePreemptions, unbounded)
 	for name, rules := range rules {
-		for path, quick := range stagePaths {
-			if quick && newLayout(rules, new(layout), true).quickMost == 0 {
+		for path, fast := range stagePaths {
+			if fast && newRuleSet(rules, new(ruleSet), true).maxFastCost == 0 {
 				continue // logs have only the general path
 			}
 			t.Run(s.name+"/"+name+"/"+path, func(t *testing.T) {
 				missing := slices.Clone(s.reaches)
-				sc := &scene{rules: rules, quick: quick, keys: s.keys, setUp: s.setUp, actors: s.actors, preemptions: s.preemptions}
+				sc := &scene{rules: rules, fast: fast, keys: s.keys, setUp: s.setUp, actors: s.actors, preemptions: s.preemptions}
 				e := explore(t, sc, func(e *explorer) {
 					missing = slices.DeleteFunc(missing, func(state string) bool { return rareStates[state](e) })
 				})
@@ -182,7 +182,7 @@ func TestInterleaveOneRule(t *testing.T) {
 
 // Every schedule of a call and a move takes too long to run for every rule, but
 // a move treats all one-word rules alike.
-func TestInterleaveWholeMove(t *testing.T) {
+func TestInterleaveWholeRebuild(t *testing.T) {
 	helps := []string{"rival plans", "rival copies", "late copy"}
 	for _, s := range []script{
 		{"sweep", 2, unbounded, oneAndIdle, apart(takeOne, callSweep), append(helps, "stale shortcut")},
@@ -252,7 +252,7 @@ func TestInterleaveTakeAll(t *testing.T) {
 
 func TestInterleavePruningLosesNothing(t *testing.T) {
 	for name, rules := range singleRules() {
-		sc := scene{rules: rules, quick: true, keys: 1, setUp: oneUsed, actors: apart(takeOne, takeTwo, callRaise), preemptions: 2}
+		sc := scene{rules: rules, fast: true, keys: 1, setUp: oneUsed, actors: apart(takeOne, takeTwo, callRaise), preemptions: 2}
 		pruned := explore(t, &sc, func(*explorer) {})
 		sc.unpruned = true
 		all := explore(t, &sc, func(*explorer) {})

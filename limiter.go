@@ -35,29 +35,29 @@ func New(c Config) (*Limiter, error) {
 	return l, nil
 }
 
-func newLimiter(c Config, quick bool) *Limiter {
-	l := &Limiter{table: newTable(c, quick)}
+func newLimiter(c Config, fast bool) *Limiter {
+	l := &Limiter{table: newTable(c, fast)}
 	l.queues.init(l.table)
 	return l
 }
 
 // Allow reports whether key may spend one unit now, and charges it if so.
 func (l *Limiter) Allow(key string) bool {
-	tag, p := glance(l.table, key, l.hasher.UnlessShort(key))
-	if p.y != nil && p.y.loneBucket { // takeAt, written out for the commonest rule
-		g := &p.y.gates[0]
-		mark := g.ticks(p.t)
-		if level := g.level(p.old, mark, 1); level <= g.depth {
+	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
+	if e.rules != nil && e.rules.loneBucket { // takeAt, written out for the commonest rule
+		fc := &e.rules.checks[0]
+		mark := fc.ticks(e.t)
+		if level := fc.level(e.old, mark, 1); level <= fc.depth {
 			hook.At(hook.Commit)
-			if p.slot.Word(slots.First).CompareAndSwap(p.old, mark+level|p.old&slots.Refused) {
+			if e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) {
 				return true
 			}
-			return l.takeSlowly(p.tag(), 1, nil)
-		} else if g.refusesAgain(p.old, level) {
+			return l.takeSlow(e.tag(), 1, nil)
+		} else if fc.refusesAgain(e.old, level) {
 			return false
 		}
 	}
-	return l.takeAt(tag, p, 1, nil)
+	return l.takeFast(tag, e, 1, nil)
 }
 
 // Take charges n units to key if every rule lets them pass, and otherwise
@@ -81,24 +81,24 @@ func (l *Limiter) TakeInto(d *Decision, key string, n int64) bool {
 // Peek returns the verdict and RetryAfter that Take would, with Remaining and
 // ResetAfter as they stand. It charges nothing.
 func (l *Limiter) Peek(key string, n int64) Decision {
-	v := view{l: l.table, tag: l.tag(key)}
-	return v.decide(n, peek)
+	tx := keyTxn{tb: l.table, tag: l.tag(key)}
+	return tx.decide(n, peek)
 }
 
 // Usage returns, for each rule in order, what Peek of one unit would if that
 // rule were the only one.
 func (l *Limiter) Usage(key string) []Decision {
-	v := view{l: l.table, tag: l.tag(key)}
-	v.open()
-	usage := make([]Decision, len(v.meters()))
+	tx := keyTxn{tb: l.table, tag: l.tag(key)}
+	tx.open()
+	usage := make([]Decision, len(tx.meters()))
 	for i := range usage {
-		usage[i] = v.judge(1, 1<<i)
+		usage[i] = tx.evaluate(1, 1<<i)
 	}
 	return usage
 }
 
 // Rules returns a copy of the rules in force.
-func (l *Limiter) Rules() []Rule { return l.layout.Load().rules() }
+func (l *Limiter) Rules() []Rule { return l.ruleSet.Load().rules() }
 
 // SetRules replaces the rules, under live traffic. Calls begun after it returns
 // see the new ones. An invalid set changes nothing, and neither does the set in
@@ -114,15 +114,15 @@ func (l *Limiter) SetRules(rules ...Rule) error {
 	}
 	l.setting.Lock()
 	defer l.setting.Unlock()
-	old := l.layout.Load()
+	old := l.ruleSet.Load()
 	if slices.Equal(rules, old.rules()) {
 		return nil
 	}
-	y := newLayout(rules, old, l.quick)
-	l.layout.Store(y)
+	rs := newRuleSet(rules, old, l.fast)
+	l.ruleSet.Store(rs)
 	var unused *array
 	for i := range l.shards {
-		l.queues.interruptShard(i, func() { unused = l.changeRules(&l.shards[i], y, unused) })
+		l.queues.interruptShard(i, func() { unused = l.changeRules(&l.shards[i], rs, unused) })
 	}
 	return nil
 }

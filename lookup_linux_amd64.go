@@ -8,7 +8,7 @@ import (
 	"github.com/weir/weir/internal/tsc"
 )
 
-// glance is glanceInGo in one piece, for a clock that has calibrated its counter.
+// lookup is glanceInGo in one piece, for a clock that has calibrated its counter.
 // For any other it jumps there. It gives no spot if the counter is due to be
 // anchored, and it writes nothing.
 //
@@ -16,7 +16,7 @@ import (
 // report what follows it, so it gets the Go.
 //
 //go:noescape
-func glance(l *table, key string, long uint64) (tag uint64, p spot)
+func lookup(tb *table, key string, long uint64) (tag uint64, e entry)
 
 // The compiler tells the assembly the field offsets and constants of this package
 // alone, so it declares again those that the assembly needs from others.

@@ -9,17 +9,17 @@
 
 #define HASHER(field, half) (table_hasher+field+half)(DI)
 
-// func glance(l *table, key string, long uint64) (tag uint64, p spot)
+// func lookup(tb *table, key string, long uint64) (tag uint64, e entry)
 //
-// glanceInGo lists the shared words that this loads. Each is loaded exactly as
+// lookupGeneric lists the shared words that this loads. Each is loaded exactly as
 // often as there, and in that order: an operand in memory counts as a load.
 // Each part names the Go that it must agree with. This processor keeps loads in
 // order, so each is as good as an atomic one.
-TEXT ·glance(SB), NOSPLIT|NOFRAME, $0-72
-	MOVQ  l+0(FP), DI
-	MOVQ  (table_clock+clock_counter+asmTSC_Calibration)(DI), R12
+TEXT ·lookup(SB), NOSPLIT|NOFRAME, $0-72
+	MOVQ  tb+0(FP), DI
+	MOVQ  (table_clock+clock_tsc+asmTSC_Calibration)(DI), R12
 	TESTQ R12, R12
-	JEQ   inGo
+	JEQ   generic
 
 	// isShort
 	MOVQ key_len+16(FP), CX
@@ -60,8 +60,8 @@ hashed:
 
 	// layout.follow: the layout in BX, its shortcuts in DI, words in R10 and
 	// slots in R11.
-	MOVQ  table_layout(DI), BX
-	MOVQ  layout_shortcuts(BX), DI
+	MOVQ  table_ruleSet(DI), BX
+	MOVQ  ruleSet_directory(BX), DI
 	TESTQ DI, DI
 	JEQ   none
 	MOVQ  R8, CX
@@ -101,15 +101,15 @@ probe:
 	ADDQ asmCalibration_Offset(R12), DX
 
 	// spot.at
-	SUBQ layout_base(BX), DX
+	SUBQ ruleSet_base(BX), DX
 	CMPQ DX, asmDirectory_NotBefore(DI)
 	JLT  none
-	CMPQ DX, layout_span(BX)
+	CMPQ DX, ruleSet_span(BX)
 	JGE  none
-	MOVQ BX, p_y+40(FP)
-	MOVQ SI, p_slot_tag+48(FP)
-	MOVQ R9, p_old+56(FP)
-	MOVQ DX, p_t+64(FP)
+	MOVQ BX, e_rules+40(FP)
+	MOVQ SI, e_slot_tag+48(FP)
+	MOVQ R9, e_old+56(FP)
+	MOVQ DX, e_t+64(FP)
 	RET
 
 next:
@@ -128,10 +128,10 @@ none:
 	XORL SI, SI
 
 absent:
-	MOVQ $0, p_y+40(FP)
-	MOVQ R10, p_slot_tag+48(FP)
-	MOVQ $0, p_old+56(FP)
-	MOVQ SI, p_t+64(FP)
+	MOVQ $0, e_rules+40(FP)
+	MOVQ R10, e_slot_tag+48(FP)
+	MOVQ $0, e_old+56(FP)
+	MOVQ SI, e_t+64(FP)
 	RET
 
 notShort:
@@ -143,5 +143,5 @@ zero:
 	INCQ R8
 	JMP  hashed
 
-inGo:
-	JMP ·glanceInGo(SB)
+generic:
+	JMP ·lookupGeneric(SB)

@@ -2,6 +2,6 @@
 
 package weir
 
-func glance(l *table, key string, long uint64) (tag uint64, p spot) {
-	return glanceInGo(l, key, long)
+func lookup(tb *table, key string, long uint64) (tag uint64, e entry) {
+	return lookupGeneric(tb, key, long)
 }

@@ -21,28 +21,28 @@ import (
 
 // These tests hold glance, where it is assembly, to glanceInGo.
 
-// stopCounter makes l's counter tell one Unix time.
-func stopCounter(l *Limiter, now int64) {
+// stopTSC makes l's counter tell one Unix time.
+func stopTSC(l *Limiter, now int64) {
 	cal := &tsc.Calibration{Trusted: math.MaxUint64}
 	cal.Offset.Store(now)
-	l.clock.counter.Calibration.Store(cal)
+	l.clock.tsc.Calibration.Store(cal)
 }
 
-func requireSameGlance(t *testing.T, l *Limiter, key string) spot {
+func requireSameLookup(t *testing.T, l *Limiter, key string) entry {
 	defer func() {
 		if fault := recover(); fault != nil {
-			t.Fatalf("wrong spot for key %q: %v", key, fault)
+			t.Fatalf("wrong entry for key %q: %v", key, fault)
 		}
 	}()
-	tag, got := glance(l.table, key, l.hasher.UnlessShort(key))
-	wantTag, want := glanceInGo(l.table, key, l.hasher.UnlessShort(key))
+	tag, got := lookup(l.table, key, l.hasher.UnlessShort(key))
+	wantTag, want := lookupGeneric(l.table, key, l.hasher.UnlessShort(key))
 	if tag != wantTag || tag != l.tag(key) || got != want {
-		t.Fatalf("wrong spot for key %q: got tag %x and %+v, want tag %x and %+v", key, tag, got, wantTag, want)
+		t.Fatalf("wrong entry for key %q: got tag %x and %+v, want tag %x and %+v", key, tag, got, wantTag, want)
 	}
 	return got
 }
 
-func TestGlanceAgreesWithGo(t *testing.T) {
+func TestLookupAgreesWithGo(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
 	randomKey := func() string {
 		key := make([]byte, 5+r.IntN(15))
@@ -66,11 +66,11 @@ func TestGlanceAgreesWithGo(t *testing.T) {
 			l.Take(key, 1+r.Int64N(5))
 		}
 		require.NoError(t, l.Block(keys[1], time.Hour))
-		stopCounter(l, clock.Now().UnixNano())
+		stopTSC(l, clock.Now().UnixNano())
 		for _, key := range keys {
-			if p := requireSameGlance(t, l, key); p.y != nil {
-				a := l.shard(p.tag()).current.Load()
-				switch at, home := a.Find(p.tag()), a.Home(p.tag()); {
+			if e := requireSameLookup(t, l, key); e.rules != nil {
+				a := l.shard(e.tag()).current.Load()
+				switch at, home := a.Find(e.tag()), a.Home(e.tag()); {
 				case at < home:
 					seen["wrapped"]++
 				case at > home:
@@ -81,7 +81,7 @@ func TestGlanceAgreesWithGo(t *testing.T) {
 			} else {
 				seen["no shortcut"]++
 			}
-			if requireSameGlance(t, l, randomKey()).t != 0 {
+			if requireSameLookup(t, l, randomKey()).t != 0 {
 				seen["absent"]++
 			}
 		}
@@ -89,7 +89,7 @@ func TestGlanceAgreesWithGo(t *testing.T) {
 	require.Len(t, seen, 5, "cases met: %v", seen)
 }
 
-func TestGlanceKeepsToItsTimes(t *testing.T) {
+func TestLookupKeepsToItsTimes(t *testing.T) {
 	const key = "203.0.113.7"
 	clock := new(stageClock)
 	l := newLimiter(Config{Rules: []Rule{TokenBucket(1, time.Hour, 5)}, MaxKeys: 100, Clock: clock}, true)
@@ -98,29 +98,29 @@ func TestGlanceKeepsToItsTimes(t *testing.T) {
 	l.Reset("gone")
 	clock.Add(1000)
 	l.Sweep()
-	y, floor := l.layout.Load(), clock.Now().UnixNano()
-	for now, found := range map[int64]bool{y.base - 1: false, floor - 1: false, floor: true, y.base + y.span - 1: true, y.base + y.span: false} {
-		stopCounter(l, now)
-		p := requireSameGlance(t, l, key)
-		require.Equal(t, found, p.y != nil, "wrong spot at %d from the floor", now-floor)
+	rs, floor := l.ruleSet.Load(), clock.Now().UnixNano()
+	for now, found := range map[int64]bool{rs.base - 1: false, floor - 1: false, floor: true, rs.base + rs.span - 1: true, rs.base + rs.span: false} {
+		stopTSC(l, now)
+		e := requireSameLookup(t, l, key)
+		require.Equal(t, found, e.rules != nil, "wrong entry at %d from the floor", now-floor)
 	}
 }
 
-func TestGlanceAvoidsTagZero(t *testing.T) {
+func TestLookupAvoidsTagZero(t *testing.T) {
 	l := newLimiter(Config{Rules: []Rule{FixedWindow(1, time.Hour)}}, true)
 	l.hasher = keyhash.Hasher{}
-	stopCounter(l, 0)
+	stopTSC(l, 0)
 	for _, key := range []string{"203.0.113.7", "k"} {
-		tag, _ := glance(l.table, key, 0)
-		require.EqualValues(t, 1, tag, "wrong spot")
+		tag, _ := lookup(l.table, key, 0)
+		require.EqualValues(t, 1, tag, "wrong entry")
 	}
 }
 
 // Each time lies between two of the runtime's, so a delay only widens the range
 // that is accepted. The pauses outlast an anchor, which must then be renewed.
-func TestGlanceTellsTheTime(t *testing.T) {
+func TestLookupTellsTheTime(t *testing.T) {
 	l := newLimiter(Config{Rules: []Rule{FixedWindow(1, time.Hour)}}, true)
-	if !l.UsesCounter() {
+	if !l.UsesTSC() {
 		t.Skip("this machine's counter is not used")
 	}
 	l.Allow("k")
@@ -131,11 +131,11 @@ func TestGlanceTellsTheTime(t *testing.T) {
 			for l.clock.runtime() < before {
 				continue
 			}
-			calibrated := l.clock.counter.Calibration.Load() != nil
-			_, p := glance(l.table, "k", l.hasher.UnlessShort("k"))
-			if after := l.clock.runtime(); p.y != nil {
-				require.LessOrEqual(t, p.y.base+p.t, after, "wrong spot")
-				require.GreaterOrEqual(t, p.y.base+p.t, before-tsc.MaxLag, "wrong spot")
+			calibrated := l.clock.tsc.Calibration.Load() != nil
+			_, e := lookup(l.table, "k", l.hasher.UnlessShort("k"))
+			if after := l.clock.runtime(); e.rules != nil {
+				require.LessOrEqual(t, e.rules.base+e.t, after, "wrong entry")
+				require.GreaterOrEqual(t, e.rules.base+e.t, before-tsc.MaxLag, "wrong entry")
 				if calibrated {
 					found++
 				}
@@ -145,29 +145,29 @@ func TestGlanceTellsTheTime(t *testing.T) {
 	}
 }
 
-const glancedKey = "203.0.113.7"
+const knownKey = "203.0.113.7"
 
-// glanced returns a limiter that holds glancedKey, and the time, which stands still.
-func glanced() (l *Limiter, now int64) {
+// oneKnownKey returns a limiter that holds glancedKey, and the time, which stands still.
+func oneKnownKey() (l *Limiter, now int64) {
 	l, _ = oneShard(100)
-	l.Allow(glancedKey)
+	l.Allow(knownKey)
 	return l, l.clock.read().now
 }
 
-func TestGlanceDoesWithoutACalibration(t *testing.T) {
-	l, _ := glanced()
-	require.NotNil(t, requireSameGlance(t, l, glancedKey).y, "wrong spot")
+func TestLookupDoesWithoutACalibration(t *testing.T) {
+	l, _ := oneKnownKey()
+	require.NotNil(t, requireSameLookup(t, l, knownKey).rules, "wrong entry")
 }
 
-func TestGlanceTrustsTheCounterOnlyAfterItsAnchor(t *testing.T) {
+func TestLookupTrustsTheCounterOnlyAfterItsAnchor(t *testing.T) {
 	const trusted = 1 << 50 // ticks, which last for days
-	l, now := glanced()
-	stopCounter(l, now)
-	cal := l.clock.counter.Calibration.Load()
+	l, now := oneKnownKey()
+	stopTSC(l, now)
+	cal := l.clock.tsc.Calibration.Load()
 	cal.Trusted = trusted
 	for age, found := range map[int64]bool{-trusted / 2: false, trusted / 2: true, 2 * trusted: false} {
 		cal.Anchor.Store(tsc.Read() - uint64(age))
-		require.Equal(t, found, requireSameGlance(t, l, glancedKey).y != nil, "wrong spot at %d ticks from the anchor", age)
+		require.Equal(t, found, requireSameLookup(t, l, knownKey).rules != nil, "wrong entry at %d ticks from the anchor", age)
 	}
 }
 
@@ -175,10 +175,10 @@ func TestGlanceTrustsTheCounterOnlyAfterItsAnchor(t *testing.T) {
 // that it reads. Whether a fault shows is up to the processor, so the mutants that
 // they must catch run them for longer with the flag -stress.
 
-// glanceDuring glances at glancedKey while write runs over and over, and requires
+// lookUpDuring glances at glancedKey while write runs over and over, and requires
 // isRight of every spot. It uses more threads than two cores can run, so that the
 // system also stops some between two instructions.
-func glanceDuring(t *testing.T, l *Limiter, write func(), isRight func(spot) bool) {
+func lookUpDuring(t *testing.T, l *Limiter, write func(), isRight func(entry) bool) {
 	const readers = 3
 	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(max(runtime.GOMAXPROCS(0), readers+1)))
 	var wg sync.WaitGroup
@@ -186,8 +186,8 @@ func glanceDuring(t *testing.T, l *Limiter, write func(), isRight func(spot) boo
 	for range readers {
 		wg.Go(func() {
 			for !done.Load() {
-				if _, p := glance(l.table, glancedKey, 0); !isRight(p) && !done.Swap(true) {
-					t.Errorf("wrong spot: %+v", p)
+				if _, e := lookup(l.table, knownKey, 0); !isRight(e) && !done.Swap(true) {
+					t.Errorf("wrong entry: %+v", e)
 				}
 			}
 		})
@@ -203,79 +203,79 @@ func glanceDuring(t *testing.T, l *Limiter, write func(), isRight func(spot) boo
 
 // The words of one array with the size of the next would lead out of bounds. The
 // arrays here are empty and overlap, and have 1 and 1,024 slots by turns.
-func TestGlanceInOrderMixesNoArrays(t *testing.T) {
-	l, now := glanced()
-	stopCounter(l, now)
-	c, tag := l.layout.Load().shortcuts, l.tag(glancedKey)
+func TestLookupInOrderMixesNoArrays(t *testing.T) {
+	l, now := oneKnownKey()
+	stopTSC(l, now)
+	dir, tag := l.ruleSet.Load().directory, l.tag(knownKey)
 	// With its words and slots on two cache lines, a shortcut is read less at once.
-	for i := 0; i < 100 && reflect.ValueOf(c.Entries).Pointer()%cacheLine != cacheLine-8; i++ {
-		c.Entries = new(struct {
+	for i := 0; i < 100 && reflect.ValueOf(dir.Entries).Pointer()%cacheLine != cacheLine-8; i++ {
+		dir.Entries = new(struct {
 			_    [7]uint64
 			cuts [1]slots.Entry
 		}).cuts[:]
 	}
-	cut, sizes := &c.Entries[0], [2]int{1, 1024}
-	cut.Words.Store(nil)
+	de, sizes := &dir.Entries[0], [2]int{1, 1024}
+	de.Words.Store(nil)
 	var words []slots.Word
-	glanceDuring(t, l, func() {
-		if len(words) <= sizes[1]*c.Stride {
+	lookUpDuring(t, l, func() {
+		if len(words) <= sizes[1]*dir.Stride {
 			words = make([]slots.Word, 1<<16)
 		}
 		words = words[1:]
-		cut.Words.Store(nil)
-		cut.Len.Store(uint32(sizes[reflect.ValueOf(words).Pointer()/8%2]))
-		cut.Words.Store(&words[0])
-	}, func(p spot) bool {
-		return p == spot{} || int(p.t) == slots.Home(tag, sizes[reflect.ValueOf(p.slot.Word(0)).Pointer()/8%2])*c.Stride
+		de.Words.Store(nil)
+		de.Len.Store(uint32(sizes[reflect.ValueOf(words).Pointer()/8%2]))
+		de.Words.Store(&words[0])
+	}, func(e entry) bool {
+		return e == entry{} || int(e.t) == slots.Home(tag, sizes[reflect.ValueOf(e.slot.Word(0)).Pointer()/8%2])*dir.Stride
 	})
 }
 
 // Each set of shortcuts gets a floor in the future before it leads anywhere.
-func TestGlanceInOrderReadsTheFloorAfterTheShortcut(t *testing.T) {
-	l, now := glanced()
-	stopCounter(l, now)
-	first, a := *l.layout.Load(), arrayOf(l, glancedKey)
+func TestLookupInOrderReadsTheFloorAfterTheShortcut(t *testing.T) {
+	l, now := oneKnownKey()
+	stopTSC(l, now)
+	first, a := *l.ruleSet.Load(), arrayOf(l, knownKey)
 	write := func() {
-		y := first
-		y.shortcuts = slots.NewDirectory(1, a.Stride())
-		y.shortcuts.Entries[0].Len.Store(uint32(a.Len()))
-		l.layout.Store(&y)
-		y.shortcuts.NotBefore.Store(now - y.base + 1)
-		y.shortcuts.Entries[0].Words.Store(a.Word(0))
+		rs := first
+		rs.directory = slots.NewDirectory(1, a.Stride())
+		rs.directory.Entries[0].Len.Store(uint32(a.Len()))
+		l.ruleSet.Store(&rs)
+		rs.directory.NotBefore.Store(now - rs.base + 1)
+		rs.directory.Entries[0].Words.Store(a.Word(0))
 	}
 	write()
-	glanceDuring(t, l, write, func(p spot) bool { return p.y == nil })
+	lookUpDuring(t, l, write, func(e entry) bool { return e.rules == nil })
 }
 
 // Each calibration gets a later offset before it gets an anchor that is trusted.
-func TestGlanceInOrderReadsTheOffsetAfterTheAnchor(t *testing.T) {
-	l, now := glanced()
+func TestLookupInOrderReadsTheOffsetAfterTheAnchor(t *testing.T) {
+	l, now := oneKnownKey()
 	write := func() {
 		cal, ticks := &tsc.Calibration{Trusted: 1 << 62}, tsc.Read()
 		cal.Offset.Store(now)
 		cal.Anchor.Store(ticks + 1<<61)
-		l.clock.counter.Calibration.Store(cal)
+		l.clock.tsc.Calibration.Store(cal)
 		cal.Offset.Store(now + 1)
 		cal.Anchor.Store(ticks - 1<<61)
 	}
 	write()
-	glanceDuring(t, l, write, func(p spot) bool { return p.y == nil || p.y.base+p.t == now+1 })
+	lookUpDuring(t, l, write, func(e entry) bool { return e.rules == nil || e.rules.base+e.t == now+1 })
 }
 
 // The key's state is the time at which it was written, in units of two ticks. The
 // margin is for the processor, which may read the counter a little early.
-func TestGlanceInOrderReadsTheTimeAfterTheState(t *testing.T) {
+func TestLookupInOrderReadsTheTimeAfterTheState(t *testing.T) {
 	if !tsc.IsUsable() {
 		t.Skip("this machine's counter is not used")
 	}
 	const margin = 1 << 18
-	l, now := glanced()
+	l, now := oneKnownKey()
 	start := tsc.ReadOrdered() / 2
 	cal := &tsc.Calibration{Rate: 1 << 63, Trusted: math.MaxUint64}
 	cal.Offset.Store(now - int64(start))
-	l.clock.counter.Calibration.Store(cal)
-	state := l.layout.Load().follow(l.tag(glancedKey)).slot.Word(slots.First)
+	l.clock.tsc.Calibration.Store(cal)
+	state := l.ruleSet.Load().follow(l.tag(knownKey)).slot.Word(slots.First)
 	write := func() { state.CompareAndSwap(state.Load(), tsc.ReadOrdered()/2-start) }
 	write()
-	glanceDuring(t, l, write, func(p spot) bool { return p.y == nil || int64(p.old) <= p.y.base+p.t-now+margin })
+	lookUpDuring(t, l, write, func(e entry) bool { return e.rules == nil || int64(e.old) <= e.rules.base+e.t-now+margin })
 }

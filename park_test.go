@@ -80,7 +80,7 @@ var parkedCalls = map[string]struct{ setUp, call func(p *parking) }{
 		}
 	}},
 	"Sweep":    {func(p *parking) { p.known(); p.addIdleKey() }, func(p *parking) { p.l.Sweep() }},
-	"SetRules": {(*parking).known, func(p *parking) { _ = p.l.Relayout() }},
+	"SetRules": {(*parking).known, func(p *parking) { _ = p.l.Rebuild() }},
 	"Block":    {(*parking).known, func(p *parking) { _ = p.l.Block("blocked", time.Hour) }},
 	"Reset":    {func(p *parking) { p.known(); p.l.Allow("reset") }, func(p *parking) { p.l.Reset("reset") }},
 }
@@ -174,15 +174,15 @@ func TestParkedCallStopsNobody(t *testing.T) {
 		sets[name] = []Rule{r}
 	}
 	for name, rules := range sets {
-		for path, quick := range stagePaths {
+		for path, fast := range stagePaths {
 			t.Run(name+"/"+path, func(t *testing.T) {
-				parked := parkEverywhere(t, rules, quick)
+				parked := parkEverywhere(t, rules, fast)
 				hasLogs := rules[0].Algorithm == AlgorithmSlidingLog
 				for at, name := range pointNames {
 					ofLogs := at == hook.LogAppend || at == hook.FreezeLog
 					// The ceiling of TakeAll has shortcuts even if the rules are logs.
 					ofShortcuts := at == hook.ReadDirectory || at == hook.LockDirectory || at == hook.WriteDirectory
-					if at != hook.Anchor && (!ofLogs || hasLogs) && (!ofShortcuts || quick && slots.HasDirectory) {
+					if at != hook.Anchor && (!ofLogs || hasLogs) && (!ofShortcuts || fast && slots.HasDirectory) {
 						require.Positive(t, parked[at], "no call was parked at %s", name)
 					}
 				}
@@ -192,16 +192,16 @@ func TestParkedCallStopsNobody(t *testing.T) {
 }
 
 // parkEverywhere stops each call at each of its steps, and counts the stops.
-func parkEverywhere(t *testing.T, rules []Rule, quick bool) map[hook.Point]int {
+func parkEverywhere(t *testing.T, rules []Rule, fast bool) map[hook.Point]int {
 	s, parked := newStage(t), map[hook.Point]int{}
 	a := s.newActor()
 	for name, c := range parkedCalls {
 		for work, others := range meanwhile {
 			for skip, stopped := 0, true; stopped; skip++ {
 				config := Config{Rules: rules, MaxKeys: 1000, Clock: new(stageClock)}
-				p := &parking{t: t, l: newLimiter(config, quick), log: []string{name, work}}
+				p := &parking{t: t, l: newLimiter(config, fast), log: []string{name, work}}
 				config.Rules = []Rule{FixedWindow(parkLimit, time.Hour)}
-				p.other = newLimiter(config, quick)
+				p.other = newLimiter(config, fast)
 				c.setUp(p)
 				a.call = func() { c.call(p) }
 				stopped = p.run(s, a, skip, others, parked)
@@ -214,14 +214,14 @@ func parkEverywhere(t *testing.T, rules []Rule, quick bool) map[hook.Point]int {
 }
 
 // The words of one array with the size of the next would lead out of bounds.
-func TestParkedFollowerMixesNoArrays(t *testing.T) {
-	needShortcuts(t)
+func TestParkedDirectoryReaderMixesNoArrays(t *testing.T) {
+	needDirectory(t)
 	l, current := oneShard(1000)
 	l.Allow("k")
 	s := newStage(t)
 	a := s.newActor()
-	var p spot
-	a.call = func() { p = l.layout.Load().follow(l.tag("k")) }
+	var e entry
+	a.call = func() { e = l.ruleSet.Load().follow(l.tag("k")) }
 	require.Equal(t, hook.ReadDirectory, s.step(a))
 	for i, slots := 0, current().Len(); current().Len() == slots; i++ {
 		l.Allow(strconv.Itoa(i))
@@ -229,7 +229,7 @@ func TestParkedFollowerMixesNoArrays(t *testing.T) {
 	for s.step(a) != pointIdle {
 		continue
 	}
-	require.True(t, p.y == nil && p.t == 0 && reflect.ValueOf(p.slot).IsZero(), "wrong spot: it went on with an old array")
+	require.True(t, e.rules == nil && e.t == 0 && reflect.ValueOf(e.slot).IsZero(), "wrong entry: it went on with an old array")
 }
 
 // The counter runs at 2 GHz. An anchor is stopped as it starts the measurement
@@ -273,14 +273,14 @@ func TestCallParkedInBuiltInClockStopsNobody(t *testing.T) {
 	p := &parking{t: t}
 	config := Config{Rules: []Rule{TokenBucket(1, 24*time.Hour, parkLimit)}, MaxKeys: 1000}
 	p.l, p.other = newLimiter(config, true), newLimiter(config, true)
-	if !p.l.UsesCounter() {
+	if !p.l.UsesTSC() {
 		t.Skip("the built-in clock does not use the counter here")
 	}
 	s := newStage(t)
 	a := s.newActor()
 	a.call = func() { // a reading that is interrupted stores no anchor
-		p.l.clock.counter.Origin.Store(nil)
-		p.l.clock.counter.Calibration.Store(nil)
+		p.l.clock.tsc.Origin.Store(nil)
+		p.l.clock.tsc.Calibration.Store(nil)
 		p.l.Peek("k", 1)
 	}
 	for steps := 0; s.step(a) != hook.Anchor; steps++ {

@@ -73,7 +73,7 @@ func keepMoving(t *testing.T, l *weir.Limiter) (keepUp, stop func()) {
 	}
 }
 
-func TestCountsAreExactWhileTheTableMoves(t *testing.T) {
+func TestCountsAreExactWhileTheTableIsRebuilt(t *testing.T) {
 	const capacity, keys, callers = 100, 6, 4
 	for name, rules := range testrig.ContendedRules(capacity) {
 		t.Run(name, func(t *testing.T) {
@@ -109,7 +109,7 @@ func TestCountsAreExactWhileTheTableMoves(t *testing.T) {
 	}
 }
 
-func TestTakeAllCountsAreExactWhileTheTableMoves(t *testing.T) {
+func TestTakeAllCountsAreExactWhileTheTableIsRebuilt(t *testing.T) {
 	const capacity, rounds, callers = 60, 3, 4
 	for name, rules := range testrig.ContendedRules(capacity) {
 		t.Run(name, func(t *testing.T) {
@@ -164,7 +164,7 @@ func TestTakeAllCountsAreExactWhileTheTableMoves(t *testing.T) {
 	}
 }
 
-func TestSettleIsExactWhileTheTableMoves(t *testing.T) {
+func TestSettleIsExactWhileTheTableIsRebuilt(t *testing.T) {
 	const callers, calls = 4, 100
 	testrig.OnEveryAlgorithm(t, 10_000, time.Hour, func(t *testing.T, p testrig.Path, rule weir.Rule) {
 		r := p.Config(t, weir.Config{Rules: []weir.Rule{rule}, MaxKeys: 2000})
@@ -303,7 +303,7 @@ func TestLenNeverExceedsMaxKeys(t *testing.T) {
 }
 
 // A refund is dropped if the charges might lie in two windows.
-func TestQuickClaimsOnOneLimiterAreChargedAtOneTime(t *testing.T) {
+func TestFastClaimsOnOneLimiterAreChargedAtOneTime(t *testing.T) {
 	const burst = 1000
 	bucket := weir.TokenBucket(1, time.Hour, burst)
 	for _, rules := range [][]weir.Rule{{bucket}, {weir.FixedWindow(1e6, time.Hour), bucket}} {
@@ -317,7 +317,7 @@ func TestQuickClaimsOnOneLimiterAreChargedAtOneTime(t *testing.T) {
 		for range 100 {
 			var d weir.Decision
 			each := make([]weir.Decision, len(claims))
-			if !weir.TakeQuickly(&d, each, claims) {
+			if !weir.TakeAllFast(&d, each, claims) {
 				continue
 			}
 			quick++

@@ -37,16 +37,16 @@ import (
 
 // A table holds every key's state, and all that a decision on one needs.
 type table struct {
-	hasher keyhash.Hasher
-	shards []shard // a power of two of them
-	clock  clock
-	strict bool   // DenyNewKeys
-	quick  bool   // the clock never steps back, as the fast path needs
-	salt   uint64 // breaks ties between keys to evict
+	hasher  keyhash.Hasher
+	shards  []shard // a power of two of them
+	clock   clock
+	denyNew bool   // DenyNewKeys
+	fast    bool   // the clock never steps back, as the fast path needs
+	salt    uint64 // breaks ties between keys to evict
 
-	// layout is what a new array takes, once SetRules has reached its shard. SetRules
+	// ruleSet is what a new array takes, once SetRules has reached its shard. SetRules
 	// stores it; others replace it only by CAS, with the same rules on a new base.
-	layout atomic.Pointer[layout]
+	ruleSet atomic.Pointer[ruleSet]
 
 	// onRefund is called after units are given back to a key, to wake its waiters.
 	onRefund func(tag uint64)
@@ -73,51 +73,51 @@ type shard struct {
 // on a known key reads only the first line, and none if the directory leads to the
 // key. The fields that are not atomic are fixed before the array is shared.
 type array struct {
-	layout *layout // says what the state words mean
-	// floor is when the array was built. A caller's time is raised to it, as its
+	ruleSet *ruleSet // says what the state words mean
+	// builtAt is when the array was built. A caller's time is raised to it, as its
 	// reading may be older than the sweep that dropped its key.
-	floor int64
-	block int // the column of a slot's block word, or 0
+	builtAt int64
+	block   int // the column of a slot's block word, or 0
 	slots.Array
 
 	logs     []atomic.Pointer[slidinglog.Log] // logWidth for each slot
-	most     int64                            // the shard's share of MaxKeys
+	maxKeys  int64                            // the shard's share of MaxKeys
 	logWidth int32
 	shared   bool // stands for every shard that has never held a key
 
-	upkeep upkeep
-	// move is nil, then the one result that won, then moved once that is
+	request rebuildRequest
+	// result is nil, then the one result that won, then moved once that is
 	// published, so that a stalled caller keeps no later array alive.
-	move atomic.Pointer[move]
+	result atomic.Pointer[rebuildResult]
 }
 
 // newTable returns an empty table for a valid Config.
-func newTable(c Config, quick bool) *table {
+func newTable(c Config, fast bool) *table {
 	// The runtime seeds this generator, ChaCha8, from the operating system.
-	l := &table{hasher: keyhash.New(rand.Uint64), strict: c.WhenFull == DenyNewKeys, quick: quick, salt: rand.Uint64()}
-	l.clock.init(c.Clock, c.DisableTSC)
-	y := newLayout(c.Rules, new(layout), quick)
-	l.layout.Store(y)
+	tb := &table{hasher: keyhash.New(rand.Uint64), denyNew: c.WhenFull == DenyNewKeys, fast: fast, salt: rand.Uint64()}
+	tb.clock.init(c.Clock, c.DisableTSC)
+	rs := newRuleSet(c.Rules, new(ruleSet), fast)
+	tb.ruleSet.Store(rs)
 
 	maxKeys := cmp.Or(c.MaxKeys, defaultMaxKeys)
 	n := shardCount(maxKeys)
-	l.shards = make([]shard, n)
+	tb.shards = make([]shard, n)
 	var unused *array
-	for i := range l.shards {
-		unused = sharedArray(y, int64((maxKeys+i)/n), unused)
-		l.shards[i].current.Store(unused)
-		l.shards[i].number = i
+	for i := range tb.shards {
+		unused = sharedArray(rs, int64((maxKeys+i)/n), unused)
+		tb.shards[i].current.Store(unused)
+		tb.shards[i].number = i
 	}
-	return l
+	return tb
 }
 
 // sharedArray returns the array of a shard that has never held a key. That is
 // last, the one made before, if it fits.
-func sharedArray(y *layout, most int64, last *array) *array {
-	if last != nil && last.most == most {
+func sharedArray(rs *ruleSet, most int64, last *array) *array {
+	if last != nil && last.maxKeys == most {
 		return last
 	}
-	return &array{layout: y, floor: minTime, most: most, shared: true}
+	return &array{ruleSet: rs, builtAt: minTime, maxKeys: most, shared: true}
 }
 
 // shardCount gives each shard at least 1,024 keys, so that chance fills none
@@ -132,34 +132,34 @@ func shardCount(maxKeys int) int {
 	return n
 }
 
-func (l *table) tag(key string) uint64 { return l.hasher.Tag(key) }
+func (tb *table) tag(key string) uint64 { return tb.hasher.Tag(key) }
 
-func (l *table) shard(tag uint64) *shard {
-	return &l.shards[tag>>shardShift&uint64(len(l.shards)-1)]
+func (tb *table) shard(tag uint64) *shard {
+	return &tb.shards[tag>>shardShift&uint64(len(tb.shards)-1)]
 }
 
 // arrayOf returns the array that holds a tag, or would.
-func (l *table) arrayOf(tag uint64) *array { return l.shard(tag).current.Load() }
+func (tb *table) arrayOf(tag uint64) *array { return tb.shard(tag).current.Load() }
 
 // insert returns a slot for tag in a, or -1 if a has no room. It starts at tag's
 // home, or where a probe for tag ended.
-func (l *table) insert(a *array, tag uint64, at int) int {
+func (tb *table) insert(a *array, tag uint64, at int) int {
 	at, last := a.Insert(tag, at)
-	if last && a.GrowAt() < a.most {
-		a.AllocateSpare(l.sizeFor(l.shard(tag), withRoom(a.GrowAt()), a.most))
+	if last && a.GrowAt() < a.maxKeys {
+		a.AllocateSpare(tb.sizeFor(tb.shard(tag), withRoom(a.GrowAt()), a.maxKeys))
 	}
 	return at
 }
 
 // size returns the number of keys, and the table's memory without log entries.
-func (l *table) size() (keys int, bytes int64) {
-	y := l.layout.Load()
-	bytes = sizeOf[table](1) + sizeOf[shard](len(l.shards)) + sizeOf[layout](1) + sizeOf[meter](len(y.meters))
-	if y.shortcuts != nil {
-		bytes += sizeOf[slots.Entry](len(l.shards))
+func (tb *table) size() (keys int, bytes int64) {
+	rs := tb.ruleSet.Load()
+	bytes = sizeOf[table](1) + sizeOf[shard](len(tb.shards)) + sizeOf[ruleSet](1) + sizeOf[meter](len(rs.meters))
+	if rs.directory != nil {
+		bytes += sizeOf[slots.Entry](len(tb.shards))
 	}
-	for i := range l.shards {
-		if a := l.shards[i].current.Load(); !a.shared {
+	for i := range tb.shards {
+		if a := tb.shards[i].current.Load(); !a.shared {
 			keys += int(a.Keys())
 			bytes += sizeOf[array](1) + a.Bytes() + int64(cap(a.logs))*bits.UintSize/8
 		}
@@ -168,15 +168,15 @@ func (l *table) size() (keys int, bytes int64) {
 }
 
 // sizeOf returns the bytes in n values of type T.
-func sizeOf[T table | shard | layout | meter | slots.Entry | array](n int) int64 {
+func sizeOf[T table | shard | ruleSet | meter | slots.Entry | array](n int) int64 {
 	return int64(n) * int64(reflect.TypeFor[T]().Size())
 }
 
 // rules returns the rules that a's state is written under.
-func (a *array) rules() *layout { return a.layout }
+func (a *array) rules() *ruleSet { return a.ruleSet }
 
 // notBefore returns the earliest Unix time at which a's state may be judged.
-func (a *array) notBefore() int64 { return a.floor }
+func (a *array) notBefore() int64 { return a.builtAt }
 
 // log returns one of a slot's logs.
 func (a *array) log(at, column int) *atomic.Pointer[slidinglog.Log] {
@@ -217,8 +217,8 @@ func (c *cell) load(a *array, at int, m *meter) {
 // idleAt returns the first Unix time at which a slot equals a new key's.
 func (a *array) idleAt(at int) int64 {
 	idle := a.blockEnd(at)
-	for i := range a.layout.meters {
-		m := &a.layout.meters[i]
+	for i := range a.ruleSet.meters {
+		m := &a.ruleSet.meters[i]
 		idle = max(idle, m.base+m.idleAt(a.state(at, m)))
 	}
 	return idle

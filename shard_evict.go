@@ -14,19 +14,19 @@ import (
 
 // This file is what a shard does when it holds its share of MaxKeys.
 
-// A standing is how much a key deserves to stay. Refused and blocked keys are
+// A evictionClass is how much a key deserves to stay. Refused and blocked keys are
 // throttled. While they hold no more than three quarters of a shard, only
 // ordinary keys are evicted. The quarter that is left lets keys under their
 // limit keep their counts, and keeps the moves far apart.
-type standing uint8
+type evictionClass uint8
 
 const (
-	ordinary standing = iota
+	ordinary evictionClass = iota
 	refused
 	blocked
 )
 
-func (a *array) standing(at int, now int64) standing {
+func (a *array) evictionClass(at int, now int64) evictionClass {
 	switch {
 	case a.blockEnd(at) > now:
 		return blocked
@@ -40,13 +40,13 @@ func (a *array) standing(at int, now int64) standing {
 // weighs the greatest share of a rule's capacity that it uses, a refused key that
 // share times how long it lasts, and a blocked key the time left. Ties fall by a
 // salted hash, as evicting in slot order would leave long runs to probe.
-func (a *array) rank(at int, of standing, now int64, salt uint64) uint64 {
+func (a *array) rank(at int, of evictionClass, now int64, salt uint64) uint64 {
 	var weight float32
 	if of == blocked {
 		weight = float32(uint64(a.blockEnd(at) - now))
 	} else {
-		for i := range a.layout.meters {
-			m := &a.layout.meters[i]
+		for i := range a.ruleSet.meters {
+			m := &a.ruleSet.meters[i]
 			s := a.state(at, m)
 			t := max(now-m.base, m.notBefore(s))
 			if idle := m.idleAt(s); idle > t {
@@ -67,29 +67,29 @@ func (a *array) rank(at int, of standing, now int64, salt uint64) uint64 {
 // make about an eighth of the kept keys, and at least one. Where more are used
 // just as little, as in a flood, it takes up to three eighths, which saves two
 // moves in three and their garbage.
-func (m *move) evict(a *array, keep slots.Set, now, kept int64, salt uint64) {
+func (r *rebuildResult) evict(a *array, keep slots.Set, now, kept int64, salt uint64) {
 	var keys [blocked + 1]slots.Set
 	for i := range keys {
 		keys[i] = slots.NewSet(a.Len())
 	}
 	for slot := keep.Next(0, a.Len()); slot < a.Len(); slot = keep.Next(slot+1, a.Len()) {
-		keys[a.standing(slot*a.Stride(), now)].Add(slot)
+		keys[a.evictionClass(slot*a.Stride(), now)].Add(slot)
 	}
-	drop := func(from standing, least, most int64) {
-		m.evicted += dropLowest(keep, keys[from], least, most, func(slot int) uint64 { return a.rank(slot*a.Stride(), from, now, salt) })
+	drop := func(from evictionClass, least, most int64) {
+		r.evicted += dropLowest(keep, keys[from], least, most, func(slot int) uint64 { return a.rank(slot*a.Stride(), from, now, salt) })
 	}
 
 	others := keys[ordinary].Count()
-	excess := kept - others - a.most*3/4
+	excess := kept - others - a.maxKeys*3/4
 	if excess > 0 {
 		drop(refused, excess, excess)
 	}
 	if rest := excess - keys[refused].Count(); rest > 0 {
-		rest += a.most / 16 // or every key that is refused later would go at the next move
+		rest += a.maxKeys / 16 // or every key that is refused later would go at the next move
 		drop(blocked, rest, rest)
 	}
-	m.evictedThrottled = m.evicted
-	if rest := max(kept/8, 1) - m.evicted; rest > 0 {
+	r.evictedThrottled = r.evicted
+	if rest := max(kept/8, 1) - r.evicted; rest > 0 {
 		least := max(min(rest, others/2), 1)
 		drop(ordinary, least, max(min(3*kept/8, 3*others/4), least))
 	}
@@ -147,9 +147,9 @@ func (a *array) newFullNote(until int64) *fullNote {
 	return note
 }
 
-// freed tells a full array that a slot may now be idle sooner than it was.
-func (a *array) freed(at int) {
-	if note := a.upkeep.full.Load(); note != nil && at >= 0 {
+// markFreed tells a full array that a slot may now be idle sooner than it was.
+func (a *array) markFreed(at int) {
+	if note := a.request.full.Load(); note != nil && at >= 0 {
 		slot := at / a.Stride()
 		note.freed[slot/64].Or(1 << (slot % 64))
 	}
@@ -165,7 +165,7 @@ func (a *array) reviewFreed(note *fullNote, now int64) int64 {
 			if idle <= now {
 				return now
 			}
-			for next := max(idle, now+a.rest()); ; {
+			for next := max(idle, now+a.searchInterval()); ; {
 				if seen := note.until.Load(); seen <= next || note.until.CompareAndSwap(seen, next) {
 					break
 				}
@@ -178,29 +178,29 @@ func (a *array) reviewFreed(note *fullNote, now int64) int64 {
 	return note.until.Load()
 }
 
-// rest is the least time between two searches of a large array, so that a
+// searchInterval is the least time between two searches of a large array, so that a
 // stream of new keys cannot keep it moving: 26 ms at the default MaxKeys.
-func (a *array) rest() int64 {
-	if a.most < 1<<10 {
+func (a *array) searchInterval() int64 {
+	if a.maxKeys < 1<<10 {
 		return 0
 	}
-	return a.most * 25_000
+	return a.maxKeys * 25_000
 }
 
 // fullUntil returns when an array under DenyNewKeys will have room for a new
 // key, which is no later than now if a move would make some.
 func (a *array) fullUntil(now int64) int64 {
-	if a.Count() < a.most {
+	if a.Count() < a.maxKeys {
 		return now
 	}
-	note := a.upkeep.full.Load()
+	note := a.request.full.Load()
 	again := note != nil
 	if again && now < note.until.Load() {
 		return a.reviewFreed(note, now)
 	}
 	if !again || note.until.Load() != searching {
-		a.upkeep.full.CompareAndSwap(note, a.newFullNote(searching))
-		note = a.upkeep.full.Load()
+		a.request.full.CompareAndSwap(note, a.newFullNote(searching))
+		note = a.request.full.Load()
 	}
 	var keys int64
 	first := int64(math.MaxInt64)
@@ -210,11 +210,11 @@ func (a *array) fullUntil(now int64) int64 {
 			first = min(first, a.idleAt(at))
 		}
 	}
-	if first <= now || keys < a.most {
+	if first <= now || keys < a.maxKeys {
 		return now
 	}
 	if again {
-		first = max(first, now+a.rest())
+		first = max(first, now+a.searchInterval())
 	}
 	note.until.CompareAndSwap(searching, first)
 	return first

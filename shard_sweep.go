@@ -7,25 +7,25 @@ import (
 )
 
 // sweep drops the keys that have been idle for at least grace.
-func (l *table) sweep(grace time.Duration) {
+func (tb *table) sweep(grace time.Duration) {
 	now := int64(unread)
-	for i := range l.shards {
-		s := &l.shards[i]
+	for i := range tb.shards {
+		s := &tb.shards[i]
 		for a := s.current.Load(); a.Len() > 0; a = s.current.Load() {
 			if now == unread {
-				now = l.clock.precise().now
+				now = tb.clock.precise().now
 			}
 			sweepTo := max(now-int64(grace), minTime)
 			if !a.needsSweep(now, sweepTo) {
 				break
 			}
-			if asked := a.upkeep.sweepTo.Load(); asked < sweepTo-minTime && !a.upkeep.sweepTo.CompareAndSwap(asked, sweepTo-minTime) {
+			if asked := a.request.sweepTo.Load(); asked < sweepTo-minTime && !a.request.sweepTo.CompareAndSwap(asked, sweepTo-minTime) {
 				continue
 			}
-			l.replace(s, a, now)
+			tb.rebuild(s, a, now)
 			// Looking at the new array instead could go on for ever, dropping
 			// a key each time that its caller is about to charge it.
-			if a.upkeep.sweptTo.Load() >= sweepTo-minTime {
+			if a.request.sweptTo.Load() >= sweepTo-minTime {
 				break
 			}
 		}
@@ -54,24 +54,24 @@ type sweeper struct {
 	timer *time.Timer // nil if stopped
 }
 
-func (s *sweeper) start(l *table, interval time.Duration) {
+func (s *sweeper) start(tb *table, interval time.Duration) {
 	if interval < 0 {
 		return
 	}
 	if interval == 0 {
 		interval = defaultSweepInterval
 	}
-	limiter := weak.Make(l)
+	limiter := weak.Make(tb)
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.timer = time.AfterFunc(interval, func() {
-		if l := limiter.Value(); l != nil {
-			l.sweeper.run(l, interval)
+		if tb := limiter.Value(); tb != nil {
+			tb.sweeper.run(tb, interval)
 		}
 	})
 }
 
-func (s *sweeper) run(l *table, interval time.Duration) {
+func (s *sweeper) run(tb *table, interval time.Duration) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.timer == nil {
@@ -80,11 +80,11 @@ func (s *sweeper) run(l *table, interval time.Duration) {
 	// A key that was busy a moment ago is likely to be back. A supplied clock
 	// may stand still, though, and the moment would then never pass.
 	var grace time.Duration
-	if l.clock.supplied == nil {
+	if tb.clock.supplied == nil {
 		grace = min(interval, time.Second)
 	}
-	l.clock.audit()
-	l.sweep(grace)
+	tb.clock.checkDrift()
+	tb.sweep(grace)
 	s.timer.Reset(interval)
 }
 

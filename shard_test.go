@@ -18,34 +18,34 @@ type stageClock struct{ atomic.Int64 }
 
 func (c *stageClock) Now() time.Time { return time.Unix(1_800_000_000, c.Load()) }
 
-func leadsTo(cut *slots.Entry, a *array) bool { return a.Len() > 0 && cut.Words.Load() == a.Word(0) }
+func leadsTo(de *slots.Entry, a *array) bool { return a.Len() > 0 && de.Words.Load() == a.Word(0) }
 
 // checkTable reports a shard whose array has been replaced, or a shortcut that is
 // not up to date among those of the layouts of l's arrays and of some earlier
 // ones. No call may be under way.
 func checkTable(l *Limiter, earlier ...*array) error {
-	layouts := map[*layout]bool{}
+	layouts := map[*ruleSet]bool{}
 	for _, a := range earlier {
-		layouts[a.layout] = true
+		layouts[a.ruleSet] = true
 	}
 	for i := range l.shards {
 		a := l.shards[i].current.Load()
-		if a.move.Load() != nil {
+		if a.result.Load() != nil {
 			return fmt.Errorf("shard %d has an array that has moved", i)
 		}
-		layouts[a.layout] = true
+		layouts[a.ruleSet] = true
 	}
-	for y := range layouts {
-		for i := 0; y.shortcuts != nil && i < len(l.shards); i++ {
-			a, cut := l.shards[i].current.Load(), &y.shortcuts.Entries[i]
-			switch wanted := a.layout == y && a.Len() > 0 && a.block == 0; {
-			case cut.Locked.Load():
+	for rs := range layouts {
+		for i := 0; rs.directory != nil && i < len(l.shards); i++ {
+			a, de := l.shards[i].current.Load(), &rs.directory.Entries[i]
+			switch wanted := a.ruleSet == rs && a.Len() > 0 && a.block == 0; {
+			case de.Locked.Load():
 				return fmt.Errorf("shard %d's shortcut is left busy", i)
-			case !wanted && cut.Words.Load() != nil:
+			case !wanted && de.Words.Load() != nil:
 				return fmt.Errorf("shard %d has a shortcut that it should not", i)
-			case wanted && (!leadsTo(cut, a) || int(cut.Len.Load()) != a.Len()):
+			case wanted && (!leadsTo(de, a) || int(de.Len.Load()) != a.Len()):
 				return fmt.Errorf("shard %d's shortcut does not lead to its array", i)
-			case wanted && y.base+y.shortcuts.NotBefore.Load() < a.floor:
+			case wanted && rs.base+rs.directory.NotBefore.Load() < a.builtAt:
 				return fmt.Errorf("shard %d's floor is later than its shortcut's", i)
 			}
 		}
@@ -53,14 +53,14 @@ func checkTable(l *Limiter, earlier ...*array) error {
 	return nil
 }
 
-func needShortcuts(t *testing.T) {
+func needDirectory(t *testing.T) {
 	if !slots.HasDirectory {
 		t.Skip("this build has no shortcuts")
 	}
 }
 
-func TestShortcutsFollowEveryMove(t *testing.T) {
-	needShortcuts(t)
+func TestDirectoryFollowsEveryRebuild(t *testing.T) {
+	needDirectory(t)
 	const keys = 3000
 	clock := new(stageClock)
 	l := newLimiter(Config{Rules: []Rule{TokenBucket(1, time.Hour, 5)}, MaxKeys: 1 << 13, Clock: clock}, true)
@@ -70,7 +70,7 @@ func TestShortcutsFollowEveryMove(t *testing.T) {
 		require.NoError(t, checkTable(l, earlier...))
 		earlier = append(earlier, l.shards[0].current.Load())
 		for i := range keys {
-			if l.layout.Load().follow(l.tag(strconv.Itoa(i))).y != nil {
+			if l.ruleSet.Load().follow(l.tag(strconv.Itoa(i))).rules != nil {
 				n++
 			}
 		}
@@ -126,7 +126,7 @@ func TestLastKeyThatFitsAllocatesTheNextArray(t *testing.T) {
 
 func spareBytes(a *array) int64 { return a.Bytes() - 8*int64(a.Len()*a.Stride()) }
 
-func TestKeysThatComeAndGoMoveAnArrayRarely(t *testing.T) {
+func TestKeysThatComeAndGoRebuildAnArrayRarely(t *testing.T) {
 	l, current := oneShard(2000)
 	for i := 0; i < 500 || current().Count() < current().GrowAt()-1; i++ {
 		l.Allow(strconv.Itoa(i))

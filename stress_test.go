@@ -404,7 +404,7 @@ func TestStressSetRulesKeepsUsage(t *testing.T) {
 			if i%7 == 0 {
 				before := arrayOf(r.l, r.keys[0])
 				assert.NoError(r, r.l.SetRules([][]Rule{changed, r.rules}[i%2]...))
-				moved.CompareAndSwap(false, before.Keys() > 0 && before.layout != arrayOf(r.l, r.keys[0]).layout)
+				moved.CompareAndSwap(false, before.Keys() > 0 && before.ruleSet != arrayOf(r.l, r.keys[0]).ruleSet)
 			}
 			r.call(i / 10)
 		})
@@ -448,7 +448,7 @@ func newStressClock() *stressClock {
 	c.init(nil, false)
 	c.startNano -= c.startNano % int64(stressDay)
 	// Under an emulator the runtime's clock can be too slow to calibrate against.
-	for i := 0; i < 1000 && c.slack != 0 && !c.hasCounter; i++ {
+	for i := 0; i < 1000 && c.maxLag != 0 && !c.hasCounter; i++ {
 		before := tsc.ReadOrdered()
 		c.runtime()
 		c.hasCounter = tsc.ReadOrdered()-before < tsc.MaxBracket/2
@@ -458,7 +458,7 @@ func newStressClock() *stressClock {
 
 // isReady reports whether l has calibrated the counter, if there is one.
 func (c *stressClock) isReady(l *Limiter) bool {
-	return !c.hasCounter || l.clock.counter.Calibration.Load() != nil
+	return !c.hasCounter || l.clock.tsc.Calibration.Load() != nil
 }
 
 func (c *stressClock) limiter(t *testing.T, rules []Rule, maxKeys int) *Limiter {
@@ -468,7 +468,7 @@ func (c *stressClock) limiter(t *testing.T, rules []Rule, maxKeys int) *Limiter 
 	for start := time.Now(); !c.isReady(l); {
 		require.Less(t, time.Since(start), time.Minute, "the counter was never calibrated")
 		c.read()
-		l.clock.counter.Calibration.Store(c.counter.Calibration.Load())
+		l.clock.tsc.Calibration.Store(c.tsc.Calibration.Load())
 	}
 	return l
 }
@@ -481,8 +481,8 @@ func probesFromTheEnd(l *Limiter, key string) bool { return slots.Home(l.tag(key
 
 // endBaseAt gives an unused limiter a base that runs out at a Unix time, and returns it.
 func endBaseAt(l *Limiter, end int64) int64 {
-	y, _ := l.layoutFor(l.shards[0].current.Load(), end-l.layout.Load().rebased(end).span)
-	return y.base
+	rs, _ := l.ruleSetFor(l.shards[0].current.Load(), end-l.ruleSet.Load().rebased(end).span)
+	return rs.base
 }
 
 // checkTags reports a tag that is in an array twice or out of a probe's reach, or

@@ -38,7 +38,7 @@ const (
 // The Decision will settle any of the claims if all are on Limiters whose
 // clocks agree. To settle others, use [TakeEach].
 func TakeAll(ctx context.Context, claims ...Claim) (d Decision, err error) {
-	if len(claims) > 1 && takeQuickly(&d, nil, claims) {
+	if len(claims) > 1 && takeAllFast(&d, nil, claims) {
 		return d, nil
 	}
 	return takeClaims(ctx, nil, claims)
@@ -48,7 +48,7 @@ func TakeAll(ctx context.Context, claims ...Claim) (d Decision, err error) {
 // far as each is long. If the call is denied, those say what each claim would
 // have met alone, and none of them is to be settled.
 func TakeEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision, err error) {
-	if len(claims) > 1 && takeQuickly(&d, each, claims) {
+	if len(claims) > 1 && takeAllFast(&d, each, claims) {
 		return d, nil
 	}
 	return takeClaims(ctx, each, claims)
@@ -88,7 +88,7 @@ type part struct {
 	first   int      // index of the first claim on the same backend and key
 	n       int64    // their sum, on that first one
 	local   *Limiter // nil for other backends
-	charged *layout  // what a local charge was made under
+	charged *ruleSet // what a local charge was made under
 	taken   bool
 }
 
@@ -127,9 +127,9 @@ func chargeParts(ctx context.Context, parts []part, claims []Claim) (allowed boo
 	locally := func(want intent) {
 		for i := range parts {
 			if p := &parts[i]; p.first == i && p.local != nil && (allowed || want == check) {
-				v := view{l: p.local.table, tag: p.local.tag(claims[i].Key)}
-				p.Decision = v.decide(p.n, want)
-				p.charged, p.taken = v.a.rules(), p.Allowed && want == take
+				tx := keyTxn{tb: p.local.table, tag: p.local.tag(claims[i].Key)}
+				p.Decision = tx.decide(p.n, want)
+				p.charged, p.taken = tx.a.rules(), p.Allowed && want == take
 				allowed = allowed && p.Allowed
 			}
 		}
@@ -248,7 +248,7 @@ func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 		if d, err = TakeEach(ctx, each, claims...); err != nil || d.Allowed {
 			return d, err
 		}
-		if err := hopeless(ctx, d); err != nil {
+		if err := checkWaitable(ctx, d); err != nil {
 			return waitFailed(d, err)
 		}
 		sleepOut(ctx, claims[min(int(d.Claim), len(claims)-1)].Backend, d)
@@ -282,23 +282,23 @@ func sleepOut(ctx context.Context, b Backend, d Decision) {
 	}
 }
 
-// quickCharges is the most rules, among all its claims, of a quick TakeAll.
-const quickCharges = 8
+// maxFastCharges is the most rules, among all its claims, of a quick TakeAll.
+const maxFastCharges = 8
 
-// A quickCharge is one rule's part in a quick TakeAll, worked out before any is
+// A fastCharge is one rule's part in a quick TakeAll, worked out before any is
 // made. The spot's old is that rule's word.
-type quickCharge struct {
-	spot
+type fastCharge struct {
+	entry
 	next        uint64
 	left        int64 // whole units, once it is made
 	column      int32
 	claim, rule uint8
 }
 
-// takeQuickly is TakeEach for claims on limiters that clearly pass. It reports
+// takeAllFast is TakeEach for claims on limiters that clearly pass. It reports
 // false if they must take the general path, and d is then of no use.
-func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
-	var room [quickCharges]quickCharge
+func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
+	var room [maxFastCharges]fastCharge
 	count, sharing := 0, false
 	for claim := range claims {
 		c := &claims[claim]
@@ -306,29 +306,29 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 		if l == nil {
 			return false
 		}
-		tag, p := glance(l.table, c.Key, l.hasher.UnlessShort(c.Key))
-		if p.y == nil {
-			p = l.seek(tag, p, c.N, false)
+		tag, e := lookup(l.table, c.Key, l.hasher.UnlessShort(c.Key))
+		if e.rules == nil {
+			e = l.lookupInShard(tag, e, c.N, false)
 		}
-		if p.y == nil || !p.y.isQuick(c.N) || count+len(p.y.meters) > len(room) {
+		if e.rules == nil || !e.rules.isFast(c.N) || count+len(e.rules.meters) > len(room) {
 			return false
 		}
 		// Duplicate claims are summed by the general path. If a move hides one
 		// from this test, the first of them is frozen and cannot be charged.
 		for i := range count {
-			if room[i%quickCharges].slot.Word(0) == p.slot.Word(0) {
+			if room[i%maxFastCharges].slot.Word(0) == e.slot.Word(0) {
 				return false
 			}
-			sharing = sharing || room[i%quickCharges].y == p.y
+			sharing = sharing || room[i%maxFastCharges].rules == e.rules
 		}
-		ch := &room[count%quickCharges]
-		ch.spot, ch.claim = p, uint8(claim)
-		g := &p.y.gates[0]
-		mark := g.ticks(p.t)
-		if level := g.level(p.old, mark, c.N); p.y.loneBucket && level <= g.depth {
-			ch.column, ch.next, ch.left = slots.First, mark+level|p.old&slots.Refused, int64(g.perUnit.Into(g.depth-level))
+		ch := &room[count%maxFastCharges]
+		ch.entry, ch.claim = e, uint8(claim)
+		fc := &e.rules.checks[0]
+		mark := fc.ticks(e.t)
+		if level := fc.level(e.old, mark, c.N); e.rules.loneBucket && level <= fc.depth {
+			ch.column, ch.next, ch.left = slots.First, mark+level|e.old&slots.Refused, int64(fc.perUnit.Into(fc.depth-level))
 			count++
-		} else if count += len(p.y.meters); !planCharges(room[count-len(p.y.meters):count], c.N) {
+		} else if count += len(e.rules.meters); !planCharges(room[count-len(e.rules.meters):count], c.N) {
 			return false
 		}
 	}
@@ -348,7 +348,7 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 		}
 	}
 	for claim := range min(len(claims), len(each)) {
-		rules := len(charges[0].y.meters)
+		rules := len(charges[0].rules.meters)
 		each[claim] = Decision{}
 		describeCharges(&each[claim], charges[:rules])
 		charges = charges[rules:]
@@ -358,19 +358,19 @@ func takeQuickly(d *Decision, each []Decision, claims []Claim) bool {
 
 // planCharges works out a charge for each rule of the first one's spot and claim,
 // and reports whether all pass.
-func planCharges(charges []quickCharge, n int64) bool {
-	p, claim := charges[0].spot, charges[0].claim
+func planCharges(charges []fastCharge, n int64) bool {
+	e, claim := charges[0].entry, charges[0].claim
 	for i := range charges {
-		g, ch := &p.y.gates[i%quickRules], &charges[i]
+		fc, ch := &e.rules.checks[i%maxFastRules], &charges[i]
 		if i > 0 {
 			hook.At(hook.Load)
-			p.old = p.slot.Word(g.column).Load()
+			e.old = e.slot.Word(fc.column).Load()
 		}
-		ch.spot, ch.column, ch.claim, ch.rule = p, int32(g.column), claim, uint8(i)
-		mark := g.mark(p.t)
-		if level := g.level(p.old, mark, n); level <= g.depth && !g.sliding {
-			ch.next, ch.left = mark+level|p.old&slots.Refused, int64(g.perUnit.Into(g.depth-level))
-		} else if next, v := p.step(i, p.old, n); v == pass {
+		ch.entry, ch.column, ch.claim, ch.rule = e, int32(fc.column), claim, uint8(i)
+		mark := fc.mark(e.t)
+		if level := fc.level(e.old, mark, n); level <= fc.depth && !fc.sliding {
+			ch.next, ch.left = mark+level|e.old&slots.Refused, int64(fc.perUnit.Into(fc.depth-level))
+		} else if next, v := e.step(i, e.old, n); v == pass {
 			ch.setNext(next)
 		} else {
 			return false
@@ -382,46 +382,46 @@ func planCharges(charges []quickCharge, n int64) bool {
 // shareTimes plans claims on one limiter again at the latest of their times, so
 // that a refund can tell which window they were charged to. It reports whether
 // all still pass.
-func shareTimes(charges []quickCharge, claims []Claim) bool {
-	for first := 0; first < len(charges); first += len(charges[first].y.meters) {
+func shareTimes(charges []fastCharge, claims []Claim) bool {
+	for first := 0; first < len(charges); first += len(charges[first].rules.meters) {
 		ch := &charges[first]
 		planned := ch.t
 		for i := range charges {
-			if charges[i].y == ch.y {
+			if charges[i].rules == ch.rules {
 				ch.t = max(ch.t, charges[i].t)
 			}
 		}
-		if ch.t != planned && !planCharges(charges[first:first+len(ch.y.meters)], claims[ch.claim].N) {
+		if ch.t != planned && !planCharges(charges[first:first+len(ch.rules.meters)], claims[ch.claim].N) {
 			return false
 		}
 	}
 	return true
 }
 
-func (ch *quickCharge) setNext(next uint64) {
-	ch.next, ch.left = next, ch.y.meters[ch.rule].left(next, ch.prev(&ch.y.gates[ch.rule]), ch.t)
+func (ch *fastCharge) setNext(next uint64) {
+	ch.next, ch.left = next, ch.rules.meters[ch.rule].left(next, ch.prev(&ch.rules.checks[ch.rule]), ch.t)
 }
 
 // retry makes a charge whose word has changed, or undoes those made before it.
-func (ch *quickCharge) retry(made []quickCharge, claims []Claim) bool {
-	limiter := func(c *quickCharge) *Limiter {
+func (ch *fastCharge) retry(made []fastCharge, claims []Claim) bool {
+	limiter := func(c *fastCharge) *Limiter {
 		l, _ := claims[c.claim].Backend.(*Limiter)
 		return l
 	}
-	if next := limiter(ch).recharge(ch.spot, int(ch.rule), claims[ch.claim].N); next != 0 {
+	if next := limiter(ch).recharge(ch.entry, int(ch.rule), claims[ch.claim].N); next != 0 {
 		ch.setNext(next)
 		return true
 	}
 	for i := range made {
 		if c := &made[i]; c.rule == 0 && c.claim != ch.claim {
-			limiter(c).undo(c.tag(), c.y, allRules, claims[c.claim].N, c.y.base+c.t)
+			limiter(c).undo(c.tag(), c.rules, allRules, claims[c.claim].N, c.rules.base+c.t)
 		}
 	}
 	return false
 }
 
 // describeCharges makes d, which is zero, the decision for charges all made.
-func describeCharges(d *Decision, charges []quickCharge) {
+func describeCharges(d *Decision, charges []fastCharge) {
 	best := &charges[0]
 	first, last := int64(maxTime), int64(minTime)
 	for i := range charges {
@@ -429,10 +429,10 @@ func describeCharges(d *Decision, charges []quickCharge) {
 		if ch.left < best.left {
 			best = ch
 		}
-		first, last = min(first, ch.y.base+ch.t), max(last, ch.y.base+ch.t)
+		first, last = min(first, ch.rules.base+ch.t), max(last, ch.rules.base+ch.t)
 	}
-	if m, g := &best.y.meters[best.rule], &best.y.gates[best.rule%quickRules]; g.isBucket() {
-		g.describePass(d, m, best.next&^slots.Refused-g.ticks(best.t), best.t)
+	if m, fc := &best.rules.meters[best.rule], &best.rules.checks[best.rule%maxFastRules]; fc.isBucket() {
+		fc.describePass(d, m, best.next&^slots.Refused-fc.ticks(best.t), best.t)
 	} else {
 		m.describePass(d, best.next, best.t, best.left)
 	}

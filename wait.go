@@ -49,8 +49,8 @@ func waitFailed(d Decision, err error) (Decision, error) {
 	return d, &WaitError{Decision: d, Err: err}
 }
 
-// hopeless returns why it is no use waiting out a denial, or nil.
-func hopeless(ctx context.Context, d Decision) error {
+// checkWaitable returns why it is no use waiting out a denial, or nil.
+func checkWaitable(ctx context.Context, d Decision) error {
 	if d.Reason == ReasonImpossible {
 		return ErrImpossible
 	}
@@ -85,7 +85,7 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 		return waitFailed(l.Peek(key, n), err)
 	}
 	tag := l.tag(key)
-	if y := l.arrayOf(tag).rules(); n <= 0 || y.windows == 1<<len(y.meters)-1 || !y.leaky && l.queues.find(tag) == nil {
+	if rs := l.arrayOf(tag).rules(); n <= 0 || rs.windows == 1<<len(rs.meters)-1 || !rs.leaky && l.queues.find(tag) == nil {
 		if d := l.Take(key, n); d.Allowed {
 			return d, nil
 		}
@@ -100,26 +100,26 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 	if err != nil {
 		return waitFailed(d, err)
 	}
-	s := q.add(n)
-	alarm := q.view.read.raw() + min(int64(d.RetryAfter), maxTime-q.view.now)
+	w := q.add(n)
+	alarm := q.tx.read.raw() + min(int64(d.RetryAfter), maxTime-q.tx.now)
 	for {
-		if q.head() == s {
-			if d = q.serve(s); d.Allowed {
+		if q.head() == w {
+			if d = q.serve(w); d.Allowed {
 				return d, nil
 			}
-			alarm, err = q.view.read.raw()+min(int64(d.RetryAfter), maxTime-q.view.now), hopeless(ctx, d)
+			alarm, err = q.tx.read.raw()+min(int64(d.RetryAfter), maxTime-q.tx.now), checkWaitable(ctx, d)
 		}
 		if err == nil {
 			// A sleeper that is not the head is woken when it is. It sets an
 			// alarm all the same, so that a fake clock can count it as asleep.
-			q.unlocked(func() { l.clock.sleep(ctx, alarm, s.wake) })
+			q.unlocked(func() { l.clock.sleep(ctx, alarm, w.wake) })
 			alarm, err = never, ctx.Err()
 		}
-		if s.refused != nil {
-			return s.refused.Decision, s.refused
+		if w.refused != nil {
+			return w.refused.Decision, w.refused
 		}
 		if err != nil {
-			q.abandon(s)
+			q.abandon(w)
 			return waitFailed(d, err)
 		}
 	}
@@ -134,62 +134,62 @@ func (q *queue) unlocked(f func()) {
 // forecast returns the least that a newcomer must wait, as RetryAfter, or why
 // it should not.
 func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
-	v := &q.view
-	v.open()
-	d := v.judge(n, allRules)
+	tx := &q.tx
+	tx.open()
+	d := tx.evaluate(n, allRules)
 	if d.Reason == ReasonImpossible {
 		return d, ErrImpossible
 	}
 	// Until a block ends, nobody ahead leaves.
-	stall := max(blockEnd(v.block), v.now) - v.now
-	for i := range v.meters() {
-		m := &v.meters()[i]
+	stall := max(blockEnd(tx.block), tx.now) - tx.now
+	for i := range tx.meters() {
+		m := &tx.meters()[i]
 		if m.kind != kindBucket || n == 0 {
 			continue
 		}
 		g := &m.bucket
-		level, now := q.level(i), g.ticks(v.t)
+		level, now := q.level(i), g.ticks(tx.t)
 		if most := g.maxLevel() - g.cost(n); level > most {
-			return v.denial(i, m.base+g.when(now+level-most)), ErrQueueFull
+			return tx.denial(i, m.base+g.when(now+level-most)), ErrQueueFull
 		}
 		if m.rule.Algorithm == AlgorithmLeakyBucket && q.units+n > m.capacity {
 			// Sleepers who are due but have yet to wake leave room.
-			if room := q.shrinksTo(m.capacity - n); room > v.now || !q.held || q.head().turn > v.now && q.head().turn != never {
-				return v.denial(i, max(room, v.now+1)), ErrQueueFull
+			if room := q.shrinksTo(m.capacity - n); room > tx.now || !q.held || q.head().turn > tx.now && q.head().turn != never {
+				return tx.denial(i, max(room, tx.now+1)), ErrQueueFull
 			}
 		}
 		turn := turnOf(m, now+level+g.cost(n), n, 0)
-		if paced := turnOf(m, now+g.cost(q.units+n), n, 0); paced > v.now && stall > 0 {
+		if paced := turnOf(m, now+g.cost(q.units+n), n, 0); paced > tx.now && stall > 0 {
 			turn = max(turn, paced+min(stall, maxTime-paced))
 		}
-		if level > 0 && turn > v.now && until(turn, v.now, v.lag) > d.RetryAfter {
-			d = v.denial(i, turn)
+		if level > 0 && turn > tx.now && until(turn, tx.now, tx.lag) > d.RetryAfter {
+			d = tx.denial(i, turn)
 		}
 	}
 	if d.Allowed {
 		return d, nil
 	}
-	if v.at >= 0 {
-		v.a.MarkRefused(v.at)
+	if tx.at >= 0 {
+		tx.a.MarkRefused(tx.at)
 	}
-	return d, hopeless(ctx, d)
+	return d, checkWaitable(ctx, d)
 }
 
 // denial returns a denial by rule i that lasts at least until a Unix time.
-func (v *view) denial(i int, end int64) Decision {
-	d := v.judge(0, 1<<i)
+func (tx *keyTxn) denial(i int, end int64) Decision {
+	d := tx.evaluate(0, 1<<i)
 	if d.Allowed {
 		d.Allowed, d.Reason = false, ReasonLimited
 	}
-	d.RetryAfter = max(d.RetryAfter, until(end, v.now, v.lag))
+	d.RetryAfter = max(d.RetryAfter, until(end, tx.now, tx.lag))
 	return d
 }
 
 // serve lets the head out, or returns a denial that says when to try again.
-func (q *queue) serve(head *sleeper) Decision {
-	for v := &q.view; ; {
-		v.open()
-		if d := v.judge(head.n, allRules); d.Allowed && head.n == 0 {
+func (q *queue) serve(head *waiter) Decision {
+	for tx := &q.tx; ; {
+		tx.open()
+		if d := tx.evaluate(head.n, allRules); d.Allowed && head.n == 0 {
 			q.remove(head)
 			return d
 		} else if d.Reason == ReasonImpossible || d.Reason == ReasonFull || !q.resume() {
@@ -199,22 +199,22 @@ func (q *queue) serve(head *sleeper) Decision {
 			}
 			return d
 		}
-		if head.turn > v.now {
-			return v.denial(head.rule, head.turn)
+		if head.turn > tx.now {
+			return tx.denial(head.rule, head.turn)
 		}
 		var d Decision
-		if windows := v.a.rules().windows; windows != 0 && head.n > 0 {
-			if d = v.judge(head.n, windows); !d.Allowed {
+		if windows := tx.a.rules().windows; windows != 0 && head.n > 0 {
+			if d = tx.evaluate(head.n, windows); !d.Allowed {
 				q.release()
 				return d
 			}
-			if !v.claim() || !v.commit(head.n, windows) {
+			if !tx.ensureSlot() || !tx.commit(head.n, windows) {
 				continue
 			}
 		}
-		charged := v.now
+		charged := tx.now
 		q.depart(head)
-		d = v.judge(0, allRules)
+		d = tx.evaluate(0, allRules)
 		d.Allowed, d.Reason, d.RetryAfter, d.UnixNano = true, ReasonNone, 0, charged
 		return d
 	}
@@ -225,13 +225,13 @@ const maxQueueSets = 64
 
 // queues finds each key's queue of waiters.
 type queues struct {
-	l    *table
+	tb   *table
 	sets []queueSet // a power of two of them, and no more than the shards
 }
 
-func (qs *queues) init(l *table) {
-	qs.l, qs.sets = l, make([]queueSet, min(len(l.shards), maxQueueSets))
-	l.onRefund = qs.refunded
+func (qs *queues) init(tb *table) {
+	qs.tb, qs.sets = tb, make([]queueSet, min(len(tb.shards), maxQueueSets))
+	tb.onRefund = qs.refunded
 }
 
 // A queueSet holds the queues of the keys in some shards. Finding a queue takes
@@ -268,7 +268,7 @@ func (qs *queues) lock(tag uint64) *queue {
 	for {
 		q := qs.find(tag)
 		if q == nil {
-			q = &queue{set: set, view: view{l: qs.l, tag: tag, precise: true}, since: minTime}
+			q = &queue{set: set, tx: keyTxn{tb: qs.tb, tag: tag, precise: true}, since: minTime}
 			q.lock()
 			set.byTag.Load(tag) // sets the map up before count lets a refund in
 			set.count.Add(1)
@@ -299,10 +299,10 @@ func (q *queue) unlock() {
 
 // tidy ends a spell of work on a queue, and drops it if it is empty.
 func (q *queue) tidy() {
-	q.view.a = nil // which may be replaced many times during one sleep
-	if q.sleepers.Len() == 0 && !q.dropped {
+	q.tx.a = nil // which may be replaced many times during one sleep
+	if q.waiters.Len() == 0 && !q.dropped {
 		q.dropped = true
-		q.set.byTag.Delete(q.view.tag)
+		q.set.byTag.Delete(q.tx.tag)
 		q.set.count.Add(-1)
 	}
 }
@@ -318,7 +318,7 @@ func (qs *queues) heldUnits(tag uint64) int64 {
 // refunded tells a key's sleepers that their turns may be sooner.
 func (qs *queues) refunded(tag uint64) {
 	if q := qs.find(tag); q != nil {
-		q.wakeHead()
+		q.notifyHead()
 	}
 }
 
@@ -350,7 +350,7 @@ func (qs *queues) interruptShard(number int, change func()) {
 	var queues []*queue
 	if set.count.Load() > 0 {
 		for _, found := range set.byTag.Range {
-			if q, _ := found.(*queue); qs.l.shard(q.view.tag).number == number {
+			if q, _ := found.(*queue); qs.tb.shard(q.tx.tag).number == number {
 				q.release()
 				queues = append(queues, q)
 			}

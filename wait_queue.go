@@ -23,18 +23,18 @@ type queue struct {
 	set *queueSet
 	// first is the head, or nil. It is stored before the head reads the key's
 	// state, so a refund that the head has missed wakes it.
-	first atomic.Pointer[sleeper]
+	first atomic.Pointer[waiter]
 	// heldUnits is units while held, and otherwise 0. They are not debt, so Settle
 	// must know them. It rises before the buckets are charged and falls after they
 	// are given back to, so a Settle that overlaps either loses nothing.
 	heldUnits atomic.Int64
 
-	mu       sync.Mutex // guards the rest, as does the set's lock when held for writing
-	dropped  bool       // out of the set, for good
-	view     view
-	sleepers list.List // of *sleeper
-	units    int64     // the sum of their costs
-	held     bool
+	mu      sync.Mutex // guards the rest, as does the set's lock when held for writing
+	dropped bool       // out of the set, for good
+	tx      keyTxn
+	waiters list.List // of *sleeper
+	units   int64     // the sum of their costs
+	held    bool
 	// since is the Unix time of the last turn, or when the last stall ended or
 	// the last head gave up. No turn is earlier.
 	since int64
@@ -46,7 +46,7 @@ type queue struct {
 // A charge is a bucket's level at a Unix time.
 type charge struct{ level, at int64 }
 
-type sleeper struct {
+type waiter struct {
 	n       int64
 	arrived int64 // Unix time
 	// turn is the earliest that has been worked out since the queue was held,
@@ -60,96 +60,96 @@ type sleeper struct {
 }
 
 func (q *queue) restart() {
-	if q.sleepers.Len() > 0 {
-		q.view.open()
+	if q.waiters.Len() > 0 {
+		q.tx.open()
 		q.resume()
-		q.wakeHead()
+		q.notifyHead()
 	}
 }
 
-func sleeperAt(place *list.Element) *sleeper {
-	s, _ := place.Value.(*sleeper)
-	return s
+func waiterAt(place *list.Element) *waiter {
+	w, _ := place.Value.(*waiter)
+	return w
 }
 
-func (q *queue) head() *sleeper { return q.first.Load() }
+func (q *queue) head() *waiter { return q.first.Load() }
 
-// wakeHead needs no lock.
-func (q *queue) wakeHead() {
+// notifyHead needs no lock.
+func (q *queue) notifyHead() {
 	if head := q.head(); head != nil {
-		head.rouse()
+		head.notify()
 	}
 }
 
-func (s *sleeper) rouse() {
+func (w *waiter) notify() {
 	select {
-	case s.wake <- struct{}{}:
+	case w.wake <- struct{}{}:
 	default:
 	}
 }
 
 // add puts a sleeper at the back. The view must be open.
-func (q *queue) add(n int64) *sleeper {
-	s := &sleeper{n: n, arrived: q.view.now, turn: never, wake: make(chan struct{}, 1)}
+func (q *queue) add(n int64) *waiter {
+	w := &waiter{n: n, arrived: q.tx.now, turn: never, wake: make(chan struct{}, 1)}
 	q.reconcile()
-	s.place = q.sleepers.PushBack(s)
-	q.first.CompareAndSwap(nil, s)
+	w.place = q.waiters.PushBack(w)
+	q.first.CompareAndSwap(nil, w)
 	if q.units += n; q.held && !q.hold(n) {
 		q.units -= n
 		q.release()
 		q.units += n
 	}
-	return s
+	return w
 }
 
 // remove takes a sleeper out, leaving its units charged.
-func (q *queue) remove(s *sleeper) {
-	next := s.place.Next()
-	q.sleepers.Remove(s.place)
-	if q.units -= s.n; q.head() != s {
+func (q *queue) remove(w *waiter) {
+	next := w.place.Next()
+	q.waiters.Remove(w.place)
+	if q.units -= w.n; q.head() != w {
 		return
 	}
-	if q.since = q.view.now; next == nil {
+	if q.since = q.tx.now; next == nil {
 		q.first.Store(nil)
 		return
 	}
-	q.first.Store(sleeperAt(next))
-	q.wakeHead()
+	q.first.Store(waiterAt(next))
+	q.notifyHead()
 }
 
 // refuse fails a sleeper's wait. The queue must not be held.
-func (q *queue) refuse(s *sleeper, why error) {
-	s.refused = &WaitError{Decision: q.view.judge(s.n, allRules), Err: why}
-	s.refused.Decision.Allowed = false
-	q.remove(s)
-	s.rouse()
+func (q *queue) refuse(w *waiter, why error) {
+	w.refused = &WaitError{Decision: q.tx.evaluate(w.n, allRules), Err: why}
+	w.refused.Decision.Allowed = false
+	q.remove(w)
+	w.notify()
 }
 
 // refuseImpossible fails the sleepers whose cost no longer fits the rules.
 func (q *queue) refuseImpossible() {
-	q.view.open()
-	for place := q.sleepers.Front(); place != nil; {
-		s := sleeperAt(place)
-		if place = place.Next(); s.n > q.view.a.rules().most {
-			q.refuse(s, ErrImpossible)
+	q.tx.open()
+	for place := q.waiters.Front(); place != nil; {
+		w := waiterAt(place)
+		if place = place.Next(); w.n > q.tx.a.rules().maxCost {
+			q.refuse(w, ErrImpossible)
 		}
 	}
 }
 
 // abandon takes a sleeper out, and gives its units back.
-func (q *queue) abandon(s *sleeper) {
+func (q *queue) abandon(w *waiter) {
 	if q.held {
-		q.view.open()
+		q.tx.open()
 		q.reconcile()
-		q.giveBack(s.n)
+		q.giveBack(w.n)
 	}
-	q.remove(s)
+	q.remove(w)
 }
 
 // level returns bucket i's level with all the sleepers' units in it.
 func (q *queue) level(i int) int64 {
-	g := &q.view.meters()[i].bucket
-	level := g.level(q.view.cells[i].state().word, q.view.t)
+	g := &q.tx.meters()[i].bucket
+	level := g.level(q.tx.cells[i].state().word, q.tx.t)
 	if !q.held {
 		level += g.cost(q.units)
 	}
@@ -160,21 +160,21 @@ func (q *queue) level(i int) int64 {
 // holding nothing, if the key cannot be stored or is blocked beyond that turn.
 // The view must be open.
 func (q *queue) resume() bool {
-	v := &q.view
+	tx := &q.tx
 	q.reconcile()
 	if !q.held {
 		// Slower rules may have made the queue too long to count.
-		for i := range v.meters() {
-			for m := &v.meters()[i]; m.kind == kindBucket && q.sleepers.Len() > 1 && q.level(i) >= m.bucket.maxLevel(); {
-				q.refuse(sleeperAt(q.sleepers.Back()), ErrQueueFull)
+		for i := range tx.meters() {
+			for m := &tx.meters()[i]; m.kind == kindBucket && q.waiters.Len() > 1 && q.level(i) >= m.bucket.maxLevel(); {
+				q.refuse(waiterAt(q.waiters.Back()), ErrQueueFull)
 			}
 		}
 		if !q.hold(q.units) {
 			return false
 		}
-		q.held, q.since = true, v.now
+		q.held, q.since = true, tx.now
 	}
-	if blockEnd(v.block) > max(q.turn(q.head()), v.now) {
+	if blockEnd(tx.block) > max(q.turn(q.head()), tx.now) {
 		q.release()
 	}
 	return q.held
@@ -191,11 +191,11 @@ func (q *queue) release() {
 // setLevels sets each bucket's level to what level returns for it, and reports
 // false if the key cannot be stored.
 func (q *queue) setLevels(level func(i int, m *meter, s state) int64) bool {
-	v := &q.view
-	return v.amend(v.meters(), func(i int, m *meter, s state) state {
+	tx := &q.tx
+	return tx.update(tx.meters(), func(i int, m *meter, s state) state {
 		if g := &m.bucket; m.kind == kindBucket {
-			if next := min(level(i, m, s), g.maxLevel()); next != g.level(s.word, v.t) {
-				s.word = g.ticks(v.t) + next
+			if next := min(level(i, m, s), g.maxLevel()); next != g.level(s.word, tx.t) {
+				s.word = g.ticks(tx.t) + next
 			}
 		}
 		return s
@@ -206,8 +206,8 @@ func (q *queue) setLevels(level func(i int, m *meter, s state) int64) bool {
 func (q *queue) hold(n int64) bool {
 	q.heldUnits.Add(n)
 	stored := q.setLevels(func(i int, m *meter, s state) int64 {
-		level := m.bucket.level(s.word, q.view.t) + m.bucket.cost(n)
-		q.charges[i].level, q.charges[i].at = level, q.view.now
+		level := m.bucket.level(s.word, q.tx.t) + m.bucket.cost(n)
+		q.charges[i].level, q.charges[i].at = level, q.tx.now
 		return level
 	})
 	if !stored {
@@ -224,40 +224,40 @@ func (c charge) own(g *gcra, now int64) int64 { return max(c.level-g.gained(now-
 // then and let those calls spend them, so they are charged there again, and the
 // head waits until they fit. The view must be open.
 func (q *queue) reconcile() {
-	v := &q.view
-	if !q.held || !v.a.rules().leaky {
+	tx := &q.tx
+	if !q.held || !tx.a.rules().leaky {
 		return
 	}
 	was, head := q.charges, q.head()
 	q.setLevels(func(i int, m *meter, s state) int64 {
 		g := &m.bucket
-		level, own := g.level(s.word, v.t), was[i].own(g, v.now)
+		level, own := g.level(s.word, tx.t), was[i].own(g, tx.now)
 		if level <= own+1 { // own is rounded down
 			return level
 		}
 		if spent := g.cost(q.units) - own; spent > 0 {
 			level = min(level+spent, g.maxLevel())
-			if fits := m.base + g.fitsAt(g.ticks(v.t)+level-g.cost(q.units), head.n); fits > head.turn {
+			if fits := m.base + g.fitsAt(g.ticks(tx.t)+level-g.cost(q.units), head.n); fits > head.turn {
 				head.turn, head.rule = fits, i
 			}
 		}
-		q.charges[i] = charge{level, v.now}
+		q.charges[i] = charge{level, tx.now}
 		return level
 	})
 }
 
 func (q *queue) giveBack(n int64) {
-	v := &q.view
-	v.open()
+	tx := &q.tx
+	tx.open()
 	was := q.charges
 	q.setLevels(func(i int, m *meter, s state) int64 {
-		own := was[i].own(&m.bucket, v.now)
+		own := was[i].own(&m.bucket, tx.now)
 		back := min(m.bucket.cost(n), own)
-		q.charges[i].level, q.charges[i].at = own-back, v.now
-		return max(m.bucket.level(s.word, v.t)-back, 0)
+		q.charges[i].level, q.charges[i].at = own-back, tx.now
+		return max(m.bucket.level(s.word, tx.t)-back, 0)
 	})
 	q.heldUnits.Add(-n)
-	v.a.freed(v.at)
+	tx.a.markFreed(tx.at)
 }
 
 // turnOf returns the Unix time at which bucket m, at timestamp tat, lets out n
@@ -274,13 +274,13 @@ func turnOf(m *meter, tat, n, behind int64) int64 {
 // turnBefore returns when the buckets let out n units with others behind them,
 // and the rule that is last to.
 func (q *queue) turnBefore(n, behind int64) (turn int64, rule int) {
-	v := &q.view
+	tx := &q.tx
 	turn = math.MinInt64
-	for i := range v.meters() {
-		if m := &v.meters()[i]; m.kind == kindBucket && n > 0 {
-			tat := v.cells[i].state().word
+	for i := range tx.meters() {
+		if m := &tx.meters()[i]; m.kind == kindBucket && n > 0 {
+			tat := tx.cells[i].state().word
 			if !q.held {
-				tat = m.bucket.ticks(v.t) + min(q.level(i), m.bucket.maxLevel())
+				tat = m.bucket.ticks(tx.t) + min(q.level(i), m.bucket.maxLevel())
 			}
 			if t := turnOf(m, tat, n, behind); t > turn {
 				turn, rule = t, i
@@ -291,10 +291,10 @@ func (q *queue) turnBefore(n, behind int64) (turn int64, rule int) {
 }
 
 // turn returns when the buckets let the head out. The queue must be held.
-func (q *queue) turn(head *sleeper) int64 {
+func (q *queue) turn(head *waiter) int64 {
 	turn, rule := q.turnBefore(head.n, q.units-head.n)
 	if head.turn != never {
-		turn = max(turn, q.view.now) // it has slept until now, whatever was freed meanwhile
+		turn = max(turn, q.tx.now) // it has slept until now, whatever was freed meanwhile
 	}
 	if turn = max(turn, q.since, head.arrived); turn < head.turn {
 		head.turn, head.rule = turn, rule
@@ -305,11 +305,11 @@ func (q *queue) turn(head *sleeper) int64 {
 // shrinksTo returns the earliest that no more than most units, fewer than now,
 // can be queued.
 func (q *queue) shrinksTo(most int64) int64 {
-	for place, behind := q.sleepers.Front(), q.units; ; place = place.Next() {
-		s := sleeperAt(place)
-		if behind -= s.n; behind <= most {
-			turn, _ := q.turnBefore(s.n, behind)
-			return min(turn, s.turn)
+	for place, behind := q.waiters.Front(), q.units; ; place = place.Next() {
+		w := waiterAt(place)
+		if behind -= w.n; behind <= most {
+			turn, _ := q.turnBefore(w.n, behind)
+			return min(turn, w.turn)
 		}
 	}
 }
@@ -317,15 +317,15 @@ func (q *queue) shrinksTo(most int64) int64 {
 // depart takes out the head, whose turn has come. A bucket that would have let
 // it out sooner has been refilling while nobody could leave, so the queue's
 // units are made to count from the turn instead.
-func (q *queue) depart(head *sleeper) {
-	v := &q.view
+func (q *queue) depart(head *waiter) {
+	tx := &q.tx
 	q.setLevels(func(i int, m *meter, s state) int64 {
 		g := &m.bucket
-		level := g.level(s.word, v.t)
+		level := g.level(s.word, tx.t)
 		if turn := head.turn - m.base; turn >= 0 && turnOf(m, s.word, head.n, q.units-head.n) < head.turn {
-			if least := g.ticks(turn) + g.cost(q.units) - g.ticks(v.t); least > level {
+			if least := g.ticks(turn) + g.cost(q.units) - g.ticks(tx.t); least > level {
 				level = least
-				q.charges[i].level, q.charges[i].at = level, v.now
+				q.charges[i].level, q.charges[i].at = level, tx.now
 			}
 		}
 		return level

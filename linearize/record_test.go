@@ -3,7 +3,6 @@ package linearize
 import (
 	"cmp"
 	"math/rand/v2"
-	"reflect"
 	"runtime"
 	"strconv"
 	"sync"
@@ -16,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 )
 
 const (
@@ -59,11 +59,9 @@ func (tm timing) forLimiter(r weir.Rule) weir.Rule {
 }
 
 // awaitCalibration returns once l reads the time-stamp counter, if it ever will.
-// Only then does it run its assembly. No API tells, so this looks at its fields.
+// Only then does it run its assembly.
 func awaitCalibration(t *testing.T, l *weir.Limiter) {
-	clock := reflect.ValueOf(l).Elem().FieldByName("clock")
-	calibration := clock.FieldByName("counter").FieldByName("calibration")
-	for start := time.Now(); !clock.FieldByName("slack").IsZero() && calibration.IsZero(); l.Peek(key, 1) {
+	for start := time.Now(); testrig.UsesTSC(l) && !testrig.IsCalibrated(l); l.Peek(key, 1) {
 		require.Less(t, time.Since(start), time.Minute, "the counter was never calibrated")
 	}
 }

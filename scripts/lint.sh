@@ -31,7 +31,7 @@ for dir in $(modules); do
 	check "$dir" go vet ./...
 	check "$dir" golangci run ./...
 done
-check . go vet -tags purego .
-check . go vet -tags weirhooks .
-check . golangci run --build-tags weirhooks .
+check . go vet -tags purego . ./internal/...
+check . go vet -tags weirhooks . ./internal/hook
+check . golangci run --build-tags weirhooks . ./internal/hook
 exit "$status"

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Tests every module under the race detector, then the root package without it.
+# Tests every module under the race detector, then the core packages without it.
 . "$(dirname "$0")/lib.sh"
 
 race=-race
@@ -35,10 +35,12 @@ for dir in $(modules); do
 	check "$dir" go test $race ${skipped:+-count=1} ./...
 done
 # The race detector changes timing, inlining and allocation.
-check . go test .
+# shellcheck disable=SC2086 # a list of packages
+for tags in "" purego; do
+	check . go test -tags "$tags" $core_packages
+done
 # Only without the detector does the built-in clock take the assembly.
 check linearize go test -run 'BuiltInClock|RealTime' .
-check . go test -tags purego .
 # These run one goroutine at a time, which leaves the detector nothing to find.
 check . go test -tags weirhooks -run 'Parked|Interleave|NoHooks' .
 

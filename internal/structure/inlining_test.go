@@ -13,9 +13,9 @@ import (
 // are within a few points of the compiler's budget.
 var mustInline = map[string][]string{
 	".": {
-		"(*Limiter).Take", "(*Limiter).TakeInto", "(*table).shard", "(*layout).isQuick",
-		"(*gate).ticks", "(*gate).mark", "(*gate).level", "(*gate).slides", "(*gate).refusesAgain", "(*gate).describePass",
-		"spot.at", "spot.prev", "spot.tag",
+		"(*Limiter).Take", "(*Limiter).TakeInto", "(*table).shard", "(*ruleSet).isFast",
+		"(*fastCheck).ticks", "(*fastCheck).mark", "(*fastCheck).level", "(*fastCheck).slides", "(*fastCheck).refusesAgain", "(*fastCheck).describePass",
+		"entry.atTime", "entry.prev", "entry.tag",
 		"(*table).arrayOf",
 	},
 	"internal/arith":   {"Divisor.Into"},

@@ -23,25 +23,25 @@ func field(v reflect.Value, path ...string) reflect.Value {
 }
 
 // Base returns the Unix time from which l's newest state counts.
-func Base(l *weir.Limiter) int64 { return field(reflect.ValueOf(l), "layout", "base").Int() }
+func Base(l *weir.Limiter) int64 { return field(reflect.ValueOf(l), "ruleSet", "base").Int() }
 
 // BaseEnd returns the first Unix time at which l needs a new base.
 func BaseEnd(l *weir.Limiter) int64 {
-	return Base(l) + field(reflect.ValueOf(l), "layout", "span").Int()
+	return Base(l) + field(reflect.ValueOf(l), "ruleSet", "span").Int()
 }
 
 // TicksDivide reports whether a nanosecond is a whole number of a bucket's ticks.
 func TicksDivide(r weir.Rule) bool {
 	l, _ := NewFast(weir.Config{Rules: []weir.Rule{r}, MaxKeys: 1})
-	return field(field(reflect.ValueOf(l), "layout", "meters").Index(0), "bucket", "den").Int() == 1
+	return field(field(reflect.ValueOf(l), "ruleSet", "meters").Index(0), "bucket", "den").Int() == 1
 }
 
 // UsesTSC reports whether l's clock may read the time-stamp counter.
-func UsesTSC(l *weir.Limiter) bool { return !field(reflect.ValueOf(l), "clock", "slack").IsZero() }
+func UsesTSC(l *weir.Limiter) bool { return !field(reflect.ValueOf(l), "clock", "maxLag").IsZero() }
 
 // IsCalibrated reports whether l's clock has measured the counter's rate.
 func IsCalibrated(l *weir.Limiter) bool {
-	return !field(reflect.ValueOf(l), "clock", "counter", "Calibration").IsNil()
+	return !field(reflect.ValueOf(l), "clock", "tsc", "Calibration").IsNil()
 }
 
 // Queues returns how many keys have a queue of waiters, by the maps and by their counts.

@@ -4,10 +4,10 @@ const assembly = "lookup_linux_amd64.s"
 
 // Checks that race threads get much more time to find a fault in, and stop once they have.
 
-func glancing(tests string) []check {
+func looking(tests string) []check {
 	return []check{{
-		name: "glances", dir: ".", tests: "^TestGlance" + tests, defaultBuild: true,
-		verdict: "wrong spot", flags: []string{"-stress=2m"},
+		name: "lookups", dir: ".", tests: "^TestLookup" + tests, defaultBuild: true,
+		verdict: "wrong entry", flags: []string{"-stress=2m"},
 	}}
 }
 
@@ -19,14 +19,14 @@ func stress(tests string) []check {
 }
 
 var (
-	agreement = glancing("AgreesWithGo")
-	times     = glancing("KeepsToItsTimes")
-	trust     = glancing("TrustsTheCounter")
+	agreement = looking("AgreesWithGo")
+	times     = looking("KeepsToItsTimes")
+	trust     = looking("TrustsTheCounter")
 )
 
 // R13 is free in the assembly, so a mutant can keep an early load there.
 var assemblyMutants = []mutant{
-	{"asm-no-calibration", assembly, "JEQ   inGo", "", glancing("DoesWithoutACalibration")},
+	{"asm-no-calibration", assembly, "JEQ   generic", "", looking("DoesWithoutACalibration")},
 
 	// The hash.
 	{"asm-short-to-15", assembly, "CMPQ CX, $8", "CMPQ CX, $7", agreement},
@@ -34,20 +34,20 @@ var assemblyMutants = []mutant{
 	{"asm-short-from-0", assembly, "JHI  notShort", "JGT notShort", agreement},
 	{"asm-no-first-carry", assembly, "ADCQ  HASHER", "ADDQ HASHER", agreement},
 	{"asm-no-second-carry", assembly, "ADCQ  DX, R11", "ADDQ DX, R11", agreement},
-	{"asm-short-tag-zero", assembly, "JEQ   zero", "", glancing("AvoidsTagZero")},
-	{"asm-long-tag-zero", assembly, "JNE   hashed", "JMP hashed", glancing("AvoidsTagZero")},
+	{"asm-short-tag-zero", assembly, "JEQ   zero", "", looking("AvoidsTagZero")},
+	{"asm-long-tag-zero", assembly, "JNE   hashed", "JMP hashed", looking("AvoidsTagZero")},
 
-	// The shortcut.
-	{"asm-no-shortcuts", assembly, "TESTQ DI, DI\n\tJEQ   none", "", agreement},
+	// The directory.
+	{"asm-no-directory", assembly, "TESTQ DI, DI\n\tJEQ   none", "", agreement},
 	{"asm-wrong-shard", assembly, "$const_shardShift", "$(const_shardShift+1)", agreement},
-	{"asm-torn-shortcut", assembly, "CMPQ  R10, asmEntry_Words(CX)\n\tJNE   none", "", glancing("InOrderMixesNoArrays")},
+	{"asm-torn-directory-entry", assembly, "CMPQ  R10, asmEntry_Words(CX)\n\tJNE   none", "", looking("InOrderMixesNoArrays")},
 	{
 		"asm-slots-first", assembly,
 		"MOVQ  asmEntry_Words(CX), R10\n\tMOVL  asmEntry_Len(CX), R11",
 		"MOVL asmEntry_Len(CX), R11\nMOVQ asmEntry_Words(CX), R10",
-		glancing("InOrderMixesNoArrays"),
+		looking("InOrderMixesNoArrays"),
 	},
-	{"asm-nil-shortcut", assembly, "TESTQ R10, R10\n\tJEQ   none", "", agreement},
+	{"asm-nil-directory-entry", assembly, "TESTQ R10, R10\n\tJEQ   none", "", agreement},
 
 	// The probe.
 	{"asm-tag-loaded-twice", assembly, "TESTQ CX, CX", "CMPQ (R10)(SI*8), $0", stress("FirstCalls/one_shard")},
@@ -64,7 +64,7 @@ var assemblyMutants = []mutant{
 		"asm-time-before-state", assembly,
 		"MOVQ  (8*const_asmFirst)(SI), R9" + also + "RDTSC",
 		"" + also + "RDTSC\nMOVQ (8*const_asmFirst)(SI), R9",
-		glancing("InOrderReadsTheTime"),
+		looking("InOrderReadsTheTime"),
 	},
 	{"asm-always-trusted", assembly, "JCC  none", "", trust},
 	{"asm-trusted-early", assembly, "JCC  none", "JGE none", trust},
@@ -73,13 +73,13 @@ var assemblyMutants = []mutant{
 		"asm-offset-first", assembly,
 		"asmCalibration_Offset(R12)" + also + "RDTSC",
 		"R13" + also + "MOVQ asmCalibration_Offset(R12), R13\nRDTSC",
-		glancing("InOrderReadsTheOffset"),
+		looking("InOrderReadsTheOffset"),
 	},
 	{
 		"asm-floor-first", assembly,
 		"asmDirectory_NotBefore(DI)" + also + "MOVQ  R8, CX",
 		"R13" + also + "MOVQ asmDirectory_NotBefore(DI), R13\nMOVQ R8, CX",
-		glancing("InOrderReadsTheFloor"),
+		looking("InOrderReadsTheFloor"),
 	},
 	{"asm-no-floor", assembly, "CMPQ DX, asmDirectory_NotBefore(DI)", "CMPQ DX, $0", times},
 	{"asm-floor-excluded", assembly, "JLT  none", "JLE none", times},

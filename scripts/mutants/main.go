@@ -109,7 +109,7 @@ func (m mutant) write(dir string) (string, error) {
 		}
 		mutated = strings.Replace(mutated, old, news[i], 1)
 	}
-	changed, overlay := filepath.Join(dir, m.file), filepath.Join(dir, "overlay.json")
+	changed, overlay := filepath.Join(dir, filepath.Base(m.file)), filepath.Join(dir, "overlay.json")
 	text, err := json.Marshal(map[string]map[string]string{"Replace": {path: changed}})
 	return overlay, errors.Join(err,
 		os.WriteFile(changed, []byte(mutated), 0o600),
