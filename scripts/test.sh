@@ -40,7 +40,7 @@ for tags in "" purego; do
 	check . go test -tags "$tags" $core_packages
 done
 # Only without the detector does the built-in clock take the assembly.
-check linearize go test -run 'BuiltInClock|RealTime' .
+check integration go test -run 'BuiltInClock|RealTime' ./linearize
 # These run one goroutine at a time, which leaves the detector nothing to find.
 check . go test -tags weirhooks -run 'Parked|Interleave|NoHooks' .
 

@@ -5,8 +5,8 @@ import (
 	"errors"
 	"io"
 
-	"github.com/weir/weir/internal/replay"
 	"github.com/weir/weir/internal/show"
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
 func runSimulate(ctx context.Context, args []string, stdout, stderr io.Writer) error {

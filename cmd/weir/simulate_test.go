@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/weir/weir/internal/replay"
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
 func simulate(t *testing.T, args ...string) (status int, stdout, stderr string) {

@@ -10,8 +10,8 @@ import (
 	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/accesslog"
-	"github.com/weir/weir/internal/replay"
+	"github.com/weir/weir/internal/simulate/accesslog"
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
 const (

@@ -10,9 +10,9 @@ import (
 	"strings"
 	"sync/atomic"
 
-	"github.com/weir/weir/internal/accesslog"
-	"github.com/weir/weir/internal/replay"
-	"github.com/weir/weir/internal/traffic"
+	"github.com/weir/weir/internal/simulate/accesslog"
+	"github.com/weir/weir/internal/simulate/replay"
+	"github.com/weir/weir/internal/simulate/traffic"
 )
 
 // A logFile is an input that has been found, but not yet opened.

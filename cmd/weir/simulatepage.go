@@ -9,8 +9,8 @@ import (
 	"path/filepath"
 	"strings"
 
-	"github.com/weir/weir/internal/page"
-	"github.com/weir/weir/internal/replay"
+	"github.com/weir/weir/internal/simulate/page"
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
 // checkPagePath refuses, before the replay, a path that is not fit for the

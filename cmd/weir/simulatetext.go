@@ -10,8 +10,8 @@ import (
 	"time"
 	"unicode/utf16"
 
-	"github.com/weir/weir/internal/replay"
 	"github.com/weir/weir/internal/show"
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
 // maxShown is how many characters of a key or a line the text shows.

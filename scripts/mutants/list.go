@@ -11,7 +11,7 @@ var (
 	}
 	// Overlap is up to the scheduler, so it gets many histories to find a fault in.
 	linearizability = check{
-		name: "linearizability", dir: "linearize", tests: "^TestLinearizableOnAnAdvancingClock",
+		name: "linearizability", dir: "integration/linearize", tests: "^TestLinearizableOnAnAdvancingClock",
 		verdict: "is Illegal", flags: []string{"-histories=200"},
 	}
 )

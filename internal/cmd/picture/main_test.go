@@ -11,9 +11,9 @@ import (
 func TestCommittedPictureIsCurrent(t *testing.T) {
 	want, err := draw()
 	require.NoError(t, err)
-	got, err := os.ReadFile("../../docs/algorithms.svg")
+	got, err := os.ReadFile("../../../docs/algorithms.svg")
 	require.NoError(t, err)
-	assert.Equal(t, string(want), string(got), "run go generate ./internal/picture")
+	assert.Equal(t, string(want), string(got), "run go generate ./internal/cmd/picture")
 }
 
 func TestEdgeOutcomes(t *testing.T) {

@@ -2,7 +2,7 @@
 // generated traffic, as a real limiter decides it.
 package main
 
-//go:generate go run . ../../docs/algorithms.svg
+//go:generate go run . ../../../docs/algorithms.svg
 
 import (
 	"errors"
@@ -13,7 +13,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/traffic"
+	"github.com/weir/weir/internal/simulate/traffic"
 	"github.com/weir/weir/weirtest"
 )
 

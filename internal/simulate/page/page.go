@@ -7,8 +7,8 @@ import (
 	"html/template"
 	"io"
 
-	"github.com/weir/weir/internal/replay"
 	"github.com/weir/weir/internal/show"
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
 //go:embed page.html

@@ -9,7 +9,7 @@ import (
 	"strings"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/accesslog"
+	"github.com/weir/weir/internal/simulate/accesslog"
 )
 
 const (

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/accesslog"
+	"github.com/weir/weir/internal/simulate/accesslog"
 )
 
 func generate(t *testing.T, pattern string, rule weir.Rule) (events []accesslog.Event) {

@@ -4,8 +4,8 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/weir/weir/internal/replay"
 	"github.com/weir/weir/internal/show"
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
 const (

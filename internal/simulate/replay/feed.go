@@ -8,7 +8,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/weir/weir/internal/accesslog"
+	"github.com/weir/weir/internal/simulate/accesslog"
 )
 
 const (

@@ -14,7 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/accesslog"
+	"github.com/weir/weir/internal/simulate/accesslog"
 )
 
 const (
