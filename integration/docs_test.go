@@ -20,7 +20,7 @@ func TestDocsShowTestedCode(t *testing.T) {
 	for page, patterns := range map[string][]string{
 		"configuration.md": {"configuration/*.go", "examples/reload/main.go"},
 		"fleet.md":         {"examples/fleet/gateway.go"},
-		"frameworks.md":    {"frameworks/*.go"},
+		"http.md":          {"frameworks/*.go"},
 		"proxy.md":         {"proxy/testdata/*.conf"},
 	} {
 		t.Run(page, func(t *testing.T) {

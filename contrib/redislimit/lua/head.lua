@@ -1,5 +1,5 @@
 -- The script is head.lua, log.lua, meters.lua, general.lua and main.lua, joined.
--- docs/redis.md gives the stored layout, and wire.go the arguments and reply.
+-- docs/reference.md gives the stored layout, and wire.go the arguments and reply.
 -- Times are Unix microseconds. Every number is an integer below 2^53.
 local spread = unpack
 local pack, unpack, call, pcall = struct.pack, struct.unpack, redis.call, redis.pcall
