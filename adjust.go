@@ -17,11 +17,11 @@ var ErrFull = errors.New("weir: the table is full and denies new keys; raise Max
 // Settle corrects an allowed call by delta units, in every rule. For a denied
 // call it does nothing.
 //
-// A positive delta is charged now without asking, and may run the key into a
-// debt of at most one further capacity; a window's debt ends with that window.
-// Units held for callers asleep in [Limiter.Wait] do not count as debt.
-// A negative delta is given back, never beyond unused, and only to the window
-// or log entry that was charged: if that has passed, nothing is.
+// A positive delta is charged now without asking, and may run the key into a debt of
+// at most one further capacity; a window's debt ends with that window. Units held
+// for callers asleep in [Limiter.Wait] do not count as debt. A negative delta is
+// given back, but never takes usage below zero. A window or log gets it back only if
+// the window or entry that was charged is still current.
 func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	if !taken.Allowed || delta == 0 {
 		return
@@ -45,8 +45,8 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	}
 }
 
-// Block denies key every cost for d. It only ever extends a block, but d ≤ 0
-// lifts one. A block is apart from the rules: it survives Settle and SetRules,
+// Block denies every call on key for d. It only ever extends a block, but d ≤ 0
+// lifts one. A block is independent of the rules: it survives Settle and SetRules,
 // and when it ends the key's usage is what it would have been.
 //
 // The error is [ErrFull] if the block could not be stored.
@@ -56,6 +56,8 @@ func (l *Limiter) Block(key string, d time.Duration) (err error) {
 	return err
 }
 
+// setBlock extends the key's block to d from now, or lifts it if d ≤ 0. If the array
+// has no block words yet, it is first rebuilt with them.
 func (tx *keyTxn) setBlock(d time.Duration) error {
 	for {
 		tx.open()
@@ -88,8 +90,9 @@ func (l *Limiter) Reset(key string) {
 	l.queues.interrupt(tx.tag, tx.reset)
 }
 
+// reset clears the key's state under every rule, and lifts its block.
 func (tx *keyTxn) reset() {
-	// Each rule is cleared once only, as a second time could wipe out a later call.
+	// Each rule is cleared only once, as a second clearing could erase a later charge.
 	tx.open()
 	was := tx.meters()
 	for i := 0; i < len(was) && tx.at >= 0; {
@@ -102,7 +105,8 @@ func (tx *keyTxn) reset() {
 	if tx.block > slots.Touched {
 		_ = tx.setBlock(0) // lifting needs no room
 	}
-	// With logs alone, the first word belongs to no rule.
+	// If every rule is a log, the first state word belongs to none of them. It still
+	// holds the Refused bit and marks the slot as in use, so clear it too.
 	if rs := tx.a.rules(); tx.at >= 0 && rs.logs == len(rs.meters) {
 		if old := tx.a.Word(tx.at + slots.First).Load(); old&slots.Frozen == 0 {
 			tx.a.Swap(tx.at, slots.First, old, slots.Cleared(tx.now))
@@ -121,10 +125,11 @@ func (tx *keyTxn) clear(i int) bool {
 	return tx.a.Swap(tx.at, m.column, tx.cells[i].word, slots.Cleared(tx.now))
 }
 
-// Move hands key's usage and block over to another limiter, for a change of
-// plan, and forgets it here. Rules match as for [Limiter.SetRules], and what
-// the key has used there already is added to. It is best effort: a call on the
-// key that overlaps it may be lost, and if to has no room the key stays here.
+// Move transfers key's usage and block to another limiter, as when a customer
+// changes plan, and forgets the key here. Rules match as for [Limiter.SetRules], and
+// the usage is added to any that the key already has there. It is best effort: a
+// call on the key that overlaps it may be lost, and if to has no room the key stays
+// here.
 func (l *Limiter) Move(key string, to *Limiter) {
 	if to == nil || to == l {
 		return
@@ -151,7 +156,7 @@ func (l *Limiter) Move(key string, to *Limiter) {
 			return m.charge(s, dst.t, used)
 		}
 		next := m.carry(from, had, max(src.now, dst.now), true)
-		if m.kind == kindLog { // never nil; see the table's invariant 4
+		if m.kind == kindLog { // a log must never become nil; see shard.go
 			next.log = next.log.Rewrite(m.expired(dst.t), 2*m.capacity)
 		}
 		if next.prev == 0 {

@@ -141,7 +141,7 @@ func BenchmarkNew(b *testing.B) {
 }
 
 // BenchmarkNewKeys fills limiters with a million keys each, so every call
-// inserts and a shard's moves are shared out among them.
+// inserts and a shard's rebuilds are shared out among them.
 func BenchmarkNewKeys(b *testing.B) {
 	keys := make([]string, 1_000_000)
 	for i := range keys {

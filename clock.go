@@ -33,8 +33,8 @@ const (
 
 // clock is a limiter's source of time, in Unix nanoseconds.
 type clock struct {
-	tsc       tsc.Clock // used if slack is not 0
-	maxLag    int64     // how far a reading may trail precise
+	tsc       tsc.Clock // used if maxLag is not 0
+	maxLag    int64     // how far read may trail precise, in nanoseconds
 	supplied  Clock
 	start     time.Time
 	startNano int64
@@ -45,11 +45,12 @@ type clock struct {
 // A reading is a time, and how far the supplied clock has fallen behind it.
 type reading struct{ now, lag int64 }
 
+// init sets c up to use the supplied clock, or the built-in one if that is nil.
 func (c *clock) init(supplied Clock, disableTSC bool) {
 	if supplied != nil {
 		const week = 7 * 24 * 60 * 60
 		c.supplied, c.start = supplied, supplied.Now()
-		c.latest.Store(minTime + 1) // not before the end of a lifted block
+		c.latest.Store(minTime + 1) // so that a lifted block has always ended
 		if c.startNano = c.start.UnixNano(); !inRange(c.start) {
 			c.startNano = arith.FloorMod(c.start.Unix(), week)*1e9 + int64(c.start.Nanosecond())
 		}
@@ -67,7 +68,7 @@ func inRange(t time.Time) bool { return t.Unix() >= minTime/1e9 && t.Unix() < ma
 
 func hasMonotonic(t time.Time) bool { return t != t.Round(0) }
 
-// read returns the time by the quickest means.
+// read returns the time from the cheapest source. It may trail precise by maxLag.
 func (c *clock) read() reading {
 	hook.At(hook.Clock)
 	switch cal := c.tsc.Calibration.Load(); {
@@ -83,12 +84,13 @@ func (c *clock) read() reading {
 	return reading{now: c.tsc.Anchor(tsc.ReadOrdered, c.runtime)}
 }
 
-// precise returns the time without the counter's help.
+// precise returns the time from the supplied clock or the runtime's, never the TSC.
 func (c *clock) precise() reading {
 	if c.supplied == nil {
 		return reading{now: c.runtime()}
 	}
-	// A reading that is merely older than another caller's is no step back.
+	// Load latest before reading the clock, so that a concurrent caller's newer
+	// reading is not mistaken for a step back.
 	seen := c.latest.Load()
 	now := c.nanos(c.supplied.Now())
 	if now < seen {
@@ -100,9 +102,10 @@ func (c *clock) precise() reading {
 	return reading{now: now}
 }
 
+// runtime returns the Unix time by the Go runtime's monotonic clock.
 func (c *clock) runtime() int64 { return c.startNano + int64(time.Since(c.start)) }
 
-// nanos converts a reading of the supplied clock.
+// nanos converts a reading of the supplied clock to Unix nanoseconds.
 func (c *clock) nanos(t time.Time) int64 {
 	if inRange(t) && !(hasMonotonic(t) && hasMonotonic(c.start)) {
 		return t.UnixNano()
@@ -110,7 +113,7 @@ func (c *clock) nanos(t time.Time) int64 {
 	return c.startNano + min(max(int64(t.Sub(c.start)), minTime-c.startNano), maxTime-c.startNano)
 }
 
-// raw returns the time as the clock itself has it, step back included.
+// raw returns the time that the clock itself reported, even if it has stepped back.
 func (r reading) raw() int64 { return r.now - r.lag }
 
 // alarm returns a channel that is ready once the clock reaches a time, and a
@@ -127,7 +130,8 @@ func (c *clock) alarm(at int64) (ready <-chan time.Time, stop func() bool) {
 		timer := time.NewTimer(time.Duration(at - now))
 		return timer.C, timer.Stop
 	}
-	// A fake clock that is advanced between Now and After would ring late.
+	// If a fake clock is advanced between Now and After, the alarm would fire late. So
+	// read the clock again, and set a new alarm if it has advanced.
 	for range 3 {
 		ready = fake.After(time.Duration(at - now))
 		before := now
@@ -151,12 +155,13 @@ func (c *clock) sleep(ctx context.Context, until int64, wake <-chan struct{}) {
 	}
 }
 
-// checkDrift compares the counter with the runtime's clock, due or not.
+// checkDrift compares the TSC with the runtime's clock, even if no comparison is
+// due. Nothing else would notice a TSC that has stopped.
 func (c *clock) checkDrift() {
 	if c.maxLag != 0 {
 		c.tsc.Anchor(tsc.ReadOrdered, c.runtime)
 	}
 }
 
-// never is a Unix time that does not come.
+// never is a Unix time later than any that a clock reaches.
 const never = math.MaxInt64

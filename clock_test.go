@@ -17,7 +17,7 @@ import (
 func TestBuiltInClockAgainstTheRuntime(t *testing.T) {
 	var c clock
 	if c.init(nil, false); c.maxLag == 0 {
-		t.Skip("this machine's counter is not used")
+		t.Skip("this machine's TSC is not used")
 	}
 	var wg sync.WaitGroup
 	for range 4 {
@@ -45,7 +45,7 @@ func TestSweeperDropsAStalledTSC(t *testing.T) {
 	require.NoError(t, err)
 	defer l.Close()
 	if !l.UsesTSC() {
-		t.Skip("this machine's counter is not used")
+		t.Skip("this machine's TSC is not used")
 	}
 	stalled := &tsc.Calibration{Trusted: math.MaxUint64}
 	stalled.Offset.Store(l.clock.runtime())

@@ -8,7 +8,7 @@ import (
 	"github.com/weir/weir/internal/typednil"
 )
 
-// FullPolicy says what a new key meets when the table has no room for it.
+// FullPolicy says what happens to a new key when the table has no room for it.
 type FullPolicy uint8
 
 const (
@@ -41,7 +41,7 @@ type Config struct {
 	// A lower bound makes a limiter cheap: with one key it takes about 90 kB by
 	// default, and under 3 kB if MaxKeys is 2,000 or less.
 	MaxKeys int
-	// WhenFull says what a new key meets at that bound.
+	// WhenFull says what happens to a new key at that bound.
 	WhenFull FullPolicy
 	// SweepInterval is the real time between background sweeps, at least
 	// 1 ms; 0 means 10 s. A negative value turns them off, leaving
@@ -50,9 +50,9 @@ type Config struct {
 	// Clock replaces the built-in clock, which reads wall time once and is
 	// monotonic from there.
 	Clock Clock
-	// DisableTSC makes the built-in clock use the Go runtime's alone, as it
-	// does anyway outside linux/amd64. That is slower, but does not rely on
-	// the processor's time-stamp counter.
+	// DisableTSC makes the built-in clock use only the Go runtime's clock, as it does
+	// anyway outside linux/amd64. That is slower, but does not rely on the processor's
+	// time-stamp counter.
 	DisableTSC bool
 }
 

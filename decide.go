@@ -5,10 +5,24 @@ import (
 	"github.com/weir/weir/internal/slots"
 )
 
-// A keyTxn is one call's picture of one key: its state under every rule, and a
-// time read after that state. Every operation but those of quick.go opens a
-// view, computes with the meters and stores by CAS, opening it again if that
-// fails.
+// This file is the general path, which can decide any call in any situation.
+// keyTxn.decide repeats three steps until it has an answer:
+//
+//  1. open loads the key's state, and then reads the clock.
+//  2. evaluate asks each rule's meter whether the cost fits, and then checks for a
+//     block or a full table. This is where a denial is decided.
+//  3. commit charges each rule by compare-and-swap (CAS). If another caller or a
+//     rebuild got there first, the loop starts again.
+//
+// A denial charges nothing. The only change to the key is that its first denial by a
+// rule sets the Refused bit, which protects it from eviction. The fast path
+// (decide_fast.go) denies only keys that have that bit, so a key's first denial
+// always comes from evaluate.
+
+// A keyTxn is an optimistic transaction on one key: a snapshot of its state under
+// every rule, and a time read after that state. Every operation outside the fast
+// path opens one, computes with the meters and stores by CAS. If the CAS fails, it
+// opens the transaction again.
 type keyTxn struct {
 	tb  *table
 	tag uint64
@@ -17,10 +31,10 @@ type keyTxn struct {
 	at int // the key's slot, or -1; the cells are then zero
 
 	read    reading
-	precise bool  // read by the runtime's clock, not the counter
-	now     int64 // Unix time: read, raised to whatever the state has seen
-	t       int64 // now, from the layout's base
-	lag     int64 // now, less what the clock itself says
+	precise bool  // use clock.precise, never the TSC
+	now     int64 // Unix time: the reading, raised to any later time that the state implies
+	t       int64 // now, counted from the rule set's base
+	lag     int64 // how far the clock's own reading is behind now
 
 	block uint64 // the block word as loaded, or 0
 	cells [maxRules]cell
@@ -28,7 +42,8 @@ type keyTxn struct {
 
 func (tx *keyTxn) meters() []meter { return tx.a.rules().meters }
 
-// open loads the key's state and then the time, finishing any move in the way.
+// open loads the key's state and then reads the time. It first finishes any rebuild
+// that is under way, and starts one if the key's base has run out.
 func (tx *keyTxn) open() {
 	for {
 		wasAbsent := tx.a != nil && tx.at < 0
@@ -39,7 +54,7 @@ func (tx *keyTxn) open() {
 		switch {
 		case tx.precise:
 			tx.read = tx.tb.clock.precise()
-		case !wasAbsent || tx.at >= 0 || tx.read.now < tx.a.notBefore(): // else nothing is newer than the last reading
+		case !wasAbsent || tx.at >= 0 || tx.read.now < tx.a.notBefore(): // else the key is still absent, and the last reading will do
 			tx.read = tx.tb.clock.read()
 		}
 		rs := tx.a.rules()
@@ -59,7 +74,8 @@ func (tx *keyTxn) open() {
 	}
 }
 
-// load finds the key in v.a, and reports false if its state is frozen.
+// load finds the key in tx.a and loads its state. It reports false if that is
+// frozen.
 func (tx *keyTxn) load() bool {
 	a, meters := tx.a, tx.meters()
 	tx.at, tx.block = a.Find(tx.tag), 0
@@ -80,8 +96,8 @@ func (tx *keyTxn) load() bool {
 	return tx.block&slots.Frozen == 0
 }
 
-// fullUntil returns a Unix time after now if the key is new and cannot be
-// stored before then.
+// fullUntil returns a Unix time before which the key cannot be stored. That is after
+// tx.now only for a new key in a full shard, under DenyNewKeys.
 func (tx *keyTxn) fullUntil() int64 {
 	if tx.at >= 0 || !tx.tb.denyNew {
 		return minTime
@@ -90,7 +106,7 @@ func (tx *keyTxn) fullUntil() int64 {
 }
 
 // ensureSlot gives the key a slot if it has none. If it cannot, it makes room and
-// reports false, and the view must be opened again.
+// reports false, and the transaction must be opened again.
 func (tx *keyTxn) ensureSlot() bool {
 	if tx.at < 0 && tx.a.rules().covers(tx.now) {
 		tx.at = tx.tb.insert(tx.a, tx.tag, tx.a.Home(tx.tag))
@@ -115,8 +131,8 @@ func (tx *keyTxn) store(i int, next state) bool {
 		return true
 	}
 	if prev := uint64(next.prev); prev != c.prev {
-		// See window for the three steps. Only Move writes a previous count to
-		// a word that is unused, and so has nothing to close.
+		// These are the three steps described at type window. Only Limiter.Move writes a
+		// previous count beside an unused word, which needs no closing.
 		if m.window.count(slots.Payload(c.word)) > 0 {
 			if !a.Swap(tx.at, m.column, c.word, c.word|closedBit) {
 				return false
@@ -136,9 +152,9 @@ func (tx *keyTxn) store(i int, next state) bool {
 	return true
 }
 
-// update applies change once to the state of each of the given meters that is
-// still in force, following it through moves. Index i is into was. It stops,
-// reporting false, if the key is new and there is no room for it.
+// update applies change once to the key's state under each meter of was that is
+// still in force, retrying across rebuilds. The index i refers to was. It stops and
+// reports false if the key is new and there is no room for it.
 func (tx *keyTxn) update(was []meter, change func(i int, m *meter, s state) state) bool {
 	for i := 0; i < len(was); {
 		j := tx.a.rules().index(&was[i])
@@ -165,9 +181,9 @@ func (tx *keyTxn) update(was []meter, change func(i int, m *meter, s state) stat
 type intent uint8
 
 const (
-	peek  intent = iota // nothing
-	check               // the record of a denial
-	take                // that, or the charge
+	peek  intent = iota // write nothing
+	check               // record a denial, but do not charge
+	take                // record a denial, or charge
 )
 
 // decide is the general path of Allow, Take and Peek.
@@ -177,7 +193,7 @@ func (tx *keyTxn) decide(n int64, want intent) Decision {
 		d := tx.evaluate(n, allRules)
 		switch {
 		case !d.Allowed && int64(d.RetryAfter) <= tx.tb.clock.maxLag && !tx.precise:
-			tx.precise = true // the counter may trail by that much
+			tx.precise = true // the TSC may trail by that much, so confirm the denial
 		case !d.Allowed:
 			if want == peek || tx.recordDenial(d.Reason) {
 				return d
@@ -190,7 +206,8 @@ func (tx *keyTxn) decide(n int64, want intent) Decision {
 	}
 }
 
-// recordDenial reports false if the view must be opened again first.
+// recordDenial counts a denial for a full table, and sets the Refused bit for one by
+// a rule. It reports false if the slot was frozen, and the caller must decide again.
 func (tx *keyTxn) recordDenial(why Reason) bool {
 	if why == ReasonFull {
 		tx.tb.refusedFull.Add(1)
@@ -198,13 +215,15 @@ func (tx *keyTxn) recordDenial(why Reason) bool {
 	if why != ReasonLimited || tx.a.MarkRefused(tx.at) {
 		return true
 	}
-	// With logs alone, open does not read the first word and may not see the move.
+	// Finish the rebuild here. If every rule is a log, open does not read the first
+	// word, and may not see that it is frozen.
 	tx.tb.rebuild(tx.tb.shard(tx.tag), tx.a, tx.now)
 	return false
 }
 
-// evaluate returns the verdict of some rules, at least one, on a cost of n, with
-// Remaining and ResetAfter uncharged.
+// evaluate decides whether a cost of n passes the given rules, of which there must
+// be at least one, and whether a block or a full table denies it. It charges
+// nothing, so Remaining and ResetAfter do not include n.
 func (tx *keyTxn) evaluate(n int64, rules ruleMask) (best Decision) {
 	meters, first := tx.meters(), true
 	for i := range meters {
@@ -241,8 +260,8 @@ func (tx *keyTxn) evaluate(n int64, rules ruleMask) (best Decision) {
 	return best
 }
 
-// commit charges n units, which judge has allowed, to each of some rules in
-// turn. If one no longer lets them pass it undoes the rest and reports false.
+// commit charges n units, which evaluate has allowed, to each of the given rules in
+// turn. If it cannot charge one, it undoes those already charged and reports false.
 func (tx *keyTxn) commit(n int64, rules ruleMask) bool {
 	meters := tx.meters()
 	var done ruleMask
@@ -255,7 +274,8 @@ func (tx *keyTxn) commit(n int64, rules ruleMask) bool {
 			if done == 0 {
 				return false
 			}
-			// Going on is cheaper than undoing, if the same time still serves.
+			// Retrying this rule is cheaper than undoing the others, provided that the
+			// cost still fits at the same time.
 			hook.At(hook.Load)
 			c.load(tx.a, tx.at, m)
 			if s := c.state(); c.isFrozen() || m.notBefore(s) > tx.t || n > m.capacity-m.used(s, tx.t) {
@@ -268,7 +288,7 @@ func (tx *keyTxn) commit(n int64, rules ruleMask) bool {
 	return true
 }
 
-// undo takes back n units charged at a Unix time to some rules of a layout.
+// undo takes back n units that were charged at a Unix time to the given rules of rs.
 func (tb *table) undo(tag uint64, rs *ruleSet, rules ruleMask, n, charged int64) {
 	hook.At(hook.Undo)
 	tx := keyTxn{tb: tb, tag: tag}

@@ -64,18 +64,19 @@ type Decision struct {
 	RetryAfter time.Duration
 	// ResetAfter is the time until the rule is wholly unused, 0 if it is.
 	ResetAfter time.Duration
-	// UnixNano is when the decision was made, by the backend's clock. Settle
-	// finds the window or log entry that was charged by it.
+	// UnixNano is when the decision was made, by the backend's clock. Settle uses it
+	// to find the window or log entry that was charged.
 	UnixNano int64
 }
 
 // Time returns when the decision was made, by the backend's clock.
 func (d Decision) Time() time.Time { return time.Unix(0, d.UnixNano) }
 
-// maxSpread stands for about four seconds.
+// maxSpread is the largest Spread, which covers about four seconds.
 const maxSpread = 32
 
-// cover lets d settle charges made at any Unix time from first to last.
+// cover sets Spread so that d settles charges made at any Unix time from first to
+// last.
 func (d *Decision) cover(first, last int64) {
 	d.Spread = uint8(min(bits.Len64(uint64(d.UnixNano-first)|uint64(last-d.UnixNano)), maxSpread))
 }

@@ -29,8 +29,8 @@ import (
 var pointNames = map[hook.Point]string{
 	hook.Load: "load", hook.Clock: "clock", hook.Reserve: "reserve", hook.Insert: "insert",
 	hook.Commit: "commit", hook.LogAppend: "log append", hook.Undo: "undo", hook.Freeze: "freeze",
-	hook.FreezeLog: "freeze log", hook.Offer: "plan", hook.Copy: "copy", hook.Publish: "publish",
-	hook.ReadDirectory: "follow", hook.LockDirectory: "shortcut", hook.WriteDirectory: "lead", hook.Anchor: "anchor",
+	hook.FreezeLog: "freeze log", hook.Offer: "offer", hook.Copy: "copy", hook.Publish: "publish",
+	hook.ReadDirectory: "read directory", hook.LockDirectory: "lock directory", hook.WriteDirectory: "write directory", hook.Anchor: "anchor",
 }
 
 // pointIdle is where an actor stands when it is not in a call.
@@ -529,7 +529,7 @@ func (e *explorer) fail(why string) {
 		}
 		fmt.Fprintf(&b, "\ncall %d, %s, %s", s.call, e.calls[s.call].name, to)
 	}
-	if e.standing(pointIdle) == len(e.cast) && e.current().result.Load() == nil { // or this call might be held up too
+	if e.stoppedAt(pointIdle) == len(e.cast) && e.current().result.Load() == nil { // or this call might be held up too
 		fmt.Fprintf(&b, "\nleaving %+v", e.l.Usage(sceneKeys[0]))
 	}
 	e.t.Fatal(why + b.String())

@@ -1,6 +1,6 @@
 package weir
 
-// TakeAllFast is TakeEach's hot path, and reports whether that took the call.
+// TakeAllFast is TakeEach's fast path, and reports whether that took the call.
 func TakeAllFast(d *Decision, each []Decision, claims []Claim) bool {
 	return takeAllFast(d, each, claims)
 }

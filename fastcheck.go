@@ -10,24 +10,26 @@ import (
 )
 
 // A fastCheck is the test that buckets and windows have in common, in a form small
-// enough to inline. Either kind of state word counts up from a mark that the
-// time sets: the present tick for a bucket, and for a window its number with a
-// count of 0. A cost passes if it leaves the word within depth of that mark.
+// enough to inline. Both kinds of state word count up from a mark that depends on
+// the time: the current tick for a bucket, and for a window its number with a count
+// of 0. A cost passes if it leaves the word at most depth above that mark.
 //
-// A gate that opens is right, except that a sliding window has more to check.
-// One that stays shut may not be: meter.step has the last word.
+// When the fast check accepts a cost it is right, except that a sliding window must
+// also pass slides. It can reject wrongly, so meter.step confirms each rejection,
+// unless refusesAgain shows that it is beyond doubt.
 type fastCheck struct {
-	// The mark is t×num + phase for a bucket, and for a window that many whole
-	// periods, times one window.
+	// For a bucket, the mark is t×num + phase. For a window, it is that value divided
+	// by period, rounded down, times oneWindow.
 	num, phase uint64
-	oneWindow  uint64 // 0 for a bucket
+	oneWindow  uint64 // window number 1 as a word; 0 for a bucket
 	period     arith.Divisor
 
+	// unit is what one unit adds to a word, and depth the highest level that passes.
 	unit, depth uint64
-	// surelyRefused is a level above which a bucket refuses even by a clock that is its
-	// whole slack ahead.
+	// surelyRefused is the level above which a bucket refuses even if the true time is
+	// tsc.MaxLag later than the reading.
 	surelyRefused    uint64
-	perUnit, perNano arith.Divisor // of unit and num
+	perUnit, perNano arith.Divisor // divide by unit and by num
 	column           int
 	sliding          bool
 }
@@ -43,15 +45,16 @@ func newFastCheck(m *meter) fastCheck {
 		fc.num, fc.phase = uint64(b.num), firstTick
 		fc.unit, fc.depth, fc.surelyRefused = uint64(b.unit), uint64(b.depth), uint64(b.depth+b.gained(tsc.MaxLag))
 	default:
-		fc.unit = 1 // never opens: the ticks need 128 bits
+		fc.unit = 1 // depth is 0, so every cost is rejected: the ticks need 128 bits
 	}
 	fc.perUnit, fc.perNano = arith.NewDivisor(int64(fc.unit)), arith.NewDivisor(max(int64(fc.num), 1))
 	return fc
 }
 
-// ticks is mark for a bucket.
+// ticks returns a bucket's mark at time t.
 func (fc *fastCheck) ticks(t int64) uint64 { return uint64(t)*fc.num + fc.phase }
 
+// mark returns the word from which a bucket's or window's level counts at time t.
 func (fc *fastCheck) mark(t int64) uint64 {
 	mark := fc.ticks(t)
 	if fc.oneWindow != 0 {
@@ -60,45 +63,49 @@ func (fc *fastCheck) mark(t int64) uint64 {
 	return mark
 }
 
-// level returns how far above the mark a state word is with n units added.
-// For a word that is frozen or vacant that is always more than depth.
+// level returns how far above the mark a state word is with n units added. For a
+// frozen or cleared word, the result is always more than depth.
 func (fc *fastCheck) level(word, mark uint64, n int64) uint64 {
 	return max(word&^slots.Refused, mark) - mark + uint64(n)*fc.unit
 }
 
-// slides reports whether a sliding window passes at a level: the word is open
-// and current, and there is room for the previous count at its full weight.
+// slides reports whether a sliding window passes at a level: its word is for the
+// current window and not closed, and there is room for the previous window's count
+// at its full weight.
 func (fc *fastCheck) slides(word, prev, mark, level uint64) bool {
 	return word&^slots.Refused >= mark && word&closedBit == 0 && level+word&hasPrevBit*(prev&(fc.oneWindow-1)) <= fc.depth
 }
 
-// refusesAgain reports whether a bucket surely refuses, at a level, a word that
-// is marked as refused already and is neither frozen nor vacant.
+// refusesAgain reports whether a bucket can deny a call at this level with no
+// further work: the level is beyond any clock error, and the word already has its
+// Refused bit and is neither frozen nor cleared.
 func (fc *fastCheck) refusesAgain(word, level uint64) bool {
 	return level > fc.surelyRefused && word^slots.Refused < slots.PayloadEnd
 }
 
-// isBucket reports whether g is a bucket's, and every pass is by g's arithmetic.
+// isBucket reports whether fc is for a bucket whose ticks it can compute itself.
 func (fc *fastCheck) isBucket() bool { return fc.oneWindow == 0 && fc.depth != 0 }
 
-// describePass is meter.describePass for such a bucket, given its new level.
+// describePass is meter.describePass for a rule where isBucket holds, given the
+// level after the charge.
 func (fc *fastCheck) describePass(d *Decision, m *meter, level uint64, t int64) {
 	d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, m.base+t
 	d.Remaining, d.ResetAfter = int64(fc.perUnit.Into(fc.depth-level)), time.Duration(fc.perNano.Into(level+fc.num-1))
 }
 
+// A verdict is the outcome of meter.step.
 type verdict uint8
 
 const (
 	unsure verdict = iota // ask the general path
 	pass
-	refuse // even by a clock that is its whole slack ahead
+	refuse // even if the true time is tsc.MaxLag later
 )
 
-// step is the exact test behind a gate. On a pass it returns
-// the word with n units, from 1 to the capacity, charged.
+// step is the exact test behind a fastCheck, for a cost n from 1 to the capacity. On
+// a pass it returns the word with n units charged.
 func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
-	if old&^slots.Refused >= slots.PayloadEnd { // frozen or vacant
+	if old&^slots.Refused >= slots.PayloadEnd { // frozen or cleared
 		return 0, unsure
 	}
 	word := int64(old &^ slots.Refused)
@@ -116,13 +123,13 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 	if left <= 0 && !w.sliding {
 		return uint64(w.pack(w.at(t), n)) | old&slots.Refused, pass
 	}
-	if uint64(left-1) >= uint64(w.period) || word&closedBit != 0 { // another window's
+	if uint64(left-1) >= uint64(w.period) || word&closedBit != 0 { // the word is not for the current window
 		return 0, unsure
 	}
 	room := w.limit - w.count(word) - n
 	var previous int64
 	if word&hasPrevBit != 0 {
-		if w.number(int64(prev)) != w.number(word)-1 { // a later window's, or frozen
+		if w.number(int64(prev)) != w.number(word)-1 { // prev belongs to a later window, or is frozen
 			return 0, unsure
 		}
 		previous = w.count(int64(prev))
@@ -150,7 +157,8 @@ func (m *meter) left(word, prev uint64, t int64) int64 {
 	return left
 }
 
-// describePass is describe for a word just after a pass, with that much left.
+// describePass fills in d for an allowed call, given the word after the charge and
+// the units left.
 func (m *meter) describePass(d *Decision, word uint64, t, left int64) {
 	d.Allowed, d.Rule, d.Limit, d.Remaining, d.UnixNano = true, m.rule.Name, m.capacity, left, m.base+t
 	switch s, w := int64(word&^slots.Refused), &m.window; m.kind {

@@ -11,11 +11,11 @@ import (
 // algorithm. Its whole state is one timestamp, tat, at which the bucket will be
 // unused again. The distance from now to tat is the bucket's level.
 //
-// Timestamps count ticks, not nanoseconds. A unit is a whole number of ticks
-// and the clock is scaled to match, so no rate is ever rounded: time t,
-// in nanoseconds from the base, is tick firstTick + ⌊(t×num + phase) / den⌋.
-// For most rates den is 1 and nothing is lost at all. For the rest the floor
-// loses less than a tick, which is less than a nanosecond, and never adds up.
+// Timestamps count ticks, not nanoseconds. A unit is a whole number of ticks and the
+// clock is scaled to match, so no rate is ever rounded: time t, in nanoseconds from
+// the base, is tick firstTick + ⌊(t×num + phase) / den⌋. For most rates den is 1 and
+// nothing is lost at all. For the rest, rounding down loses less than a tick, which
+// is less than a nanosecond, and the loss does not accumulate.
 type gcra struct {
 	unit  int64 // ticks per unit
 	depth int64 // ticks per burst
@@ -25,14 +25,15 @@ type gcra struct {
 }
 
 const (
-	// firstTick puts every state that was never charged in the past.
+	// firstTick is the tick at the base. It is above the payloads of a slot that was
+	// never charged, so those read as timestamps in the past.
 	firstTick = slots.Touched + 1
 	// maxDepth holds five years at the top rate with one tick per unit.
 	maxDepth = 1_600_000_000_000_000_000
 	// maxTickRate, in ticks per nanosecond, keeps a base good for over a day.
 	maxTickRate = 1 << 12
-	// maxBacklog is how far past full debt sleepers may raise the level:
-	// 19 hours at the top tick rate, and nine years at the lowest.
+	// maxBacklog is how far waiters may raise the level beyond a full debt: 19 hours
+	// at the top tick rate, and nine years at the lowest.
 	maxBacklog = 1 << 58
 )
 
@@ -59,8 +60,8 @@ func (g *gcra) span() int64 {
 // maxLevel is the highest level that a bucket may ever have.
 func (g *gcra) maxLevel() int64 { return 2*g.depth + maxBacklog }
 
-// ticks returns the tick at time t, which must be within the span or before
-// some timestamp.
+// ticks returns the tick at time t. To avoid overflow, t must be within the span or
+// earlier than some stored timestamp.
 func (g *gcra) ticks(t int64) int64 {
 	if g.den == 1 {
 		return firstTick + t*g.num
@@ -68,8 +69,8 @@ func (g *gcra) ticks(t int64) int64 {
 	return firstTick + arith.Scale(t, g.num, g.phase, g.den)
 }
 
-// when returns the first time at which ticks reaches tick, or a time long past
-// if it had at the base.
+// when returns the first time at which ticks reaches tick, or longAgo if it had
+// already done so at the base.
 func (g *gcra) when(tick int64) int64 {
 	if tick <= firstTick {
 		return longAgo
@@ -77,7 +78,7 @@ func (g *gcra) when(tick int64) int64 {
 	return arith.Scale(tick-firstTick, g.den, g.num-1-g.phase, g.num)
 }
 
-// gained returns at least the ticks that pass in any span of d nanoseconds.
+// gained returns an upper bound on the ticks that pass in d nanoseconds.
 func (g *gcra) gained(d int64) int64 { return arith.MulDivUp(max(d, 0), g.num, g.den) }
 
 // level returns the ticks in use at time t.
@@ -89,8 +90,8 @@ func (g *gcra) used(tat, t int64) int64 { return (g.level(tat, t) + g.unit - 1) 
 // fitsAt returns the first time at which n units, at most a burst, pass.
 func (g *gcra) fitsAt(tat, n int64) int64 { return g.when(tat + n*g.unit - g.depth) }
 
-// charge adds n units at time t, stopping at a debt of one burst. The level
-// includes held units, which are charged ahead for sleepers and are not debt.
+// charge adds n units at time t, stopping at a debt of one burst. The level includes
+// held units, which are charged in advance for waiters and are not debt.
 func (g *gcra) charge(tat, t, n, held int64) int64 {
 	level := g.level(tat, t)
 	return g.ticks(t) + max(level, min(level+g.cost(n), 2*g.depth+g.cost(held), g.maxLevel()))
@@ -109,10 +110,11 @@ func (g *gcra) cost(n int64) int64 {
 	return n * g.unit
 }
 
-// carry restates a timestamp of from, in use at from's time ft, as one of g at
-// g's time t with as many units in use, or most ticks if that is less.
-func (g *gcra) carry(from *gcra, tat, ft, t, most int64) int64 {
-	return g.ticks(t) + min(arith.MulDivUp(from.level(tat, ft), g.unit, from.unit), most)
+// carry converts a timestamp of from into one of g with as many units in use, but at
+// a level of at most ceiling ticks. The times ft and t are the same instant, counted
+// from the bases of from and of g.
+func (g *gcra) carry(from *gcra, tat, ft, t, ceiling int64) int64 {
+	return g.ticks(t) + min(arith.MulDivUp(from.level(tat, ft), g.unit, from.unit), ceiling)
 }
 
 // longAgo stands for any time before the base.

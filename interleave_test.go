@@ -69,22 +69,22 @@ var (
 
 // rareStates are what a scene may have to reach to be worth its name.
 var rareStates = map[string]func(e *explorer) bool{
-	"rival commits": func(e *explorer) bool { return e.standing(hook.Commit)+e.standing(hook.LogAppend) > 1 },
-	"rival inserts": func(e *explorer) bool { return e.standing(hook.Insert) > 1 },
-	"rival plans":   func(e *explorer) bool { return e.standing(hook.Offer) > 1 },
-	"rival copies":  func(e *explorer) bool { return e.standing(hook.Copy) > 1 },
-	"late copy":     func(e *explorer) bool { return e.standing(hook.Copy) > 0 && !e.isFrozen() },
-	"stale shortcut": func(e *explorer) bool {
+	"rival commits":  func(e *explorer) bool { return e.stoppedAt(hook.Commit)+e.stoppedAt(hook.LogAppend) > 1 },
+	"rival inserts":  func(e *explorer) bool { return e.stoppedAt(hook.Insert) > 1 },
+	"rival builders": func(e *explorer) bool { return e.stoppedAt(hook.Offer) > 1 },
+	"rival copies":   func(e *explorer) bool { return e.stoppedAt(hook.Copy) > 1 },
+	"late copy":      func(e *explorer) bool { return e.stoppedAt(hook.Copy) > 0 && !e.isFrozen() },
+	"stale directory": func(e *explorer) bool {
 		dir := e.current().ruleSet.directory
 		general := e.l.ruleSet.Load().maxFastCost == 0 // which has none to reach
 		return general || dir != nil && dir.Entries[0].Words.Load() != nil && !leadsTo(&dir.Entries[0], e.current())
 	},
-	"undo":           func(e *explorer) bool { return e.standing(hook.Undo) > 0 },
-	"undo in a move": func(e *explorer) bool { return e.standing(hook.Undo) > 0 && e.isFrozen() },
-	"growth":         func(e *explorer) bool { return e.current().Len() > e.arrays[0].Len() },
-	"key swept":      func(e *explorer) bool { return e.l.swept.Load() > 0 },
+	"undo":              func(e *explorer) bool { return e.stoppedAt(hook.Undo) > 0 },
+	"undo in a rebuild": func(e *explorer) bool { return e.stoppedAt(hook.Undo) > 0 && e.isFrozen() },
+	"growth":            func(e *explorer) bool { return e.current().Len() > e.arrays[0].Len() },
+	"key swept":         func(e *explorer) bool { return e.l.swept.Load() > 0 },
 	"half a roll": func(e *explorer) bool {
-		return e.current().Len() > 0 && e.current().Word(slots.First).Load()&closedBit != 0 && e.standing(hook.Commit) > 1
+		return e.current().Len() > 0 && e.current().Word(slots.First).Load()&closedBit != 0 && e.stoppedAt(hook.Commit) > 1
 	},
 }
 
@@ -94,7 +94,7 @@ func (e *explorer) isFrozen() bool {
 	return e.current().Len() > 0 && e.current().Word(slots.First).Load()&slots.Frozen != 0
 }
 
-func (e *explorer) standing(at hook.Point) (actors int) {
+func (e *explorer) stoppedAt(at hook.Point) (actors int) {
 	for _, a := range e.cast {
 		if a.at == at {
 			actors++
@@ -156,13 +156,13 @@ var (
 )
 
 func TestInterleaveOneRule(t *testing.T) {
-	commits, helps := []string{"rival commits"}, []string{"rival plans", "rival copies", "late copy"}
+	commits, helps := []string{"rival commits"}, []string{"rival builders", "rival copies", "late copy"}
 	for _, s := range []script{
 		{"two callers", 1, unbounded, oneUsed, apart(takeTwo, callAllow()), commits},
 		{"three callers", 1, unbounded, oneUsed, apart(takeOne, takeTwo, callAllow()), commits},
 		{"new key twice", 2, unbounded, otherKey, apart(takeTwo, takeTwo), []string{"rival inserts"}},
 		{"two new keys", 3, unbounded, otherKey, apart(takeOne, callTake(2, 1)), []string{"rival inserts"}},
-		{"first key twice", 1, unbounded, nil, apart(takeTwo, takeTwo), []string{"rival plans", "rival inserts"}},
+		{"first key twice", 1, unbounded, nil, apart(takeTwo, takeTwo), []string{"rival builders", "rival inserts"}},
 		{"Settle", 1, unbounded, inTurn(takeTwo), apart(takeTwo, callSettle(0, -1), callSettle(0, 1)), commits},
 		{"Reset", 1, unbounded, oneUsed, [][]sceneCall{{takeTwo}, {callReset, takeOne}}, commits},
 		{"Block", 1, 3, oneUsed, apart(takeOne, callBlock), helps},
@@ -180,12 +180,12 @@ func TestInterleaveOneRule(t *testing.T) {
 	}
 }
 
-// Every schedule of a call and a move takes too long to run for every rule, but
-// a move treats all one-word rules alike.
+// Every schedule of a call and a rebuild takes too long to run for every rule, but
+// a rebuild treats all one-word rules alike.
 func TestInterleaveWholeRebuild(t *testing.T) {
-	helps := []string{"rival plans", "rival copies", "late copy"}
+	helps := []string{"rival builders", "rival copies", "late copy"}
 	for _, s := range []script{
-		{"sweep", 2, unbounded, oneAndIdle, apart(takeOne, callSweep), append(helps, "stale shortcut")},
+		{"sweep", 2, unbounded, oneAndIdle, apart(takeOne, callSweep), append(helps, "stale directory")},
 		{"key swept", 1, unbounded, oneUsed, [][]sceneCall{{takeTwo}, {allExpired, callSweep}}, []string{"key swept"}},
 		{"SetRules", 1, unbounded, oneUsed, apart(takeTwo, callRaise), helps},
 	} {
@@ -223,7 +223,7 @@ func TestInterleaveSlidingRoll(t *testing.T) {
 
 func TestInterleaveStackedRules(t *testing.T) {
 	wide, tight := stageRules(8), stageRules(3)
-	undo, across := []string{"undo"}, []string{"undo in a move"}
+	undo, across := []string{"undo"}, []string{"undo in a rebuild"}
 	for _, s := range []script{
 		{"two callers", 1, unbounded, oneUsed, apart(takeTwo, callAllow()), undo},
 		{"three callers", 1, 2, oneUsed, apart(takeTwo, takeOne, callAllow()), undo},

@@ -7,34 +7,37 @@ import (
 	"github.com/weir/weir/internal/tsc"
 )
 
-// This file finds a key for the hot path: by a shortcut if it can, and otherwise
-// by way of the key's shard.
+// This file finds a key for the fast path: through the directory if it can, and
+// otherwise through the key's shard.
 
-// A entry is what the hot path needs to decide on a key that is not blocked. It
-// has only four fields, so that the compiler keeps it in registers.
+// An entry is what the fast path needs to decide on a key that is not blocked. It
+// has only four fields, so that the compiler keeps it in registers. (It is not a
+// slots.Entry, which is one shard's place in the directory.)
 //
-// If y is nil there is no spot. The rest is then zero, or says how far the
-// search for a new key got: slot is an array's first, and t the index of a slot.
+// If rules is nil, the lookup missed. The other fields are then zero, or record
+// where the probe for a new key ended: slot is the array's first slot, and t is the
+// index of the empty slot that the probe reached.
 type entry struct {
 	rules *ruleSet
 	slot  slots.Ref
-	old   uint64 // the first state word, which may be frozen or vacant
-	t     int64  // from y's base, within its span and not before the array's floor
+	old   uint64 // the first state word, which may be frozen or cleared
+	t     int64  // time from the base of rules; within its span, and not before the array's builtAt
 }
 
-// lookupGeneric returns a key's tag and, if a shortcut leads to the key, its spot
-// at a time read after old. Long is what hasher.unlessShort gives for the key.
+// lookupGeneric is the portable version of lookup. It returns a key's tag and, if
+// the directory leads to the key, its entry, with a time read after the state word.
+// The caller passes Hasher.UnlessShort(key) as long.
 //
-// With a calibrated counter, it and the assembly load the same shared words, as
-// often and in the same order, and write none:
+// With a calibrated TSC, this function and the assembly load the same shared words,
+// as often and in the same order, and write none:
 //
-//  1. the clock's calibration
-//  2. the limiter's layout
-//  3. the shortcut's words, its slots, and its words again
+//  1. the clock's Calibration
+//  2. the table's ruleSet
+//  3. the directory entry's Words, its Len, and its Words again
 //  4. each tag that the probe passes, once
 //  5. the slot's first state word
-//  6. the counter, then the calibration's anchor and, if trusted, its offset
-//  7. the shortcuts' floor
+//  6. the TSC, then the calibration's Anchor and, if trusted, its Offset
+//  7. the directory's NotBefore
 func lookupGeneric(tb *table, key string, long uint64) (tag uint64, e entry) {
 	cal := tb.clock.tsc.Calibration.Load()
 	if n := len(key); keyhash.IsShort(n) {
@@ -55,7 +58,7 @@ func lookupGeneric(tb *table, key string, long uint64) (tag uint64, e entry) {
 	return tag, entry{}
 }
 
-// follow returns the spot that a shortcut leads to, as yet without a time.
+// follow looks tag up through the directory. The entry has no time yet; see atTime.
 func (rs *ruleSet) follow(tag uint64) entry {
 	dir := rs.directory
 	if dir == nil {
@@ -79,7 +82,8 @@ func (rs *ruleSet) follow(tag uint64) entry {
 	return e
 }
 
-// atTime returns a spot from follow at a Unix time, or none if that is out of range.
+// atTime completes an entry from follow with a Unix time. It returns a miss if the
+// time is before the directory's NotBefore or beyond the rule set's span.
 func (e entry) atTime(now int64) entry {
 	if e.t = now - e.rules.base; e.t < e.rules.directory.NotBefore.Load() || e.t >= e.rules.span {
 		return entry{}
@@ -87,9 +91,9 @@ func (e entry) atTime(now int64) entry {
 	return e
 }
 
-// lookupInShard returns a key's spot by way of its shard, at a time read after old. It
-// takes up where missed left off, and gives a new key a slot if insert is set.
-// There is no spot if a cost of n is for the general path.
+// lookupInShard finds a key's entry through its shard, with a time read after the
+// state word. It resumes the probe recorded in missed, and gives a new key a slot if
+// insert is set. It returns a miss if a cost of n needs the general path.
 func (tb *table) lookupInShard(tag uint64, missed entry, n int64, insert bool) entry {
 	a := tb.arrayOf(tag)
 	rs := a.rules()
@@ -128,6 +132,7 @@ func (e entry) prev(fc *fastCheck) uint64 {
 	return e.slot.Word(fc.column + 1).Load()
 }
 
+// step runs the exact test of rule i, whose word is old, at the entry's time.
 func (e entry) step(i int, old uint64, n int64) (uint64, verdict) {
 	return e.rules.meters[i].step(old, e.prev(&e.rules.checks[i]), e.t, n)
 }

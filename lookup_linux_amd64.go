@@ -8,18 +8,19 @@ import (
 	"github.com/weir/weir/internal/tsc"
 )
 
-// lookup is glanceInGo in one piece, for a clock that has calibrated its counter.
-// For any other it jumps there. It gives no spot if the counter is due to be
-// anchored, and it writes nothing.
+// lookup is lookupGeneric in assembly, with no calls, which brings Allow down from
+// 18.8 ns to 13.6 ns. It jumps to lookupGeneric unless the clock has a calibrated
+// TSC. It writes nothing, so it reports a miss if the TSC is due to be compared with
+// the runtime's clock.
 //
-// The race detector cannot see that a load in assembly is atomic, and would
-// report what follows it, so it gets the Go.
+// The race detector cannot see that a load in assembly is atomic, and would report
+// the accesses that follow it, so race builds use lookupGeneric.
 //
 //go:noescape
 func lookup(tb *table, key string, long uint64) (tag uint64, e entry)
 
-// The compiler tells the assembly the field offsets and constants of this package
-// alone, so it declares again those that the assembly needs from others.
+// go_asm.h has the field offsets and constants of this package only, so those that
+// the assembly needs from other packages are declared again here.
 //
 //nolint:unused // the assembly uses them
 type (

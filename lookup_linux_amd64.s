@@ -11,23 +11,24 @@
 
 // func lookup(tb *table, key string, long uint64) (tag uint64, e entry)
 //
-// lookupGeneric lists the shared words that this loads. Each is loaded exactly as
-// often as there, and in that order: an operand in memory counts as a load.
-// Each part names the Go that it must agree with. This processor keeps loads in
-// order, so each is as good as an atomic one.
+// The comment on lookupGeneric lists the shared words that this loads. Each must be
+// loaded exactly as often as there, and in that order; a memory operand counts as a
+// load. amd64 keeps loads in order, so each is as good as an atomic one. Each part
+// below names the Go code that it must agree with. The declaration in
+// lookup_linux_amd64.go says what the assembly saves.
 TEXT ·lookup(SB), NOSPLIT|NOFRAME, $0-72
 	MOVQ  tb+0(FP), DI
 	MOVQ  (table_clock+clock_tsc+asmTSC_Calibration)(DI), R12
 	TESTQ R12, R12
 	JEQ   generic
 
-	// isShort
+	// keyhash.IsShort
 	MOVQ key_len+16(FP), CX
 	SUBQ $8, CX
 	CMPQ CX, $8
 	JHI  notShort
 
-	// hasher.short, into R8
+	// Hasher.Short, into R8
 	MOVQ  key_base+8(FP), SI
 	MOVQ  (SI), R8
 	MOVQ  (SI)(CX*1), R9
@@ -47,7 +48,7 @@ TEXT ·lookup(SB), NOSPLIT|NOFRAME, $0-72
 	ADDQ  R9, R8
 	ADDQ  R11, R8
 
-	// scramble
+	// keyhash.Scramble
 	MOVQ  R8, AX
 	SHRQ  $32, AX
 	XORQ  AX, R8
@@ -58,8 +59,8 @@ TEXT ·lookup(SB), NOSPLIT|NOFRAME, $0-72
 hashed:
 	MOVQ R8, tag+32(FP)
 
-	// layout.follow: the layout in BX, its shortcuts in DI, words in R10 and
-	// slots in R11.
+	// ruleSet.follow: the rule set in BX, its directory in DI, and the directory
+	// entry's Words in R10 and Len in R11.
 	MOVQ  table_ruleSet(DI), BX
 	MOVQ  ruleSet_directory(BX), DI
 	TESTQ DI, DI
@@ -76,7 +77,7 @@ hashed:
 	TESTQ R10, R10
 	JEQ   none
 
-	// homeSlot and probe: the slot's number in DX, and its index in SI.
+	// slots.Home and slots.Probe: the slot's number in DX, and its index in SI.
 	MOVQ R11, AX
 	MULQ R8
 
@@ -89,7 +90,7 @@ probe:
 	LEAQ  (R10)(SI*8), SI
 	MOVQ  (8*const_asmFirst)(SI), R9
 
-	// readCounter and calibration.convert, into DX
+	// tsc.Read and Calibration.Convert, into DX
 	RDTSC
 	SHLQ $32, DX
 	ORQ  DX, AX
@@ -100,7 +101,7 @@ probe:
 	MULQ asmCalibration_Rate(R12)
 	ADDQ asmCalibration_Offset(R12), DX
 
-	// spot.at
+	// entry.atTime
 	SUBQ ruleSet_base(BX), DX
 	CMPQ DX, asmDirectory_NotBefore(DI)
 	JLT  none
@@ -113,8 +114,8 @@ probe:
 	RET
 
 next:
-	// The tag must not be loaded again. If this very key had been inserted
-	// meanwhile, the probe would step past it, and seek would insert it twice.
+	// The tag must not be loaded again. If this very key had been inserted meanwhile,
+	// the probe would step past it, and lookupInShard would insert it twice.
 	TESTQ CX, CX
 	JEQ   absent
 	INCQ  DX

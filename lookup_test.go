@@ -19,9 +19,9 @@ import (
 	"github.com/weir/weir/internal/tsc"
 )
 
-// These tests hold glance, where it is assembly, to glanceInGo.
+// These tests hold lookup, where it is assembly, to lookupGeneric.
 
-// stopTSC makes l's counter tell one Unix time.
+// stopTSC makes l's TSC tell one Unix time.
 func stopTSC(l *Limiter, now int64) {
 	cal := &tsc.Calibration{Trusted: math.MaxUint64}
 	cal.Offset.Store(now)
@@ -79,7 +79,7 @@ func TestLookupAgreesWithGo(t *testing.T) {
 					seen["at home"]++
 				}
 			} else {
-				seen["no shortcut"]++
+				seen["no directory entry"]++
 			}
 			if requireSameLookup(t, l, randomKey()).t != 0 {
 				seen["absent"]++
@@ -98,11 +98,11 @@ func TestLookupKeepsToItsTimes(t *testing.T) {
 	l.Reset("gone")
 	clock.Add(1000)
 	l.Sweep()
-	rs, floor := l.ruleSet.Load(), clock.Now().UnixNano()
-	for now, found := range map[int64]bool{rs.base - 1: false, floor - 1: false, floor: true, rs.base + rs.span - 1: true, rs.base + rs.span: false} {
+	rs, notBefore := l.ruleSet.Load(), clock.Now().UnixNano()
+	for now, found := range map[int64]bool{rs.base - 1: false, notBefore - 1: false, notBefore: true, rs.base + rs.span - 1: true, rs.base + rs.span: false} {
 		stopTSC(l, now)
 		e := requireSameLookup(t, l, key)
-		require.Equal(t, found, e.rules != nil, "wrong entry at %d from the floor", now-floor)
+		require.Equal(t, found, e.rules != nil, "wrong entry at %d from NotBefore", now-notBefore)
 	}
 }
 
@@ -121,11 +121,11 @@ func TestLookupAvoidsTagZero(t *testing.T) {
 func TestLookupTellsTheTime(t *testing.T) {
 	l := newLimiter(Config{Rules: []Rule{FixedWindow(1, time.Hour)}}, true)
 	if !l.UsesTSC() {
-		t.Skip("this machine's counter is not used")
+		t.Skip("this machine's TSC is not used")
 	}
 	l.Allow("k")
 	for found, giveUp := 0, time.Now().Add(time.Minute); found < 30; {
-		require.True(t, time.Now().Before(giveUp), "only %d glances found the key by the counter", found)
+		require.True(t, time.Now().Before(giveUp), "only %d lookups found the key by the TSC", found)
 		for _, pause := range []int64{0, 0, tsc.TrustFor / 2, 20 * tsc.TrustFor} {
 			before := l.clock.runtime() + pause
 			for l.clock.runtime() < before {
@@ -147,7 +147,7 @@ func TestLookupTellsTheTime(t *testing.T) {
 
 const knownKey = "203.0.113.7"
 
-// oneKnownKey returns a limiter that holds glancedKey, and the time, which stands still.
+// oneKnownKey returns a limiter that holds knownKey, and the time, which stands still.
 func oneKnownKey() (l *Limiter, now int64) {
 	l, _ = oneShard(100)
 	l.Allow(knownKey)
@@ -171,12 +171,12 @@ func TestLookupTrustsTheCounterOnlyAfterItsAnchor(t *testing.T) {
 	}
 }
 
-// The remaining tests hold glance to the order of its loads, by writing the words
+// The remaining tests hold lookup to the order of its loads, by writing the words
 // that it reads. Whether a fault shows is up to the processor, so the mutants that
 // they must catch run them for longer with the flag -stress.
 
-// lookUpDuring glances at glancedKey while write runs over and over, and requires
-// isRight of every spot. It uses more threads than two cores can run, so that the
+// lookUpDuring looks up knownKey while write runs over and over, and requires
+// isRight of every entry. It uses more threads than two cores can run, so that the
 // system also stops some between two instructions.
 func lookUpDuring(t *testing.T, l *Limiter, write func(), isRight func(entry) bool) {
 	const readers = 3
@@ -207,7 +207,7 @@ func TestLookupInOrderMixesNoArrays(t *testing.T) {
 	l, now := oneKnownKey()
 	stopTSC(l, now)
 	dir, tag := l.ruleSet.Load().directory, l.tag(knownKey)
-	// With its words and slots on two cache lines, a shortcut is read less at once.
+	// With its Words and Len on two cache lines, a directory entry is read less at once.
 	for i := 0; i < 100 && reflect.ValueOf(dir.Entries).Pointer()%cacheLine != cacheLine-8; i++ {
 		dir.Entries = new(struct {
 			_    [7]uint64
@@ -230,7 +230,7 @@ func TestLookupInOrderMixesNoArrays(t *testing.T) {
 	})
 }
 
-// Each set of shortcuts gets a floor in the future before it leads anywhere.
+// Each directory gets a NotBefore in the future before it leads anywhere.
 func TestLookupInOrderReadsTheFloorAfterTheShortcut(t *testing.T) {
 	l, now := oneKnownKey()
 	stopTSC(l, now)
@@ -263,10 +263,10 @@ func TestLookupInOrderReadsTheOffsetAfterTheAnchor(t *testing.T) {
 }
 
 // The key's state is the time at which it was written, in units of two ticks. The
-// margin is for the processor, which may read the counter a little early.
+// margin is for the processor, which may read the TSC a little early.
 func TestLookupInOrderReadsTheTimeAfterTheState(t *testing.T) {
 	if !tsc.IsUsable() {
-		t.Skip("this machine's counter is not used")
+		t.Skip("this machine's TSC is not used")
 	}
 	const margin = 1 << 18
 	l, now := oneKnownKey()

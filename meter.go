@@ -14,12 +14,12 @@ type state struct {
 	log        *slidinglog.Log
 }
 
-// A meter is a rule made ready for use: one set of pure functions over the
-// three kinds of arithmetic. Times count nanoseconds from base, and must be no
-// earlier than notBefore of the state that they go with.
+// A meter is a rule prepared for use. Its methods are pure functions that dispatch
+// to the arithmetic of a bucket, a window or a log. Times count nanoseconds from
+// base, and must be no earlier than notBefore of the state that they go with.
 type meter struct {
 	kind     meterKind
-	column   int // of its first word in a slot, or among a slot's logs
+	column   int // index of its first word in a slot, or of its log among a slot's logs
 	capacity int64
 	bucket   gcra
 	window   window
@@ -37,11 +37,11 @@ const (
 	kindLog
 )
 
-// A history follows a rule through SetRules.
+// A history identifies a rule across calls of SetRules.
 type history struct {
 	id   uint64 // equal for rules that share their usage
 	peak int64  // greatest capacity so far
-	cuts int    // changes that may have cut usage down to twice the capacity
+	cuts int    // changes of rule that may have capped usage at twice the new capacity
 }
 
 func newMeter(r Rule, base int64, h history) meter {
@@ -74,7 +74,7 @@ func (m *meter) span() int64 {
 // expired returns the Unix time of the last log entry that no longer counts at t.
 func (m *meter) expired(t int64) int64 { return m.base + t - int64(m.rule.Period) }
 
-// notBefore returns a time that whoever wrote s had reached.
+// notBefore returns a time that the writer of s is known to have reached.
 func (m *meter) notBefore(s state) int64 {
 	switch {
 	case m.kind == kindFixed || m.kind == kindSliding:
@@ -154,12 +154,12 @@ func (m *meter) refund(s state, t, charged, spread, n int64) state {
 	return s
 }
 
-// undo is refund for a charge that must leave no trace, made under the meter
-// was. A bucket may since have refilled and been spent by others, so it gets
-// back only what cannot have refilled: that never creates capacity.
+// undo reverses a charge of n units made at Unix time charged under the meter was.
+// Unlike a refund, it must never create capacity. A bucket may since have refilled
+// and been spent by others, so it gets back only what cannot have refilled.
 func (m *meter) undo(s state, t, charged, n int64, was *meter) state {
 	if m.history.cuts != was.history.cuts {
-		return s // the charge may be gone already
+		return s // SetRules may have dropped the charge already
 	}
 	if m.kind != kindBucket {
 		return m.refund(s, t, charged, 0, n)
@@ -170,9 +170,10 @@ func (m *meter) undo(s state, t, charged, n int64, was *meter) state {
 	return s
 }
 
-// carry restates a state of from as one of m at a Unix time. It keeps the
-// units in use, up to twice m's capacity if cut is set.
-func (m *meter) carry(from *meter, s state, now int64, cut bool) state {
+// carry converts a state of the meter from into a state of m, at a Unix time. It
+// keeps the units in use, up to twice m's capacity. Unless capped is set, a bucket
+// may keep more, so that a new base preserves the units held for waiters.
+func (m *meter) carry(from *meter, s state, now int64, capped bool) state {
 	ft := max(now-from.base, from.notBefore(s))
 	if from.idleAt(s) <= ft {
 		return state{}
@@ -180,11 +181,11 @@ func (m *meter) carry(from *meter, s state, now int64, cut bool) state {
 	t := from.base + ft - m.base
 	switch m.kind {
 	case kindBucket:
-		most := m.bucket.maxLevel()
-		if cut {
-			most = 2 * m.bucket.depth
+		ceiling := m.bucket.maxLevel()
+		if capped {
+			ceiling = 2 * m.bucket.depth
 		}
-		s.word = m.bucket.carry(&from.bucket, s.word, ft, t, most)
+		s.word = m.bucket.carry(&from.bucket, s.word, ft, t, ceiling)
 	case kindLog:
 		if m.used(s, t) > 2*m.capacity {
 			s.log = s.log.Rewrite(m.expired(t), 2*m.capacity)
@@ -195,7 +196,7 @@ func (m *meter) carry(from *meter, s state, now int64, cut bool) state {
 	return s
 }
 
-// describe fills in what d says of this rule, for state s at time t.
+// describe fills in d's fields about this rule, for state s at time t.
 func (m *meter) describe(d *Decision, s state, t, lag int64) {
 	d.Rule, d.Limit, d.UnixNano = m.rule.Name, m.capacity, m.base+t
 	used := m.used(s, t)
@@ -205,7 +206,8 @@ func (m *meter) describe(d *Decision, s state, t, lag int64) {
 	}
 }
 
-// until returns the wait from t to a later time, by a clock that is lag behind.
+// until returns the wait from t to the later time at, for a clock that is lag behind
+// t. The result is at most Never.
 func until(at, t, lag int64) time.Duration {
 	return time.Duration(min(uint64(at-t)+uint64(lag), uint64(Never)))
 }

@@ -89,7 +89,7 @@ var parkedCalls = map[string]struct{ setUp, call func(p *parking) }{
 // all went as it should.
 var meanwhile = map[string]func(p *parking) bool{
 	"calls": (*parking).calls,
-	"moves": func(p *parking) bool {
+	"rebuilds": func(p *parking) bool {
 		ok := p.calls()
 		for slots := p.array().Len(); ok && p.array().Len() <= slots && p.keys < 40; {
 			ok = p.addKey()
@@ -180,7 +180,7 @@ func TestParkedCallStopsNobody(t *testing.T) {
 				hasLogs := rules[0].Algorithm == AlgorithmSlidingLog
 				for at, name := range pointNames {
 					ofLogs := at == hook.LogAppend || at == hook.FreezeLog
-					// The ceiling of TakeAll has shortcuts even if the rules are logs.
+					// The ceiling of TakeAll has a directory even if the rules are logs.
 					ofShortcuts := at == hook.ReadDirectory || at == hook.LockDirectory || at == hook.WriteDirectory
 					if at != hook.Anchor && (!ofLogs || hasLogs) && (!ofShortcuts || fast && slots.HasDirectory) {
 						require.Positive(t, parked[at], "no call was parked at %s", name)
@@ -232,7 +232,7 @@ func TestParkedDirectoryReaderMixesNoArrays(t *testing.T) {
 	require.True(t, e.rules == nil && e.t == 0 && reflect.ValueOf(e.slot).IsZero(), "wrong entry: it went on with an old array")
 }
 
-// The counter runs at 2 GHz. An anchor is stopped as it starts the measurement
+// The TSC runs at 2 GHz. An anchor is stopped as it starts the measurement
 // of the rate, as it ends that, and as it renews a calibration.
 func TestParkedAnchorStopsNobody(t *testing.T) {
 	for before := range 3 {
@@ -274,7 +274,7 @@ func TestCallParkedInBuiltInClockStopsNobody(t *testing.T) {
 	config := Config{Rules: []Rule{TokenBucket(1, 24*time.Hour, parkLimit)}, MaxKeys: 1000}
 	p.l, p.other = newLimiter(config, true), newLimiter(config, true)
 	if !p.l.UsesTSC() {
-		t.Skip("the built-in clock does not use the counter here")
+		t.Skip("the built-in clock does not use the TSC here")
 	}
 	s := newStage(t)
 	a := s.newActor()
@@ -286,7 +286,7 @@ func TestCallParkedInBuiltInClockStopsNobody(t *testing.T) {
 	for steps := 0; s.step(a) != hook.Anchor; steps++ {
 		require.Less(t, steps, 100_000, "no call was parked at anchor")
 	}
-	finishes(t, func() bool { return meanwhile["moves"](p) }, "anchor")
+	finishes(t, func() bool { return meanwhile["rebuilds"](p) }, "anchor")
 	for s.step(a) != pointIdle {
 		continue
 	}

@@ -15,10 +15,10 @@ import (
 	"github.com/weir/weir/internal/testrig"
 )
 
-// keepMoving grows, sweeps and changes the rules of l's table, and blocks and
+// keepRebuilding grows, sweeps and changes the rules of l's table, and blocks and
 // resets keys of its own, until stop is called. None of that alters another
 // key's budget. Each call of keepUp waits for every job to run once more.
-func keepMoving(t *testing.T, l *weir.Limiter) (keepUp, stop func()) {
+func keepRebuilding(t *testing.T, l *weir.Limiter) (keepUp, stop func()) {
 	rules := l.Rules()
 	changed := slices.Clone(rules)
 	slices.Reverse(changed)
@@ -79,7 +79,7 @@ func TestCountsAreExactWhileTheTableIsRebuilt(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 				r := p.Config(t, weir.Config{Rules: rules, MaxKeys: 2000})
-				keepUp, stop := keepMoving(t, r.Limiter)
+				keepUp, stop := keepRebuilding(t, r.Limiter)
 				var passed [keys]atomic.Int64
 				for k := range keys {
 					key := testrig.Key("k", k)
@@ -116,7 +116,7 @@ func TestTakeAllCountsAreExactWhileTheTableIsRebuilt(t *testing.T) {
 			testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 				users := p.Config(t, weir.Config{Rules: rules, MaxKeys: 2000})
 				global := p.Rules(t, weir.TokenBucket(1, time.Hour, 2*capacity+10))
-				keepUp, stop := keepMoving(t, users.Limiter)
+				keepUp, stop := keepRebuilding(t, users.Limiter)
 				defer stop()
 				for round := range rounds {
 					tenant := testrig.Key("tenant", round)
@@ -168,7 +168,7 @@ func TestSettleIsExactWhileTheTableIsRebuilt(t *testing.T) {
 	const callers, calls = 4, 100
 	testrig.OnEveryAlgorithm(t, 10_000, time.Hour, func(t *testing.T, p testrig.Path, rule weir.Rule) {
 		r := p.Config(t, weir.Config{Rules: []weir.Rule{rule}, MaxKeys: 2000})
-		keepUp, stop := keepMoving(t, r.Limiter)
+		keepUp, stop := keepRebuilding(t, r.Limiter)
 		defer stop()
 		testrig.AllAtOnce(callers, func(caller int) {
 			for i := range calls {
@@ -225,7 +225,7 @@ func TestCountsAreExactOnTheBuiltInClock(t *testing.T) {
 	for start := time.Now(); time.Since(start) < 15*time.Millisecond; {
 		l.Peek("calibrate", 1)
 	}
-	keepUp, stop := keepMoving(t, l)
+	keepUp, stop := keepRebuilding(t, l)
 	defer stop()
 	for k := range keys {
 		key := testrig.Key("client-", k)[k%2*4:]
@@ -313,19 +313,19 @@ func TestFastClaimsOnOneLimiterAreChargedAtOneTime(t *testing.T) {
 		for _, c := range claims {
 			require.True(t, l.Allow(c.Key))
 		}
-		var quick int64
+		var fast int64
 		for range 100 {
 			var d weir.Decision
 			each := make([]weir.Decision, len(claims))
 			if !weir.TakeAllFast(&d, each, claims) {
 				continue
 			}
-			quick++
+			fast++
 			for i, c := range claims {
 				require.Equal(t, d.UnixNano, each[i].UnixNano, c.Key)
-				require.Equal(t, burst-1-quick*c.N, each[i].Remaining, c.Key)
+				require.Equal(t, burst-1-fast*c.N, each[i].Remaining, c.Key)
 			}
 		}
-		require.Positive(t, quick)
+		require.Positive(t, fast)
 	}
 }

@@ -195,8 +195,8 @@ func (r Rule) validate() error {
 		return nil
 	}
 	if r.Burst < 1 || arith.ProductLess(uint64(maxPeriod), limit, uint64(r.Burst), period) {
-		most, _ := arith.MulDiv(int64(maxPeriod), r.Limit, int64(r.Period))
-		return fmt.Errorf("burst is %d; it must be from 1 to %d, which refills in five years", r.Burst, most)
+		maxBurst, _ := arith.MulDiv(int64(maxPeriod), r.Limit, int64(r.Period))
+		return fmt.Errorf("burst is %d; it must be from 1 to %d, which refills in five years", r.Burst, maxBurst)
 	}
 	return nil
 }

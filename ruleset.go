@@ -6,21 +6,21 @@ import (
 	"github.com/weir/weir/internal/slots"
 )
 
-// A ruleSet is a set of rules, the place of each in a slot, and the base from
-// which their times count. It never changes. Each array names the layout that
-// its state is written in, so state and rules change together.
+// A ruleSet is a list of rules, the place of each in a slot, and the base from which
+// their times count. It never changes once shared. Each array points to the rule set
+// that its state is written under, so state and rules change together.
 type ruleSet struct {
 	meters []meter
 	base   int64 // Unix nanoseconds
-	span   int64 // after which a new base is needed; 0 until first use
+	span   int64 // for how long after base it can be used; 0 until it has a base
 	words  int   // state words per key, at least 1
 	logs   int   // logs per key
 
-	// maxFastCost is the greatest cost that quick.go may take on: most, or 0 if
-	// the rules do not suit it.
+	// maxFastCost is the greatest cost that the fast path handles: maxCost, or 0 if
+	// the rules or the clock rule that path out.
 	maxFastCost uint64
-	checks      [maxFastRules]fastCheck // by rule, unless quickMost is 0
-	directory   *slots.Directory        // nil if quickMost is 0, and until first use
+	checks      [maxFastRules]fastCheck // by rule, unless maxFastCost is 0
+	directory   *slots.Directory        // nil if maxFastCost is 0, and until there is a base
 
 	maxCost    int64    // least capacity among the rules
 	windows    ruleMask // the rules that are not buckets
@@ -31,21 +31,21 @@ type ruleSet struct {
 	version uint64
 }
 
-// A ruleMask has a bit for each rule of a layout.
+// A ruleMask has a bit for each rule of a ruleSet.
 type ruleMask uint32
 
 const allRules ruleMask = 1<<maxRules - 1
 
 func (s ruleMask) has(i int) bool { return s>>i&1 != 0 }
 
-// maxFastRules is the most rules that the hot path takes.
+// maxFastRules is the most rules that the fast path handles.
 const maxFastRules = 4
 
 // maxSpan keeps sums of times and periods far from overflow.
 const maxSpan = 1 << 60
 
-// newRuleSet returns a layout for valid rules, which take over the history of
-// the rules of old that they match. It has no base yet.
+// newRuleSet returns the rule set for valid rules, which inherit the history of the
+// rules of old that they match. It has no base yet; see rebased.
 func newRuleSet(rules []Rule, old *ruleSet, fast bool) *ruleSet {
 	rs := &ruleSet{version: old.version + 1, maxCost: rules[0].Capacity()}
 	for j, i := range matchRules(old.rules(), rules) {
@@ -85,7 +85,7 @@ func newRuleSet(rules []Rule, old *ruleSet, fast bool) *ruleSet {
 	return rs
 }
 
-// rebased returns y with times counted from base, and as yet no shortcuts.
+// rebased returns a copy of rs with times counted from base, and with no directory.
 func (rs *ruleSet) rebased(base int64) *ruleSet {
 	next := *rs
 	next.base, next.span, next.meters, next.directory = base, maxSpan, slices.Clone(rs.meters), nil
@@ -100,11 +100,11 @@ func (rs *ruleSet) rebased(base int64) *ruleSet {
 	return &next
 }
 
-// covers reports whether y can be used at a Unix time, or at its base if that
-// is later.
+// covers reports whether rs has a base whose span has not run out by a Unix time. A
+// time before the base is covered, since callers raise it to the base.
 func (rs *ruleSet) covers(now int64) bool { return rs.span > 0 && now-rs.base < rs.span }
 
-// isFast reports whether the hot path may take on a cost.
+// isFast reports whether the fast path handles a cost of n.
 func (rs *ruleSet) isFast(n int64) bool { return uint64(n-1) < rs.maxFastCost }
 
 func (rs *ruleSet) rules() []Rule {

@@ -48,7 +48,7 @@ type table struct {
 	// stores it; others replace it only by CAS, with the same rules on a new base.
 	ruleSet atomic.Pointer[ruleSet]
 
-	// onRefund is called after units are given back to a key, to wake its waiters.
+	// onRefund is called after a charge to a key is undone, to wake its waiters.
 	onRefund func(tag uint64)
 
 	_ [cacheLine]byte // what follows is written; what precedes is mostly read
@@ -60,18 +60,20 @@ type table struct {
 
 const (
 	cacheLine  = 64
-	shardShift = 32 // leaves 18 bits for the slot above those of the most shards
+	shardShift = 32 // low bit of the shard number in a tag; leaves at least 18 bits above it for the slot
 )
 
+// A shard holds the keys whose tags select it.
 type shard struct {
 	current atomic.Pointer[array] // never nil; changed only by CAS, to a new array
 	number  int
 	_       [cacheLine - 2*bits.UintSize/8]byte
 }
 
-// An array is three cache lines long, so that the runtime aligns it to one. A call
-// on a known key reads only the first line, and none if the directory leads to the
-// key. The fields that are not atomic are fixed before the array is shared.
+// An array is a shard's slots and the rules for them. The struct is three cache
+// lines long, so that the runtime aligns it to one. A call on a known key reads only
+// the first line, and none if the directory leads to the key. The fields that are
+// not atomic are fixed before the array is shared.
 type array struct {
 	ruleSet *ruleSet // says what the state words mean
 	// builtAt is when the array was built. A caller's time is raised to it, as its
@@ -83,11 +85,11 @@ type array struct {
 	logs     []atomic.Pointer[slidinglog.Log] // logWidth for each slot
 	maxKeys  int64                            // the shard's share of MaxKeys
 	logWidth int32
-	shared   bool // stands for every shard that has never held a key
+	shared   bool // an empty placeholder, shared by shards that have never held a key
 
 	request rebuildRequest
-	// result is nil, then the one result that won, then moved once that is
-	// published, so that a stalled caller keeps no later array alive.
+	// result is nil, then the rebuild result that won, then the sentinel published, so
+	// that a stalled caller keeps no later array alive.
 	result atomic.Pointer[rebuildResult]
 }
 
@@ -104,25 +106,25 @@ func newTable(c Config, fast bool) *table {
 	tb.shards = make([]shard, n)
 	var unused *array
 	for i := range tb.shards {
-		unused = sharedArray(rs, int64((maxKeys+i)/n), unused)
+		unused = placeholderArray(rs, int64((maxKeys+i)/n), unused)
 		tb.shards[i].current.Store(unused)
 		tb.shards[i].number = i
 	}
 	return tb
 }
 
-// sharedArray returns the array of a shard that has never held a key. That is
-// last, the one made before, if it fits.
-func sharedArray(rs *ruleSet, most int64, last *array) *array {
-	if last != nil && last.maxKeys == most {
+// placeholderArray returns the empty array for a shard that has never held a key. It
+// reuses last, the one made before, if that has the same maxKeys.
+func placeholderArray(rs *ruleSet, maxKeys int64, last *array) *array {
+	if last != nil && last.maxKeys == maxKeys {
 		return last
 	}
-	return &array{ruleSet: rs, builtAt: minTime, maxKeys: most, shared: true}
+	return &array{ruleSet: rs, builtAt: minTime, maxKeys: maxKeys, shared: true}
 }
 
-// shardCount gives each shard at least 1,024 keys, so that chance fills none
-// while the table is half full. Small shards make moves short, and leave little
-// for a stalled caller to keep alive. Beyond 1,024 of them it adds more only
+// shardCount gives each of several shards at least 1,024 keys, so that chance fills
+// none while the table is half full. Small shards keep rebuilds short, and leave
+// little for a stalled caller to keep alive. Beyond 1,024 shards it adds more only
 // sparingly, since each takes room in an idle limiter and in the cache.
 func shardCount(maxKeys int) int {
 	n := 1
@@ -142,7 +144,8 @@ func (tb *table) shard(tag uint64) *shard {
 func (tb *table) arrayOf(tag uint64) *array { return tb.shard(tag).current.Load() }
 
 // insert returns a slot for tag in a, or -1 if a has no room. It starts at tag's
-// home, or where a probe for tag ended.
+// home, or where a probe for tag ended. The last key that fits allocates the memory
+// of the next array, which splits the cost of growth between two calls.
 func (tb *table) insert(a *array, tag uint64, at int) int {
 	at, last := a.Insert(tag, at)
 	if last && a.GrowAt() < a.maxKeys {
@@ -175,7 +178,7 @@ func sizeOf[T table | shard | ruleSet | meter | slots.Entry | array](n int) int6
 // rules returns the rules that a's state is written under.
 func (a *array) rules() *ruleSet { return a.ruleSet }
 
-// notBefore returns the earliest Unix time at which a's state may be judged.
+// notBefore returns the earliest Unix time at which a's state may be evaluated.
 func (a *array) notBefore() int64 { return a.builtAt }
 
 // log returns one of a slot's logs.
@@ -224,6 +227,7 @@ func (a *array) idleAt(at int) int64 {
 	return idle
 }
 
+// blockEnd returns the Unix time at which a slot's block ends, or minTime.
 func (a *array) blockEnd(at int) int64 {
 	if a.block == 0 {
 		return minTime

@@ -12,12 +12,13 @@ import (
 	"github.com/weir/weir/internal/slots"
 )
 
-// This file is what a shard does when it holds its share of MaxKeys.
+// This file handles a shard that holds its share of MaxKeys: eviction under
+// EvictLeastUsed, and the search for an idle key under DenyNewKeys.
 
-// A evictionClass is how much a key deserves to stay. Refused and blocked keys are
-// throttled. While they hold no more than three quarters of a shard, only
-// ordinary keys are evicted. The quarter that is left lets keys under their
-// limit keep their counts, and keeps the moves far apart.
+// An evictionClass says how strongly a key is protected from eviction. Refused and
+// blocked keys are called throttled. While they fill no more than three quarters of
+// a shard, only ordinary keys are evicted. The remaining quarter lets keys under
+// their limit keep their counts, and keeps rebuilds infrequent.
 type evictionClass uint8
 
 const (
@@ -36,10 +37,11 @@ func (a *array) evictionClass(at int, now int64) evictionClass {
 	return ordinary
 }
 
-// rank orders keys of one standing, nearest to unused first. An ordinary key
-// weighs the greatest share of a rule's capacity that it uses, a refused key that
-// share times how long it lasts, and a blocked key the time left. Ties fall by a
-// salted hash, as evicting in slot order would leave long runs to probe.
+// rank orders the keys of one eviction class; the lowest is evicted first. The high
+// 32 bits are a weight: for an ordinary key the greatest share of a rule's capacity
+// that it uses, for a refused key that share times how long it will last, and for a
+// blocked key the time left. The low 32 bits break ties by a salted hash, as
+// evicting in slot order would leave long runs to probe.
 func (a *array) rank(at int, of evictionClass, now int64, salt uint64) uint64 {
 	var weight float32
 	if of == blocked {
@@ -63,10 +65,10 @@ func (a *array) rank(at int, of evictionClass, now int64, salt uint64) uint64 {
 	return uint64(math.Float32bits(weight))<<32 | xxhash.Sum64(salted[:])>>32
 }
 
-// evict unmarks the throttled keys beyond their share, and then ordinary ones to
-// make about an eighth of the kept keys, and at least one. Where more are used
-// just as little, as in a flood, it takes up to three eighths, which saves two
-// moves in three and their garbage.
+// evict removes keys from keep: first the throttled keys beyond their share, then
+// ordinary keys until about an eighth of the kept keys, and at least one, are gone.
+// If more keys are used just as little, as in a flood, it removes up to three
+// eighths, which saves two rebuilds in three and their garbage.
 func (r *rebuildResult) evict(a *array, keep slots.Set, now, kept int64, salt uint64) {
 	var keys [blocked + 1]slots.Set
 	for i := range keys {
@@ -85,7 +87,7 @@ func (r *rebuildResult) evict(a *array, keep slots.Set, now, kept int64, salt ui
 		drop(refused, excess, excess)
 	}
 	if rest := excess - keys[refused].Count(); rest > 0 {
-		rest += a.maxKeys / 16 // or every key that is refused later would go at the next move
+		rest += a.maxKeys / 16 // or every key that is refused later would go at the next rebuild
 		drop(blocked, rest, rest)
 	}
 	r.evictedThrottled = r.evicted
@@ -95,15 +97,15 @@ func (r *rebuildResult) evict(a *array, keep slots.Set, now, kept int64, salt ui
 	}
 }
 
-// dropLowest unmarks in keep about least of the candidates, those of the lowest
-// rank, and returns how many. It takes more if they weigh the same as the last
-// of those, up to about most.
+// dropLowest removes about least of the candidates from keep, lowest rank first, and
+// returns how many it removed. It goes on, up to about most, while further
+// candidates weigh the same as the last of those.
 func dropLowest(keep, candidates slots.Set, least, most int64, rank func(slot int) uint64) (dropped int64) {
 	count, end := candidates.Count(), 64*len(candidates)
-	cut := uint64(math.MaxUint64)
+	cutoff := uint64(math.MaxUint64)
 	if least < count {
-		// A sample finds the cut. Slots are in the order of a secret hash, so the
-		// first few are as good as any. An exact number needs them all.
+		// Estimate the cutoff from a sample. Slots are in the order of a secret hash, so
+		// the first few are a fair one. An exact number needs every rank.
 		sample := make([]uint64, 0, 128)
 		if least == most {
 			sample = slices.Grow(sample, int(count))
@@ -117,10 +119,10 @@ func dropLowest(keep, candidates slots.Set, least, most int64, rank func(slot in
 		for last < quantile(most) && sample[last+1]>>32 == sample[last]>>32 {
 			last++
 		}
-		cut = sample[last]
+		cutoff = sample[last]
 	}
 	for slot := candidates.Next(0, end); slot < end; slot = candidates.Next(slot+1, end) {
-		if rank(slot) <= cut {
+		if rank(slot) <= cutoff {
 			keep.Remove(slot)
 			dropped++
 		}
@@ -128,14 +130,16 @@ func dropLowest(keep, candidates slots.Set, least, most int64, rank func(slot in
 	return dropped
 }
 
-// A fullNote says that a full array under DenyNewKeys is not worth searching for
-// room, except in the slots that have been refunded, reset or unblocked.
+// A fullNote caches the finding that a full array under DenyNewKeys has no idle key.
+// Until it expires, only the slots that have since been refunded, reset or unblocked
+// need to be looked at.
 type fullNote struct {
-	// until is searching, and then the Unix time before which no other slot is
-	// idle. From then on it only falls. Searches that overlap share a note.
+	// until is the constant searching during the search, and then the Unix time before
+	// which no other slot is idle. From then on it only falls. Searches that overlap
+	// share a note.
 	until atomic.Int64
-	// freed has a bit for each such slot. The note is in place before its search
-	// begins, so either the search sees such a call or the call sees the note.
+	// freed has a bit for each slot to look at again. The note is in place before its
+	// search begins, so either the search sees a refund or the refund sees the note.
 	freed []atomic.Uint64
 }
 
@@ -155,8 +159,8 @@ func (a *array) markFreed(at int) {
 	}
 }
 
-// reviewFreed returns now if a freed slot is idle. Otherwise it allows for those
-// slots in the note's time, and returns that.
+// reviewFreed returns now if a slot marked as freed is idle. Otherwise it lowers the
+// note's time to allow for those slots, unmarks them, and returns that time.
 func (a *array) reviewFreed(note *fullNote, now int64) int64 {
 	for i := range note.freed {
 		for marks := note.freed[i].Load(); marks != 0; marks &= marks - 1 {
@@ -179,7 +183,7 @@ func (a *array) reviewFreed(note *fullNote, now int64) int64 {
 }
 
 // searchInterval is the least time between two searches of a large array, so that a
-// stream of new keys cannot keep it moving: 26 ms at the default MaxKeys.
+// stream of new keys cannot keep it rebuilding: 26 ms at the default MaxKeys.
 func (a *array) searchInterval() int64 {
 	if a.maxKeys < 1<<10 {
 		return 0
@@ -187,8 +191,8 @@ func (a *array) searchInterval() int64 {
 	return a.maxKeys * 25_000
 }
 
-// fullUntil returns when an array under DenyNewKeys will have room for a new
-// key, which is no later than now if a move would make some.
+// fullUntil returns the Unix time at which an array under DenyNewKeys will have room
+// for a new key. That is no later than now if a rebuild would make room.
 func (a *array) fullUntil(now int64) int64 {
 	if a.Count() < a.maxKeys {
 		return now

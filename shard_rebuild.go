@@ -10,32 +10,52 @@ import (
 	"github.com/weir/weir/internal/slots"
 )
 
-// rebuildRequest is what callers ask of an array's move, before they freeze it. A move
-// that was planned earlier ignores them, so they check its result and ask again.
+// A rebuild replaces a shard's array, and is how a shard grows, shrinks, is swept,
+// evicts and changes rules. It freezes the old array, builds a new one in private,
+// offers that as the result, and publishes the result that won. Any caller that
+// meets a frozen word can do all of this itself, so none depends on another.
+//
+// A rebuild loses no charge, because:
+//
+//  1. Every charge is a compare-and-swap (CAS) from a word or log that is not
+//     frozen. It either comes before the freeze, and is copied, or fails, and its
+//     caller tries again on the new array.
+//  2. Copying starts only when every state word is frozen, those of empty slots
+//     too, so a key that is inserted late cannot be charged in the old array.
+//  3. Only one result wins, and it is published by a CAS from the old array, so a
+//     slow builder cannot overwrite a later one.
+//  4. Apart from eviction, only idle keys are dropped. Callers raise their time to
+//     the new array's builtAt, so none can use a dropped key at a time when it was
+//     not yet idle.
+
+// A rebuildRequest is what callers ask of an array's rebuild, before they freeze it.
+// A builder that started earlier misses the request, so callers check the new array
+// and ask again.
 type rebuildRequest struct {
 	wantRoom   atomic.Bool   // for one more key
 	wantBlocks atomic.Bool   // a block word in every slot
-	wantRules  atomic.Bool   // the limiter's newest; see layoutFor
-	tickets    atomic.Uint32 // drawn by those who would plan the move; see backOff
+	wantRules  atomic.Bool   // the table's newest rules; see ruleSetFor
+	tickets    atomic.Uint32 // drawn by would-be builders; see backOff
 	// full is nil, or the last finding that no key is idle.
 	full atomic.Pointer[fullNote]
 
-	// sweepTo, less minTime, is a time by which keys that are idle should go.
+	// sweepTo asks to drop the keys that were idle by this time, counted from minTime.
 	sweepTo atomic.Int64
-	// sweptTo is that time for the move that won, stored before it is published.
+	// sweptTo is the sweepTo that the winning result honoured. It is stored before
+	// that result is published.
 	sweptTo atomic.Int64
 }
 
-// A rebuildResult is an offer of an array to follow a frozen one. One offer wins, and
-// anyone may publish it.
+// A rebuildResult is an array offered to replace a frozen one. One offer wins, and
+// any caller may publish it.
 type rebuildResult struct {
 	to *array
 
 	swept, evicted, evictedThrottled int64
-	sweptTo                          int64 // see upkeep
+	sweptTo                          int64 // see rebuildRequest
 }
 
-// published takes the place of a move that has been published.
+// published takes the place of a rebuildResult that has been published.
 var published = new(rebuildResult)
 
 // makeRoom rebuilds tag's array, a, with room for one more key.
@@ -53,12 +73,13 @@ func (tb *table) addBlocks(tag uint64, a *array, isNew bool, now int64) {
 	tb.rebuild(tb.shard(tag), a, now)
 }
 
-// changeRules returns once shard s is under y, the table's newest rules. It takes
-// and returns the last array made by sharedArray, or nil.
+// changeRules returns once shard s is under rs, the table's newest rules. It takes
+// and returns the last array made by placeholderArray, or nil, so that shards share
+// it.
 func (tb *table) changeRules(s *shard, rs *ruleSet, unused *array) *array {
 	for a := s.current.Load(); a.ruleSet.version != rs.version; a = s.current.Load() {
 		if a.shared {
-			unused = sharedArray(rs, a.maxKeys, unused)
+			unused = placeholderArray(rs, a.maxKeys, unused)
 			s.current.CompareAndSwap(a, unused)
 			continue
 		}
@@ -71,7 +92,7 @@ func (tb *table) changeRules(s *shard, rs *ruleSet, unused *array) *array {
 // unread stands for a time that the caller has not read.
 const unread = math.MinInt64
 
-// rebuild returns once shard s holds a later array than a. It starts a move or
+// rebuild returns once shard s holds a later array than a. It starts a rebuild or
 // joins the one under way, and depends on no other goroutine to finish it.
 func (tb *table) rebuild(s *shard, a *array, now int64) {
 	if a.shared { // nothing to freeze or copy
@@ -133,12 +154,12 @@ func (s *shard) refresh(dir *slots.Directory) {
 	}
 }
 
-// backOff thins out the callers who plan one move. Planning allocates, and while
-// the garbage collector holds up allocations every caller of a frozen shard
-// would otherwise queue for an array of its own. So callers draw tickets, and
-// those without a winning one yield and draw again. That depends on nobody:
-// a caller left alone draws a winner itself, and winners are only far apart
-// once several planners are stalled.
+// backOff limits how many callers build a replacement for a. Building allocates, and
+// while the garbage collector holds up allocations, every caller of a frozen shard
+// would otherwise queue for an array of its own. So callers draw tickets, and those
+// without a winning one yield and draw again. This is still lock-free: a caller left
+// alone draws a winner itself, and winners are far apart only once several builders
+// have stalled.
 func (a *array) backOff() {
 	for a.result.Load() == nil {
 		if n := a.request.tickets.Add(1); n <= 2 || n == 64 || n == 2048 || n%(1<<15) == 0 {
@@ -148,9 +169,10 @@ func (a *array) backOff() {
 	}
 }
 
-// ruleSetFor returns the layout for the array that follows a, and now or its base
-// if later. A shard keeps its rules until SetRules asks it for the new ones,
-// which it does with no units held for the shard's sleepers.
+// ruleSetFor returns the rule set for the array that replaces a, on a new base if
+// the old one has run out, and the later of now and that base. A shard keeps its
+// rules until SetRules asks it to change, which SetRules does only while no units
+// are held for the shard's waiters.
 func (tb *table) ruleSetFor(a *array, now int64) (*ruleSet, int64) {
 	for {
 		rs := tb.ruleSet.Load()
@@ -170,8 +192,8 @@ func (tb *table) ruleSetFor(a *array, now int64) (*ruleSet, int64) {
 	}
 }
 
-// buildNext decides what becomes of a frozen array, and builds the array to follow it.
-// It returns nil if another plan has won meanwhile.
+// buildNext chooses which keys of a frozen array to keep, and builds the array that
+// replaces it. It returns nil if another builder has won meanwhile.
 func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	if a.result.Load() != nil {
 		return nil
@@ -183,8 +205,8 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	wantRoom := a.request.wantRoom.Load()
 	full := wantRoom && a.Count() >= a.maxKeys
 	if rs != a.ruleSet && a.Len() > 0 || full && tb.denyNew {
-		// State changes its meaning, and is found to leave no room, at a time no
-		// earlier than its last write.
+		// Converting state, or finding that there is no room, needs a time no earlier
+		// than the last write. So read the clock again, now that the array is frozen.
 		rs, now = tb.ruleSetFor(a, max(now, tb.clock.precise().now))
 	}
 
@@ -197,9 +219,10 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	r := new(rebuildResult)
 	keep, blocks := r.selectLive(a, now, sweepTo)
 	kept := keep.Count()
-	// Evicting only when a sweep frees little keeps the moves far apart.
+	// Evict only if sweeping frees too little to keep rebuilds infrequent.
 	if full && !tb.denyNew && kept > a.maxKeys-max(a.maxKeys/32, 1) {
-		// With one salt for good, those who had survived would win every tie against newer keys.
+		// Vary the salt. With a fixed one, past survivors would win every tie against
+		// newer keys.
 		r.evict(a, keep, now, kept, tb.salt+uint64(tb.evicted.Load()))
 		kept -= r.evicted
 	}
@@ -239,18 +262,20 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	return r
 }
 
-// sizeFor returns the size for shard s to hold that many keys, or most if that is less.
-func (tb *table) sizeFor(s *shard, keys, most int64) slots.Size {
-	return slots.SizeFor(keys, most, float64(s.number)/float64(len(tb.shards)))
+// sizeFor returns the size for shard s to hold that many keys, or maxKeys if that is
+// less.
+func (tb *table) sizeFor(s *shard, keys, maxKeys int64) slots.Size {
+	return slots.SizeFor(keys, maxKeys, float64(s.number)/float64(len(tb.shards)))
 }
 
 // withRoom returns the keys to allow for when a newcomer has found no room. Without
 // the margin, keys that come and go could cause one rebuild after another.
 func withRoom(keys int64) int64 { return keys + keys/8 + 1 }
 
-// selectLive returns the keys of a that are to live on, and whether any is blocked.
+// selectLive returns the slots of a to keep, and whether any is blocked. It counts
+// the idle keys that it leaves out in r.swept.
 func (r *rebuildResult) selectLive(a *array, now, sweepTo int64) (keep slots.Set, blocks bool) {
-	// In the two commonest cases the first words alone tell.
+	// In the two commonest cases, each slot's first state word is enough to tell.
 	switch rs := a.ruleSet; {
 	case a.block != 0:
 	case sweepTo == minTime: // growth, which keeps every key if all are in use
@@ -286,8 +311,8 @@ func (a *array) droppable(at int, now, sweepTo int64) bool {
 	return sweepTo > minTime && a.idleAt(at) <= sweepTo
 }
 
-// convertSlot writes a frozen slot into a private array that may be
-// laid out otherwise.
+// convertSlot copies a frozen slot into a private array, whose rules, base and
+// columns may differ.
 func convertSlot(from *array, at int, to *array) {
 	toAt := to.Place(from.Tag(at))
 	put := func(column int, word uint64) {
@@ -316,7 +341,8 @@ func convertSlot(from *array, at int, to *array) {
 	}
 }
 
-// carried returns a slot's state under meter m of the array that replaces it.
+// carried returns the state of a slot of from, converted for meter m of the array
+// to.
 func carried(from *array, at int, m *meter, to *array) state {
 	i := from.ruleSet.index(m)
 	if i < 0 {

@@ -23,8 +23,8 @@ func (tb *table) sweep(grace time.Duration) {
 				continue
 			}
 			tb.rebuild(s, a, now)
-			// Looking at the new array instead could go on for ever, dropping
-			// a key each time that its caller is about to charge it.
+			// Stop once the sweep has been done. Checking the new array instead could go
+			// on for ever, dropping a key each time that its caller is about to charge it.
 			if a.request.sweptTo.Load() >= sweepTo-minTime {
 				break
 			}
@@ -32,7 +32,7 @@ func (tb *table) sweep(grace time.Duration) {
 	}
 }
 
-// needsSweep looks, without writing, for anything that a move would free.
+// needsSweep reports whether a rebuild would free anything. It writes nothing.
 func (a *array) needsSweep(now, sweepTo int64) bool {
 	blocks := false
 	for at := 0; at < a.Len()*a.Stride(); at += a.Stride() {
@@ -47,8 +47,9 @@ func (a *array) needsSweep(now, sweepTo int64) bool {
 	return a.Count() == 0 || a.block != 0 && !blocks
 }
 
-// sweeper sweeps in the background. Between sweeps it is a timer and not a
-// goroutine, and it holds its limiter weakly, so it ends if that is dropped.
+// A sweeper sweeps in the background. Between sweeps it is a timer and not a
+// goroutine. It holds the table by a weak pointer, so it ends if the limiter is
+// dropped without Close.
 type sweeper struct {
 	mu    sync.Mutex  // held during a sweep, so that stop waits for one
 	timer *time.Timer // nil if stopped
@@ -77,8 +78,9 @@ func (s *sweeper) run(tb *table, interval time.Duration) {
 	if s.timer == nil {
 		return
 	}
-	// A key that was busy a moment ago is likely to be back. A supplied clock
-	// may stand still, though, and the moment would then never pass.
+	// A key that was busy a moment ago is likely to be back, so give it a grace
+	// period. A supplied clock gets none, as it may stand still and never let that
+	// pass.
 	var grace time.Duration
 	if tb.clock.supplied == nil {
 		grace = min(interval, time.Second)

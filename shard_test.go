@@ -20,33 +20,33 @@ func (c *stageClock) Now() time.Time { return time.Unix(1_800_000_000, c.Load())
 
 func leadsTo(de *slots.Entry, a *array) bool { return a.Len() > 0 && de.Words.Load() == a.Word(0) }
 
-// checkTable reports a shard whose array has been replaced, or a shortcut that is
-// not up to date among those of the layouts of l's arrays and of some earlier
+// checkTable reports a shard whose array has been replaced, or a directory entry that is
+// not up to date among those of the rule sets of l's arrays and of some earlier
 // ones. No call may be under way.
 func checkTable(l *Limiter, earlier ...*array) error {
-	layouts := map[*ruleSet]bool{}
+	ruleSets := map[*ruleSet]bool{}
 	for _, a := range earlier {
-		layouts[a.ruleSet] = true
+		ruleSets[a.ruleSet] = true
 	}
 	for i := range l.shards {
 		a := l.shards[i].current.Load()
 		if a.result.Load() != nil {
-			return fmt.Errorf("shard %d has an array that has moved", i)
+			return fmt.Errorf("shard %d has an array that has been replaced", i)
 		}
-		layouts[a.ruleSet] = true
+		ruleSets[a.ruleSet] = true
 	}
-	for rs := range layouts {
+	for rs := range ruleSets {
 		for i := 0; rs.directory != nil && i < len(l.shards); i++ {
 			a, de := l.shards[i].current.Load(), &rs.directory.Entries[i]
 			switch wanted := a.ruleSet == rs && a.Len() > 0 && a.block == 0; {
 			case de.Locked.Load():
-				return fmt.Errorf("shard %d's shortcut is left busy", i)
+				return fmt.Errorf("shard %d's directory entry is left busy", i)
 			case !wanted && de.Words.Load() != nil:
-				return fmt.Errorf("shard %d has a shortcut that it should not", i)
+				return fmt.Errorf("shard %d has a directory entry that it should not", i)
 			case wanted && (!leadsTo(de, a) || int(de.Len.Load()) != a.Len()):
-				return fmt.Errorf("shard %d's shortcut does not lead to its array", i)
+				return fmt.Errorf("shard %d's directory entry does not lead to its array", i)
 			case wanted && rs.base+rs.directory.NotBefore.Load() < a.builtAt:
-				return fmt.Errorf("shard %d's floor is later than its shortcut's", i)
+				return fmt.Errorf("shard %d's builtAt is later than its directory's NotBefore", i)
 			}
 		}
 	}
@@ -55,7 +55,7 @@ func checkTable(l *Limiter, earlier ...*array) error {
 
 func needDirectory(t *testing.T) {
 	if !slots.HasDirectory {
-		t.Skip("this build has no shortcuts")
+		t.Skip("this build has no directory")
 	}
 }
 
@@ -65,7 +65,7 @@ func TestDirectoryFollowsEveryRebuild(t *testing.T) {
 	clock := new(stageClock)
 	l := newLimiter(Config{Rules: []Rule{TokenBucket(1, time.Hour, 5)}, MaxKeys: 1 << 13, Clock: clock}, true)
 	var earlier []*array
-	// reached checks the shortcuts, and counts the keys that they lead to.
+	// reached checks the directory, and counts the keys that it leads to.
 	reached := func() (n int) {
 		require.NoError(t, checkTable(l, earlier...))
 		earlier = append(earlier, l.shards[0].current.Load())
@@ -131,17 +131,17 @@ func TestKeysThatComeAndGoRebuildAnArrayRarely(t *testing.T) {
 	for i := 0; i < 500 || current().Count() < current().GrowAt()-1; i++ {
 		l.Allow(strconv.Itoa(i))
 	}
-	moves := 0
+	rebuilds := 0
 	for i := range 1000 {
 		before, key := current(), "passing"+strconv.Itoa(i)
 		l.Allow(key)
 		l.Reset(key)
 		if current() != before {
-			moves++
+			rebuilds++
 		}
 	}
-	require.Positive(t, moves)
-	require.Less(t, moves, 20)
+	require.Positive(t, rebuilds)
+	require.Less(t, rebuilds, 20)
 }
 
 func TestShardsAndArraysFillWholeCacheLines(t *testing.T) {

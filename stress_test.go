@@ -399,19 +399,19 @@ func TestStressSetRulesKeepsUsage(t *testing.T) {
 		} else { // a rule in front moves every other to a new column
 			changed, r.undoes = slices.Insert(changed, 0, FixedWindow(100, stressDay).Named("extra")), true
 		}
-		var moved atomic.Bool
+		var rebuilt atomic.Bool
 		r.race(10*len(r.keys), func(i int) {
 			if i%7 == 0 {
 				before := arrayOf(r.l, r.keys[0])
 				assert.NoError(r, r.l.SetRules([][]Rule{changed, r.rules}[i%2]...))
-				moved.CompareAndSwap(false, before.Keys() > 0 && before.ruleSet != arrayOf(r.l, r.keys[0]).ruleSet)
+				rebuilt.CompareAndSwap(false, before.Keys() > 0 && before.ruleSet != arrayOf(r.l, r.keys[0]).ruleSet)
 			}
 			r.call(i / 10)
 		})
 		require.NoError(r, r.l.SetRules(r.rules...))
 		r.race(0, nil)
 		r.requireExact()
-		return moved.Load()
+		return rebuilt.Load()
 	}}.run(t)
 }
 
@@ -456,7 +456,7 @@ func newStressClock() *stressClock {
 	return c
 }
 
-// isReady reports whether l has calibrated the counter, if there is one.
+// isReady reports whether l has calibrated the TSC, if there is one.
 func (c *stressClock) isReady(l *Limiter) bool {
 	return !c.hasCounter || l.clock.tsc.Calibration.Load() != nil
 }
@@ -466,7 +466,7 @@ func (c *stressClock) limiter(t *testing.T, rules []Rule, maxKeys int) *Limiter 
 	require.NoError(t, err)
 	l.clock.start, l.clock.startNano = c.start, c.startNano
 	for start := time.Now(); !c.isReady(l); {
-		require.Less(t, time.Since(start), time.Minute, "the counter was never calibrated")
+		require.Less(t, time.Since(start), time.Minute, "the TSC was never calibrated")
 		c.read()
 		l.clock.tsc.Calibration.Store(c.tsc.Calibration.Load())
 	}

@@ -26,14 +26,14 @@ const (
 	undoTimeout = time.Second
 )
 
-// TakeAll charges every claim or none, for a plan with its ceilings. Claims on
-// the same backend and key are summed. It takes at most 64, and passes when
-// there are none. On an error nothing stays charged, as far as the backends can
+// TakeAll charges every claim or none, such as a user's limit and the ceilings above
+// it. Claims on the same backend and key are summed. It takes at most 64, and passes
+// when there are none. On an error nothing stays charged, as far as the backends can
 // still be reached.
 //
-// Claims on a [*Limiter] are checked before any is charged; with only those,
-// TakeAll is lock-free. Other backends are charged in order and given back to
-// by Settle, so put the one that is most likely to refuse first.
+// Claims on a [*Limiter] are checked before any is charged; with only those, TakeAll
+// is lock-free. Other backends are charged in order and refunded by Settle, so put
+// the one that is most likely to refuse first.
 //
 // The Decision will settle any of the claims if all are on Limiters whose
 // clocks agree. To settle others, use [TakeEach].
@@ -44,9 +44,9 @@ func TakeAll(ctx context.Context, claims ...Claim) (d Decision, err error) {
 	return takeClaims(ctx, nil, claims)
 }
 
-// TakeEach is [TakeAll] that also sets each[i] to the decision on claims[i], as
-// far as each is long. If the call is denied, those say what each claim would
-// have met alone, and none of them is to be settled.
+// TakeEach is like [TakeAll], but also sets each[i] to the decision on claims[i],
+// for every i that each has room for. If the call is denied, those say how each
+// claim would have fared alone, and none of them is to be settled.
 func TakeEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision, err error) {
 	if len(claims) > 1 && takeAllFast(&d, each, claims) {
 		return d, nil
@@ -54,6 +54,7 @@ func TakeEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 	return takeClaims(ctx, each, claims)
 }
 
+// takeClaims is the general path of TakeEach.
 func takeClaims(ctx context.Context, each []Decision, claims []Claim) (d Decision, err error) {
 	if err := validateClaims(claims); err != nil {
 		return Decision{}, err
@@ -86,12 +87,13 @@ func validateClaims(claims []Claim) error {
 type part struct {
 	Decision
 	first   int      // index of the first claim on the same backend and key
-	n       int64    // their sum, on that first one
+	n       int64    // the sum of those claims' costs, kept on the first
 	local   *Limiter // nil for other backends
-	charged *ruleSet // what a local charge was made under
+	charged *ruleSet // the rule set that a local charge was made under
 	taken   bool
 }
 
+// takeJointly charges two or more claims on any backends, or none of them.
 func takeJointly(ctx context.Context, each []Decision, claims []Claim) (Decision, error) {
 	parts := make([]part, 0, 8)
 	for i, c := range claims {
@@ -121,7 +123,8 @@ func takeJointly(ctx context.Context, each []Decision, claims []Claim) (Decision
 	return best.decision(), nil
 }
 
-// chargeParts decides every part, and charges them until one is denied.
+// chargeParts checks the local parts, charges the others, and then charges the local
+// ones. It reports whether all passed; if not, the caller must undo those taken.
 func chargeParts(ctx context.Context, parts []part, claims []Claim) (allowed bool, err error) {
 	allowed = true
 	locally := func(want intent) {
@@ -158,8 +161,8 @@ func chargeParts(ctx context.Context, parts []part, claims []Claim) (allowed boo
 	return allowed, nil
 }
 
-// undoParts gives back what has been charged. It leaves a failure to do so to
-// the backend's own reporting: the denial is right all the same.
+// undoParts refunds the parts that have been charged. It leaves a failed refund for
+// the backend to report, since the denial is right all the same.
 func undoParts(ctx context.Context, parts []part, claims []Claim) {
 	for i := range parts {
 		switch p, c := &parts[i], &claims[i]; {
@@ -190,7 +193,7 @@ func addCosts(a, b int64) int64 {
 	return a + min(b, math.MaxInt64-a)
 }
 
-// joint gathers the decisions on several claims into one.
+// A joint combines the decisions on several claims into one.
 type joint struct {
 	best        Decision
 	first, last int64 // Unix times
@@ -228,7 +231,7 @@ func WaitAll(ctx context.Context, claims ...Claim) (Decision, error) {
 	return WaitEach(ctx, nil, claims...)
 }
 
-// WaitEach is [WaitAll] that sets each as [TakeEach] does.
+// WaitEach is like [WaitAll], but also sets each as [TakeEach] does.
 func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision, err error) {
 	if err := validateClaims(claims); err != nil {
 		return Decision{}, err
@@ -251,13 +254,13 @@ func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 		if err := checkWaitable(ctx, d); err != nil {
 			return waitFailed(d, err)
 		}
-		sleepOut(ctx, claims[min(int(d.Claim), len(claims)-1)].Backend, d)
+		sleepUntilRetry(ctx, claims[min(int(d.Claim), len(claims)-1)].Backend, d)
 	}
 }
 
-// sleepOut waits for a denial's RetryAfter, by its backend's clock if that is
-// to be found, or until ctx is done.
-func sleepOut(ctx context.Context, b Backend, d Decision) {
+// sleepUntilRetry waits for a denial's RetryAfter, or until ctx is done. It sleeps
+// on the clock of the Limiter that b is or wraps, and otherwise in real time.
+func sleepUntilRetry(ctx context.Context, b Backend, d Decision) {
 	for b != nil {
 		if l, ok := b.(*Limiter); ok {
 			// RetryAfter counts from the clock's own reading, step back included.
@@ -282,21 +285,22 @@ func sleepOut(ctx context.Context, b Backend, d Decision) {
 	}
 }
 
-// maxFastCharges is the most rules, among all its claims, of a quick TakeAll.
+// maxFastCharges is the most rules, over all claims, that takeAllFast handles.
 const maxFastCharges = 8
 
-// A fastCharge is one rule's part in a quick TakeAll, worked out before any is
-// made. The spot's old is that rule's word.
+// A fastCharge is the charge to one rule in takeAllFast, computed before any is
+// made. The entry's old field holds that rule's word.
 type fastCharge struct {
 	entry
 	next        uint64
-	left        int64 // whole units, once it is made
+	left        int64 // whole units left after the charge
 	column      int32
 	claim, rule uint8
 }
 
-// takeAllFast is TakeEach for claims on limiters that clearly pass. It reports
-// false if they must take the general path, and d is then of no use.
+// takeAllFast is the fast path of TakeEach, for claims on Limiters that clearly
+// pass. If it reports false, nothing stays charged, d is of no use, and the claims
+// must take the general path.
 func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
 	var room [maxFastCharges]fastCharge
 	count, sharing := 0, false
@@ -313,8 +317,8 @@ func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
 		if e.rules == nil || !e.rules.isFast(c.N) || count+len(e.rules.meters) > len(room) {
 			return false
 		}
-		// Duplicate claims are summed by the general path. If a move hides one
-		// from this test, the first of them is frozen and cannot be charged.
+		// Duplicate claims are summed by the general path. If a rebuild hides one from
+		// this test, the first of them is frozen and cannot be charged.
 		for i := range count {
 			if room[i%maxFastCharges].slot.Word(0) == e.slot.Word(0) {
 				return false
@@ -328,7 +332,7 @@ func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
 		if level := fc.level(e.old, mark, c.N); e.rules.loneBucket && level <= fc.depth {
 			ch.column, ch.next, ch.left = slots.First, mark+level|e.old&slots.Refused, int64(fc.perUnit.Into(fc.depth-level))
 			count++
-		} else if count += len(e.rules.meters); !planCharges(room[count-len(e.rules.meters):count], c.N) {
+		} else if count += len(e.rules.meters); !prepareCharges(room[count-len(e.rules.meters):count], c.N) {
 			return false
 		}
 	}
@@ -337,7 +341,7 @@ func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
 	if sharing && !shareTimes(charges, claims) {
 		return false
 	}
-	describeCharges(d, charges) // before the swaps, as in takeAt
+	describeCharges(d, charges) // before the swaps, as in takeFast
 	for i := range charges {
 		ch := &charges[i]
 		if hook.At(hook.Commit); !ch.slot.Word(int(ch.column)).CompareAndSwap(ch.old, ch.next) {
@@ -356,9 +360,9 @@ func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
 	return true
 }
 
-// planCharges works out a charge for each rule of the first one's spot and claim,
-// and reports whether all pass.
-func planCharges(charges []fastCharge, n int64) bool {
+// prepareCharges computes a charge for each rule of one claim, from the entry and
+// claim in charges[0], and reports whether all pass.
+func prepareCharges(charges []fastCharge, n int64) bool {
 	e, claim := charges[0].entry, charges[0].claim
 	for i := range charges {
 		fc, ch := &e.rules.checks[i%maxFastRules], &charges[i]
@@ -379,19 +383,19 @@ func planCharges(charges []fastCharge, n int64) bool {
 	return true
 }
 
-// shareTimes plans claims on one limiter again at the latest of their times, so
-// that a refund can tell which window they were charged to. It reports whether
-// all still pass.
+// shareTimes recomputes the claims on each limiter at the latest of their times, so
+// that a refund can tell which window they were charged to. It reports whether all
+// still pass.
 func shareTimes(charges []fastCharge, claims []Claim) bool {
 	for first := 0; first < len(charges); first += len(charges[first].rules.meters) {
 		ch := &charges[first]
-		planned := ch.t
+		prepared := ch.t
 		for i := range charges {
 			if charges[i].rules == ch.rules {
 				ch.t = max(ch.t, charges[i].t)
 			}
 		}
-		if ch.t != planned && !planCharges(charges[first:first+len(ch.rules.meters)], claims[ch.claim].N) {
+		if ch.t != prepared && !prepareCharges(charges[first:first+len(ch.rules.meters)], claims[ch.claim].N) {
 			return false
 		}
 	}
@@ -402,7 +406,8 @@ func (ch *fastCharge) setNext(next uint64) {
 	ch.next, ch.left = next, ch.rules.meters[ch.rule].left(next, ch.prev(&ch.rules.checks[ch.rule]), ch.t)
 }
 
-// retry makes a charge whose word has changed, or undoes those made before it.
+// retry makes a charge whose word has changed. If it cannot, it undoes the charges
+// already made and reports false.
 func (ch *fastCharge) retry(made []fastCharge, claims []Claim) bool {
 	limiter := func(c *fastCharge) *Limiter {
 		l, _ := claims[c.claim].Backend.(*Limiter)
@@ -420,7 +425,8 @@ func (ch *fastCharge) retry(made []fastCharge, claims []Claim) bool {
 	return false
 }
 
-// describeCharges makes d, which is zero, the decision for charges all made.
+// describeCharges fills in d with the decision for a call that makes all the
+// charges.
 func describeCharges(d *Decision, charges []fastCharge) {
 	best := &charges[0]
 	first, last := int64(maxTime), int64(minTime)

@@ -9,7 +9,8 @@ import (
 	"time"
 )
 
-// Why a wait can fail, besides its context. A [WaitError] wraps them.
+// These are the reasons, besides its context, why a wait can fail. A [WaitError]
+// wraps them.
 var (
 	// ErrImpossible means that the cost is negative or above a rule's capacity.
 	ErrImpossible = errors.New("the cost can never fit")
@@ -49,7 +50,7 @@ func waitFailed(d Decision, err error) (Decision, error) {
 	return d, &WaitError{Decision: d, Err: err}
 }
 
-// checkWaitable returns why it is no use waiting out a denial, or nil.
+// checkWaitable fails if the cost can never fit or the deadline is too soon.
 func checkWaitable(ctx context.Context, d Decision) error {
 	if d.Reason == ReasonImpossible {
 		return ErrImpossible
@@ -62,13 +63,13 @@ func checkWaitable(ctx context.Context, d Decision) error {
 
 // Wait sleeps until n units can be charged to key, and charges them.
 //
-// A bucket serves its callers in order of arrival, and keeps their units from
-// later calls. A token bucket lets them out as soon as it can. A leaky bucket
-// lets them out evenly, a call of n units n intervals before the next, and
-// refuses one that would put more than its capacity to sleep; Take does not
-// queue, and may use what capacity the sleepers leave. Windows are tried again
-// when they have room, and other calls may get there first. Sleepers respect a
-// block set meanwhile, and are still paced when it ends.
+// A bucket serves its callers in order of arrival, and keeps their units from later
+// calls. A token bucket releases them as soon as it can. A leaky bucket releases
+// them evenly, with a gap of n intervals after a call of n units, and refuses a call
+// that would queue more than its capacity; Take does not queue, and may use what
+// capacity the waiters leave. Windows are tried again when they have room, and other
+// calls may get there first. Waiters respect a block set meanwhile, and are still
+// paced when it ends.
 //
 // The error is a [*WaitError]. Wait fails at once if ctx is done, its deadline
 // cannot be met or the cost can never fit. A wait that is cancelled gives its
@@ -85,6 +86,8 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 		return waitFailed(l.Peek(key, n), err)
 	}
 	tag := l.tag(key)
+	// Try without queueing, unless a bucket has to pace this call or others are
+	// waiting.
 	if rs := l.arrayOf(tag).rules(); n <= 0 || rs.windows == 1<<len(rs.meters)-1 || !rs.leaky && l.queues.find(tag) == nil {
 		if d := l.Take(key, n); d.Allowed {
 			return d, nil
@@ -110,7 +113,7 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 			alarm, err = q.tx.read.raw()+min(int64(d.RetryAfter), maxTime-q.tx.now), checkWaitable(ctx, d)
 		}
 		if err == nil {
-			// A sleeper that is not the head is woken when it is. It sets an
+			// A waiter that is not the head is woken when it becomes the head. It sets an
 			// alarm all the same, so that a fake clock can count it as asleep.
 			q.unlocked(func() { l.clock.sleep(ctx, alarm, w.wake) })
 			alarm, err = never, ctx.Err()
@@ -125,14 +128,15 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 	}
 }
 
+// unlocked runs f with q's lock released.
 func (q *queue) unlocked(f func()) {
 	q.unlock()
 	defer q.lock()
 	f()
 }
 
-// forecast returns the least that a newcomer must wait, as RetryAfter, or why
-// it should not.
+// forecast returns, as RetryAfter, the least time that a new waiter for n units must
+// wait. It returns an error if the caller should not join the queue.
 func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
 	tx := &q.tx
 	tx.open()
@@ -140,7 +144,7 @@ func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
 	if d.Reason == ReasonImpossible {
 		return d, ErrImpossible
 	}
-	// Until a block ends, nobody ahead leaves.
+	// No waiter ahead of this one leaves until a block ends.
 	stall := max(blockEnd(tx.block), tx.now) - tx.now
 	for i := range tx.meters() {
 		m := &tx.meters()[i]
@@ -149,11 +153,11 @@ func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
 		}
 		g := &m.bucket
 		level, now := q.level(i), g.ticks(tx.t)
-		if most := g.maxLevel() - g.cost(n); level > most {
-			return tx.denial(i, m.base+g.when(now+level-most)), ErrQueueFull
+		if ceiling := g.maxLevel() - g.cost(n); level > ceiling {
+			return tx.denial(i, m.base+g.when(now+level-ceiling)), ErrQueueFull
 		}
 		if m.rule.Algorithm == AlgorithmLeakyBucket && q.units+n > m.capacity {
-			// Sleepers who are due but have yet to wake leave room.
+			// Waiters that are due but have yet to wake do not count against the capacity.
 			if room := q.shrinksTo(m.capacity - n); room > tx.now || !q.held || q.head().turn > tx.now && q.head().turn != never {
 				return tx.denial(i, max(room, tx.now+1)), ErrQueueFull
 			}
@@ -185,7 +189,8 @@ func (tx *keyTxn) denial(i int, end int64) Decision {
 	return d
 }
 
-// serve lets the head out, or returns a denial that says when to try again.
+// serve admits the head and removes it from the queue, or returns a denial that says
+// when to try again.
 func (q *queue) serve(head *waiter) Decision {
 	for tx := &q.tx; ; {
 		tx.open()
@@ -220,7 +225,8 @@ func (q *queue) serve(head *waiter) Decision {
 	}
 }
 
-// maxQueueSets is the most queueSets in a limiter. Shards share them in turn.
+// maxQueueSets is the most queueSets in a limiter. Shard i uses set i modulo their
+// number.
 const maxQueueSets = 64
 
 // queues finds each key's queue of waiters.
@@ -234,16 +240,16 @@ func (qs *queues) init(tb *table) {
 	tb.onRefund = qs.refunded
 }
 
-// A queueSet holds the queues of the keys in some shards. Finding a queue takes
-// no lock, so refunds stay lock-free. Wait, Block and Reset lock their key's
-// queue alone, and SetRules locks a set while it rebuilds one of its shards.
+// A queueSet holds the queues of the keys in some shards. Finding a queue takes no
+// lock, so refunds stay lock-free. Wait, Block and Reset lock only their key's
+// queue, and SetRules locks a whole set while it rebuilds one of its shards.
 type queueSet struct {
 	// rules is held for reading with every queue's lock, and for writing while a
 	// shard changes its rules.
 	rules sync.RWMutex
 	byTag sync.Map // of *queue
-	// count rises before a queue is stored and falls after it is deleted. While
-	// it is 0 the map is left alone, whose first use would take a lock.
+	// count rises before a queue is stored and falls after it is deleted. While it is
+	// 0, find skips the map, because a sync.Map takes a lock on first use.
 	count atomic.Int32
 }
 
@@ -270,7 +276,7 @@ func (qs *queues) lock(tag uint64) *queue {
 		if q == nil {
 			q = &queue{set: set, tx: keyTxn{tb: qs.tb, tag: tag, precise: true}, since: minTime}
 			q.lock()
-			set.byTag.Load(tag) // sets the map up before count lets a refund in
+			set.byTag.Load(tag) // initializes the map before count lets a refund reach it
 			set.count.Add(1)
 			if _, lost := set.byTag.LoadOrStore(tag, q); lost {
 				q.dropped = true
@@ -297,9 +303,9 @@ func (q *queue) unlock() {
 	q.set.rules.RUnlock()
 }
 
-// tidy ends a spell of work on a queue, and drops it if it is empty.
+// tidy runs before a queue is unlocked, and drops the queue if it is empty.
 func (q *queue) tidy() {
-	q.tx.a = nil // which may be replaced many times during one sleep
+	q.tx.a = nil // or a long sleep would keep a replaced array alive
 	if q.waiters.Len() == 0 && !q.dropped {
 		q.dropped = true
 		q.set.byTag.Delete(q.tx.tag)
@@ -307,7 +313,7 @@ func (q *queue) tidy() {
 	}
 }
 
-// heldUnits returns how many units are charged ahead for a key's sleepers.
+// heldUnits returns how many units are charged in advance for a key's waiters.
 func (qs *queues) heldUnits(tag uint64) int64 {
 	if q := qs.find(tag); q != nil {
 		return q.heldUnits.Load()
@@ -315,23 +321,23 @@ func (qs *queues) heldUnits(tag uint64) int64 {
 	return 0
 }
 
-// refunded tells a key's sleepers that their turns may be sooner.
+// refunded tells a key's waiters that their turns may now come sooner.
 func (qs *queues) refunded(tag uint64) {
 	if q := qs.find(tag); q != nil {
 		q.notifyHead()
 	}
 }
 
-// interrupt runs change, which alters a key's state other than by charging,
-// with no units held for the key's sleepers. They are held again before it
-// returns, so that no later call gets ahead.
+// interrupt runs change, which alters a key's state other than by charging, with no
+// units held for the key's waiters. The units are held again before it returns, so
+// that no later call gets ahead of them.
 func (qs *queues) interrupt(tag uint64, change func()) {
 	idle := qs.find(tag) == nil
 	if idle {
 		if change(); qs.find(tag) == nil {
 			return
 		}
-		// A sleeper has come meanwhile, and may have seen the old state.
+		// A waiter has arrived meanwhile, and may have seen the old state.
 	}
 	q := qs.lock(tag)
 	defer q.unlock()
@@ -342,7 +348,8 @@ func (qs *queues) interrupt(tag uint64, change func()) {
 	}
 }
 
-// interruptShard is interrupt for every key of a shard, and for a change of rules.
+// interruptShard is interrupt for every key of a shard, around a change of rules. It
+// fails the waiters whose cost no longer fits.
 func (qs *queues) interruptShard(number int, change func()) {
 	set := &qs.sets[number%len(qs.sets)]
 	set.rules.Lock()

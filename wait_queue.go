@@ -7,58 +7,60 @@ import (
 	"sync/atomic"
 )
 
-// A queue is one key's sleepers, in order of arrival.
+// A queue is one key's waiters, in order of arrival.
 //
-// While it is held, all their units are charged to the key's buckets ahead of
-// time, past the burst, so that no later call can take them. The head's turn is
-// when the buckets would let it pass if those behind it were not there. It is
-// worked out from the live state, so those behind a sleeper who gives up move
-// forward, and two never share a turn. Windows cannot be charged ahead: the
-// head tries them when its turn has come.
+// A queue is called held while all its waiters' units are charged to the key's
+// buckets in advance, beyond the burst, so that no later call can take them. The
+// head's turn is the time at which the buckets would let it pass if those behind it
+// were not there. It is computed from the live state, so those behind a waiter that
+// gives up advance, and two never share a turn. Windows cannot be charged in
+// advance: the head tries them when its turn has come.
 //
 // If a block or a window stalls the head, the units are given back, and charged
-// anew once it can go on. Otherwise everyone's turn would come meanwhile, and
-// they would all leave at once.
+// again once it can go on. Otherwise every waiter's turn would come during the
+// stall, and they would all leave at once.
 type queue struct {
 	set *queueSet
 	// first is the head, or nil. It is stored before the head reads the key's
 	// state, so a refund that the head has missed wakes it.
 	first atomic.Pointer[waiter]
-	// heldUnits is units while held, and otherwise 0. They are not debt, so Settle
-	// must know them. It rises before the buckets are charged and falls after they
-	// are given back to, so a Settle that overlaps either loses nothing.
+	// heldUnits equals units while the queue is held, and is otherwise 0. Settle needs
+	// it because those units are not debt. It rises before the buckets are charged and
+	// falls after they are refunded, so a Settle that overlaps either loses nothing.
 	heldUnits atomic.Int64
 
 	mu      sync.Mutex // guards the rest, as does the set's lock when held for writing
-	dropped bool       // out of the set, for good
+	dropped bool       // removed from the set, for good
 	tx      keyTxn
-	waiters list.List // of *sleeper
+	waiters list.List // of *waiter
 	units   int64     // the sum of their costs
 	held    bool
 	// since is the Unix time of the last turn, or when the last stall ended or
 	// the last head gave up. No turn is earlier.
 	since int64
-	// charges is, by rule, a bucket's level just after the queue last wrote it.
-	// No more than what is left of that can be the queue's to give back.
+	// charges records, by rule, each bucket's level just after the queue last wrote
+	// it. The queue may give back no more than what is left of that level.
 	charges [maxRules]charge
 }
 
 // A charge is a bucket's level at a Unix time.
 type charge struct{ level, at int64 }
 
+// A waiter is one call of Wait in a queue.
 type waiter struct {
 	n       int64
 	arrived int64 // Unix time
-	// turn is the earliest that has been worked out since the queue was held,
-	// or never. Keeping to it stops later calls from pushing the head back.
+	// turn is the earliest turn computed since the queue was held, or never. Keeping
+	// to it stops later calls from pushing the head back.
 	turn int64
 	rule int // the bucket that set turn
-	// refused is set when the sleeper is put out of the queue by another.
+	// refused is set when the queue fails the wait; see refuse.
 	refused *WaitError
 	place   *list.Element
-	wake    chan struct{} // buffered; the head is sent to when it should look again
+	wake    chan struct{} // buffered; tells the waiter to look again
 }
 
+// restart holds the queue again after an interruption, and wakes the head.
 func (q *queue) restart() {
 	if q.waiters.Len() > 0 {
 		q.tx.open()
@@ -74,7 +76,7 @@ func waiterAt(place *list.Element) *waiter {
 
 func (q *queue) head() *waiter { return q.first.Load() }
 
-// notifyHead needs no lock.
+// notifyHead wakes the head, if there is one. It needs no lock.
 func (q *queue) notifyHead() {
 	if head := q.head(); head != nil {
 		head.notify()
@@ -88,7 +90,7 @@ func (w *waiter) notify() {
 	}
 }
 
-// add puts a sleeper at the back. The view must be open.
+// add puts a waiter for n units at the back. The transaction must be open.
 func (q *queue) add(n int64) *waiter {
 	w := &waiter{n: n, arrived: q.tx.now, turn: never, wake: make(chan struct{}, 1)}
 	q.reconcile()
@@ -102,7 +104,7 @@ func (q *queue) add(n int64) *waiter {
 	return w
 }
 
-// remove takes a sleeper out, leaving its units charged.
+// remove takes a waiter out, leaving its units charged.
 func (q *queue) remove(w *waiter) {
 	next := w.place.Next()
 	q.waiters.Remove(w.place)
@@ -117,7 +119,7 @@ func (q *queue) remove(w *waiter) {
 	q.notifyHead()
 }
 
-// refuse fails a sleeper's wait. The queue must not be held.
+// refuse fails a waiter's call. The queue must not be held.
 func (q *queue) refuse(w *waiter, why error) {
 	w.refused = &WaitError{Decision: q.tx.evaluate(w.n, allRules), Err: why}
 	w.refused.Decision.Allowed = false
@@ -125,7 +127,7 @@ func (q *queue) refuse(w *waiter, why error) {
 	w.notify()
 }
 
-// refuseImpossible fails the sleepers whose cost no longer fits the rules.
+// refuseImpossible fails the waiters whose cost no longer fits the rules.
 func (q *queue) refuseImpossible() {
 	q.tx.open()
 	for place := q.waiters.Front(); place != nil; {
@@ -136,7 +138,7 @@ func (q *queue) refuseImpossible() {
 	}
 }
 
-// abandon takes a sleeper out, and gives its units back.
+// abandon takes a waiter out, and gives its units back.
 func (q *queue) abandon(w *waiter) {
 	if q.held {
 		q.tx.open()
@@ -146,7 +148,7 @@ func (q *queue) abandon(w *waiter) {
 	q.remove(w)
 }
 
-// level returns bucket i's level with all the sleepers' units in it.
+// level returns bucket i's level including all the waiters' units, held or not.
 func (q *queue) level(i int) int64 {
 	g := &q.tx.meters()[i].bucket
 	level := g.level(q.tx.cells[i].state().word, q.tx.t)
@@ -156,9 +158,9 @@ func (q *queue) level(i int) int64 {
 	return level
 }
 
-// resume holds the queue and works out the head's turn. It reports false,
-// holding nothing, if the key cannot be stored or is blocked beyond that turn.
-// The view must be open.
+// resume holds the queue and computes the head's turn. It reports false, holding
+// nothing, if the key cannot be stored or is blocked beyond that turn. The
+// transaction must be open.
 func (q *queue) resume() bool {
 	tx := &q.tx
 	q.reconcile()
@@ -180,6 +182,7 @@ func (q *queue) resume() bool {
 	return q.held
 }
 
+// release gives back the units of a held queue. The waiters keep their places.
 func (q *queue) release() {
 	if q.held {
 		q.giveBack(q.units)
@@ -202,7 +205,8 @@ func (q *queue) setLevels(level func(i int, m *meter, s state) int64) bool {
 	})
 }
 
-// hold charges n units to the buckets, whatever their level.
+// hold charges n units to the buckets, whatever their level. It reports false if the
+// key cannot be stored.
 func (q *queue) hold(n int64) bool {
 	q.heldUnits.Add(n)
 	stored := q.setLevels(func(i int, m *meter, s state) int64 {
@@ -216,13 +220,13 @@ func (q *queue) hold(n int64) bool {
 	return stored
 }
 
-// own returns what is left of the level at a later Unix time.
+// own returns what is left of c's level at a later Unix time.
 func (c charge) own(g *gcra, now int64) int64 { return max(c.level-g.gained(now-c.at), 0) }
 
-// reconcile takes account of calls that have passed a held queue, as a leaky
-// bucket lets them. Another bucket may have refilled the sleepers' units by
-// then and let those calls spend them, so they are charged there again, and the
-// head waits until they fit. The view must be open.
+// reconcile accounts for calls that have overtaken a held queue, as a leaky bucket
+// allows. Another bucket may have refilled the waiters' units by then and let those
+// calls spend them, so the units are charged there again, and the head waits until
+// they fit. The transaction must be open.
 func (q *queue) reconcile() {
 	tx := &q.tx
 	if !q.held || !tx.a.rules().leaky {
@@ -246,6 +250,7 @@ func (q *queue) reconcile() {
 	})
 }
 
+// giveBack refunds n held units to each bucket, less any that have refilled since.
 func (q *queue) giveBack(n int64) {
 	tx := &q.tx
 	tx.open()
@@ -260,8 +265,8 @@ func (q *queue) giveBack(n int64) {
 	tx.a.markFreed(tx.at)
 }
 
-// turnOf returns the Unix time at which bucket m, at timestamp tat, lets out n
-// units that have others behind them, all of which are part of tat.
+// turnOf returns the Unix time at which bucket m admits a waiter for n units that
+// has behind units queued after it. The timestamp tat includes both.
 func turnOf(m *meter, tat, n, behind int64) int64 {
 	g := &m.bucket
 	tat = max(tat-g.cost(behind), 0)
@@ -271,8 +276,8 @@ func turnOf(m *meter, tat, n, behind int64) int64 {
 	return m.base + g.when(tat-g.depth)
 }
 
-// turnBefore returns when the buckets let out n units with others behind them,
-// and the rule that is last to.
+// turnBefore returns the latest turnOf among the key's buckets, and that bucket's
+// rule.
 func (q *queue) turnBefore(n, behind int64) (turn int64, rule int) {
 	tx := &q.tx
 	turn = math.MinInt64
@@ -290,7 +295,7 @@ func (q *queue) turnBefore(n, behind int64) (turn int64, rule int) {
 	return turn, rule
 }
 
-// turn returns when the buckets let the head out. The queue must be held.
+// turn returns when the buckets admit the head. The queue must be held.
 func (q *queue) turn(head *waiter) int64 {
 	turn, rule := q.turnBefore(head.n, q.units-head.n)
 	if head.turn != never {
@@ -302,21 +307,21 @@ func (q *queue) turn(head *waiter) int64 {
 	return head.turn
 }
 
-// shrinksTo returns the earliest that no more than most units, fewer than now,
-// can be queued.
-func (q *queue) shrinksTo(most int64) int64 {
+// shrinksTo returns the earliest Unix time at which the queue can be down to target
+// units, which must be fewer than it has now.
+func (q *queue) shrinksTo(target int64) int64 {
 	for place, behind := q.waiters.Front(), q.units; ; place = place.Next() {
 		w := waiterAt(place)
-		if behind -= w.n; behind <= most {
+		if behind -= w.n; behind <= target {
 			turn, _ := q.turnBefore(w.n, behind)
 			return min(turn, w.turn)
 		}
 	}
 }
 
-// depart takes out the head, whose turn has come. A bucket that would have let
-// it out sooner has been refilling while nobody could leave, so the queue's
-// units are made to count from the turn instead.
+// depart removes the head, whose turn has come. A bucket that would have admitted it
+// sooner has been refilling while nobody could leave, so the queue's units are made
+// to count from the turn instead.
 func (q *queue) depart(head *waiter) {
 	tx := &q.tx
 	q.setLevels(func(i int, m *meter, s state) int64 {

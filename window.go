@@ -7,17 +7,16 @@ import (
 	"github.com/weir/weir/internal/slots"
 )
 
-// window is the arithmetic of fixed and sliding windows. Their state is a
-// counter word:
+// window is the arithmetic of fixed and sliding windows. Their state is one word:
 //
 //	| window number | count, up to 2×limit | closed | hasPrev |
 //
-// A sliding window has a second word of the same form for the window before,
-// which counts only while hasPrev is set. So the first word alone decides a
-// race, and one CAS on it resets the rule. Moving on to the next window takes
-// three steps: set closed, which ends charges to the old window; write the old
-// count to the second word; write the new first word. Whoever finds closed set
-// knows that the window is over and can finish the move.
+// A sliding window has a second word of the same form for the previous window, which
+// counts only while hasPrev is set. So the first word alone decides a race, and one
+// CAS on it resets the rule. Advancing to the next window takes three steps: set
+// closed, which ends charges to the old window; write the old count to the second
+// word; write the new first word. A caller that finds closed set knows that the
+// window is over, and can finish the steps.
 type window struct {
 	limit, period int64
 	offset        int64 // makes the base fall in firstWindow, at its true phase
@@ -65,8 +64,8 @@ func (w *window) at(t int64) int64 { return (t + w.offset) / w.period }
 // start returns the first time in a window.
 func (w *window) start(number int64) int64 { return number*w.period - w.offset }
 
-// notBefore returns a time that whoever wrote the words had reached. The
-// methods below need a t no earlier.
+// notBefore returns a time that the writer of the words is known to have reached.
+// The methods below need a t no earlier than that.
 func (w *window) notBefore(word, prev int64) int64 {
 	number := w.number(word)
 	if word&closedBit != 0 {
@@ -97,8 +96,8 @@ func (w *window) encode(current, previous, number, prev int64) (int64, int64) {
 	return w.pack(number, current) | hasPrevBit, w.pack(number-1, previous)
 }
 
-// weigh returns what a count of the previous window comes to at time t, in the
-// window with that number, rounded up.
+// weigh returns the previous window's count, weighted for time t in the window with
+// that number, and rounded up.
 func (w *window) weigh(previous, number, t int64) int64 {
 	if previous == 0 {
 		return 0
@@ -106,8 +105,8 @@ func (w *window) weigh(previous, number, t int64) int64 {
 	return arith.Scale(previous, w.start(number+1)-t, w.period-1, w.period)
 }
 
-// fits reports whether a previous count weighs at most room, with that much of
-// the current window left.
+// fits reports whether the previous window's count weighs at most room, when the
+// current window has left nanoseconds to run.
 func (w *window) fits(previous, left, room int64) bool {
 	return !arith.ProductLess(uint64(room), uint64(w.period), uint64(previous), uint64(left))
 }
@@ -162,7 +161,8 @@ func (w *window) refund(word, t, first, last, n int64) int64 {
 	return word - min(n, w.count(word))<<countShift
 }
 
-// carry restates words of from, at from's time ft, as words of w at w's time t.
+// carry converts the words of from into words of w, with each count capped at twice
+// w's limit. The times ft and t are the same instant, counted from the two bases.
 func (w *window) carry(from *window, word, prev, ft, t int64) (int64, int64) {
 	current, previous := from.counts(word, prev, from.at(ft))
 	return w.encode(min(current, 2*w.limit), min(previous, 2*w.limit), w.at(t), 0)

@@ -40,9 +40,9 @@ func TestOnlyUnitsStillHeldRaiseTheDebtCap(t *testing.T) {
 		b.at(200)
 		require.Equal(t, 2, b.gone())
 		b.Settle("k", taken, 1000)
-		assert.Equal(t, 600*time.Millisecond, b.Peek("k", 1).ResetAfter, "a burst, its debt and one sleeper")
+		assert.Equal(t, 600*time.Millisecond, b.Peek("k", 1).ResetAfter, "a burst, its debt and one waiter")
 
-		// Enough keys that some are looked up beside the one with sleepers.
+		// Enough keys that some are looked up beside the one with waiters.
 		for i := range 1000 {
 			key := testrig.Key("other", i)
 			b.Settle(key, taken, 1000)

@@ -92,7 +92,7 @@ func TestWaitWhoseContextEndsAtTheLockIsNotCharged(t *testing.T) {
 	testrig.RequireCharged(t, r.Limiter, "k", 0)
 }
 
-// Units held for sleepers must be given back before their key changes rules, so
+// Units held for waiters must be given back before their key changes rules, so
 // a shard that merely grows has to keep its rules until SetRules reaches it.
 func TestGrowthDuringSetRulesKeepsAShardsRules(t *testing.T) {
 	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
@@ -173,9 +173,9 @@ func TestWaitThatOverlapsAResetOrAnUndoIsWoken(t *testing.T) {
 
 func TestSleepersKeepNoOldTableAlive(t *testing.T) {
 	inLobbyWith(t, weir.Config{Rules: rulesOf(t, "1/h"), MaxKeys: 2000}, func(t *testing.T, b *lobby) {
-		const sleepers = 100
+		const waiters = 100
 		before := liveHeapBytes()
-		for i := range sleepers {
+		for i := range waiters {
 			key := testrig.Key("asleep", i)
 			b.Allow(key)
 			go func() { _ = b.Wait(ctxOf(t, time.Minute), key, 1) }()
@@ -184,7 +184,7 @@ func TestSleepersKeepNoOldTableAlive(t *testing.T) {
 				b.Allow(testrig.Key(key+"/", j))
 			}
 		}
-		require.Less(t, liveHeapBytes()-before, sleepers*b.Stats().Bytes/4)
+		require.Less(t, liveHeapBytes()-before, waiters*b.Stats().Bytes/4)
 		time.Sleep(time.Minute)
 	})
 }

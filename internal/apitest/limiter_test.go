@@ -77,7 +77,7 @@ func TestTakeReadsTheClockOnce(t *testing.T) {
 			for i := range 8 { // a new key, a known one, its first denial and later ones
 				before := r.Clock.Reads.Load()
 				require.Equal(t, i < 5, r.Take("a", 1).Allowed)
-				// The hot path hands a key's first denial, and a denial that must
+				// The fast path hands a key's first denial, and a denial that must
 				// weigh several rules, to the general path, which starts afresh.
 				want := 1
 				if fast := strings.HasSuffix(t.Name(), "fast") && len(rules) <= 4; fast && (i == 5 || i > 5 && len(rules) > 1) {
@@ -382,7 +382,7 @@ func TestDisableTSC(t *testing.T) {
 	require.WithinDuration(t, time.Now(), l.Take("a", 1).Time(), time.Minute)
 }
 
-// The counter trails the runtime's clock a little, so a caller who has waited
+// The TSC trails the runtime's clock a little, so a caller who has waited
 // exactly long enough would be denied if nothing checked the one by the other.
 func TestBuiltInClockAdmitsACallerWhoIsJustInTime(t *testing.T) {
 	const interval = 700 * time.Microsecond

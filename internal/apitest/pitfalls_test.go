@@ -172,7 +172,7 @@ func TestClockJumpsBack(t *testing.T) {
 		l, err := weir.New(weir.Config{Rules: []weir.Rule{rule}})
 		require.NoError(t, err)
 		defer l.Close()
-		// Long enough for the counter to be calibrated and anchored many times.
+		// Long enough for the TSC to be calibrated and anchored many times.
 		end := l.Peek("a", 1).UnixNano + int64(40*time.Millisecond)
 		var latest atomic.Int64
 		testrig.AllAtOnce(4, func(int) {

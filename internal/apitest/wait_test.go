@@ -545,7 +545,7 @@ func TestWaitNeverExceedsARule(t *testing.T) {
 			b.audit(fmt.Sprint("seed ", seed, rules), b.randomTraffic(r, seen), seen)
 		})
 	}
-	for _, event := range []string{"slept", "cancelled", "queue full", "blocked", "taken past sleepers"} {
+	for _, event := range []string{"slept", "cancelled", "queue full", "blocked", "taken past waiters"} {
 		require.Greater(t, seen[event], 50, event)
 	}
 }
@@ -570,7 +570,7 @@ func (b *lobby) randomTraffic(r *rand.Rand, seen map[string]int) (h lobbyHistory
 		case op < 17:
 			if b.Take("k", n).Allowed {
 				h.taken = append(h.taken, &lobbyCaller{n: n, left: now})
-				seen["taken past sleepers"] += min(len(b.callers)-b.gone(), 1)
+				seen["taken past waiters"] += min(len(b.callers)-b.gone(), 1)
 			}
 		case op == 17:
 			d := time.Duration(r.IntN(3)*r.IntN(900)) * time.Millisecond

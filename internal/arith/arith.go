@@ -56,13 +56,14 @@ type Divisor struct {
 	shift   uint8
 }
 
-// NewDivisor takes a d from 1 to 1<<62.
+// NewDivisor returns a Divisor for d, which must be from 1 to 1<<62.
 func NewDivisor(d int64) Divisor {
 	shift := bits.Len64(uint64(d - 1))
 	inverse, _ := bits.Div64(1<<shift>>1, 1<<shift<<63, uint64(d))
 	return Divisor{inverse + 1, uint8(shift)}
 }
 
+// Into returns x / d, rounded down. x must be below 1<<63.
 func (d Divisor) Into(x uint64) uint64 {
 	hi, _ := bits.Mul64(2*x, d.inverse)
 	return hi >> (d.shift & 63)
@@ -71,6 +72,7 @@ func (d Divisor) Into(x uint64) uint64 {
 // FloorMod returns a modulo m, in [0, m) even for a negative a.
 func FloorMod(a, m int64) int64 { return (a%m + m) % m }
 
+// GCD returns the greatest common divisor of a and b.
 func GCD(a, b int64) int64 {
 	for b != 0 {
 		a, b = b, a%b

@@ -7,7 +7,7 @@ package hook
 // A Point names a place just before an atomic step.
 type Point uint8
 
-// The points.
+// The points, each with the step that follows it.
 const (
 	Load           Point = iota // loading a slot that has been found
 	Clock                       // reading the clock, with the state loaded
@@ -18,12 +18,12 @@ const (
 	Undo                        // giving back a partial charge
 	Freeze                      // freezing one word
 	FreezeLog                   // freezing one log, which has been loaded
-	Offer                       // offering a move
+	Offer                       // offering the result of a rebuild
 	Copy                        // copying one slot
 	Publish                     // replacing a shard's array
-	ReadDirectory               // loading the rest of a shortcut
-	LockDirectory               // taking or releasing a shortcut, to renew it
-	WriteDirectory              // making a shortcut lead to an array
+	ReadDirectory               // loading the rest of a directory entry
+	LockDirectory               // locking or unlocking a directory entry
+	WriteDirectory              // pointing a directory entry at an array
 	Anchor                      // storing a new anchor for the clock
 )
 

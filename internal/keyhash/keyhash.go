@@ -10,11 +10,12 @@ import (
 // A Hasher turns keys into tags. Its secrets are drawn for each limiter, so
 // nobody can choose keys that share a budget or crowd a shard.
 //
-// Keys of 8 to 16 bytes, which include IPv4 addresses as text, take vector
-// multiply-shift hashing (Dietzfelbinger, 1996): for a key of two words x and y,
-// the top half of a×x + b×y + c in 128 bits, with a, b and c secret and a c for
-// each length. For any two such keys, the chance of one hash is exactly 2^-64.
-// Other keys take hash/maphash, which has no proven bound and costs a tenth of a decision more.
+// Keys of 8 to 16 bytes, which include most IPv4 addresses as text, are called
+// short. They use vector multiply-shift hashing (Dietzfelbinger, 1996): for a key of
+// two words x and y, the top half of a×x + b×y + c in 128 bits, with a, b and c
+// secret and a c for each length. Any two short keys collide with a chance of
+// exactly 2^-64. Other keys use hash/maphash, which has no proven bound and adds a
+// tenth to the cost of a decision.
 type Hasher struct {
 	a, b uint128
 	c    [9]uint128 // by length, from 8
@@ -41,8 +42,8 @@ func (h *Hasher) Tag(key string) uint64 {
 	return max(h.UnlessShort(key), 1)
 }
 
-// UnlessShort returns the hash of a key that is not short, and otherwise 0.
-// It is the part of tag that glance leaves to its caller, and must inline.
+// UnlessShort returns the hash of a key that is not short, and otherwise 0. It is
+// the part of Tag that the limiter's assembly leaves to its caller, and must inline.
 func (h *Hasher) UnlessShort(key string) (long uint64) {
 	if !IsShort(len(key)) {
 		long = maphash.String(h.seed, key)
@@ -50,6 +51,7 @@ func (h *Hasher) UnlessShort(key string) (long uint64) {
 	return long
 }
 
+// IsShort reports whether a key of n bytes is short: from 8 to 16 bytes.
 func IsShort(n int) bool { return uint(n-8) <= 8 }
 
 // Short hashes a key given as its first eight bytes, its last eight and its length.
@@ -61,15 +63,16 @@ func (h *Hasher) Short(x, y uint64, n int) uint64 {
 	return xHi + yHi + carry + lo + h.c[n-8].hi + x*h.a.hi + y*h.b.hi
 }
 
-// Scramble makes a tag of a short hash. That is linear, so keys in sequence
-// would fall on a lattice, which some secrets make a crowded one. Scrambling
-// is one to one, except that it avoids 0. It mixes the top half best, which is
-// the half that picks a shard and a slot.
+// Scramble turns the result of Short into a tag. Short is linear, so keys in
+// sequence would fall on a lattice, and some secrets would crowd them together.
+// Scramble is one to one, except that it avoids 0. It mixes the top half best, which
+// is the half that picks a shard and a slot.
 func Scramble(x uint64) uint64 { return max((x^x>>32)*Scrambler, 1) }
 
+// Scrambler is the multiplier of Scramble.
 const Scrambler = 0x9e3779b97f4a7c15 // odd
 
-// Word compiles to one load.
+// Word returns the first eight bytes of s, little-endian. It compiles to one load.
 func Word(s string) uint64 {
 	_ = s[7]
 	return uint64(s[0]) | uint64(s[1])<<8 | uint64(s[2])<<16 | uint64(s[3])<<24 |

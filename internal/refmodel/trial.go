@@ -15,7 +15,7 @@ import (
 	"github.com/weir/weir/weirtest"
 )
 
-// A trial drives a limiter on the general path, one on the hot path and the
+// A trial drives a limiter on the general path, one on the fast path and the
 // reference model through one sequence of operations, and compares every field
 // of every Decision.
 type trial struct {

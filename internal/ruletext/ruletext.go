@@ -31,7 +31,8 @@ const (
 	Log     = "log"
 )
 
-// A Rule is what a text says. Its fields mean what those of weir.Rule do.
+// A Rule is the parsed form of a rule's text. Its fields mean what those of
+// weir.Rule do.
 type Rule struct {
 	Name, Algorithm string
 	Limit           int64
@@ -103,7 +104,7 @@ var periodUnits = []periodUnit{
 	{time.Nanosecond, "ns", "ns", []string{"nsec", "nsecs", "nano", "nanos", "nanosecond", "nanoseconds"}},
 }
 
-// Parse reads a rule's text.
+// Parse reads a rule's text. It leaves most range checks to its caller.
 func Parse(s string) (r Rule, err error) {
 	r.Algorithm = Token
 	if len(s) > maxText {

@@ -9,13 +9,14 @@ import (
 )
 
 // A Log is the state of a sliding log: when each call was admitted, in Unix
-// nanoseconds and in order, and what it cost. It never changes. An update makes
-// a new callLog and swaps the key's pointer to it by CAS. A nil log is empty.
+// nanoseconds and in order, and what it cost. It never changes. An update makes a
+// new Log, and the owner swaps its pointer by compare-and-swap (CAS). A nil Log is
+// empty.
 //
-// Successive logs share the array behind earlier, so adding a call copies
-// nothing. That is safe without a lock because the newest call is held apart,
-// and moves into the array only when another follows it: whoever writes an
-// element, winner of the CAS or not, writes the same values.
+// Successive logs share the array behind the field earlier, so adding a call usually
+// copies nothing. That is safe without a lock because the newest call is held apart,
+// and enters the array only when another follows it: every writer of an element,
+// whether or not it wins the CAS, writes the same values.
 type Log struct {
 	earlier []sharedCall
 	newest  call
@@ -59,9 +60,10 @@ func (g *Log) Freeze() *Log {
 
 var frozenNilLog = &Log{frozen: Empty()}
 
+// IsFrozen reports whether g is a marker returned by Freeze.
 func (g *Log) IsFrozen() bool { return g != nil && g.frozen != nil }
 
-// Thawed returns g, or the log that it stands for.
+// Thawed returns the log that g stands for if g is frozen, and otherwise g.
 func (g *Log) Thawed() *Log {
 	if g.IsFrozen() {
 		return g.frozen
@@ -69,7 +71,7 @@ func (g *Log) Thawed() *Log {
 	return g
 }
 
-// Newest returns the time of the last call.
+// Newest returns the time of the last call. g must not be nil.
 func (g *Log) Newest() int64 { return g.newest.at }
 
 func (g *Log) len() int { return len(g.earlier) + 1 }
@@ -150,8 +152,8 @@ func (g *Log) Add(t, n, expired int64) *Log {
 	return next
 }
 
-// Nearest returns the time of the call closest to t, and within spread of it,
-// that has not been given back in full, or else t.
+// Nearest returns the time of the call that is closest to t, among those within
+// spread of t that have not been refunded in full. If there is none, it returns t.
 func (g *Log) Nearest(t, spread int64) int64 {
 	if g == nil || spread == 0 {
 		return t
@@ -192,11 +194,11 @@ func (g *Log) Refund(at, n, expired int64) *Log {
 	return &next
 }
 
-// Rewrite returns a log that shares nothing with g, and holds the newest units
-// charged after time expired, up to most of them.
-func (g *Log) Rewrite(expired, most int64) *Log {
-	excess := g.After(expired) - most
-	if g == nil || most == 0 {
+// Rewrite returns a log that shares no memory with g. It holds the units charged
+// after time expired, or the newest maxUnits of them if there are more.
+func (g *Log) Rewrite(expired, maxUnits int64) *Log {
+	excess := g.After(expired) - maxUnits
+	if g == nil || maxUnits == 0 {
 		return Empty()
 	}
 	refunds := slices.Clone(g.refunds)
@@ -216,15 +218,15 @@ func (g *Log) Rewrite(expired, most int64) *Log {
 				units -= refunds[0].units
 			}
 		}
-		cut := min(units, max(excess, 0))
-		if excess -= cut; units == cut {
+		dropped := min(units, max(excess, 0))
+		if excess -= dropped; units == dropped {
 			continue
 		}
 		if next.newest.total != 0 {
 			next.earlier = next.earlier[:len(next.earlier)+1]
 			next.earlier[len(next.earlier)-1].store(next.newest)
 		}
-		next.newest = call{c.at, next.newest.total + units - cut}
+		next.newest = call{c.at, next.newest.total + units - dropped}
 	}
 	return next
 }

@@ -39,7 +39,7 @@ func TicksDivide(r weir.Rule) bool {
 // UsesTSC reports whether l's clock may read the time-stamp counter.
 func UsesTSC(l *weir.Limiter) bool { return !field(reflect.ValueOf(l), "clock", "maxLag").IsZero() }
 
-// IsCalibrated reports whether l's clock has measured the counter's rate.
+// IsCalibrated reports whether l's clock has measured the TSC's rate.
 func IsCalibrated(l *weir.Limiter) bool {
 	return !field(reflect.ValueOf(l), "clock", "tsc", "Calibration").IsNil()
 }

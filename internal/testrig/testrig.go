@@ -45,7 +45,7 @@ func (c *Clock) Now() time.Time {
 	return now
 }
 
-// A Path makes limiters that take the general path or the hot one.
+// A Path makes limiters that take the general path or the fast one.
 type Path func(weir.Config) (*weir.Limiter, error)
 
 // Config returns a Rig for c, with no background sweeper.

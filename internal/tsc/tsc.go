@@ -11,47 +11,49 @@ import (
 	"github.com/weir/weir/internal/hook"
 )
 
-// Clock turns the processor's time-stamp counter into time, at a third
-// of the cost of asking the runtime. It needs no goroutine: the counter is
-// trusted for a millisecond after it was last compared with the runtime's
-// clock, and any other reading compares them again. The rate is set a little
-// low, so while both keep their rates the time trails and never leads.
+// A Clock turns the TSC into time, at a third of the cost of asking the runtime. It
+// needs no goroutine: the TSC is trusted for a millisecond after an anchor, which is
+// a comparison with the runtime's clock, and a reading outside that span makes a new
+// anchor. The rate is set a little low, so while both clocks keep their rates the
+// time trails and never leads.
 //
-// A sound counter trails by at most 4.3 µs. A faulty one leads by at most
-// trustFor and a quarter of counterSlack, and trails by what it has lost since
-// the last comparison. That goes unseen while the counter stays within the
-// trusted span, so one that has stopped is found only by audit.
+// A sound TSC trails by at most 4.3 µs. A faulty one leads by at most TrustFor plus
+// a quarter of MaxLag, and trails by what it has lost since the last anchor. That
+// goes unseen while the TSC stays within the trusted span, so one that has stopped
+// is found only if the owner also calls Anchor from time to time.
 //
-// A fast slew of the runtime's clock looks like a counter that has changed its
-// rate, and a suspend like one that has jumped. When a slew of 83,333 ppm, the
-// most that chrony applies, starts or stops, the time leads by up to 85 µs or
-// trails by up to 93 µs until the next comparison. If that happens while the
-// rate is measured, the time may go on leading by 2.5 µs or trailing by 6.5 µs.
+// A fast slew of the runtime's clock looks like a TSC that has changed its rate, and
+// a suspend like one that has jumped. When a slew of 83,333 ppm, the most that
+// chrony applies, starts or stops, the time leads by up to 85 µs or trails by up to
+// 93 µs until the next anchor. If that happens while the rate is measured, the time
+// may go on leading by 2.5 µs or trailing by 6.5 µs.
 type Clock struct {
-	// Calibration is nil until the rate has been measured, and again after the
-	// counter has misbehaved. The runtime's clock serves meanwhile.
+	// Calibration is nil until the rate has been measured, and again after the TSC has
+	// misbehaved. The runtime's clock serves meanwhile.
 	Calibration atomic.Pointer[Calibration]
-	// Origin is where the measurement of the rate starts, or nil. It is used
-	// only while calibration is nil.
+	// Origin is where the measurement of the rate starts, or nil. It is used only
+	// while Calibration is nil.
 	Origin atomic.Pointer[sample]
 }
 
 const (
-	TrustFor     = 1_000_000  // nanoseconds after an anchor
+	// TrustFor is how long the TSC is trusted after an anchor.
+	TrustFor = 1_000_000 // nanoseconds
+	// CalibrateFor is how long the rate is measured for.
 	CalibrateFor = 10_000_000 // nanoseconds
-	// MaxLag is well over what a sound counter trails by: 0.1% of
-	// trustFor, plus a bracket.
+	// MaxLag, in nanoseconds, is well over what a sound TSC trails by: 0.1% of
+	// TrustFor, plus MaxBracket ticks.
 	MaxLag = 10_000
-	// MaxBracket is the most ticks that may pass while the runtime's clock is
-	// read for the pair to count: about 1 µs.
+	// MaxBracket is the most ticks that may pass while the runtime's clock is read,
+	// about 1 µs. A sample that takes longer is discarded.
 	MaxBracket = 3000
 	maxGHz     = 16
-	// lastAnchor keeps the trusted span from reaching past the counter's
-	// wrap-around, where ticks × rate starts again from zero.
+	// lastAnchor keeps the trusted span from reaching past the TSC's wrap-around,
+	// where ticks × rate starts again from zero.
 	lastAnchor = math.MaxUint64 - maxGHz*TrustFor
 )
 
-// A sample is a time, and the counter just after it was read.
+// A sample is a time from the runtime's clock, and the TSC just after it was read.
 type sample struct {
 	ticks uint64
 	nanos int64
@@ -60,12 +62,12 @@ type sample struct {
 // A Calibration gives time = ticks × rate + offset.
 type Calibration struct {
 	Rate    uint64 // nanoseconds per tick, a fraction of 1<<64
-	Trusted uint64 // trustFor, in ticks
+	Trusted uint64 // TrustFor, in ticks
 
 	// Offset only rises, and never so far that time would lead the runtime's.
 	Offset atomic.Int64
-	// Anchor is the ticks at a comparison whose offset is stored already, so
-	// it is written after offset and read before it.
+	// Anchor is the TSC at a comparison whose offset has already been stored. It is
+	// therefore written after Offset, and must be read before it.
 	Anchor atomic.Uint64
 }
 
@@ -86,8 +88,9 @@ func (c *Calibration) Convert(ticks uint64) (int64, bool) {
 	return c.elapsed(ticks) + c.Offset.Load(), true
 }
 
-// Anchor compares the counter with the runtime's clock, and returns the time.
-func (c *Clock) Anchor(counter func() uint64, runtime func() int64) int64 {
+// Anchor compares the TSC, read by readTSC, with the runtime's clock, and returns
+// the runtime's time. It makes, updates or discards the calibration as needed.
+func (c *Clock) Anchor(readTSC func() uint64, runtime func() int64) int64 {
 	cal, origin := c.Calibration.Load(), c.Origin.Load()
 	if cal == nil && origin != nil {
 		if now := runtime(); now-origin.nanos < CalibrateFor {
@@ -99,9 +102,9 @@ func (c *Clock) Anchor(counter func() uint64, runtime func() int64) int64 {
 	if cal != nil {
 		last, offset = cal.Anchor.Load(), cal.Offset.Load()
 	}
-	before := counter()
+	before := readTSC()
 	s := sample{nanos: runtime()}
-	if s.ticks = counter(); s.ticks-before > MaxBracket || s.ticks > lastAnchor {
+	if s.ticks = readTSC(); s.ticks-before > MaxBracket || s.ticks > lastAnchor {
 		return s.nanos // interrupted, or about to wrap: the pair is of no use
 	}
 	hook.At(hook.Anchor)
@@ -110,8 +113,8 @@ func (c *Clock) Anchor(counter func() uint64, runtime func() int64) int64 {
 		return s.nanos
 	}
 
-	// A sound counter has lost about 0.1% since the last anchor. One that
-	// leads, or has lost much more, has jumped or changed its rate.
+	// A sound TSC has lost about 0.1% since the last anchor. One that leads, or has
+	// lost much more, has jumped or changed its rate.
 	want := cal.offsetAt(s)
 	passed := cal.elapsed(s.ticks) - cal.elapsed(last)
 	if lost := want - offset; s.ticks < last || lost < -MaxLag/4 || lost > passed/256+MaxLag/4 {

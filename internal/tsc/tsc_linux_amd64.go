@@ -8,14 +8,14 @@ import (
 	"sync"
 )
 
-// Read is RDTSC, which the processor may run ahead of earlier loads.
+// Read returns the TSC. The processor may read it ahead of earlier loads.
 func Read() uint64
 
-// ReadOrdered is RDTSC with nothing reordered across it.
+// ReadOrdered returns the TSC, with no load reordered across the reading.
 func ReadOrdered() uint64
 
-// IsUsable reports whether the kernel keeps time by the counter, which
-// it does only if that runs at one rate and agrees between cores.
+// IsUsable reports whether the kernel keeps time by the TSC, which it does only if
+// the TSC runs at one rate and agrees between cores.
 var IsUsable = sync.OnceValue(func() bool {
 	source, err := os.ReadFile("/sys/devices/system/clocksource/clocksource0/current_clocksource")
 	return err == nil && strings.TrimSpace(string(source)) == "tsc"

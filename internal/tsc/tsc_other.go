@@ -2,8 +2,11 @@
 
 package tsc
 
-// Without a counter, the built-in clock is the runtime's.
+// IsUsable reports false: this build cannot read the TSC.
+func IsUsable() bool { return false }
 
-func IsUsable() bool      { return false }
-func Read() uint64        { return 0 }
+// Read returns 0 in this build.
+func Read() uint64 { return 0 }
+
+// ReadOrdered returns 0 in this build.
 func ReadOrdered() uint64 { return 0 }

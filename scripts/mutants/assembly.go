@@ -76,13 +76,13 @@ var assemblyMutants = []mutant{
 		looking("InOrderReadsTheOffset"),
 	},
 	{
-		"asm-floor-first", assembly,
+		"asm-not-before-first", assembly,
 		"asmDirectory_NotBefore(DI)" + also + "MOVQ  R8, CX",
 		"R13" + also + "MOVQ asmDirectory_NotBefore(DI), R13\nMOVQ R8, CX",
 		looking("InOrderReadsTheFloor"),
 	},
-	{"asm-no-floor", assembly, "CMPQ DX, asmDirectory_NotBefore(DI)", "CMPQ DX, $0", times},
-	{"asm-floor-excluded", assembly, "JLT  none", "JLE none", times},
+	{"asm-no-not-before", assembly, "CMPQ DX, asmDirectory_NotBefore(DI)", "CMPQ DX, $0", times},
+	{"asm-not-before-excluded", assembly, "JLT  none", "JLE none", times},
 	{"asm-no-span", assembly, "JGE  none", "", times},
 	{"asm-span-included", assembly, "JGE  none", "JGT none", times},
 }

@@ -35,7 +35,7 @@ var mutants = []mutant{
 		[]check{parking, interleaving("OneRule/Take_and_sweep")},
 	},
 	{
-		"no-time-floor", "shard_rebuild.go",
+		"no-built-at", "shard_rebuild.go",
 		"builtAt: now,", "builtAt: rs.base,",
 		[]check{interleaving("MovingClock")},
 	},
@@ -112,7 +112,7 @@ var mutants = []mutant{
 		[]check{lookups},
 	},
 	{
-		"no-directory-floor", "lookup.go",
+		"no-directory-not-before", "lookup.go",
 		"e.t < e.rules.directory.NotBefore.Load()", "e.t < 0",
 		[]check{lookups},
 	},
