@@ -1,26 +1,139 @@
-// Package weir limits rates per key, exactly, on the hot path of a service.
+// Package weir limits rates per key, exactly and without locks.
+//
+// A [Limiter] applies one or more rules to each key separately. A key is any
+// string, such as a user ID or an address.
 //
 //	limiter, err := weir.New(weir.Config{
 //		Rules: []weir.Rule{weir.TokenBucket(10, time.Second, 20)},
 //	})
-//	...
+//	if err != nil {
+//		return err
+//	}
+//	defer limiter.Close()
+//
 //	if !limiter.Allow(userID) {
-//		// refuse
+//		// Refuse the request.
 //	}
 //
-// A [Limiter] applies one or more [Rule] values to each key. [Limiter.Allow]
-// says yes or no; [Limiter.Take] charges any cost and explains itself in a
-// [Decision]; [Limiter.Wait] sleeps until the cost fits. [Limiter.Settle]
-// corrects a charge afterwards, and [Limiter.Block] locks a key out. [TakeAll]
-// charges several keys at once, on any [Backend].
+// Decisions use integer arithmetic alone and, except on sliding logs, allocate
+// nothing for a known key. State lasts as long as the process.
 //
-// Decisions are lock-free, use integer arithmetic alone and, except on sliding
-// logs, allocate nothing for a known key. Memory is bounded by
-// [Config.MaxKeys], whatever the keys' length: a key is known only by a secret
-// 64-bit hash. State lasts as long as the process.
+// # Rules
 //
-// Other packages build on [Backend]: httplimit and iolimit limit HTTP requests
-// and bandwidth, monitor shows what a limiter does, and fleet adds leases and
-// outage handling to a shared one. The modules under contrib add Redis, gRPC,
-// Prometheus and OpenTelemetry.
+// A [Rule] is a plain value. There is a constructor for each algorithm:
+//
+//   - [TokenBucket] refills continuously, and allows a burst.
+//   - [LeakyBucket] decides alike, but releases waiting callers evenly.
+//   - [FixedWindow] counts in periods aligned to the Unix epoch, as quotas do.
+//   - [SlidingWindow] also counts a share of the previous period.
+//   - [SlidingLog] is exact over any span of one period, and remembers each call.
+//
+// [ParseRule] reads a rule from text, for flags and configuration files:
+//
+//	rule, err := weir.ParseRule("daily=1000/day fixed")
+//
+// With several rules, a call passes only if all of them allow it, and a denied
+// call is charged to none. [Limiter.SetRules] replaces the rules under live
+// traffic, and keys keep their usage under the rules that match:
+//
+//	err := limiter.SetRules(
+//		weir.TokenBucket(10, time.Second, 20).Named("burst"),
+//		weir.FixedWindow(1000, 24*time.Hour).Named("daily"),
+//	)
+//
+// # Costs and decisions
+//
+// [Limiter.Allow] charges one unit and says yes or no. [Limiter.Take] charges
+// any cost and returns a [Decision], which says what is left and when to retry:
+//
+//	d := limiter.Take(userID, 5)
+//	if !d.Allowed {
+//		return fmt.Errorf("%v: retry in %v", d.Reason, d.RetryAfter)
+//	}
+//
+// [Limiter.Peek] decides without charging, and [Limiter.Usage] reports on every
+// rule.
+//
+// # Waiting
+//
+// [Limiter.Wait] sleeps until the cost fits. A bucket serves its waiters in
+// order of arrival.
+//
+//	if err := limiter.Wait(ctx, host, 1); err != nil {
+//		return err
+//	}
+//
+// It fails at once, with a [*WaitError], if the cost can never fit or the
+// context's deadline cannot be met. A cancelled wait gives its units back.
+//
+// # Corrections
+//
+// If the true cost is known only afterwards, take an estimate and correct it
+// with [Limiter.Settle]:
+//
+//	if d := limiter.Take(userID, estimate); d.Allowed {
+//		actual := doWork()
+//		limiter.Settle(userID, d, actual-estimate)
+//	}
+//
+// [Limiter.Block] locks a key out for a time, [Limiter.Reset] forgets it, and
+// [Limiter.Move] transfers its usage to another limiter.
+//
+// # Several keys at once
+//
+// [TakeAll] charges every [Claim] or none, such as a user's limit and the
+// ceiling of the user's tenant. [JoinKey] makes one key of several parts.
+//
+//	d, err := weir.TakeAll(ctx,
+//		weir.Claim{Backend: users, Key: weir.JoinKey(tenant, user), N: 1},
+//		weir.Claim{Backend: tenants, Key: tenant, N: 1},
+//	)
+//
+// A denial is not an error: err is nil, and d.Claim is the index of the claim
+// that was refused. [WaitAll] sleeps until all the claims fit.
+//
+// # Memory
+//
+// A limiter keeps only a secret 64-bit hash of each key, so a key's length does
+// not matter. It holds at most [Config.MaxKeys] keys, about a million by default,
+// and takes memory as they arrive. A background sweep drops the keys whose usage
+// has run out.
+//
+// A full limiter forgets its least used keys, sparing those that it has refused
+// or blocked for as long as it can; see [EvictLeastUsed]. With [DenyNewKeys] it
+// denies newcomers instead. [Limiter.Stats] counts both.
+//
+// # Concurrency
+//
+// All methods of a Limiter are safe for concurrent use, and Allow, Take, Peek
+// and Settle are lock-free. With one rule, calls on a key are linearizable. With
+// several nothing is over-admitted, but a call may be refused while one that
+// overlaps it undoes a partial charge.
+//
+// # Testing
+//
+// [Config.Clock] replaces the built-in clock. Package weirtest has a clock that
+// advances only when told to:
+//
+//	clock := new(weirtest.Clock)
+//	limiter, err := weir.New(weir.Config{
+//		Rules: []weir.Rule{weir.TokenBucket(1, time.Minute, 1)},
+//		Clock: clock,
+//	})
+//	...
+//	limiter.Allow("alice") // true
+//	limiter.Allow("alice") // false
+//	clock.Advance(time.Minute)
+//	limiter.Allow("alice") // true
+//
+// The built-in clock also follows the fake time of [testing/synctest], if the
+// limiter is made inside the bubble.
+//
+// # Backends and other packages
+//
+// A [Backend] is a limiter wherever it lives: a *Limiter, a Redis server, or a
+// wrapper round either. Other packages build on it: httplimit and iolimit limit
+// HTTP requests and bandwidth, monitor shows what a limiter does, and fleet adds
+// leases and outage handling to a shared one. The modules under contrib add
+// Redis, gRPC, Prometheus and OpenTelemetry.
 package weir
