@@ -9,6 +9,7 @@ import (
 	"unicode/utf8"
 
 	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/rulematch"
 	"github.com/weir/weir/internal/ruletext"
 )
 
@@ -224,20 +225,7 @@ func validateRules(rules []Rule) error {
 // usage it takes over, or -1. Names match first, then identical rules, then
 // positions, and no rule of from is matched twice.
 func matchRules(from, to []Rule) []int {
-	match := slices.Repeat([]int{-1}, len(to))
-	for _, same := range []func(i, j int) bool{
-		func(i, j int) bool { return to[j].Name != "" && from[i].Name == to[j].Name },
-		func(i, j int) bool { return from[i].Named("") == to[j].Named("") },
-		func(i, j int) bool { return i == j },
-	} {
-		for j := range to {
-			for i := range from {
-				if match[j] < 0 && !slices.Contains(match, i) && same(i, j) {
-					match[j] = i
-				}
-			}
-		}
-	}
+	match := rulematch.Pair(from, to, func(r Rule) string { return r.Name })
 	for j, i := range match {
 		if i < 0 {
 			continue

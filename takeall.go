@@ -7,6 +7,7 @@ import (
 	"reflect"
 	"time"
 
+	"github.com/weir/weir/internal/claimlimit"
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/typednil"
@@ -20,7 +21,7 @@ type Claim struct {
 }
 
 const (
-	maxClaims = 64
+	maxClaims = claimlimit.Max
 	// undoTimeout bounds giving back to a remote backend, which goes on even
 	// if the caller's context has ended.
 	undoTimeout = time.Second

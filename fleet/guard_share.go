@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/arith"
 )
 
 // A nodeShare is one node's part in dividing rules. Its node counts from 1, and
@@ -36,10 +37,7 @@ func (s nodeShare) ofRule(r weir.Rule) weir.Rule {
 	if r.Burst > 0 {
 		r.Burst = s.ofUnits(r.Burst)
 		// A bucket's period only states its rate, so stretching it loses nothing.
-		common := s.nodes
-		for rest := r.Limit; rest != 0; {
-			common, rest = rest, common%rest
-		}
+		common := arith.GCD(s.nodes, r.Limit)
 		if stretch := time.Duration(s.nodes / common); r.Period <= math.MaxInt64/stretch {
 			exact := r
 			exact.Limit, exact.Period = r.Limit/common, r.Period*stretch

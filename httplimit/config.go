@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/claimlimit"
 	"github.com/weir/weir/internal/typednil"
 )
 
@@ -71,14 +72,11 @@ func (c *Config) validate() error {
 	return nil
 }
 
-// maxClaims is the most that weir.TakeEach accepts.
-const maxClaims = 64
-
 // validateClaims tells a program's mistakes from a backend's failure, so that
 // FailOpen does not let them through.
 func validateClaims(claims []weir.Claim) error {
-	if len(claims) > maxClaims {
-		return fmt.Errorf("httplimit: Claims returned %d claims; return at most %d", len(claims), maxClaims)
+	if len(claims) > claimlimit.Max {
+		return fmt.Errorf("httplimit: Claims returned %d claims; return at most %d", len(claims), claimlimit.Max)
 	}
 	for i := range claims {
 		switch b := claims[i].Backend; {

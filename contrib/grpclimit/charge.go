@@ -11,11 +11,9 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/claimlimit"
 	"github.com/weir/weir/internal/typednil"
 )
-
-// maxClaims is the most that [weir.TakeAll] accepts.
-const maxClaims = 64
 
 // A decider is [weir.TakeAll] or [weir.WaitAll].
 type decider func(context.Context, ...weir.Claim) (weir.Decision, error)
@@ -69,8 +67,8 @@ func (c *Config) claims(ctx context.Context, call Call) ([]weir.Claim, error) {
 	if err != nil {
 		return nil, err
 	}
-	if len(claims) > maxClaims {
-		return nil, fmt.Errorf("grpclimit: Claims returned %d claims; return at most %d", len(claims), maxClaims)
+	if len(claims) > claimlimit.Max {
+		return nil, fmt.Errorf("grpclimit: Claims returned %d claims; return at most %d", len(claims), claimlimit.Max)
 	}
 	for i, claim := range claims {
 		switch b := claim.Backend; {

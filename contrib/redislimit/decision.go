@@ -2,10 +2,10 @@ package redislimit
 
 import (
 	"math"
-	"math/bits"
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/arith"
 )
 
 // A reading is what the script reports of one rule.
@@ -101,14 +101,10 @@ func duration(us int64) time.Duration {
 	return time.Duration(min(us, int64(weir.Never/time.Microsecond))) * time.Microsecond
 }
 
-// mulAddDiv returns the quotient and remainder of (a×b + x) / c. The quotient
-// saturates, which only damaged state can cause.
+// mulAddDiv returns the quotient and remainder of (a×b + x) / c. The quotient is
+// capped at half of MaxInt64 so that callers can add to it without overflow.
+// Only damaged state reaches the cap.
 func mulAddDiv(a, b, x, c int64) (quotient, remainder int64) {
-	hi, lo := bits.Mul64(uint64(a), uint64(b))
-	lo, carry := bits.Add64(lo, uint64(x), 0)
-	if hi += carry; hi >= uint64(c) {
-		return math.MaxInt64 / 2, 0
-	}
-	q, r := bits.Div64(hi, lo, uint64(c))
-	return int64(min(q, math.MaxInt64/2)), int64(r)
+	quotient, remainder = arith.MulAddDiv(a, b, x, c)
+	return min(quotient, math.MaxInt64/2), remainder
 }

@@ -146,14 +146,7 @@ func (l *Limiter) ResetContext(ctx context.Context, key string) error {
 }
 
 // Rules returns a copy of the rules in force.
-func (l *Limiter) Rules() []weir.Rule {
-	meters := l.rules.Load().meters
-	rules := make([]weir.Rule, len(meters))
-	for i := range meters {
-		rules[i] = meters[i].rule
-	}
-	return rules
-}
+func (l *Limiter) Rules() []weir.Rule { return l.rules.Load().rules() }
 
 // SetRules is [weir.Limiter.SetRules], for this Limiter alone. It does not talk
 // to the server: a key's usage is converted when the key is next used. So a key

@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/rulematch"
 )
 
 const (
@@ -58,10 +60,10 @@ func newMeter(r weir.Rule) (meter, error) {
 		return m, fmt.Errorf("burst is %d; it must be at most 10^15", r.Burst)
 	}
 	// Steps of a nanosecond, where they fit, round a change of rate as weir does.
-	common := gcd(r.Limit, int64(r.Period))
+	common := arith.GCD(r.Limit, int64(r.Period))
 	units, span, scale := r.Limit/common, int64(r.Period)/common, int64(1000)
 	if span > exact || units > exact/scale {
-		common = gcd(span, scale)
+		common = arith.GCD(span, scale)
 		span, scale = span/common, scale/common
 	}
 	if span > exact || units > exact/scale {
@@ -110,6 +112,15 @@ type ruleSet struct {
 	most   int64 // the greatest possible cost
 }
 
+// rules returns a copy of the set's rules.
+func (s *ruleSet) rules() []weir.Rule {
+	rules := make([]weir.Rule, len(s.meters))
+	for i := range s.meters {
+		rules[i] = s.meters[i].rule
+	}
+	return rules
+}
+
 // next returns the set that follows s at time now. The rules must be valid.
 func (s *ruleSet) next(rules []weir.Rule, now time.Time) *ruleSet {
 	next := &ruleSet{meters: make([]meter, len(rules)), most: exact}
@@ -121,26 +132,10 @@ func (s *ruleSet) next(rules []weir.Rule, now time.Time) *ruleSet {
 		seen[r]++
 		next.meters[j], next.most = m, min(next.most, r.Capacity())
 	}
-	// Rules pair off as in weir: by name, else if identical, else by position.
-	oldPaired, newPaired := make([]bool, len(s.meters)), make([]bool, len(rules))
-	for pass := range 3 {
-		for j, r := range rules {
-			for i := range s.meters {
-				old := s.meters[i].rule
-				alike := [...]bool{r.Name != "" && r.Name == old.Name, r.Named("") == old.Named(""), i == j}
-				if alike[pass] && !oldPaired[i] && !newPaired[j] {
-					oldPaired[i], newPaired[j] = true, true
-					next.meters[j].succeed(&s.meters[i])
-				}
-			}
+	for j, i := range rulematch.Pair(s.rules(), rules, func(r weir.Rule) string { return r.Name }) {
+		if i >= 0 {
+			next.meters[j].succeed(&s.meters[i])
 		}
 	}
 	return next
-}
-
-func gcd(a, b int64) int64 {
-	for b != 0 {
-		a, b = b, a%b
-	}
-	return a
 }

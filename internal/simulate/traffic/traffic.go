@@ -5,10 +5,10 @@ package traffic
 import (
 	"fmt"
 	"io"
-	"math/bits"
 	"strings"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/simulate/accesslog"
 )
 
@@ -79,7 +79,7 @@ func (s *Source) Next() (accesslog.Event, error) {
 	}
 	r := s.runs[0]
 	calls := ceilDiv(s.calls*r.percent, 100)
-	offset := mulDiv(s.period, r.from*calls+(r.to-r.from)*s.sent, ticks*calls)
+	offset := arith.Scale(s.period, r.from*calls+(r.to-r.from)*s.sent, 0, ticks*calls)
 	if s.sent++; s.sent == calls {
 		s.runs, s.sent = s.runs[1:], 0
 	}
@@ -99,16 +99,9 @@ func scaleTo(rule weir.Rule) scale {
 		// No such call would fit this shallow bucket. It has no windows, so
 		// keep the rate and shorten the period.
 		cost = rule.Capacity()
-		return scale{maxCalls, cost, mulDiv(period, maxCalls*cost, limit)}
+		return scale{maxCalls, cost, arith.Scale(period, maxCalls*cost, 0, limit)}
 	}
 	return scale{limit / cost, cost, period}
 }
 
 func ceilDiv(a, b int64) int64 { return (a-1)/b + 1 }
-
-// mulDiv returns a*b/c, where only the result need fit.
-func mulDiv(a, b, c int64) int64 {
-	hi, lo := bits.Mul64(uint64(a), uint64(b))
-	q, _ := bits.Div64(hi, lo, uint64(c))
-	return int64(q)
-}
