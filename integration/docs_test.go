@@ -14,8 +14,7 @@ import (
 var fencedCode = regexp.MustCompile("(?ms)^```(?:go|nginx|haproxy)\n(.*?)^```$")
 
 // Every snippet must be a run of whole lines, indentation aside, from a file
-// that the tests compile or load. The pages are read through a symbolic link,
-// since the test cache ignores changes to paths outside the module.
+// that the tests compile or load.
 func TestDocsShowTestedCode(t *testing.T) {
 	for page, patterns := range map[string][]string{
 		"configuration.md": {"configuration/*.go", "examples/reload/main.go"},
@@ -32,7 +31,7 @@ func TestDocsShowTestedCode(t *testing.T) {
 					tested += unindent(read(t, file))
 				}
 			}
-			snippets := fencedCode.FindAllStringSubmatch(read(t, "testdata/docs/"+page), -1)
+			snippets := fencedCode.FindAllStringSubmatch(read(t, "../docs/"+page), -1)
 			require.NotEmpty(t, snippets)
 			for _, snippet := range snippets {
 				if !strings.Contains(tested, unindent(snippet[1])) {

@@ -32,7 +32,12 @@ needs node "kvlimit's tests against Miniflare, in integration/kv"
 
 for dir in $(modules); do
 	# A cached skip would outlast the program's absence.
-	check "$dir" go test $race ${skipped:+-count=1} ./...
+	uncached=${skipped:+-count=1}
+	# The integration tests build cmd/weir and read docs/. Both are outside their
+	# module, where the test cache does not notice changes.
+	[ "$dir" != ./integration ] || uncached=-count=1
+	# shellcheck disable=SC2086 # each is one flag or none
+	check "$dir" go test $race $uncached ./...
 done
 # The race detector changes timing, inlining and allocation.
 # shellcheck disable=SC2086 # a list of packages

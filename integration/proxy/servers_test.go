@@ -14,7 +14,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	_ "github.com/weir/weir" // so that a change there reruns cached tests
 	"github.com/weir/weir/integration/internal/program"
 )
 
@@ -23,12 +22,6 @@ type weirBinary string
 
 func buildWeir(t *testing.T) weirBinary {
 	t.Helper()
-	// The test cache watches only what a test opens inside its module, so
-	// open the command's sources through these links.
-	for _, link := range []string{"command", "httplimit", "monitor"} {
-		_, err := os.ReadDir(filepath.Join("testdata", link))
-		require.NoError(t, err)
-	}
 	return weirBinary(program.Build(t, "github.com/weir/weir/cmd/weir"))
 }
 

@@ -18,7 +18,6 @@ import (
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
 
-	_ "github.com/weir/weir" // so that a change there reruns cached tests
 	"github.com/weir/weir/integration/internal/program"
 )
 
@@ -73,12 +72,6 @@ func TestTotalsOnNginxLogs(t *testing.T) {
 
 func buildWeir(t *testing.T) string {
 	t.Helper()
-	// The test cache watches only what a test opens inside its module, so
-	// open the command's sources through these links.
-	for _, link := range []string{"command", "accesslog", "replay"} {
-		_, err := os.ReadDir(filepath.Join("testdata", link))
-		require.NoError(t, err)
-	}
 	return program.Build(t, "github.com/weir/weir/cmd/weir")
 }
 

@@ -12,9 +12,9 @@ import (
 )
 
 func TestDocumentedCommandGivesThePicturesNumbers(t *testing.T) {
-	page, err := os.ReadFile("../testdata/docs/algorithms.md")
+	page, err := os.ReadFile("../../docs/algorithms.md")
 	require.NoError(t, err)
-	svg, err := os.ReadFile("../testdata/docs/algorithms.svg")
+	svg, err := os.ReadFile("../../docs/algorithms.svg")
 	require.NoError(t, err)
 	command := regexp.MustCompile("weir simulate --generate edge ([^`]*)").FindSubmatch(page)
 	require.NotNil(t, command)
