@@ -26,7 +26,7 @@ var (
 // as `go test -bench` would, but schedules them itself, because the testing
 // package cannot alternate between benchmarks within a sample.
 type comparison struct {
-	*testing.T
+	testing.TB
 	cores             []int
 	workload, limiter *regexp.Regexp
 	atMillion         map[string][]float64 // ns/op on the fewest cores, by contestant
@@ -38,7 +38,7 @@ func TestCompare(t *testing.T) {
 		t.Skip("run it with `make bench`")
 	}
 	require.Positive(t, *sampleTime, "-sample")
-	c := &comparison{T: t, atMillion: map[string][]float64{}}
+	c := &comparison{TB: t, atMillion: map[string][]float64{}}
 	var err error
 	c.workload, err = regexp.Compile("^(" + *workloadFlag + ")")
 	require.NoError(t, err, "-workload")
@@ -97,7 +97,7 @@ func rotated[T any](s []T, by int) []T {
 
 // scoped calls f, and then releases what f has built.
 func (c *comparison) scoped(f func(testing.TB)) {
-	s := &scope{TB: c.T}
+	s := &scope{TB: c.TB}
 	defer s.close()
 	f(s)
 }

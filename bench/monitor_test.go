@@ -39,21 +39,19 @@ func takeOne(b weir.Backend) allowFunc {
 	}
 }
 
-// TestMonitorOverhead times the two in alternate turns, on one core and on all.
-// The Monitor should add at most 15 ns to an allowed call.
-func TestMonitorOverhead(t *testing.T) {
-	if *rounds <= 0 {
-		t.Skip("run it with -rounds 10, and read it with `benchstat -col /limiter`")
-	}
+// BenchmarkMonitorOverhead times the bare and the monitored limiter in alternate
+// turns, on one core and on all. Each iteration is one round, and prints its own
+// samples. Run it with -benchtime 10x, and read it with `benchstat -col /limiter`.
+func BenchmarkMonitorOverhead(b *testing.B) {
 	cores := runtime.GOMAXPROCS(0)
 	defer runtime.GOMAXPROCS(cores)
-	c := &comparison{T: t, cores: slices.Compact([]int{1, cores})}
-	for _, w := range workloads {
-		if w.name != thousand.name && !w.denied {
-			continue
-		}
-		keys, calls := w.generate()
-		for round := range *rounds {
+	c := &comparison{TB: b, cores: slices.Compact([]int{1, cores})}
+	for round := 0; b.Loop(); round++ {
+		for _, w := range workloads {
+			if w.name != thousand.name && !w.denied {
+				continue
+			}
+			keys, calls := w.generate()
 			c.scoped(func(tb testing.TB) {
 				var runners []*runner
 				for _, e := range rotated(monitored, round) {
@@ -63,4 +61,5 @@ func TestMonitorOverhead(t *testing.T) {
 			})
 		}
 	}
+	b.ReportMetric(0, "ns/op") // the length of a round is not a result
 }
