@@ -33,7 +33,7 @@ type Guard struct {
 	backend   weir.Backend
 	timeout   time.Duration
 	onError   func(error)
-	standIn   *standIn
+	fallback  *fallback
 	breaker   breaker
 	fallbacks atomic.Int64
 }
@@ -52,12 +52,12 @@ func NewGuard(backend weir.Backend, c GuardConfig) (*Guard, error) {
 	if err != nil {
 		return nil, err
 	}
-	s, err := newStandIn(backend, c)
+	s, err := newFallback(backend, c)
 	if err != nil {
 		return nil, err
 	}
 	return &Guard{
-		backend: backend, timeout: c.Timeout, onError: c.OnError, standIn: s,
+		backend: backend, timeout: c.Timeout, onError: c.OnError, fallback: s,
 		breaker: breaker{failures: uint32(c.Failures), interval: c.ProbeInterval, start: time.Now()},
 	}, nil
 }
@@ -100,7 +100,7 @@ func (g *Guard) decide(ctx context.Context, key string, n int64, charge bool) (w
 	switch {
 	case down:
 		g.fallbacks.Add(1)
-		return g.standIn.decide(key, n, charge)
+		return g.fallback.decide(key, n, charge)
 	case err != nil:
 		return weir.Decision{}, err
 	}
@@ -114,7 +114,7 @@ func (g *Guard) SettleContext(ctx context.Context, key string, taken weir.Decisi
 	case !taken.Allowed || delta == 0:
 		return nil
 	case taken.Fallback:
-		if local := g.standIn.local; local != nil {
+		if local := g.fallback.local; local != nil {
 			local.Settle(key, taken, delta)
 		}
 		return nil
@@ -128,7 +128,7 @@ func (g *Guard) SettleContext(ctx context.Context, key string, taken weir.Decisi
 // the calls that it answers. Lifting a block lifts that one too.
 func (g *Guard) BlockContext(ctx context.Context, key string, d time.Duration) error {
 	down, err := g.call(ctx, func(ctx context.Context) error { return g.backend.BlockContext(ctx, key, d) })
-	if local := g.standIn.local; local != nil && (down || err == nil && d <= 0) {
+	if local := g.fallback.local; local != nil && (down || err == nil && d <= 0) {
 		return errors.Join(err, local.Block(key, d))
 	}
 	return err
@@ -138,7 +138,7 @@ func (g *Guard) BlockContext(ctx context.Context, key string, d time.Duration) e
 // is down it returns [ErrOutage], and the reset is not sent later.
 func (g *Guard) ResetContext(ctx context.Context, key string) error {
 	down, err := g.call(ctx, func(ctx context.Context) error { return g.backend.ResetContext(ctx, key) })
-	if local := g.standIn.local; local != nil && (down || err == nil) {
+	if local := g.fallback.local; local != nil && (down || err == nil) {
 		local.Reset(key)
 	}
 	return err
@@ -195,7 +195,7 @@ func (g *Guard) Outage() (active bool, outages, fallbacks int64) {
 // Close stops the fallback's sweeper and returns nil. It leaves the backend
 // open. It may be called twice, and calls made after it still decide correctly.
 func (g *Guard) Close() error {
-	if local := g.standIn.local; local != nil {
+	if local := g.fallback.local; local != nil {
 		return local.Close()
 	}
 	return nil

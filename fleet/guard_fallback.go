@@ -10,21 +10,21 @@ import (
 	"github.com/weir/weir"
 )
 
-// A standIn decides in place of a backend.
-type standIn struct {
-	backend  weir.Backend
-	fallback Fallback
-	retry    time.Duration // the longest wait that a rule's denial asks for
+// A fallback decides in place of a backend.
+type fallback struct {
+	backend weir.Backend
+	mode    Fallback
+	retry   time.Duration // the longest wait that a rule's denial asks for
 
 	// For FallbackLocal alone.
-	local     *weir.Limiter
-	share     nodeShare
-	following sync.Mutex                  // held to change local's rules
-	whole     atomic.Pointer[[]weir.Rule] // what they are a share of; stored after them
+	local        *weir.Limiter
+	share        nodeShare
+	rulesMu      sync.Mutex                  // held to change local's rules
+	backendRules atomic.Pointer[[]weir.Rule] // what they are a share of; stored after them
 }
 
-func newStandIn(backend weir.Backend, c GuardConfig) (*standIn, error) {
-	s := &standIn{backend: backend, fallback: c.Fallback, retry: c.ProbeInterval, share: nodeShare{int64(c.Node), int64(c.Nodes)}}
+func newFallback(backend weir.Backend, c GuardConfig) (*fallback, error) {
+	s := &fallback{backend: backend, mode: c.Fallback, retry: c.ProbeInterval, share: nodeShare{int64(c.Node), int64(c.Nodes)}}
 	rules := backend.Rules()
 	config := weir.Config{Rules: s.share.ofRules(rules), MaxKeys: c.MaxKeys}
 	err := config.Validate()
@@ -34,21 +34,21 @@ func newStandIn(backend weir.Backend, c GuardConfig) (*standIn, error) {
 	if err != nil {
 		return nil, fmt.Errorf("fleet: making the fallback: %w", err)
 	}
-	s.whole.Store(&rules)
+	s.backendRules.Store(&rules)
 	return s, nil
 }
 
 // decide answers a take, or a peek if charge is false.
-func (s *standIn) decide(key string, n int64, charge bool) (weir.Decision, error) {
+func (s *fallback) decide(key string, n int64, charge bool) (weir.Decision, error) {
 	rules := s.backend.Rules()
 	d := decisionOnUnusedKey(rules, n)
 	switch {
 	case !d.Allowed:
-	case s.fallback == FallbackDeny:
+	case s.mode == FallbackDeny:
 		d.Allowed, d.Reason = false, weir.ReasonLimited
 		d.Remaining, d.RetryAfter, d.ResetAfter = 0, s.retry, s.retry
-	case s.fallback == FallbackLocal:
-		if err := s.follow(rules); err != nil {
+	case s.mode == FallbackLocal:
+		if err := s.syncRules(rules); err != nil {
 			return weir.Decision{}, err
 		}
 		d = s.decideLocally(key, n, charge)
@@ -59,7 +59,7 @@ func (s *standIn) decide(key string, n int64, charge bool) (weir.Decision, error
 	return d, nil
 }
 
-func (s *standIn) decideLocally(key string, n int64, charge bool) (d weir.Decision) {
+func (s *fallback) decideLocally(key string, n int64, charge bool) (d weir.Decision) {
 	if charge {
 		d = s.local.Take(key, n)
 	} else {
@@ -72,22 +72,22 @@ func (s *standIn) decideLocally(key string, n int64, charge bool) (d weir.Decisi
 	return d
 }
 
-// follow gives the local limiter its share of the backend's rules, if the
+// syncRules gives the local limiter its share of the backend's rules, if the
 // rules just seen there are new.
-func (s *standIn) follow(seen []weir.Rule) error {
-	if slices.Equal(seen, *s.whole.Load()) {
+func (s *fallback) syncRules(seen []weir.Rule) error {
+	if slices.Equal(seen, *s.backendRules.Load()) {
 		return nil
 	}
-	s.following.Lock()
-	defer s.following.Unlock()
+	s.rulesMu.Lock()
+	defer s.rulesMu.Unlock()
 	rules := s.backend.Rules() // those seen may be older than another caller's
-	if slices.Equal(rules, *s.whole.Load()) {
+	if slices.Equal(rules, *s.backendRules.Load()) {
 		return nil
 	}
 	if err := s.local.SetRules(s.share.ofRules(rules)...); err != nil {
 		return fmt.Errorf("fleet: the fallback cannot follow the backend's rules: %w", err)
 	}
-	s.whole.Store(&rules)
+	s.backendRules.Store(&rules)
 	return nil
 }
 

@@ -30,7 +30,7 @@ type Leases struct {
 
 	refills singleflight.Group
 	closing chan struct{} // closed under gate
-	gate    sync.Mutex    // orders work.Add before work.Wait
+	closeMu sync.Mutex    // orders work.Add before work.Wait
 	work    sync.WaitGroup
 	close   func() error
 }
@@ -97,7 +97,7 @@ func (l *Leases) decide(d *weir.Decision, a *account, n int64) bool {
 		return true
 	}
 	ds := a.denied.Load()
-	return ds != nil && ds.recall(d, n, now)
+	return ds != nil && ds.lookup(d, n, now)
 }
 
 // spend takes n units from the oldest batch that has them, if any does.
@@ -132,10 +132,10 @@ func (l *Leases) SettleContext(ctx context.Context, key string, taken weir.Decis
 		now := l.now()
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		a.changed()
+		a.invalidateDenials()
 		if delta > 0 {
-			a.charged(delta)
-			a.tally(min(delta, max(a.demand.remaining, 0)), now, l.horizon())
+			a.noteDirectCharge(delta)
+			a.recordDemand(min(delta, max(a.demand.remaining, 0)), now, l.horizon())
 			a.demand.remaining = max(max(a.demand.remaining, 0)-delta, 0)
 		}
 	}
@@ -155,7 +155,7 @@ func (l *Leases) settle(a *account, taken *weir.Decision, delta int64) bool {
 		return b != nil
 	}
 	for i := range a.held {
-		if b := a.held[i].Load(); b.live(now) && b.alike(taken) && b.refund(-max(delta, -math.MaxInt64)) {
+		if b := a.held[i].Load(); b.live(now) && b.sameWindow(taken) && b.refund(-max(delta, -math.MaxInt64)) {
 			return true
 		}
 	}
@@ -168,7 +168,7 @@ func (l *Leases) BlockContext(ctx context.Context, key string, d time.Duration) 
 	err := l.backend.BlockContext(ctx, key, d)
 	if a := l.account(key); a != nil { // even a call that failed may have landed
 		a.mu.Lock()
-		a.changed()
+		a.invalidateDenials()
 		if d > 0 {
 			a.stop()
 		}
@@ -187,7 +187,7 @@ func (l *Leases) ResetContext(ctx context.Context, key string) error {
 	if a := l.account(key); a != nil {
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		a.changed()
+		a.invalidateDenials()
 		if err == nil {
 			// The charges are gone: giving these back would refund later ones.
 			a.resets++

@@ -61,17 +61,17 @@ func (a *account) describe(d *weir.Decision, b *batch, left int64, now time.Dura
 		}
 	}
 	*d = latest.taken
-	d.Remaining = min(max(latest.beyond.Load()+left, 0), d.Limit)
-	d.Fallback = b.taken.Fallback // see batch.alike
+	d.Remaining = min(max(latest.backendLeft.Load()+left, 0), d.Limit)
+	d.Fallback = b.taken.Fallback // see batch.sameWindow
 	if b.pinned {
 		d.UnixNano = b.taken.UnixNano
 	} else {
-		ageDecision(d, max(now-latest.answered, 0))
+		ageDecision(d, max(now-latest.received, 0))
 	}
 }
 
-// stocked reports whether the newer batch has n units and is not running low.
-func (a *account) stocked(n int64, now time.Duration) bool {
+// hasEnough reports whether the newer batch has n units and is not running low.
+func (a *account) hasEnough(n int64, now time.Duration) bool {
 	b := a.held[1].Load()
 	if !b.live(now) {
 		return false
@@ -82,30 +82,30 @@ func (a *account) stocked(n int64, now time.Duration) bool {
 
 // The methods below need mu.
 
-// tally adds to the demand what the batches have spent since it last did, and
+// recordDemand adds to the demand what the batches have spent since it last did, and
 // further units.
-func (a *account) tally(units int64, now, horizon time.Duration) {
+func (a *account) recordDemand(units int64, now, horizon time.Duration) {
 	for i := range a.held {
 		if b := a.held[i].Load(); b != nil {
 			spent := b.units - b.left.Load()
-			units, b.tallied = units+spent-b.tallied, spent
+			units, b.recorded = units+spent-b.recorded, spent
 		}
 	}
 	a.demand.add(units, now, horizon)
 }
 
-// charged notes n units that were charged to the backend past the batches. A
+// noteDirectCharge notes n units that were charged to the backend past the batches. A
 // batch stops if the key cannot have had that many left.
-func (a *account) charged(n int64) {
+func (a *account) noteDirectCharge(n int64) {
 	for i := range a.held {
-		if b := a.held[i].Load(); b != nil && b.beyond.Add(-min(n, b.beyond.Load()+1)) < 0 {
+		if b := a.held[i].Load(); b != nil && b.backendLeft.Add(-min(n, b.backendLeft.Load()+1)) < 0 {
 			b.expires.Store(batchStopped)
 		}
 	}
 }
 
-// changed forgets the denials, and those on their way.
-func (a *account) changed() {
+// invalidateDenials forgets the denials, and those on their way.
+func (a *account) invalidateDenials() {
 	a.changes++
 	a.denied.Store(nil)
 }
@@ -137,7 +137,7 @@ func (a *account) expired(now time.Duration) bool {
 	return older != nil && !older.live(now) || newer != nil && !newer.live(now)
 }
 
-// owing reports whether the account has units, here or on their way.
-func (a *account) owing() bool {
+// holdsUnits reports whether the account has units, here or on their way.
+func (a *account) holdsUnits() bool {
 	return a.refilling || a.returning > 0 || a.held[0].Load() != nil || a.held[1].Load() != nil
 }

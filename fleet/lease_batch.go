@@ -11,7 +11,7 @@ import (
 // A roundTrip is when a backend call began and ended, by this node's clock.
 // The backend decided somewhere in between. Like every time in these files,
 // they count from NewLeases.
-type roundTrip struct{ asked, answered time.Duration }
+type roundTrip struct{ sent, received time.Duration }
 
 // A batch is units that the backend has charged and this node may spend.
 type batch struct {
@@ -25,12 +25,12 @@ type batch struct {
 
 	// expires is when spending stops. It only falls, to batchStopped.
 	expires atomic.Int64
-	// beyond is what the backend had left after this batch, less what this
+	// backendLeft is what the backend had left after this batch, less what this
 	// node has since charged there directly, plus what it has given back.
-	beyond atomic.Int64
+	backendLeft atomic.Int64
 	// renewed is set by the one caller that asks for the next batch.
-	renewed atomic.Bool
-	tallied int64 // units already counted as demand, under the key's mutex
+	renewed  atomic.Bool
+	recorded int64 // units already counted as demand, under the key's mutex
 
 	_ [64]byte
 	// left is the unspent units, from 0 to units, or batchSealed once they have
@@ -51,8 +51,8 @@ func newBatch(taken weir.Decision, units int64, trip roundTrip, ttl time.Duratio
 		b.pinned = b.pinned || r.Algorithm == weir.AlgorithmSlidingLog
 	}
 	// Counting from the question, the window ends no later here than there.
-	b.expires.Store(int64(min(trip.answered+ttl, trip.asked+b.window)))
-	b.beyond.Store(taken.Remaining)
+	b.expires.Store(int64(min(trip.received+ttl, trip.sent+b.window)))
+	b.backendLeft.Store(taken.Remaining)
 	b.left.Store(units)
 	return b
 }
@@ -91,9 +91,9 @@ func (b *batch) spend(n int64) (left int64, ok bool) {
 	}
 }
 
-// alike reports whether the backend counts what d charged in the same place as
+// sameWindow reports whether the backend counts what d charged in the same place as
 // the batch.
-func (b *batch) alike(d *weir.Decision) bool {
+func (b *batch) sameWindow(d *weir.Decision) bool {
 	if b.pinned && d.UnixNano != b.taken.UnixNano || d.Fallback != b.taken.Fallback {
 		return false
 	}

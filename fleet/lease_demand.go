@@ -39,10 +39,10 @@ func (d *demand) add(units int64, now, horizon time.Duration) {
 	d.at = max(d.at, now)
 }
 
-// hear notes the backend's answer.
-func (d *demand) hear(answer *weir.Decision, trip roundTrip) {
+// observe notes the backend's answer.
+func (d *demand) observe(answer *weir.Decision, trip roundTrip) {
 	d.remaining = answer.Remaining
-	d.offset, d.latency = answer.UnixNano-int64(trip.asked), trip.answered-trip.asked
+	d.offset, d.latency = answer.UnixNano-int64(trip.sent), trip.received-trip.sent
 	if answer.Allowed {
 		d.streak = min(d.streak+1, busyStreak)
 	} else if answer.Reason != weir.ReasonLimited {
@@ -52,14 +52,14 @@ func (d *demand) hear(answer *weir.Decision, trip roundTrip) {
 
 // size returns the batch to take for calls that cost n, or 0 if they should
 // each take their own cost.
-func (d *demand) size(n, most int64, now, horizon time.Duration, rules []weir.Rule) int64 {
+func (d *demand) size(n, maxBatch int64, now, horizon time.Duration, rules []weir.Rule) int64 {
 	if d.streak < busyStreak || n <= 0 {
 		return 0
 	}
 	// What is unspent when a window ends cannot be given back.
 	usable := min(windowLeft(rules, d.offset+int64(now))-d.latency, horizon)
 	wanted := max(d.units*float64(usable)/float64(horizon), 0)
-	units := min(most, d.remaining/batchShare)
+	units := min(maxBatch, d.remaining/batchShare)
 	if wanted < float64(units) {
 		units = int64(wanted)
 	}

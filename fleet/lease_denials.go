@@ -18,20 +18,20 @@ type denials struct {
 type deniedCost struct {
 	n               int64
 	decision        weir.Decision
-	answered, until time.Duration
+	received, until time.Duration
 	perUnit         float64 // further nanoseconds to wait, if a bucket refused
 }
 
-// recall sets d to a remembered denial of a cost of n, if there is one.
+// lookup sets d to a remembered denial of a cost of n, if there is one.
 //
 // A cost above one that is denied is denied too, but only the backend knows
 // its RetryAfter. So it is asked until every entry is in use; after that the
 // nearest smaller cost answers, or varying the cost would defeat the memory.
-func (ds *denials) recall(d *weir.Decision, n int64, now time.Duration) bool {
+func (ds *denials) lookup(d *weir.Decision, n int64, now time.Duration) bool {
 	var nearest *deniedCost
 	live := 0
 	for i := range ds.count {
-		if c := &ds.costs[i]; c.answered <= now && now < c.until {
+		if c := &ds.costs[i]; c.received <= now && now < c.until {
 			live++
 			if c.n <= n {
 				nearest = c
@@ -42,9 +42,9 @@ func (ds *denials) recall(d *weir.Decision, n int64, now time.Duration) bool {
 		return false
 	}
 	*d = nearest.decision
-	ageDecision(d, now-nearest.answered)
+	ageDecision(d, now-nearest.received)
 	if d.RetryAfter < weir.Never {
-		d.RetryAfter += time.Duration(math.Ceil(float64(n-nearest.n)*nearest.perUnit)) - (now - nearest.answered)
+		d.RetryAfter += time.Duration(math.Ceil(float64(n-nearest.n)*nearest.perUnit)) - (now - nearest.received)
 	}
 	return true
 }
@@ -70,13 +70,13 @@ func (ds *denials) with(c deniedCost, rules []weir.Rule) *denials {
 		old = ds.costs[:ds.count]
 	}
 	for _, o := range old {
-		if o.n < c.n && c.answered < o.until {
+		if o.n < c.n && c.received < o.until {
 			keep(o)
 		}
 	}
 	keep(c)
 	for _, o := range old {
-		if o.n > c.n && c.answered < o.until {
+		if o.n > c.n && c.received < o.until {
 			keep(o)
 		}
 	}

@@ -39,7 +39,7 @@ func (l *Leases) fetch(ctx context.Context, a *account, key string, n int64) (d 
 			return weir.Decision{}, err
 		}
 	}
-	d, err = l.takeAlone(ctx, a, key, n)
+	d, err = l.takeDirect(ctx, a, key, n)
 	if err != nil || d.Reason != weir.ReasonLimited || a.unspent() == 0 {
 		return d, err
 	}
@@ -50,7 +50,7 @@ func (l *Leases) fetch(ctx context.Context, a *account, key string, n int64) (d 
 	if l.release(ctx, a); ctx.Err() != nil {
 		return d, nil
 	}
-	return l.takeAlone(ctx, a, key, n)
+	return l.takeDirect(ctx, a, key, n)
 }
 
 // worthBatch reports whether to take a batch for a cost of n. If so, a.key is set.
@@ -75,22 +75,22 @@ func (l *Leases) batchSize(a *account, n int64, now time.Duration) int64 {
 	if a.dropped {
 		return 0
 	}
-	a.tally(0, now, l.horizon())
+	a.recordDemand(0, now, l.horizon())
 	return a.demand.size(n, l.config.MaxBatch, now, l.horizon(), *l.rules.Load())
 }
 
-// takeAlone asks the backend for exactly n units, and learns from the answer.
-func (l *Leases) takeAlone(ctx context.Context, a *account, key string, n int64) (weir.Decision, error) {
+// takeDirect asks the backend for exactly n units, and learns from the answer.
+func (l *Leases) takeDirect(ctx context.Context, a *account, key string, n int64) (weir.Decision, error) {
 	a.mu.Lock()
 	changes := a.changes
 	a.mu.Unlock()
 
-	asked := l.now()
+	sent := l.now()
 	d, err := l.backend.TakeContext(ctx, key, n)
 	if err != nil {
 		return d, err
 	}
-	trip := roundTrip{asked, l.now()}
+	trip := roundTrip{sent, l.now()}
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -99,23 +99,23 @@ func (l *Leases) takeAlone(ctx context.Context, a *account, key string, n int64)
 		return d, nil
 	}
 	if d.Allowed {
-		a.tally(n, trip.answered, l.horizon())
-		a.charged(n)
+		a.recordDemand(n, trip.received, l.horizon())
+		a.noteDirectCharge(n)
 		if n > 0 {
-			a.demand.hear(&d, trip)
-			a.changed()
+			a.demand.observe(&d, trip)
+			a.invalidateDenials()
 		}
 		d.Remaining = min(d.Remaining+a.unspent(), max(d.Limit-n, d.Remaining))
 		return d, nil
 	}
-	a.demand.hear(&d, trip)
+	a.demand.observe(&d, trip)
 	if d.Reason == weir.ReasonBlocked {
 		a.stop()
 	}
 	// While this node has units, giving them back may undo the denial.
 	lasting := d.Reason == weir.ReasonBlocked || d.Reason == weir.ReasonLimited && a.unspent() == 0
 	if lasting && changes == a.changes {
-		c := deniedCost{n: n, decision: d, answered: trip.answered, until: asked + min(d.RetryAfter, l.config.Recheck)}
+		c := deniedCost{n: n, decision: d, received: trip.received, until: sent + min(d.RetryAfter, l.config.Recheck)}
 		if now := l.now(); now < c.until && now >= a.demand.at { // or the clock has stepped back
 			a.denied.Store(a.denied.Load().with(c, *l.rules.Load()))
 		}
@@ -131,7 +131,7 @@ func (l *Leases) refillAhead(a *account, n int64) {
 
 func (l *Leases) refiller(a *account, n int64) func() (any, error) {
 	return func() (any, error) {
-		if !l.enter() {
+		if !l.beginWork() {
 			return nil, nil
 		}
 		defer l.work.Done()
@@ -144,15 +144,15 @@ func (l *Leases) refiller(a *account, n int64) func() (any, error) {
 func (l *Leases) refill(a *account, n int64) error {
 	// The older batch makes room. If it cannot be given back it stays charged.
 	err := l.giveBack(a, func(i int, b *batch, now time.Duration) bool {
-		return !b.live(now) || i == 0 && !a.stocked(n, now)
+		return !b.live(now) || i == 0 && !a.hasEnough(n, now)
 	})
 	if errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
-	asked := l.now()
+	sent := l.now()
 	a.mu.Lock()
-	units := l.batchSize(a, n, asked)
-	if units == 0 || a.returning > 0 || a.held[0].Load() != nil || a.stocked(n, asked) {
+	units := l.batchSize(a, n, sent)
+	if units == 0 || a.returning > 0 || a.held[0].Load() != nil || a.hasEnough(n, sent) {
 		a.mu.Unlock()
 		return nil
 	}
@@ -163,7 +163,7 @@ func (l *Leases) refill(a *account, n int64) error {
 	ctx, cancel := context.WithTimeout(context.Background(), l.config.Timeout)
 	defer cancel()
 	d, err := l.backend.TakeContext(ctx, a.key, units)
-	trip, rules := roundTrip{asked, l.now()}, l.backend.Rules()
+	trip, rules := roundTrip{sent, l.now()}, l.backend.Rules()
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -171,7 +171,7 @@ func (l *Leases) refill(a *account, n int64) error {
 	if err != nil {
 		return fmt.Errorf("fleet: taking a batch: %w", err)
 	}
-	a.demand.hear(&d, trip)
+	a.demand.observe(&d, trip)
 	switch {
 	case d.Reason == weir.ReasonBlocked:
 		a.stop()
@@ -182,7 +182,7 @@ func (l *Leases) refill(a *account, n int64) error {
 		}
 		a.held[0].Store(a.held[1].Load())
 		a.held[1].Store(b)
-		a.changed()
+		a.invalidateDenials()
 	}
 	return nil
 }

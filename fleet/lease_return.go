@@ -20,7 +20,7 @@ func (l *Leases) giveBack(a *account, which func(i int, b *batch, now time.Durat
 	now := l.now()
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.tally(0, now, l.horizon())
+	a.recordDemand(0, now, l.horizon())
 	var rest []leftover
 	for i := range a.held {
 		if b := a.held[i].Load(); b != nil && which(i, b, now) {
@@ -40,14 +40,14 @@ func (l *Leases) giveBack(a *account, which func(i int, b *batch, now time.Durat
 	for _, r := range rest {
 		if err := l.backend.SettleContext(ctx, a.key, r.batch.taken, -r.units); err != nil {
 			failed = fmt.Errorf("fleet: giving back %d units: %w", r.units, err)
-		} else if kept != nil && now < r.batch.asked+r.batch.window {
-			kept.beyond.Add(r.units)
+		} else if kept != nil && now < r.batch.sent+r.batch.window {
+			kept.backendLeft.Add(r.units)
 		}
 	}
 
 	a.mu.Lock()
 	a.returning--
-	a.changed()
+	a.invalidateDenials()
 	return failed
 }
 
@@ -57,7 +57,7 @@ func expiredBatch(_ int, b *batch, now time.Duration) bool { return !b.live(now)
 // release gives back all of a key's units. It waits no longer than ctx lasts,
 // but the work goes on.
 func (l *Leases) release(ctx context.Context, a *account) {
-	if !l.enter() {
+	if !l.beginWork() {
 		return
 	}
 	done := make(chan struct{})
@@ -72,10 +72,10 @@ func (l *Leases) release(ctx context.Context, a *account) {
 	}
 }
 
-// enter adds to l.work, unless Close has been called.
-func (l *Leases) enter() bool {
-	l.gate.Lock()
-	defer l.gate.Unlock()
+// beginWork adds to l.work, unless Close has been called.
+func (l *Leases) beginWork() bool {
+	l.closeMu.Lock()
+	defer l.closeMu.Unlock()
 	if l.closed() {
 		return false
 	}
@@ -93,9 +93,9 @@ func (l *Leases) closed() bool {
 }
 
 func (l *Leases) shutDown() error {
-	l.gate.Lock()
+	l.closeMu.Lock()
 	close(l.closing)
-	l.gate.Unlock()
+	l.closeMu.Unlock()
 	l.work.Wait()
 	err := l.sweep(true)
 	for i := range l.table.slots {
@@ -152,10 +152,10 @@ func (l *Leases) sweep(all bool) error {
 		}
 		a.mu.Lock()
 		if newRules {
-			a.changed()
+			a.invalidateDenials()
 			a.stop()
 		}
-		due := a.expired(now) || all && a.owing()
+		due := a.expired(now) || all && a.holdsUnits()
 		idle := now-a.demand.at > l.config.TTL && !a.denied.Load().live(now)
 		a.mu.Unlock()
 		if due {

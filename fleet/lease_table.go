@@ -49,11 +49,11 @@ func (t *accountTable) open(tag uint64, now time.Duration) *account {
 	var slot *atomic.Pointer[account]
 	set, least := t.set(tag), math.Inf(1)
 	for i := range set {
-		if worth := accountWorth(set[i].Load(), now); worth < least {
+		if worth := keepPriority(set[i].Load(), now); worth < least {
 			slot, least = &set[i], worth
 		}
 	}
-	if slot == nil || !vacate(slot) {
+	if slot == nil || !tryEvict(slot) {
 		return nil
 	}
 	a := &account{tag: tag, demand: demand{at: now}}
@@ -61,14 +61,14 @@ func (t *accountTable) open(tag uint64, now time.Duration) *account {
 	return a
 }
 
-func accountWorth(a *account, now time.Duration) float64 {
+func keepPriority(a *account, now time.Duration) float64 {
 	if a == nil {
 		return -1
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	switch {
-	case a.owing():
+	case a.holdsUnits():
 		return math.Inf(1)
 	case a.denied.Load().live(now):
 		return busyStreak + 1
@@ -81,19 +81,19 @@ func (t *accountTable) drop(i int, a *account) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.slots[i].Load() == a {
-		vacate(&t.slots[i])
+		tryEvict(&t.slots[i])
 	}
 }
 
-// vacate empties a slot unless its account has units. It needs the table's mu.
-func vacate(slot *atomic.Pointer[account]) bool {
+// tryEvict empties a slot unless its account has units. It needs the table's mu.
+func tryEvict(slot *atomic.Pointer[account]) bool {
 	a := slot.Load()
 	if a == nil {
 		return true
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if a.owing() {
+	if a.holdsUnits() {
 		return false
 	}
 	a.dropped = true

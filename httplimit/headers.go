@@ -106,20 +106,20 @@ func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values 
 		units, window = 'a', 'w'
 	}
 	policy := p.policies.find(backend, d)
-	room := new(ietfRoom)
-	b := append(append(room.text[:0], policy.name...), ';', units, '=')
+	buf := new(ietfBuffer)
+	b := append(append(buf.text[:0], policy.name...), ';', units, '=')
 	b = strconv.AppendInt(b, min(remaining(d), maxInteger), 10)
 	if wait := reset(d); wait < weir.Never {
 		b = strconv.AppendInt(append(b, ';', window, '='), seconds(wait), 10)
 	}
-	room.values[0], room.values[1] = finished(b), policy.list
-	return ietfFields[:], room.values[:]
+	buf.values[0], buf.values[1] = unsafeString(b), policy.list
+	return ietfFields[:], buf.values[:]
 }
 
 // legacyValues cuts all its values from one string.
 func legacyValues(d *weir.Decision) []string {
-	room := new(legacyRoom)
-	b := strconv.AppendInt(room.text[:0], d.Limit, 10)
+	buf := new(legacyBuffer)
+	b := strconv.AppendInt(buf.text[:0], d.Limit, 10)
 	i := len(b)
 	b = strconv.AppendInt(b, remaining(d), 10)
 	j := len(b)
@@ -130,8 +130,8 @@ func legacyValues(d *weir.Decision) []string {
 		}
 		b = strconv.AppendInt(b, now.Add(wait+time.Second-1).Unix(), 10)
 	}
-	s := finished(b)
-	values := append(room.values[:0], s[:i], s[i:j])
+	s := unsafeString(b)
+	values := append(buf.values[:0], s[:i], s[i:j])
 	if j < len(s) {
 		values = append(values, s[j:])
 	}
@@ -141,18 +141,18 @@ func legacyValues(d *weir.Decision) []string {
 // A room holds one response's header values and their text, in a single
 // allocation. Longer text moves out of it, as append sees fit.
 type (
-	ietfRoom struct {
+	ietfBuffer struct {
 		values [len(ietfFields)]string
 		text   [32]byte
 	}
-	legacyRoom struct {
+	legacyBuffer struct {
 		values [len(legacyFields)]string
 		text   [32]byte
 	}
 )
 
-// finished returns b as a string, without a copy. Nothing may write to b again.
-func finished(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
+// unsafeString returns b as a string, without a copy. Nothing may write to b again.
+func unsafeString(b []byte) string { return unsafe.String(unsafe.SliceData(b), len(b)) }
 
 // remaining returns the units that the client can really spend.
 func remaining(d *weir.Decision) int64 {

@@ -21,7 +21,7 @@ type localCounts struct {
 	// A client's calls take turns. The limiter never over-admits without that,
 	// but charges its rules one by one, and a call that saw another's half-made
 	// charge could name the wrong window as the full one.
-	turns [256]sync.Mutex
+	locks [256]sync.Mutex
 	seed  maphash.Seed
 }
 
@@ -40,7 +40,7 @@ func newLocalCounts(limits windowLimits, clock weir.Clock) (*localCounts, error)
 }
 
 func (l *localCounts) check(client string) Result {
-	turn := &l.turns[maphash.String(l.seed, client)%uint64(len(l.turns))]
+	turn := &l.locks[maphash.String(l.seed, client)%uint64(len(l.locks))]
 	turn.Lock()
 	defer turn.Unlock()
 	for !l.limiter.Allow(client) {

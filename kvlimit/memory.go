@@ -19,9 +19,9 @@ type fullClient struct {
 	full   fullness
 }
 
-// recall returns the windows that the Store would show full, or none if the
+// lookup returns the windows that the Store would show full, or none if the
 // Store has to be asked.
-func (f *fullClients) recall(client string, at windowPair) fullness {
+func (f *fullClients) lookup(client string, at windowPair) fullness {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	known, ok := f.clients[client]

@@ -54,7 +54,7 @@ func newStoredCounts(store Store, limits windowLimits, clock weir.Clock) *stored
 
 func (s *storedCounts) check(ctx context.Context, client string) (Result, error) {
 	at := windowsAt(s.now())
-	if r := s.known.recall(client, at).result(); !r.Allowed {
+	if r := s.known.lookup(client, at).result(); !r.Allowed {
 		return r, nil
 	}
 	minuteKey := "rl:" + client + ":m:" + strconv.FormatInt(at.minute, 10)

@@ -100,8 +100,8 @@ func TestMemoryOfCallsOutOfOrder(t *testing.T) {
 	known.remember("a", now, fullness{ten: true})
 	known.remember("a", windowPair{14, 1}, fullness{minute: true})
 	known.remember("a", windowPair{9, 0}, fullness{minute: true})
-	require.Equal(t, fullness{true, true}, known.recall("a", now))
-	require.Zero(t, known.recall("a", windowPair{14, 1}))
+	require.Equal(t, fullness{true, true}, known.lookup("a", now))
+	require.Zero(t, known.lookup("a", windowPair{14, 1}))
 }
 
 func TestMemoryIsBounded(t *testing.T) {
@@ -110,7 +110,7 @@ func TestMemoryIsBounded(t *testing.T) {
 		known.remember(strconv.Itoa(i), windowPair{}, fullness{ten: true})
 	}
 	require.Equal(t, maxFullClients, len(known.clients))
-	require.True(t, known.recall(strconv.Itoa(maxFullClients+99), windowPair{}).ten)
+	require.True(t, known.lookup(strconv.Itoa(maxFullClients+99), windowPair{}).ten)
 	known.remember("a", windowPair{10, 1}, fullness{ten: true})
 	require.Equal(t, 1, len(known.clients))
 }

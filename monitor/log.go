@@ -21,7 +21,7 @@ var budgetKeys = [...]string{logDenials: "denials", logErrors: "errors"}
 type logger struct {
 	out     *slog.Logger
 	budget  *weir.Limiter
-	skipped tally
+	skipped counters
 	redact  func(string) string
 }
 
@@ -34,7 +34,7 @@ func newLogger(c Config) (*logger, error) {
 	if c.Logger == nil {
 		return nil, nil
 	}
-	return &logger{c.Logger.With("limiter", c.Name), budget, newTally(), c.Redact}, nil
+	return &logger{c.Logger.With("limiter", c.Name), budget, newCounters(), c.Redact}, nil
 }
 
 func (l *logger) admits(ctx context.Context, level slog.Level, kind int) bool {

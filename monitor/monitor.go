@@ -19,8 +19,8 @@ type Monitor struct {
 	backend weir.Backend
 	local   *weir.Limiter // the backend if it is one, to save a copy of each Decision
 	shadow  atomic.Bool
-	rules   ledger
-	events  tally
+	rules   seriesTable
+	events  counters
 	top     *topKeys // nil if none are kept
 	log     *logger  // nil if nothing is logged
 	config  Config
@@ -40,7 +40,7 @@ func New(backend weir.Backend, c Config) (*Monitor, error) {
 		return nil, err
 	}
 	local, _ := backend.(*weir.Limiter)
-	m := &Monitor{backend: backend, local: local, events: newTally(), log: log, config: c}
+	m := &Monitor{backend: backend, local: local, events: newCounters(), log: log, config: c}
 	m.shadow.Store(c.Shadow)
 	if c.TopKeys > 0 {
 		m.top = newTopKeys(c.TopWindow)
@@ -78,13 +78,13 @@ func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.
 		return m.unanswered(ctx, d, m.failed(ctx, "take", err))
 	}
 	if d.Allowed && d.Reason == weir.ReasonNone {
-		if s := m.rules.hinted(d.Rule, d.RuleIndex); s != nil {
+		if s := m.rules.cached(d.Rule, d.RuleIndex); s != nil {
 			s.add(countAllowed)
 			return d, nil
 		}
 	}
 	if m.Shadow() {
-		waive(&d)
+		shadowAllow(&d)
 	}
 	m.record(ctx, key, n, &d)
 	return d, nil
@@ -125,14 +125,14 @@ func (m *Monitor) PeekContext(ctx context.Context, key string, n int64) (weir.De
 		return m.unanswered(ctx, d, m.failed(ctx, "peek", err))
 	}
 	if m.Shadow() {
-		waive(&d)
+		shadowAllow(&d)
 	}
 	return d, nil
 }
 
 // SettleContext settles with the backend, unless taken passed only by shadow mode.
 func (m *Monitor) SettleContext(ctx context.Context, key string, taken weir.Decision, delta int64) error {
-	if isWaived(&taken) {
+	if isShadowAllowed(&taken) {
 		return nil
 	}
 	err := m.backend.SettleContext(ctx, key, taken, delta)
@@ -192,13 +192,13 @@ func (m *Monitor) unanswered(ctx context.Context, d weir.Decision, err error) (w
 	return d, err
 }
 
-// waive turns a denial into a pass that isWaived knows.
-func waive(d *weir.Decision) {
+// shadowAllow turns a denial into a pass that isShadowAllowed knows.
+func shadowAllow(d *weir.Decision) {
 	if !d.Allowed {
 		d.Allowed, d.Reason, d.RetryAfter = true, max(d.Reason, weir.ReasonLimited), 0
 	}
 }
 
-func isWaived(d *weir.Decision) bool {
+func isShadowAllowed(d *weir.Decision) bool {
 	return d.Allowed && (d.Reason != weir.ReasonNone || d.Limit == 0 && d.UnixNano == unansweredAt)
 }

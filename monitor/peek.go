@@ -20,7 +20,7 @@ func peek(ctx context.Context, b weir.Backend, key string, n int64) (weir.Decisi
 	if err != nil || n == 0 || d.Allowed && n > 0 && n <= d.Remaining {
 		return d, err
 	}
-	if d, err = b.TakeContext(ctx, key, n); err != nil || !d.Allowed || isWaived(&d) {
+	if d, err = b.TakeContext(ctx, key, n); err != nil || !d.Allowed || isShadowAllowed(&d) {
 		return d, err
 	}
 	// Room appeared between the two calls.

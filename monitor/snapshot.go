@@ -65,7 +65,7 @@ func (d Denials) All() iter.Seq2[weir.Reason, int64] {
 	}
 }
 
-func (d *Denials) add(t tally, first int) {
+func (d *Denials) add(t counters, first int) {
 	d.Limited += t.sum(first)
 	d.Blocked += t.sum(first + 1)
 	d.Full += t.sum(first + 2)
@@ -161,8 +161,8 @@ func (m *Monitor) ruleCounts() []RuleCounts {
 			at, list = len(list), append(list, RuleCounts{Rule: s.label, Text: texts[s.label]})
 		}
 		list[at].Allowed += s.sum(countAllowed)
-		list[at].Denied.add(s.tally, countDenied)
-		list[at].Shadowed.add(s.tally, countShadowed)
+		list[at].Denied.add(s.counters, countDenied)
+		list[at].Shadowed.add(s.counters, countShadowed)
 	}
 	return list
 }

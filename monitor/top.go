@@ -69,7 +69,7 @@ func (p *topPart) add(window int64, hash uint64, key string) {
 }
 
 // list returns up to most keys, as displayKey shows them.
-func (t *topKeys) list(most int, redact func(string) string) *Top {
+func (t *topKeys) list(limit int, redact func(string) string) *Top {
 	now := t.current()
 	oldest := max(now-1, 0)
 	top := &Top{Since: t.start.Add(time.Duration(oldest) * t.window).Round(0)}
@@ -85,7 +85,7 @@ func (t *topKeys) list(most int, redact func(string) string) *Top {
 	keys := slices.SortedFunc(maps.Values(merged), func(a, b KeyCount) int {
 		return cmp.Or(cmp.Compare(b.Denials, a.Denials), cmp.Compare(a.Key, b.Key))
 	})
-	top.Keys = make([]KeyCount, min(len(keys), most))
+	top.Keys = make([]KeyCount, min(len(keys), limit))
 	for i := range top.Keys {
 		top.Keys[i] = KeyCount{displayKey(keys[i].Key, redact), keys[i].Denials}
 	}

@@ -72,7 +72,7 @@ func TestTopCopiesAndCutsKeys(t *testing.T) {
 }
 
 func TestGoroutinesSpreadOverStripes(t *testing.T) {
-	counts := newTally()
+	counts := newCounters()
 	var started, added sync.WaitGroup
 	started.Add(32)
 	for range 32 {

@@ -206,7 +206,7 @@ func faults(t *testing.T, p *proxy, cluster bool) {
 
 // Dial finds a Cluster. A client that takes it for one server has its batch
 // refused, and goes on one call at a time.
-func TestSlots(t *testing.T) {
+func TestKeysInDifferentClusterSlotsAreDecided(t *testing.T) {
 	t.Parallel()
 	s := startCluster(t, 1, nil)[0]
 	rules := []weir.Rule{weir.FixedWindow(1, time.Minute), weir.FixedWindow(5, time.Hour)}

@@ -59,8 +59,8 @@ func (m *meter) wait(r reading, t, n int64) int64 {
 	return left - early
 }
 
-// judge reads the rest of the answer to a cost of n, made at time now.
-func (s *ruleSet) judge(in *reader, now, n int64, charged bool) (best weir.Decision) {
+// decodeDecision reads the rest of the answer to a cost of n, made at time now.
+func (s *ruleSet) decodeDecision(in *reader, now, n int64, charged bool) (best weir.Decision) {
 	// t is later than now only if the clock has stepped back.
 	t, blockEnd := in.number(), in.number()
 	if charged {

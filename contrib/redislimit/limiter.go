@@ -74,10 +74,10 @@ type Limiter struct {
 	conn   conn
 	queue  queue
 
-	rules     atomic.Pointer[ruleSet]
-	changing  sync.Mutex // held by SetRules
-	closed    atomic.Bool
-	closeOnce sync.Once
+	rules      atomic.Pointer[ruleSet]
+	setRulesMu sync.Mutex // held by SetRules
+	closed     atomic.Bool
+	closeOnce  sync.Once
 }
 
 var (
@@ -92,7 +92,7 @@ func newLimiter(conn conn, c Config) *Limiter {
 		l.prefix = defaultPrefix
 	}
 	l.queue.send = l.send
-	l.queue.singly.Store(c.DisableBatching || conn.sharded)
+	l.queue.unbatched.Store(c.DisableBatching || conn.sharded)
 	l.rules.Store(new(ruleSet).next(c.Rules, l.now()))
 	return l
 }
@@ -119,9 +119,9 @@ func (l *Limiter) SettleContext(ctx context.Context, key string, taken weir.Deci
 	if !taken.Allowed || delta == 0 {
 		return nil
 	}
-	r := request{op: opCharge, n: min(delta, exact)}
+	r := request{op: opCharge, n: min(delta, maxOperand)}
 	if delta < 0 {
-		r = request{op: opRefund, n: -max(delta, -exact), charged: max(taken.UnixNano/1000, 0)}
+		r = request{op: opRefund, n: -max(delta, -maxOperand), charged: max(taken.UnixNano/1000, 0)}
 	}
 	_, err := l.do(ctx, key, r)
 	return err
@@ -156,8 +156,8 @@ func (l *Limiter) SetRules(rules ...weir.Rule) error {
 	if err := (Config{Rules: rules}).Validate(); err != nil {
 		return err
 	}
-	l.changing.Lock()
-	defer l.changing.Unlock()
+	l.setRulesMu.Lock()
+	defer l.setRulesMu.Unlock()
 	l.rules.Store(l.rules.Load().next(rules, l.now()))
 	return nil
 }
@@ -196,7 +196,7 @@ func (l *Limiter) send(ctx context.Context, batch []*call) error {
 		return ErrClosed
 	}
 	rules, now := l.rules.Load(), l.now()
-	if us := now.UnixMicro(); l.clock != nil && (us <= 0 || us >= exact) {
+	if us := now.UnixMicro(); l.clock != nil && (us <= 0 || us >= maxOperand) {
 		return fmt.Errorf("redislimit: Clock reads %v; it must be from 1970 to 2111", now)
 	}
 	keys, calls := rules.encodeCalls(batch)

@@ -16,9 +16,9 @@ const (
 	maxSenders = 2
 	// maxBatch bounds how long one script call holds the server.
 	maxBatch = 64
-	// minPatience keeps a short deadline from costing a sound connection, which
+	// minBatchTimeout keeps a short deadline from costing a sound connection, which
 	// clients close when a command times out.
-	minPatience = time.Second
+	minBatchTimeout = time.Second
 )
 
 // A call is a request on its way. The sender owns it until it signals done.
@@ -36,9 +36,9 @@ type call struct {
 // fill: calls queue only while every sender is busy. Callers never do the I/O,
 // so their contexts hold whatever the client does. An idle queue has no goroutine.
 type queue struct {
-	send   func(context.Context, []*call) error
-	singly atomic.Bool // keys may be on different servers, so every call goes alone
-	spare  sync.Pool   // of finished calls
+	send      func(context.Context, []*call) error
+	unbatched atomic.Bool // keys may be on different servers, so every call goes alone
+	pool      sync.Pool   // of finished calls
 
 	mu      sync.Mutex
 	waiting []*call
@@ -49,7 +49,7 @@ func (q *queue) do(ctx context.Context, r request) (weir.Decision, error) {
 	if err := ctx.Err(); err != nil {
 		return weir.Decision{}, fmt.Errorf("redislimit: %w", err)
 	}
-	c, ok := q.spare.Get().(*call)
+	c, ok := q.pool.Get().(*call)
 	if !ok {
 		c = &call{done: make(chan struct{}, 1)}
 	}
@@ -67,12 +67,12 @@ func (q *queue) do(ctx context.Context, r request) (weir.Decision, error) {
 		}
 	}
 	d, err := c.decision, c.err
-	q.spare.Put(c)
+	q.pool.Put(c)
 	return d, err
 }
 
 func (q *queue) add(c *call) {
-	if q.singly.Load() {
+	if q.unbatched.Load() {
 		go q.run([]*call{c})
 		return
 	}
@@ -91,8 +91,8 @@ func (q *queue) add(c *call) {
 }
 
 func (q *queue) drain() {
-	var room [maxBatch]*call
-	for batch := q.next(room[:0]); len(batch) > 0; batch = q.next(room[:0]) {
+	var buf [maxBatch]*call
+	for batch := q.next(buf[:0]); len(batch) > 0; batch = q.next(buf[:0]) {
 		q.run(batch)
 	}
 }
@@ -120,12 +120,12 @@ func (q *queue) next(batch []*call) []*call {
 }
 
 func (q *queue) run(batch []*call) {
-	ctx, cancel := patience(batch)
+	ctx, cancel := batchContext(batch)
 	defer cancel()
 	err := q.send(ctx, batch)
-	if len(batch) > 1 && refused(err, "CROSSSLOT") {
+	if len(batch) > 1 && isServerError(err, "CROSSSLOT") {
 		// A sharded service behind one address. It has run nothing.
-		q.singly.Store(true)
+		q.unbatched.Store(true)
 		for _, c := range batch {
 			q.add(c)
 		}
@@ -139,9 +139,9 @@ func (q *queue) run(batch []*call) {
 	}
 }
 
-// patience returns a context that lasts as long as any caller may wait.
-func patience(batch []*call) (context.Context, context.CancelFunc) {
-	last := time.Now().Add(minPatience)
+// batchContext returns a context that lasts as long as any caller may wait.
+func batchContext(batch []*call) (context.Context, context.CancelFunc) {
+	last := time.Now().Add(minBatchTimeout)
 	for _, c := range batch {
 		if c.deadline.IsZero() {
 			return context.Background(), func() {}

@@ -12,11 +12,11 @@ import (
 )
 
 const (
-	// exact bounds the script's operands, so that a sum of two fits a double.
-	exact    = 1 << 52
-	maxBurst = 1_000_000_000_000_000
-	// maxForebears is how many changes of an unnamed rule an idle key's usage survives.
-	maxForebears = 32
+	// maxOperand bounds the script's operands, so that a sum of two fits a double.
+	maxOperand = 1 << 52
+	maxBurst   = 1_000_000_000_000_000
+	// maxPredecessors is how many changes of an unnamed rule an idle key's usage survives.
+	maxPredecessors = 32
 )
 
 // The kinds of stored record.
@@ -41,9 +41,9 @@ type meter struct {
 	id     ruleID
 	family [6]byte // shared by rules that match by name; zero if unnamed
 
-	since     time.Time // when the rule came into force here
-	forebears []ruleID  // the rules it took over from, latest first
-	returned  bool      // it is one of its own forebears
+	since        time.Time // when the rule came into force here
+	predecessors []ruleID  // the rules it took over from, latest first
+	restored     bool      // it is one of its own predecessors
 }
 
 // newMeter takes a rule that weir accepts.
@@ -62,11 +62,11 @@ func newMeter(r weir.Rule) (meter, error) {
 	// Steps of a nanosecond, where they fit, round a change of rate as weir does.
 	common := arith.GCD(r.Limit, int64(r.Period))
 	units, span, scale := r.Limit/common, int64(r.Period)/common, int64(1000)
-	if span > exact || units > exact/scale {
+	if span > maxOperand || units > maxOperand/scale {
 		common = arith.GCD(span, scale)
 		span, scale = span/common, scale/common
 	}
-	if span > exact || units > exact/scale {
+	if span > maxOperand || units > maxOperand/scale {
 		return m, fmt.Errorf("rate is %d per %v, a fraction too fine for the server's numbers; round the limit or the period", r.Limit, r.Period)
 	}
 	m.kind, m.span, m.rate = kindBucket, span, units*scale
@@ -76,9 +76,9 @@ func newMeter(r weir.Rule) (meter, error) {
 
 // identify sets the stored identifiers of a rule that has so many identical
 // ones before it. The texts that are digested are part of the stored layout.
-func (m *meter) identify(twins int) {
+func (m *meter) identify(duplicates int) {
 	r := m.rule
-	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %d %d %d %s", r.Algorithm, r.Limit, r.Period, r.Burst, twins, r.Name))
+	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %d %d %d %s", r.Algorithm, r.Limit, r.Period, r.Burst, duplicates, r.Name))
 	copy(m.id[:], sum[:])
 	if r.Name != "" {
 		sum = sha256.Sum256(fmt.Appendf(nil, "%d %d %s", r.Algorithm, windowOf(r), r.Name))
@@ -94,22 +94,22 @@ func windowOf(r weir.Rule) time.Duration {
 	return r.Period
 }
 
-// succeed makes m take over the usage of old, if it can.
-func (m *meter) succeed(old *meter) {
+// inherit makes m take over the usage of old, if it can.
+func (m *meter) inherit(old *meter) {
 	switch {
 	case m.id == old.id:
 		*m = *old
 	case m.rule.Algorithm == old.rule.Algorithm && windowOf(m.rule) == windowOf(old.rule):
-		m.returned = slices.Contains(old.forebears, m.id)
-		m.forebears = slices.DeleteFunc(append([]ruleID{old.id}, old.forebears...), func(id ruleID) bool { return id == m.id })
-		m.forebears = m.forebears[:min(len(m.forebears), maxForebears)]
+		m.restored = slices.Contains(old.predecessors, m.id)
+		m.predecessors = slices.DeleteFunc(append([]ruleID{old.id}, old.predecessors...), func(id ruleID) bool { return id == m.id })
+		m.predecessors = m.predecessors[:min(len(m.predecessors), maxPredecessors)]
 	}
 }
 
 // A ruleSet is the rules in force. It never changes.
 type ruleSet struct {
-	meters []meter
-	most   int64 // the greatest possible cost
+	meters  []meter
+	maxCost int64 // the greatest possible cost
 }
 
 // rules returns a copy of the set's rules.
@@ -123,18 +123,18 @@ func (s *ruleSet) rules() []weir.Rule {
 
 // next returns the set that follows s at time now. The rules must be valid.
 func (s *ruleSet) next(rules []weir.Rule, now time.Time) *ruleSet {
-	next := &ruleSet{meters: make([]meter, len(rules)), most: exact}
+	next := &ruleSet{meters: make([]meter, len(rules)), maxCost: maxOperand}
 	seen := map[weir.Rule]int{}
 	for j, r := range rules {
 		m, _ := newMeter(r)
 		m.identify(seen[r])
 		m.since = now
 		seen[r]++
-		next.meters[j], next.most = m, min(next.most, r.Capacity())
+		next.meters[j], next.maxCost = m, min(next.maxCost, r.Capacity())
 	}
 	for j, i := range rulematch.Pair(s.rules(), rules, func(r weir.Rule) string { return r.Name }) {
 		if i >= 0 {
-			next.meters[j].succeed(&s.meters[i])
+			next.meters[j].inherit(&s.meters[i])
 		}
 	}
 	return next

@@ -35,14 +35,14 @@ type conn struct {
 
 func (c *conn) run(ctx context.Context, keys []string, rules, calls string) (string, error) {
 	reply, err := c.eval(ctx, "EVALSHA", scriptHash, keys, rules, calls)
-	if refused(err, "NOSCRIPT") {
+	if isServerError(err, "NOSCRIPT") {
 		return c.eval(ctx, "EVAL", script, keys, rules, calls)
 	}
 	return reply, err
 }
 
-// refused reports whether err is, or wraps, the server's error with that code.
-func refused(err error, code string) bool {
+// isServerError reports whether err is, or wraps, the server's error with that code.
+func isServerError(err error, code string) bool {
 	for ; err != nil; err = errors.Unwrap(err) {
 		if strings.HasPrefix(err.Error(), code) {
 			return true

@@ -61,8 +61,8 @@ func (s *ruleSet) encode(now time.Time, ownClock bool) string {
 		for _, n := range [...]int64{m.rule.Capacity(), m.span, m.rate, m.depth, m.depthPart, age} {
 			b = appendNumber(b, n)
 		}
-		b = append(appendFlag(b, m.returned), byte(len(m.forebears)*len(ruleID{})))
-		for _, id := range m.forebears {
+		b = append(appendFlag(b, m.restored), byte(len(m.predecessors)*len(ruleID{})))
+		for _, id := range m.predecessors {
 			b = append(b, id[:]...)
 		}
 	}
@@ -74,7 +74,7 @@ func (s *ruleSet) encodeCalls(batch []*call) (keys []string, calls string) {
 	b := make([]byte, 0, 15*len(batch)+1)
 	for i, c := range batch {
 		n := c.n
-		if c.op <= opPeek && (n < 0 || n > s.most) {
+		if c.op <= opPeek && (n < 0 || n > s.maxCost) {
 			n = 0 // an impossible cost only reads
 		}
 		keys[i], b = c.key, appendNumber(appendNumber(append(b, c.op), n), c.charged)
@@ -116,7 +116,7 @@ func (s *ruleSet) decode(reply string, batch []*call) error {
 		case status >= statusForeign:
 			c.err = fmt.Errorf("%w: the key holds another program's data; use another Prefix", ErrLayout)
 		case c.op <= opPeek:
-			c.decision = s.judge(&in, now, c.n, status == statusCharged)
+			c.decision = s.decodeDecision(&in, now, c.n, status == statusCharged)
 		}
 	}
 	if in.short || in.rest != "" {

@@ -1,17 +1,17 @@
 -- newGeneral returns the function that serves any call on any state. Nothing of
 -- it is built for a batch that the short path in main.lua can serve.
 local function newGeneral()
-  local SLIDING_LOG, LOG, MOST_RECORDS, UNNAMED = 4, 5, 128, '\0\0\0\0\0\0'
+  local SLIDING_LOG, LOG, MAX_RECORDS, UNNAMED = 4, 5, 128, '\0\0\0\0\0\0'
   local min, max = math.min, math.max
   local logs = newLogs()
   local meters = newMeters(logs)
 
   local rules, at = {}, firstRule
   for i = 1, ruleCount do
-    local kind, id, family, capacity, span, rate, depth, depthPart, age, returned, forebears, after = unpack(RULE, ARGV[1], at)
+    local kind, id, family, capacity, span, rate, depth, depthPart, age, restored, predecessors, after = unpack(RULE, ARGV[1], at)
     rules[i], at = {
       kind = kind, id = id, family = family, capacity = capacity, span = span, rate = rate, depth = depth,
-      depthPart = depthPart, since = now - age, returned = returned == 1, forebears = forebears, meter = meters[kind],
+      depthPart = depthPart, since = now - age, restored = restored == 1, predecessors = predecessors, meter = meters[kind],
     }, after
   end
 
@@ -49,7 +49,7 @@ local function newGeneral()
       if s.kind == LOG and not s.saved then
         if s.expires <= t then logs.trim(s, s.b + 1) end
         if s.expires > t or s.a <= s.b then put(s) end
-      elseif not s.saved and s.expires > t and #parts <= MOST_RECORDS then
+      elseif not s.saved and s.expires > t and #parts <= MAX_RECORDS then
         put(s)
       end
     end
@@ -58,9 +58,9 @@ local function newGeneral()
     expire(state.key, state.kept, max(needed, now))
   end
 
-  local function isForebear(rule, s) return s.kind == rule.kind and rule.forebears:find(s.id, 1, true) end
+  local function isPredecessor(rule, s) return s.kind == rule.kind and rule.predecessors:find(s.id, 1, true) end
 
-  local function isKin(rule, s) return rule.family ~= UNNAMED and s.family == rule.family or isForebear(rule, s) end
+  local function isRelated(rule, s) return rule.family ~= UNNAMED and s.family == rule.family or isPredecessor(rule, s) end
 
   local function findLog(state, number)
     local id = pack('>I7', number)
@@ -98,12 +98,12 @@ local function newGeneral()
         break
       end
       -- A rule that has come back finds its own record out of date.
-      if not from and rule.returned and s.written <= rule.since and isForebear(rule, s) then from = s end
+      if not from and rule.restored and s.written <= rule.since and isPredecessor(rule, s) then from = s end
     end
     if own and not from then return own end
     local s = record(rule.kind, rule.id, rule.family, 0, 0, 0, 0, 0, 0)
     for _, o in ipairs(state) do
-      if o == own or isKin(rule, o) then
+      if o == own or isRelated(rule, o) then
         -- Outlasting them all, s is filled from them only once.
         from, s.expires = from or o, max(s.expires, o.expires)
       end
@@ -115,7 +115,7 @@ local function newGeneral()
   local function reset(state)
     for _, s in ipairs(state) do
       for _, rule in ipairs(rules) do
-        if s.id == rule.id or isKin(rule, s) then
+        if s.id == rule.id or isRelated(rule, s) then
           local log = s.kind == SLIDING_LOG and findLog(state, s.a)
           if log then log.expires = 0 end
           s.expires = 0

@@ -47,7 +47,7 @@ type series struct {
 	name  string
 	index uint8
 	label string
-	tally
+	counters
 }
 
 func (s *series) is(name string, index uint8) bool {
@@ -57,30 +57,30 @@ func (s *series) is(name string, index uint8) bool {
 	return s.name == name
 }
 
-// A ledger holds the series of the first maxSeries rules that it meets, and one
+// A seriesTable holds the series of the first maxSeries rules that it meets, and one
 // for all the rest. Nothing leaves it, so that no count ever falls.
-type ledger struct {
+type seriesTable struct {
 	// recent holds, by position, the series last found there. It is only a hint.
 	recent [16]atomic.Pointer[series]
 	// all fills from the front, and each entry is set once.
 	all [maxSeries + 1]atomic.Pointer[series]
 }
 
-// hinted is the part of find that is small enough to inline. It may return nil.
-func (l *ledger) hinted(name string, index uint8) *series {
+// cached is the part of find that is small enough to inline. It may return nil.
+func (l *seriesTable) cached(name string, index uint8) *series {
 	if s := l.recent[index%16].Load(); s != nil && s.is(name, index) {
 		return s
 	}
 	return nil
 }
 
-func (l *ledger) find(name string, index uint8) *series {
-	if s := l.hinted(name, index); s != nil {
+func (l *seriesTable) find(name string, index uint8) *series {
+	if s := l.cached(name, index); s != nil {
 		return s
 	}
 	for i := range maxSeries {
 		if l.all[i].Load() == nil {
-			l.all[i].CompareAndSwap(nil, &series{name, index, ruleLabel(name, index), newTally()})
+			l.all[i].CompareAndSwap(nil, &series{name, index, ruleLabel(name, index), newCounters()})
 		}
 		if s := l.all[i].Load(); s.is(name, index) {
 			l.recent[index%16].Store(s)
@@ -89,7 +89,7 @@ func (l *ledger) find(name string, index uint8) *series {
 	}
 	other := &l.all[maxSeries]
 	if other.Load() == nil {
-		other.CompareAndSwap(nil, &series{label: otherLabel, tally: newTally()})
+		other.CompareAndSwap(nil, &series{label: otherLabel, counters: newCounters()})
 	}
 	return other.Load()
 }

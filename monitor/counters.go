@@ -7,24 +7,24 @@ import (
 	"unsafe"
 )
 
-// A tally is a set of counters, kept in many copies so that cores seldom write
+// A counters is a set of counters, kept in many copies so that cores seldom write
 // to the same cache line. Its length is a power of two.
-type tally []stripe
+type counters []stripe
 
 // A stripe fills 128 bytes, the longest cache line in use.
 type stripe [16]atomic.Int64
 
-func newTally() tally { return make(tally, stripeCount(8, 64, 256)) }
+func newCounters() counters { return make(counters, stripeCount(8, 64, 256)) }
 
 // stripeCount returns a power of two from least to most, with perCore for each
 // core if that fits.
-func stripeCount(perCore, least, most int) int {
-	return 1 << bits.Len(uint(min(max(perCore*runtime.GOMAXPROCS(0), least), most)-1))
+func stripeCount(perCore, lo, hi int) int {
+	return 1 << bits.Len(uint(min(max(perCore*runtime.GOMAXPROCS(0), lo), hi)-1))
 }
 
-func (t tally) add(counter int) { t[goroutineHash()&(len(t)-1)][counter].Add(1) }
+func (t counters) add(counter int) { t[goroutineHash()&(len(t)-1)][counter].Add(1) }
 
-func (t tally) sum(counter int) (total int64) {
+func (t counters) sum(counter int) (total int64) {
 	for i := range t {
 		total += t[i][counter].Load()
 	}
@@ -32,7 +32,7 @@ func (t tally) sum(counter int) (total int64) {
 }
 
 // drain returns a counter's sum, and takes that much from it.
-func (t tally) drain(counter int) (total int64) {
+func (t counters) drain(counter int) (total int64) {
 	for i := range t {
 		total += t[i][counter].Swap(0)
 	}
