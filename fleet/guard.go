@@ -21,11 +21,12 @@ var ErrOutage = errors.New("fleet: the backend is unavailable")
 // does not. It is safe for concurrent use.
 //
 // Each call to the backend has a deadline, and if it fails the [Fallback]
-// answers. Several failures in a row begin an outage, in which the fallback
-// answers at once, but for one call in each ProbeInterval. The first of those
-// that the backend answers ends the outage.
+// answers. Several failures in a row begin an outage. During an outage the
+// fallback answers at once, except that one call in each ProbeInterval tries the
+// backend. The first such call to succeed ends the outage.
 //
-// The fallback's Decisions have Fallback set, by which SettleContext knows them.
+// The fallback's Decisions have Fallback set, which tells SettleContext to settle
+// them with the fallback.
 //
 // With [Leases], put the Guard inside: it then sees only the calls that need
 // the server, and costs the others nothing.
@@ -62,8 +63,9 @@ func NewGuard(backend weir.Backend, c GuardConfig) (*Guard, error) {
 	}, nil
 }
 
-// guardedAlready finds an inner Guard, whose passes an outer one would settle
-// as its own.
+// guardedAlready reports whether b is or wraps a Guard. Guards cannot be nested:
+// the outer one would take the inner one's fallback Decisions for its own, and
+// settle them in the wrong limiter.
 func guardedAlready(b weir.Backend) bool {
 	if _, ok := b.(*Guard); ok {
 		return true
@@ -78,8 +80,8 @@ func (g *Guard) TakeContext(ctx context.Context, key string, n int64) (weir.Deci
 	return g.decide(ctx, key, n, true)
 }
 
-// PeekContext is TakeContext without the charge. A backend that is no
-// [weir.Peeker] is charged, and given back to.
+// PeekContext is TakeContext without the charge. If the backend is not a
+// [weir.Peeker], it is charged and then refunded.
 func (g *Guard) PeekContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	return g.decide(ctx, key, n, false)
 }
@@ -123,9 +125,9 @@ func (g *Guard) SettleContext(ctx context.Context, key string, taken weir.Decisi
 	return err
 }
 
-// BlockContext blocks key in the backend. If that is down it returns
-// [ErrOutage], and the block is not sent later; [FallbackLocal] applies it to
-// the calls that it answers. Lifting a block lifts that one too.
+// BlockContext blocks key in the backend. If the backend is down it returns
+// [ErrOutage], and the block is not sent later; [FallbackLocal] then applies the
+// block to the calls that it answers. Lifting a block also lifts the fallback's.
 func (g *Guard) BlockContext(ctx context.Context, key string, d time.Duration) error {
 	down, err := g.call(ctx, func(ctx context.Context) error { return g.backend.BlockContext(ctx, key, d) })
 	if local := g.fallback.local; local != nil && (down || err == nil && d <= 0) {
@@ -144,8 +146,8 @@ func (g *Guard) ResetContext(ctx context.Context, key string) error {
 	return err
 }
 
-// call runs f with a deadline, if the breaker lets it, and tells the breaker
-// how it went. If the backend is down, the error wraps ErrOutage.
+// call runs f with a deadline if the breaker allows it, and reports the result to
+// the breaker. If the backend is down, the error wraps ErrOutage.
 func (g *Guard) call(ctx context.Context, f func(context.Context) error) (down bool, err error) {
 	if err := ctx.Err(); err != nil {
 		return false, err
@@ -172,14 +174,14 @@ func (g *Guard) call(ctx context.Context, f func(context.Context) error) (down b
 		g.onError(err)
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
-		// Wrapped, it would pass for the caller's own deadline.
+		// Do not wrap err: the caller would mistake it for its own deadline.
 		return true, fmt.Errorf("%w: no answer within %v", ErrOutage, g.timeout)
 	}
 	return true, fmt.Errorf("%w: %w", ErrOutage, err)
 }
 
-// Rules returns the backend's rules, whole. Change them there: the fallback
-// follows.
+// Rules returns the backend's rules, not this node's share of them. To change the
+// rules, change the backend's; the fallback picks up the change.
 func (g *Guard) Rules() []weir.Rule { return g.backend.Rules() }
 
 // Unwrap returns the backend.

@@ -5,24 +5,27 @@ import (
 	"time"
 )
 
-// A breaker keeps calls from a backend that keeps failing, but for one probe
-// in each interval. It is lock-free, and a healthy call writes nothing.
+// A breaker is a circuit breaker. While it is open, it lets only one call in each
+// interval, a probe, reach the backend. It is lock-free, and a call to a healthy
+// backend writes nothing to it.
 type breaker struct {
-	failures uint32 // in a row, that open it
+	failures uint32 // how many consecutive failures open it
 	interval time.Duration
 	start    time.Time
 
-	// state holds a breakerPhase in its high half and, while that is closed, the
-	// failures in a row in its low half.
+	// state holds a breakerPhase in its high 32 bits. While the breaker is
+	// closed, the low 32 bits count consecutive failures.
 	state atomic.Uint64
-	// nextProbe is a time since start. It is set before the breaker opens, and
-	// a probe is claimed by moving it on.
+	// nextProbe is when the next probe is due, measured from start. It is set
+	// before the breaker opens. A caller claims the probe by advancing it with a
+	// CAS.
 	nextProbe atomic.Int64
 }
 
-// A breakerPhase counts the times that a breaker has opened or closed. The
-// result of a call counts only in the phase that admitted it, so stragglers
-// neither end an outage nor begin another.
+// A breakerPhase counts the times that a breaker has opened or closed, so it is
+// odd while the breaker is open. A call's result counts only in the phase that
+// admitted the call, so a late result can neither end an outage nor begin
+// another.
 type breakerPhase uint32
 
 func (p breakerPhase) open() bool { return p%2 == 1 }
@@ -46,7 +49,7 @@ func (b *breaker) succeeded(p breakerPhase) {
 	if p.open() {
 		b.state.CompareAndSwap(p.word(), (p + 1).word())
 	} else if old := b.state.Load(); old != p.word() && breakerPhase(old>>32) == p {
-		b.state.CompareAndSwap(old, p.word()) // if this loses, the next success does it
+		b.state.CompareAndSwap(old, p.word()) // if the CAS fails, the next success clears the count
 	}
 }
 
@@ -56,7 +59,8 @@ func (b *breaker) failed(p breakerPhase) {
 		if breakerPhase(old>>32) != p {
 			return
 		}
-		// A rest follows the failure, however long the call took.
+		// The next probe is a full interval after the failure, however long the
+		// call took.
 		b.nextProbe.Store(int64(time.Since(b.start) + b.interval))
 		next := old + 1
 		if uint32(next) >= b.failures {

@@ -10,17 +10,17 @@ import (
 	"github.com/weir/weir"
 )
 
-// A fallback decides in place of a backend.
+// A fallback answers a Guard's calls while its backend is unavailable.
 type fallback struct {
 	backend weir.Backend
 	mode    Fallback
-	retry   time.Duration // the longest wait that a rule's denial asks for
+	retry   time.Duration // the longest RetryAfter of a denial by a rule
 
-	// For FallbackLocal alone.
+	// These are used only by FallbackLocal.
 	local        *weir.Limiter
 	share        nodeShare
 	rulesMu      sync.Mutex                  // held to change local's rules
-	backendRules atomic.Pointer[[]weir.Rule] // what they are a share of; stored after them
+	backendRules atomic.Pointer[[]weir.Rule] // the rules that local has a share of; stored after local is updated
 }
 
 func newFallback(backend weir.Backend, c GuardConfig) (*fallback, error) {
@@ -65,22 +65,23 @@ func (s *fallback) decideLocally(key string, n int64, charge bool) (d weir.Decis
 	} else {
 		d = s.local.Peek(key, n)
 	}
-	// A cost above the share is not impossible: the backend can hold it.
+	// A cost above this node's share is reported as limited rather than
+	// impossible, since the backend can allow it once it is back.
 	if d.Reason == weir.ReasonLimited || d.Reason == weir.ReasonImpossible {
 		d.Reason, d.RetryAfter = weir.ReasonLimited, min(d.RetryAfter, s.retry)
 	}
 	return d
 }
 
-// syncRules gives the local limiter its share of the backend's rules, if the
-// rules just seen there are new.
+// syncRules updates the local limiter's share if seen, the rules just read from
+// the backend, differ from those that the share was computed from.
 func (s *fallback) syncRules(seen []weir.Rule) error {
 	if slices.Equal(seen, *s.backendRules.Load()) {
 		return nil
 	}
 	s.rulesMu.Lock()
 	defer s.rulesMu.Unlock()
-	rules := s.backend.Rules() // those seen may be older than another caller's
+	rules := s.backend.Rules() // read again: another caller may have applied newer rules than seen
 	if slices.Equal(rules, *s.backendRules.Load()) {
 		return nil
 	}
@@ -91,8 +92,9 @@ func (s *fallback) syncRules(seen []weir.Rule) error {
 	return nil
 }
 
-// decisionOnUnusedKey is a peek at a key with nothing in use. It describes the
-// first rule that cannot hold n, or else the smallest.
+// decisionOnUnusedKey returns what a peek would for a key with no usage. The
+// Decision describes the first rule that cannot hold n, or else the rule with the
+// smallest capacity.
 func decisionOnUnusedKey(rules []weir.Rule, n int64) weir.Decision {
 	d := weir.Decision{Allowed: true, UnixNano: time.Now().UnixNano()}
 	for i, r := range rules {

@@ -8,8 +8,8 @@ import (
 	"github.com/weir/weir/internal/arith"
 )
 
-// A nodeShare is one node's part in dividing rules. Its node counts from 1, and
-// is 0 if unknown.
+// A nodeShare computes one node's share of a rule that is divided among nodes.
+// node counts from 1, and is 0 if the node has no number.
 type nodeShare struct{ node, nodes int64 }
 
 func (s nodeShare) ofUnits(total int64) int64 {
@@ -28,7 +28,7 @@ func (s nodeShare) ofRules(rules []weir.Rule) []weir.Rule {
 	return shares
 }
 
-// ofRule returns a valid rule if r is one.
+// ofRule returns this node's share of r. The result is valid if r is.
 func (s nodeShare) ofRule(r weir.Rule) weir.Rule {
 	valid := func(r weir.Rule) bool { return weir.Config{Rules: []weir.Rule{r}}.Validate() == nil }
 	if !valid(r) {
@@ -36,7 +36,8 @@ func (s nodeShare) ofRule(r weir.Rule) weir.Rule {
 	}
 	if r.Burst > 0 {
 		r.Burst = s.ofUnits(r.Burst)
-		// A bucket's period only states its rate, so stretching it loses nothing.
+		// A bucket's period only expresses its rate, so lengthening the period
+		// divides the rate exactly, where dividing the limit would round.
 		common := arith.GCD(s.nodes, r.Limit)
 		if stretch := time.Duration(s.nodes / common); r.Period <= math.MaxInt64/stretch {
 			exact := r
@@ -46,7 +47,8 @@ func (s nodeShare) ofRule(r weir.Rule) weir.Rule {
 			}
 		}
 	}
-	// A share that is slower than a limiter can count is raised until it is not.
+	// If the share's rate is too low to be a valid rule, double it until it is
+	// valid, up to the whole limit.
 	whole := r.Limit
 	for r.Limit = s.ofUnits(whole); r.Limit < whole && !valid(r); {
 		r.Limit += min(r.Limit, whole-r.Limit)

@@ -16,10 +16,11 @@ import (
 	"github.com/weir/weir/internal/typednil"
 )
 
-// Leases is a [weir.Backend] that takes a busy key's units from another in
-// batches and spends them in memory, and that remembers denials. A quiet key,
-// or one with little left, takes exactly its cost each time. The package
-// comment says how exact the result is. It is safe for concurrent use.
+// Leases is a [weir.Backend] that saves calls to the backend it wraps. It takes a
+// busy key's units in batches and spends them in memory, and it caches denials.
+// For a quiet key, or one with little left, each call takes exactly its cost from
+// the backend. The package comment says how exact the result is. It is safe for
+// concurrent use.
 type Leases struct {
 	backend weir.Backend
 	config  LeaseConfig
@@ -29,7 +30,7 @@ type Leases struct {
 	rules   atomic.Pointer[[]weir.Rule] // the backend's, as of the last sweep
 
 	refills singleflight.Group
-	closing chan struct{} // closed under gate
+	closing chan struct{} // closed while holding closeMu
 	closeMu sync.Mutex    // orders work.Add before work.Wait
 	work    sync.WaitGroup
 	close   func() error
@@ -69,11 +70,13 @@ func (l *Leases) Rules() []weir.Rule { return l.backend.Rules() }
 func (l *Leases) Close() error { return l.close() }
 
 // TakeContext charges n units to key. If a batch covers them, or the cost is
-// known to be denied, it takes no lock, allocates nothing and ignores ctx; but
-// one call in each batch starts the goroutine that fetches the next.
+// known to be denied, it takes no lock, allocates nothing and ignores ctx. The
+// exception is one call in each batch, which starts a goroutine to fetch the
+// next.
 //
-// Remaining counts this node's unspent units as left, and other nodes' as used.
-// What they have taken since this node last heard from the backend is not in it.
+// Remaining counts this node's unspent units as available, and other nodes' as
+// used. It does not reflect what other nodes have taken since this node last
+// heard from the backend.
 func (l *Leases) TakeContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
 	tag := maphash.String(l.seed, key)
 	a := l.table.find(tag)
@@ -89,7 +92,8 @@ func (l *Leases) TakeContext(ctx context.Context, key string, n int64) (d weir.D
 	return l.fetch(ctx, a, key, n)
 }
 
-// decide sets d without the backend, if it can.
+// decide tries to answer from a batch or a cached denial. It reports whether it
+// set d.
 func (l *Leases) decide(d *weir.Decision, a *account, n int64) bool {
 	now := l.now()
 	if b, left := l.spend(a, n, now); b != nil {
@@ -142,11 +146,11 @@ func (l *Leases) SettleContext(ctx context.Context, key string, taken weir.Decis
 	return err
 }
 
-// settle makes a correction in a batch, if it can.
+// settle applies a correction to a batch, and reports whether it could.
 func (l *Leases) settle(a *account, taken *weir.Decision, delta int64) bool {
 	now := l.now()
 	if delta > 0 {
-		for i := range a.held { // a Guard's fallback and its backend are charged apart
+		for i := range a.held { // a Guard's fallback and its backend keep separate counts
 			if b := a.held[i].Load(); b != nil && b.taken.Fallback != taken.Fallback {
 				return false
 			}
@@ -166,7 +170,7 @@ func (l *Leases) settle(a *account, taken *weir.Decision, delta int64) bool {
 // this node at once, and on others when their batches or denials end.
 func (l *Leases) BlockContext(ctx context.Context, key string, d time.Duration) error {
 	err := l.backend.BlockContext(ctx, key, d)
-	if a := l.account(key); a != nil { // even a call that failed may have landed
+	if a := l.account(key); a != nil { // a call that failed may still have taken effect
 		a.mu.Lock()
 		a.invalidateDenials()
 		if d > 0 {
@@ -189,7 +193,8 @@ func (l *Leases) ResetContext(ctx context.Context, key string) error {
 		defer a.mu.Unlock()
 		a.invalidateDenials()
 		if err == nil {
-			// The charges are gone: giving these back would refund later ones.
+			// Discard the batches. The reset erased their charges, so giving
+			// their units back would refund charges made after it.
 			a.resets++
 			a.seal(nil, 0)
 			a.seal(nil, 1)
@@ -201,8 +206,10 @@ func (l *Leases) ResetContext(ctx context.Context, key string) error {
 
 func (l *Leases) account(key string) *account { return l.table.find(maphash.String(l.seed, key)) }
 
+// horizon returns how long a batch is sized to last.
 func (l *Leases) horizon() time.Duration { return l.config.TTL / 2 }
 
+// now returns the time since NewLeases.
 func (l *Leases) now() time.Duration {
 	if l.config.Clock == nil {
 		return time.Since(l.start)

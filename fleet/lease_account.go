@@ -8,12 +8,13 @@ import (
 	"github.com/weir/weir"
 )
 
-// An account is what this node has and knows of one key.
+// An account is this node's state for one key: its batches, its cached denials
+// and an estimate of its demand.
 //
-// It holds at most two batches, counting those on their way from or to the
-// backend: a refill first gives back the older, and does not start while
-// another goroutine is giving back. The bounds in the package comment rest on
-// that.
+// An account holds at most two batches, including any that is being fetched or
+// given back. To ensure that, a refill first gives back the older batch, and does
+// not start while another goroutine is giving one back. The bounds in the package
+// comment depend on this.
 type account struct {
 	tag uint64
 	// held is the older batch and the newer; either may be nil. It and denied
@@ -24,13 +25,16 @@ type account struct {
 	mu     sync.Mutex // never held across a backend call
 	key    string     // a copy, made for the first batch and constant from then
 	demand demand
-	// changes counts what may have made a denial on its way here untrue.
+	// changes counts the events that can make a denial out of date. A denial is
+	// cached only if changes did not move during the backend call.
 	changes uint64
-	// stops and resets count the calls that void a batch on its way here.
+	// stops and resets let a refill notice what happened during its backend call.
+	// After a stop the new batch must not be spent, and after a reset it is
+	// discarded.
 	stops, resets uint64
 	refilling     bool
 	returning     int  // goroutines that are giving back
-	dropped       bool // from the table, so it must get no batch
+	dropped       bool // removed from the table, so it must not be given a batch
 }
 
 // A leftover is the unspent part of a sealed batch.
@@ -49,9 +53,10 @@ func (a *account) unspent() (units int64) {
 	return units
 }
 
-// describe sets d to the decision on a call that has left that many units in b.
+// describe sets d to the Decision for a call that was paid from b, after which b
+// had left units.
 func (a *account) describe(d *weir.Decision, b *batch, left int64, now time.Duration) {
-	latest := b // the backend's last word
+	latest := b // the batch with the backend's most recent answer
 	for i := range a.held {
 		if other := a.held[i].Load(); other != b && other.live(now) {
 			left += max(other.left.Load(), 0)
@@ -80,10 +85,10 @@ func (a *account) hasEnough(n int64, now time.Duration) bool {
 	return left >= n && !b.low(left)
 }
 
-// The methods below need mu.
+// The caller must hold a.mu for the methods below.
 
-// recordDemand adds to the demand what the batches have spent since it last did, and
-// further units.
+// recordDemand adds units to the demand estimate, along with whatever has been
+// spent from the batches since the last call.
 func (a *account) recordDemand(units int64, now, horizon time.Duration) {
 	for i := range a.held {
 		if b := a.held[i].Load(); b != nil {
@@ -94,8 +99,9 @@ func (a *account) recordDemand(units int64, now, horizon time.Duration) {
 	a.demand.add(units, now, horizon)
 }
 
-// noteDirectCharge notes n units that were charged to the backend past the batches. A
-// batch stops if the key cannot have had that many left.
+// noteDirectCharge records that n units were charged to the backend directly, not
+// through a batch. If that is more than the backend had left after a batch, the
+// key may be in debt, so spending from that batch stops.
 func (a *account) noteDirectCharge(n int64) {
 	for i := range a.held {
 		if b := a.held[i].Load(); b != nil && b.backendLeft.Add(-min(n, b.backendLeft.Load()+1)) < 0 {
@@ -104,13 +110,14 @@ func (a *account) noteDirectCharge(n int64) {
 	}
 }
 
-// invalidateDenials forgets the denials, and those on their way.
+// invalidateDenials drops the cached denials, and keeps backend calls that are in
+// flight from caching theirs.
 func (a *account) invalidateDenials() {
 	a.changes++
 	a.denied.Store(nil)
 }
 
-// stop ends spending from the batches, and from one on its way.
+// stop ends spending from the batches, including one that is being fetched.
 func (a *account) stop() {
 	a.stops++
 	a.demand.remaining = 0
@@ -121,7 +128,8 @@ func (a *account) stop() {
 	}
 }
 
-// seal takes batch i out, and appends what is left of it to rest.
+// seal removes batch i, makes it unspendable, and appends its unspent units to
+// rest.
 func (a *account) seal(rest []leftover, i int) []leftover {
 	if b := a.held[i].Swap(nil); b != nil {
 		if units := b.left.Swap(batchSealed); units > 0 {
@@ -137,7 +145,8 @@ func (a *account) expired(now time.Duration) bool {
 	return older != nil && !older.live(now) || newer != nil && !newer.live(now)
 }
 
-// holdsUnits reports whether the account has units, here or on their way.
+// holdsUnits reports whether the account has a batch, or is fetching one or
+// giving one back.
 func (a *account) holdsUnits() bool {
 	return a.refilling || a.returning > 0 || a.held[0].Load() != nil || a.held[1].Load() != nil
 }

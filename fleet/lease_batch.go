@@ -8,9 +8,9 @@ import (
 	"github.com/weir/weir"
 )
 
-// A roundTrip is when a backend call began and ended, by this node's clock.
-// The backend decided somewhere in between. Like every time in these files,
-// they count from NewLeases.
+// A roundTrip is when a backend call began and ended, by this node's clock. The
+// backend decided at some time in between. Like all the local times of Leases,
+// both are measured from NewLeases.
 type roundTrip struct{ sent, received time.Duration }
 
 // A batch is units that the backend has charged and this node may spend.
@@ -18,24 +18,27 @@ type batch struct {
 	roundTrip
 	taken  weir.Decision
 	units  int64
-	window time.Duration // from taken to the end of the first window to close
-	// pinned says that a rule is a log, which finds its entry by the very
-	// instant of the charge, so decisions must keep that instant.
+	window time.Duration // time from the charge until the first of the rules' windows ends
+	// pinned is set if any rule is a sliding log. A log finds the entry to refund
+	// by the exact time of the charge, so Decisions paid from this batch must
+	// carry that time.
 	pinned bool
 
-	// expires is when spending stops. It only falls, to batchStopped.
+	// expires is when spending stops. The only change made to it is to
+	// batchStopped.
 	expires atomic.Int64
-	// backendLeft is what the backend had left after this batch, less what this
-	// node has since charged there directly, plus what it has given back.
+	// backendLeft estimates the units that the key has left at the backend: the
+	// Remaining reported with this batch, less what this node has since charged
+	// there directly, plus what it has given back.
 	backendLeft atomic.Int64
 	// renewed is set by the one caller that asks for the next batch.
 	renewed  atomic.Bool
-	recorded int64 // units already counted as demand, under the key's mutex
+	recorded int64 // units already counted as demand; guarded by the account's mu
 
 	_ [64]byte
-	// left is the unspent units, from 0 to units, or batchSealed once they have
-	// been taken out to be given back. That is final. It has a cache line to
-	// itself, as nothing else is written on each call.
+	// left is the number of unspent units, from 0 to units. It becomes
+	// batchSealed for good when they are removed to be given back. It is the only
+	// field that every call writes, so it has a cache line to itself.
 	left atomic.Int64
 	_    [56]byte
 }
@@ -50,15 +53,16 @@ func newBatch(taken weir.Decision, units int64, trip roundTrip, ttl time.Duratio
 	for _, r := range rules {
 		b.pinned = b.pinned || r.Algorithm == weir.AlgorithmSlidingLog
 	}
-	// Counting from the question, the window ends no later here than there.
+	// The window is measured from when the request was sent, so the batch expires
+	// no later than the window ends at the backend.
 	b.expires.Store(int64(min(trip.received+ttl, trip.sent+b.window)))
 	b.backendLeft.Store(taken.Remaining)
 	b.left.Store(units)
 	return b
 }
 
-// windowLeft returns for how long a charge at a Unix time stays in the window
-// or log of every rule.
+// windowLeft returns how long a charge made at Unix time at, in nanoseconds,
+// stays in the current window or log of every rule. Buckets set no bound.
 func windowLeft(rules []weir.Rule, at int64) time.Duration {
 	left := weir.Never
 	for _, r := range rules {
@@ -75,10 +79,12 @@ func windowLeft(rules []weir.Rule, at int64) time.Duration {
 
 func (b *batch) live(now time.Duration) bool { return b != nil && int64(now) < b.expires.Load() }
 
-// low reports whether it is time for the next batch, with that much left.
+// low reports whether left is few enough units that the next batch should be
+// fetched.
 func (b *batch) low(left int64) bool { return left <= b.units/4 }
 
-// spend takes n units, which is not negative, and returns how many are left.
+// spend takes n units if the batch has them, and returns how many are left. n
+// must not be negative.
 func (b *batch) spend(n int64) (left int64, ok bool) {
 	for {
 		left = b.left.Load()
@@ -91,8 +97,9 @@ func (b *batch) spend(n int64) (left int64, ok bool) {
 	}
 }
 
-// sameWindow reports whether the backend counts what d charged in the same place as
-// the batch.
+// sameWindow reports whether d's charge is counted in the same window or log
+// entry as the batch, and by the same limiter (a Guard's backend or its
+// fallback). Only then can d be refunded into the batch.
 func (b *batch) sameWindow(d *weir.Decision) bool {
 	if b.pinned && d.UnixNano != b.taken.UnixNano || d.Fallback != b.taken.Fallback {
 		return false
@@ -113,7 +120,8 @@ func (b *batch) refund(n int64) bool {
 	}
 }
 
-// ageDecision restates d as of a later time.
+// ageDecision adjusts d's time and ResetAfter for age having passed since it was
+// made.
 func ageDecision(d *weir.Decision, age time.Duration) {
 	if d.UnixNano != 0 {
 		d.UnixNano += int64(age)

@@ -14,9 +14,9 @@ import (
 
 // LeaseConfig tunes [Leases]. The zero value suits most uses.
 type LeaseConfig struct {
-	// TTL is the longest that a lease is spent for, and so how late this node
-	// may notice a Block or Reset made on another. A batch is sized to last
-	// half of it. From 10 ms to an hour; 0 means a second.
+	// TTL is how long a batch can be spent after it is taken, and so how late
+	// this node may notice a Block or Reset made on another. A batch is sized to
+	// last half of it. From 10 ms to an hour; 0 means a second.
 	TTL time.Duration
 	// MaxBatch is the most units in one batch. Lower is more exact, and calls
 	// the backend more often. A batch is never more than a sixteenth of what
@@ -26,14 +26,15 @@ type LeaseConfig struct {
 	// resets or lifted blocks on other nodes must reach a denied key before its
 	// RetryAfter. 0 means until then.
 	Recheck time.Duration
-	// Timeout bounds each backend call that belongs to no one caller: refills
-	// and giving back. It is in real time. 0 means a second.
+	// Timeout bounds each backend call made in the background: refills and giving
+	// back. It is in real time. 0 means a second.
 	Timeout time.Duration
 	// MaxKeys is the most keys that are tracked; others go straight to the
 	// backend. At most 1<<24; 0 means 1<<16.
 	MaxKeys int
 	// Clock is this node's time; nil means the system's. It need not agree with
-	// the backend's. If it has an After method, expiry sleeps by that.
+	// the backend's. If it has an After method, that times the sweeps for expired
+	// batches.
 	Clock weir.Clock
 }
 

@@ -7,29 +7,30 @@ import (
 )
 
 const (
-	// batchShare is the most of what remains that a batch takes, as a divisor.
+	// A batch takes at most 1/batchShare of the units that the key has left.
 	batchShare = 16
 	// batchCalls is the fewest calls that a batch must cover to be worth taking.
 	batchCalls = 4
-	// busyStreak is how many calls the backend must pass, with no pause of a
-	// TTL, before a key is busy.
+	// busyStreak is how many calls the backend must allow, with no gap longer
+	// than the TTL, before a key counts as busy and gets batches.
 	busyStreak = 8
 )
 
-// demand is what sizes a key's batches: how fast this node uses it, and what
-// the backend last said. A horizon is how long a batch should last.
+// demand holds what is needed to size a key's batches: how fast this node uses
+// the key, and the backend's last answer. In its methods, horizon is how long a
+// batch should last.
 type demand struct {
-	units  float64       // per horizon, lately
+	units  float64       // moving average of the units used per horizon
 	at     time.Duration // when units was brought up to date
 	streak int
 
 	remaining int64
-	offset    int64 // the backend's Unix time less this node's time, at most
+	offset    int64 // upper bound on the backend's Unix time minus this node's time
 	latency   time.Duration
 }
 
-// add counts units that were used since the last call. At a steady rate,
-// d.units tends to what is used in a horizon; in a burst it is their sum.
+// add records the units used since the last call to add. At a steady rate,
+// d.units converges on the units used in one horizon; in a burst it is their sum.
 func (d *demand) add(units int64, now, horizon time.Duration) {
 	gap := max(now-d.at, 0)
 	if gap > 2*horizon {
@@ -39,7 +40,7 @@ func (d *demand) add(units int64, now, horizon time.Duration) {
 	d.at = max(d.at, now)
 }
 
-// observe notes the backend's answer.
+// observe records an answer from the backend.
 func (d *demand) observe(answer *weir.Decision, trip roundTrip) {
 	d.remaining = answer.Remaining
 	d.offset, d.latency = answer.UnixNano-int64(trip.sent), trip.received-trip.sent
@@ -50,13 +51,14 @@ func (d *demand) observe(answer *weir.Decision, trip roundTrip) {
 	}
 }
 
-// size returns the batch to take for calls that cost n, or 0 if they should
-// each take their own cost.
+// size returns how many units to take as a batch for calls that cost n, or 0 if
+// each call should go to the backend.
 func (d *demand) size(n, maxBatch int64, now, horizon time.Duration, rules []weir.Rule) int64 {
 	if d.streak < busyStreak || n <= 0 {
 		return 0
 	}
-	// What is unspent when a window ends cannot be given back.
+	// Units left when a window ends cannot be given back, so take only what can
+	// be spent before then.
 	usable := min(windowLeft(rules, d.offset+int64(now))-d.latency, horizon)
 	wanted := max(d.units*float64(usable)/float64(horizon), 0)
 	units := min(maxBatch, d.remaining/batchShare)

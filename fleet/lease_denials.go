@@ -7,26 +7,28 @@ import (
 	"github.com/weir/weir"
 )
 
-// denials is what the backend has refused a key, one entry for each cost, in
-// order of cost. It does not change once it is shared.
+// denials caches the backend's denials of one key, with one entry for each cost,
+// sorted by cost. It is immutable once published.
 type denials struct {
 	costs    [4]deniedCost
 	count    int
-	capacity int64 // above which a cost is impossible rather than limited
+	capacity int64 // a cost above this is impossible rather than limited
 }
 
 type deniedCost struct {
 	n               int64
 	decision        weir.Decision
 	received, until time.Duration
-	perUnit         float64 // further nanoseconds to wait, if a bucket refused
+	perUnit         float64 // extra wait in nanoseconds for each unit above n, if a bucket denied
 }
 
-// lookup sets d to a remembered denial of a cost of n, if there is one.
+// lookup sets d to a cached denial of a cost of n, and reports whether there is
+// one.
 //
-// A cost above one that is denied is denied too, but only the backend knows
-// its RetryAfter. So it is asked until every entry is in use; after that the
-// nearest smaller cost answers, or varying the cost would defeat the memory.
+// If a cost is denied then so is any higher one, but only the backend knows the
+// higher cost's RetryAfter. So a new cost goes to the backend while the cache has
+// a free entry. Once the cache is full, the answer is derived from the nearest
+// lower cost; otherwise a client could bypass the cache by varying its cost.
 func (ds *denials) lookup(d *weir.Decision, n int64, now time.Duration) bool {
 	var nearest *deniedCost
 	live := 0
@@ -49,8 +51,8 @@ func (ds *denials) lookup(d *weir.Decision, n int64, now time.Duration) bool {
 	return true
 }
 
-// with returns ds, which may be nil, with c added. If there is no room, the
-// greatest cost goes.
+// with returns a copy of ds, which may be nil, with c added and expired entries
+// removed. If there is no room, the highest cost is dropped.
 func (ds *denials) with(c deniedCost, rules []weir.Rule) *denials {
 	next := &denials{capacity: int64(weir.Never)}
 	for _, r := range rules {

@@ -14,13 +14,13 @@ const (
 	// maxLeasedKey is the longest key, in bytes, that gets batches. Giving back
 	// needs a copy of the key, and this bounds the copies.
 	maxLeasedKey = 512
-	// maxRefillWaits is how many batches a caller sees others empty before it
-	// asks for its own cost.
+	// maxRefillWaits is how many refills a caller waits for. If other callers use
+	// them all up first, it takes its own cost from the backend directly.
 	maxRefillWaits = 3
 )
 
-// fetch decides a call that needs the backend: by a batch if the key is worth
-// one, and otherwise by its cost alone.
+// fetch decides a call that needs the backend. It fetches a batch if the key is
+// busy enough, and otherwise takes exactly n units.
 func (l *Leases) fetch(ctx context.Context, a *account, key string, n int64) (d weir.Decision, err error) {
 	for i := 0; i < maxRefillWaits && l.worthBatch(a, key, n); i++ {
 		if err := ctx.Err(); err != nil {
@@ -43,7 +43,8 @@ func (l *Leases) fetch(ctx context.Context, a *account, key string, n int64) (d 
 	if err != nil || d.Reason != weir.ReasonLimited || a.unspent() == 0 {
 		return d, err
 	}
-	// This node's own units may be what is missing.
+	// The backend may have denied the call only because this node holds unspent
+	// units. Try to spend those, or else give them back and ask again.
 	if l.decide(&d, a, n) {
 		return d, nil
 	}
@@ -70,7 +71,8 @@ func (l *Leases) worthBatch(a *account, key string, n int64) bool {
 	return true
 }
 
-// batchSize returns the batch to take for a cost of n, or 0. It needs a.mu.
+// batchSize returns the size of batch to take for a cost of n, or 0 for none. The
+// caller must hold a.mu.
 func (l *Leases) batchSize(a *account, n int64, now time.Duration) int64 {
 	if a.dropped {
 		return 0
@@ -79,7 +81,8 @@ func (l *Leases) batchSize(a *account, n int64, now time.Duration) int64 {
 	return a.demand.size(n, l.config.MaxBatch, now, l.horizon(), *l.rules.Load())
 }
 
-// takeDirect asks the backend for exactly n units, and learns from the answer.
+// takeDirect asks the backend for exactly n units, and updates the account's
+// demand and cached denials from the answer.
 func (l *Leases) takeDirect(ctx context.Context, a *account, key string, n int64) (weir.Decision, error) {
 	a.mu.Lock()
 	changes := a.changes
@@ -112,19 +115,21 @@ func (l *Leases) takeDirect(ctx context.Context, a *account, key string, n int64
 	if d.Reason == weir.ReasonBlocked {
 		a.stop()
 	}
-	// While this node has units, giving them back may undo the denial.
+	// Do not cache a rule's denial while this node holds units, since giving them
+	// back may let the call pass.
 	lasting := d.Reason == weir.ReasonBlocked || d.Reason == weir.ReasonLimited && a.unspent() == 0
 	if lasting && changes == a.changes {
 		c := deniedCost{n: n, decision: d, received: trip.received, until: sent + min(d.RetryAfter, l.config.Recheck)}
-		if now := l.now(); now < c.until && now >= a.demand.at { // or the clock has stepped back
+		if now := l.now(); now < c.until && now >= a.demand.at { // the second test fails if the clock has stepped back
 			a.denied.Store(a.denied.Load().with(c, *l.rules.Load()))
 		}
 	}
 	return d, nil
 }
 
-// refillAhead fetches the next batch while there is some left of the last. If
-// it fails, the caller that runs out tries again and gets the error.
+// refillAhead fetches the next batch before the current one runs out. It ignores
+// errors: the caller that finds the batch empty tries again, and gets the error
+// then.
 func (l *Leases) refillAhead(a *account, n int64) {
 	_, _, _ = l.refills.Do(a.key, l.refiller(a, n))
 }
@@ -139,10 +144,12 @@ func (l *Leases) refiller(a *account, n int64) func() (any, error) {
 	}
 }
 
-// refill takes a batch for calls that cost n, if one is still needed. A refusal
-// is no error: it leaves too little known to remain for another such batch.
+// refill takes a batch for calls that cost n, if one is still needed. A denial is
+// not an error. It lowers the recorded Remaining, so a batch of that size is not
+// asked for again.
 func (l *Leases) refill(a *account, n int64) error {
-	// The older batch makes room. If it cannot be given back it stays charged.
+	// Give back the older batch to make room. If that fails, its units stay
+	// charged.
 	err := l.giveBack(a, func(i int, b *batch, now time.Duration) bool {
 		return !b.live(now) || i == 0 && !a.hasEnough(n, now)
 	})

@@ -11,11 +11,12 @@ import (
 	"golang.org/x/sync/errgroup"
 )
 
-// maxReturns is how many keys a sweep gives back at a time.
+// maxReturns is how many keys a sweep gives back concurrently.
 const maxReturns = 16
 
-// giveBack seals the batches that which picks, and returns their unspent units
-// to the backend. It never tries twice, as a lost reply would refund twice.
+// giveBack seals the batches selected by which, and returns their unspent units
+// to the backend. It never retries: if only the reply was lost, a retry would
+// refund twice.
 func (l *Leases) giveBack(a *account, which func(i int, b *batch, now time.Duration) bool) error {
 	now := l.now()
 	a.mu.Lock()
@@ -54,8 +55,8 @@ func (l *Leases) giveBack(a *account, which func(i int, b *batch, now time.Durat
 func everyBatch(int, *batch, time.Duration) bool           { return true }
 func expiredBatch(_ int, b *batch, now time.Duration) bool { return !b.live(now) }
 
-// release gives back all of a key's units. It waits no longer than ctx lasts,
-// but the work goes on.
+// release gives back all of a key's units. If ctx ends first it returns, and the
+// work continues in the background.
 func (l *Leases) release(ctx context.Context, a *account) {
 	if !l.beginWork() {
 		return
@@ -64,7 +65,7 @@ func (l *Leases) release(ctx context.Context, a *account) {
 	go func() {
 		defer l.work.Done()
 		defer close(done)
-		_ = l.giveBack(a, everyBatch) // they stay charged, which admits no more
+		_ = l.giveBack(a, everyBatch) // on failure the units stay charged, which cannot over-admit
 	}()
 	select {
 	case <-done:
@@ -72,7 +73,7 @@ func (l *Leases) release(ctx context.Context, a *account) {
 	}
 }
 
-// beginWork adds to l.work, unless Close has been called.
+// beginWork adds one to l.work and returns true, unless Close has been called.
 func (l *Leases) beginWork() bool {
 	l.closeMu.Lock()
 	defer l.closeMu.Unlock()
@@ -124,16 +125,17 @@ func (l *Leases) sweepUntilClosed(due <-chan time.Time) {
 		select {
 		case <-due:
 			due = l.nextSweep()
-			_ = l.sweep(false) // as in release
+			_ = l.sweep(false) // on failure the units stay charged, which cannot over-admit
 		case <-l.closing:
 			return
 		}
 	}
 }
 
-// sweep gives back the batches that have expired, or all, and drops idle
-// accounts. If the rules have changed, it ends every batch and denial. Once the
-// backend has timed out it gives back no more, so as not to wait for each key.
+// sweep gives back the expired batches, or every batch if all is set, and drops
+// idle accounts. If the rules have changed, it stops every batch and drops every
+// cached denial. After one backend call times out it gives back no more, so that
+// it does not wait out a timeout for each key.
 func (l *Leases) sweep(all bool) error {
 	rules := l.backend.Rules()
 	newRules := !slices.Equal(rules, *l.rules.Swap(&rules))

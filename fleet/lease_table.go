@@ -8,12 +8,12 @@ import (
 	"time"
 )
 
-// accountTable is a set-associative cache of accounts, of fixed size. A key is
-// known by its tag, a secret 64-bit hash, as it is in a weir.Limiter.
+// accountTable is a fixed-size, set-associative cache of accounts. As in a
+// weir.Limiter, a key is identified by its tag, a 64-bit hash with a secret seed.
 type accountTable struct {
 	slots      []atomic.Pointer[account] // written under mu, read without it
 	sets, ways uint64
-	mu         sync.Mutex // taken before any account's
+	mu         sync.Mutex // lock order: this, then an account's mu
 }
 
 func (t *accountTable) init(maxKeys int) {
@@ -38,8 +38,9 @@ func (t *accountTable) find(tag uint64) *account {
 	return nil
 }
 
-// open finds or adds an account. In a full set it replaces the one in least
-// demand, denied keys last and those with units never; so it may return nil.
+// open finds or adds an account. If the set is full it evicts the account with
+// the lowest keepPriority. It returns nil if it cannot evict one because they
+// hold units.
 func (t *accountTable) open(tag uint64, now time.Duration) *account {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -61,6 +62,9 @@ func (t *accountTable) open(tag uint64, now time.Duration) *account {
 	return a
 }
 
+// keepPriority ranks a slot for eviction, lowest first: an empty slot, then
+// accounts by how busy they are, then those with cached denials. An account that
+// holds units ranks +Inf, and is never evicted.
 func keepPriority(a *account, now time.Duration) float64 {
 	if a == nil {
 		return -1
@@ -85,7 +89,8 @@ func (t *accountTable) drop(i int, a *account) {
 	}
 }
 
-// tryEvict empties a slot unless its account has units. It needs the table's mu.
+// tryEvict empties a slot unless its account holds units, and reports whether the
+// slot is now empty. The caller must hold the table's mu.
 func tryEvict(slot *atomic.Pointer[account]) bool {
 	a := slot.Load()
 	if a == nil {

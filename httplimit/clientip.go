@@ -96,10 +96,10 @@ func (p *IPResolver) Header() string { return cmp.Or(p.header, defaultIPHeader) 
 // Key returns the key of a client, given the connection's remote address and
 // every line of the header, in order.
 //
-// If the peer is not trusted, it is the client. Otherwise entries are read from
-// the right, and the first that is not trusted is. Where they run out, or one
-// is not an address, the last trusted hop stands for the client. So it does
-// after 64 entries or 4,096 bytes, which bounds the work.
+// If the peer is not a trusted proxy, it is the client. Otherwise the header's
+// entries are read from the right, and the first untrusted one is the client. The
+// last trusted hop is used instead if the entries run out, if one is not an
+// address, or after 64 entries or 4,096 bytes, which bounds the work.
 //
 // Ports and zones are dropped, and IPv4-mapped addresses unmapped: keys look
 // like "203.0.113.7" or "2001:db8::/64". Peers on Unix sockets share the key

@@ -29,9 +29,9 @@ type Config struct {
 	// is charged all its claims, at most 64, or none. One without claims is
 	// exempt. Remember to set N: a claim of 0 is free.
 	Claims func(*http.Request) ([]weir.Claim, error)
-	// Hidden reports whether a claim is kept from the client, as a ceiling that
-	// all share should be. It appears in no header, and a denial by it says only
-	// when to return.
+	// Hidden reports whether a claim should be hidden from the client, as a
+	// ceiling shared by all clients should be. A hidden claim appears in no
+	// header, and a denial by it says only when to retry.
 	Hidden func(weir.Claim) bool
 
 	// Refund reports whether a request that was answered with a status gets its
@@ -72,8 +72,9 @@ func (c *Config) validate() error {
 	return nil
 }
 
-// validateClaims tells a program's mistakes from a backend's failure, so that
-// FailOpen does not let them through.
+// validateClaims catches invalid claims before they reach weir.TakeEach. Its
+// error would look like a backend failure, and FailOpen would let the request
+// through.
 func validateClaims(claims []weir.Claim) error {
 	if len(claims) > claimlimit.Max {
 		return fmt.Errorf("httplimit: Claims returned %d claims; return at most %d", len(claims), claimlimit.Max)

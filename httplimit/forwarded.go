@@ -5,7 +5,7 @@ import (
 	"strings"
 )
 
-// The most of a forwarding header that is read, from its right end.
+// Limits on how much of a forwarding header is read, from its right end.
 const (
 	maxEntries     = 64
 	maxHeaderBytes = 4096
@@ -23,7 +23,7 @@ const (
 // A hop is a client or a proxy.
 type hop struct {
 	addr netip.Addr // unmapped and without a zone; invalid for a Unix socket
-	key  string     // set if it needs no formatting
+	key  string     // the hop's key, if it is known without formatting addr
 }
 
 // parseHop reads an IP address, with or without a port.
@@ -46,8 +46,9 @@ func parseHop(s string) (hop, bool) {
 	return hop{addr: addr.WithZone("").Unmap()}, err == nil
 }
 
-// scanIPv4 returns the address that s begins with and its length, or 0. It takes
-// only the canonical spelling, so that the text can serve as the key.
+// scanIPv4 returns the IPv4 address that s begins with and the length of its
+// text, which is 0 if there is none. It accepts only the canonical spelling, so
+// that the text can be used as the key.
 func scanIPv4(s string) (bits uint32, n int) {
 	for part := range 4 {
 		if part > 0 {
@@ -84,17 +85,18 @@ func isPort(s string) bool {
 // entries reads a forwarding header from the right, so that nothing a client
 // wrote changes the meaning of what proxies added after it.
 type entries struct {
-	lines        []string // not yet begun
-	line         string   // what is left of the current one
+	lines        []string // header lines still to be read
+	line         string   // the unread part of the current line
 	syntax       syntax
-	count, bytes int // left to read
+	count, bytes int // how many more entries and bytes may be read
 }
 
 func newEntries(lines []string, s syntax) entries {
 	return entries{lines: lines, syntax: s, count: maxEntries, bytes: maxHeaderBytes}
 }
 
-// previous returns the next hop to the left. After false, it must not be called.
+// previous returns the next hop to the left. Once it has returned false, it must
+// not be called again.
 func (e *entries) previous() (hop, bool) {
 	for e.count > 0 && (e.line != "" || len(e.lines) > 0) {
 		if e.count--; e.line == "" {
@@ -121,8 +123,9 @@ func (e *entries) previous() (hop, bool) {
 	return hop{}, false
 }
 
-// lastItem returns what follows the last separator of s. If quoted strings are
-// allowed it skips them, and fails on one that has no beginning.
+// lastItem returns what follows the last separator in s. If quotes is set, it
+// ignores separators inside quoted strings, and fails if a string has no opening
+// quote.
 func lastItem(s string, separator byte, quotes bool) (item string, ok bool) {
 	quoted := false
 	for i := len(s) - 1; i >= 0; i-- {
@@ -130,7 +133,8 @@ func lastItem(s string, separator byte, quotes bool) (item string, ok bool) {
 		case s[i] == separator && !quoted:
 			return s[i+1:], true
 		case s[i] == '"' && quotes:
-			// Within a string every quote follows a backslash; the opening one cannot.
+			// Scanning backwards inside a string, a quote after a backslash is
+			// escaped, and any other is the opening quote.
 			quoted = !quoted || i > 0 && s[i-1] == '\\'
 		}
 	}

@@ -12,7 +12,8 @@ import (
 	"github.com/weir/weir/internal/typednil"
 )
 
-// Names as net/http spells them, so that they can index a Header directly.
+// Header names in net/http's canonical form, so that they can index an
+// http.Header directly.
 const (
 	fieldRateLimit  = "Ratelimit"
 	fieldPolicy     = "Ratelimit-Policy"
@@ -22,13 +23,15 @@ const (
 	fieldRetryAfter = "Retry-After"
 )
 
-// The fields of each style, in the order of their values. They are never written.
+// The header names of each style, in the order in which quota returns their
+// values. These arrays must not be modified.
 var (
 	ietfFields   = [...]string{fieldRateLimit, fieldPolicy}
 	legacyFields = [...]string{fieldLimit, fieldRemaining, fieldReset}
 )
 
-// maxInteger is the largest that a structured field can hold (RFC 9651).
+// maxInteger is the largest integer that a structured field can hold (RFC 9651).
+// A larger quota is sent as this number.
 const maxInteger = 999_999_999_999_999
 
 // A Reporter turns decisions into response headers, for code that does not use
@@ -59,14 +62,15 @@ func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name,
 	}
 }
 
-// write puts the quota in h, unless an outer middleware has put a tighter one.
+// write sets the quota headers in h. If d is allowed and an outer middleware has
+// already reported no more units remaining than d has, it leaves those headers.
 func (p *Reporter) write(h http.Header, backend weir.Backend, d *weir.Decision) {
 	if len(h) > 0 {
 		if outer, ok := p.reported(h); ok && d.Allowed && outer <= remaining(d) {
 			return
 		}
 		if p.Style == HeadersLegacy && d.Limit > 0 {
-			delete(h, fieldReset) // which not every decision replaces
+			delete(h, fieldReset) // d may have no reset time to overwrite the old one
 		}
 	}
 	names, values := p.quota(backend, d)
@@ -75,7 +79,8 @@ func (p *Reporter) write(h http.Header, backend weir.Backend, d *weir.Decision) 
 	}
 }
 
-// reported returns the units remaining by the headers of p's kind already in h.
+// reported returns the remaining units stated by the headers of p's style that
+// are already in h, if there are any.
 func (p *Reporter) reported(h http.Header) (int64, bool) {
 	var text string
 	if p.Style == HeadersLegacy {
@@ -93,7 +98,7 @@ func (p *Reporter) reported(h http.Header) (int64, bool) {
 	return n, err == nil
 }
 
-// quota returns the fields of p's style.
+// quota returns the names and values of the headers that describe d in p's style.
 func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values []string) {
 	if d.Limit <= 0 || p.Style >= HeadersNone {
 		return nil, nil
@@ -116,7 +121,8 @@ func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values 
 	return ietfFields[:], buf.values[:]
 }
 
-// legacyValues cuts all its values from one string.
+// legacyValues returns the values for legacyFields. They are slices of one
+// string, to save allocations.
 func legacyValues(d *weir.Decision) []string {
 	buf := new(legacyBuffer)
 	b := strconv.AppendInt(buf.text[:0], d.Limit, 10)
@@ -138,8 +144,8 @@ func legacyValues(d *weir.Decision) []string {
 	return values
 }
 
-// A room holds one response's header values and their text, in a single
-// allocation. Longer text moves out of it, as append sees fit.
+// These buffers hold one response's header values and their text in a single
+// allocation. If the text does not fit, append moves it to a larger array.
 type (
 	ietfBuffer struct {
 		values [len(ietfFields)]string
@@ -162,8 +168,9 @@ func remaining(d *weir.Decision) int64 {
 	return max(d.Remaining, 0)
 }
 
-// reset returns the time to go with remaining. For a denial that is the wait,
-// since Retry-After should come no earlier.
+// reset returns the reset time to report in the headers. For a denial that
+// waiting can end it is RetryAfter, since the Retry-After header should not be
+// earlier than the reset time.
 func reset(d *weir.Decision) time.Duration {
 	switch {
 	case d.Reason == weir.ReasonImpossible || d.Allowed && d.RetryAfter <= 0:

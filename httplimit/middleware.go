@@ -125,7 +125,8 @@ func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Cl
 	watched.answered(http.StatusOK)
 }
 
-// wait is weir.WaitEach for at most MaxWait, with a denial for a failed wait.
+// wait calls weir.WaitEach for at most MaxWait. If the wait fails because the
+// claims are denied, it returns that denial and no error.
 func (h *handler) wait(ctx context.Context, claims []weir.Claim, each []weir.Decision) (weir.Decision, error) {
 	bounded, cancel := context.WithTimeout(ctx, h.MaxWait)
 	defer cancel()
@@ -138,13 +139,15 @@ func (h *handler) wait(ctx context.Context, claims []weir.Claim, each []weir.Dec
 		return failed.Decision, nil
 	}
 	if deadline, _ := bounded.Deadline(); ctx.Err() == nil && (failed != nil || !time.Now().Before(deadline)) {
-		// MaxWait ran out before the backend answered, which is no failure of its.
+		// MaxWait ran out before the backend answered. That is not a backend
+		// failure, so ask once more without waiting.
 		return weir.TakeEach(ctx, each, claims...)
 	}
 	return d, err
 }
 
-// tightest returns the visible claim with the least remaining, or -1.
+// tightest returns the index of the claim with the fewest units remaining,
+// ignoring hidden claims, or -1 if there is none.
 func (h *handler) tightest(claims []weir.Claim, each []weir.Decision) int {
 	best := -1
 	for i := range claims {
@@ -170,8 +173,9 @@ func (h *handler) deny(w http.ResponseWriter, r *http.Request, c weir.Claim, d w
 	h.Denied(w, r, d)
 }
 
-// undecided answers a request on which the backend gave no decision. One whose
-// context has ended never fails open, or hanging up would get round the limit.
+// undecided answers a request for which the backend gave no decision. A request
+// whose context has ended never fails open; otherwise a client could bypass the
+// limit by disconnecting.
 func (h *handler) undecided(w http.ResponseWriter, r *http.Request, err error) {
 	if !errors.Is(r.Context().Err(), context.Canceled) {
 		h.report(r, fmt.Errorf("httplimit: deciding: %w", err))

@@ -11,7 +11,7 @@ import (
 	"github.com/weir/weir"
 )
 
-// A policy is the text that goes with the decisions of one rule.
+// A policy is the header text for decisions that describe one rule.
 type policy struct {
 	name string // quoted
 	list string // the value of RateLimit-Policy
@@ -30,8 +30,9 @@ func policyName(name string, index int) string {
 	return name
 }
 
-// quotedName is policyName as a structured-field string. Of printable ASCII, Go
-// escapes the same two characters.
+// quotedName returns policyName as a structured-field string. strconv.Quote will
+// do, because in printable ASCII both syntaxes escape only the quote and the
+// backslash.
 func quotedName(name string, index int) string { return strconv.Quote(policyName(name, index)) }
 
 // barePolicy describes a decision whose rule is not known.
@@ -40,8 +41,10 @@ func barePolicy(d *weir.Decision) policy {
 	return policy{name, name + ";q=" + strconv.FormatInt(min(d.Limit, maxInteger), 10)}
 }
 
-// newPolicy lists the rules, for decisions that describe rules[binding]. Names
-// must differ by more than case; where they do not, that rule is the one kept.
+// newPolicy returns the policy for decisions that describe rules[binding]; it
+// lists all the rules. Names in the header must differ by more than case, so a
+// rule whose name clashes with an earlier one, or with that of rules[binding], is
+// left out. rules[binding] is always listed.
 func newPolicy(rules []weir.Rule, binding int) policy {
 	own := quotedName(rules[binding].Name, binding)
 	seen := []string{strings.ToLower(own)}
@@ -55,9 +58,9 @@ func newPolicy(rules []weir.Rule, binding int) policy {
 	return policy{own, strings.Join(items, ", ")}
 }
 
-// policyParameters gives a rule's capacity and the time it takes to come back.
-// That time is rounded up to whole seconds, and the quota scaled to match and
-// rounded down, so the rate stated is never above the real one.
+// policyParameters formats a rule's capacity (q) and the time it takes to refill
+// (w). The time is rounded up to whole seconds, and the quota is scaled to match
+// and rounded down, so the stated rate is never above the real one.
 func policyParameters(r weir.Rule) string {
 	quota, window := big.NewInt(max(r.Capacity(), 0)), ""
 	if r.Limit > 0 && r.Period > 0 && quota.Sign() > 0 {

@@ -9,16 +9,18 @@ import (
 	"github.com/weir/weir"
 )
 
-// A backend's rules can change at any time, and reading them allocates. A
-// Decision shows a change of name or capacity, but not one of period. So they
-// are read for the first few decisions of each millisecond, and trusted for the
-// rest of it: light traffic is never out of date, and heavy traffic seldom pays.
+// A backend's rules can change at any time, and Backend.Rules allocates. A
+// Decision reveals a change of name or capacity, but not a change of period. So
+// the rules are read again for the first readsToTrust decisions of each trustFor
+// interval, and the cached copy is used for the rest of it. Under light traffic
+// the headers are never stale, and under heavy traffic few requests pay for the
+// read.
 const (
 	trustFor     = int64(time.Millisecond)
 	readsToTrust = 8
 )
 
-// A policyCache holds the policies of the backends most recently met.
+// A policyCache holds the policies of the 16 backends most recently added to it.
 type policyCache struct {
 	slots [16]atomic.Pointer[ruleSet] // filled in order, then replaced in turn
 	added atomic.Uint32               // how many sets have been given a slot
@@ -30,8 +32,9 @@ type ruleSet struct {
 	rules    []weir.Rule
 	policies []atomic.Pointer[policy] // each made when first needed
 
-	// The rules were read and found the same reads times, for decisions made
-	// from since to last. A race among these costs only further reads.
+	// reads is how many times the rules have been read and found unchanged, for
+	// decisions made between the times since and last. The three are not updated
+	// together, but a race only causes extra reads.
 	since, last, reads atomic.Int64
 }
 
@@ -47,7 +50,7 @@ func (c *policyCache) find(b weir.Backend, d *weir.Decision) policy {
 			c.store(slot, set)
 		}
 		if set.confirm(d.UnixNano); !set.describes(d) {
-			return barePolicy(d) // made under other rules, or by a wrapper
+			return barePolicy(d) // d was made under other rules, or by a wrapper
 		}
 	}
 	p := set.policies[d.RuleIndex].Load()
@@ -68,7 +71,8 @@ func (c *policyCache) lookup(b weir.Backend) (*atomic.Pointer[ruleSet], *ruleSet
 	return nil, nil
 }
 
-// store puts set in its backend's slot, or in a new one if that is nil.
+// store puts set in slot or, if slot is nil, in the next slot in turn. A backend
+// that cannot be compared with == is not cached.
 func (c *policyCache) store(slot *atomic.Pointer[ruleSet], set *ruleSet) {
 	if slot == nil {
 		if !canCompare(set.backend) {
@@ -84,11 +88,15 @@ func canCompare(b weir.Backend) bool {
 	return reflect.TypeOf(b).Kind() == reflect.Pointer || reflect.ValueOf(b).Comparable()
 }
 
-// trusted is never true by a clock that stands still.
+// trusted reports whether the cached rules can be used for a decision made at
+// time now without reading them again. It requires the time to have advanced, so
+// with a stopped fake clock the rules are always read.
 func (s *ruleSet) trusted(now int64) bool {
 	return s.reads.Load() >= readsToTrust && now > s.last.Load() && now-s.since.Load() < trustFor
 }
 
+// confirm records that the rules were read, and matched s, for a decision made at
+// time now.
 func (s *ruleSet) confirm(now int64) {
 	if age := now - s.since.Load(); age >= trustFor || age <= -trustFor {
 		s.reads.Store(0)
@@ -98,6 +106,7 @@ func (s *ruleSet) confirm(now int64) {
 	s.reads.Add(1)
 }
 
+// describes reports whether the rule in d has the same name and capacity in s.
 func (s *ruleSet) describes(d *weir.Decision) bool {
 	i := int(d.RuleIndex)
 	return i < len(s.rules) && s.rules[i].Name == d.Rule && s.rules[i].Capacity() == d.Limit

@@ -10,8 +10,8 @@ import (
 	"github.com/weir/weir"
 )
 
-// refundTimeout bounds giving back to a remote backend, which goes on even if
-// the client has gone.
+// refundTimeout bounds a refund to a remote backend, which runs even if the
+// client has disconnected.
 const refundTimeout = time.Second
 
 // A charge is what was taken from one key of one backend.
@@ -20,8 +20,9 @@ type charge struct {
 	taken weir.Decision
 }
 
-// chargesOf sums duplicate claims, as they were when taken. It leaves out those
-// that passed uncharged: free ones, and denials that shadow mode let through.
+// chargesOf returns what the claims were charged, summing those on the same
+// backend and key as weir.TakeEach does. It leaves out claims that were allowed
+// without a charge: free ones, and denials that shadow mode let through.
 func chargesOf(claims []weir.Claim, each []weir.Decision) []charge {
 	charges := make([]charge, 0, len(claims))
 	for i, c := range claims {
@@ -38,14 +39,14 @@ func chargesOf(claims []weir.Claim, each []weir.Decision) []charge {
 	return charges
 }
 
-// A refund is what one request may be given back.
+// A refund holds one request's charges until its status is known.
 type refund struct {
 	handler *handler
 	request *http.Request
 	charges []charge
 }
 
-// settle gives the charges back if the status earns it.
+// settle refunds the charges if Config.Refund returns true for status.
 func (f *refund) settle(status int) {
 	if !f.handler.Refund(status) {
 		return

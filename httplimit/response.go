@@ -84,7 +84,8 @@ func (p problem) encode() []byte {
 	return append(body, '\n')
 }
 
-// refuse answers with status, which no cache may replay to another client.
+// refuse writes an error response, marked no-store so that no cache replays it to
+// another client.
 func refuse(w http.ResponseWriter, status int) {
 	w.Header().Set("Cache-Control", "no-store")
 	writeProblem(w, status, plainProblem(status).encode())

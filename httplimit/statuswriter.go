@@ -8,16 +8,16 @@ import (
 	"net/http"
 )
 
-// A statusWriter settles a refund as soon as the status is known, so that a
-// long stream does not hold its charge. What the writer beneath cannot do fails
-// with http.ErrNotSupported.
+// A statusWriter settles a refund as soon as the response's status is known, so
+// that a long stream does not hold its charge. Operations that the wrapped writer
+// does not support fail with http.ErrNotSupported.
 type statusWriter struct {
 	http.ResponseWriter
 	refund  refund
 	settled bool
 }
 
-// answered takes the first status it is given for the response's.
+// answered settles the refund with status. Only the first call has any effect.
 func (w *statusWriter) answered(status int) {
 	if !w.settled {
 		w.settled = true
@@ -42,7 +42,8 @@ func (w *statusWriter) WriteString(s string) (int, error) {
 	return io.WriteString(w.ResponseWriter, s)
 }
 
-// ReadFrom keeps sendfile. An empty source leaves the status open.
+// ReadFrom uses the wrapped writer's ReadFrom, if it has one, so that sendfile
+// still works. An empty source writes nothing, so it does not fix the status.
 func (w *statusWriter) ReadFrom(r io.Reader) (n int64, err error) {
 	if to, ok := w.ResponseWriter.(io.ReaderFrom); ok {
 		n, err = to.ReadFrom(r)

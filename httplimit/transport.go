@@ -14,8 +14,9 @@ import (
 
 const (
 	defaultMaxPause = 5 * time.Minute
-	// pauseTimeout bounds storing a pause, which is for the host's other callers
-	// and so goes on even if the request's context has ended.
+	// pauseTimeout bounds the call that stores a pause. The pause matters to the
+	// host's other callers, so that call runs even if the request's context has
+	// ended.
 	pauseTimeout = time.Second
 )
 
@@ -96,7 +97,7 @@ func (t *Transport) base() http.RoundTripper {
 	return t.config.Base
 }
 
-// await returns the key of r once it has been charged.
+// await waits until r's cost has been charged, and returns its key.
 func (t *Transport) await(r *http.Request) (string, error) {
 	if t.config.Backend == nil {
 		return "", errors.New("the Transport has no backend; make it with NewTransport")
@@ -113,7 +114,7 @@ func (t *Transport) await(r *http.Request) (string, error) {
 	return key, err
 }
 
-// pause blocks key for as long as resp asks, if it does.
+// pause blocks key for the time in resp's Retry-After, if resp is a 429 or 503.
 func (t *Transport) pause(r *http.Request, key string, resp *http.Response) {
 	if resp.StatusCode != http.StatusTooManyRequests && resp.StatusCode != http.StatusServiceUnavailable {
 		return
@@ -135,5 +136,6 @@ type unsentError struct{ err error }
 func (e unsentError) Error() string { return "httplimit: request not sent: " + e.err.Error() }
 func (e unsentError) Unwrap() error { return e.err }
 
-// Timeout is what url.Error asks of the error inside it, without unwrapping.
+// Timeout is needed because url.Error calls it on the error that it wraps
+// directly, and does not unwrap further.
 func (e unsentError) Timeout() bool { return errors.Is(e.err, context.DeadlineExceeded) }

@@ -14,7 +14,8 @@ import (
 // maxPauseText bounds the Retry-After and Date values that are read.
 const maxPauseText = 128
 
-// outboundKey gives the spellings of one host the same key.
+// outboundKey is the default TransportConfig.Key. It normalizes the host and
+// port, so that different spellings of one host share a key.
 func outboundKey(r *http.Request) (string, error) {
 	if r.URL == nil || r.URL.Hostname() == "" {
 		return "", errors.New("the URL has no host; use an absolute URL, or set TransportConfig.Key")

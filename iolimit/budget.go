@@ -31,8 +31,8 @@ type budget struct {
 	invalid error // what was wrong with the constructor's arguments
 }
 
-// newBudget checks the arguments of the named constructor, which has no error
-// to return, and keeps any for Read or Write.
+// newBudget checks the arguments of the named constructor. The constructors
+// return no error, so it saves any error for Read or Write to return.
 func newBudget(ctx context.Context, stream reflect.Value, backend weir.Backend, key, constructor string) budget {
 	for _, argument := range []struct {
 		name  string

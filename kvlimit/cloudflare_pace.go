@@ -33,7 +33,8 @@ type cfPacer struct {
 }
 
 func newCFPacer(budget int, clock weir.Clock) (*cfPacer, error) {
-	// Only a log bounds every span: a bucket or a window can admit twice its limit.
+	// Only a sliding log holds the limit over every five-minute span. A bucket or
+	// a window can admit twice its limit in one.
 	calls, err := weir.New(weir.Config{
 		Rules: []weir.Rule{
 			weir.SlidingLog(int64(budget), cfBudgetPeriod),
@@ -90,8 +91,9 @@ func (p *cfPacer) admit(ctx context.Context, key string, write bool) error {
 
 // backOff starts the pause that a 429 asks for, and returns its length.
 //
-// A refused write with no longer wait named is taken to have met the limit on
-// its key. If it met the account's, the next read finds that out.
+// A 429 on a write, unless it asks for a longer wait, is assumed to come from
+// KV's limit on writes to one key. If it came from the account's limit, the next
+// read gets a 429 too and pauses the whole store.
 func (p *cfPacer) backOff(key string, write bool, retryAfter string) time.Duration {
 	pause, named := cfRetryAfter(retryAfter, p.now())
 	// Block fails only under DenyNewKeys.

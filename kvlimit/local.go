@@ -18,9 +18,9 @@ const (
 // localCounts decides by a weir.Limiter.
 type localCounts struct {
 	limiter *weir.Limiter
-	// A client's calls take turns. The limiter never over-admits without that,
-	// but charges its rules one by one, and a call that saw another's half-made
-	// charge could name the wrong window as the full one.
+	// locks serializes each client's calls. The limiter would not over-admit
+	// without it, but it charges its rules one by one, so a call that saw
+	// another's partial charge could report the wrong window as full.
 	locks [256]sync.Mutex
 	seed  maphash.Seed
 }
@@ -44,7 +44,8 @@ func (l *localCounts) check(client string) Result {
 	turn.Lock()
 	defer turn.Unlock()
 	for !l.limiter.Allow(client) {
-		// A Decision would name the longest wait, where the minute must come first.
+		// A Decision describes the rule with the longest wait, but a full minute
+		// must be reported first, so look at the usage of each rule.
 		usage := l.limiter.Usage(client)
 		if r := (fullness{!usage[minuteRule].Allowed, !usage[tenRule].Allowed}).result(); !r.Allowed {
 			return r

@@ -4,10 +4,10 @@ import "sync"
 
 const maxFullClients = 1 << 14
 
-// fullClients remembers who has filled a window, to spare the Store their
-// calls. A count does not fall while its window lasts, and a denial writes
-// nothing, so a client whose ten minutes are full finds each later minute of
-// them empty. Forgetting a client costs only another read.
+// fullClients caches which clients have filled a window, so that their calls need
+// not reach the Store. That is safe because a count never falls during its
+// window. A denial writes nothing, so while a client's ten-minute window is full,
+// each later minute in it is empty. Forgetting a client costs only another read.
 type fullClients struct {
 	mu      sync.Mutex
 	ten     int64 // the ten minutes that every entry belongs to

@@ -87,8 +87,8 @@ func (c MiddlewareConfig) client(r *http.Request) (string, error) {
 	return clientID(ip, strings.Join(r.Header.Values("User-Agent"), ", "))
 }
 
-// clientBackend shows a Limiter to httplimit, which only ever takes one unit
-// from it. Its keys are those of clientID.
+// clientBackend adapts a Limiter to the weir.Backend that httplimit needs.
+// httplimit only ever takes one unit from it. Its keys are those of clientID.
 type clientBackend struct{ limiter *Limiter }
 
 func (b clientBackend) TakeContext(ctx context.Context, client string, _ int64) (weir.Decision, error) {

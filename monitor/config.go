@@ -11,8 +11,8 @@ import (
 // Config describes a [Monitor]. The zero value counts, keeps the 20 most-denied
 // keys and logs nothing.
 type Config struct {
-	// Name tells this limiter from others on a page, in a log and in metrics:
-	// at most 128 bytes of printable UTF-8. Empty means "default".
+	// Name identifies this limiter on a page, in a log and in metrics: at most
+	// 128 bytes of printable UTF-8. Empty means "default".
 	Name string
 	// Shadow starts the monitor in shadow mode; see [Monitor.SetShadow].
 	Shadow bool
@@ -20,8 +20,8 @@ type Config struct {
 	// TopKeys is how many of the most-denied keys a [Snapshot] lists, up to
 	// 128; 0 means 20. A negative value keeps none.
 	TopKeys int
-	// TopWindow makes that list recent: it covers the window under way and the
-	// one before. It is at least 1 s; 0 means 5 minutes.
+	// TopWindow is how far back that list looks: it covers the current window and
+	// the one before. It is at least 1 s; 0 means 5 minutes.
 	TopWindow time.Duration
 	// Redact, if set, rewrites each key that is listed or logged, for keys that
 	// are secrets. It is given the first 128 bytes, and may be called concurrently.

@@ -10,8 +10,9 @@
 // Decision describes. A peek does not count.
 //
 // Inside [weir.TakeAll] a Monitor sees only its own claim. The first monitored
-// claim to refuse counts the denial. Claims before it have counted as allowed,
-// and count a refund as they are undone. Claims after it are only peeked at and
-// count nothing, as do all of them if a bare [weir.Limiter] refuses, since
-// those are checked first.
+// claim to be denied counts the denial. Claims before it have already counted as
+// allowed, and each counts a refund when it is undone. Claims after it are only
+// peeked at, and count nothing. Claims on an unmonitored [weir.Limiter] are
+// checked first, so if one of those is denied, no monitored claim counts
+// anything.
 package monitor

@@ -8,7 +8,8 @@ import (
 	"github.com/weir/weir"
 )
 
-// The kinds of record. Each has its own budget, and its own counter in skipped.
+// The kinds of log record. Each has its own rate limit, and its own counter in
+// logger.skipped.
 const (
 	logDenials = iota
 	logErrors

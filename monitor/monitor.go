@@ -17,7 +17,7 @@ import (
 // concurrent use, starts no goroutine, and needs no closing.
 type Monitor struct {
 	backend weir.Backend
-	local   *weir.Limiter // the backend if it is one, to save a copy of each Decision
+	local   *weir.Limiter // set if backend is a *weir.Limiter, to avoid copying each Decision
 	shadow  atomic.Bool
 	rules   seriesTable
 	events  counters
@@ -54,11 +54,11 @@ func (m *Monitor) Name() string { return m.config.Name }
 // SetShadow turns shadow mode on or off, under live traffic. Callers already
 // asleep in a wait go on waiting.
 //
-// In shadow mode no call is denied and none waits. One that the backend denies
+// In shadow mode no call is denied and none waits. A call that the backend denies
 // is counted as shadowed, and its Decision comes back with Allowed true, no
-// RetryAfter, and its Reason kept. One that the backend fails to answer counts
-// as an error and passes too, with a Limit of 0, unless its context has ended.
-// Neither is taken to be charged, so settling their Decisions does nothing.
+// RetryAfter, and its Reason kept. A call that the backend fails to answer counts
+// as an error and is allowed too, with a Limit of 0, unless its context has
+// ended. Both are treated as uncharged, so settling their Decisions does nothing.
 func (m *Monitor) SetShadow(on bool) { m.shadow.Store(on) }
 
 // Shadow reports whether shadow mode is on.
@@ -90,13 +90,14 @@ func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.
 	return d, nil
 }
 
-// WaitContext waits as [weir.WaitAll] does on the backend, whether or not that
-// is a [weir.Waiter], and counts the outcome once. A wait that is refused or
-// given up counts as the denial that it was waiting out.
+// WaitContext waits as [weir.WaitAll] does on the backend, whether or not that is
+// a [weir.Waiter], and counts the outcome once. A wait that is refused or
+// abandoned is counted as the denial that made it wait.
 func (m *Monitor) WaitContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	shadow := m.Shadow()
 	if shadow && ctx.Err() == nil {
-		// Should the mode end meanwhile, a denial is waited out like any other.
+		// If shadow mode is turned off during this call, TakeContext can deny.
+		// The call then waits as usual.
 		if d, err := m.TakeContext(ctx, key, n); err != nil || d.Allowed {
 			return d, err
 		}
@@ -116,9 +117,10 @@ func (m *Monitor) WaitContext(ctx context.Context, key string, n int64) (weir.De
 	return d, err
 }
 
-// PeekContext returns the verdict that TakeContext would, and counts only an
-// error. Of a backend that is not a [weir.Peeker] it takes a cost of 0, and then
-// n only if that looks sure to be denied; it cannot foresee a full table.
+// PeekContext returns the Decision that TakeContext would, and counts nothing but
+// errors. If the backend is not a [weir.Peeker], it takes a cost of 0, and then
+// takes n only if that looks sure to be denied. In that case it cannot predict a
+// denial for a full table.
 func (m *Monitor) PeekContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	d, err := peek(ctx, m.backend, key, n)
 	if err != nil {
@@ -168,8 +170,8 @@ func (m *Monitor) record(ctx context.Context, key string, n int64, d *weir.Decis
 	}
 }
 
-// failed counts and logs err, if any, and returns it. A caller that has hung up
-// says nothing of the backend.
+// failed counts and logs err, if any, and returns it. An error caused by the
+// caller cancelling ctx is not the backend's failure, and is not counted.
 func (m *Monitor) failed(ctx context.Context, op string, err error) error {
 	if err == nil || errors.Is(err, context.Canceled) && ctx.Err() != nil {
 		return err
@@ -181,10 +183,12 @@ func (m *Monitor) failed(ctx context.Context, op string, err error) error {
 	return err
 }
 
-// unansweredAt is the UnixNano of a Decision that shadow mode gave in place of an error.
+// unansweredAt is the UnixNano that marks a Decision returned by shadow mode in
+// place of a backend error.
 const unansweredAt = -1
 
-// unanswered returns the result of a call that the backend has failed.
+// unanswered returns the result of a call on which the backend failed: an allowed
+// Decision in shadow mode, unless ctx has ended, and otherwise the error.
 func (m *Monitor) unanswered(ctx context.Context, d weir.Decision, err error) (weir.Decision, error) {
 	if m.Shadow() && ctx.Err() == nil {
 		return weir.Decision{Allowed: true, UnixNano: unansweredAt}, nil
@@ -192,13 +196,16 @@ func (m *Monitor) unanswered(ctx context.Context, d weir.Decision, err error) (w
 	return d, err
 }
 
-// shadowAllow turns a denial into a pass that isShadowAllowed knows.
+// shadowAllow turns a denial into an allowed Decision. It leaves a Reason set,
+// which is how isShadowAllowed recognizes it.
 func shadowAllow(d *weir.Decision) {
 	if !d.Allowed {
 		d.Allowed, d.Reason, d.RetryAfter = true, max(d.Reason, weir.ReasonLimited), 0
 	}
 }
 
+// isShadowAllowed reports whether d was allowed only because of shadow mode, and
+// so charged nothing.
 func isShadowAllowed(d *weir.Decision) bool {
 	return d.Allowed && (d.Reason != weir.ReasonNone || d.Limit == 0 && d.UnixNano == unansweredAt)
 }

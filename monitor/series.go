@@ -7,8 +7,8 @@ import (
 	"github.com/weir/weir"
 )
 
-// The counters of a rule's tally. Denied and shadowed calls have one for each
-// reason, in the order of weir.Reason.
+// Indexes into a series's counters. Denied and shadowed calls have one counter
+// for each reason, in the order of weir.Reason.
 const (
 	reasons       = int(weir.ReasonImpossible)
 	countAllowed  = 0
@@ -16,13 +16,14 @@ const (
 	countShadowed = countDenied + reasons
 )
 
-// The counters of a Monitor's events.
+// Indexes into Monitor.events.
 const (
 	countErrors = iota
 	countRefunds
 )
 
-// counterOf takes a denial of no known reason for a limited one.
+// counterOf returns the index of the counter for d. A denial with an unknown
+// reason counts as ReasonLimited.
 func counterOf(d *weir.Decision) int {
 	reason := 0
 	if d.Reason > weir.ReasonNone && d.Reason <= weir.ReasonImpossible {
@@ -42,7 +43,8 @@ const (
 	otherLabel = "(other)"
 )
 
-// A series is the counts of one rule, known by its name or else its position.
+// A series holds the counts for one rule, which is identified by its name or, if
+// it has none, by its position.
 type series struct {
 	name  string
 	index uint8
@@ -57,16 +59,19 @@ func (s *series) is(name string, index uint8) bool {
 	return s.name == name
 }
 
-// A seriesTable holds the series of the first maxSeries rules that it meets, and one
-// for all the rest. Nothing leaves it, so that no count ever falls.
+// A seriesTable holds a series for each of the first maxSeries rules that it
+// sees, and one shared by all later rules. Series are never removed, so counts
+// never decrease.
 type seriesTable struct {
-	// recent holds, by position, the series last found there. It is only a hint.
+	// recent caches, for each rule position, the series last found for it. An
+	// entry may be stale, so readers check it.
 	recent [16]atomic.Pointer[series]
 	// all fills from the front, and each entry is set once.
 	all [maxSeries + 1]atomic.Pointer[series]
 }
 
-// cached is the part of find that is small enough to inline. It may return nil.
+// cached is the fast path of find, kept small enough to inline. It returns nil on
+// a miss.
 func (l *seriesTable) cached(name string, index uint8) *series {
 	if s := l.recent[index%16].Load(); s != nil && s.is(name, index) {
 		return s

@@ -72,14 +72,16 @@ func (d *Denials) add(t counters, first int) {
 	d.Impossible += t.sum(first + 3)
 }
 
-// Top lists the keys most denied, or shadowed, of late.
+// Top lists the keys that were most often denied or shadowed recently.
 type Top struct {
-	// Since is the start of the time covered, and Denials all there were in it.
+	// Since is the start of the period covered, and Denials the total for all
+	// keys in that period.
 	Since   time.Time `json:"since"`
 	Denials int64     `json:"denials"`
-	// Slack is the most by which a key's count falls short; none is too high.
-	// It is 0 while at most 128 keys are denied, and at most Denials/129. On top
-	// of that comes 1 for each denial left out so that its caller need not wait.
+	// Slack is the most by which a key's count can be too low; no count is too
+	// high. It is 0 while at most 128 keys are denied, and at most Denials/129
+	// otherwise, plus 1 for each denial whose key was not recorded because its
+	// caller would have had to wait for a lock.
 	Slack int64 `json:"slack"`
 	// Keys has the most denied first.
 	Keys []KeyCount `json:"keys"`
@@ -116,8 +118,8 @@ type Outage struct {
 	Fallbacks int64 `json:"fallbacks"` // calls answered without it
 }
 
-// Snapshot returns the figures as they stand. It stops no call, so under traffic
-// they are not all from one instant.
+// Snapshot returns the current figures. It does not block calls, so under traffic
+// they are not all from the same instant.
 func (m *Monitor) Snapshot() Snapshot {
 	s := Snapshot{
 		Name:    m.Name(),
@@ -141,7 +143,8 @@ func (m *Monitor) Snapshot() Snapshot {
 }
 
 func (m *Monitor) ruleCounts() []RuleCounts {
-	// Finding the rules in force gives them a series before their first call.
+	// find creates a series for each rule in force, so that a rule is listed even
+	// before its first call.
 	texts := map[string]string{}
 	for i, r := range m.Rules() {
 		texts[m.rules.find(r.Name, uint8(i)).label] = display(r.Named("").String())
@@ -167,7 +170,7 @@ func (m *Monitor) ruleCounts() []RuleCounts {
 	return list
 }
 
-// maxChain ends the search of an Unwrap chain that loops.
+// maxChain bounds the search of an Unwrap chain, in case the chain is a cycle.
 const maxChain = 64
 
 // unwrapTo returns the first T in b's Unwrap chain.

@@ -10,13 +10,14 @@ const summarySize = 128
 // at most total/(summarySize+1). Summaries merge by adding counts and slacks.
 type summary struct {
 	total, slack int64
-	tags         [summarySize]byte // a part of each hash, quick to search; 0 marks a free slot
+	tags         [summarySize]byte // one byte of each hash, for a fast search; 0 marks a free slot
 	hashes       [summarySize]uint64
 	counts       [summarySize]int64
 	keys         [summarySize]storedKey
 }
 
-// A storedKey has one byte more than is shown, to tell that the key was longer.
+// A storedKey holds the start of a key. It keeps one byte more than is displayed,
+// so that display can tell whether the key was cut.
 type storedKey struct {
 	size  uint8
 	bytes [maxText + 1]byte

@@ -10,21 +10,23 @@ import (
 	"time"
 )
 
-// topKeys finds the most-denied keys of this window and the last. A caller
-// writes to the first part that it can lock, and waits for none.
+// topKeys tracks the most-denied keys of the current window and the previous one.
+// It is split into parts, each with its own lock. A caller records its key in the
+// first part that is not locked, and never waits for a lock.
 type topKeys struct {
 	seed   maphash.Seed
 	start  time.Time
 	window time.Duration
 	parts  []topPart // a power of two of them
-	// missed counts the denials that found every part locked, by the parity of
-	// their window: the low 32 bits of its number, above a 32-bit count.
+	// missed counts the denials that found every part locked. It is indexed by
+	// window number modulo 2. Each word holds the low 32 bits of the window
+	// number in its high half, and the count in its low half.
 	missed [2]atomic.Uint64
 }
 
 type topPart struct {
 	mu        sync.Mutex
-	windows   [2]int64 // the number of each summary's window, by its parity
+	windows   [2]int64 // the window that each summary covers; both are indexed by window modulo 2
 	summaries [2]summary
 }
 
@@ -68,7 +70,7 @@ func (p *topPart) add(window int64, hash uint64, key string) {
 	p.summaries[i].add(hash, key)
 }
 
-// list returns up to most keys, as displayKey shows them.
+// list returns up to limit keys, most denied first, formatted by displayKey.
 func (t *topKeys) list(limit int, redact func(string) string) *Top {
 	now := t.current()
 	oldest := max(now-1, 0)

@@ -45,7 +45,8 @@ func bucketTimeline(s *subject) {
 	s.take(1, limited(0, 2*minute, 10*minute))
 }
 
-// A seventh of an hour is no whole time, yet seven of them are exactly an hour.
+// A seventh of an hour is not a whole number of nanoseconds, but seven units must
+// take exactly an hour.
 func unevenRate(s *subject) {
 	for hour := range time.Duration(3) {
 		s.at(hour * time.Hour)

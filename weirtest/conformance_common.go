@@ -39,7 +39,7 @@ func (p profile) resetAfter(used int64) time.Duration {
 	return p.lapse
 }
 
-// using is a pass that leaves that many units in use.
+// using returns the outcome of an allowed call that leaves used units in use.
 func (p profile) using(used int64) outcome { return passes(max(10-used, 0), p.resetAfter(used)) }
 
 // spent is the denial of one unit when all ten are in use.

@@ -49,7 +49,7 @@ func impossible(remaining int64, reset time.Duration) outcome {
 	return outcome{reason: weir.ReasonImpossible, remaining: remaining, retry: weir.Never, reset: reset}
 }
 
-// by returns o as said of the rule at that index, rather than of the first.
+// by returns o with the given rule index in place of the default, 0.
 func (o outcome) by(rule uint8) outcome {
 	o.rule = rule
 	return o
@@ -95,7 +95,8 @@ func (s *subject) expect(call string, n int64, got weir.Decision, o outcome) {
 	}
 }
 
-// try takes n units, whatever the verdict. A Peeker must foretell it.
+// try takes n units and returns the Decision, allowed or not. If the backend is a
+// Peeker, it checks that a peek predicts that Decision.
 func (s *subject) try(n int64) weir.Decision {
 	s.t.Helper()
 	_, peeks := s.backend.(weir.Peeker)

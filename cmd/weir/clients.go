@@ -19,7 +19,7 @@ type clientFlags struct {
 	ip   httplimit.IPConfig
 }
 
-// clients is what clientFlags ask for.
+// clients is the parsed form of clientFlags.
 type clients struct {
 	key       httplimit.KeyFunc
 	addresses *httplimit.IPResolver // gives whole addresses, not IPv6 networks
@@ -52,7 +52,8 @@ func (f *clientFlags) parse() (c clients, err error) {
 	return c, err
 }
 
-// validate names the flag at fault, where httplimit would name a field.
+// validate checks the flags here so that an error names a flag. httplimit's
+// errors name a config field.
 func (f *clientFlags) validate() error {
 	for _, proxy := range f.ip.TrustedProxies {
 		_, err := httplimit.NewIPResolver(httplimit.IPConfig{TrustedProxies: []string{proxy}})

@@ -95,5 +95,6 @@ func overview() string {
 	return b.String()
 }
 
-// printf writes a message whose loss there would be nowhere to report.
+// printf writes a message and ignores errors, since there is nowhere to report
+// them.
 func printf(w io.Writer, format string, args ...any) { _, _ = fmt.Fprintf(w, format, args...) }

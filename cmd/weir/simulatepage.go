@@ -22,7 +22,8 @@ func checkPagePath(path string, logs []logFile) (string, error) {
 				return "", usageError{fmt.Errorf("--html %s would overwrite an input; name another file", path)}
 			}
 		}
-		// "--html *.log" must not cost the first log.
+		// With "--html *.log", the shell makes the first log the page's path. It
+		// must not be overwritten.
 		isPage := strings.HasPrefix(strings.ToLower(filepath.Ext(path)), ".htm")
 		if !info.Mode().IsRegular() || info.Size() > 0 && !isPage {
 			return "", usageError{fmt.Errorf("--html %s exists and is not an .html file; name another, such as report.html", path)}

@@ -93,7 +93,8 @@ func warnings(r *replay.Report) (all []string) {
 	return all
 }
 
-// writeJSON also escapes what JSON allows but a terminal would act on.
+// writeJSON writes the report as JSON. It also escapes characters that JSON
+// allows but a terminal would interpret.
 func writeJSON(w io.Writer, r *replay.Report) error {
 	text, err := json.Marshal(r)
 	if err != nil {

@@ -87,7 +87,8 @@ func (c *Config) report(ctx context.Context, call Call, err error) {
 	}
 }
 
-// ended is ctx.Err, but does not lag behind a socket that has the same deadline.
+// ended is like ctx.Err, but also compares the deadline with the clock. A socket
+// with the same deadline can time out just before the context does.
 func ended(ctx context.Context) error {
 	if deadline, ok := ctx.Deadline(); ok && ctx.Err() == nil && time.Until(deadline) <= 0 {
 		return context.DeadlineExceeded

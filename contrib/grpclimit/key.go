@@ -55,7 +55,8 @@ func Metadata(name string) KeyFunc {
 	return func(ctx context.Context, call Call) (string, error) {
 		switch values := metadata.ValueFromIncomingContext(ctx, name); {
 		case len(values) > 1:
-			// Whichever were taken, authentication might have checked another.
+			// Choosing one value is unsafe: authentication may have checked a
+			// different one.
 			return "", status.Errorf(codes.InvalidArgument, "metadata %q has %d values; send one", name, len(values))
 		case len(values) == 0 || values[0] == "":
 			return Peer(ctx, call)

@@ -21,8 +21,8 @@ const (
 	noRetry         = "-1"
 )
 
-// A refusal is how a call ends. It has no header metadata, because a client
-// that has received headers does not retry.
+// A refusal is the status and trailer that end a refused call. It has no header
+// metadata, because a client that has received headers does not retry.
 type refusal struct {
 	err     error
 	trailer metadata.MD

@@ -8,7 +8,8 @@ import (
 	"github.com/weir/weir/internal/arith"
 )
 
-// A reading is what the script reports of one rule.
+// A reading is the three numbers that the script reports for one rule. Their
+// meaning depends on the kind of rule:
 //
 //	bucket: the time until it is unused is a + b/rate microseconds
 //	window: it holds a units, and the one before it b
@@ -16,7 +17,7 @@ import (
 type reading struct{ a, b, c int64 }
 
 // measure returns the units in use at time t, rounded up, and the microseconds
-// until none are.
+// until the usage falls to zero.
 func (m *meter) measure(r reading, t int64) (used, reset int64) {
 	switch m.kind {
 	case kindBucket:
@@ -32,7 +33,8 @@ func (m *meter) measure(r reading, t int64) (used, reset int64) {
 	return r.a + weight, m.wait(r, t, m.rule.Limit)
 }
 
-// wait returns the microseconds from t until n units pass, which now do not.
+// wait returns the microseconds from t until a cost of n will be allowed. The
+// cost must be one that is denied at t.
 func (m *meter) wait(r reading, t, n int64) int64 {
 	room, left := m.rule.Capacity()-n, m.span-t%m.span
 	switch m.kind {
@@ -59,7 +61,10 @@ func (m *meter) wait(r reading, t, n int64) int64 {
 	return left - early
 }
 
-// decodeDecision reads the rest of the answer to a cost of n, made at time now.
+// decodeDecision reads one call's answer, after its status byte, and builds the
+// Decision for a cost of n at time now. The Decision describes the rule with the
+// longest wait or, if every rule allows the cost, the one with the least
+// remaining.
 func (s *ruleSet) decodeDecision(in *reader, now, n int64, charged bool) (best weir.Decision) {
 	// t is later than now only if the clock has stepped back.
 	t, blockEnd := in.number(), in.number()
@@ -91,12 +96,12 @@ func (s *ruleSet) decodeDecision(in *reader, now, n int64, charged bool) (best w
 		best.RetryAfter = max(best.RetryAfter, duration(blockEnd-now))
 	}
 	if best.UnixNano = now * 1000; best.Allowed {
-		best.UnixNano = t * 1000 // where Settle will find the charge
+		best.UnixNano = t * 1000 // Settle uses this time to find the charge
 	}
 	return best
 }
 
-// duration converts microseconds, stopping short of Never.
+// duration converts microseconds to a Duration of at most weir.Never.
 func duration(us int64) time.Duration {
 	return time.Duration(min(us, int64(weir.Never/time.Microsecond))) * time.Microsecond
 }

@@ -22,7 +22,7 @@ import (
 const (
 	defaultPrefix = "weir"
 	maxPrefixLen  = 256
-	maxPlainKey   = 128 // longer keys are digested
+	maxPlainKey   = 128 // a longer key is stored under its SHA-256
 )
 
 var (
@@ -70,7 +70,7 @@ func (c Config) Validate() error {
 // concurrent use. A call that returns an error was charged once or not at all.
 type Limiter struct {
 	prefix string
-	clock  weir.Clock // nil for the server's
+	clock  weir.Clock // nil means the server's clock is used
 	conn   conn
 	queue  queue
 
@@ -85,7 +85,7 @@ var (
 	_ weir.Peeker  = (*Limiter)(nil)
 )
 
-// newLimiter takes a valid Config.
+// newLimiter returns a Limiter that uses conn. c must be valid.
 func newLimiter(conn conn, c Config) *Limiter {
 	l := &Limiter{prefix: c.Prefix, clock: c.Clock, conn: conn}
 	if l.prefix == "" {
@@ -151,7 +151,7 @@ func (l *Limiter) Rules() []weir.Rule { return l.rules.Load().rules() }
 // SetRules is [weir.Limiter.SetRules], for this Limiter alone. It does not talk
 // to the server: a key's usage is converted when the key is next used. So a key
 // that has expired under the old rules starts unused, and a rule that is dropped
-// and brought back finds what it had used.
+// and later restored still has its earlier usage.
 func (l *Limiter) SetRules(rules ...weir.Rule) error {
 	if err := (Config{Rules: rules}).Validate(); err != nil {
 		return err
@@ -178,8 +178,9 @@ func (l *Limiter) do(ctx context.Context, key string, r request) (weir.Decision,
 	return l.queue.do(ctx, r)
 }
 
-// storedKey returns a new string, never key itself. The key's length comes last
-// so that no two pairs of prefix and key give one name.
+// storedKey returns the name under which the server stores key. The result never
+// shares memory with key, so it can outlive the call. It ends with the key's
+// length so that different pairs of prefix and key cannot give the same name.
 func (l *Limiter) storedKey(key string) string {
 	if len(key) > maxPlainKey {
 		sum := sha256.Sum256([]byte(key))

@@ -12,16 +12,19 @@ import (
 )
 
 const (
-	// maxSenders lets the server run one batch while the next is gathered.
+	// maxSenders is how many batches can be in flight. With two, the server can
+	// run one while the next is being gathered.
 	maxSenders = 2
 	// maxBatch bounds how long one script call holds the server.
 	maxBatch = 64
-	// minBatchTimeout keeps a short deadline from costing a sound connection, which
-	// clients close when a command times out.
+	// minBatchTimeout is the shortest timeout that a batch is given. Clients
+	// close a connection when a command times out, so without it one caller's
+	// short deadline could close a healthy connection.
 	minBatchTimeout = time.Second
 )
 
-// A call is a request on its way. The sender owns it until it signals done.
+// A call is a queued request and its result. The sender goroutine owns it until
+// it signals done.
 type call struct {
 	request
 	deadline  time.Time // zero if none
@@ -32,12 +35,13 @@ type call struct {
 	err      error
 }
 
-// A queue gathers concurrent calls into batches. Nothing waits for a batch to
-// fill: calls queue only while every sender is busy. Callers never do the I/O,
-// so their contexts hold whatever the client does. An idle queue has no goroutine.
+// A queue gathers concurrent calls into batches. It never waits for a batch to
+// fill: calls queue up only while every sender is busy. Sender goroutines do all
+// the I/O, so a caller returns when its context ends even if the Redis client
+// ignores contexts. An idle queue runs no goroutine.
 type queue struct {
 	send      func(context.Context, []*call) error
-	unbatched atomic.Bool // keys may be on different servers, so every call goes alone
+	unbatched atomic.Bool // send each call by itself, as keys may be on different servers
 	pool      sync.Pool   // of finished calls
 
 	mu      sync.Mutex
@@ -79,7 +83,9 @@ func (q *queue) add(c *call) {
 	q.mu.Lock()
 	defer q.mu.Unlock()
 	if n := len(q.waiting); n >= maxBatch && n == cap(q.waiting) {
-		// While the server stalls, the queue grows only with callers that still wait.
+		// Drop abandoned calls before growing, so that while the server is
+		// stalled the queue's size follows the number of callers that are still
+		// waiting.
 		q.waiting = slices.DeleteFunc(q.waiting, func(c *call) bool { return c.abandoned.Load() })
 		q.waiting = slices.Grow(q.waiting, len(q.waiting))
 	}
@@ -97,7 +103,8 @@ func (q *queue) drain() {
 	}
 }
 
-// next fills a batch. If there is nothing to send, the sender must stop.
+// next moves waiting calls into batch, skipping abandoned ones. If the result is
+// empty, the calling sender is no longer counted and must exit.
 func (q *queue) next(batch []*call) []*call {
 	q.mu.Lock()
 	defer q.mu.Unlock()
@@ -124,7 +131,8 @@ func (q *queue) run(batch []*call) {
 	defer cancel()
 	err := q.send(ctx, batch)
 	if len(batch) > 1 && isServerError(err, "CROSSSLOT") {
-		// A sharded service behind one address. It has run nothing.
+		// The server is a sharded service behind one address, and has run none of
+		// the batch. Resend these calls one by one, and stop batching.
 		q.unbatched.Store(true)
 		for _, c := range batch {
 			q.add(c)
@@ -139,7 +147,9 @@ func (q *queue) run(batch []*call) {
 	}
 }
 
-// batchContext returns a context that lasts as long as any caller may wait.
+// batchContext returns a context that lasts until the latest deadline in the
+// batch, and for at least minBatchTimeout. If any call has no deadline, neither
+// does the context.
 func batchContext(batch []*call) (context.Context, context.CancelFunc) {
 	last := time.Now().Add(minBatchTimeout)
 	for _, c := range batch {

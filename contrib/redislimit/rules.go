@@ -12,10 +12,12 @@ import (
 )
 
 const (
-	// maxOperand bounds the script's operands, so that a sum of two fits a double.
+	// maxOperand bounds the numbers given to the script. Lua's numbers are
+	// float64s, which hold the sum of two such numbers exactly.
 	maxOperand = 1 << 52
 	maxBurst   = 1_000_000_000_000_000
-	// maxPredecessors is how many changes of an unnamed rule an idle key's usage survives.
+	// maxPredecessors is how many earlier versions of a rule are remembered. An
+	// idle key keeps its usage through that many changes of an unnamed rule.
 	maxPredecessors = 32
 )
 
@@ -27,26 +29,29 @@ const (
 	kindLog
 )
 
-// A ruleID names a rule's record in every key.
+// A ruleID identifies a rule's record within a stored key. It is the same for
+// every key.
 type ruleID [7]byte
 
-// A meter is a rule in the script's terms.
+// A meter is a rule converted to the numbers that the script works with.
 type meter struct {
 	rule weir.Rule
 	kind byte
-	// A window lasts span microseconds. A bucket regains rate units in span
-	// microseconds, and its burst in depth + depthPart/rate.
+	// For a window, span is its length in microseconds. A bucket regains rate
+	// units every span microseconds, and takes depth + depthPart/rate
+	// microseconds to regain its whole burst.
 	span, rate, depth, depthPart int64
 
 	id     ruleID
 	family [6]byte // shared by rules that match by name; zero if unnamed
 
-	since        time.Time // when the rule came into force here
-	predecessors []ruleID  // the rules it took over from, latest first
-	restored     bool      // it is one of its own predecessors
+	since        time.Time // when this Limiter began to apply the rule
+	predecessors []ruleID  // the rules whose usage it inherited, latest first
+	restored     bool      // the rule was replaced earlier, and has been brought back
 }
 
-// newMeter takes a rule that weir accepts.
+// newMeter converts a rule that weir accepts. It fails if the script cannot
+// represent the rule exactly.
 func newMeter(r weir.Rule) (meter, error) {
 	m := meter{rule: r}
 	if r.Burst == 0 {
@@ -59,7 +64,9 @@ func newMeter(r weir.Rule) (meter, error) {
 	if r.Burst > maxBurst {
 		return m, fmt.Errorf("burst is %d; it must be at most 10^15", r.Burst)
 	}
-	// Steps of a nanosecond, where they fit, round a change of rate as weir does.
+	// Keep the rate's fraction at nanosecond resolution if the numbers fit, so
+	// that usage is rounded as in weir when the rate changes. Otherwise reduce it
+	// further.
 	common := arith.GCD(r.Limit, int64(r.Period))
 	units, span, scale := r.Limit/common, int64(r.Period)/common, int64(1000)
 	if span > maxOperand || units > maxOperand/scale {
@@ -74,8 +81,9 @@ func newMeter(r weir.Rule) (meter, error) {
 	return m, nil
 }
 
-// identify sets the stored identifiers of a rule that has so many identical
-// ones before it. The texts that are digested are part of the stored layout.
+// identify sets m.id and m.family. duplicates is the number of identical rules
+// earlier in the set, so that each copy gets its own id. The hashed strings are
+// part of the stored layout, and must not change.
 func (m *meter) identify(duplicates int) {
 	r := m.rule
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %d %d %d %s", r.Algorithm, r.Limit, r.Period, r.Burst, duplicates, r.Name))
@@ -94,7 +102,8 @@ func windowOf(r weir.Rule) time.Duration {
 	return r.Period
 }
 
-// inherit makes m take over the usage of old, if it can.
+// inherit records that m replaces old, so that the script carries old's usage
+// over to m. It does nothing if their algorithms or window lengths differ.
 func (m *meter) inherit(old *meter) {
 	switch {
 	case m.id == old.id:
@@ -106,10 +115,10 @@ func (m *meter) inherit(old *meter) {
 	}
 }
 
-// A ruleSet is the rules in force. It never changes.
+// A ruleSet is the rules in force. It is immutable.
 type ruleSet struct {
 	meters  []meter
-	maxCost int64 // the greatest possible cost
+	maxCost int64 // the greatest cost that every rule can hold
 }
 
 // rules returns a copy of the set's rules.
@@ -121,7 +130,7 @@ func (s *ruleSet) rules() []weir.Rule {
 	return rules
 }
 
-// next returns the set that follows s at time now. The rules must be valid.
+// next returns the set that replaces s at time now. The rules must be valid.
 func (s *ruleSet) next(rules []weir.Rule, now time.Time) *ruleSet {
 	next := &ruleSet{meters: make([]meter, len(rules)), maxCost: maxOperand}
 	seen := map[weir.Rule]int{}

@@ -25,9 +25,10 @@ var (
 	scriptHash = fmt.Sprintf("%x", sha1.Sum([]byte(script)))
 )
 
-// A conn is a client of either kind.
+// A conn hides the differences between a go-redis and a valkey-go client.
 type conn struct {
-	// eval sends EVAL or EVALSHA, and never again once it may have run.
+	// eval sends EVAL or EVALSHA. It must not retry a command that may have run,
+	// since that could charge twice.
 	eval    func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error)
 	close   func()
 	sharded bool

@@ -43,7 +43,8 @@ func Dial(url string, c Config) (*Limiter, error) {
 	return newLimiter(conn, c), nil
 }
 
-// errURL quotes nothing, as any part of a malformed URL may be a password.
+// errURL does not quote the URL, since any part of a malformed one may be a
+// password.
 var errURL = errors.New("redislimit: the URL or one of its options is not valid; use redis://[user:password@]host[:port][/db], " +
 	"rediss://... or unix:///path, and percent-encode the password")
 
@@ -52,7 +53,8 @@ func parseURL(url string) (valkey.ClientOption, error) {
 	if err != nil {
 		return valkey.ClientOption{}, errURL
 	}
-	// A stray @ follows a password that was cut short and read as the host.
+	// An @ in the query or fragment means that an unescaped ? or # cut the
+	// password short, and that its first part would be taken for the host.
 	stray := strings.Contains(u.RawQuery+u.Fragment, "@")
 	if stray || u.Opaque != "" || u.Scheme == "unix" && (u.Path == "" || u.Host != "") || u.Scheme != "unix" && u.Host == "" {
 		return valkey.ClientOption{}, errURL
@@ -86,8 +88,9 @@ func valkeyConn(client valkey.Client) conn {
 		close:   func() {},
 		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {
 			cmd := client.B().Arbitrary(command).Args(body, strconv.Itoa(len(keys)))
-			// Only the first key routes: the builder of a client that could be
-			// a Cluster's panics on keys of different slots.
+			// Declare only the first key as a key, and pass the rest as
+			// arguments. The command builder panics on keys in different slots if
+			// its client could be a Cluster client.
 			return client.Do(ctx, cmd.Keys(keys[0]).Args(keys[1:]...).Args(rules, calls).Build()).ToString()
 		},
 	}

@@ -49,8 +49,9 @@ func appendFlag(b []byte, set bool) []byte {
 	return append(b, 0)
 }
 
-// encode packs the time and the rules. A rule's start is given as an age, which
-// holds by the server's clock too.
+// encode packs the time and the rules. The time at which a rule came into force
+// is sent as an age, so that it is right even if the server's clock differs from
+// ours.
 func (s *ruleSet) encode(now time.Time, ownClock bool) string {
 	b := appendNumber(make([]byte, 0, 256), now.UnixMicro())
 	b = append(appendFlag(b, ownClock), byte(len(s.meters)))
@@ -75,14 +76,14 @@ func (s *ruleSet) encodeCalls(batch []*call) (keys []string, calls string) {
 	for i, c := range batch {
 		n := c.n
 		if c.op <= opPeek && (n < 0 || n > s.maxCost) {
-			n = 0 // an impossible cost only reads
+			n = 0 // an impossible cost is sent as a read, which charges nothing
 		}
 		keys[i], b = c.key, appendNumber(appendNumber(append(b, c.op), n), c.charged)
 	}
 	return keys, string(b)
 }
 
-// A reader consumes a reply. Past the end it returns zeros, and notes the fact.
+// A reader consumes a reply. A read past the end returns zero and sets short.
 type reader struct {
 	rest  string
 	short bool
@@ -104,7 +105,7 @@ func (r *reader) number() int64 { return r.read(7) }
 
 var errReply = errors.New("redislimit: the server's reply is not the script's; use Redis or Valkey")
 
-// decode gives each call its answer.
+// decode parses the script's reply, and sets each call's decision or error.
 func (s *ruleSet) decode(reply string, batch []*call) error {
 	in := reader{rest: reply}
 	now := in.number()

@@ -9,8 +9,8 @@ import (
 	"unicode/utf8"
 )
 
-// Text spells out, as Go would, whatever in s is invisible, steers the text
-// round it or is not UTF-8. It leaves markup as it is.
+// Text replaces invisible characters, those that affect the surrounding text, and
+// invalid UTF-8 with Go's escapes. It does not escape markup.
 func Text(s string) string {
 	var b strings.Builder
 	for s != "" {
@@ -42,7 +42,8 @@ func Count(n int64, noun string) string {
 	return Number(n) + " " + noun
 }
 
-// Share writes a percentage, and never rounds some to none or to all.
+// Share formats part/whole as a percentage. It never rounds a nonzero part down
+// to 0%, or an incomplete one up to 100%.
 func Share(part, whole int64) string {
 	percent := 100 * float64(part) / float64(whole)
 	switch {

@@ -1,5 +1,6 @@
--- newGeneral returns the function that serves any call on any state. Nothing of
--- it is built for a batch that the short path in main.lua can serve.
+-- newGeneral returns the function that handles any call on any stored state. It
+-- is called only when needed, so a batch that the short path in main.lua can
+-- handle does not pay for creating these functions.
 local function newGeneral()
   local SLIDING_LOG, LOG, MAX_RECORDS, UNNAMED = 4, 5, 128, '\0\0\0\0\0\0'
   local min, max = math.min, math.max
@@ -34,7 +35,8 @@ local function newGeneral()
     return state
   end
 
-  -- save writes the records of mine, then those of the rest that outlast t.
+  -- save writes the records in mine, followed by the key's other records that
+  -- expire after t.
   local function save(state, mine, t)
     local parts, needed = {pack(HEADER, VERSION, state.block)}, state.block
     local function put(s)
@@ -69,7 +71,8 @@ local function newGeneral()
     end
   end
 
-  -- attachLog gives s the log that from counts, or else a new one.
+  -- attachLog sets s.log to the log that the record from uses, or else to a new
+  -- log.
   local function attachLog(state, s, from)
     s.log = from and findLog(state, from.a)
     if s.log then
@@ -88,8 +91,9 @@ local function newGeneral()
     s.log.key, s.log.entries = state.key, {}
   end
 
-  -- open returns a rule's record, and the record to fill it from if any: that of
-  -- the rule it replaced, or of another by its name.
+  -- open returns a rule's record. If the record is new, it also returns the
+  -- record to inherit usage from, if any: that of a rule it replaced, or of
+  -- another rule with the same name.
   local function open(state, rule)
     local own, from
     for _, s in ipairs(state) do
@@ -97,14 +101,16 @@ local function newGeneral()
         own = s
         break
       end
-      -- A rule that has come back finds its own record out of date.
+      -- If the rule was replaced and then restored, its own record is stale, and
+      -- a predecessor's more recent record is used instead.
       if not from and rule.restored and s.written <= rule.since and isPredecessor(rule, s) then from = s end
     end
     if own and not from then return own end
     local s = record(rule.kind, rule.id, rule.family, 0, 0, 0, 0, 0, 0)
     for _, o in ipairs(state) do
       if o == own or isRelated(rule, o) then
-        -- Outlasting them all, s is filled from them only once.
+        -- s expires no earlier than any related record. Otherwise it could expire
+        -- first and inherit the same usage a second time.
         from, s.expires = from or o, max(s.expires, o.expires)
       end
     end

@@ -16,8 +16,9 @@ if ownClock == 0 then
   now = time[1] * 1000000 + time[2]
 end
 
--- expire keeps a key until time needed, given that it is kept until time had.
--- Rounding up to a whole second spares a busy key most of the commands.
+-- expire makes key live until time needed; had is the time it was last made to
+-- live until. Expiry is rounded up to a whole second, so most calls on a busy key
+-- need no expiry command.
 local function expire(key, had, needed)
   if ownClock == 1 then
     local ms = math.ceil((needed - now) / 1000) + 1000

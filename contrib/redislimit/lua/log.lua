@@ -62,7 +62,8 @@ local function newLogs()
     return search(log, log.a, function(i) return entry(log, i).time > time end)
   end
 
-  -- leaving returns the first entry from head on that at most so many units follow.
+  -- leaving returns the first entry, from head on, such that the entries after it
+  -- hold at most the given units.
   function logs.leaving(log, head, units)
     if units == 0 and entry(log, log.b).units > 0 then return log.b end
     return search(log, head, function(i) return logs.sum(log, i + 1) <= units end)
@@ -93,7 +94,8 @@ local function newLogs()
     end
   end
 
-  -- trim deletes some of the entries before head: more than a call can add.
+  -- trim deletes up to TRIM of the entries before head. That bounds the work of
+  -- one call, and is more than a call can add, so trimming keeps up.
   function logs.trim(log, head)
     local fields = {}
     for i = log.a, math.min(head, log.a + TRIM) - 1 do

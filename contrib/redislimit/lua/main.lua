@@ -1,5 +1,5 @@
--- Serve each call of the batch in turn. The short path is a Take from a lone
--- bucket, on a key that is new or holds that bucket's record alone.
+-- Handle each call of the batch in turn. The short path covers a Take when the
+-- only rule is a bucket, and the key is new or holds only that bucket's record.
 local kind, id, family, _, span, rate, depth, depthPart = unpack('>Bc7c6I7I7I7I7I7', ARGV[1], firstRule)
 local start = ruleCount == 1 and kind == 1 and '\1\0\0\0\0\0\0\0\1' .. id .. family
 local replies, calls, general = {pack('>I7', now)}, ARGV[2], nil
@@ -27,8 +27,8 @@ for i = 1, #KEYS do
       if needed <= expires then
         needed = expires
       elseif whole > 8 * (nextWhole - whole) then
-        -- A key that is being drained gets an eighth to spare, so that its next
-        -- calls need not move the expiry again.
+        -- The key is in heavy use. Extend its expiry by a further eighth of its
+        -- refill time, so that the next few calls need not extend it again.
         needed = needed + (nextWhole - nextWhole % 8) / 8
       end
       call('HSET', key, 's', pack('>c22I7I7I7I7I7I7', start, needed, t, t + nextWhole, nextPart, span, rate))

@@ -113,8 +113,9 @@ local function newMeters(logs)
 
   function window.report(_, s) return s.b, s.c, 0 end
 
-  -- A sliding log counts log number a, which it shares with the rule it took
-  -- over from, less the entries before b and c units of entry b.
+  -- In a sliding log's record, a is the number of its log, which it shares with
+  -- the rule it replaced. The entries before b, and c units of entry b, do not
+  -- count against this rule.
   local log = {}
 
   local function hidden(s, i)

@@ -38,7 +38,7 @@ type soak struct {
 	turn    int
 
 	steady [clients]atomic.Int64 // units asked for
-	// Broken promises.
+	// Counts of violated guarantees.
 	lockedOut, abusersFreed, steadyRefused atomic.Int64
 	abuses                                 atomic.Int64
 
