@@ -26,16 +26,12 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	if !taken.Allowed || delta == 0 {
 		return
 	}
-	tx := keyTxn{tb: l.table, tag: l.tag(key)}
+	tx := l.txn(key)
 	tx.open()
 	charged := min(max(taken.UnixNano, minTime), maxTime)
-	tx.update(tx.meters(), func(_ int, m *meter, s state) state {
-		if delta > 0 && m.kind == kindBucket && delta > 2*m.capacity-m.used(s, tx.t) {
-			s.word = m.bucket.charge(s.word, tx.t, delta, l.queues.heldUnits(tx.tag))
-			return s
-		}
+	tx.update(tx.meters, func(_ int, m *meter, s state) state {
 		if delta > 0 {
-			return m.charge(s, tx.t, delta)
+			return m.charge(s, tx.t, delta, l.queues.heldUnits(tx.tag))
 		}
 		return m.refund(s, tx.t, charged, taken.tolerance(), -max(delta, -math.MaxInt64))
 	})
@@ -51,7 +47,7 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 //
 // The error is [ErrFull] if the block could not be stored.
 func (l *Limiter) Block(key string, d time.Duration) (err error) {
-	tx := keyTxn{tb: l.table, tag: l.tag(key)}
+	tx := l.txn(key)
 	l.queues.interrupt(tx.tag, func() { err = tx.setBlock(d) })
 	return err
 }
@@ -86,7 +82,7 @@ func (tx *keyTxn) setBlock(d time.Duration) error {
 
 // Reset forgets key, and any block on it.
 func (l *Limiter) Reset(key string) {
-	tx := keyTxn{tb: l.table, tag: l.tag(key)}
+	tx := l.txn(key)
 	l.queues.interrupt(tx.tag, tx.reset)
 }
 
@@ -94,7 +90,7 @@ func (l *Limiter) Reset(key string) {
 func (tx *keyTxn) reset() {
 	// Each rule is cleared only once, as a second clearing could erase a later charge.
 	tx.open()
-	was := tx.meters()
+	was := tx.meters
 	for i := 0; i < len(was) && tx.at >= 0; {
 		if j := tx.a.rules().index(&was[i]); j < 0 || tx.clear(j) {
 			i++
@@ -105,9 +101,9 @@ func (tx *keyTxn) reset() {
 	if tx.block > slots.Touched {
 		_ = tx.setBlock(0) // lifting needs no room
 	}
-	// If every rule is a log, the first state word belongs to none of them. It still
-	// holds the Refused bit and marks the slot as in use, so clear it too.
-	if rs := tx.a.rules(); tx.at >= 0 && rs.logs == len(rs.meters) {
+	// A first state word that belongs to no rule still holds the Refused bit and marks
+	// the slot as in use, so clear it too.
+	if tx.at >= 0 && tx.a.rules().flagsOnly {
 		if old := tx.a.Word(tx.at + slots.First).Load(); old&slots.Frozen == 0 {
 			tx.a.Swap(tx.at, slots.First, old, slots.Cleared(tx.now))
 		}
@@ -117,7 +113,7 @@ func (tx *keyTxn) reset() {
 
 // clear makes rule i unused, and reports false if its state had changed.
 func (tx *keyTxn) clear(i int) bool {
-	m := &tx.meters()[i]
+	m := &tx.meters[i]
 	if m.kind == kindLog {
 		hook.At(hook.LogAppend)
 		return tx.a.log(tx.at, m.column).CompareAndSwap(tx.cells[i].log, slidinglog.Empty())
@@ -125,26 +121,26 @@ func (tx *keyTxn) clear(i int) bool {
 	return tx.a.Swap(tx.at, m.column, tx.cells[i].word, slots.Cleared(tx.now))
 }
 
-// Move transfers key's usage and block to another limiter, as when a customer
-// changes plan, and forgets the key here. Rules match as for [Limiter.SetRules], and
-// the usage is added to any that the key already has there. It is best effort: a
-// call on the key that overlaps it may be lost, and if to has no room the key stays
-// here.
+// Move transfers key's usage and block to another limiter, and forgets the key here.
+// Rules match as for [Limiter.SetRules], and the usage is added to any that the key
+// already has there, up to twice the capacity. It is best effort: a call on the key
+// that overlaps it may be lost, and if to has no room the key stays here. Plans share
+// their usage already, so between them it does nothing.
 func (l *Limiter) Move(key string, to *Limiter) {
-	if to == nil || to == l {
+	if to == nil || to.table == l.table {
 		return
 	}
-	src, dst := keyTxn{tb: l.table, tag: l.tag(key)}, keyTxn{tb: to.table, tag: to.tag(key)}
+	src, dst := l.txn(key), to.txn(key)
 	if src.open(); src.at < 0 {
 		return
 	}
 	dst.open()
-	match := matchRules(src.a.rules().rules(), dst.a.rules().rules())
-	stored := dst.update(dst.meters(), func(j int, m *meter, s state) state {
+	match := matchRules(rulesOf(src.meters), rulesOf(dst.meters))
+	stored := dst.update(dst.meters, func(j int, m *meter, s state) state {
 		if match[j] < 0 {
 			return s
 		}
-		from, had := &src.meters()[match[j]], src.cells[match[j]].state()
+		from, had := &src.meters[match[j]], src.cells[match[j]].state()
 		used := from.used(had, src.t)
 		if used == 0 {
 			return s
@@ -153,7 +149,7 @@ func (l *Limiter) Move(key string, to *Limiter) {
 		// clocks agree. Otherwise it counts from now.
 		skew := max(dst.now-src.now, src.now-dst.now)
 		if m.used(s, dst.t) > 0 || skew > int64(time.Millisecond) || !dst.a.rules().covers(dst.now) {
-			return m.charge(s, dst.t, used)
+			return m.charge(s, dst.t, used, to.queues.heldUnits(dst.tag))
 		}
 		next := m.carry(from, had, max(src.now, dst.now), true)
 		if m.kind == kindLog { // a log must never become nil; see shard.go

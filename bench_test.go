@@ -211,3 +211,34 @@ func BenchmarkRefusedNewcomer(b *testing.B) {
 		})
 	}
 }
+
+// BenchmarkAllowOnPlans gives each key a plan with a rate of its own.
+func BenchmarkAllowOnPlans(b *testing.B) {
+	for name, rules := range map[string][]weir.Rule{"bucket": {benchBucket}, "bucket+fixed": {benchBucket, benchFixed}} {
+		b.Run("rules="+name, func(b *testing.B) {
+			l, keys := warmLimiter(b, weir.Config{Rules: rules})
+			var plans [benchKeys]*weir.Limiter
+			for i := range plans {
+				rules := l.Rules()
+				rules[0].Limit += int64(i)
+				rules[0].Burst = 1e9
+				var err error
+				if plans[i], err = l.WithRules(rules...); err != nil {
+					b.Fatal(err)
+				}
+				plans[i].Allow(keys[i])
+			}
+			admitted := 0
+			b.ResetTimer()
+			for i, k := 0, 0; i < b.N; i++ {
+				if plans[k].Allow(keys[k]) {
+					admitted++
+				}
+				if k++; k == benchKeys {
+					k = 0
+				}
+			}
+			checkAdmitted(b, admitted, true)
+		})
+	}
+}

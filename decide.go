@@ -1,6 +1,9 @@
 package weir
 
 import (
+	"cmp"
+	"sync/atomic"
+
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
 )
@@ -26,9 +29,12 @@ import (
 type keyTxn struct {
 	tb  *table
 	tag uint64
+	// plan holds the caller's numbers, if the table has plans. Nil means tb.rootPlan.
+	plan *atomic.Pointer[plan]
 
-	a  *array
-	at int // the key's slot, or -1; the cells are then zero
+	meters []meter // the caller's, on the base of a
+	a      *array
+	at     int // the key's slot, or -1; the cells are then zero
 
 	read    reading
 	precise bool  // use clock.precise, never the TSC
@@ -39,8 +45,6 @@ type keyTxn struct {
 	block uint64 // the block word as loaded, or 0
 	cells [maxRules]cell
 }
-
-func (tx *keyTxn) meters() []meter { return tx.a.rules().meters }
 
 // open loads the key's state and then reads the time. It first finishes any rebuild
 // that is under way, and starts one if the key's base has run out.
@@ -77,7 +81,11 @@ func (tx *keyTxn) open() {
 // load finds the key in tx.a and loads its state. It reports false if that is
 // frozen.
 func (tx *keyTxn) load() bool {
-	a, meters := tx.a, tx.meters()
+	a, meters := tx.a, tx.a.rules().meters
+	if rs := a.rules(); rs.planned {
+		meters = rs.metersFor(cmp.Or(tx.plan, tx.tb.rootPlan))
+	}
+	tx.meters = meters
 	tx.at, tx.block = a.Find(tx.tag), 0
 	if tx.at < 0 {
 		clear(tx.cells[:len(meters)])
@@ -120,7 +128,7 @@ func (tx *keyTxn) ensureSlot() bool {
 
 // store replaces the state of rule i, and reports false if it had changed.
 func (tx *keyTxn) store(i int, next state) bool {
-	a, m, c := tx.a, &tx.meters()[i], &tx.cells[i]
+	a, m, c := tx.a, &tx.meters[i], &tx.cells[i]
 	if m.kind == kindLog {
 		a.Touch(tx.at)
 		hook.At(hook.LogAppend)
@@ -144,11 +152,22 @@ func (tx *keyTxn) store(i int, next state) bool {
 		}
 		c.prev = prev
 	}
-	word := max(uint64(next.word), slots.Touched) | c.word&slots.Refused
+	flag := c.word & slots.Refused // or rateBit, which is the same bit
+	if m.namesRate() && next.rate == nil {
+		var ok bool
+		if flag, ok = a.addRate(tx.at, m); !ok {
+			tx.tb.rebuild(tx.tb.shard(tx.tag), a, tx.now)
+			return false
+		}
+	}
+	if a.rules().flagsOnly {
+		a.Touch(tx.at)
+	}
+	word := max(uint64(next.word), slots.Touched) | flag
 	if !a.Swap(tx.at, m.column, c.word, word) {
 		return false
 	}
-	c.word = word
+	c.word, c.rate = word, next.rate
 	return true
 }
 
@@ -163,7 +182,7 @@ func (tx *keyTxn) update(was []meter, change func(i int, m *meter, s state) stat
 			continue
 		}
 		s := tx.cells[j].state()
-		switch next := change(i, &tx.meters()[j], s); {
+		switch next := change(i, &tx.meters[j], s); {
 		case next == s:
 			i++
 		case tx.fullUntil() > tx.now:
@@ -215,8 +234,8 @@ func (tx *keyTxn) recordDenial(why Reason) bool {
 	if why != ReasonLimited || tx.a.MarkRefused(tx.at) {
 		return true
 	}
-	// Finish the rebuild here. If every rule is a log, open does not read the first
-	// word, and may not see that it is frozen.
+	// Finish the rebuild here. If the first state word holds only flags, open does
+	// not read it, and may not see that it is frozen.
 	tx.tb.rebuild(tx.tb.shard(tx.tag), tx.a, tx.now)
 	return false
 }
@@ -225,7 +244,7 @@ func (tx *keyTxn) recordDenial(why Reason) bool {
 // be at least one, and whether a block or a full table denies it. It charges
 // nothing, so Remaining and ResetAfter do not include n.
 func (tx *keyTxn) evaluate(n int64, rules ruleMask) (best Decision) {
-	meters, first := tx.meters(), true
+	meters, first := tx.meters, true
 	for i := range meters {
 		if !rules.has(i) {
 			continue
@@ -263,14 +282,14 @@ func (tx *keyTxn) evaluate(n int64, rules ruleMask) (best Decision) {
 // commit charges n units, which evaluate has allowed, to each of the given rules in
 // turn. If it cannot charge one, it undoes those already charged and reports false.
 func (tx *keyTxn) commit(n int64, rules ruleMask) bool {
-	meters := tx.meters()
+	meters := tx.meters
 	var done ruleMask
 	for i := range meters {
 		if !rules.has(i) {
 			continue
 		}
 		m, c := &meters[i], &tx.cells[i]
-		for !tx.store(i, m.charge(c.state(), tx.t, n)) {
+		for !tx.store(i, m.charge(c.state(), tx.t, n, 0)) {
 			if done == 0 {
 				return false
 			}
@@ -279,7 +298,7 @@ func (tx *keyTxn) commit(n int64, rules ruleMask) bool {
 			hook.At(hook.Load)
 			c.load(tx.a, tx.at, m)
 			if s := c.state(); c.isFrozen() || m.notBefore(s) > tx.t || n > m.capacity-m.used(s, tx.t) {
-				tx.tb.undo(tx.tag, tx.a.rules(), done, n, tx.now)
+				tx.tb.undo(tx.tag, meters, done, n, tx.now)
 				return false
 			}
 		}
@@ -288,16 +307,17 @@ func (tx *keyTxn) commit(n int64, rules ruleMask) bool {
 	return true
 }
 
-// undo takes back n units that were charged at a Unix time to the given rules of rs.
-func (tb *table) undo(tag uint64, rs *ruleSet, rules ruleMask, n, charged int64) {
+// undo takes back n units that were charged at a Unix time to the given ones of
+// the meters was.
+func (tb *table) undo(tag uint64, was []meter, rules ruleMask, n, charged int64) {
 	hook.At(hook.Undo)
 	tx := keyTxn{tb: tb, tag: tag}
 	tx.open()
-	tx.update(rs.meters, func(i int, m *meter, s state) state {
+	tx.update(was, func(i int, m *meter, s state) state {
 		if !rules.has(i) {
 			return s
 		}
-		return m.undo(s, tx.t, charged, n, &rs.meters[i])
+		return m.undo(s, tx.t, charged, n, &was[i])
 	})
 	tx.a.markFreed(tx.at)
 	tb.onRefund(tag)

@@ -2,6 +2,7 @@ package weir
 
 import (
 	"math"
+	"sync/atomic"
 
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
@@ -23,12 +24,6 @@ import (
 // It is safe to allow a call using a time older than the state, since that only
 // makes a rule look fuller. It is not safe to deny one, so a denial needs a time
 // that was read after the state.
-
-// take implements Take. It fills in d, which must be zero, unless d is nil.
-func (tb *table) take(key string, n int64, d *Decision) bool {
-	tag, e := lookup(tb, key, tb.hasher.UnlessShort(key))
-	return tb.takeFast(tag, e, n, d)
-}
 
 // takeFast decides using the entry that lookup found. It leaves each rare case to a
 // call in tail position, since continuing after a call would make the compiler keep
@@ -85,7 +80,7 @@ func (tb *table) takeExact(e entry, n int64, d *Decision) bool {
 		return tb.takePair(e, next, n, d)
 	case v == pass:
 		return tb.commitOne(e, next, n, d)
-	case v == refuse && e.old&slots.Refused != 0 && e.rules.describeRefusal(d, e.old, prev, e.t, n):
+	case v == refuse && e.old&slots.Refused != 0 && describeRefusal(d, e.rules.meters, e.old, prev, e.t, n):
 		return false
 	}
 	return tb.takeSlow(e.tag(), n, d) // which records a key's first denial
@@ -102,21 +97,26 @@ func (tb *table) commitOne(e entry, next uint64, n int64, d *Decision) bool {
 
 // describeRefusal fills in d, unless nil, for a refusal by the first rule. It
 // reports false if another rule might have a longer wait.
-func (rs *ruleSet) describeRefusal(d *Decision, word, prev uint64, t, n int64) bool {
-	if d == nil || len(rs.meters) > 1 {
+func describeRefusal(d *Decision, meters []meter, word, prev uint64, t, n int64) bool {
+	if d == nil || len(meters) > 1 {
 		return d == nil
 	}
-	m, s := &rs.meters[0], state{word: slots.Payload(word), prev: slots.Payload(prev)}
+	m, s := &meters[0], state{word: slots.Payload(word), prev: slots.Payload(prev)}
 	m.describe(d, s, t, 0)
 	d.Reason, d.RetryAfter = ReasonLimited, until(m.fitsAt(s, t, n), t, 0)
 	return true
 }
 
 // takeSlow hands a call over to the general path.
+func (tb *table) takeSlow(tag uint64, n int64, d *Decision) bool {
+	return tb.takeSlowUnder(nil, tag, n, d)
+}
+
+// takeSlowUnder is takeSlow with the numbers of a plan; see keyTxn.plan.
 //
 //go:noinline
-func (tb *table) takeSlow(tag uint64, n int64, d *Decision) bool {
-	tx := keyTxn{tb: tb, tag: tag}
+func (tb *table) takeSlowUnder(numbers *atomic.Pointer[plan], tag uint64, n int64, d *Decision) bool {
+	tx := keyTxn{tb: tb, tag: tag, plan: numbers}
 	decision := tx.decide(n, take)
 	if d != nil {
 		*d = decision
@@ -124,7 +124,7 @@ func (tb *table) takeSlow(tag uint64, n int64, d *Decision) bool {
 	return decision.Allowed
 }
 
-// The rest of this file is the fast path for several rules on one key. All are
+// The next part is the fast path for several rules on one key. All are
 // checked before any is charged, and a charge that cannot be completed is undone.
 
 // takePair is takeStacked without the loops, for two rules of which the second
@@ -229,7 +229,78 @@ func (tb *table) recharge(e entry, i int, n int64) uint64 {
 		}
 	}
 	if i > 0 {
-		tb.undo(e.tag(), rs, 1<<i-1, n, rs.base+e.t)
+		tb.undo(e.tag(), rs.meters, 1<<i-1, n, rs.base+e.t)
 	}
 	return 0
+}
+
+// The rest of this file is the fast path of a limiter that has plans.
+
+// takePlanned is the fast path under the plan that numbers holds. It handles a known
+// key whose buckets already refill at that plan's rates.
+func (tb *table) takePlanned(numbers *atomic.Pointer[plan], key string, n int64, d *Decision) bool {
+	p := numbers.Load()
+	tag, e := lookup(tb, key, tb.hasher.UnlessShort(key))
+	if e.rules == nil {
+		e = tb.lookupInShard(tag, e, n, false)
+	}
+	if e.rules == nil || e.rules.generation != p.generation || uint64(n-1) >= uint64(p.maxCost) ||
+		e.rules.flagsOnly && e.old&^slots.Refused != slots.Touched {
+		return tb.takeSlowUnder(numbers, tag, n, d)
+	}
+	var words [maxFastRules]struct{ old, prev, next uint64 }
+	meters := p.meters[:min(len(p.meters), maxFastRules)]
+	for i := range meters {
+		m, w, v := &meters[i], &words[i], unsure
+		if w.old, w.prev = e.load(m); e.countsInRateOf(m, w.old) {
+			w.next, v = m.step(w.old, w.prev, e.t, n)
+		}
+		if v == pass {
+			continue
+		}
+		// A denial needs a time that was read after the word.
+		if v == refuse && e.old&slots.Refused != 0 {
+			if t := tb.clock.read().now - m.base; t >= e.t && t < e.rules.span {
+				if _, v = m.step(w.old, w.prev, t, n); v == refuse && describeRefusal(d, meters, w.old, w.prev, t, n) {
+					return false
+				}
+			}
+		}
+		return tb.takeSlowUnder(numbers, tag, n, d)
+	}
+	for i := range meters {
+		if hook.At(hook.Commit); !e.slot.Word(meters[i].column).CompareAndSwap(words[i].old, words[i].next) {
+			if i > 0 {
+				tb.undo(tag, meters, 1<<i-1, n, e.rules.base+e.t)
+			}
+			return tb.takeSlowUnder(numbers, tag, n, d)
+		}
+	}
+	if d != nil {
+		best, least := 0, int64(math.MaxInt64)
+		for i := range meters {
+			if left := meters[i].left(words[i].next, words[i].prev, e.t); left < least {
+				best, least = i, left
+			}
+		}
+		d.RuleIndex = uint8(best)
+		meters[best].describePass(d, words[best].next, e.t, least)
+	}
+	return true
+}
+
+// load returns m's word in the entry's slot and, for a sliding window, its second.
+func (e entry) load(m *meter) (word, prev uint64) {
+	hook.At(hook.Load)
+	if word = e.slot.Word(m.column).Load(); m.kind == kindSliding {
+		hook.At(hook.Load)
+		prev = e.slot.Word(m.column + 1).Load()
+	}
+	return word, prev
+}
+
+// countsInRateOf reports whether m can read word, from the entry's slot, as it is.
+// That is so unless m is a bucket, and the word may count in another rate.
+func (e entry) countsInRateOf(m *meter, word uint64) bool {
+	return m.kind != kindBucket || e.slot.Word(m.column+1+int(word&rateBit>>rateShift)).Load() == m.rateID && m.rateID != 0
 }

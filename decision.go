@@ -59,6 +59,9 @@ type Decision struct {
 	// Limit is the rule's [Rule.Capacity], and Remaining the whole units left
 	// after the call. It is never negative.
 	Limit, Remaining int64
+	// Debt is the units in use beyond Limit, as after a Settle or a change to a smaller
+	// plan. Only [Limiter.Usage] sets it.
+	Debt int64 `json:",omitempty"`
 	// RetryAfter is 0 for an allowed call. Otherwise it is the shortest wait
 	// after which the same call passes, absent other calls, or [Never].
 	RetryAfter time.Duration

@@ -31,6 +31,7 @@ var pointNames = map[hook.Point]string{
 	hook.Commit: "commit", hook.LogAppend: "log append", hook.Undo: "undo", hook.Freeze: "freeze",
 	hook.FreezeLog: "freeze log", hook.Offer: "offer", hook.Copy: "copy", hook.Publish: "publish",
 	hook.ReadDirectory: "read directory", hook.LockDirectory: "lock directory", hook.WriteDirectory: "write directory", hook.Anchor: "anchor",
+	hook.AddRate: "add rate",
 }
 
 // pointIdle is where an actor stands when it is not in a call.
@@ -203,7 +204,7 @@ func (w *world) shared(keys int) (d digest) {
 		for j := range min(keys, a.Len()) * a.Stride() {
 			d.add(a.Word(j).Load())
 		}
-		for j := range min(keys, a.Len()) * int(a.logWidth) {
+		for j := range min(keys, a.Len()) * a.ruleSet.logs {
 			w.walk(&d, reflect.ValueOf(a.logs[j].Load()))
 		}
 		for _, v := range []reflect.Value{reflect.ValueOf(a).Elem(), reflect.ValueOf(&a.Array).Elem()} {

@@ -39,7 +39,7 @@ func newFastCheck(m *meter) fastCheck {
 	switch b, w := &m.bucket, &m.window; {
 	case m.kind != kindBucket:
 		fc.num, fc.phase, fc.period, fc.oneWindow = 1, uint64(w.offset), arith.NewDivisor(w.period), uint64(w.pack(1, 0))
-		fc.unit, fc.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|closedBit|hasPrevBit)
+		fc.unit, fc.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|debtBit|closedBit|hasPrevBit)
 		fc.sliding = m.kind == kindSliding
 	case b.den == 1:
 		fc.num, fc.phase = uint64(b.num), firstTick
@@ -113,7 +113,7 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 		if level := g.level(word, t) + n*g.unit; level <= g.depth {
 			return uint64(g.ticks(t)+level) | old&slots.Refused, pass
 		}
-		if g.fitsAt(word, n)-t > tsc.MaxLag {
+		if g.drainsAt(word, m.capacity-n)-t > tsc.MaxLag {
 			return 0, refuse
 		}
 		return 0, unsure
@@ -132,7 +132,7 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 		if w.number(int64(prev)) != w.number(word)-1 { // prev belongs to a later window, or is frozen
 			return 0, unsure
 		}
-		previous = w.count(int64(prev))
+		previous = w.lasting(int64(prev))
 	}
 	switch {
 	case room >= 0 && w.fits(previous, left, room):
@@ -152,7 +152,7 @@ func (m *meter) left(word, prev uint64, t int64) int64 {
 	w := &m.window
 	left := w.limit - w.count(s)
 	if s&hasPrevBit != 0 {
-		left = max(left-w.weigh(w.count(int64(prev)), w.number(s), t), 0)
+		left = max(left-w.weigh(w.lasting(int64(prev)), w.number(s), t), 0)
 	}
 	return left
 }

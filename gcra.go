@@ -2,6 +2,7 @@ package weir
 
 import (
 	"math"
+	"math/bits"
 
 	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/slots"
@@ -35,6 +36,8 @@ const (
 	// maxBacklog is how far waiters may raise the level beyond a full debt: 19 hours
 	// at the top tick rate, and nine years at the lowest.
 	maxBacklog = 1 << 58
+	// leastSpan is the span that every bucket has: about a day and a half.
+	leastSpan = (slots.PayloadEnd - 1 - firstTick - 2*maxDepth - maxBacklog) / maxTickRate
 )
 
 // newGCRA returns the arithmetic of a valid bucket rule, for times counted from
@@ -47,8 +50,28 @@ func newGCRA(r Rule, base int64) gcra {
 	g.depth = g.unit * r.Burst
 	common = arith.GCD(g.unit, nanos)
 	g.num, g.den = g.unit/common*units, nanos/common
-	_, g.phase = arith.MulDiv(arith.FloorMod(base, g.den), g.num, g.den)
+	return g.rebased(base)
+}
+
+// rebased returns g for times counted from another base.
+func (g gcra) rebased(base int64) gcra {
+	if g.den != 1 {
+		_, g.phase = arith.MulDiv(arith.FloorMod(base, g.den), g.num, g.den)
+	}
 	return g
+}
+
+// sameRate reports whether a timestamp means the same to g and o, on one base.
+func (g *gcra) sameRate(o *gcra) bool { return g.unit == o.unit && g.num == o.num && g.den == o.den }
+
+// rateID returns a payload that only rates of which sameRate holds have in common.
+// It is 0 for the few that need more bits.
+func (g *gcra) rateID() uint64 {
+	width := bits.Len64(uint64(g.num)) // at most 13
+	if g.den != 1 || bits.Len64(uint64(g.unit))+width > 57 {
+		return 0
+	}
+	return uint64(g.unit<<width|g.num)<<4 | uint64(width)
 }
 
 // span returns for how long after the base every timestamp fits a payload.
@@ -87,8 +110,8 @@ func (g *gcra) level(tat, t int64) int64 { return max(tat-g.ticks(t), 0) }
 // used returns the units in use at time t, rounded up.
 func (g *gcra) used(tat, t int64) int64 { return (g.level(tat, t) + g.unit - 1) / g.unit }
 
-// fitsAt returns the first time at which n units, at most a burst, pass.
-func (g *gcra) fitsAt(tat, n int64) int64 { return g.when(tat + n*g.unit - g.depth) }
+// drainsAt returns the first time at which no more than n units are in use.
+func (g *gcra) drainsAt(tat, n int64) int64 { return g.when(tat - n*g.unit) }
 
 // charge adds n units at time t, stopping at a debt of one burst. The level includes
 // held units, which are charged in advance for waiters and are not debt.

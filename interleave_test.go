@@ -122,7 +122,7 @@ func (s script) play(t *testing.T, rules map[string][]Rule) {
 	s.preemptions = min(s.preemptions+*morePreemptions, unbounded)
 	for name, rules := range rules {
 		for path, fast := range stagePaths {
-			if fast && newRuleSet(rules, new(ruleSet), true).maxFastCost == 0 {
+			if fast && newRuleSet(rules, new(ruleSet), true, false).maxFastCost == 0 {
 				continue // logs have only the general path
 			}
 			t.Run(s.name+"/"+name+"/"+path, func(t *testing.T) {

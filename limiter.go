@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
@@ -18,9 +19,18 @@ import (
 // linearizable. With several nothing is over-admitted, but a call may be
 // refused while one that overlaps it undoes a partial charge.
 type Limiter struct {
+	// A limiter and its plans have the same table and family.
 	*table
-	queues  queues
-	setting sync.Mutex // one SetRules at a time
+	*family
+	// plan is this limiter's numbers. It is nil while the family has no plans.
+	plan atomic.Pointer[plan]
+}
+
+// A family is what a limiter shares with its plans, besides the table.
+type family struct {
+	queues   queues
+	setting  sync.Mutex  // one change of rules at a time
+	hasPlans atomic.Bool // every shard is under a planned ruleSet
 }
 
 // New returns a Limiter, or an error that names what is wrong with c.
@@ -38,13 +48,20 @@ func New(c Config) (*Limiter, error) {
 // newLimiter returns a Limiter with no sweeper. It uses the fast path if fast is
 // set, which needs a clock that never steps back.
 func newLimiter(c Config, fast bool) *Limiter {
-	l := &Limiter{table: newTable(c, fast)}
+	l := &Limiter{table: newTable(c, fast), family: new(family)}
+	l.rootPlan = &l.plan
 	l.queues.init(l.table)
 	return l
 }
 
+// txn returns a transaction on key under l's numbers, not yet open.
+func (l *Limiter) txn(key string) keyTxn { return keyTxn{tb: l.table, tag: l.tag(key), plan: &l.plan} }
+
 // Allow reports whether key may spend one unit now, and charges it if so.
 func (l *Limiter) Allow(key string) bool {
+	if l.plan.Load() != nil {
+		return l.takePlanned(&l.plan, key, 1, nil)
+	}
 	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
 	// This is takeFast written out for the commonest rule set, a single bucket. It
 	// brings a call down from 15.4 ns to 13.6 ns.
@@ -82,27 +99,49 @@ func (l *Limiter) TakeInto(d *Decision, key string, n int64) bool {
 	return l.take(key, n, d)
 }
 
+// take implements Take. It fills in d, which must be zero, unless d is nil.
+func (l *Limiter) take(key string, n int64, d *Decision) bool {
+	if l.plan.Load() != nil {
+		return l.takePlanned(&l.plan, key, n, d)
+	}
+	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
+	return l.takeFast(tag, e, n, d)
+}
+
 // Peek returns the verdict and RetryAfter that Take would, with Remaining and
 // ResetAfter as they stand. It charges nothing.
 func (l *Limiter) Peek(key string, n int64) Decision {
-	tx := keyTxn{tb: l.table, tag: l.tag(key)}
+	tx := l.txn(key)
 	return tx.decide(n, peek)
 }
 
 // Usage returns, for each rule in order, what Peek of one unit would if that
-// rule were the only one.
+// rule were the only one. It also sets Debt, so the units in use are
+// Limit − Remaining + Debt.
 func (l *Limiter) Usage(key string) []Decision {
-	tx := keyTxn{tb: l.table, tag: l.tag(key)}
+	tx := l.txn(key)
 	tx.open()
-	usage := make([]Decision, len(tx.meters()))
+	usage := make([]Decision, len(tx.meters))
 	for i := range usage {
 		usage[i] = tx.evaluate(1, 1<<i)
+		m := &tx.meters[i]
+		used := m.used(tx.cells[i].state(), tx.t)
+		if m.kind == kindBucket {
+			used -= l.queues.heldUnits(tx.tag)
+		}
+		usage[i].Debt = max(used-m.capacity, 0)
 	}
 	return usage
 }
 
 // Rules returns a copy of the rules in force.
-func (l *Limiter) Rules() []Rule { return l.ruleSet.Load().rules() }
+func (l *Limiter) Rules() []Rule {
+	rs := l.ruleSet.Load()
+	if rs.planned {
+		return rulesOf(l.plan.Load().meters)
+	}
+	return rs.rules()
+}
 
 // SetRules replaces the rules, under live traffic. Calls begun after it returns
 // see the new ones. An invalid set changes nothing, and neither does the set in
@@ -112,23 +151,34 @@ func (l *Limiter) Rules() []Rule { return l.ruleSet.Load().rules() }
 // rule that matches an old one: by name, else as an identical rule, else by
 // position. The algorithm must be the same and, for a window, the period too.
 // Other rules start unused. Blocks are kept.
+//
+// Once there are plans, SetRules changes only the numbers of the limiter or plan that
+// it is called on, and refuses rules that [Limiter.WithRules] would. Keys then keep
+// their usage as they do when they change plan.
 func (l *Limiter) SetRules(rules ...Rule) error {
 	if err := validateRules(rules); err != nil {
 		return err
 	}
 	l.setting.Lock()
 	defer l.setting.Unlock()
-	old := l.ruleSet.Load()
-	if slices.Equal(rules, old.rules()) {
-		return nil
+	switch {
+	case slices.Equal(rules, l.Rules()):
+	case l.hasPlans.Load():
+		return l.setNumbers(rules)
+	default:
+		l.install(newRuleSet(rules, l.ruleSet.Load(), l.fast, false))
 	}
-	rs := newRuleSet(rules, old, l.fast)
+	return nil
+}
+
+// install makes rs the table's rule set, and rebuilds every shard under it. The caller
+// holds l.setting.
+func (l *Limiter) install(rs *ruleSet) {
 	l.ruleSet.Store(rs)
 	var unused *array
 	for i := range l.shards {
 		l.queues.interruptShard(i, func() { unused = l.changeRules(&l.shards[i], rs, unused) })
 	}
-	return nil
 }
 
 // Len returns how many keys are held, counting idle ones not yet swept.
@@ -138,7 +188,7 @@ func (l *Limiter) Len() int { return l.Stats().Keys }
 // Stats describes a limiter's table.
 type Stats struct {
 	Keys  int   // keys held
-	Bytes int64 // memory of the limiter, without the entries of sliding logs and waiting callers
+	Bytes int64 // memory of the limiter, without plans, waiters and the entries of sliding logs
 
 	// Totals since New.
 	Swept       int64 // idle keys dropped
@@ -155,7 +205,7 @@ func (l *Limiter) Stats() Stats {
 	st := Stats{EvictedThrottled: l.evictedThrottled.Load()}
 	st.Swept, st.Evicted, st.RefusedFull = l.swept.Load(), l.evicted.Load(), l.refusedFull.Load()
 	st.Keys, st.Bytes = l.size()
-	st.Bytes += int64(reflect.TypeFor[Limiter]().Size()) + int64(len(l.queues.sets))*int64(reflect.TypeFor[queueSet]().Size())
+	st.Bytes += int64(reflect.TypeFor[Limiter]().Size()+reflect.TypeFor[family]().Size()) + int64(len(l.queues.sets))*int64(reflect.TypeFor[queueSet]().Size())
 	return st
 }
 
@@ -165,9 +215,11 @@ func (l *Limiter) Stats() Stats {
 func (l *Limiter) Sweep() { l.sweep(0) }
 
 // Close stops the background sweeper and returns nil. It may be called twice,
-// and calls made after it still decide correctly.
+// and calls made after it still decide correctly. On a plan it does nothing.
 func (l *Limiter) Close() error {
-	l.sweeper.stop()
+	if !l.isPlan() {
+		l.sweeper.stop()
+	}
 	return nil
 }
 

@@ -93,11 +93,12 @@ func (e entry) atTime(now int64) entry {
 
 // lookupInShard finds a key's entry through its shard, with a time read after the
 // state word. It resumes the probe recorded in missed, and gives a new key a slot if
-// insert is set. It returns a miss if a cost of n needs the general path.
+// insert is set. It returns a miss if the rules, or that new key's cost of n, need
+// the general path.
 func (tb *table) lookupInShard(tag uint64, missed entry, n int64, insert bool) entry {
 	a := tb.arrayOf(tag)
 	rs := a.rules()
-	if !rs.isFast(n) {
+	if !rs.fast || insert && !rs.isFast(n) {
 		return entry{}
 	}
 	at := int(missed.t)

@@ -12,6 +12,9 @@ import (
 type state struct {
 	word, prev int64 // payloads; prev is a sliding window's second word
 	log        *slidinglog.Log
+	// rate is nil, unless word is the timestamp of a bucket that was last charged
+	// under a plan with another rate than the meter's. It then refills at this one.
+	rate *gcra
 }
 
 // A meter is a rule prepared for use. Its methods are pure functions that dispatch
@@ -19,9 +22,12 @@ type state struct {
 // base, and must be no earlier than notBefore of the state that they go with.
 type meter struct {
 	kind     meterKind
-	column   int // index of its first word in a slot, or of its log among a slot's logs
+	planned  bool  // its state is shared with other plans; see ruleSet.planned
+	ratesAt  int32 // of a planned bucket: index of its first among a slot's rates
+	column   int   // index of its first word in a slot, or of its log among a slot's logs
 	capacity int64
 	bucket   gcra
+	rateID   uint64 // of a planned bucket: bucket.rateID()
 	window   window
 	base     int64 // Unix nanoseconds
 	rule     Rule
@@ -44,25 +50,65 @@ type history struct {
 	cuts int    // changes of rule that may have capped usage at twice the new capacity
 }
 
-func newMeter(r Rule, base int64, h history) meter {
-	m := meter{capacity: r.Capacity(), base: base, rule: r, history: h}
+func newMeter(r Rule, h history, planned bool) meter {
+	m := meter{kind: kindBucket, planned: planned, history: h}
 	switch r.Algorithm {
-	case AlgorithmTokenBucket, AlgorithmLeakyBucket:
-		m.kind, m.bucket = kindBucket, newGCRA(r, base)
 	case AlgorithmFixedWindow:
-		m.kind, m.window = kindFixed, newWindow(r, base)
+		m.kind = kindFixed
 	case AlgorithmSlidingWindow:
-		m.kind, m.window = kindSliding, newWindow(r, base)
+		m.kind = kindSliding
 	case AlgorithmSlidingLog:
 		m.kind = kindLog
 	}
+	m.rebase(r, 0)
 	return m
+}
+
+// rebase prepares m's arithmetic for r, with times counted from base.
+func (m *meter) rebase(r Rule, base int64) {
+	if m.base = base; m.kind == kindFixed || m.kind == kindSliding {
+		m.window = newWindow(r, base, m.planned)
+	}
+	m.setNumbers(r)
+}
+
+// setNumbers gives m the numbers of r, which differs from its rule only as a plan may.
+func (m *meter) setNumbers(r Rule) {
+	m.rule, m.capacity, m.window.limit = r, r.Capacity(), r.Limit
+	if m.kind == kindBucket {
+		m.bucket = newGCRA(r, m.base)
+		m.rateID = m.bucket.rateID()
+	}
+}
+
+// namesRate reports whether m's part of a slot says at which rate it refills.
+func (m *meter) namesRate() bool { return m.planned && m.kind == kindBucket }
+
+// bucketOf returns the arithmetic in which a bucket's state is written.
+func (m *meter) bucketOf(s state) gcra {
+	if s.rate == nil {
+		return m.bucket
+	}
+	return s.rate.rebased(m.base)
+}
+
+// atOwnRate returns a bucket's state with the same units in use at time t, refilling
+// at m's rate from then on.
+func (m *meter) atOwnRate(s state, t int64) state {
+	if s.rate == nil {
+		return s
+	}
+	from := m.bucketOf(s)
+	return state{word: m.bucket.carry(&from, s.word, t, t, m.bucket.maxLevel())}
 }
 
 // span returns for how long after base the meter can be used.
 func (m *meter) span() int64 {
 	switch m.kind {
 	case kindBucket:
+		if m.planned {
+			return leastSpan
+		}
 		return m.bucket.span()
 	case kindLog:
 		return math.MaxInt64
@@ -89,7 +135,8 @@ func (m *meter) notBefore(s state) int64 {
 func (m *meter) used(s state, t int64) int64 {
 	switch m.kind {
 	case kindBucket:
-		return m.bucket.used(s.word, t)
+		g := m.bucketOf(s)
+		return g.used(s.word, t)
 	case kindLog:
 		return s.log.After(m.expired(t))
 	default:
@@ -97,12 +144,23 @@ func (m *meter) used(s state, t int64) int64 {
 	}
 }
 
+// share returns the part of the capacity that is in use at time t. For a bucket that
+// is the capacity of a plan that has charged it; a window does not record its plan.
+func (m *meter) share(s state, t int64) float32 {
+	capacity := m.capacity
+	if s.rate != nil {
+		capacity = s.rate.depth / s.rate.unit
+	}
+	return float32(m.used(s, t)) / float32(capacity)
+}
+
 // fitsAt returns the first time at which n units, at most the capacity, pass,
 // given that they do not at time t.
 func (m *meter) fitsAt(s state, t, n int64) int64 {
 	switch m.kind {
 	case kindBucket:
-		return m.bucket.fitsAt(s.word, n)
+		g := m.bucketOf(s)
+		return g.drainsAt(s.word, m.capacity-n)
 	case kindLog:
 		if at, ok := s.log.LastOver(m.capacity - n); ok {
 			return at + int64(m.rule.Period) - m.base
@@ -117,7 +175,8 @@ func (m *meter) fitsAt(s state, t, n int64) int64 {
 func (m *meter) idleAt(s state) int64 {
 	switch m.kind {
 	case kindBucket:
-		return m.bucket.when(s.word)
+		g := m.bucketOf(s)
+		return g.when(s.word)
 	case kindLog:
 		return m.fitsAt(s, 0, m.capacity)
 	default:
@@ -125,11 +184,16 @@ func (m *meter) idleAt(s state) int64 {
 	}
 }
 
-// charge adds n > 0 units at time t, stopping at twice the capacity.
-func (m *meter) charge(s state, t, n int64) state {
+// charge adds n > 0 units at time t, stopping at twice the capacity. A bucket may
+// also hold some units that are charged in advance for waiters. It takes on m's rate.
+func (m *meter) charge(s state, t, n, held int64) state {
 	switch m.kind {
 	case kindBucket:
-		s.word = m.bucket.charge(s.word, t, n, 0)
+		s = m.atOwnRate(s, t)
+		if g := &m.bucket; m.planned { // or a larger plan's units could take ages to refill
+			s.word = min(s.word, g.ticks(t)+min(2*g.depth+g.cost(held), g.maxLevel()))
+		}
+		s.word = m.bucket.charge(s.word, t, n, held)
 	case kindLog:
 		if n = min(n, 2*m.capacity-m.used(s, t)); n > 0 {
 			s.log = s.log.Add(m.base+t, n, m.expired(t))
@@ -145,7 +209,8 @@ func (m *meter) charge(s state, t, n int64) state {
 func (m *meter) refund(s state, t, charged, spread, n int64) state {
 	switch m.kind {
 	case kindBucket:
-		s.word = m.bucket.refund(s.word, t, m.bucket.cost(n))
+		g := m.bucketOf(s)
+		s.word = g.refund(s.word, t, g.cost(n))
 	case kindLog:
 		s.log = s.log.Refund(s.log.Nearest(charged, spread), n, m.expired(t))
 	default:
@@ -164,15 +229,15 @@ func (m *meter) undo(s state, t, charged, n int64, was *meter) state {
 	if m.kind != kindBucket {
 		return m.refund(s, t, charged, 0, n)
 	}
-	g, elapsed := &m.bucket, m.base+t-charged
+	g, elapsed := m.bucketOf(s), m.base+t-charged
 	refilled := max(g.gained(elapsed), arith.MulDivUp(was.bucket.gained(elapsed), g.unit, was.bucket.unit))
 	s.word = g.refund(s.word, t, g.cost(n)-refilled)
 	return s
 }
 
-// carry converts a state of the meter from into a state of m, at a Unix time. It
-// keeps the units in use, up to twice m's capacity. Unless capped is set, a bucket
-// may keep more, so that a new base preserves the units held for waiters.
+// carry converts a state of the meter from into a state of m, at a Unix time. If
+// capped is set, it keeps the units in use up to twice m's capacity, and a bucket
+// takes on m's rate. Otherwise the two have the same numbers, and it keeps everything.
 func (m *meter) carry(from *meter, s state, now int64, capped bool) state {
 	ft := max(now-from.base, from.notBefore(s))
 	if from.idleAt(s) <= ft {
@@ -181,17 +246,18 @@ func (m *meter) carry(from *meter, s state, now int64, capped bool) state {
 	t := from.base + ft - m.base
 	switch m.kind {
 	case kindBucket:
-		ceiling := m.bucket.maxLevel()
+		old := from.bucketOf(s)
 		if capped {
-			ceiling = 2 * m.bucket.depth
+			return state{word: m.bucket.carry(&old, s.word, ft, t, 2*m.bucket.depth)}
 		}
-		s.word = m.bucket.carry(&from.bucket, s.word, ft, t, ceiling)
+		g := m.bucketOf(s)
+		s.word = g.ticks(t) + old.level(s.word, ft)
 	case kindLog:
-		if m.used(s, t) > 2*m.capacity {
+		if capped && m.used(s, t) > 2*m.capacity {
 			s.log = s.log.Rewrite(m.expired(t), 2*m.capacity)
 		}
 	default:
-		s.word, s.prev = m.window.carry(&from.window, s.word, s.prev, ft, t)
+		s.word, s.prev = m.window.carry(&from.window, s.word, s.prev, ft, t, capped)
 	}
 	return s
 }

@@ -182,7 +182,7 @@ func TestParkedCallStopsNobody(t *testing.T) {
 					ofLogs := at == hook.LogAppend || at == hook.FreezeLog
 					// The ceiling of TakeAll has a directory even if the rules are logs.
 					ofShortcuts := at == hook.ReadDirectory || at == hook.LockDirectory || at == hook.WriteDirectory
-					if at != hook.Anchor && (!ofLogs || hasLogs) && (!ofShortcuts || fast && slots.HasDirectory) {
+					if at != hook.Anchor && at != hook.AddRate && (!ofLogs || hasLogs) && (!ofShortcuts || fast && slots.HasDirectory) {
 						require.Positive(t, parked[at], "no call was parked at %s", name)
 					}
 				}

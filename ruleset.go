@@ -2,6 +2,7 @@ package weir
 
 import (
 	"slices"
+	"sync/atomic"
 
 	"github.com/weir/weir/internal/slots"
 )
@@ -15,20 +16,69 @@ type ruleSet struct {
 	span   int64 // for how long after base it can be used; 0 until it has a base
 	words  int   // state words per key, at least 1
 	logs   int   // logs per key
+	rates  int   // rates per key; see ratesPerBucket
 
-	// maxFastCost is the greatest cost that the fast path handles: maxCost, or 0 if
-	// the rules or the clock rule that path out.
+	fast bool // the rules and the clock suit the fast path
+	// maxFastCost is the greatest cost that takeFast handles: maxCost, or 0 unless the
+	// set is fast and not planned.
 	maxFastCost uint64
 	checks      [maxFastRules]fastCheck // by rule, unless maxFastCost is 0
-	directory   *slots.Directory        // nil if maxFastCost is 0, and until there is a base
+	directory   *slots.Directory        // nil unless the set is fast and has a base
 
 	maxCost    int64    // least capacity among the rules
 	windows    ruleMask // the rules that are not buckets
 	leaky      bool     // some rule is a leaky bucket
-	loneBucket bool     // the only rule is a bucket
+	loneBucket bool     // the only rule is a bucket, and the set is not planned
+	flagsOnly  bool     // the first state word belongs to no rule, and holds only flags
 
-	// version counts calls of SetRules. A new base keeps it.
-	version uint64
+	// planned is set, for good, once the limiter has plans. State is then written so
+	// that any plan can read it, and a caller's numbers come from its plan. The meters
+	// here serve only the table.
+	planned bool
+
+	// version counts changes of the rules, and generation those and new bases too.
+	version, generation uint64
+}
+
+// A planned bucket has three words: its timestamp, and the rateID of each of two
+// rates, which the array also holds in full. A slot's rates are written once, before
+// their IDs, and rateBit in the timestamp's word says which one it is counted in. So
+// one compare-and-swap changes both the level and the rate, and equal words mean equal
+// state. A key that needs a third rate gets a rebuild, which keeps only the one in use.
+const (
+	ratesPerBucket = 2
+	rateShift      = 62
+	rateBit        = 1 << rateShift // where the first state word has slots.Refused
+)
+
+// A plan is one caller's numbers for the rules of a planned ruleSet. It never changes.
+type plan struct {
+	meters     []meter
+	maxCost    int64
+	generation uint64 // of the ruleSet whose base the meters count from
+}
+
+// newPlan returns the plan for valid rules that pair with those of rs.
+func (rs *ruleSet) newPlan(rules []Rule) *plan {
+	p := &plan{meters: slices.Clone(rs.meters), maxCost: rules[0].Capacity(), generation: rs.generation}
+	for i, r := range rules {
+		p.meters[i].setNumbers(r)
+		p.maxCost = min(p.maxCost, r.Capacity())
+	}
+	return p
+}
+
+// metersFor returns the meters of the plan that numbers holds, on the base of rs.
+func (rs *ruleSet) metersFor(numbers *atomic.Pointer[plan]) []meter {
+	p := numbers.Load()
+	if p.generation == rs.generation {
+		return p.meters
+	}
+	next := rs.newPlan(rulesOf(p.meters))
+	if next.generation > p.generation {
+		numbers.CompareAndSwap(p, next)
+	}
+	return next.meters
 }
 
 // A ruleMask has a bit for each rule of a ruleSet.
@@ -46,8 +96,8 @@ const maxSpan = 1 << 60
 
 // newRuleSet returns the rule set for valid rules, which inherit the history of the
 // rules of old that they match. It has no base yet; see rebased.
-func newRuleSet(rules []Rule, old *ruleSet, fast bool) *ruleSet {
-	rs := &ruleSet{version: old.version + 1, maxCost: rules[0].Capacity()}
+func newRuleSet(rules []Rule, old *ruleSet, fast, planned bool) *ruleSet {
+	rs := &ruleSet{planned: planned, version: old.version + 1, generation: old.generation + 1, maxCost: rules[0].Capacity()}
 	for j, i := range matchRules(old.rules(), rules) {
 		r := rules[j]
 		h := history{id: rs.version*maxRules + uint64(j)}
@@ -58,18 +108,8 @@ func newRuleSet(rules []Rule, old *ruleSet, fast bool) *ruleSet {
 			}
 		}
 		h.peak = max(h.peak, r.Capacity())
-		m := newMeter(r, 0, h)
-		switch m.kind {
-		case kindLog:
-			m.column = rs.logs
-			rs.logs++
-		case kindSliding:
-			m.column = slots.First + rs.words
-			rs.words += 2
-		default:
-			m.column = slots.First + rs.words
-			rs.words++
-		}
+		m := newMeter(r, h, planned)
+		rs.place(&m)
 		if m.kind != kindBucket {
 			rs.windows |= 1 << j
 		}
@@ -77,21 +117,44 @@ func newRuleSet(rules []Rule, old *ruleSet, fast bool) *ruleSet {
 		rs.meters = append(rs.meters, m)
 		rs.maxCost = min(rs.maxCost, m.capacity)
 	}
-	rs.words = max(rs.words, 1)
-	rs.loneBucket = len(rules) == 1 && rs.windows == 0
-	if fast && rs.logs == 0 && len(rules) <= maxFastRules {
+	if rs.words == 0 {
+		rs.words, rs.flagsOnly = 1, true
+	}
+	rs.loneBucket = len(rules) == 1 && rs.windows == 0 && !planned
+	if rs.fast = fast && rs.logs == 0 && len(rules) <= maxFastRules; rs.fast && !planned {
 		rs.maxFastCost = uint64(rs.maxCost)
 	}
 	return rs
+}
+
+// place gives m the next columns of a slot.
+func (rs *ruleSet) place(m *meter) {
+	words := 1
+	switch {
+	case m.kind == kindLog:
+		m.column = rs.logs
+		rs.logs++
+		return
+	case m.kind == kindSliding:
+		words = 2
+	case m.namesRate():
+		if rs.words == 0 { // the first state word has no room for rateBit
+			rs.words, rs.flagsOnly = 1, true
+		}
+		words, m.ratesAt = 1+ratesPerBucket, int32(rs.rates)
+		rs.rates += ratesPerBucket
+	}
+	m.column = slots.First + rs.words
+	rs.words += words
 }
 
 // rebased returns a copy of rs with times counted from base, and with no directory.
 func (rs *ruleSet) rebased(base int64) *ruleSet {
 	next := *rs
 	next.base, next.span, next.meters, next.directory = base, maxSpan, slices.Clone(rs.meters), nil
-	for i, m := range rs.meters {
-		next.meters[i] = newMeter(m.rule, base, m.history)
-		next.meters[i].column = m.column
+	next.generation++
+	for i := range rs.meters {
+		next.meters[i].rebase(rs.meters[i].rule, base)
 		if rs.maxFastCost > 0 {
 			next.checks[i] = newFastCheck(&next.meters[i])
 		}
@@ -107,10 +170,12 @@ func (rs *ruleSet) covers(now int64) bool { return rs.span > 0 && now-rs.base < 
 // isFast reports whether the fast path handles a cost of n.
 func (rs *ruleSet) isFast(n int64) bool { return uint64(n-1) < rs.maxFastCost }
 
-func (rs *ruleSet) rules() []Rule {
-	rules := make([]Rule, len(rs.meters))
-	for i := range rs.meters {
-		rules[i] = rs.meters[i].rule
+func (rs *ruleSet) rules() []Rule { return rulesOf(rs.meters) }
+
+func rulesOf(meters []meter) []Rule {
+	rules := make([]Rule, len(meters))
+	for i := range meters {
+		rules[i] = meters[i].rule
 	}
 	return rules
 }

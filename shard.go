@@ -26,7 +26,8 @@ import (
 //	         is written under.
 //	slot     a tag, then the key's state words, then a block word if any key of
 //	         the array is blocked. Code calls the index of a slot's tag at.
-//	cell     one rule's part of a slot: one word, two words, or a log.
+//	cell     one rule's part of a slot: one word, two words, a log, or a word
+//	         and the rate that it counts in.
 //	rebuild  the replacement of one array by another, which is how a shard grows,
 //	         shrinks, is swept, evicts and changes rules.
 //	idle     of a key: its state equals a new key's, so dropping it changes nothing.
@@ -47,6 +48,10 @@ type table struct {
 	// ruleSet is what a new array takes, once SetRules has reached its shard. SetRules
 	// stores it; others replace it only by CAS, with the same rules on a new base.
 	ruleSet atomic.Pointer[ruleSet]
+
+	// rootPlan holds the numbers of the limiter that New returned, once it has plans.
+	// They are stored before a planned ruleSet is.
+	rootPlan *atomic.Pointer[plan]
 
 	// onRefund is called after a charge to a key is undone, to wake its waiters.
 	onRefund func(tag uint64)
@@ -79,13 +84,13 @@ type array struct {
 	// builtAt is when the array was built. A caller's time is raised to it, as its
 	// reading may be older than the sweep that dropped its key.
 	builtAt int64
-	block   int // the column of a slot's block word, or 0
+	block   int32 // the column of a slot's block word, or 0
+	shared  bool  // an empty placeholder, shared by shards that have never held a key
 	slots.Array
 
-	logs     []atomic.Pointer[slidinglog.Log] // logWidth for each slot
-	maxKeys  int64                            // the shard's share of MaxKeys
-	logWidth int32
-	shared   bool // an empty placeholder, shared by shards that have never held a key
+	logs    []atomic.Pointer[slidinglog.Log] // ruleSet.logs for each slot
+	rates   *[]atomic.Pointer[gcra]          // ruleSet.rates for each slot, or nil if that is 0
+	maxKeys int64                            // the shard's share of MaxKeys
 
 	request rebuildRequest
 	// result is nil, then the rebuild result that won, then the sentinel published, so
@@ -98,7 +103,7 @@ func newTable(c Config, fast bool) *table {
 	// The runtime seeds this generator, ChaCha8, from the operating system.
 	tb := &table{hasher: keyhash.New(rand.Uint64), denyNew: c.WhenFull == DenyNewKeys, fast: fast, salt: rand.Uint64()}
 	tb.clock.init(c.Clock, c.DisableTSC)
-	rs := newRuleSet(c.Rules, new(ruleSet), fast)
+	rs := newRuleSet(c.Rules, new(ruleSet), fast, false)
 	tb.ruleSet.Store(rs)
 
 	maxKeys := cmp.Or(c.MaxKeys, defaultMaxKeys)
@@ -164,7 +169,7 @@ func (tb *table) size() (keys int, bytes int64) {
 	for i := range tb.shards {
 		if a := tb.shards[i].current.Load(); !a.shared {
 			keys += int(a.Keys())
-			bytes += sizeOf[array](1) + a.Bytes() + int64(cap(a.logs))*bits.UintSize/8
+			bytes += sizeOf[array](1) + a.Bytes() + int64(a.Len()*(a.ruleSet.logs+a.ruleSet.rates))*bits.UintSize/8
 		}
 	}
 	return keys, bytes
@@ -183,17 +188,42 @@ func (a *array) notBefore() int64 { return a.builtAt }
 
 // log returns one of a slot's logs.
 func (a *array) log(at, column int) *atomic.Pointer[slidinglog.Log] {
-	return &a.logs[at/a.Stride()*int(a.logWidth)+column]
+	return &a.logs[at/a.Stride()*a.ruleSet.logs+column]
+}
+
+// rate returns one of the two rates of a slot's planned bucket.
+func (a *array) rate(at int, m *meter, i uint64) *atomic.Pointer[gcra] {
+	return &(*a.rates)[at/a.Stride()*a.ruleSet.rates+int(m.ratesAt)+int(i)]
+}
+
+// addRate makes m's rate one of a slot's, and returns the rateBit that stands for it.
+// It reports false if the slot has two others.
+func (a *array) addRate(at int, m *meter) (bit uint64, ok bool) {
+	for i := range uint64(ratesPerBucket) {
+		rate := a.rate(at, m, i)
+		if rate.Load() == nil {
+			hook.At(hook.AddRate)
+			rate.CompareAndSwap(nil, &m.bucket)
+		}
+		if rate.Load().sameRate(&m.bucket) {
+			if id := a.Word(at + m.column + 1 + int(i)); id.Load() == 0 {
+				id.CompareAndSwap(0, m.rateID)
+			}
+			return i << rateShift, true
+		}
+	}
+	return 0, false
 }
 
 // A cell is a rule's words or log as loaded, flags included.
 type cell struct {
 	word, prev uint64
 	log        *slidinglog.Log
+	rate       *gcra // see state
 }
 
 func (c *cell) state() state {
-	return state{word: slots.Payload(c.word), prev: slots.Payload(c.prev), log: c.log.Thawed()}
+	return state{word: slots.Payload(c.word), prev: slots.Payload(c.prev), log: c.log.Thawed(), rate: c.rate}
 }
 
 func (c *cell) isFrozen() bool { return (c.word|c.prev)&slots.Frozen != 0 || c.log.IsFrozen() }
@@ -214,6 +244,11 @@ func (c *cell) load(a *array, at int, m *meter) {
 		}
 	default:
 		*c = cell{word: a.Word(at + m.column).Load()}
+		if m.namesRate() && slots.Payload(c.word) != 0 {
+			if rate := a.rate(at, m, c.word&rateBit>>rateShift).Load(); !rate.sameRate(&m.bucket) {
+				c.rate = rate
+			}
+		}
 	}
 }
 
@@ -251,7 +286,7 @@ func blockEnd(word uint64) int64 { return int64(word&^slots.Frozen) + minTime }
 func (a *array) hasBlocks() bool { return a.block != 0 }
 
 // loadBlock returns a slot's block word. The array must have them.
-func (a *array) loadBlock(at int) uint64 { return a.Word(at + a.block).Load() }
+func (a *array) loadBlock(at int) uint64 { return a.Word(at + int(a.block)).Load() }
 
 // swapBlock replaces a slot's block word if it is still old.
-func (a *array) swapBlock(at int, old, next uint64) bool { return a.Swap(at, a.block, old, next) }
+func (a *array) swapBlock(at int, old, next uint64) bool { return a.Swap(at, int(a.block), old, next) }

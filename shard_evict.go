@@ -52,7 +52,7 @@ func (a *array) rank(at int, of evictionClass, now int64, salt uint64) uint64 {
 			s := a.state(at, m)
 			t := max(now-m.base, m.notBefore(s))
 			if idle := m.idleAt(s); idle > t {
-				share := float32(m.used(s, t)) / float32(m.capacity)
+				share := m.share(s, t)
 				if of == refused {
 					share *= float32(idle - t)
 				}

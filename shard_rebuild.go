@@ -1,6 +1,7 @@
 package weir
 
 import (
+	"cmp"
 	"math"
 	"runtime"
 	"sync/atomic"
@@ -129,7 +130,7 @@ func (tb *table) rebuild(s *shard, a *array, now int64) {
 
 // freezeLogs freezes the logs of a range of slot numbers.
 func (a *array) freezeLogs(from, to int) {
-	for i := from * int(a.logWidth); i < to*int(a.logWidth); i++ {
+	for i := from * a.ruleSet.logs; i < to*a.ruleSet.logs; i++ {
 		for g := a.logs[i].Load(); !g.IsFrozen(); g = a.logs[i].Load() {
 			hook.At(hook.FreezeLog)
 			a.logs[i].CompareAndSwap(g, g.Freeze())
@@ -185,7 +186,7 @@ func (tb *table) ruleSetFor(a *array, now int64) (*ruleSet, int64) {
 			return rs, max(now, rs.base)
 		}
 		next := rs.rebased(now)
-		if slots.HasDirectory && rs.maxFastCost > 0 {
+		if slots.HasDirectory && rs.fast {
 			next.directory = slots.NewDirectory(len(tb.shards), slots.First+rs.words)
 		}
 		tb.ruleSet.CompareAndSwap(rs, next)
@@ -230,10 +231,10 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	if a.result.Load() != nil {
 		return nil
 	}
-	r.to = &array{ruleSet: rs, builtAt: now, maxKeys: a.maxKeys, logWidth: int32(rs.logs)}
+	r.to = &array{ruleSet: rs, builtAt: now, maxKeys: a.maxKeys}
 	stride := slots.First + rs.words
 	if blocks || a.request.wantBlocks.Load() {
-		r.to.block = stride
+		r.to.block = int32(stride)
 		stride++
 	}
 	switch {
@@ -245,7 +246,11 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 		r.to.Allocate(tb.sizeFor(s, kept+1, a.maxKeys), stride, &a.Array)
 	}
 	r.to.logs = make([]atomic.Pointer[slidinglog.Log], r.to.Len()*rs.logs)
-	if rs == a.ruleSet && a.logWidth == 0 && a.block == 0 {
+	if rs.rates > 0 {
+		rates := make([]atomic.Pointer[gcra], r.to.Len()*rs.rates)
+		r.to.rates = &rates
+	}
+	if rs == a.ruleSet && rs.logs+rs.rates == 0 && a.block == 0 {
 		r.to.Fill(&a.Array, keep)
 	} else {
 		for slot := keep.Next(0, a.Len()); slot < a.Len(); slot = keep.Next(slot+1, a.Len()) {
@@ -327,6 +332,11 @@ func convertSlot(from *array, at int, to *array) {
 		case s.log != nil:
 			to.log(toAt, m.column).Store(s.log)
 		case s.word == 0:
+		case m.namesRate():
+			rate := cmp.Or(s.rate, &m.bucket)
+			to.rate(toAt, m, 0).Store(rate)
+			put(m.column+1, rate.rateID())
+			put(m.column, uint64(s.word))
 		case m.column == slots.First:
 			put(m.column+1, uint64(s.prev))
 			first = uint64(s.word)
@@ -337,7 +347,7 @@ func convertSlot(from *array, at int, to *array) {
 	}
 	put(slots.First, first|from.Word(at+slots.First).Load()&slots.Refused)
 	if end := from.blockEnd(at); end > to.builtAt {
-		put(to.block, blockWord(end, 0))
+		put(int(to.block), blockWord(end, 0))
 	}
 }
 
@@ -353,5 +363,6 @@ func carried(from *array, at int, m *meter, to *array) state {
 	if old == m {
 		return s
 	}
-	return m.carry(old, s, to.builtAt, to.ruleSet.version != from.ruleSet.version)
+	// The change to a planned rule set keeps the numbers.
+	return m.carry(old, s, to.builtAt, to.ruleSet.version != from.ruleSet.version && !m.planned)
 }

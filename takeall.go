@@ -90,7 +90,7 @@ type part struct {
 	first   int      // index of the first claim on the same backend and key
 	n       int64    // the sum of those claims' costs, kept on the first
 	local   *Limiter // nil for other backends
-	charged *ruleSet // the rule set that a local charge was made under
+	charged []meter  // the rule set that a local charge was made under
 	taken   bool
 }
 
@@ -131,9 +131,9 @@ func chargeParts(ctx context.Context, parts []part, claims []Claim) (allowed boo
 	locally := func(want intent) {
 		for i := range parts {
 			if p := &parts[i]; p.first == i && p.local != nil && (allowed || want == check) {
-				tx := keyTxn{tb: p.local.table, tag: p.local.tag(claims[i].Key)}
+				tx := p.local.txn(claims[i].Key)
 				p.Decision = tx.decide(p.n, want)
-				p.charged, p.taken = tx.a.rules(), p.Allowed && want == take
+				p.charged, p.taken = tx.meters, p.Allowed && want == take
 				allowed = allowed && p.Allowed
 			}
 		}
@@ -420,7 +420,7 @@ func (ch *fastCharge) retry(made []fastCharge, claims []Claim) bool {
 	}
 	for i := range made {
 		if c := &made[i]; c.rule == 0 && c.claim != ch.claim {
-			limiter(c).undo(c.tag(), c.rules, allRules, claims[c.claim].N, c.rules.base+c.t)
+			limiter(c).undo(c.tag(), c.rules.meters, allRules, claims[c.claim].N, c.rules.base+c.t)
 		}
 	}
 	return false

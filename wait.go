@@ -99,6 +99,7 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 	if err := ctx.Err(); err != nil { // it may have ended while the lock was taken
 		return waitFailed(l.Peek(key, n), err)
 	}
+	q.tx.plan = &l.plan
 	d, err := q.forecast(ctx, n)
 	if err != nil {
 		return waitFailed(d, err)
@@ -116,7 +117,7 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 			// A waiter that is not the head is woken when it becomes the head. It sets an
 			// alarm all the same, so that a fake clock can count it as asleep.
 			q.unlocked(func() { l.clock.sleep(ctx, alarm, w.wake) })
-			alarm, err = never, ctx.Err()
+			q.tx.plan, alarm, err = w.plan, never, ctx.Err()
 		}
 		if w.refused != nil {
 			return w.refused.Decision, w.refused
@@ -146,14 +147,15 @@ func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
 	}
 	// No waiter ahead of this one leaves until a block ends.
 	stall := max(blockEnd(tx.block), tx.now) - tx.now
-	for i := range tx.meters() {
-		m := &tx.meters()[i]
+	for i := range tx.meters {
+		m := &tx.meters[i]
 		if m.kind != kindBucket || n == 0 {
 			continue
 		}
 		g := &m.bucket
 		level, now := q.level(i), g.ticks(tx.t)
-		if ceiling := g.maxLevel() - g.cost(n); level > ceiling {
+		otherRate := !q.held && tx.cells[i].rate != nil // see waitsOutOtherRate
+		if ceiling := g.maxLevel() - g.cost(n); level > ceiling && !otherRate {
 			return tx.denial(i, m.base+g.when(now+level-ceiling)), ErrQueueFull
 		}
 		if m.rule.Algorithm == AlgorithmLeakyBucket && q.units+n > m.capacity {
@@ -161,6 +163,9 @@ func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
 			if room := q.shrinksTo(m.capacity - n); room > tx.now || !q.held || q.head().turn > tx.now && q.head().turn != never {
 				return tx.denial(i, max(room, tx.now+1)), ErrQueueFull
 			}
+		}
+		if otherRate {
+			continue
 		}
 		turn := turnOf(m, now+level+g.cost(n), n, 0)
 		if paced := turnOf(m, now+g.cost(q.units+n), n, 0); paced > tx.now && stall > 0 {
@@ -199,7 +204,7 @@ func (q *queue) serve(head *waiter) Decision {
 			return d
 		} else if d.Reason == ReasonImpossible || d.Reason == ReasonFull || !q.resume() {
 			q.release()
-			if d.Allowed || d.Reason == ReasonLimited {
+			if d.Allowed || d.Reason == ReasonLimited && !q.waitsOutOtherRate() {
 				continue // the key has changed since
 			}
 			return d
@@ -325,6 +330,18 @@ func (qs *queues) heldUnits(tag uint64) int64 {
 func (qs *queues) refunded(tag uint64) {
 	if q := qs.find(tag); q != nil {
 		q.notifyHead()
+	}
+}
+
+// notifyAll wakes the head of every queue, to look at new numbers.
+func (qs *queues) notifyAll() {
+	for i := range qs.sets {
+		if set := &qs.sets[i]; set.count.Load() > 0 {
+			for _, found := range set.byTag.Range {
+				q, _ := found.(*queue)
+				q.notifyHead()
+			}
+		}
 	}
 }
 

@@ -1,10 +1,13 @@
 package weir
 
 import (
+	"cmp"
 	"container/list"
 	"math"
 	"sync"
 	"sync/atomic"
+
+	"github.com/weir/weir/internal/arith"
 )
 
 // A queue is one key's waiters, in order of arrival.
@@ -19,6 +22,9 @@ import (
 // If a block or a window stalls the head, the units are given back, and charged
 // again once it can go on. Otherwise every waiter's turn would come during the
 // stall, and they would all leave at once.
+//
+// Waiters may have different plans. The transaction is under the plan of the waiter
+// that is being served, or else of the head.
 type queue struct {
 	set *queueSet
 	// first is the head, or nil. It is stored before the head reads the key's
@@ -44,11 +50,15 @@ type queue struct {
 }
 
 // A charge is a bucket's level at a Unix time.
-type charge struct{ level, at int64 }
+type charge struct {
+	level, at int64
+	rate      *gcra // whose ticks the level counts; nil if it is 0
+}
 
 // A waiter is one call of Wait in a queue.
 type waiter struct {
 	n       int64
+	plan    *atomic.Pointer[plan]
 	arrived int64 // Unix time
 	// turn is the earliest turn computed since the queue was held, or never. Keeping
 	// to it stops later calls from pushing the head back.
@@ -63,6 +73,7 @@ type waiter struct {
 // restart holds the queue again after an interruption, and wakes the head.
 func (q *queue) restart() {
 	if q.waiters.Len() > 0 {
+		q.tx.plan = q.head().plan
 		q.tx.open()
 		q.resume()
 		q.notifyHead()
@@ -92,7 +103,7 @@ func (w *waiter) notify() {
 
 // add puts a waiter for n units at the back. The transaction must be open.
 func (q *queue) add(n int64) *waiter {
-	w := &waiter{n: n, arrived: q.tx.now, turn: never, wake: make(chan struct{}, 1)}
+	w := &waiter{n: n, plan: q.tx.plan, arrived: q.tx.now, turn: never, wake: make(chan struct{}, 1)}
 	q.reconcile()
 	w.place = q.waiters.PushBack(w)
 	q.first.CompareAndSwap(nil, w)
@@ -148,10 +159,28 @@ func (q *queue) abandon(w *waiter) {
 	q.remove(w)
 }
 
+// tat returns bucket i's timestamp, at the rate of the transaction's plan.
+func (q *queue) tat(i int) int64 {
+	return q.tx.meters[i].atOwnRate(q.tx.cells[i].state(), q.tx.t).word
+}
+
+// waitsOutOtherRate reports whether the head does not fit a bucket that refills at
+// another plan's rate. Holding the queue would change that rate, even for a wait that
+// is then given up, so the head is stalled as by a window. The queue must not be held.
+func (q *queue) waitsOutOtherRate() bool {
+	for i := range q.tx.meters {
+		m, s := &q.tx.meters[i], q.tx.cells[i].state()
+		if s.rate != nil && q.head().n > max(m.capacity-m.used(s, q.tx.t), 0) {
+			return true
+		}
+	}
+	return false
+}
+
 // level returns bucket i's level including all the waiters' units, held or not.
 func (q *queue) level(i int) int64 {
-	g := &q.tx.meters()[i].bucket
-	level := g.level(q.tx.cells[i].state().word, q.tx.t)
+	g := &q.tx.meters[i].bucket
+	level := g.level(q.tat(i), q.tx.t)
 	if !q.held {
 		level += g.cost(q.units)
 	}
@@ -159,15 +188,18 @@ func (q *queue) level(i int) int64 {
 }
 
 // resume holds the queue and computes the head's turn. It reports false, holding
-// nothing, if the key cannot be stored or is blocked beyond that turn. The
-// transaction must be open.
+// nothing, if the key cannot be stored or is blocked beyond that turn, or if
+// waitsOutOtherRate. The transaction must be open.
 func (q *queue) resume() bool {
 	tx := &q.tx
 	q.reconcile()
 	if !q.held {
+		if q.waitsOutOtherRate() {
+			return false
+		}
 		// Slower rules may have made the queue too long to count.
-		for i := range tx.meters() {
-			for m := &tx.meters()[i]; m.kind == kindBucket && q.waiters.Len() > 1 && q.level(i) >= m.bucket.maxLevel(); {
+		for i := range tx.meters {
+			for m := &tx.meters[i]; m.kind == kindBucket && q.waiters.Len() > 1 && q.level(i) >= m.bucket.maxLevel(); {
 				q.refuse(waiterAt(q.waiters.Back()), ErrQueueFull)
 			}
 		}
@@ -195,10 +227,11 @@ func (q *queue) release() {
 // false if the key cannot be stored.
 func (q *queue) setLevels(level func(i int, m *meter, s state) int64) bool {
 	tx := &q.tx
-	return tx.update(tx.meters(), func(i int, m *meter, s state) state {
+	return tx.update(tx.meters, func(i int, m *meter, s state) state {
 		if g := &m.bucket; m.kind == kindBucket {
-			if next := min(level(i, m, s), g.maxLevel()); next != g.level(s.word, tx.t) {
-				s.word = g.ticks(tx.t) + next
+			own := m.atOwnRate(s, tx.t)
+			if next := min(level(i, m, own), g.maxLevel()); next != g.level(own.word, tx.t) {
+				return state{word: g.ticks(tx.t) + next}
 			}
 		}
 		return s
@@ -211,7 +244,7 @@ func (q *queue) hold(n int64) bool {
 	q.heldUnits.Add(n)
 	stored := q.setLevels(func(i int, m *meter, s state) int64 {
 		level := m.bucket.level(s.word, q.tx.t) + m.bucket.cost(n)
-		q.charges[i].level, q.charges[i].at = level, q.tx.now
+		q.charges[i] = charge{level, q.tx.now, &m.bucket}
 		return level
 	})
 	if !stored {
@@ -220,8 +253,16 @@ func (q *queue) hold(n int64) bool {
 	return stored
 }
 
-// own returns what is left of c's level at a later Unix time.
-func (c charge) own(g *gcra, now int64) int64 { return max(c.level-g.gained(now-c.at), 0) }
+// own returns what is left of c's level at a later Unix time, in the ticks of g. If
+// that is another rate, the faster of the two is taken to have applied throughout.
+func (c charge) own(g *gcra, now int64) int64 {
+	if c.rate == nil {
+		return 0
+	}
+	level, _ := arith.MulDiv(c.level, g.unit, c.rate.unit)
+	refilled := max(g.gained(now-c.at), arith.MulDivUp(c.rate.gained(now-c.at), g.unit, c.rate.unit))
+	return max(level-refilled, 0)
+}
 
 // reconcile accounts for calls that have overtaken a held queue, as a leaky bucket
 // allows. Another bucket may have refilled the waiters' units by then and let those
@@ -241,11 +282,11 @@ func (q *queue) reconcile() {
 		}
 		if spent := g.cost(q.units) - own; spent > 0 {
 			level = min(level+spent, g.maxLevel())
-			if fits := m.base + g.fitsAt(g.ticks(tx.t)+level-g.cost(q.units), head.n); fits > head.turn {
+			if fits := m.base + g.drainsAt(g.ticks(tx.t)+level-g.cost(q.units), max(m.capacity-head.n, 0)); fits > head.turn {
 				head.turn, head.rule = fits, i
 			}
 		}
-		q.charges[i] = charge{level, tx.now}
+		q.charges[i] = charge{level, tx.now, g}
 		return level
 	})
 }
@@ -255,11 +296,15 @@ func (q *queue) giveBack(n int64) {
 	tx := &q.tx
 	tx.open()
 	was := q.charges
-	q.setLevels(func(i int, m *meter, s state) int64 {
-		own := was[i].own(&m.bucket, tx.now)
-		back := min(m.bucket.cost(n), own)
-		q.charges[i].level, q.charges[i].at = own-back, tx.now
-		return max(m.bucket.level(s.word, tx.t)-back, 0)
+	tx.update(tx.meters, func(i int, m *meter, s state) state {
+		if m.kind == kindBucket {
+			g := m.bucketOf(s)
+			own := was[i].own(&g, tx.now)
+			back := min(g.cost(n), own)
+			q.charges[i] = charge{own - back, tx.now, cmp.Or(s.rate, &m.bucket)}
+			s.word = g.refund(s.word, tx.t, back)
+		}
+		return s
 	})
 	q.heldUnits.Add(-n)
 	tx.a.markFreed(tx.at)
@@ -281,9 +326,9 @@ func turnOf(m *meter, tat, n, behind int64) int64 {
 func (q *queue) turnBefore(n, behind int64) (turn int64, rule int) {
 	tx := &q.tx
 	turn = math.MinInt64
-	for i := range tx.meters() {
-		if m := &tx.meters()[i]; m.kind == kindBucket && n > 0 {
-			tat := tx.cells[i].state().word
+	for i := range tx.meters {
+		if m := &tx.meters[i]; m.kind == kindBucket && n > 0 {
+			tat := q.tat(i)
 			if !q.held {
 				tat = m.bucket.ticks(tx.t) + min(q.level(i), m.bucket.maxLevel())
 			}
@@ -330,7 +375,7 @@ func (q *queue) depart(head *waiter) {
 		if turn := head.turn - m.base; turn >= 0 && turnOf(m, s.word, head.n, q.units-head.n) < head.turn {
 			if least := g.ticks(turn) + g.cost(q.units) - g.ticks(tx.t); least > level {
 				level = least
-				q.charges[i].level, q.charges[i].at = level, tx.now
+				q.charges[i] = charge{level, tx.now, g}
 			}
 		}
 		return level

@@ -9,7 +9,11 @@ import (
 
 // window is the arithmetic of fixed and sliding windows. Their state is one word:
 //
-//	| window number | count, up to 2×limit | closed | hasPrev |
+//	| window number | count, up to 2×limit | debt | closed | hasPrev |
+//
+// Debt is set once a count has been taken above the limit. Debt ends with its window,
+// so such a count weighs no more than the limit in the next one. Without the bit, a
+// count above the limit was spent under a larger plan, and weighs in full.
 //
 // A sliding window has a second word of the same form for the previous window, which
 // counts only while hasPrev is set. So the first word alone decides a race, and one
@@ -27,6 +31,7 @@ type window struct {
 const (
 	hasPrevBit = 1 << iota
 	closedBit
+	debtBit
 	countShift = iota
 
 	// firstWindow keeps window 0, that of a word never charged, from being the
@@ -34,21 +39,25 @@ const (
 	firstWindow = 2
 )
 
-// newWindow returns the arithmetic of a valid window rule, for times counted
-// from base, in Unix nanoseconds.
-func newWindow(r Rule, base int64) window {
-	period := int64(r.Period)
+// newWindow returns the arithmetic of a valid window rule, for times counted from
+// base, in Unix nanoseconds. If planned is set, its words can hold the count of any
+// valid limit, and so mean the same under every plan.
+func newWindow(r Rule, base int64, planned bool) window {
+	period, largest := int64(r.Period), r.Limit
+	if planned {
+		largest = min(maxPerNano*period, maxWindowLimit)
+	}
 	return window{
 		limit:   r.Limit,
 		period:  period,
 		offset:  arith.FloorMod(base, period) + firstWindow*period,
-		shift:   uint8(countShift + bits.Len64(uint64(2*r.Limit))),
+		shift:   uint8(countShift + bits.Len64(uint64(2*largest))),
 		sliding: r.Algorithm == AlgorithmSlidingWindow,
 	}
 }
 
 // span returns for how long after the base every window number fits a payload:
-// nine months or more.
+// four months or more.
 func (w *window) span() int64 {
 	span, _ := arith.MulDiv(slots.PayloadEnd>>w.shift-firstWindow-2, w.period, 1)
 	return span
@@ -74,27 +83,27 @@ func (w *window) notBefore(word, prev int64) int64 {
 	return w.start(max(number, w.number(prev)+1))
 }
 
-// counts returns the counts of the window with that number and, if the rule
-// slides, of the one before.
-func (w *window) counts(word, prev, number int64) (current, previous int64) {
+// advance returns the words as they stand in the window with that number.
+func (w *window) advance(word, prev, number int64) (int64, int64) {
 	switch age := number - w.number(word); {
-	case age == 0 && word&hasPrevBit != 0:
-		return w.count(word), w.count(prev)
 	case age == 0:
-		return w.count(word), 0
-	case age == 1 && w.sliding:
-		return 0, min(w.count(word), w.limit) // debt ends with its window
+		return word, prev
+	case age == 1 && w.sliding && w.count(word) > 0:
+		return w.pack(number, 0) | hasPrevBit, word &^ (closedBit | hasPrevBit)
 	}
-	return 0, 0
+	return w.pack(number, 0), prev
 }
 
-// encode is the inverse of counts. It keeps prev if that need not change.
-func (w *window) encode(current, previous, number, prev int64) (int64, int64) {
-	if previous == 0 {
-		return w.pack(number, current), prev
+// lasting returns the part of a word's count that weighs in the next window.
+func (w *window) lasting(word int64) int64 {
+	if word&debtBit != 0 {
+		return min(w.count(word), w.limit)
 	}
-	return w.pack(number, current) | hasPrevBit, w.pack(number-1, previous)
+	return w.count(word)
 }
+
+// previous returns the count of the window before word's, which may be 0.
+func (w *window) previous(word, prev int64) int64 { return word & hasPrevBit * w.lasting(prev) }
 
 // weigh returns the previous window's count, weighted for time t in the window with
 // that number, and rounded up.
@@ -114,20 +123,21 @@ func (w *window) fits(previous, left, room int64) bool {
 // used returns the units in use at time t, rounded up.
 func (w *window) used(word, prev, t int64) int64 {
 	number := w.at(t)
-	current, previous := w.counts(word, prev, number)
-	return current + w.weigh(previous, number, t)
+	word, prev = w.advance(word, prev, number)
+	return w.count(word) + w.weigh(w.previous(word, prev), number, t)
 }
 
 // fitsAt returns the first time at which n units, at most the limit, pass,
 // given that they do not at time t.
 func (w *window) fitsAt(word, prev, t, n int64) int64 {
 	number := w.at(t)
-	current, previous := w.counts(word, prev, number)
+	word, prev = w.advance(word, prev, number)
+	current, previous := w.count(word), w.previous(word, prev)
 	if current+n > w.limit {
 		if !w.sliding {
 			return w.start(number + 1)
 		}
-		number, current, previous = number+1, 0, min(current, w.limit)
+		number, current, previous = number+1, 0, w.lasting(word)
 	}
 	// The previous count must weigh no more than the room that is left.
 	return w.start(number+1) - arith.Scale(w.limit-current-n, w.period, 0, previous)
@@ -146,9 +156,18 @@ func (w *window) idleAt(word int64) int64 {
 
 // charge adds n units at time t, stopping at a debt of one limit.
 func (w *window) charge(word, prev, t, n int64) (int64, int64) {
-	number := w.at(t)
-	current, previous := w.counts(word, prev, number)
-	return w.encode(current+min(n, 2*w.limit-current), previous, number, prev)
+	word, prev = w.advance(word, prev, w.at(t))
+	if n = min(n, 2*w.limit-w.count(word)); n <= 0 {
+		return word, prev
+	}
+	return w.markDebt(word + w.pack(0, n)), prev
+}
+
+func (w *window) markDebt(word int64) int64 {
+	if w.count(word) > w.limit {
+		word |= debtBit
+	}
+	return word
 }
 
 // refund takes up to n units off the window that is current at time t, if it
@@ -161,9 +180,21 @@ func (w *window) refund(word, t, first, last, n int64) int64 {
 	return word - min(n, w.count(word))<<countShift
 }
 
-// carry converts the words of from into words of w, with each count capped at twice
-// w's limit. The times ft and t are the same instant, counted from the two bases.
-func (w *window) carry(from *window, word, prev, ft, t int64) (int64, int64) {
-	current, previous := from.counts(word, prev, from.at(ft))
-	return w.encode(min(current, 2*w.limit), min(previous, 2*w.limit), w.at(t), 0)
+// carry converts the words of from into words of w. If capped is set, neither count
+// stays above twice w's limit. The times ft and t are the same instant, counted from
+// the two bases.
+func (w *window) carry(from *window, word, prev, ft, t int64, capped bool) (nextWord, nextPrev int64) {
+	word, prev = from.advance(word, prev, from.at(ft))
+	number := w.at(t)
+	if capped {
+		nextWord = w.markDebt(w.pack(number, min(from.count(word), 2*w.limit)))
+		nextPrev = w.pack(number-1, min(from.lasting(prev), 2*w.limit))
+	} else {
+		nextWord = w.pack(number, from.count(word)) | word&debtBit
+		nextPrev = w.pack(number-1, from.count(prev)) | prev&debtBit
+	}
+	if word&hasPrevBit == 0 {
+		return nextWord, 0
+	}
+	return nextWord | hasPrevBit, nextPrev
 }

@@ -15,6 +15,7 @@ const (
 	Insert                      // writing a tag
 	Commit                      // replacing a state or block word
 	LogAppend                   // replacing a log
+	AddRate                     // giving a slot the rate of a plan
 	Undo                        // giving back a partial charge
 	Freeze                      // freezing one word
 	FreezeLog                   // freezing one log, which has been loaded

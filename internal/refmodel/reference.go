@@ -211,6 +211,7 @@ func (m *reference) peek(key string, n int64) weir.Decision {
 func (m *reference) usage(key string) (all []weir.Decision) {
 	for i := range m.rules {
 		all = append(all, m.withBlock(m.key(key), m.verdict(m.key(key), i, 1)))
+		all[i].Debt = max(ceil(m.key(key).usage[i].used(m.rules[i], m.now)).Int64()-all[i].Limit, 0)
 	}
 	return all
 }

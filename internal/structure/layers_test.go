@@ -21,7 +21,7 @@ var layers = [][]string{
 	{"gcra.go", "window.go", "meter.go", "fastcheck.go", "ruleset.go"},
 	{"shard*.go"},
 	{"lookup*.go", "decide*.go"},
-	{"wait*.go", "limiter.go", "adjust.go", "takeall.go", "backend.go"},
+	{"wait*.go", "limiter.go", "plan.go", "adjust.go", "takeall.go", "backend.go"},
 }
 
 const tableLayer = 2

@@ -41,17 +41,17 @@ var mutants = []mutant{
 	},
 	{
 		"undo-twice", "decide.go",
-		"tx.tb.undo(tx.tag, tx.a.rules(), done, n, tx.now)", "for range 2 { tx.tb.undo(tx.tag, tx.a.rules(), done, n, tx.now) }",
+		"tx.tb.undo(tx.tag, meters, done, n, tx.now)", "for range 2 { tx.tb.undo(tx.tag, meters, done, n, tx.now) }",
 		[]check{parking, interleaving("StackedRules")},
 	},
 	{
 		"no-undo", "decide.go",
-		"tx.tb.undo(tx.tag, tx.a.rules(), done, n, tx.now)", "",
+		"tx.tb.undo(tx.tag, meters, done, n, tx.now)", "",
 		[]check{parking, interleaving("StackedRules")},
 	},
 	{
 		"no-fast-undo", "decide_fast.go",
-		"tb.undo(e.tag(), rs, 1<<i-1, n, rs.base+e.t)", "",
+		"tb.undo(e.tag(), rs.meters, 1<<i-1, n, rs.base+e.t)", "",
 		[]check{parking, interleaving("StackedRules")},
 	},
 	{
