@@ -21,9 +21,8 @@ import (
 // Everything else, including a key's first denial, goes through takeSlow to the
 // general path in decide.go, which gives the same answers.
 //
-// It is safe to allow a call using a time older than the state, since that only
-// makes a rule look fuller. It is not safe to deny one, so a denial needs a time
-// that was read after the state.
+// A time older than the state can only overstate usage, so it is safe to allow a call
+// by it. A denial needs a time that was read after the state.
 
 // takeFast decides using the entry that lookup found. It leaves each rare case to a
 // call in tail position, since continuing after a call would make the compiler keep
@@ -129,7 +128,7 @@ func (tb *table) takeSlowUnder(numbers *atomic.Pointer[plan], tag uint64, n int6
 
 // takePair is takeStacked without the loops, for two rules of which the second
 // passes its fast check. It hands other cases to takeStacked. The duplication pays:
-// two rules take 21.8 ns here, against 24.4 ns there.
+// two rules take a tenth less time here.
 func (tb *table) takePair(e entry, next uint64, n int64, d *Decision) bool {
 	rs, t := e.rules, e.t
 	fc := &rs.checks[1]
@@ -176,7 +175,10 @@ func (tb *table) takeStacked(e entry, next uint64, n int64, d *Decision) bool {
 		if level > fc.depth || fc.sliding && !fc.slides(old, e.prev(fc), mark, level) {
 			var v verdict
 			if words[i].next, v = e.step(i, old, n); v != pass {
-				return (d != nil || !tb.stillRefuses(e, i, old, n)) && tb.takeSlow(e.tag(), n, d)
+				if d == nil && tb.stillRefuses(e, i, old, n) {
+					return false
+				}
+				return tb.takeSlow(e.tag(), n, d)
 			}
 		}
 	}

@@ -64,7 +64,7 @@ func (l *Limiter) Allow(key string) bool {
 	}
 	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
 	// This is takeFast written out for the commonest rule set, a single bucket. It
-	// brings a call down from 15.4 ns to 13.6 ns.
+	// saves an eighth of the time.
 	if e.rules != nil && e.rules.loneBucket {
 		fc := &e.rules.checks[0]
 		mark := fc.ticks(e.t)
@@ -144,8 +144,9 @@ func (l *Limiter) Rules() []Rule {
 }
 
 // SetRules replaces the rules, under live traffic. Calls begun after it returns
-// see the new ones. An invalid set changes nothing, and neither does the set in
-// force. It rebuilds one shard at a time, and holds up a Wait for no longer than that.
+// see the new ones. Invalid rules are an error and change nothing, and passing the
+// current rules does nothing. It rebuilds one shard at a time, and holds up a Wait
+// for no longer than that.
 //
 // Each key keeps its units in use, up to twice the new capacity, for each new
 // rule that matches an old one: by name, else as an identical rule, else by

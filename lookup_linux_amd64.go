@@ -8,8 +8,8 @@ import (
 	"github.com/weir/weir/internal/tsc"
 )
 
-// lookup is lookupGeneric in assembly, with no calls, which brings Allow down from
-// 18.8 ns to 13.6 ns. It jumps to lookupGeneric unless the clock has a calibrated
+// lookup is lookupGeneric in assembly, with no calls, which brings Allow down by over
+// a quarter. It jumps to lookupGeneric unless the clock has a calibrated
 // TSC. It writes nothing, so it reports a miss if the TSC is due to be compared with
 // the runtime's clock.
 //

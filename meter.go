@@ -184,6 +184,9 @@ func (m *meter) idleAt(s state) int64 {
 	}
 }
 
+// leastBusyWord returns the least payload of a bucket that is not idle at time t.
+func (m *meter) leastBusyWord(t int64) uint64 { return uint64(m.bucket.ticks(t)) + 1 }
+
 // charge adds n > 0 units at time t, stopping at twice the capacity. A bucket may
 // also hold some units that are charged in advance for waiters. It takes on m's rate.
 func (m *meter) charge(s state, t, n, held int64) state {

@@ -25,15 +25,17 @@ import (
 //	array    a shard's slots (see package slots), and the rules that their state
 //	         is written under.
 //	slot     a tag, then the key's state words, then a block word if any key of
-//	         the array is blocked. Code calls the index of a slot's tag at.
+//	         the array is blocked.
+//	at       in code, the index of a slot's first word, its tag.
 //	cell     one rule's part of a slot: one word, two words, a log, or a word
 //	         and the rate that it counts in.
 //	rebuild  the replacement of one array by another, which is how a shard grows,
 //	         shrinks, is swept, evicts and changes rules.
 //	idle     of a key: its state equals a new key's, so dropping it changes nothing.
 //
-// The table knows no algorithm. To drop, rank or convert a cell it asks the rule's
-// meter. The invariants of package slots hold for logs as they do for words: a
+// The table knows the shape in which each kind of rule is stored, but none of its
+// arithmetic. To drop, rank or convert a cell it asks the rule's meter. The
+// invariants of package slots hold for logs as they do for words: a
 // frozen log never changes, and a log that is not nil never becomes nil.
 
 // A table holds every key's state, and all that a decision on one needs.

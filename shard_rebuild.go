@@ -28,6 +28,9 @@ import (
 //  4. Apart from eviction, only idle keys are dropped. Callers raise their time to
 //     the new array's builtAt, so none can use a dropped key at a time when it was
 //     not yet idle.
+//
+// SetRules also forgets usage, on purpose: it keeps only that of matching rules, up to
+// twice the new capacity.
 
 // A rebuildRequest is what callers ask of an array's rebuild, before they freeze it.
 // A builder that started earlier misses the request, so callers check the new array
@@ -288,7 +291,7 @@ func (r *rebuildResult) selectLive(a *array, now, sweepTo int64) (keep slots.Set
 			return keep, false
 		}
 	case rs.loneBucket && rs.covers(sweepTo):
-		keep = a.AtLeast(uint64(rs.meters[0].bucket.ticks(max(sweepTo-rs.base, 0))) + 1)
+		keep = a.AtLeast(rs.meters[0].leastBusyWord(max(sweepTo-rs.base, 0)))
 		r.swept = a.AtLeast(slots.Touched).Count() - keep.Count()
 		return keep, false
 	}
