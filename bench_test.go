@@ -87,6 +87,31 @@ func BenchmarkAllow(b *testing.B) {
 	}
 }
 
+// BenchmarkKeyLength times Allow on keys of each range of lengths that is hashed in
+// its own way.
+func BenchmarkKeyLength(b *testing.B) {
+	for _, n := range []int{3, 7, 16, 17, 36, 200, 256, 257, 1024} {
+		b.Run(fmt.Sprint("bytes=", n), func(b *testing.B) {
+			l, keys := warmLimiter(b, weir.Config{Rules: []weir.Rule{benchBucket}})
+			for i := range keys {
+				keys[i] = fmt.Sprintf("%0*d", n, i)
+				l.Allow(keys[i])
+			}
+			admitted := 0
+			b.ResetTimer()
+			for i, k := 0, 0; i < b.N; i++ {
+				if l.Allow(keys[k]) {
+					admitted++
+				}
+				if k++; k == benchKeys {
+					k = 0
+				}
+			}
+			checkAdmitted(b, admitted, true)
+		})
+	}
+}
+
 func BenchmarkTake(b *testing.B) {
 	for _, c := range benchCases() {
 		b.Run("rules="+c.name, func(b *testing.B) {

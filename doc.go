@@ -95,9 +95,10 @@
 // # Memory
 //
 // A limiter keeps only a secret 64-bit hash of each key, so a key's length does
-// not matter. It holds at most [Config.MaxKeys] keys, about a million by default,
-// and takes memory as they arrive. A background sweep drops the keys whose usage
-// has run out.
+// not matter. Two keys with one hash would share a budget; the chance of that is
+// proven to be at most about 2^-63 for a pair. A limiter holds at most
+// [Config.MaxKeys] keys, about a million by default, and takes memory as they
+// arrive. A background sweep drops the keys whose usage has run out.
 //
 // A full limiter forgets its least used keys, sparing those that it has refused
 // or blocked for as long as it can; see [EvictLeastUsed]. With [DenyNewKeys] it

@@ -11,7 +11,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"fmt"
-	"math/rand/v2"
 	"reflect"
 	"slices"
 	"strconv"
@@ -164,7 +163,7 @@ type world struct {
 // Every key's probe starts at the first slot, so n keys collide, and fill the
 // first n slots of any array.
 var (
-	sceneHasher = keyhash.New(rand.Uint64)
+	sceneHasher = keyhash.New(keyhash.NewSeed())
 	sceneKeys   = func() (keys []string) {
 		for i := 0; len(keys) < 6; i++ {
 			if key := strconv.Itoa(i); sceneHasher.Tag(key)>>56 == 0 {

@@ -56,7 +56,7 @@ func TestLookupAgreesWithGo(t *testing.T) {
 	for i, rules := range [][]Rule{{bucket}, {sliding}, {sliding, bucket, sliding, sliding}, {SlidingLog(5, time.Hour)}} {
 		clock := new(stageClock)
 		l := newLimiter(Config{Rules: rules, MaxKeys: 1 << 17, Clock: clock}, true)
-		l.hasher = keyhash.New(rand.NewPCG(uint64(i), 0).Uint64)
+		l.hasher = keyhash.New(keyhash.Seed{byte(i)})
 		keys := []string{""}
 		for range 8000 {
 			keys = append(keys, randomKey())

@@ -103,7 +103,7 @@ type array struct {
 // newTable returns an empty table for a valid Config.
 func newTable(c Config, fast bool) *table {
 	// The runtime seeds this generator, ChaCha8, from the operating system.
-	tb := &table{hasher: keyhash.New(rand.Uint64), denyNew: c.WhenFull == DenyNewKeys, fast: fast, salt: rand.Uint64()}
+	tb := &table{hasher: keyhash.New(keyhash.NewSeed()), denyNew: c.WhenFull == DenyNewKeys, fast: fast, salt: rand.Uint64()}
 	tb.clock.init(c.Clock, c.DisableTSC)
 	rs := newRuleSet(c.Rules, new(ruleSet), fast, false)
 	tb.ruleSet.Store(rs)

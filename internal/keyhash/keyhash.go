@@ -1,52 +1,95 @@
 // Package keyhash turns a key into its tag, a secret 64-bit hash. It knows
 // nothing of the table that the tag indexes.
+//
+// Tags are a stored format: a seed and a key must give the same tag on every platform
+// and in every release.
 package keyhash
 
 import (
-	"hash/maphash"
+	cryptorand "crypto/rand"
 	"math/bits"
+	"math/rand/v2"
 )
+
+// A Seed determines all of a Hasher's secrets. Whoever knows it can compute keys
+// that collide.
+type Seed [32]byte
+
+// NewSeed returns a random Seed.
+func NewSeed() (seed Seed) {
+	_, _ = cryptorand.Read(seed[:]) // never returns an error
+	return seed
+}
 
 // A Hasher turns keys into tags. Its secrets are drawn for each limiter, so
 // nobody can choose keys that share a budget or crowd a shard.
 //
-// Keys of 8 to 16 bytes, which include most IPv4 addresses as text, are called
-// short. They use vector multiply-shift hashing (Dietzfelbinger, 1996): for a key of
-// two words x and y, the top half of a×x + b×y + c in 128 bits, with a, b and c
-// secret and a c for each length. Any two short keys collide with a chance of
-// exactly 2^-64. Other keys use hash/maphash, which has no proven bound and adds a
-// tenth to the cost of a decision.
+// A key of n bytes is first reduced to two words, x and y:
+//
+//	0 to 7 bytes     x is the bytes, and y is 0; see notShort
+//	8 to 16 bytes    the first eight bytes and the last eight
+//	17 to 256 bytes  the low and high halves of a 128-bit NH sum; see sum
+//	more             the low and high halves of a polynomial in such sums; see chain
+//
+// Vector multiply-shift hashing (Dietzfelbinger, 1996) then takes the top half of
+// a×x + b×y + c in 128 bits. Keys of 8 to 16 bytes, which include most IPv4 addresses
+// as text, are called short, and have a secret c for each length. For other keys, c
+// is d×n + e.
+//
+// If the secrets are uniform, two keys chosen without knowledge of them collide with
+// a chance of
+//
+//	2^-64                     if they differ in length or have at most 16 bytes
+//	at most 2^-63             if both have the same length, from 17 to 256 bytes
+//	at most 2^-63 + n×2^-132  if both have n bytes, and n is more than 256
+//
+// This is because multiply-shift gives independent, uniform results for any two
+// different vectors (x, y, n), and the secrets that reduce a key are independent of
+// a, b, d and e. So a pair collides with a chance of 2^-64, plus the chance that two
+// keys of one length reduce to the same words, which sum and chain bound. A short key
+// and another are independent because only the other's result depends on e, which
+// makes it uniform whatever the rest of the secrets are. That is also why NH can
+// reuse the secrets in c. Scramble adds 2^-127 to each chance by avoiding 0.
 type Hasher struct {
 	a, b uint128
-	c    [9]uint128 // by length, from 8
-	seed maphash.Seed
+	c    [blockSize / 16]uint128 // for short keys, by length from 8; for NH, by position
+	d, e uint128
+	r    uint128 // where chain evaluates its polynomial; below 2^126
+	seed Seed
 }
 
 type uint128 struct{ hi, lo uint64 }
 
-// New returns a Hasher with secrets drawn from random.
-func New(random func() uint64) Hasher {
-	secret := func() uint128 { return uint128{random(), random()} }
-	h := Hasher{a: secret(), b: secret(), seed: maphash.MakeSeed()}
+// New returns the Hasher for seed. The secrets are the output of ChaCha8Rand, which
+// is specified at https://c2sp.org/chacha8rand, in the order of the Hasher's fields.
+func New(seed Seed) Hasher {
+	random := rand.NewChaCha8(seed)
+	secret := func() uint128 { return uint128{random.Uint64(), random.Uint64()} }
+	h := Hasher{a: secret(), b: secret(), seed: seed}
 	for i := range h.c {
 		h.c[i] = secret()
 	}
+	h.d, h.e, h.r = secret(), secret(), secret()
+	h.r.hi >>= 2
 	return h
 }
+
+// Seed returns the seed from which New made h.
+func (h *Hasher) Seed() Seed { return h.seed }
 
 // Tag returns the hash by which a key is known. It is never 0.
 func (h *Hasher) Tag(key string) uint64 {
 	if n := len(key); IsShort(n) {
 		return Scramble(h.Short(Word(key), Word(key[n-8:]), n))
 	}
-	return max(h.UnlessShort(key), 1)
+	return h.notShort(key)
 }
 
-// UnlessShort returns the hash of a key that is not short, and otherwise 0. It is
+// UnlessShort returns the tag of a key that is not short, and otherwise 0. It is
 // the part of Tag that the limiter's assembly leaves to its caller, and must inline.
 func (h *Hasher) UnlessShort(key string) (long uint64) {
 	if !IsShort(len(key)) {
-		long = maphash.String(h.seed, key)
+		long = h.notShort(key)
 	}
 	return long
 }
@@ -63,7 +106,7 @@ func (h *Hasher) Short(x, y uint64, n int) uint64 {
 	return xHi + yHi + carry + lo + h.c[n-8].hi + x*h.a.hi + y*h.b.hi
 }
 
-// Scramble turns the result of Short into a tag. Short is linear, so keys in
+// Scramble turns the result of multiply-shift into a tag. That is linear, so keys in
 // sequence would fall on a lattice, and some secrets would crowd them together.
 // Scramble is one to one, except that it avoids 0. It mixes the top half best, which
 // is the half that picks a shard and a slot.

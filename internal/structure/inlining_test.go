@@ -19,7 +19,7 @@ var mustInline = map[string][]string{
 		"(*table).arrayOf",
 	},
 	"internal/arith":   {"Divisor.Into"},
-	"internal/keyhash": {"(*Hasher).UnlessShort", "(*Hasher).Short", "Scramble", "Word"},
+	"internal/keyhash": {"(*Hasher).UnlessShort", "(*Hasher).Short", "Scramble", "Word", "halfWord", "uint128.addProduct", "uint128.addMultiple"},
 	"internal/slots":   {"Probe", "(*Array).Probe", "Home", "Ref.Word", "(*Word).Load", "(*Word).CompareAndSwap"},
 	"internal/tsc":     {"(*Calibration).Convert"},
 }
