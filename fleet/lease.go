@@ -50,6 +50,11 @@ func NewLeases(backend weir.Backend, config LeaseConfig) (*Leases, error) {
 		l.start = config.Clock.Now()
 	}
 	rules := backend.Rules()
+	for i, r := range rules {
+		if !leasable(r.Algorithm) {
+			return nil, fmt.Errorf("fleet: rule %d has the algorithm %v, which Leases does not support; use the backend without Leases", i+1, r.Algorithm)
+		}
+	}
 	l.rules.Store(&rules)
 	l.table.init(config.MaxKeys)
 	l.close = sync.OnceValue(l.shutDown)

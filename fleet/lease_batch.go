@@ -62,11 +62,14 @@ func newBatch(taken weir.Decision, units int64, trip roundTrip, ttl time.Duratio
 }
 
 // windowLeft returns how long a charge made at Unix time at, in nanoseconds,
-// stays in the current window or log of every rule. Buckets set no bound.
+// stays in the current window or log of every rule. Buckets set no bound. It
+// returns 0 if a rule's algorithm is unknown, so that nothing is leased under it.
 func windowLeft(rules []weir.Rule, at int64) time.Duration {
 	left := weir.Never
 	for _, r := range rules {
 		switch {
+		case !leasable(r.Algorithm):
+			return 0
 		case r.Period <= 0:
 		case r.Algorithm == weir.AlgorithmSlidingLog:
 			left = min(left, r.Period)
@@ -75,6 +78,16 @@ func windowLeft(rules []weir.Rule, at int64) time.Duration {
 		}
 	}
 	return left
+}
+
+// leasable reports whether Leases knows how long a charge lasts under a.
+func leasable(a weir.Algorithm) bool {
+	switch a {
+	case weir.AlgorithmTokenBucket, weir.AlgorithmLeakyBucket, weir.AlgorithmFixedWindow,
+		weir.AlgorithmSlidingWindow, weir.AlgorithmSlidingLog:
+		return true
+	}
+	return false
 }
 
 func (b *batch) live(now time.Duration) bool { return b != nil && int64(now) < b.expires.Load() }

@@ -21,12 +21,12 @@ const (
 	maxPredecessors = 32
 )
 
-// The kinds of stored record.
+// The kinds of stored record. The numbers are part of the stored layout.
 const (
-	kindBucket = 1 + iota
-	kindFixed
-	kindSliding
-	kindLog
+	kindBucket  = 1
+	kindFixed   = 2
+	kindSliding = 3
+	kindLog     = 4
 )
 
 // A ruleID identifies a rule's record within a stored key. It is the same for
@@ -54,11 +54,23 @@ type meter struct {
 // represent the rule exactly.
 func newMeter(r weir.Rule) (meter, error) {
 	m := meter{rule: r}
-	if r.Burst == 0 {
+	switch r.Algorithm {
+	case weir.AlgorithmTokenBucket, weir.AlgorithmLeakyBucket:
+		m.kind = kindBucket
+	case weir.AlgorithmFixedWindow:
+		m.kind = kindFixed
+	case weir.AlgorithmSlidingWindow:
+		m.kind = kindSliding
+	case weir.AlgorithmSlidingLog:
+		m.kind = kindLog
+	default:
+		return m, fmt.Errorf("algorithm is %v, which this backend does not support; use token, leaky, fixed, sliding or log", r.Algorithm)
+	}
+	if m.kind != kindBucket {
 		if r.Period%time.Microsecond != 0 {
 			return m, fmt.Errorf("period is %v; a window must last whole microseconds", r.Period)
 		}
-		m.kind, m.span = kindFixed+byte(r.Algorithm-weir.AlgorithmFixedWindow), r.Period.Microseconds()
+		m.span = r.Period.Microseconds()
 		return m, nil
 	}
 	if r.Burst > maxBurst {
@@ -76,7 +88,7 @@ func newMeter(r weir.Rule) (meter, error) {
 	if span > maxOperand || units > maxOperand/scale {
 		return m, fmt.Errorf("rate is %d per %v, a fraction too fine for the server's numbers; round the limit or the period", r.Limit, r.Period)
 	}
-	m.kind, m.span, m.rate = kindBucket, span, units*scale
+	m.span, m.rate = span, units*scale
 	m.depth, m.depthPart = mulAddDiv(r.Burst, m.span, 0, m.rate)
 	return m, nil
 }

@@ -282,3 +282,8 @@ func TestErrors(t *testing.T) {
 	full := peaks{goal: Goal{weir.AlgorithmSlidingLog, time.Hour, 100}, clients: c, held: maxSpan}
 	assert.ErrorContains(t, full.add(make([]request, 2)), `--suggest "1h0m0s fixed"`)
 }
+
+func TestSuggestRefusesOtherAlgorithms(t *testing.T) {
+	_, err := Run(t.Context(), Config{Suggest: &Goal{weir.AlgorithmSlidingWindow, time.Hour, 100}}, &fakeLog{events: events{{UnixNano: epoch, Cost: 1}}})
+	assert.ErrorContains(t, err, "no limit can be suggested for the algorithm sliding")
+}

@@ -52,6 +52,9 @@ func (p *peaks) add(batch []request) error {
 		}
 		return nil
 	}
+	if p.goal.Algorithm != weir.AlgorithmSlidingLog {
+		return fmt.Errorf("no limit can be suggested for the algorithm %v; ask for a sliding log or a fixed window", p.goal.Algorithm)
+	}
 
 	p.packed = pack(p.packed[:0], batch)
 	c := cursor{rest: bytes.Clone(p.packed)}
