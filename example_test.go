@@ -285,7 +285,7 @@ func Example_fakeTime() {
 }
 
 func ExampleParseRule() {
-	for _, text := range []string{"100 requests per minute", "10r/s burst=20", "api = 1_000/1h sliding window", "500/month"} {
+	for _, text := range []string{"100 requests per minute", "10r/s burst=20", "api = 1_000/1h sliding window", "0.5/s", "500 per month", "500/year"} {
 		rule, err := weir.ParseRule(text)
 		if err != nil {
 			fmt.Println(err)
@@ -297,5 +297,7 @@ func ExampleParseRule() {
 	// 100/min
 	// 10/s burst 20
 	// api=1000/hour sliding
-	// weir: rule "500/month": unit "month" varies in length; write days, as in 30d or 365d
+	// 1/2s
+	// 500/month
+	// weir: rule "500/year": unit "year" varies in length; write days, as in 90d or 365d, or one calendar month, as in 1000/month
 }

@@ -1,14 +1,17 @@
 package weir
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"math"
 	"slices"
 	"time"
 	"unicode"
 	"unicode/utf8"
 
 	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/calendar"
 	"github.com/weir/weir/internal/rulematch"
 	"github.com/weir/weir/internal/ruletext"
 )
@@ -23,17 +26,20 @@ const (
 	AlgorithmFixedWindow
 	AlgorithmSlidingWindow
 	AlgorithmSlidingLog
+	AlgorithmCalendar
 )
 
 // String returns the word that rule text uses for a.
 func (a Algorithm) String() string {
-	if a > AlgorithmSlidingLog {
+	if !a.isKnown() {
 		return fmt.Sprintf("Algorithm(%d)", uint8(a))
 	}
 	return algorithmNames[a]
 }
 
-var algorithmNames = []string{ruletext.Token, ruletext.Leaky, ruletext.Fixed, ruletext.Sliding, ruletext.Log}
+var algorithmNames = []string{ruletext.Token, ruletext.Leaky, ruletext.Fixed, ruletext.Sliding, ruletext.Log, ruletext.Calendar}
+
+func (a Algorithm) isKnown() bool { return int(a) < len(algorithmNames) }
 
 func (a Algorithm) isBucket() bool { return a <= AlgorithmLeakyBucket }
 
@@ -57,18 +63,49 @@ type Rule struct {
 	Algorithm Algorithm
 	// Limit units are admitted per Period. The rate must lie between 1 per
 	// year and 10^10 per second, and Period between 1 ns and five years.
-	// A window's Limit is at most 10^15.
+	// A window's Limit is at most 10^15. A calendar rule's Period is 1, 7 or
+	// 30 times 24 hours, which stand for a day, a week and a month.
 	Limit  int64
 	Period time.Duration
 	// Burst is what a bucket holds: at least 1, and no more than refills in
 	// five years. It is 0 for windows.
 	Burst int64
+	// Zone is the time zone of a calendar rule: an IANA name such as
+	// "Europe/Paris", a fixed offset such as "UTC+01:00", "Local", or "" for
+	// UTC. It is "" for other rules.
+	Zone string
 }
 
 // TokenBucket starts each key with burst tokens and adds limit per period,
 // continuously, up to burst.
 func TokenBucket(limit int64, period time.Duration, burst int64) Rule {
 	return Rule{Algorithm: AlgorithmTokenBucket, Limit: limit, Period: period, Burst: burst}
+}
+
+// PerSecond returns a token bucket that gains rate tokens a second. It reads
+// rate as the simplest fraction that rounds to it, so 0.5 is exactly 1 per 2 s,
+// and 1.0/3 is 1 per 3 s. If rate is NaN or out of range (see [Rule]),
+// [Rule.Validate] refuses the result and names the rate.
+func PerSecond(rate float64, burst int64) Rule {
+	if !rateInRange(rate) {
+		return TokenBucket(int64(math.Float64bits(rate)), badRatePeriod, burst)
+	}
+	limit, period := ruletext.PerSecond(rate)
+	return TokenBucket(limit, period, burst)
+}
+
+// badRatePeriod is the Period of a rule made from a rate that is out of range.
+// Its Limit holds the rate's bits, so that an error can name the rate.
+const badRatePeriod = math.MinInt64
+
+func rateInRange(perSecond float64) bool {
+	return perSecond >= 1/year.Seconds() && perSecond <= maxPerNano*1e9
+}
+
+// badRate returns the rate that PerSecond could not use, if r came from one.
+func (r Rule) badRate() (rate float64, ok bool) {
+	rate = math.Float64frombits(uint64(r.Limit))
+	return rate, r.Period == badRatePeriod && !rateInRange(rate)
 }
 
 // LeakyBucket decides as a token bucket of that capacity does, but
@@ -96,6 +133,37 @@ func SlidingLog(limit int64, period time.Duration) Rule {
 	return Rule{Algorithm: AlgorithmSlidingLog, Limit: limit, Period: period}
 }
 
+// A CalendarUnit is the length of a [Calendar] rule's windows.
+type CalendarUnit uint8
+
+// The calendar's units.
+const (
+	Day   CalendarUnit = iota + 1 // from midnight
+	Week                          // from midnight on Monday
+	Month                         // from midnight on the first
+)
+
+// Calendar admits limit units in each day, week or month of zone, or of UTC if
+// zone is nil. Days of 23 and 25 hours are days. Where midnight does not exist
+// or comes twice, the day begins at its first instant.
+//
+// The rule keeps the zone's name, or the offset of a [time.FixedZone].
+// [Rule.Validate] refuses any other zone that differs from the one that
+// [time.LoadLocation] gives for its name. On a system with no zone database,
+// import time/tzdata.
+func Calendar(limit int64, unit CalendarUnit, zone *time.Location) Rule {
+	r := Rule{Algorithm: AlgorithmCalendar, Limit: limit, Zone: calendar.Name(zone)}
+	switch unit {
+	case Day:
+		r.Period = calendar.Day
+	case Week:
+		r.Period = calendar.Week
+	case Month:
+		r.Period = calendar.Month
+	}
+	return r
+}
+
 // Named returns r with the given name.
 func (r Rule) Named(name string) Rule {
 	r.Name = name
@@ -113,26 +181,32 @@ func (r Rule) Capacity() int64 {
 
 // ParseRule reads a rule written as
 //
-//	[name=]LIMIT/PERIOD [algorithm] [burst N]
+//	[name=]LIMIT/PERIOD [algorithm] [burst N] [zone]
 //
 // such as "100/min", "10/s burst 20", "5/10m fixed" or "api=1000/hour sliding".
 //
 // PERIOD is a unit (ns, us, ms, s, m, h, d or w, or its name), a multiple of
 // one ("10 minutes", "1.5s"), or a sum with the largest first ("1h30m").
-// Months and years vary in length, so write them in days.
+// It may also be "month", which makes a [Calendar] rule. Write years, and
+// several months, in days.
 //
-// The algorithm is token, leaky, fixed, sliding or log, or a full name such as
-// "sliding window". The default is a token bucket whose burst is its limit, so
-// "1000/day" admits up to 1,999 in its first day: a quota wants "fixed".
+// The algorithm is token, leaky, fixed, sliding, log or calendar, or a full name
+// such as "sliding window". The default is a token bucket whose burst is its
+// limit, so "1000/day" admits up to 1,999 in its first day: a quota wants
+// "fixed" or "calendar". A calendar rule may end with its zone, as in
+// "1000/day calendar Europe/Paris" or "1000/month America/New_York".
 //
-// Outside the name, letter case and spare spaces do not matter, and "10r/s",
-// "100 requests per minute", "burst=20" and "1_000" are understood. Put the
-// name in double quotes, as in Go, if it holds "=" or could be taken for a
+// A bucket's LIMIT may have a fraction: "0.5/s" is "1/2s". Its default burst is
+// then LIMIT rounded up.
+//
+// Outside the name and the zone, letter case and spare spaces do not matter, and
+// "10r/s", "100 requests per minute", "burst=20" and "1_000" are understood. Put
+// the name in double quotes, as in Go, if it holds "=" or could be taken for a
 // rate. The text is at most 1,024 bytes, and a rule that is out of range (see
 // [Rule]) is an error.
 func ParseRule(s string) (Rule, error) {
 	t, err := ruletext.Parse(s)
-	r := Rule{Name: t.Name, Algorithm: Algorithm(slices.Index(algorithmNames, t.Algorithm)), Limit: t.Limit, Period: t.Period, Burst: t.Burst}
+	r := Rule{Name: t.Name, Algorithm: Algorithm(slices.Index(algorithmNames, t.Algorithm)), Limit: t.Limit, Period: t.Period, Burst: t.Burst, Zone: t.Zone}
 	if err == nil {
 		err = r.validate()
 	}
@@ -143,15 +217,18 @@ func ParseRule(s string) (Rule, error) {
 }
 
 // String returns the canonical text of r. If r is valid, [ParseRule] turns it
-// back into r.
+// back into r, except that a Zone of "UTC" becomes "".
 func (r Rule) String() string {
-	return ruletext.Rule{Name: r.Name, Algorithm: r.Algorithm.String(), Limit: r.Limit, Period: r.Period, Burst: r.Burst}.String()
+	if rate, bad := r.badRate(); bad {
+		return fmt.Sprintf("%v/s burst %d", rate, r.Burst)
+	}
+	return ruletext.Rule{Name: r.Name, Algorithm: r.Algorithm.String(), Limit: r.Limit, Period: r.Period, Burst: r.Burst, Zone: r.Zone}.String()
 }
 
 // MarshalText returns what [Rule.String] does, or an error if r is out of range.
 func (r Rule) MarshalText() ([]byte, error) {
-	if err := r.validate(); err != nil {
-		return nil, ruleTextError(r.String(), err)
+	if err := r.Validate(); err != nil {
+		return nil, err
 	}
 	return []byte(r.String()), nil
 }
@@ -169,16 +246,33 @@ func ruleTextError(text string, err error) error {
 	return fmt.Errorf("weir: rule %.200q: %w", text, err)
 }
 
+// Validate returns an error that names the first field of r that is out of
+// range (see [Rule]), or nil if there is none.
+func (r Rule) Validate() error {
+	if err := r.validate(); err != nil {
+		return ruleTextError(r.String(), err)
+	}
+	return nil
+}
+
 // validate reports the first field of r that is out of range.
 func (r Rule) validate() error {
 	limit, period := uint64(r.Limit), uint64(r.Period)
+	rate, badRate := r.badRate()
+	isCalendar := r.Algorithm == AlgorithmCalendar
 	switch {
 	case len(r.Name) > maxNameLen:
 		return fmt.Errorf("name is %d bytes long; use at most %d", len(r.Name), maxNameLen)
 	case !utf8.ValidString(r.Name) || slices.ContainsFunc([]rune(r.Name), unicode.IsControl):
 		return fmt.Errorf("name %q is not plain text; use UTF-8 with no control characters", r.Name)
-	case r.Algorithm > AlgorithmSlidingLog:
-		return fmt.Errorf("algorithm %d is unknown; use token, leaky, fixed, sliding or log", uint8(r.Algorithm))
+	case !r.Algorithm.isKnown():
+		return fmt.Errorf("algorithm %d is unknown; use token, leaky, fixed, sliding, log or calendar", uint8(r.Algorithm))
+	case badRate:
+		return fmt.Errorf("rate is %v per second; it must be from 1 per year to 10^10 per second", rate)
+	case !isCalendar && r.Zone != "":
+		return fmt.Errorf("zone is %.60q, but only calendar rules have one; leave it empty", r.Zone)
+	case isCalendar && r.Period != calendar.Day && r.Period != calendar.Week && r.Period != calendar.Month:
+		return fmt.Errorf("period is %v, which is no unit of the calendar; use Day, Week or Month, or a fixed window", r.Period)
 	case r.Limit < 1:
 		return fmt.Errorf("limit is %d; it must be at least 1", r.Limit)
 	case r.Period < 1 || r.Period > maxPeriod:
@@ -192,6 +286,9 @@ func (r Rule) validate() error {
 			return fmt.Errorf("burst is %d, but only buckets have one; leave it 0", r.Burst)
 		case r.Limit > maxWindowLimit:
 			return fmt.Errorf("limit is %d; a window holds from 1 to 10^15", r.Limit)
+		case isCalendar:
+			_, err := calendar.Load(r.Zone)
+			return err
 		}
 		return nil
 	}
@@ -230,9 +327,16 @@ func matchRules(from, to []Rule) []int {
 		if i < 0 {
 			continue
 		}
-		if a := to[j].Algorithm; a != from[i].Algorithm || !a.isBucket() && to[j].Period != from[i].Period {
+		if !to[j].countsLike(from[i]) {
 			match[j] = -1
 		}
 	}
 	return match
+}
+
+// countsLike reports whether r can take over o's usage: they have the same
+// algorithm and, unless they are buckets, the same period and zone.
+func (r Rule) countsLike(o Rule) bool {
+	return r.Algorithm == o.Algorithm &&
+		(r.Algorithm.isBucket() || r.Period == o.Period && cmp.Or(r.Zone, "UTC") == cmp.Or(o.Zone, "UTC"))
 }

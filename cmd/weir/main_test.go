@@ -52,7 +52,7 @@ func TestUsageErrors(t *testing.T) {
 		"help prox":                            `unknown command "prox"`,
 		"proxy":                                "no rule; give at least one",
 		"proxy --rule":                         "needs an argument",
-		"proxy --rule 5/month":                 `weir proxy: rule "5/month": unit "month" varies`,
+		"proxy --rule 5/year":                  `weir proxy: rule "5/year": unit "year" varies`,
 		"proxy --rule a=1/s --rule a=2/s":      `duplicate name "a"`,
 		proxy + "burst 20":                     `unexpected argument "burst"; put a rule that has spaces in quotes`,
 		proxy + "--port 80":                    "not defined: -port",

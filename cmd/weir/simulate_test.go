@@ -160,6 +160,7 @@ func TestSimulateErrors(t *testing.T) {
 			rule + "--generate waves":            "waves",
 			rule + "--generate edge a.log":       "takes the place of logs",
 			"--suggest 1m --generate edge":       "add one",
+			"--suggest month":                    "--suggest is",
 			"--suggest 5":                        "--suggest is",
 			"--suggest 1m --share 101":           "--share is",
 			"--suggest 1m --share NaN":           "--share is",

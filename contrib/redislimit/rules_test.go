@@ -15,3 +15,8 @@ func TestUnknownAlgorithmHasNoStoredKind(t *testing.T) {
 		require.ErrorContains(t, err, "algorithm is Algorithm(99), which this backend does not support")
 	}
 }
+
+func TestCalendarRulesAreRefused(t *testing.T) {
+	err := Config{Rules: []weir.Rule{weir.Calendar(1, weir.Month, nil)}}.Validate()
+	require.ErrorContains(t, err, `rule 1 ("1/month"): algorithm is calendar, which this backend does not support`)
+}

@@ -58,7 +58,7 @@ func TestRuleRanges(t *testing.T) {
 		"above largest burst":  {weir.TokenBucket(1e10, s, 10*int64(maxPeriod)+1), "from 1 to 1581120000000000000"},
 		"above largest window": {weir.SlidingWindow(1e15+1, year), "from 1 to 10^15"},
 		"window with a burst":  {weir.Rule{Algorithm: weir.AlgorithmFixedWindow, Limit: 1, Period: s, Burst: 1}, "only buckets"},
-		"unknown algorithm":    {weir.Rule{Algorithm: 5, Limit: 1, Period: s}, "algorithm 5 is unknown"},
+		"unknown algorithm":    {weir.Rule{Algorithm: 99, Limit: 1, Period: s}, "algorithm 99 is unknown"},
 		"longest name":         {plain.Named(strings.Repeat("é", 64)), ""},
 		"above longest name":   {plain.Named(strings.Repeat("n", 129)), "129 bytes long; use at most 128"},
 		"name with a newline":  {plain.Named("a\nb"), `"a\nb" is not plain text`},

@@ -42,6 +42,22 @@ var ruleSpellings = map[weir.Rule][]string{
 	weir.TokenBucket(1, time.Second, 1).Named(` a="b" `):   {`" a=\"b\" "=1/s`},
 	weir.TokenBucket(1, time.Second, 1).Named("10rps"):     {`"10rps"=1/s`},
 	weir.TokenBucket(1, time.Second, 1).Named("débit"):     {"débit=1/s", `"d\u00e9bit"=1/s`},
+
+	weir.PerSecond(0.5, 1):                {"1/2s", "0.5/s", ".5 rps", "0.500/s"},
+	weir.PerSecond(2, 2):                  {"2/s", "2.0/s"},
+	weir.PerSecond(0.333, 1):              {"333/1000s burst 1", "0.333/s"},
+	weir.TokenBucket(5, 2*time.Minute, 3): {"5/2m burst 3", "2.5/min"},
+	weir.LeakyBucket(5, 2*time.Minute, 9): {"5/2m leaky burst 9", "2.5/min leaky burst 9"},
+
+	weir.FixedWindow(1, 30*24*time.Hour).Named("month"):               {"month=1/30d fixed"},
+	weir.Calendar(1000, weir.Month, nil):                              {"1000/month", "1000 per Month", "1000/1mo", "1000/month calendar", "1000/month UTC", "1000/month utc"},
+	weir.Calendar(500, weir.Week, nil):                                {"500/week calendar", "500/7d CALENDAR UTC"},
+	weir.Calendar(1000, weir.Day, zoneNamed("Europe/Paris")):          {"1000/day calendar Europe/Paris", "1000/24h, calendar,Europe/Paris "},
+	weir.Calendar(1000, weir.Month, zoneNamed("America/New_York")):    {"1000/month America/New_York", "1000/month calendar America/New_York"},
+	weir.Calendar(1, weir.Month, zoneNamed("America/Port-au-Prince")): {"1/month America/Port-au-Prince"},
+	weir.Calendar(1, weir.Month, zoneNamed("Etc/GMT+5")).Named("q"):   {"q=1/month Etc/GMT+5"},
+	weir.Calendar(1, weir.Month, zoneNamed("EST5EDT")):                {"1/month EST5EDT", "1/1 month EST5EDT"},
+	weir.Calendar(1, weir.Day, time.FixedZone("", -12600)):            {"1/day calendar UTC-03:30"},
 }
 
 // badRuleTexts maps text to a part of the error that it must get.
@@ -55,7 +71,13 @@ var badRuleTexts = map[string]string{
 	"1,000/s":                  `"1,000" is ambiguous; write thousands as 1000 or 1_000`,
 	"1/1,5s":                   `"1,5" is ambiguous`,
 	"1.000/s":                  "whole number",
-	"0.5/s":                    "write 1/2s",
+	"0.5/s fixed":              `"0.5" has a fraction, which only buckets`,
+	"0.5/month":                "only buckets",
+	"0.0/s":                    `limit "0.0" is out of range`,
+	"-0.5/s":                   `limit "-0.5" is out of range`,
+	"1.2.3/s":                  `limit "1.2.3"`,
+	"1.0001/week":              "fewer decimal places",
+	"1/s burst 1.5":            "whole number",
 	"0/s":                      "limit is 0",
 	"-5/s":                     "limit is -5",
 	"9223372036854775808/s":    "out of range",
@@ -64,7 +86,14 @@ var badRuleTexts = map[string]string{
 	"10/60":                    "expected a unit of time",
 	"10/1h30":                  "expected a unit of time",
 	"10/fortnight":             `found "fortnight"; use ns, us`,
-	"10/month":                 `"month" varies in length; write days`,
+	"10/3 months":              `"months" varies in length`,
+	"10/month fixed":           "write 30d",
+	"10/month burst 5":         "only buckets",
+	"10/30d calendar":          "write month",
+	"10/hour calendar":         "period is 1h0m0s",
+	"10/day Europe/Paris":      `only calendar rules have a zone`,
+	"10/month Mars/Olympus":    "time/tzdata",
+	"10/month CET calendar":    "zone comes last",
 	"10/2 years":               `"years" varies in length`,
 	"10/0s":                    "period is 0s",
 	"10/-1s":                   `period is "-1" times 1s`,
@@ -135,7 +164,7 @@ func TestRuleTextRoundTrip(t *testing.T) {
 	const rounds = 10_000
 	valid := 0
 	for range rounds {
-		r := weir.Rule{Algorithm: weir.Algorithm(rng.IntN(6)), Limit: number()}
+		r := weir.Rule{Algorithm: weir.Algorithm(rng.IntN(7)), Limit: number()}
 		r.Period = time.Duration(number()>>rng.IntN(40)) * []time.Duration{1, time.Microsecond, time.Millisecond, time.Second, time.Minute, time.Hour, 24 * time.Hour, 7 * 24 * time.Hour}[rng.IntN(8)]
 		r.Burst = []int64{0, r.Limit, number()}[rng.IntN(3)]
 		for range rng.IntN(4) {

@@ -14,6 +14,7 @@ import (
 	"unicode"
 
 	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/calendar"
 )
 
 // maxText leaves room for the longest name with every character escaped.
@@ -24,11 +25,12 @@ const MaxPeriod = 5 * 366 * 24 * time.Hour
 
 // The words for the algorithms.
 const (
-	Token   = "token"
-	Leaky   = "leaky"
-	Fixed   = "fixed"
-	Sliding = "sliding"
-	Log     = "log"
+	Token    = "token"
+	Leaky    = "leaky"
+	Fixed    = "fixed"
+	Sliding  = "sliding"
+	Log      = "log"
+	Calendar = "calendar"
 )
 
 // A Rule is the parsed form of a rule's text. Its fields mean what those of
@@ -38,6 +40,7 @@ type Rule struct {
 	Limit           int64
 	Period          time.Duration
 	Burst           int64
+	Zone            string
 }
 
 func (r Rule) isBucket() bool { return r.Algorithm == Token || r.Algorithm == Leaky }
@@ -45,11 +48,16 @@ func (r Rule) isBucket() bool { return r.Algorithm == Token || r.Algorithm == Le
 // String returns the canonical text of r.
 func (r Rule) String() string {
 	s := fmt.Sprintf("%s%d/%s", formatName(r.Name), r.Limit, formatPeriod(r.Period))
-	if r.Algorithm != Token {
+	if r.Algorithm == Calendar && r.Period == calendar.Month {
+		s = fmt.Sprintf("%s%d/month", formatName(r.Name), r.Limit)
+	} else if r.Algorithm != Token {
 		s += " " + r.Algorithm
 	}
 	if r.Burst != r.impliedBurst() {
 		s += " burst " + strconv.FormatInt(r.Burst, 10)
+	}
+	if r.Zone != "" {
+		s += " " + r.Zone
 	}
 	return s
 }
@@ -114,9 +122,12 @@ func Parse(s string) (r Rule, err error) {
 		return r, err
 	}
 	t := split(s)
-	if r.Limit, err = t.count("limit"); err != nil {
+	written := t.peek()
+	var periods int64
+	if r.Limit, periods, err = t.limit(); err != nil {
 		return r, err
 	}
+	month := false
 	t.accept("r", "req", "reqs", "request", "requests", "call", "calls")
 	switch {
 	case t.accept("rps", "qps"):
@@ -124,15 +135,46 @@ func Parse(s string) (r Rule, err error) {
 	case t.accept("rpm", "qpm"):
 		r.Period = time.Minute
 	case t.accept("/", "per", "every"):
-		r.Period, err = t.period()
+		if month = t.month(); month {
+			r.Algorithm, r.Period = Calendar, calendar.Month
+		} else {
+			r.Period, err = t.period()
+		}
 	default:
 		err = t.unexpected(`"/" or "per" after the limit`, "write the limit in plain digits and then the period, as in 10000/min")
 	}
 	if err != nil {
 		return r, err
 	}
-	err = t.options(&r)
+	hasBurst, err := t.options(&r, lastWord(s))
+	switch {
+	case err != nil:
+		return r, err
+	case month && r.Algorithm != Calendar:
+		return r, fmt.Errorf("a month varies in length, so only a calendar rule has one; drop %q, or write 30d", r.Algorithm)
+	case !month && r.Algorithm == Calendar && r.Period == calendar.Month:
+		return r, errors.New("30 days are not a unit of the calendar; write month, as in 1000/month, or use fixed")
+	case hasBurst && !r.isBucket():
+		return r, fmt.Errorf("burst is %d, but only buckets have one; drop it, or use token or leaky in place of %v", r.Burst, r.Algorithm)
+	case !hasBurst:
+		r.Burst = r.impliedBurst()
+		if periods > 1 { // the limit as written, rounded up
+			r.Burst = (r.Limit-1)/periods + 1
+		}
+	}
+	err = r.stretch(periods, written)
 	return r, err
+}
+
+// month consumes a period of one month, if that comes next.
+func (t *tokens) month() bool {
+	rest := *t
+	rest.accept("1")
+	if !rest.accept("month", "months", "mo", "mth") {
+		return false
+	}
+	*t = rest
+	return true
 }
 
 // cutName splits s around the "=" that ends its name, if it has one.
@@ -201,9 +243,9 @@ func (t *tokens) unit() (time.Duration, error) {
 	}
 	switch word := t.peek(); strings.TrimSuffix(word, "s") {
 	case "mo", "mon", "mth", "month", "y", "yr", "year":
-		return 0, fmt.Errorf("unit %q varies in length; write days, as in 30d or 365d", word)
+		return 0, fmt.Errorf("unit %q varies in length; write days, as in 90d or 365d, or one calendar month, as in 1000/month", word)
 	}
-	return 0, t.unexpected("a unit of time", "use ns, us, ms, s, min, hour, day or week, as in 100/min or 5/10s")
+	return 0, t.unexpected("a unit of time", "use ns, us, ms, s, min, hour, day, week or month, as in 100/min or 5/10s")
 }
 
 // scaleDecimal returns number × unit exactly, saturating at the largest
@@ -223,37 +265,52 @@ func scaleDecimal(number string, unit time.Duration) (time.Duration, bool) {
 	return time.Duration(total), rem == 0
 }
 
-// options consumes the rest: an algorithm and a burst, in either order.
-func (t *tokens) options(r *Rule) (err error) {
-	var hasAlgorithm, hasBurst bool
+// options consumes the rest: an algorithm and a burst, in either order, and
+// then a calendar rule's zone. last is the text's last word, as it was written.
+func (t *tokens) options(r *Rule, last string) (hasBurst bool, err error) {
+	hasAlgorithm := false
 	for len(*t) > 0 {
 		t.accept(",")
 		if t.accept("burst", "capacity") {
 			if hasBurst {
-				return errors.New("the burst is given twice; keep one")
+				return false, errors.New("the burst is given twice; keep one")
 			}
 			hasBurst = true
 			t.accept("=", ":", "of")
 			if r.Burst, err = t.count("burst"); err != nil {
-				return err
+				return false, err
 			}
 			continue
 		}
 		a, ok := t.algorithm()
 		if !ok {
-			return t.unexpected("an algorithm or a burst", "use token, leaky, fixed, sliding, log or burst N, and give each rule a text of its own")
+			return hasBurst, t.zone(r, last)
 		}
 		if hasAlgorithm {
-			return fmt.Errorf("two algorithms are given, %v and %v; keep one", r.Algorithm, a)
+			return false, fmt.Errorf("two algorithms are given, %v and %v; keep one", r.Algorithm, a)
 		}
 		r.Algorithm, hasAlgorithm = a, true
 	}
-	if !hasBurst {
-		r.Burst = r.impliedBurst()
-	} else if !r.isBucket() {
-		return fmt.Errorf("burst is %d, but only buckets have one; drop it, or use token or leaky in place of %v", r.Burst, r.Algorithm)
+	return hasBurst, nil
+}
+
+// zone sets r.Zone to last, the text's last word, if nothing else is unread.
+func (t *tokens) zone(r *Rule, last string) error {
+	isWord := strings.IndexFunc(last, unicode.IsLetter) == 0 && slices.Equal(*t, split(last))
+	switch {
+	case r.Algorithm == Calendar && isWord:
+		if !strings.EqualFold(last, "UTC") {
+			r.Zone = last
+		}
+		return nil
+	case r.Algorithm == Calendar:
+		return t.unexpected("a zone or the end", "the zone comes last, as in 1000/day calendar Europe/Paris, and each rule has a text of its own")
+	case isWord:
+		if _, err := calendar.Load(last); err == nil {
+			return fmt.Errorf("only calendar rules have a zone; drop %.40q, or write the rule as in 1000/day calendar %.40s", last, last)
+		}
 	}
-	return nil
+	return t.unexpected("an algorithm or a burst", "use token, leaky, fixed, sliding, log, calendar or burst N, and give each rule a text of its own")
 }
 
 func (t *tokens) algorithm() (string, bool) {
@@ -264,6 +321,8 @@ func (t *tokens) algorithm() (string, bool) {
 	case t.accept("leaky", "leakybucket"):
 		t.accept("bucket")
 		return Leaky, true
+	case t.accept("calendar"):
+		return Calendar, true
 	case t.accept("fixed", "fixedwindow"):
 		t.accept("window")
 		return Fixed, true

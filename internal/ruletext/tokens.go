@@ -41,6 +41,15 @@ func split(s string) tokens {
 
 func isNumberToken(token string) bool { return strings.ContainsAny(token, "0123456789") }
 
+// lastWord returns what follows the last space or comma of s, in its own case.
+func lastWord(s string) string {
+	words := strings.FieldsFunc(s, func(c rune) bool { return c == ',' || unicode.IsSpace(c) })
+	if len(words) == 0 {
+		return ""
+	}
+	return words[len(words)-1]
+}
+
 // peek returns the next token, or "" at the end.
 func (t *tokens) peek() string {
 	if len(*t) == 0 {
@@ -85,7 +94,7 @@ func (t *tokens) count(what string) (int64, error) {
 		return 0, err
 	}
 	if strings.Contains(digits, ".") {
-		return 0, fmt.Errorf("%s %.40q must be a whole number; write 1/2s for half a unit a second, and 1000 for a thousand", what, digits)
+		return 0, fmt.Errorf("%s %.40q must be a whole number; round it, and write a thousand as 1000", what, digits)
 	}
 	n, err := strconv.ParseInt(digits, 10, 64)
 	if err != nil {
