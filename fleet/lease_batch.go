@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/calendar"
 )
 
 // A roundTrip is when a backend call began and ended, by this node's clock. The
@@ -63,7 +64,8 @@ func newBatch(taken weir.Decision, units int64, trip roundTrip, ttl time.Duratio
 
 // windowLeft returns how long a charge made at Unix time at, in nanoseconds,
 // stays in the current window or log of every rule. Buckets set no bound. It
-// returns 0 if a rule's algorithm is unknown, so that nothing is leased under it.
+// returns 0 if a rule's algorithm or zone is unknown, so that nothing is leased
+// under it.
 func windowLeft(rules []weir.Rule, at int64) time.Duration {
 	left := weir.Never
 	for _, r := range rules {
@@ -75,6 +77,13 @@ func windowLeft(rules []weir.Rule, at int64) time.Duration {
 			left = min(left, r.Period)
 		case r.Algorithm == weir.AlgorithmFixedWindow, r.Algorithm == weir.AlgorithmSlidingWindow:
 			left = min(left, r.Period-(time.Duration(at)%r.Period+r.Period)%r.Period)
+		case r.Algorithm == weir.AlgorithmCalendar:
+			zone, err := calendar.Load(r.Zone)
+			if err != nil {
+				return 0
+			}
+			_, end := calendar.Window(r.Period, zone, at)
+			left = min(left, time.Duration(end-at))
 		}
 	}
 	return left
@@ -84,7 +93,7 @@ func windowLeft(rules []weir.Rule, at int64) time.Duration {
 func leasable(a weir.Algorithm) bool {
 	switch a {
 	case weir.AlgorithmTokenBucket, weir.AlgorithmLeakyBucket, weir.AlgorithmFixedWindow,
-		weir.AlgorithmSlidingWindow, weir.AlgorithmSlidingLog:
+		weir.AlgorithmSlidingWindow, weir.AlgorithmSlidingLog, weir.AlgorithmCalendar:
 		return true
 	}
 	return false

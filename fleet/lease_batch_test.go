@@ -23,3 +23,9 @@ func TestNothingIsLeasedUnderAnUnknownAlgorithm(t *testing.T) {
 	_, err := NewLeases(rulesOnly{rules: rules}, LeaseConfig{})
 	assert.ErrorContains(t, err, "rule 2 has the algorithm Algorithm(99)")
 }
+
+func TestBatchesEndWithTheCalendarsWindow(t *testing.T) {
+	zone := time.FixedZone("", 3600)
+	at := time.Date(2027, 2, 28, 23, 59, 0, 0, zone).UnixNano()
+	assert.Equal(t, time.Minute, windowLeft([]weir.Rule{weir.Calendar(1, weir.Month, zone)}, at))
+}

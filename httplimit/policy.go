@@ -60,7 +60,8 @@ func newPolicy(rules []weir.Rule, binding int) policy {
 
 // policyParameters formats a rule's capacity (q) and the time it takes to refill
 // (w). The time is rounded up to whole seconds, and the quota is scaled to match
-// and rounded down, so the stated rate is never above the real one.
+// and rounded down, so the stated rate is never above the real one. A
+// calendar rule's time is its nominal Period, so every month is given as 30 days.
 func policyParameters(r weir.Rule) string {
 	quota, window := big.NewInt(max(r.Capacity(), 0)), ""
 	if r.Limit > 0 && r.Period > 0 && quota.Sign() > 0 {

@@ -27,6 +27,8 @@ const ruleHelp = `A RULE is [name=]LIMIT/PERIOD [algorithm] [burst N], such as 1
   fixed     fixed window: a quota that renews at set times, as "1000/day fixed"
   sliding   sliding window: a count with no fresh allowance at a window's edge
   log       sliding log: never more than LIMIT in any PERIOD, as "5/10m log"
+  calendar  a quota for each day, week or month, in UTC or the zone that follows,
+            as "1000/day calendar Europe/Paris" or 1000/month
 `
 
 // ruleFlag collects the values of a repeated --rule.

@@ -24,6 +24,7 @@ import (
 	"slices"
 	"strings"
 	"syscall"
+	_ "time/tzdata" // calendar rules need zones even where the system has none
 )
 
 // A command is one subcommand. Its run returns flag.ErrHelp to have help

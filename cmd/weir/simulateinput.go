@@ -55,7 +55,7 @@ func findLog(name string) (logFile, error) {
 	info, err := os.Stat(name)
 	var cause *fs.PathError
 	switch {
-	case err != nil && strings.Contains(" burst token leaky fixed sliding log ", " "+name+" "):
+	case err != nil && strings.Contains(" burst token leaky fixed sliding log calendar ", " "+name+" "):
 		err = usageError{fmt.Errorf(`there is no file %q; put a rule that has spaces in quotes, as in --rule "10/s burst 20"`, name)}
 	case errors.As(err, &cause):
 		err = fmt.Errorf("%s: %w", name, cause.Err)

@@ -6,9 +6,11 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/calendar"
 	"github.com/weir/weir/internal/simulate/accesslog"
 )
 
@@ -52,6 +54,7 @@ type Source struct {
 	runs  []run // those not yet finished
 	sent  int64 // calls made of runs[0]
 	key   []byte
+	zone  *time.Location // nil unless the rule is a calendar rule
 }
 
 // New returns a pattern, scaled to rule and aligned to its windows:
@@ -68,7 +71,28 @@ func New(pattern string, rule weir.Rule) (*Source, error) {
 		return nil, err
 	}
 	s := scaleTo(rule)
-	return &Source{scale: s, start: origin - origin%s.period, runs: all, key: []byte("client")}, nil
+	source := &Source{scale: s, start: origin - origin%s.period, runs: all, key: []byte("client")}
+	if rule.Algorithm == weir.AlgorithmCalendar {
+		zone, err := calendar.Load(rule.Zone)
+		if err != nil {
+			return nil, err
+		}
+		source.zone = zone
+	}
+	return source, nil
+}
+
+// timeAt returns the Unix time of an offset into the pattern. Under a calendar
+// rule, each period is stretched to the real length of its day, week or month.
+func (s *Source) timeAt(offset int64) int64 {
+	if s.zone == nil {
+		return s.start + offset
+	}
+	start, end := calendar.Window(time.Duration(s.period), s.zone, origin)
+	for ; offset >= s.period; offset -= s.period {
+		start, end = calendar.Window(time.Duration(s.period), s.zone, end)
+	}
+	return start + arith.Scale(end-start, offset, 0, s.period)
 }
 
 // Next returns the next call in time order, or io.EOF after the last.
@@ -83,7 +107,7 @@ func (s *Source) Next() (accesslog.Event, error) {
 	if s.sent++; s.sent == calls {
 		s.runs, s.sent = s.runs[1:], 0
 	}
-	return accesslog.Event{UnixNano: s.start + offset, Key: s.key, Cost: s.cost}, nil
+	return accesslog.Event{UnixNano: s.timeAt(offset), Key: s.key, Cost: s.cost}, nil
 }
 
 // A scale says that so many calls of one cost use up a rule's limit for a period.

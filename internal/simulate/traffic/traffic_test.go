@@ -79,3 +79,17 @@ func TestBadInput(t *testing.T) {
 	_, err = New("steady", weir.Rule{})
 	require.Error(t, err)
 }
+
+func TestPatternsFollowTheCalendar(t *testing.T) {
+	zone := time.FixedZone("", 9*3600)
+	for pattern, want := range map[string]map[time.Month]int{
+		"steady": {1: 150, 2: 150, 3: 150, 4: 150},
+		"edge":   {1: 100, 2: 100},
+	} {
+		got := map[time.Month]int{}
+		for _, e := range generate(t, pattern, weir.Calendar(100, weir.Month, zone)) {
+			got[time.Unix(0, e.UnixNano).In(zone).Month()]++
+		}
+		assert.Equal(t, want, got, pattern)
+	}
+}
