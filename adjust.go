@@ -148,7 +148,7 @@ func (l *Limiter) Move(key string, to *Limiter) {
 		// Usage keeps its age if there is none to merge with and the two
 		// clocks agree. Otherwise it counts from now.
 		skew := max(dst.now-src.now, src.now-dst.now)
-		if m.used(s, dst.t) > 0 || skew > int64(time.Millisecond) || !dst.a.rules().covers(dst.now) {
+		if m.used(s, dst.t) > 0 || skew > int64(time.Millisecond) || !dst.served {
 			return m.charge(s, dst.t, used, to.queues.heldUnits(dst.tag))
 		}
 		next := m.carry(from, had, max(src.now, dst.now), true)

@@ -59,6 +59,7 @@ func benchCases() []benchCase {
 	return []benchCase{
 		{"bucket", with(benchBucket), true},
 		{"fixed", with(benchFixed), true},
+		{"calendar", with(weir.Calendar(1e10, weir.Month, nil)), true},
 		{"sliding", with(benchSliding), true},
 		{"log", with(benchLog), true},
 		{"bucket+fixed", with(benchBucket, benchFixed), true},

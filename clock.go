@@ -40,6 +40,9 @@ type clock struct {
 	startNano int64
 	// latest is the supplied clock's greatest reading. It only rises.
 	latest atomic.Int64
+	// wallLead is by how much the wall clock was ahead of this one at the last
+	// checkWall, give or take wallTolerance.
+	wallLead atomic.Int64
 }
 
 // A reading is a time, and how far the supplied clock has fallen behind it.
@@ -92,7 +95,9 @@ func (c *clock) precise() reading {
 	// Load latest before reading the clock, so that a concurrent caller's newer
 	// reading is not mistaken for a step back.
 	seen := c.latest.Load()
-	now := c.nanos(c.supplied.Now())
+	t := c.supplied.Now()
+	now := c.nanos(t)
+	c.noteWall(t, now)
 	if now < seen {
 		return reading{now: seen, lag: seen - now}
 	}
@@ -100,6 +105,27 @@ func (c *clock) precise() reading {
 		seen = c.latest.Load()
 	}
 	return reading{now: now}
+}
+
+// wallTolerance keeps the jitter between a wall reading and a monotonic one from being
+// taken for a change.
+const wallTolerance = int64(20 * time.Millisecond)
+
+// checkWall brings wallLead up to date. Every reading of a supplied clock does too.
+func (c *clock) checkWall() {
+	if c.supplied != nil {
+		c.precise()
+		return
+	}
+	t := time.Now()
+	c.noteWall(t, c.nanos(t))
+}
+
+// noteWall updates wallLead from a reading, which is the Unix time now by this clock.
+func (c *clock) noteWall(t time.Time, now int64) {
+	if lead := t.UnixNano() - now; inRange(t) && max(lead-c.wallLead.Load(), c.wallLead.Load()-lead) > wallTolerance {
+		c.wallLead.Store(lead)
+	}
 }
 
 // runtime returns the Unix time by the Go runtime's monotonic clock.

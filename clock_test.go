@@ -52,3 +52,23 @@ func TestSweeperDropsAStalledTSC(t *testing.T) {
 	l.clock.tsc.Calibration.Store(stalled)
 	require.Eventually(t, func() bool { return l.clock.tsc.Calibration.Load() != stalled }, time.Minute, time.Millisecond)
 }
+
+// The built-in clock is set two days behind the wall clock, as a suspend leaves it.
+func TestTimerMovesCalendarEdgesOnTheFastPath(t *testing.T) {
+	for _, interval := range []time.Duration{time.Hour, -1} {
+		l, err := New(Config{Rules: []Rule{FixedWindow(1, time.Hour)}, SweepInterval: interval})
+		require.NoError(t, err)
+		require.Equal(t, interval > 0, l.sweeper.timer != nil)
+		l.clock.startNano -= l.clock.startNano%int64(24*time.Hour) + int64(48*time.Hour)
+		require.NoError(t, l.SetRules(Calendar(1, Day, nil)))
+		require.True(t, l.Allow("k"))
+		require.False(t, l.Allow("k"))
+
+		l.sweeper.run(l.table, time.Hour)
+		d := l.Take("k", 1)
+		require.True(t, d.Allowed)
+		offEdge := time.Duration(time.Now().Add(d.ResetAfter+time.Hour).UnixNano())%(24*time.Hour) - time.Hour
+		require.Less(t, offEdge.Abs(), time.Minute)
+		require.NoError(t, l.Close())
+	}
+}

@@ -38,6 +38,7 @@ type keyTxn struct {
 
 	read    reading
 	precise bool  // use clock.precise, never the TSC
+	served  bool  // the rule set is good at now; if not, the key is absent and t is 0
 	now     int64 // Unix time: the reading, raised to any later time that the state implies
 	t       int64 // now, counted from the rule set's base
 	lag     int64 // how far the clock's own reading is behind now
@@ -63,7 +64,7 @@ func (tx *keyTxn) open() {
 		}
 		rs := tx.a.rules()
 		tx.now, tx.t = max(tx.read.now, tx.a.notBefore()), 0
-		if rs.covers(tx.now) {
+		if tx.served = tx.tb.serves(rs, tx.now); tx.served {
 			tx.t = tx.now - rs.base
 			for i := range rs.meters {
 				tx.t = max(tx.t, rs.meters[i].notBefore(tx.cells[i].state()))
@@ -116,7 +117,7 @@ func (tx *keyTxn) fullUntil() int64 {
 // ensureSlot gives the key a slot if it has none. If it cannot, it makes room and
 // reports false, and the transaction must be opened again.
 func (tx *keyTxn) ensureSlot() bool {
-	if tx.at < 0 && tx.a.rules().covers(tx.now) {
+	if tx.at < 0 && tx.served {
 		tx.at = tx.tb.insert(tx.a, tx.tag, tx.a.Home(tx.tag))
 	}
 	if tx.at < 0 {

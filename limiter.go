@@ -168,6 +168,7 @@ func (l *Limiter) SetRules(rules ...Rule) error {
 		return l.setNumbers(rules)
 	default:
 		l.install(newRuleSet(rules, l.ruleSet.Load(), l.fast, false))
+		l.sweeper.watchWall(l.table)
 	}
 	return nil
 }

@@ -8,10 +8,10 @@ import (
 	"github.com/weir/weir/internal/tsc"
 )
 
-// lookup is lookupGeneric in assembly, with no calls, which brings Allow down by over
-// a quarter. It jumps to lookupGeneric unless the clock has a calibrated
-// TSC. It writes nothing, so it reports a miss if the TSC is due to be compared with
-// the runtime's clock.
+// lookup is lookupGeneric in assembly, with no calls, which takes over a quarter off
+// Allow's time. It jumps to lookupGeneric unless the clock has a calibrated TSC. It
+// writes nothing, so it reports a miss if the TSC is due to be compared with the
+// runtime's clock.
 //
 // The race detector cannot see that a load in assembly is atomic, and would report
 // the accesses that follow it, so race builds use lookupGeneric.

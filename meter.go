@@ -29,7 +29,8 @@ type meter struct {
 	bucket   gcra
 	rateID   uint64 // of a planned bucket: bucket.rateID()
 	window   window
-	base     int64 // Unix nanoseconds
+	calendar *calendarWindow // of a calendar rule, once it has had a base
+	base     int64           // Unix nanoseconds
 	rule     Rule
 	history  history
 }
@@ -53,7 +54,7 @@ type history struct {
 func newMeter(r Rule, h history, planned bool) meter {
 	m := meter{kind: kindBucket, planned: planned, history: h}
 	switch r.Algorithm {
-	case AlgorithmFixedWindow:
+	case AlgorithmFixedWindow, AlgorithmCalendar:
 		m.kind = kindFixed
 	case AlgorithmSlidingWindow:
 		m.kind = kindSliding
@@ -104,6 +105,9 @@ func (m *meter) atOwnRate(s state, t int64) state {
 
 // span returns for how long after base the meter can be used.
 func (m *meter) span() int64 {
+	if m.calendar != nil {
+		return m.calendar.to - m.base
+	}
 	switch m.kind {
 	case kindBucket:
 		if m.planned {
@@ -242,6 +246,9 @@ func (m *meter) undo(s state, t, charged, n int64, was *meter) state {
 // capped is set, it keeps the units in use up to twice m's capacity, and a bucket
 // takes on m's rate. Otherwise the two have the same numbers, and it keeps everything.
 func (m *meter) carry(from *meter, s state, now int64, capped bool) state {
+	if m.calendar != nil {
+		return m.carryCalendar(from, s, capped)
+	}
 	ft := max(now-from.base, from.notBefore(s))
 	if from.idleAt(s) <= ft {
 		return state{}

@@ -31,6 +31,11 @@ type ruleSet struct {
 	loneBucket bool     // the only rule is a bucket, and the set is not planned
 	flagsOnly  bool     // the first state word belongs to no rule, and holds only flags
 
+	// hasCalendar says that some rule is a calendar rule. Its edges are right for as
+	// long as clock.wallLead equals wallLead.
+	hasCalendar bool
+	wallLead    int64
+
 	// planned is set, for good, once the limiter has plans. State is then written so
 	// that any plan can read it, and a caller's numbers come from its plan. The meters
 	// here serve only the table.
@@ -109,7 +114,10 @@ func newRuleSet(rules []Rule, old *ruleSet, fast, planned bool) *ruleSet {
 		}
 		h.peak = max(h.peak, r.Capacity())
 		m := newMeter(r, h, planned)
-		rs.place(&m)
+		if rs.place(&m); i >= 0 {
+			m.calendar = old.meters[i].calendar
+		}
+		rs.hasCalendar = rs.hasCalendar || r.Algorithm == AlgorithmCalendar
 		if m.kind != kindBucket {
 			rs.windows |= 1 << j
 		}
@@ -149,16 +157,19 @@ func (rs *ruleSet) place(m *meter) {
 }
 
 // rebased returns a copy of rs with times counted from base, and with no directory.
-func (rs *ruleSet) rebased(base int64) *ruleSet {
+func (rs *ruleSet) rebased(base, wallLead int64) *ruleSet {
 	next := *rs
 	next.base, next.span, next.meters, next.directory = base, maxSpan, slices.Clone(rs.meters), nil
-	next.generation++
-	for i := range rs.meters {
-		next.meters[i].rebase(rs.meters[i].rule, base)
-		if rs.maxFastCost > 0 {
-			next.checks[i] = newFastCheck(&next.meters[i])
+	next.generation, next.wallLead = rs.generation+1, wallLead
+	for i := range next.meters {
+		m := &next.meters[i]
+		if m.rebase(m.rule, base); m.rule.Algorithm == AlgorithmCalendar {
+			m.useCalendar(nextCalendarWindow(m.rule, m.calendar, base, wallLead))
 		}
-		next.span = min(next.span, next.meters[i].span())
+		if rs.maxFastCost > 0 {
+			next.checks[i] = newFastCheck(m)
+		}
+		next.span = min(next.span, m.span())
 	}
 	return &next
 }

@@ -147,6 +147,13 @@ func (tb *table) shard(tag uint64) *shard {
 	return &tb.shards[tag>>shardShift&uint64(len(tb.shards)-1)]
 }
 
+// serves reports whether rs can be used at a Unix time, and needs no new base.
+func (tb *table) serves(rs *ruleSet, now int64) bool { return rs.covers(now) && !tb.wallHasMoved(rs) }
+
+func (tb *table) wallHasMoved(rs *ruleSet) bool {
+	return rs.hasCalendar && rs.wallLead != tb.clock.wallLead.Load()
+}
+
 // arrayOf returns the array that holds a tag, or would.
 func (tb *table) arrayOf(tag uint64) *array { return tb.shard(tag).current.Load() }
 

@@ -180,15 +180,20 @@ func (a *array) backOff() {
 func (tb *table) ruleSetFor(a *array, now int64) (*ruleSet, int64) {
 	for {
 		rs := tb.ruleSet.Load()
-		if rs.version != a.ruleSet.version && !a.request.wantRules.Load() {
-			if rs = a.ruleSet; !rs.covers(now) {
-				rs = rs.rebased(now)
-			}
+		keepsRules := rs.version != a.ruleSet.version && !a.request.wantRules.Load()
+		if keepsRules {
+			rs = a.ruleSet
 		}
-		if rs.covers(now) {
-			return rs, max(now, rs.base)
+		if rs.span > 0 {
+			now = max(now, rs.base)
 		}
-		next := rs.rebased(now)
+		if tb.serves(rs, now) {
+			return rs, now
+		}
+		next := rs.rebased(now, tb.clock.wallLead.Load())
+		if keepsRules {
+			return next, now
+		}
 		if slots.HasDirectory && rs.fast {
 			next.directory = slots.NewDirectory(len(tb.shards), slots.First+rs.words)
 		}

@@ -1,6 +1,7 @@
 package weir
 
 import (
+	"cmp"
 	"sync"
 	"time"
 	"weak"
@@ -8,6 +9,7 @@ import (
 
 // sweep drops the keys that have been idle for at least grace.
 func (tb *table) sweep(grace time.Duration) {
+	tb.followWall()
 	now := int64(unread)
 	for i := range tb.shards {
 		s := &tb.shards[i]
@@ -32,6 +34,21 @@ func (tb *table) sweep(grace time.Duration) {
 	}
 }
 
+// followWall moves the edges of calendar rules if the wall clock has moved, as it does
+// when it is set and across a suspend. The fast path would not notice by itself.
+func (tb *table) followWall() {
+	if !tb.ruleSet.Load().hasCalendar {
+		return
+	}
+	tb.clock.checkWall()
+	for i := range tb.shards {
+		s := &tb.shards[i]
+		for a := s.current.Load(); a.Len() > 0 && tb.wallHasMoved(a.ruleSet); a = s.current.Load() {
+			tb.rebuild(s, a, unread)
+		}
+	}
+}
+
 // needsSweep reports whether a rebuild would free anything. It writes nothing.
 func (a *array) needsSweep(now, sweepTo int64) bool {
 	blocks := false
@@ -52,19 +69,36 @@ func (a *array) needsSweep(now, sweepTo int64) bool {
 // dropped without Close.
 type sweeper struct {
 	mu    sync.Mutex  // held during a sweep, so that stop waits for one
-	timer *time.Timer // nil if stopped
+	timer *time.Timer // nil unless running
+	// wallOnly says that sweeps are off. The timer then runs only for followWall.
+	wallOnly, stopped bool
 }
 
 func (s *sweeper) start(tb *table, interval time.Duration) {
-	if interval < 0 {
+	if s.wallOnly = interval < 0; s.wallOnly {
+		s.watchWall(tb)
 		return
 	}
-	if interval == 0 {
-		interval = defaultSweepInterval
-	}
-	limiter := weak.Make(tb)
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.schedule(tb, cmp.Or(interval, defaultSweepInterval))
+}
+
+// watchWall starts the timer, though sweeps are off, if the rules need followWall.
+func (s *sweeper) watchWall(tb *table) {
+	if !s.wallOnly || !tb.ruleSet.Load().hasCalendar || !hasMonotonic(tb.clock.start) {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.timer == nil && !s.stopped {
+		s.schedule(tb, defaultSweepInterval)
+	}
+}
+
+// schedule starts the timer. The caller holds s.mu.
+func (s *sweeper) schedule(tb *table, interval time.Duration) {
+	limiter := weak.Make(tb)
 	s.timer = time.AfterFunc(interval, func() {
 		if tb := limiter.Value(); tb != nil {
 			tb.sweeper.run(tb, interval)
@@ -78,6 +112,11 @@ func (s *sweeper) run(tb *table, interval time.Duration) {
 	if s.timer == nil {
 		return
 	}
+	defer s.timer.Reset(interval)
+	if s.wallOnly {
+		tb.followWall()
+		return
+	}
 	// A key that was busy a moment ago is likely to be back, so give it a grace
 	// period. A supplied clock gets none, as it may stand still and never let that
 	// pass.
@@ -87,13 +126,12 @@ func (s *sweeper) run(tb *table, interval time.Duration) {
 	}
 	tb.clock.checkDrift()
 	tb.sweep(grace)
-	s.timer.Reset(interval)
 }
 
 func (s *sweeper) stop() {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.timer != nil {
+	if s.stopped = true; s.timer != nil {
 		s.timer.Stop()
 		s.timer = nil
 	}

@@ -13,7 +13,6 @@ import (
 	"testing"
 	"testing/synctest"
 	"time"
-	"unsafe"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -139,9 +138,7 @@ func (f funcClock) Now() time.Time { return f() }
 // afterwards: the wall seconds go back and the monotonic reading does not.
 func TestWallClockSetBack(t *testing.T) {
 	before := time.Now()
-	after := before.Add(time.Second)
-	const secondsShift = 30 // in the first word of a time.Time
-	*(*uint64)(unsafe.Pointer(&after)) -= 3600 << secondsShift
+	after := withWallMoved(before.Add(time.Second), -time.Hour)
 	require.Equal(t, time.Second, after.Sub(before))
 	require.Equal(t, time.Second-time.Hour, after.Round(0).Sub(before))
 
