@@ -16,7 +16,7 @@
 //	}
 //
 // Decisions use integer arithmetic alone and, except on sliding logs, allocate
-// nothing for a known key. State lasts as long as the process.
+// nothing for a known key.
 //
 // # Rules
 //
@@ -24,7 +24,8 @@
 //
 //   - [TokenBucket] refills continuously, and allows a burst.
 //   - [LeakyBucket] decides alike, but releases waiting callers evenly.
-//   - [FixedWindow] counts in periods aligned to the Unix epoch, as quotas do.
+//   - [FixedWindow] counts in periods aligned to the Unix epoch.
+//   - [Calendar] counts in the days, weeks or months of a time zone.
 //   - [SlidingWindow] also counts a share of the previous period.
 //   - [SlidingLog] is exact over any span of one period, and remembers each call.
 //
@@ -41,6 +42,15 @@
 //		weir.FixedWindow(1000, 24*time.Hour).Named("daily"),
 //	)
 //
+// # Plans
+//
+// [Limiter.WithRules] gives the same limiter with other numbers, for a tier or for
+// one tenant. A plan takes a few hundred bytes and needs no Close.
+//
+//	pro, err := free.WithRules(weir.TokenBucket(100, time.Second, 200))
+//
+// Usage belongs to the key, not to the plan, so a change of plan forgives nothing.
+//
 // # Costs and decisions
 //
 // [Limiter.Allow] charges one unit and says yes or no. [Limiter.Take] charges
@@ -52,7 +62,7 @@
 //	}
 //
 // [Limiter.Peek] decides without charging, and [Limiter.Usage] reports on every
-// rule.
+// rule, with any debt.
 //
 // # Waiting
 //
@@ -103,6 +113,11 @@
 // A full limiter forgets its least used keys, sparing those that it has refused
 // or blocked for as long as it can; see [EvictLeastUsed]. With [DenyNewKeys] it
 // denies newcomers instead. [Limiter.Stats] counts both.
+//
+// # Restarts
+//
+// [Limiter.Save] writes every key's usage and block without stopping callers, and
+// [Restore] makes a limiter from that. Time that has passed meanwhile counts.
 //
 // # Concurrency
 //

@@ -77,6 +77,43 @@ func ExampleLimiter_SetRules() {
 	// 420
 }
 
+func ExampleLimiter_WithRules() {
+	free, err := weir.New(weir.Config{Rules: []weir.Rule{weir.SlidingLog(100, time.Hour)}})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer free.Close()
+	pro, err := free.WithRules(weir.SlidingLog(5000, time.Hour))
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	free.Take("alice", 100)
+	fmt.Println(pro.Take("alice", 30).Remaining, "left after an upgrade")
+	fmt.Println(free.Usage("alice")[0].Debt, "over after a downgrade")
+	// Output:
+	// 4870 left after an upgrade
+	// 30 over after a downgrade
+}
+
+func ExampleCalendar() {
+	paris, err := time.LoadLocation("Europe/Paris")
+	if err != nil {
+		log.Fatal(err)
+	}
+	clock := new(weirtest.Clock)
+	clock.Set(time.Date(2027, time.March, 20, 12, 0, 0, 0, paris))
+	limiter, err := weir.New(weir.Config{Rules: []weir.Rule{weir.Calendar(1000, weir.Month, paris)}, Clock: clock})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer limiter.Close()
+
+	d := limiter.Take("acme", 400)
+	fmt.Println(d.Remaining, "left until", d.Time().Add(d.ResetAfter).In(paris))
+	// Output: 600 left until 2027-04-01 00:00:00 +0200 CEST
+}
+
 func ExampleLimiter_Move() {
 	free, err := weir.New(weir.Config{Rules: []weir.Rule{weir.SlidingLog(100, time.Hour)}})
 	if err != nil {
@@ -95,8 +132,8 @@ func ExampleLimiter_Move() {
 	// Output: 4900
 }
 
-// Each plan is a limiter, and so is each ceiling. A request is charged to its
-// user, its tenant and the whole service, or to none of them.
+// The plans share one limiter, and each ceiling has its own. A request is charged to
+// its user, its tenant and the whole service, or to none of them.
 func Example_plans() {
 	clock := new(weirtest.Clock) // stands still, for steady output; leave it out in real use
 	perMinute := func(name string, limit int64) *weir.Limiter {
@@ -109,7 +146,12 @@ func Example_plans() {
 		}
 		return limiter
 	}
-	plans := map[string]*weir.Limiter{"free": perMinute("free", 10), "pro": perMinute("pro", 100)}
+	free := perMinute("free", 10)
+	pro, err := free.WithRules(weir.FixedWindow(100, time.Minute).Named("pro"))
+	if err != nil {
+		log.Fatal(err)
+	}
+	plans := map[string]*weir.Limiter{"free": free, "pro": pro}
 	tenants, global := perMinute("tenant", 150), perMinute("global", 200)
 
 	request := func(tenant, user, plan string, cost int64) {
