@@ -41,7 +41,9 @@ type ruleSet struct {
 	// here serve only the table.
 	planned bool
 
-	// version counts changes of the rules, and generation those and new bases too.
+	// version counts changes of the rules. The high half of generation is the version,
+	// and the low half counts its bases. Older rules may still take new bases, and must
+	// not reach a plan's generation by doing so.
 	version, generation uint64
 }
 
@@ -102,7 +104,8 @@ const maxSpan = 1 << 60
 // newRuleSet returns the rule set for valid rules, which inherit the history of the
 // rules of old that they match. It has no base yet; see rebased.
 func newRuleSet(rules []Rule, old *ruleSet, fast, planned bool) *ruleSet {
-	rs := &ruleSet{planned: planned, version: old.version + 1, generation: old.generation + 1, maxCost: rules[0].Capacity()}
+	rs := &ruleSet{planned: planned, version: old.version + 1, maxCost: rules[0].Capacity()}
+	rs.generation = rs.version << 32
 	for j, i := range matchRules(old.rules(), rules) {
 		r := rules[j]
 		h := history{id: rs.version*maxRules + uint64(j)}
