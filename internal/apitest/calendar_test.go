@@ -102,3 +102,23 @@ func TestCalendarRulesFollowTheWallClock(t *testing.T) {
 	now = now.Add(1)
 	require.True(t, l.Allow("k"))
 }
+
+func TestStepBackNoticedAfterTheOldEdgeCreatesNoCapacity(t *testing.T) {
+	const day = 24 * time.Hour
+	now := time.Now()
+	now = now.Add(2*day - time.Second - time.Duration(now.UnixNano())%day) // a second before midnight
+	l, err := weir.New(weir.Config{
+		Rules: []weir.Rule{weir.Calendar(2, weir.Day, nil)},
+		Clock: funcClock(func() time.Time { return now }), SweepInterval: time.Hour,
+	})
+	require.NoError(t, err)
+	defer l.Close()
+	require.True(t, l.Take("k", 2).Allowed)
+
+	now = withWallMoved(now.Add(2*time.Second), -time.Hour)
+	l.Sweep()
+	require.Equal(t, time.Hour-time.Second, l.Take("k", 1).RetryAfter)
+	now = now.Add(time.Hour - time.Second)
+	l.Sweep()
+	require.Zero(t, l.Len())
+}
