@@ -136,7 +136,7 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 	}
 	switch {
 	case room >= 0 && w.fits(previous, left, room):
-		return old + uint64(w.pack(0, n)), pass
+		return old&^debtBit + uint64(w.pack(0, n)), pass
 	case left > tsc.MaxLag && (room < 0 || !w.fits(previous, left-tsc.MaxLag, room)):
 		return 0, refuse
 	}

@@ -11,9 +11,10 @@ import (
 //
 //	| window number | count, up to 2×limit | debt | closed | hasPrev |
 //
-// Debt is set once a count has been taken above the limit. Debt ends with its window,
-// so such a count weighs no more than the limit in the next one. Without the bit, a
-// count above the limit was spent under a larger plan, and weighs in full.
+// Debt is set by a charge that takes the count above the caller's limit, and cleared by
+// a charge or refund that leaves it within that limit. Debt ends with its window, so
+// such a count weighs no more than the limit in the next one. Without the bit, a count
+// above the limit was spent under a larger plan, and weighs in full.
 //
 // A sliding window has a second word of the same form for the previous window, which
 // counts only while hasPrev is set. So the first word alone decides a race, and one
@@ -165,9 +166,9 @@ func (w *window) charge(word, prev, t, n int64) (int64, int64) {
 
 func (w *window) markDebt(word int64) int64 {
 	if w.count(word) > w.limit {
-		word |= debtBit
+		return word | debtBit
 	}
-	return word
+	return word &^ debtBit
 }
 
 // refund takes up to n units off the window that is current at time t, if it
@@ -177,7 +178,10 @@ func (w *window) refund(word, t, first, last, n int64) int64 {
 	if w.number(word) != number || first < w.start(number) || last >= w.start(number+1) {
 		return word
 	}
-	return word - min(n, w.count(word))<<countShift
+	if word -= min(n, w.count(word)) << countShift; w.count(word) <= w.limit {
+		word &^= debtBit
+	}
+	return word
 }
 
 // carry converts the words of from into words of w. If capped is set, neither count

@@ -26,3 +26,19 @@ func TestNewBaseDuringTheFirstPlanKeepsCountsExact(t *testing.T) {
 		}
 	})
 }
+
+func TestPastDebtForgivesNoneOfALargerPlansCount(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, weir.SlidingWindow(10, time.Hour))
+		taken := r.Take("repaid", 10)
+		r.Settle("repaid", taken, 1)
+		r.Settle("repaid", taken, -1)
+		small, large := planOf(t, r.Limiter, weir.SlidingWindow(2, time.Hour)), planOf(t, r.Limiter, weir.SlidingWindow(100, time.Hour))
+		r.Settle("upgraded", r.Take("upgraded", 10), 1)
+		require.True(t, large.Take("upgraded", 89).Allowed)
+
+		r.At(90 * time.Minute)
+		require.EqualValues(t, 50, unitsUsed(r.Limiter, "upgraded"))
+		require.EqualValues(t, 5, unitsUsed(small, "repaid"))
+	})
+}
