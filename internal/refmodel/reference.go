@@ -6,7 +6,9 @@ import (
 	"math/big"
 	"slices"
 	"sort"
+	"sync"
 	"time"
+	_ "time/tzdata" // for systems with no zone database
 
 	"github.com/weir/weir"
 )
@@ -17,7 +19,7 @@ import (
 
 type reference struct {
 	now   int64
-	rules []weir.Rule
+	rules []weir.Rule // the caller's; a change of plan changes nothing else
 	keys  map[string]*refKey
 }
 
@@ -29,34 +31,88 @@ type refKey struct {
 type refUsage struct {
 	level   *big.Rat // a bucket's units in use at time at
 	at      int64
+	rate    *big.Rat        // units a nanosecond, of the rule that last charged the bucket
 	charges map[int64]int64 // by window number, or by instant for a log
-	// carried is the count of a sliding window's previous window, by its number,
-	// where SetRules has fixed it.
-	carried map[int64]int64
+	// inDebt holds the windows that were last charged to above the caller's limit, and
+	// have not been refunded to within one since.
+	inDebt map[int64]bool
 }
 
 func newRefUsage() *refUsage {
-	return &refUsage{level: new(big.Rat), charges: map[int64]int64{}, carried: map[int64]int64{}}
+	return &refUsage{level: new(big.Rat), rate: new(big.Rat), charges: map[int64]int64{}, inDebt: map[int64]bool{}}
 }
 
 func rat(n int64) *big.Rat { return big.NewRat(n, 1) }
 
 func isBucket(r weir.Rule) bool { return r.Burst > 0 }
 
-func windowOf(r weir.Rule, t int64) int64 { return t / int64(r.Period) }
+const day = 24 * time.Hour
 
-func (u *refUsage) previous(r weir.Rule, t int64) int64 {
-	if n, ok := u.carried[windowOf(r, t)-1]; ok {
-		return n
+// zones are those of the calendar rules in a trial. Havana skips one midnight a year and
+// repeats another, Santiago changes its clocks at the end of a day, and Lord Howe by
+// half an hour. None goes back to an earlier date, so the date tells the window.
+var zones = sync.OnceValue(func() map[string]*time.Location {
+	byName := map[string]*time.Location{}
+	for _, name := range zoneNames {
+		zone, err := time.LoadLocation(name)
+		if err != nil {
+			panic(err)
+		}
+		byName[name] = zone
 	}
-	return min(u.charges[windowOf(r, t)-1], r.Limit)
+	return byName
+})
+
+var zoneNames = []string{"", "Europe/Paris", "America/Havana", "America/Santiago", "Australia/Lord_Howe", "Pacific/Kiritimati"}
+
+// windowOf numbers the window that holds time t.
+func windowOf(r weir.Rule, t int64) int64 {
+	if r.Algorithm != weir.AlgorithmCalendar {
+		return t / int64(r.Period)
+	}
+	year, month, date := time.Unix(0, t).In(zones()[r.Zone]).Date()
+	days := time.Date(year, month, date, 0, 0, 0, 0, time.UTC).UnixNano() / int64(day)
+	switch r.Period {
+	case day:
+		return days
+	case 7 * day:
+		return (days + 3) / 7 // day 0 was a Thursday
+	}
+	return int64(year)*12 + int64(month)
+}
+
+// toEdge returns the time from now until the next window begins.
+func toEdge(r weir.Rule, now int64) time.Duration {
+	return firstWhen(func(d int64) bool { return windowOf(r, now+d) > windowOf(r, now) })
+}
+
+// firstWhen returns the least positive wait from which on holds is true.
+func firstWhen(holds func(wait int64) bool) time.Duration {
+	early, late := int64(0), int64(1<<59)
+	for late-early > 1 {
+		if mid := (early + late) / 2; holds(mid) {
+			late = mid
+		} else {
+			early = mid
+		}
+	}
+	return time.Duration(late)
+}
+
+// previous returns what a sliding window's previous count weighs at the most.
+func (u *refUsage) previous(r weir.Rule, t int64) int64 {
+	w := windowOf(r, t) - 1
+	if u.inDebt[w] {
+		return min(u.charges[w], r.Limit)
+	}
+	return u.charges[w]
 }
 
 // used returns the units in use at time t, no earlier than the last charge.
 func (u *refUsage) used(r weir.Rule, t int64) *big.Rat {
 	period := int64(r.Period)
 	switch r.Algorithm {
-	case weir.AlgorithmFixedWindow:
+	case weir.AlgorithmFixedWindow, weir.AlgorithmCalendar:
 		return rat(u.charges[windowOf(r, t)])
 	case weir.AlgorithmSlidingWindow:
 		toCome := big.NewRat(period-t%period, period)
@@ -70,7 +126,7 @@ func (u *refUsage) used(r weir.Rule, t int64) *big.Rat {
 		}
 		return rat(sum)
 	}
-	gained := new(big.Rat).Mul(rat(t-u.at), big.NewRat(r.Limit, period))
+	gained := new(big.Rat).Mul(rat(t-u.at), u.rate)
 	return clamp(gained.Sub(u.level, gained), u.level)
 }
 
@@ -94,31 +150,30 @@ func (u *refUsage) wait(r weir.Rule, now, n int64) time.Duration {
 	if u.fits(r, now, n) {
 		return 0
 	}
-	early, late := int64(0), int64(1<<59)
-	for late-early > 1 {
-		if mid := (early + late) / 2; u.fits(r, now+mid, n) {
-			late = mid
-		} else {
-			early = mid
-		}
-	}
-	return time.Duration(late)
+	return firstWhen(func(d int64) bool { return u.fits(r, now+d, n) })
 }
 
 // add charges delta units now, or gives them back to a charge made at taken.
 func (u *refUsage) add(r weir.Rule, now, taken, delta int64) {
-	most := 2 * r.Capacity()
+	most, w := 2*r.Capacity(), windowOf(r, now)
 	switch {
+	case delta == 0:
+	case isBucket(r) && delta > 0:
+		*u = *u.carry(r, r, now)
+		u.level = clamp(new(big.Rat).Add(u.level, rat(delta)), rat(most))
 	case isBucket(r):
-		u.level, u.at = clamp(new(big.Rat).Add(u.used(r, now), rat(delta)), rat(most)), now
+		used := u.used(r, now)
+		u.level, u.at = clamp(new(big.Rat).Add(used, rat(delta)), used), now
 	case r.Algorithm == weir.AlgorithmSlidingLog && delta > 0:
-		u.charges[now] += min(delta, most-u.used(r, now).Num().Int64())
+		u.charges[now] += max(min(delta, most-u.used(r, now).Num().Int64()), 0)
 	case r.Algorithm == weir.AlgorithmSlidingLog:
 		u.charges[taken] = max(u.charges[taken]+delta, 0)
-	case delta > 0:
-		u.charges[windowOf(r, now)] += min(delta, most-u.charges[windowOf(r, now)])
-	case windowOf(r, taken) == windowOf(r, now):
-		u.charges[windowOf(r, now)] = max(u.charges[windowOf(r, now)]+delta, 0)
+	case delta > 0 && u.charges[w] < most:
+		u.charges[w] += min(delta, most-u.charges[w])
+		u.inDebt[w] = u.charges[w] > r.Limit
+	case delta < 0 && windowOf(r, taken) == w:
+		u.charges[w] = max(u.charges[w]+delta, 0)
+		u.inDebt[w] = u.inDebt[w] && u.charges[w] > r.Limit
 	}
 }
 
@@ -131,8 +186,9 @@ func ceil(x *big.Rat) *big.Int {
 func (u *refUsage) carry(from, to weir.Rule, now int64) *refUsage {
 	next, most, w := newRefUsage(), 2*to.Capacity(), windowOf(to, now)
 	switch to.Algorithm {
-	case weir.AlgorithmFixedWindow, weir.AlgorithmSlidingWindow:
-		next.charges[w], next.carried[w-1] = min(u.charges[w], most), min(u.previous(from, now), most)
+	case weir.AlgorithmFixedWindow, weir.AlgorithmSlidingWindow, weir.AlgorithmCalendar:
+		next.charges[w], next.charges[w-1] = min(u.charges[w], most), min(u.previous(from, now), most)
+		next.inDebt[w] = next.charges[w] > to.Limit
 	case weir.AlgorithmSlidingLog:
 		var times []int64
 		for at := range u.charges {
@@ -145,7 +201,8 @@ func (u *refUsage) carry(from, to weir.Rule, now int64) *refUsage {
 		}
 	default:
 		// Rounded up to a fraction of a unit that refills within a nanosecond.
-		steps := big.NewRat(to.Limit, int64(to.Period)).Denom()
+		next.rate = big.NewRat(to.Limit, int64(to.Period))
+		steps := next.rate.Denom()
 		scaled := new(big.Rat).Mul(u.used(from, now), new(big.Rat).SetInt(steps))
 		next.level, next.at = clamp(new(big.Rat).SetFrac(ceil(scaled), steps), rat(most)), now
 	}
@@ -225,7 +282,13 @@ func (m *reference) take(key string, n int64) weir.Decision {
 	return m.peek(key, 0)
 }
 
-func (m *reference) takeAll(claims []weir.Claim) weir.Decision {
+// under returns m as a caller with other numbers sees it.
+func (m *reference) under(rules []weir.Rule) *reference {
+	return &reference{now: m.now, rules: rules, keys: m.keys}
+}
+
+// takeAll claims each key under the rules that rulesOf has for it.
+func (m *reference) takeAll(claims []weir.Claim, rulesOf map[string][]weir.Rule) weir.Decision {
 	sums := map[string]int64{}
 	for _, c := range claims {
 		if sums[c.Key] < 0 || c.N < 0 {
@@ -237,7 +300,7 @@ func (m *reference) takeAll(claims []weir.Claim) weir.Decision {
 	decide := func(cost func(key string) int64) weir.Decision {
 		var all []weir.Decision
 		for i, c := range claims {
-			all = append(all, m.peek(c.Key, cost(c.Key)))
+			all = append(all, m.under(rulesOf[c.Key]).peek(c.Key, cost(c.Key)))
 			all[i].Claim = uint8(i)
 		}
 		return binding(all)
@@ -246,7 +309,7 @@ func (m *reference) takeAll(claims []weir.Claim) weir.Decision {
 		return d
 	}
 	for key, n := range sums {
-		m.take(key, n)
+		m.under(rulesOf[key]).take(key, n)
 	}
 	return decide(func(string) int64 { return 0 })
 }
@@ -281,7 +344,7 @@ func matches(old, rules []weir.Rule) []int {
 		}
 	}
 	for j, i := range found {
-		if i >= 0 && (old[i].Algorithm != rules[j].Algorithm || !isBucket(old[i]) && old[i].Period != rules[j].Period) {
+		if i >= 0 && (old[i].Algorithm != rules[j].Algorithm || !isBucket(old[i]) && (old[i].Period != rules[j].Period || old[i].Zone != rules[j].Zone)) {
 			found[j] = -1
 		}
 	}

@@ -23,10 +23,21 @@ type trial struct {
 	pick     func(n int) int // the source of every choice, from 0 to n-1
 	clock    *weirtest.Clock
 	model    *reference
+	limiters [2]*weir.Limiter // the caller's
+	// plans is empty until the first is made. It then starts with the limiters that New
+	// returned, and the caller's are plans[on].
+	plans   []plan
+	on      int
+	mayPlan bool
+	taken   map[string][]weir.Decision
+	history []string
+	seen    map[string]int // how often each kind of event has happened
+}
+
+// A plan is one set of numbers, on both paths.
+type plan struct {
+	rules    []weir.Rule
 	limiters [2]*weir.Limiter
-	taken    map[string][]weir.Decision
-	history  []string
-	seen     map[string]int // how often each kind of event has happened
 }
 
 func oneOf[T any](tr *trial, options ...T) T { return options[tr.pick(len(options))] }
@@ -36,6 +47,7 @@ func newTrial(t *testing.T, pick func(int) int, seen map[string]int) *trial {
 	start := time.Unix(1_700_000_000, int64(pick(250))*3_999_999)
 	tr.clock = weirtest.NewClock(start)
 	tr.model = &reference{now: start.UnixNano(), rules: tr.rules(), keys: map[string]*refKey{}}
+	tr.mayPlan = pick(2) == 0
 	tr.note("rules %v", tr.model.rules)
 	tr.limiters = tr.newLimiters(tr.model.rules)
 	return tr
@@ -54,23 +66,30 @@ func (tr *trial) note(format string, args ...any) {
 	tr.history = append(tr.history, fmt.Sprintf(format, args...))
 }
 
-func (tr *trial) rule(algorithm weir.Algorithm, period time.Duration) weir.Rule {
-	r := weir.Rule{Algorithm: algorithm, Period: period}
+// resized returns r with a new limit and burst.
+func (tr *trial) resized(r weir.Rule) weir.Rule {
 	r.Limit = oneOf[int64](tr, 1, 2, 3, 5, 7, 10, 60, 4093)
-	if period >= time.Second && tr.pick(5) == 0 {
+	if r.Period >= time.Second && tr.pick(5) == 0 {
 		r.Limit = oneOf[int64](tr, 600_000_000, 1e9, 1e10)
 	}
-	if algorithm <= weir.AlgorithmLeakyBucket {
+	if r.Algorithm <= weir.AlgorithmLeakyBucket {
 		r.Burst = oneOf(tr, 1, 2, 5, r.Limit, 3*r.Limit)
 	}
 	return r
 }
 
+func (tr *trial) period() time.Duration {
+	return oneOf(tr, time.Microsecond, time.Second, time.Second, 13*time.Second, time.Minute, day)
+}
+
 func (tr *trial) rules() []weir.Rule {
 	rules := make([]weir.Rule, oneOf(tr, 1, 1, 1, 1, 2, 2, 3, 4, 8))
 	for i := range rules {
-		period := oneOf(tr, time.Microsecond, time.Second, time.Second, 13*time.Second, time.Minute, 24*time.Hour)
-		if rules[i] = tr.rule(weir.Algorithm(tr.pick(5)), period); tr.pick(2) == 0 {
+		r := weir.Rule{Algorithm: weir.Algorithm(tr.pick(6)), Period: tr.period()}
+		if r.Algorithm == weir.AlgorithmCalendar {
+			r = weir.Calendar(1, oneOf(tr, weir.Day, weir.Day, weir.Week, weir.Month), zones()[oneOf(tr, zoneNames...)])
+		}
+		if rules[i] = tr.resized(r); tr.pick(2) == 0 {
 			rules[i].Name = fmt.Sprint("r", i)
 		}
 	}
@@ -85,7 +104,7 @@ func (tr *trial) changedRules() []weir.Rule {
 	rules := slices.Clone(tr.model.rules)
 	for i, r := range rules {
 		if tr.pick(2) == 0 {
-			rules[i] = tr.rule(r.Algorithm, r.Period).Named(r.Name)
+			rules[i] = tr.resized(r)
 		}
 	}
 	if tr.pick(3) == 0 {
@@ -123,6 +142,7 @@ func (tr *trial) same(want weir.Decision, got func(l *weir.Limiter) weir.Decisio
 
 func (tr *trial) take(key string, n int64) weir.Decision {
 	tr.note("take %q %d", key, n)
+	tr.countPlanEvents(key)
 	d := tr.model.take(key, n)
 	tr.same(d, func(l *weir.Limiter) weir.Decision { return l.Take(key, n) })
 	tr.taken[key] = append(tr.taken[key], d)
@@ -130,6 +150,9 @@ func (tr *trial) take(key string, n int64) weir.Decision {
 }
 
 func (tr *trial) step() {
+	if tr.mayPlan {
+		tr.planStep()
+	}
 	key, m := tr.key(), tr.model
 	switch op := tr.pick(40); {
 	case op < 11:
@@ -147,9 +170,12 @@ func (tr *trial) step() {
 	case op < 20:
 		tr.retry(key, tr.cost())
 	case op < 26:
-		period := oneOf(tr, m.rules...).Period
-		toEdge := period - time.Duration(m.now)%period
-		tr.advance(oneOf(tr, 1, period/100, period/10, period/7, period/2, period-1, period, toEdge-1, toEdge, 2*period))
+		r := oneOf(tr, m.rules...)
+		period, edge := r.Period, toEdge(r, m.now)
+		d := oneOf(tr, 1, period/100, period/10, period/7, period/2, period-1, period, edge-1, edge, 2*period)
+		if tr.advance(d); d == edge && r.Algorithm == weir.AlgorithmCalendar {
+			tr.seen["calendar edge"]++
+		}
 	case op < 31:
 		tr.settle(key)
 	case op < 33:
@@ -188,6 +214,8 @@ func (tr *trial) rareStep(key string) {
 		for _, l := range tr.limiters {
 			l.Reset(key)
 		}
+	case op < 10 && len(tr.plans) > 0:
+		tr.setNumbers()
 	case op < 10:
 		rules := tr.changedRules()
 		tr.note("rules %v", rules)
@@ -196,18 +224,24 @@ func (tr *trial) rareStep(key string) {
 			require.NoError(tr.t, l.SetRules(rules...))
 		}
 	case op < 11:
-		// Every key moves to another plan, and the trial goes on there.
+		// Every key moves to another limiter, and the trial goes on there.
 		rules := tr.changedRules()
 		tr.note("move to %v", rules)
 		m.setRules(rules)
 		next := tr.newLimiters(rules)
+		var plans []plan
+		if tr.mayPlan && tr.pick(2) == 0 {
+			tr.note("which has had a plan")
+			tr.withRules(next, rules)
+			plans = []plan{{rules, next}}
+		}
 		for i, l := range tr.limiters {
 			for key := range m.keys {
 				l.Move(key, next[i])
 			}
 			require.Zero(tr.t, l.Len(), tr.history)
 		}
-		tr.limiters = next
+		tr.limiters, tr.plans, tr.on = next, plans, 0
 	default:
 		base := testrig.Base(tr.limiters[0])
 		tr.advance(oneOf[time.Duration](tr, 30, 400, 4000) * 24 * time.Hour)
@@ -249,10 +283,19 @@ func (tr *trial) takeAll() {
 	for i := range claims {
 		claims[i] = weir.Claim{Key: tr.key(), N: oneOf(tr, 1, 1, tr.cost())}
 	}
-	tr.note("take all %v", claims)
-	tr.same(tr.model.takeAll(claims), func(l *weir.Limiter) weir.Decision {
+	// Each key is claimed under one plan, since only claims on one backend are summed.
+	rulesOf, limitersOf := map[string][]weir.Rule{}, map[string][2]*weir.Limiter{}
+	for _, c := range claims {
+		p := plan{tr.model.rules, tr.limiters}
+		if len(tr.plans) > 0 {
+			p = oneOf(tr, tr.plans...)
+		}
+		rulesOf[c.Key], limitersOf[c.Key] = p.rules, p.limiters
+	}
+	tr.note("take all %v under %v", claims, rulesOf)
+	tr.same(tr.model.takeAll(claims, rulesOf), func(l *weir.Limiter) weir.Decision {
 		for i := range claims {
-			claims[i].Backend = l
+			claims[i].Backend = limitersOf[claims[i].Key][slices.Index(tr.limiters[:], l)]
 		}
 		d, err := weir.TakeAll(context.Background(), claims...)
 		require.NoError(tr.t, err)

@@ -21,7 +21,10 @@ func TestAgreesWithReferenceModel(t *testing.T) {
 		tr, steps := newTrial(t, rand.New(rand.NewPCG(seed, 1)).IntN, seen), 0
 		tr.run(func() bool { steps++; return steps <= 150 })
 	}
-	for _, event := range []string{"none", "limited", "blocked", "impossible", "retried", "swept", "rebased"} {
+	for _, event := range []string{
+		"none", "limited", "blocked", "impossible", "retried", "swept", "rebased", "calendar edge",
+		"first plan", "new numbers", "other rate", "far above the limit",
+	} {
 		require.Positive(t, seen[event], event)
 	}
 	t.Log(seen)
