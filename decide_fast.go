@@ -254,7 +254,15 @@ func (tb *table) takePlanned(numbers *atomic.Pointer[plan], key string, n int64,
 	meters := p.meters[:min(len(p.meters), maxFastRules)]
 	for i := range meters {
 		m, w, v := &meters[i], &words[i], unsure
-		if w.old, w.prev = e.load(m); e.countsInRateOf(m, w.old) {
+		w.old, w.prev = e.load(m)
+		if d != nil && len(meters) == 1 && m.kind == kindBucket {
+			// This word was loaded after the time. A Decision that is to be linearizable
+			// needs a later one, or it could count a newer charge without its refill.
+			if e.t = max(e.t, tb.clock.read().now-m.base); e.t >= e.rules.span {
+				return tb.takeSlowUnder(numbers, tag, n, d)
+			}
+		}
+		if e.countsInRateOf(m, w.old) {
 			w.next, v = m.step(w.old, w.prev, e.t, n)
 		}
 		if v == pass {
@@ -293,8 +301,11 @@ func (tb *table) takePlanned(numbers *atomic.Pointer[plan], key string, n int64,
 
 // load returns m's word in the entry's slot and, for a sliding window, its second.
 func (e entry) load(m *meter) (word, prev uint64) {
-	hook.At(hook.Load)
-	if word = e.slot.Word(m.column).Load(); m.kind == kindSliding {
+	if word = e.old; m.column != slots.First {
+		hook.At(hook.Load)
+		word = e.slot.Word(m.column).Load()
+	}
+	if m.kind == kindSliding {
 		hook.At(hook.Load)
 		prev = e.slot.Word(m.column + 1).Load()
 	}
