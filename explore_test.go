@@ -90,12 +90,27 @@ func (s *stage) step(a *actor) hook.Point {
 
 var stagePaths = map[string]bool{"general": false, "fast": true}
 
+// In stageZone a stageClock starts an hour before midnight.
+var stageZone = time.FixedZone("", -9*60*60)
+
 // stageRules returns a rule of each algorithm that holds n units for an hour.
 func stageRules(n int64) map[string]Rule {
 	return map[string]Rule{
 		"token": TokenBucket(n, time.Hour, n), "leaky": LeakyBucket(n, time.Hour, n),
 		"fixed": FixedWindow(n, time.Hour), "sliding": SlidingWindow(n, time.Hour), "log": SlidingLog(n, time.Hour),
+		"calendar": Calendar(n, Day, stageZone),
 	}
+}
+
+// raised returns l's rules with room for more units, and with faster buckets.
+func raised(l *Limiter, more int64) []Rule {
+	rules := l.Rules()
+	for i := range rules {
+		if rules[i].Limit += more; rules[i].Burst > 0 {
+			rules[i].Burst += more
+		}
+	}
+	return rules
 }
 
 func TestNormalBuildHasNoHooks(t *testing.T) {
@@ -156,6 +171,7 @@ type answer struct {
 // A world is what a scene's calls work on.
 type world struct {
 	l      *Limiter
+	plans  [3]*Limiter // nil until made
 	clock  stageClock
 	arrays []*array // all that have been shared, oldest first
 }
@@ -198,6 +214,12 @@ func (w *world) shared(keys int) (d digest) {
 	d.add(uint64(w.l.clock.latest.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.ruleSet.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.shards[0].current.Load()))
+	w.walk(&d, reflect.ValueOf(w.l.plan.Load()))
+	for _, p := range w.plans {
+		if d.add(0); p != nil {
+			w.walk(&d, reflect.ValueOf(p.plan.Load()))
+		}
+	}
 	for i := 0; i < len(w.arrays); i++ {
 		a := w.arrays[i]
 		for j := range min(keys, a.Len()) * a.Stride() {
@@ -206,9 +228,12 @@ func (w *world) shared(keys int) (d digest) {
 		for j := range min(keys, a.Len()) * a.ruleSet.logs {
 			w.walk(&d, reflect.ValueOf(a.logs[j].Load()))
 		}
+		for j := range min(keys, a.Len()) * a.ruleSet.rates {
+			w.walk(&d, reflect.ValueOf((*a.rates)[j].Load()))
+		}
 		for _, v := range []reflect.Value{reflect.ValueOf(a).Elem(), reflect.ValueOf(&a.Array).Elem()} {
 			for j := range v.NumField() {
-				if f := v.Field(j); f.Kind() != reflect.Slice && f.Type() != reflect.TypeFor[slots.Array]() {
+				if f := v.Field(j); f.Kind() != reflect.Slice && f.Type() != reflect.TypeFor[slots.Array]() && f.Type() != reflect.TypeOf(a.rates) {
 					w.walk(&d, f)
 				}
 			}
@@ -242,6 +267,7 @@ func (w *world) walk(d *digest, v reflect.Value) {
 	case v.Type() == reflect.TypeFor[*ruleSet]():
 		rs := (*ruleSet)(v.UnsafePointer())
 		d.add(rs.version)
+		d.add(rs.generation)
 		d.add(uint64(rs.base))
 		if rs.directory != nil {
 			de := &rs.directory.Entries[0]
@@ -249,6 +275,14 @@ func (w *world) walk(d *digest, v reflect.Value) {
 			d.add(uint64(de.Len.Load()))
 			d.add(uint64(rs.directory.NotBefore.Load()))
 			w.walk(d, reflect.ValueOf(de.Locked.Load()))
+		}
+	case v.Type() == reflect.TypeFor[*plan]():
+		p := (*plan)(v.UnsafePointer())
+		d.add(p.generation)
+		for _, r := range rulesOf(p.meters) {
+			d.add(uint64(r.Limit))
+			d.add(uint64(r.Period))
+			d.add(uint64(r.Burst))
 		}
 	case v.Type() == reflect.TypeFor[*array]():
 		a := (*array)(v.UnsafePointer())
@@ -274,6 +308,7 @@ func (w *world) usage(keys int) (d digest) {
 	for _, key := range sceneKeys[:keys] {
 		for _, u := range w.l.Usage(key) {
 			d.add(uint64(u.Remaining))
+			d.add(uint64(u.Debt))
 			d.add(uint64(u.ResetAfter))
 			d.add(uint64(u.RetryAfter))
 		}

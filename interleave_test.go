@@ -56,16 +56,23 @@ var (
 	callSweep = callOf("Sweep", func(w *world) { w.l.Sweep() })
 	callReset = callOf("Reset(0)", func(w *world) { w.l.Reset(sceneKeys[0]) })
 	callBlock = callOf("Block(0)", func(w *world) { _ = w.l.Block(sceneKeys[0], time.Hour) })
-	callRaise = callOf("SetRules", func(w *world) {
-		rules := w.l.Rules()
-		for i := range rules {
-			if rules[i].Limit++; rules[i].Burst > 0 {
-				rules[i].Burst++
-			}
-		}
-		_ = w.l.SetRules(rules...)
-	})
+	callRaise = callOf("SetRules", func(w *world) { _ = w.l.SetRules(raised(w.l, 1)...) })
 )
+
+// callPlan makes a plan that holds 1+plan more units than the scene's rules.
+func callPlan(plan int) sceneCall {
+	return callOf(fmt.Sprintf("WithRules for plan %d", plan), func(w *world) {
+		w.plans[plan], _ = w.l.WithRules(raised(w.l, int64(1+plan))...)
+	})
+}
+
+// callUnder is a Take on the first key, by a plan.
+func callUnder(plan int, n int64) sceneCall {
+	return sceneCall{fmt.Sprintf("Take(0, %d) under plan %d", n, plan), func(w *world) answer {
+		d := w.plans[plan].Take(sceneKeys[0], n)
+		return answer{!d.Allowed, d.Remaining}
+	}}
+}
 
 // rareStates are what a scene may have to reach to be worth its name.
 var rareStates = map[string]func(e *explorer) bool{
@@ -83,6 +90,16 @@ var rareStates = map[string]func(e *explorer) bool{
 	"undo in a rebuild": func(e *explorer) bool { return e.stoppedAt(hook.Undo) > 0 && e.isFrozen() },
 	"growth":            func(e *explorer) bool { return e.current().Len() > e.arrays[0].Len() },
 	"key swept":         func(e *explorer) bool { return e.l.swept.Load() > 0 },
+	"rival rates":       func(e *explorer) bool { return e.stoppedAt(hook.AddRate) > 1 },
+	"rate in a rebuild": func(e *explorer) bool { return e.stoppedAt(hook.AddRate) > 0 && e.isFrozen() },
+	"new base":          func(e *explorer) bool { return e.current().ruleSet.base > e.arrays[0].ruleSet.base },
+	"stale plan": func(e *explorer) bool {
+		return e.plans[0] != nil && e.plans[0].plan.Load().generation < e.current().ruleSet.generation
+	},
+	"old rules on a new base": func(e *explorer) bool {
+		rs := e.current().ruleSet
+		return e.l.plan.Load() != nil && !rs.planned && rs.base > e.arrays[0].ruleSet.base
+	},
 	"half a roll": func(e *explorer) bool {
 		return e.current().Len() > 0 && e.current().Word(slots.First).Load()&closedBit != 0 && e.stoppedAt(hook.Commit) > 1
 	},
@@ -247,6 +264,67 @@ func TestInterleaveTakeAll(t *testing.T) {
 		{"SetRules", 2, 3, oneLeft, apart(callTakeAll(0, 1), callRaise), []string{"rival copies"}},
 	} {
 		s.play(t, singleRules())
+	}
+}
+
+// planned returns a set-up that makes every plan, and then the calls.
+func planned(calls ...sceneCall) []sceneCall {
+	return append(inTurn(callPlan(0), callPlan(1), callPlan(2)), calls...)
+}
+
+func TestInterleavePlans(t *testing.T) {
+	commits, helps := []string{"rival commits"}, []string{"rival builders", "rival copies"}
+	for _, s := range []script{
+		{"first plan", 1, 2, oneUsed, [][]sceneCall{{takeTwo}, {callPlan(0), callUnder(0, 2)}}, helps},
+		{"two plans", 1, unbounded, planned(takeOne), apart(takeTwo, callUnder(0, 2)), commits},
+		{"new key", 2, 3, planned(callTake(1, 1)), apart(takeTwo, callUnder(0, 3)), []string{"rival inserts"}},
+		{"there and back", 1, 3, planned(takeOne), [][]sceneCall{{takeOne}, {callUnder(0, 1), callSettle(0, -1)}}, commits},
+		{"Reset", 1, 3, planned(takeOne), [][]sceneCall{{takeTwo}, {callReset, callUnder(0, 1)}}, commits},
+		{"sweep", 2, 2, planned(oneAndIdle...), apart(callUnder(0, 1), callSweep), helps},
+		{"moving clock", 1, unbounded, planned(takeOne), [][]sceneCall{{takeOne}, {callTick(20 * time.Minute), takeOne}}, commits},
+		{"next window", 1, 3, planned(takeTwo, nextWindow), [][]sceneCall{{takeOne}, {callTick(20 * time.Minute), callUnder(0, 1)}}, commits},
+		{"late weight", 1, unbounded, planned(callTake(0, 3), nextWindow, callUnder(2, 1)), [][]sceneCall{{callUnder(2, 1)}, {callTick(20 * time.Minute), callUnder(2, 1)}}, commits},
+	} {
+		s.play(t, singleRules())
+	}
+}
+
+// A slot has room for two rates, so a third needs a rebuild.
+func TestInterleaveThirdRate(t *testing.T) {
+	for _, s := range []script{
+		{"one rate twice", 1, unbounded, planned(takeOne), apart(callUnder(0, 1), callUnder(0, 2)), []string{"rival rates"}},
+		{"two for one place", 1, 3, planned(takeOne), apart(callUnder(0, 1), callUnder(1, 2)), []string{"rival rates", "rate in a rebuild"}},
+		{"three callers", 1, 1, planned(takeOne, callUnder(0, 1)), apart(takeOne, callUnder(1, 1), callUnder(2, 2)), []string{"late copy"}},
+		{"refund", 1, 3, planned(takeOne, callUnder(0, 1)), apart(callSettle(0, -1), callUnder(1, 1)), []string{"rival builders"}},
+	} {
+		s.play(t, map[string][]Rule{"token": singleRules()["token"]})
+	}
+}
+
+// The bucket comes last, since an undo leaves a bucket at the rate of the call undone.
+func TestInterleaveStackedPlans(t *testing.T) {
+	wide, tight := stageRules(8), stageRules(3)
+	for _, s := range []script{
+		{"two plans", 1, unbounded, planned(takeOne), apart(takeTwo, callUnder(0, 2)), []string{"undo"}},
+		{"first plan", 1, 2, oneUsed, apart(takeOne, callPlan(0)), []string{"undo in a rebuild"}},
+		{"sweep", 2, 2, planned(oneAndIdle...), apart(takeOne, callSweep), []string{"undo in a rebuild"}},
+	} {
+		s.play(t, map[string][]Rule{"calendar+token": {wide["calendar"], tight["token"]}})
+	}
+}
+
+func TestInterleaveCalendarEdge(t *testing.T) {
+	edge, based := callTick(time.Hour), []string{"new base"}
+	for _, s := range []script{
+		{"late caller", 1, 3, inTurn(takeTwo), [][]sceneCall{{takeOne}, {edge, takeTwo}}, based},
+		{"two callers", 1, 2, inTurn(takeTwo, edge), apart(takeTwo, takeTwo), []string{"new base", "rival builders"}},
+		{"refund", 1, 3, inTurn(takeTwo), [][]sceneCall{{callSettle(0, -1)}, {edge, takeOne}}, based},
+		{"sweep", 2, 2, oneAndIdle, [][]sceneCall{{callSweep}, {takeOne, edge, takeTwo}}, based},
+		{"SetRules", 1, 2, inTurn(takeTwo), [][]sceneCall{{callRaise}, {edge, takeTwo}}, based},
+		{"plans", 1, 2, planned(takeTwo), [][]sceneCall{{callUnder(0, 2)}, {edge, takeTwo, callUnder(0, 2)}}, []string{"stale plan"}},
+		{"first plan", 1, 2, inTurn(takeTwo, edge), [][]sceneCall{{callPlan(0)}, {takeTwo, takeTwo}}, []string{"old rules on a new base"}},
+	} {
+		s.play(t, map[string][]Rule{"calendar": {stageRules(3)["calendar"]}})
 	}
 }
 

@@ -22,15 +22,38 @@ const parkLimit = 200
 // A parking is one call, stopped on its way while others use the same key.
 type parking struct {
 	t        *testing.T
-	l, other *Limiter // other has a ceiling for TakeAll
-	charged  int64    // units on the key "k" in l, by calls that have returned
-	joint    int64    // and in other
-	keys     int      // bystanders, with one unit each
+	l, other *Limiter   // other has a ceiling for TakeAll
+	plans    []*Limiter // of l; if there are any, they take the key "k" by turns
+	turn     int
+	charged  int64 // units on the key "k" in l, by calls that have returned
+	joint    int64 // and in other
+	keys     int   // bystanders, with one unit each
 	log      []string
 }
 
+func (p *parking) caller() *Limiter {
+	if len(p.plans) == 0 {
+		return p.l
+	}
+	p.turn++
+	return p.plans[p.turn/2%len(p.plans)] // twice each, since the fast path needs the caller's rate
+}
+
+// addPlan adds a plan with l's capacities, whose buckets have a rate of their own.
+func (p *parking) addPlan() {
+	rules := p.l.Rules()
+	for i := range rules {
+		if rules[i].Burst > 0 {
+			rules[i].Limit += int64(1 + len(p.plans))
+		}
+	}
+	plan, err := p.l.WithRules(rules...)
+	require.NoError(p.t, err)
+	p.plans = append(p.plans, plan)
+}
+
 func (p *parking) take(n int64) Decision {
-	d := p.l.Take("k", n)
+	d := p.caller().Take("k", n)
 	if d.Allowed {
 		p.charged += n
 	}
@@ -38,7 +61,7 @@ func (p *parking) take(n int64) Decision {
 }
 
 func (p *parking) takeAll() bool {
-	d, err := TakeAll(context.Background(), Claim{p.other, "k", 1}, Claim{p.l, "k", 1})
+	d, err := TakeAll(context.Background(), Claim{p.other, "k", 1}, Claim{p.caller(), "k", 1})
 	if d.Allowed {
 		p.charged++
 		p.joint++
@@ -64,8 +87,10 @@ func (p *parking) fill() {
 
 func (p *parking) known() { p.takeAll(); p.addKey() }
 
-// parkedCalls are the calls to stop, each after its set-up.
-var parkedCalls = map[string]struct{ setUp, call func(p *parking) }{
+// A parkedCall is a call to stop, after its set-up.
+type parkedCall struct{ setUp, call func(p *parking) }
+
+var parkedCalls = map[string]parkedCall{
 	"first key":   {func(*parking) {}, func(p *parking) { p.take(2) }},
 	"new key":     {func(p *parking) { p.addKey() }, func(p *parking) { p.take(2) }},
 	"growing":     {func(p *parking) { p.addKey(); p.fill() }, func(p *parking) { p.take(2) }},
@@ -83,6 +108,27 @@ var parkedCalls = map[string]struct{ setUp, call func(p *parking) }{
 	"SetRules": {(*parking).known, func(p *parking) { _ = p.l.Rebuild() }},
 	"Block":    {(*parking).known, func(p *parking) { _ = p.l.Block("blocked", time.Hour) }},
 	"Reset":    {func(p *parking) { p.known(); p.l.Allow("reset") }, func(p *parking) { p.l.Reset("reset") }},
+}
+
+// onPlans returns a set-up that makes three plans, and then takes n times by turns.
+func onPlans(n int) func(p *parking) {
+	return func(p *parking) {
+		for range 3 {
+			p.addPlan()
+		}
+		p.addKey()
+		for p.turn = -1; n > p.turn+1; {
+			p.take(1)
+		}
+	}
+}
+
+var parkedPlanCalls = map[string]parkedCall{
+	"first plan":  {(*parking).known, (*parking).addPlan},
+	"first rate":  {onPlans(0), func(p *parking) { p.take(2) }},
+	"same rate":   {onPlans(1), func(p *parking) { p.take(2) }},
+	"second rate": {onPlans(2), func(p *parking) { p.take(2) }},
+	"third rate":  {onPlans(4), func(p *parking) { p.takeAll() }},
 }
 
 // meanwhile is what others do while the call is stopped. Each reports whether
@@ -176,7 +222,7 @@ func TestParkedCallStopsNobody(t *testing.T) {
 	for name, rules := range sets {
 		for path, fast := range stagePaths {
 			t.Run(name+"/"+path, func(t *testing.T) {
-				parked := parkEverywhere(t, rules, fast)
+				parked := parkEverywhere(t, parkedCalls, rules, fast)
 				hasLogs := rules[0].Algorithm == AlgorithmSlidingLog
 				for at, name := range pointNames {
 					ofLogs := at == hook.LogAppend || at == hook.FreezeLog
@@ -191,11 +237,32 @@ func TestParkedCallStopsNobody(t *testing.T) {
 	}
 }
 
+func TestParkedPlanStopsNobody(t *testing.T) {
+	one, wide := stageRules(parkLimit), stageRules(2*parkLimit)
+	for name, rules := range map[string][]Rule{
+		"token":         {one["token"]},
+		"stacked words": {wide["calendar"], wide["leaky"], one["sliding"]},
+		"log+token":     {wide["log"], one["token"]},
+	} {
+		for path, fast := range stagePaths {
+			if fast && rules[0].Algorithm == AlgorithmSlidingLog {
+				continue // logs have only the general path
+			}
+			t.Run(name+"/"+path, func(t *testing.T) {
+				parked := parkEverywhere(t, parkedPlanCalls, rules, fast)
+				for _, at := range []hook.Point{hook.AddRate, hook.Commit, hook.Undo, hook.Copy, hook.Publish} {
+					require.Positive(t, parked[at], "no call was parked at %s", pointNames[at])
+				}
+			})
+		}
+	}
+}
+
 // parkEverywhere stops each call at each of its steps, and counts the stops.
-func parkEverywhere(t *testing.T, rules []Rule, fast bool) map[hook.Point]int {
+func parkEverywhere(t *testing.T, calls map[string]parkedCall, rules []Rule, fast bool) map[hook.Point]int {
 	s, parked := newStage(t), map[hook.Point]int{}
 	a := s.newActor()
-	for name, c := range parkedCalls {
+	for name, c := range calls {
 		for work, others := range meanwhile {
 			for skip, stopped := 0, true; stopped; skip++ {
 				config := Config{Rules: rules, MaxKeys: 1000, Clock: new(stageClock)}

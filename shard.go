@@ -216,6 +216,7 @@ func (a *array) addRate(at int, m *meter) (bit uint64, ok bool) {
 		}
 		if rate.Load().sameRate(&m.bucket) {
 			if id := a.Word(at + m.column + 1 + int(i)); id.Load() == 0 {
+				hook.At(hook.AddRate)
 				id.CompareAndSwap(0, m.rateID)
 			}
 			return i << rateShift, true
