@@ -60,7 +60,8 @@ func stressRules(n int64, period time.Duration) map[string][]Rule {
 type stressScene struct {
 	keys, maxKeys int
 	capacity      int64
-	period        time.Duration // 0 means a day
+	period        time.Duration     // 0 means a day
+	sets          map[string][]Rule // nil means stressRules
 	// On a busy machine threads seldom run at once. A scene then goes on for up to
 	// this many more shares of time, until callers have alternated 20,000 times.
 	patience time.Duration
@@ -73,7 +74,8 @@ type stressRound struct {
 	number   int
 	rules    []Rule
 	capacity int64
-	l, other *Limiter // TakeAll claims a key in both
+	l, other *Limiter                   // TakeAll claims a key in both
+	plans    atomic.Pointer[[]*Limiter] // if set, these make l's calls by turns
 	keys     []string
 	counts   []struct{ calls, passed atomic.Int64 }
 	takesAll bool
@@ -89,6 +91,9 @@ func (s stressScene) run(t *testing.T) {
 		s.period = stressDay
 	}
 	sets, clock := stressRules(s.capacity, s.period), newStressClock()
+	if s.sets != nil {
+		sets = s.sets
+	}
 	share, least := *stressFor/time.Duration(len(sets)), 6
 	if info, ok := debug.ReadBuildInfo(); testing.Short() || ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
 		share, least, s.patience, s.keys = share/5, 3, 0, min(s.keys, 256)
@@ -157,20 +162,59 @@ func (r *stressRound) race(n int, work func(i int)) {
 
 // call asks for one unit of key k, by Allow, Take or TakeAll as the round has it.
 func (r *stressRound) call(k int) (allowed bool) {
-	switch key, nth := r.keys[k], r.counts[k].calls.Add(1); {
+	key, nth := r.keys[k], r.counts[k].calls.Add(1)
+	switch l := r.caller(nth); {
 	case r.takesAll:
-		claims := []Claim{{r.l, key, 1}, {r.other, key, 1}}
+		claims := []Claim{{l, key, 1}, {r.other, key, 1}}
 		d, err := TakeAll(r.Context(), claims[nth%2], claims[1-nth%2])
 		allowed = assert.NoError(r, err) && d.Allowed
 	case r.number%3 == 1:
-		allowed = r.l.Take(key, 1).Allowed
+		allowed = l.Take(key, 1).Allowed
 	default:
-		allowed = r.l.Allow(key)
+		allowed = l.Allow(key)
 	}
 	if allowed {
 		r.counts[k].passed.Add(1)
 	}
 	return allowed
+}
+
+// caller returns who makes a key's nth call. Each plan makes three in a row, since the
+// fast path needs a bucket that is at the caller's rate.
+func (r *stressRound) caller(nth int64) *Limiter {
+	if plans := r.plans.Load(); plans != nil {
+		return (*plans)[int(nth/3)%len(*plans)]
+	}
+	return r.l
+}
+
+// shareAmong has l and n-1 new plans make the calls. Each plan holds one unit fewer than
+// the last, and has a rate of its own.
+func (r *stressRound) shareAmong(n int) {
+	plans := []*Limiter{r.l}
+	for len(plans) < n {
+		rules := plans[len(plans)-1].Rules()
+		for i := range rules {
+			if rule := &rules[i]; rule.Burst > 0 {
+				rule.Limit, rule.Burst = rule.Limit+1, rule.Burst-1
+			} else {
+				rule.Limit--
+			}
+		}
+		plan, err := r.l.WithRules(rules...)
+		if !assert.NoError(r, err) {
+			return
+		}
+		plans = append(plans, plan)
+	}
+	r.plans.Store(&plans)
+}
+
+// sweepIdleKey leaves something for a sweep to drop, and sweeps.
+func (r *stressRound) sweepIdleKey(i int) {
+	idle := stressKeys()[len(r.keys)+i]
+	r.l.Settle(idle, r.l.Take(idle, 1), -1)
+	r.l.Sweep()
 }
 
 // callEach makes n calls on every key, one at a time.
@@ -250,9 +294,8 @@ func TestStressGrowthLosesNoCharge(t *testing.T) {
 func TestStressSweepsLoseNoCharge(t *testing.T) {
 	stressScene{keys: 40, maxKeys: 2000, capacity: 40, play: func(r *stressRound) bool {
 		r.race(50*len(r.keys), func(i int) {
-			if idle := stressKeys()[len(r.keys)+i]; i%67 == 0 { // seldom, or all would be sweeping
-				r.l.Settle(idle, r.l.Take(idle, 1), -1)
-				r.l.Sweep()
+			if i%67 == 0 { // seldom, or all would be sweeping
+				r.sweepIdleKey(i)
 			} else {
 				r.call(i / 50)
 			}
@@ -431,6 +474,97 @@ func TestStressNewTimeBaseKeepsUsage(t *testing.T) {
 		changed := r.l.Base() != base
 		r.requireExact()
 		return inTime && changed
+	}}.run(t)
+}
+
+func TestStressFirstPlanLosesNoCharge(t *testing.T) {
+	stressScene{keys: 60, maxKeys: 1 << 13, capacity: 20, play: func(r *stressRound) bool {
+		var making, overlapped atomic.Bool
+		r.race(16*len(r.keys), func(i int) {
+			if i == r.number%4*len(r.keys) { // in some rounds the table is still empty
+				making.Store(true)
+				r.shareAmong(2)
+				making.Store(false)
+			}
+			if r.call(i / 2 % len(r.keys)); making.Load() {
+				overlapped.Store(true)
+			}
+		})
+		r.requireExact()
+		return overlapped.Load()
+	}}.run(t)
+}
+
+// Between them the plans may spend what the largest holds, and no more.
+func TestStressPlansShareOneUsage(t *testing.T) {
+	for name, plans := range map[string]int{"two plans": 2, "three plans": 3} {
+		t.Run(name, stressScene{keys: 20, maxKeys: 2000, capacity: 20, play: func(r *stressRound) bool {
+			r.shareAmong(plans)
+			r.call(0)
+			before := r.l.Stats().Bytes
+			r.race(30*len(r.keys), func(i int) {
+				if i%97 == 0 {
+					r.sweepIdleKey(i)
+				}
+				r.call(i / 30)
+			})
+			r.plans.Store(nil)
+			r.callEach(r.capacity)
+			r.requireExact()
+			return r.l.Stats().Swept > 0 && r.l.Stats().Bytes > before
+		}}.run)
+	}
+}
+
+// The limiter is told that midnight is about to come. Later a sweep looks at the wall
+// clock and finds that it is noon already, which moves the next edge under traffic too.
+func TestStressCalendarEdgeGivesOneNewQuota(t *testing.T) {
+	const capacity, leastLead = 12, 300 * time.Microsecond
+	midnight := time.Now().Truncate(time.Minute).Add(-stressDay / 2).UnixNano()
+	zone := time.FixedZone("", -int(midnight%int64(stressDay)/1e9))
+	tight, loose := Calendar(capacity, Day, zone), Calendar(capacity+5, Day, zone)
+	sets := map[string][]Rule{"calendar": {tight}, "stacked": {loose, tight}}
+	lead := leastLead // for the first calls; it grows if they need more
+	stressScene{keys: 32, maxKeys: 1 << 13, capacity: capacity, sets: sets, play: func(r *stressRound) bool {
+		r.takesAll, r.undoes = false, len(r.rules) > 1
+		edge := stressNow(r.l) + int64(lead)
+		r.l.clock.wallLead.Store(midnight - edge)
+		if r.number%2 == 1 {
+			r.shareAmong(2)
+		}
+		yesterday := make([]atomic.Int64, len(r.keys))
+		var isToday atomic.Bool
+		take := func(k int) {
+			switch d := r.caller(r.counts[k].calls.Add(1)).Take(r.keys[k], 1); {
+			case d.Allowed && d.UnixNano >= edge:
+				r.counts[k].passed.Add(1)
+				isToday.Store(true)
+			case d.Allowed:
+				assert.LessOrEqual(r, yesterday[k].Add(1), int64(capacity), "wrong count before midnight")
+			}
+		}
+		for k := range len(r.keys) / 2 { // the rest make the table grow
+			take(k)
+		}
+		inTime := !isToday.Load()
+		if lead = max(lead-lead/8, leastLead); !inTime {
+			lead = min(2*lead, time.Second)
+		}
+		r.startAt = edge - rand.Int64N(20_000)
+		r.race(16*len(r.keys), func(i int) {
+			if take(i / 2 % len(r.keys)); i%131 == 0 && isToday.Load() {
+				r.sweepIdleKey(i)
+			}
+		})
+		r.startAt = edge
+		r.race(0, nil)
+		r.plans.Store(nil)
+		for k := range r.keys {
+			r.requireUsage(k, r.counts[k].passed.Load(), r.counts[k].passed.Load())
+		}
+		r.callEach(capacity)
+		r.requireExact()
+		return inTime && r.l.clock.wallLead.Load() != midnight-edge
 	}}.run(t)
 }
 
