@@ -1,6 +1,7 @@
 package weirtest
 
 import (
+	"path"
 	"reflect"
 	"slices"
 	"testing"
@@ -16,7 +17,8 @@ import (
 //
 //	SetRules(...weir.Rule) error
 //
-// those are checked too; otherwise their subtests are skipped.
+// those are checked too; otherwise their subtests are skipped. Plans and calendar
+// rules are left to [TestPlans] and [TestCalendar], for backends that have them.
 //
 // Each subtest calls factory once, with its own t. The backend must apply rules,
 // take its time from clock, and know no key yet: on a shared server, give each
@@ -27,7 +29,31 @@ import (
 // provided that is no sooner than the state is due to lapse by the clock.
 func TestBackend(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
 	t.Helper()
-	for _, c := range slices.Concat(algorithmChecks(), stackChecks(), commonChecks(), setRulesChecks()) {
+	runChecks(t, factory, slices.Concat(algorithmChecks(), stackChecks(), commonChecks(profiles()...), setRulesChecks()))
+}
+
+// TestPlans checks that a backend's plans, made by [weir.WithRules], mean what those
+// of a [weir.Limiter] do: a key has one usage under all of them, and a plan passes the
+// checks of [TestBackend] that do not change the rules. It fails if the backend has no
+// plans. The factory is as for TestBackend.
+func TestPlans(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
+	t.Helper()
+	alike := without(slices.Concat(algorithmChecks(), stackChecks(), commonChecks(profiles()...)), "SetRules")
+	runChecks(t, factory, slices.Concat(planChecks(), onPlan(alike)))
+}
+
+// TestCalendar checks a backend's [weir.Calendar] rules: the edges of days, weeks and
+// months, in zones that change their clocks, and what [TestBackend] checks of every
+// algorithm. The factory is as for TestBackend. Import time/tzdata if the system has
+// no zone database.
+func TestCalendar(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
+	t.Helper()
+	runChecks(t, factory, calendarChecks(t))
+}
+
+func runChecks(t *testing.T, factory func(*testing.T, []weir.Rule, *Clock) weir.Backend, checks []check) {
+	t.Helper()
+	for _, c := range checks {
 		t.Run(c.name, func(t *testing.T) {
 			s := &subject{t: t, clock: new(Clock), rules: c.rules, key: "key"}
 			s.backend = factory(t, slices.Clone(c.rules), s.clock)
@@ -44,6 +70,11 @@ type check struct {
 	name  string
 	rules []weir.Rule
 	run   func(*subject)
+}
+
+// without returns the checks whose names do not end with one of those given.
+func without(checks []check, names ...string) []check {
+	return slices.DeleteFunc(checks, func(c check) bool { return slices.Contains(names, path.Base(c.name)) })
 }
 
 func rules(r ...weir.Rule) []weir.Rule { return r }

@@ -93,7 +93,6 @@ func fixedEpoch(s *subject) {
 }
 
 func fixedLargeLimit(s *subject) {
-	const day = 24 * time.Hour
 	s.take(1e12-1, passes(1, day))
 	s.take(2, limited(1, day, day))
 	s.take(1, passes(0, day))

@@ -46,8 +46,8 @@ func (p profile) using(used int64) outcome { return passes(max(10-used, 0), p.re
 func (p profile) spent() outcome { return limited(0, p.retry, p.resetAfter(10)) }
 
 // commonChecks are what every algorithm must do alike.
-func commonChecks() (checks []check) {
-	for _, p := range profiles() {
+func commonChecks(profiles ...profile) (checks []check) {
+	for _, p := range profiles {
 		add := func(name string, run func(*subject)) {
 			checks = append(checks, check{p.rule.Algorithm.String() + "/" + name, rules(p.rule), run})
 		}

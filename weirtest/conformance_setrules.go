@@ -70,20 +70,21 @@ func invalidRules(s *subject) {
 // setRules raises a limit and then cuts it. Units in use are kept, up to twice
 // the new limit.
 func (p profile) setRules(s *subject) {
-	resized := func(capacity int64) weir.Rule {
-		r := p.rule
-		if p.lapse == 0 {
-			r.Burst = capacity
-		} else {
-			r.Limit = capacity
-		}
-		return r
-	}
 	s.take(10, p.using(10))
-	s.setRules(resized(15))
+	s.setRules(resized(p.rule, 15))
 	taken := s.take(2, passes(3, p.resetAfter(12)))
-	s.setRules(resized(4))
+	s.setRules(resized(p.rule, 4))
 	s.take(0, passes(0, p.resetAfter(8)))
 	s.settle(taken, -5)
 	s.take(1, passes(0, p.resetAfter(4)))
+}
+
+// resized returns r with another capacity. A bucket keeps its rate.
+func resized(r weir.Rule, capacity int64) weir.Rule {
+	if r.Burst > 0 {
+		r.Burst = capacity
+	} else {
+		r.Limit = capacity
+	}
+	return r
 }

@@ -9,6 +9,7 @@ import (
 	"sync"
 	"testing"
 	"time"
+	_ "time/tzdata"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/weirtest"
@@ -26,6 +27,18 @@ func newLimiter(t *testing.T, rules []weir.Rule, clock weir.Clock) *weir.Limiter
 
 func TestLimiterConforms(t *testing.T) {
 	weirtest.TestBackend(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
+		return newLimiter(t, rules, clock)
+	})
+}
+
+func TestLimiterHasConformingPlans(t *testing.T) {
+	weirtest.TestPlans(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
+		return newLimiter(t, rules, clock)
+	})
+}
+
+func TestLimiterHasConformingCalendarRules(t *testing.T) {
+	weirtest.TestCalendar(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
 		return newLimiter(t, rules, clock)
 	})
 }
@@ -132,6 +145,54 @@ func (b setRulesForgets) SetRules(rules ...weir.Rule) error {
 	return b.Limiter.SetRules(rules...)
 }
 
+// withPlans makes its plans by a function, which gets the rules that were asked for.
+type withPlans struct {
+	*weir.Limiter
+	plan func(l *weir.Limiter, rules []weir.Rule) (weir.Backend, error)
+}
+
+func (b withPlans) WithRules(rules ...weir.Rule) (weir.Backend, error) {
+	return b.plan(b.Limiter, rules)
+}
+
+func planning(plan func(l *weir.Limiter, rules []weir.Rule) (weir.Backend, error)) wrap {
+	return func(l *weir.Limiter) weir.Backend { return withPlans{l, plan} }
+}
+
+func planForgets(l *weir.Limiter, rules []weir.Rule) (weir.Backend, error) {
+	l.Reset("key")
+	return weir.WithRules(l, rules...)
+}
+
+func planIsParent(l *weir.Limiter, rules []weir.Rule) (weir.Backend, error) {
+	return l, l.SetRules(rules...)
+}
+
+func planKeepsRate(l *weir.Limiter, rules []weir.Rule) (weir.Backend, error) {
+	kept := l.Rules()[0]
+	kept.Burst = rules[0].Burst
+	plan, err := weir.WithRules(l, kept)
+	return withRules{plan, rules}, err
+}
+
+// withRules claims to have other rules than it does.
+type withRules struct {
+	weir.Backend
+	rules []weir.Rule
+}
+
+func (b withRules) Rules() []weir.Rule { return b.rules }
+
+func editedRule(edit func(r *weir.Rule)) wrap {
+	return func(l *weir.Limiter) weir.Backend {
+		asked := l.Rules()
+		r := asked[0]
+		edit(&r)
+		_ = l.SetRules(r)
+		return withRules{l, asked}
+	}
+}
+
 // Each fault is listed with the subtest that is there to catch it.
 var faults = []struct {
 	name, caughtBy string
@@ -156,6 +217,14 @@ var faults = []struct {
 	{"TypedNil", "token/Reset", func(*weir.Limiter) weir.Backend { return (*weir.Limiter)(nil) }},
 	{"PeekCharges", "token/Peek", func(l *weir.Limiter) weir.Backend { return peekCharges{l} }},
 	{"SetRulesForgets", "SetRules/ByName", func(l *weir.Limiter) weir.Backend { return setRulesForgets{l} }},
+	{"NoPlans", "plan/token/Timeline", edited(func(*weir.Decision) {})},
+	{"PlanForgets", "plan/fixed/OneUsage", planning(planForgets)},
+	{"PlanIsParent", "plan/log/OneUsage", planning(planIsParent)},
+	{"PlanKeepsRate", "plan/token/LastRate", planning(planKeepsRate)},
+	{"PlanNeedNotPair", "plan/Pairing", planning(planIsParent)},
+	{"NoZone", "calendar/ShortDay", editedRule(func(r *weir.Rule) { r.Zone = "" })},
+	{"NoSummerTime", "calendar/LongDay", editedRule(func(r *weir.Rule) { r.Zone = "UTC+01:00" })},
+	{"EpochWeeks", "calendar/Week", editedRule(func(r *weir.Rule) { *r = weir.FixedWindow(r.Limit, r.Period) })},
 }
 
 // A failure cannot be taken back, so the suite meets each fault in a child process.
@@ -164,9 +233,12 @@ func TestFaultsAreCaught(t *testing.T) {
 	for _, f := range faults {
 		t.Run(f.name, func(t *testing.T) {
 			if os.Getenv(inChild) != "" {
-				weirtest.TestBackend(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
+				factory := func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
 					return f.wrap(newLimiter(t, rules, clock))
-				})
+				}
+				weirtest.TestBackend(t, factory)
+				weirtest.TestPlans(t, factory)
+				weirtest.TestCalendar(t, factory)
 				return
 			}
 			subtest := t.Name() + "/" + f.caughtBy
