@@ -57,12 +57,16 @@ type table struct {
 
 	// onRefund is called after a charge to a key is undone, to wake its waiters.
 	onRefund func(tag uint64)
+	// onNewEdges is called after calendar edges have moved, to wake every key's waiters.
+	onNewEdges func()
 
 	_ [cacheLine]byte // what follows is written; what precedes is mostly read
 
 	swept, evicted, evictedThrottled, refusedFull atomic.Int64
 
 	sweeper sweeper
+	// followedLead is the clock's wallLead as followWall last found it.
+	followedLead atomic.Int64
 }
 
 const (

@@ -47,6 +47,9 @@ func (tb *table) followWall() {
 			tb.rebuild(s, a, unread)
 		}
 	}
+	if lead := tb.clock.wallLead.Load(); tb.followedLead.Swap(lead) != lead {
+		tb.onNewEdges()
+	}
 }
 
 // needsSweep reports whether a rebuild would free anything. It writes nothing.

@@ -242,7 +242,7 @@ type queues struct {
 
 func (qs *queues) init(tb *table) {
 	qs.tb, qs.sets = tb, make([]queueSet, min(len(tb.shards), maxQueueSets))
-	tb.onRefund = qs.refunded
+	tb.onRefund, tb.onNewEdges = qs.refunded, qs.notifyAll
 }
 
 // A queueSet holds the queues of the keys in some shards. Finding a queue takes no
@@ -333,7 +333,7 @@ func (qs *queues) refunded(tag uint64) {
 	}
 }
 
-// notifyAll wakes the head of every queue, to look at new numbers.
+// notifyAll wakes the head of every queue, to look at new numbers or edges.
 func (qs *queues) notifyAll() {
 	for i := range qs.sets {
 		if set := &qs.sets[i]; set.count.Load() > 0 {

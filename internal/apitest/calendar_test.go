@@ -1,6 +1,7 @@
 package apitest
 
 import (
+	"sync/atomic"
 	"testing"
 	"time"
 	"unsafe"
@@ -121,4 +122,40 @@ func TestStepBackNoticedAfterTheOldEdgeCreatesNoCapacity(t *testing.T) {
 	now = now.Add(time.Hour - time.Second)
 	l.Sweep()
 	require.Zero(t, l.Len())
+}
+
+// A dozingClock never rings, and tells when an alarm is set.
+type dozingClock struct {
+	now    atomic.Pointer[time.Time]
+	asleep chan struct{}
+}
+
+func (c *dozingClock) Now() time.Time { return *c.now.Load() }
+
+func (c *dozingClock) After(time.Duration) <-chan time.Time {
+	c.asleep <- struct{}{}
+	return nil
+}
+
+func TestWaitEndsAfterASuspendThroughMidnight(t *testing.T) {
+	before := time.Now()
+	after := withWallMoved(before, 24*time.Hour)
+	clock := &dozingClock{asleep: make(chan struct{}, 8)}
+	clock.now.Store(&before)
+	l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.Calendar(1, weir.Day, nil)}, Clock: clock, SweepInterval: time.Hour})
+	require.NoError(t, err)
+	defer l.Close()
+	require.True(t, l.Allow("k"))
+	done := make(chan error, 1)
+	go func() { done <- l.Wait(t.Context(), "k", 1) }()
+	<-clock.asleep
+
+	clock.now.Store(&after)
+	l.Sweep()
+	select {
+	case err := <-done:
+		require.NoError(t, err)
+	case <-time.After(10 * time.Second):
+		t.Fatal("the waiter slept on")
+	}
 }
