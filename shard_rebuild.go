@@ -244,32 +244,17 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 		return nil
 	}
 	r.to = &array{ruleSet: rs, builtAt: now, maxKeys: a.maxKeys}
-	stride := slots.First + rs.words
-	if blocks || a.request.wantBlocks.Load() {
-		r.to.block = int32(stride)
-		stride++
-	}
+	var size slots.Size
 	switch {
 	case r.evicted > 0:
-		r.to.Allocate(tb.sizeFor(s, a.maxKeys, a.maxKeys), stride, &a.Array) // it will fill again
+		size = tb.sizeFor(s, a.maxKeys, a.maxKeys) // it will fill again
 	case wantRoom:
-		r.to.Allocate(tb.sizeFor(s, withRoom(kept), a.maxKeys), stride, &a.Array)
+		size = tb.sizeFor(s, withRoom(kept), a.maxKeys)
 	case kept > 0:
-		r.to.Allocate(tb.sizeFor(s, kept+1, a.maxKeys), stride, &a.Array)
+		size = tb.sizeFor(s, kept+1, a.maxKeys)
 	}
-	r.to.logs = make([]atomic.Pointer[slidinglog.Log], r.to.Len()*rs.logs)
-	if rs.rates > 0 {
-		rates := make([]atomic.Pointer[gcra], r.to.Len()*rs.rates)
-		r.to.rates = &rates
-	}
-	if rs == a.ruleSet && rs.logs+rs.rates == 0 && a.block == 0 {
-		r.to.Fill(&a.Array, keep)
-	} else {
-		for slot := keep.Next(0, a.Len()); slot < a.Len(); slot = keep.Next(slot+1, a.Len()) {
-			hook.At(hook.Copy)
-			convertSlot(a, slot*a.Stride(), r.to)
-		}
-	}
+	r.to.allocate(size, blocks || a.request.wantBlocks.Load(), a)
+	r.to.copyFrom(a, keep)
 	r.to.SetCount(kept)
 	r.sweptTo = sweepTo - minTime
 	if full && tb.denyNew && kept > a.maxKeys-a.maxKeys/8 {
@@ -277,6 +262,37 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	}
 	hook.At(hook.Offer)
 	return r
+}
+
+// allocate gives a new array its slots, or none for the zero size, and block words if
+// blocks is set. It takes the spare memory of the array that it replaces.
+func (a *array) allocate(size slots.Size, blocks bool, replaced *array) {
+	rs := a.ruleSet
+	stride := slots.First + rs.words
+	if blocks {
+		a.block = int32(stride)
+		stride++
+	}
+	if size != (slots.Size{}) {
+		a.Allocate(size, stride, &replaced.Array)
+	}
+	a.logs = make([]atomic.Pointer[slidinglog.Log], a.Len()*rs.logs)
+	if rs.rates > 0 {
+		rates := make([]atomic.Pointer[gcra], a.Len()*rs.rates)
+		a.rates = &rates
+	}
+}
+
+// copyFrom copies some slots of an array that no longer changes into a private one.
+func (a *array) copyFrom(from *array, keep slots.Set) {
+	if rs := a.ruleSet; rs == from.ruleSet && rs.logs+rs.rates == 0 && from.block == 0 {
+		a.Fill(&from.Array, keep)
+		return
+	}
+	for slot := keep.Next(0, from.Len()); slot < from.Len(); slot = keep.Next(slot+1, from.Len()) {
+		hook.At(hook.Copy)
+		convertSlot(from, slot*from.Stride(), a)
+	}
 }
 
 // sizeFor returns the size for shard s to hold that many keys, or maxKeys if that is
@@ -332,34 +348,39 @@ func (a *array) droppable(at int, now, sweepTo int64) bool {
 // columns may differ.
 func convertSlot(from *array, at int, to *array) {
 	toAt := to.Place(from.Tag(at))
-	put := func(column int, word uint64) {
-		if word != 0 {
-			*to.Word(toAt + column) = slots.Word(word)
-		}
-	}
-	first := uint64(slots.Touched)
 	for i := range to.ruleSet.meters {
 		m := &to.ruleSet.meters[i]
-		switch s := carried(from, at, m, to); {
-		case s.log != nil:
-			to.log(toAt, m.column).Store(s.log)
-		case s.word == 0:
-		case m.namesRate():
-			rate := cmp.Or(s.rate, &m.bucket)
-			to.rate(toAt, m, 0).Store(rate)
-			put(m.column+1, rate.rateID())
-			put(m.column, uint64(s.word))
-		case m.column == slots.First:
-			put(m.column+1, uint64(s.prev))
-			first = uint64(s.word)
-		default:
-			put(m.column+1, uint64(s.prev))
-			put(m.column, uint64(s.word))
+		to.putState(toAt, m, carried(from, at, m, to))
+	}
+	to.putMarks(toAt, from.IsRefused(at), from.blockEnd(at))
+}
+
+// putState writes a rule's state to a new slot of a private array.
+func (a *array) putState(at int, m *meter, s state) {
+	switch {
+	case s.log != nil:
+		a.log(at, m.column).Store(s.log)
+	case s.word == 0:
+	case m.namesRate():
+		rate := cmp.Or(s.rate, &m.bucket)
+		a.rate(at, m, 0).Store(rate)
+		*a.Word(at + m.column), *a.Word(at + m.column + 1) = slots.Word(s.word), slots.Word(rate.rateID())
+	default:
+		if *a.Word(at + m.column) = slots.Word(s.word); s.prev != 0 {
+			*a.Word(at + m.column + 1) = slots.Word(s.prev)
 		}
 	}
-	put(slots.First, first|from.Word(at+slots.First).Load()&slots.Refused)
-	if end := from.blockEnd(at); end > to.builtAt {
-		put(int(to.block), blockWord(end, 0))
+}
+
+// putMarks completes a slot after putState. It marks the slot as in use, perhaps as
+// refused, and as blocked until a Unix time unless that has passed.
+func (a *array) putMarks(at int, refused bool, blockEnd int64) {
+	first := a.Word(at + slots.First)
+	if *first = max(*first, slots.Touched); refused {
+		*first |= slots.Refused
+	}
+	if blockEnd > a.builtAt {
+		*a.Word(at + int(a.block)) = slots.Word(blockWord(blockEnd, 0))
 	}
 }
 

@@ -3,6 +3,7 @@
 package slidinglog
 
 import (
+	"iter"
 	"slices"
 	"sort"
 	"sync/atomic"
@@ -229,4 +230,19 @@ func (g *Log) Rewrite(expired, maxUnits int64) *Log {
 		next.newest = call{c.at, next.newest.total + units - dropped}
 	}
 	return next
+}
+
+// Calls yields the time and the units, less refunds, of each instant after time
+// expired at which units are held, oldest first.
+func (g *Log) Calls(expired int64) iter.Seq2[int64, int64] {
+	return func(yield func(at, units int64) bool) {
+		plain := g.Rewrite(expired, g.After(expired))
+		for i, total := 0, int64(0); total != plain.newest.total; i++ {
+			c := plain.call(i)
+			if !yield(c.at, c.total-total) {
+				return
+			}
+			total = c.total
+		}
+	}
 }

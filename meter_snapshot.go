@@ -1,0 +1,193 @@
+package weir
+
+import (
+	"math"
+	"slices"
+	"time"
+
+	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/snapshot"
+)
+
+// This file turns a rule's states into a column of a snapshot, and back. A column holds
+// units and ages. To read one, it is made into the states of a meter for the saved
+// rule, and meter.carry converts those as it does for SetRules.
+
+// savesUsage reports whether a snapshot holds r's usage. If not, the rule is listed so
+// that the others keep their positions, and it starts unused.
+func (r Rule) savesUsage() bool { return r.Algorithm.isKnown() }
+
+// A rateList numbers the rates of a snapshot that is being written.
+type rateList struct {
+	index map[gcra]int
+	fresh []snapshot.Rate // those that no section has listed yet
+}
+
+func (l *rateList) indexOf(g gcra) int {
+	g.phase = 0
+	i, ok := l.index[g]
+	if !ok {
+		i, l.index[g] = len(l.index), len(l.index)
+		common := arith.GCD(g.num, g.unit)
+		l.fresh = append(l.fresh, snapshot.Rate{Limit: g.num / common, Period: g.den * (g.unit / common), Burst: g.depth / g.unit, Scale: g.unit})
+	}
+	return i
+}
+
+// saveColumn returns the column for states at time t, which may be past m's span. The
+// column is listed under the rule r, and reuses the memory of usage.
+func (m *meter) saveColumn(r Rule, states []state, t int64, rates *rateList, usage []byte) snapshot.Column {
+	c := snapshot.Column{Name: r.Name, Algorithm: r.Algorithm.String(), Zone: r.Zone, Limit: r.Limit, Period: int64(r.Period), Burst: r.Burst}
+	switch usage = usage[:0]; {
+	case !r.savesUsage():
+	case m.calendar != nil: // whose count lasts by the wall clock, and not by t
+		c.Start, c.End = m.calendar.start, m.calendar.end
+		for _, s := range states {
+			usage = snapshot.AppendCount(usage, m.window.count(s.word), false)
+		}
+	case m.kind == kindBucket:
+		own, mark := rates.indexOf(m.bucket), m.bucket.ticksOrEnd(t)
+		for i := range states {
+			if s := &states[i]; s.rate == nil {
+				usage = snapshot.AppendLevel(usage, max(s.word-mark, 0), own)
+			} else {
+				g := m.bucketOf(*s)
+				usage = snapshot.AppendLevel(usage, max(s.word-g.ticksOrEnd(t), 0), rates.indexOf(g))
+			}
+		}
+	case m.kind == kindLog:
+		for _, s := range states {
+			for at, units := range s.log.Calls(m.expired(t)) {
+				usage = snapshot.AppendCall(usage, units, m.base+t-at)
+			}
+			usage = snapshot.EndLog(usage)
+		}
+	default:
+		w, number := &m.window, m.window.at(t)
+		for _, s := range states {
+			var word, prev int64
+			if w.idleAt(s.word) > t {
+				word, prev = w.advance(s.word, s.prev, number)
+			}
+			if usage = snapshot.AppendCount(usage, w.count(word), word&debtBit != 0); w.sliding {
+				prev *= word & hasPrevBit
+				usage = snapshot.AppendCount(usage, w.count(prev), prev&debtBit != 0)
+			}
+		}
+	}
+	c.Usage = usage
+	return c
+}
+
+// ticksOrEnd is ticks for any time from the base on. If the tick does not fit, it
+// returns one that is later than every timestamp.
+func (g *gcra) ticksOrEnd(t int64) int64 {
+	ticks, _ := arith.MulAddDiv(t, g.num, g.phase, g.den)
+	return firstTick + min(ticks, math.MaxInt64-firstTick)
+}
+
+// A savedRate is a rate of a snapshot that is being read.
+type savedRate struct {
+	bucket   *gcra
+	scale    int64 // parts of a unit in which the snapshot counts
+	maxLevel int64 // in ticks: the most that any plan at this rate can reach
+}
+
+// newSavedRate reports false if r is not that of a valid bucket.
+func newSavedRate(r snapshot.Rate) (savedRate, bool) {
+	rule := TokenBucket(r.Limit, time.Duration(r.Period), r.Burst)
+	if rule.validate() != nil || r.Scale < 1 {
+		return savedRate{}, false
+	}
+	g := newGCRA(rule, 0)
+	return savedRate{&g, r.Scale, min(g.gained(2*int64(maxPeriod)), 2*maxDepth) + maxBacklog}, true
+}
+
+// savedRules returns the rules of a section, which need not be valid.
+func savedRules(s *snapshot.Section) []Rule {
+	rules := make([]Rule, len(s.Columns))
+	for i, c := range s.Columns {
+		rules[i] = Rule{Name: c.Name, Algorithm: Algorithm(slices.Index(algorithmNames, c.Algorithm)), Limit: c.Limit, Period: time.Duration(c.Period), Burst: c.Burst, Zone: c.Zone}
+	}
+	return rules
+}
+
+// restoreColumn fills states with what m takes over, at a Unix time, from column c of
+// section s, which was saved under the valid rule r. It reports false if c is malformed.
+func (m *meter) restoreColumn(states []state, r Rule, s *snapshot.Section, c *snapshot.Column, rates []savedRate, now int64) bool {
+	from, d := newMeter(r, history{}, s.Planned), snapshot.NewDecoder(c.Usage)
+	if from.rebase(r, s.At); m.calendar != nil {
+		from.calendar = &calendarWindow{start: c.Start, end: c.End}
+	}
+	if m.kind == kindBucket {
+		m.restoreLevels(states, &from, d, rates, now)
+		return d.Done()
+	}
+	most := 2 * r.Limit
+	if s.Planned {
+		most = 2 * min(maxPerNano*int64(r.Period), maxWindowLimit)
+	}
+	for i := range states {
+		states[i] = m.carry(&from, from.readCounts(d, most), now, !s.Planned)
+	}
+	return d.Done()
+}
+
+// restoreLevels is restoreColumn for a bucket.
+func (m *meter) restoreLevels(states []state, from *meter, d *snapshot.Decoder, rates []savedRate, now int64) {
+	if !d.Require(len(rates) > 0) {
+		return
+	}
+	mark, refilled := m.bucket.ticks(now-m.base), from.bucket.ticksOrEnd(now-from.base)-firstTick
+	unchanged := !from.planned && from.bucket.sameRate(&m.bucket)
+	for i := range states {
+		level, index := d.Level(len(rates))
+		rate := &rates[index]
+		if rate.scale != rate.bucket.unit {
+			level = arith.MulDivUp(level, rate.bucket.unit, rate.scale)
+		}
+		switch {
+		case !d.Require(level <= rate.maxLevel):
+		case !unchanged || !rate.bucket.sameRate(&m.bucket):
+			states[i] = m.carry(from, state{word: firstTick + level, rate: rate.bucket}, now, !from.planned)
+		// The rest is what carry gives for an unchanged rate, without its two divisions.
+		case level > refilled:
+			states[i] = state{word: mark + min(level-refilled, 2*m.bucket.depth)}
+		default:
+			states[i] = state{}
+		}
+	}
+}
+
+// readCounts returns the state, at m's base, of a window or log of at most most units.
+func (m *meter) readCounts(d *snapshot.Decoder, most int64) (s state) {
+	if m.kind == kindLog {
+		for units, age := d.Call(most, int64(m.rule.Period)-1); units > 0; units, age = d.Call(most, age) {
+			s.log, most = s.log.Add(m.base-age, units, m.expired(0)), most-units
+		}
+		return s
+	}
+	window := func(number int64) int64 {
+		count, debt := d.Count(most)
+		if debt {
+			return m.window.pack(number, count) | debtBit
+		}
+		return m.window.pack(number, count)
+	}
+	if s.word = window(firstWindow); m.kind == kindSliding {
+		if prev := window(firstWindow - 1); m.window.count(prev) > 0 {
+			s.word, s.prev = s.word|hasPrevBit, prev
+		}
+	}
+	return s
+}
+
+// resumeCalendar makes a saved window the one that m, which has no base yet, goes on
+// from, unless it has a later one. So if the wall clock is behind the saver's, the
+// window lasts until the clock has passed its end.
+func (m *meter) resumeCalendar(c *snapshot.Column, now, wallLead int64) {
+	if m.calendar == nil || m.calendar.start < c.Start {
+		zone := nextCalendarWindow(m.rule, nil, now, wallLead).zone
+		m.calendar = &calendarWindow{zone: zone, start: c.Start, end: c.End, from: min(c.Start-wallLead, now), to: c.End - wallLead}
+	}
+}

@@ -1,0 +1,162 @@
+package weir
+
+import (
+	"fmt"
+	"io"
+	"reflect"
+	"slices"
+
+	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/keyhash"
+	"github.com/weir/weir/internal/snapshot"
+	"github.com/weir/weir/internal/typednil"
+)
+
+// Save writes every key's usage and block to w, for [Restore]. It stops no other call,
+// however slow w is, and holds at least every charge that finished before it began. On
+// a plan it saves the whole limiter. It writes in large pieces, so w needs no buffer.
+//
+// A snapshot holds no keys, but it holds the secret with which they are hashed. Whoever
+// reads it can test guesses at keys, and compute keys that share a budget. Keep it private.
+func (l *Limiter) Save(w io.Writer) error {
+	if what := typednil.Describe(reflect.ValueOf(w)); what != "" {
+		return fmt.Errorf("weir: the writer is %s; give a file or a buffer to save to", what)
+	}
+	to := snapshot.NewWriter(w, l.hasher.Seed())
+	if err := l.save(to); err != nil {
+		return err
+	}
+	return to.Close()
+}
+
+// Restore is [New] with the state that [Limiter.Save] wrote, which must be all that is
+// left in r. Input that is cut short, damaged, not a snapshot or of a later version gets
+// an error that says which.
+//
+// Time that has passed since the save counts, by the wall clock. A clock that has gone
+// back creates no capacity. The rules of c match the saved ones as for
+// [Limiter.SetRules], and blocks are kept.
+//
+// If the saved limiter had plans, so has this one: usage is kept as in a change of plan,
+// whatever the numbers in c, and SetRules refuses rules that [Limiter.WithRules] would.
+// The plans' own numbers are not saved, so make them again.
+//
+// If c.MaxKeys is too low for the keys in use, they are evicted as from any full table.
+// Under [DenyNewKeys] that is an error instead.
+func Restore(c Config, r io.Reader) (*Limiter, error) {
+	if err := c.Validate(); err != nil {
+		return nil, err
+	}
+	if what := typednil.Describe(reflect.ValueOf(r)); what != "" {
+		return nil, fmt.Errorf("weir: the reader is %s; give a snapshot, or use New", what)
+	}
+	snap, err := snapshot.Read(r)
+	if err != nil {
+		return nil, err
+	}
+	_, steady := c.Clock.(hook.SteadyClock)
+	l := newLimiter(c, c.Clock == nil || steady)
+	l.hasher = keyhash.New(snap.Seed)
+	if len(snap.Sections) > 0 {
+		if err := l.restore(snap.Sections); err != nil {
+			return nil, err
+		}
+	}
+	l.sweeper.start(l.table, c.SweepInterval)
+	return l, nil
+}
+
+// restore fills a limiter that is new, and not yet shared.
+func (l *Limiter) restore(sections []snapshot.Section) error {
+	rules, savedAt := l.Rules(), int64(minTime)
+	for i := range sections {
+		s := &sections[i]
+		if s.At < minTime || s.At > maxTime {
+			return snapshot.Damaged(fmt.Sprintf("its time, %d, is out of range", s.At))
+		}
+		if savedAt = max(savedAt, s.At); s.Planned && !l.hasPlans.Load() {
+			if _, err := l.WithRules(rules...); err != nil {
+				return err
+			}
+		}
+	}
+	now := l.clock.resume(savedAt)
+	matches := make([]sectionMatch, len(sections))
+	for i := range sections {
+		var err error
+		if matches[i], err = l.match(&sections[i], rules, now); err != nil {
+			return err
+		}
+	}
+
+	ld := l.newLoader(sections, now)
+	states := make([][]state, len(rules))
+	var rates []savedRate
+	for i, match := range matches {
+		s := &sections[i]
+		for _, r := range s.Rates {
+			rate, ok := newSavedRate(r)
+			if !ok {
+				return snapshot.Damaged(fmt.Sprintf("a bucket's numbers, %+v, are out of range", r))
+			}
+			rates = append(rates, rate)
+		}
+		for j, from := range match.columns {
+			states[j] = slices.Grow(states[j][:0], s.Len())[:s.Len()]
+			if from < 0 {
+				clear(states[j])
+			} else if r := match.saved[from]; !ld.ruleSet.meters[j].restoreColumn(states[j], r, s, &s.Columns[from], rates, now) {
+				return snapshot.Damaged(fmt.Sprintf("the usage of rule %.200q is malformed", r.String()))
+			}
+		}
+		if err := ld.add(s, states); err != nil {
+			return err
+		}
+	}
+	return ld.finish()
+}
+
+// A sectionMatch pairs a limiter's rules with the columns of a section.
+type sectionMatch struct {
+	saved   []Rule // by column
+	columns []int  // by rule: the column whose usage it takes over, or -1
+}
+
+// match pairs l's rules with those of s, and has its calendar rules resume their
+// windows. A saved rule that nothing matches is not checked, as its zone or its
+// algorithm may be unknown here.
+func (l *Limiter) match(s *snapshot.Section, rules []Rule, now int64) (sectionMatch, error) {
+	saved := savedRules(s)
+	match := sectionMatch{saved, matchRules(saved, rules)}
+	for j, i := range match.columns {
+		if i < 0 || len(s.Columns[i].Usage) == 0 || !rules[j].savesUsage() {
+			match.columns[j] = -1
+			continue
+		}
+		if err := saved[i].validate(); err != nil {
+			return match, snapshot.Damaged(fmt.Sprintf("rule %.200q is out of range", saved[i].String()))
+		}
+		if c := &s.Columns[i]; rules[j].Algorithm == AlgorithmCalendar {
+			if c.Start < minTime-int64(year) || c.End > maxTime+int64(year) || c.End <= c.Start || c.End-c.Start > int64(year) {
+				return match, snapshot.Damaged(fmt.Sprintf("the window of rule %.200q is out of range", saved[i].String()))
+			}
+			l.ruleSet.Load().meters[j].resumeCalendar(c, now, l.clock.wallLead.Load())
+		}
+	}
+	return match, nil
+}
+
+// resume returns the Unix time, having made sure that it is no earlier than savedAt. A
+// clock that is behind is treated as if it had stepped back while the limiter ran: a
+// monotonic one goes on from savedAt, and time by any other stands still until it has
+// caught up. The clock must be new, and not yet shared.
+func (c *clock) resume(savedAt int64) int64 {
+	if behind := savedAt - c.precise().now; behind > 0 {
+		if c.supplied == nil || hasMonotonic(c.start) || !inRange(c.start) {
+			c.startNano += behind
+		}
+		c.latest.Store(savedAt)
+	}
+	c.checkWall()
+	return max(c.precise().now, savedAt)
+}
