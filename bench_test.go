@@ -1,8 +1,10 @@
 package weir_test
 
 import (
+	"bytes"
 	"context"
 	"fmt"
+	"runtime"
 	"testing"
 	"time"
 
@@ -265,6 +267,65 @@ func BenchmarkAllowOnPlans(b *testing.B) {
 				}
 			}
 			checkAdmitted(b, admitted, true)
+		})
+	}
+}
+
+// BenchmarkSnapshot adds a million keys to a limiter, saves it and restores it. It
+// reports the time of each step for a key, and the last two as a share of the first.
+func BenchmarkSnapshot(b *testing.B) {
+	keys := make([]string, 1_000_000)
+	for i := range keys {
+		keys[i] = fmt.Sprintf("10.%d.%d.%d", i>>16, i>>8&255, i&255)
+	}
+	bucket := weir.TokenBucket(10, time.Hour, 10)
+	for _, c := range []struct {
+		name  string
+		rule  weir.Rule
+		plans bool
+	}{{"bucket", bucket, false}, {"fixed", benchFixed, false}, {"sliding", benchSliding, false}, {"bucket-plan", bucket, true}} {
+		b.Run("rules="+c.name, func(b *testing.B) {
+			config := weir.Config{Rules: []weir.Rule{c.rule}, MaxKeys: 2 << 20, SweepInterval: -1}
+			var saved bytes.Buffer
+			saved.Grow(32 * len(keys))
+			var add, save, restore time.Duration
+			timed := func(total *time.Duration, step func() error) {
+				runtime.GC()
+				start := time.Now()
+				if err := step(); err != nil {
+					b.Fatal(err)
+				}
+				*total += time.Since(start)
+			}
+			for b.Loop() {
+				var l *weir.Limiter
+				timed(&add, func() (err error) {
+					if l, err = weir.New(config); err == nil && c.plans {
+						l, err = l.WithRules(weir.TokenBucket(20, time.Hour, 20))
+					}
+					for i := 0; i < len(keys) && err == nil; i++ {
+						l.Allow(keys[i])
+					}
+					return err
+				})
+				saved.Reset()
+				timed(&save, func() error { return l.Save(&saved) })
+				timed(&restore, func() (err error) {
+					l, err = weir.Restore(config, bytes.NewReader(saved.Bytes()))
+					return err
+				})
+				if l.Len() != len(keys) {
+					b.Fatalf("%d of %d keys were restored", l.Len(), len(keys))
+				}
+			}
+			n := float64(b.N * len(keys))
+			b.ReportMetric(0, "ns/op")
+			b.ReportMetric(float64(add)/n, "add-ns/key")
+			b.ReportMetric(float64(save)/n, "save-ns/key")
+			b.ReportMetric(float64(restore)/n, "restore-ns/key")
+			b.ReportMetric(float64(save)/float64(add), "save/add")
+			b.ReportMetric(float64(restore)/float64(add), "restore/add")
+			b.ReportMetric(float64(saved.Len())/float64(len(keys)), "B/key")
 		})
 	}
 }

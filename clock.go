@@ -118,7 +118,7 @@ func (c *clock) checkWall() {
 		return
 	}
 	t := time.Now()
-	c.noteWall(t, c.nanos(t))
+	c.noteWall(t, c.startNano+int64(t.Sub(c.start)))
 }
 
 // noteWall updates wallLead from a reading, which is the Unix time now by this clock.
