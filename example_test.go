@@ -1,6 +1,7 @@
 package weir_test
 
 import (
+	"bytes"
 	"context"
 	"errors"
 	"fmt"
@@ -342,4 +343,32 @@ func ExampleParseRule() {
 	// 1/2s
 	// 500/month
 	// weir: rule "500/year": unit "year" varies in length; write days, as in 90d or 365d, or one calendar month, as in 1000/month
+}
+
+func ExampleRestore() {
+	clock := weirtest.NewClock(time.Date(2030, time.March, 1, 9, 0, 0, 0, time.UTC))
+	config := weir.Config{Rules: []weir.Rule{weir.Calendar(1000, weir.Month, nil), weir.TokenBucket(10, time.Minute, 100)}, Clock: clock}
+	limiter, err := weir.New(config)
+	if err != nil {
+		log.Fatal(err)
+	}
+	limiter.Take("acme", 100)
+	var snapshot bytes.Buffer
+	if err := limiter.Save(&snapshot); err != nil {
+		log.Fatal(err)
+	}
+	limiter.Close()
+
+	clock.Advance(3 * time.Minute) // the program is down
+	limiter, err = weir.Restore(config, &snapshot)
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer limiter.Close()
+	for _, d := range limiter.Usage("acme") {
+		fmt.Println(d.Remaining, "of", d.Limit)
+	}
+	// Output:
+	// 900 of 1000
+	// 30 of 100
 }

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/slidinglog"
 	"github.com/weir/weir/internal/snapshot"
 )
 
@@ -127,8 +128,31 @@ func (m *meter) restoreColumn(states []state, r Rule, s *snapshot.Section, c *sn
 	if s.Planned {
 		most = 2 * min(maxPerNano*int64(r.Period), maxWindowLimit)
 	}
+	if m.kind == kindLog {
+		for i := range states {
+			states[i] = m.carry(&from, state{log: from.readLog(d, most)}, now, !s.Planned)
+		}
+		return d.Done()
+	}
+	// Many keys have the same counts, so remember what carry gave for recent ones. The
+	// zero entry is true as it stands.
+	var recent [128]struct {
+		word, prev int64
+		carried    state
+	}
+	w := &from.window
 	for i := range states {
-		states[i] = m.carry(&from, from.readCounts(d, most), now, !s.Planned)
+		word, prev := w.readWord(d, firstWindow, most), int64(0)
+		if w.sliding {
+			if prev = w.readWord(d, firstWindow-1, most); w.count(prev) > 0 {
+				word |= hasPrevBit
+			}
+		}
+		known := &recent[uint64(w.count(word)+11*w.count(prev))%uint64(len(recent))]
+		if known.word != word || known.prev != prev {
+			known.word, known.prev, known.carried = word, prev, m.carry(&from, state{word: word, prev: prev}, now, !s.Planned)
+		}
+		states[i] = known.carried
 	}
 	return d.Done()
 }
@@ -159,27 +183,21 @@ func (m *meter) restoreLevels(states []state, from *meter, d *snapshot.Decoder, 
 	}
 }
 
-// readCounts returns the state, at m's base, of a window or log of at most most units.
-func (m *meter) readCounts(d *snapshot.Decoder, most int64) (s state) {
-	if m.kind == kindLog {
-		for units, age := d.Call(most, int64(m.rule.Period)-1); units > 0; units, age = d.Call(most, age) {
-			s.log, most = s.log.Add(m.base-age, units, m.expired(0)), most-units
-		}
-		return s
+// readLog returns a log of at most most units, whose ages count back from m's base.
+func (m *meter) readLog(d *snapshot.Decoder, most int64) (log *slidinglog.Log) {
+	for units, age := d.Call(most, int64(m.rule.Period)-1); units > 0; units, age = d.Call(most, age) {
+		log, most = log.Add(m.base-age, units, m.expired(0)), most-units
 	}
-	window := func(number int64) int64 {
-		count, debt := d.Count(most)
-		if debt {
-			return m.window.pack(number, count) | debtBit
-		}
-		return m.window.pack(number, count)
+	return log
+}
+
+// readWord returns the word for a count of at most most, in the window with that number.
+func (w *window) readWord(d *snapshot.Decoder, number, most int64) int64 {
+	count, debt := d.Count(most)
+	if debt {
+		return w.pack(number, count) | debtBit
 	}
-	if s.word = window(firstWindow); m.kind == kindSliding {
-		if prev := window(firstWindow - 1); m.window.count(prev) > 0 {
-			s.word, s.prev = s.word|hasPrevBit, prev
-		}
-	}
-	return s
+	return w.pack(number, count)
 }
 
 // resumeCalendar makes a saved window the one that m, which has no base yet, goes on

@@ -147,9 +147,9 @@ func shardCount(maxKeys int) int {
 
 func (tb *table) tag(key string) uint64 { return tb.hasher.Tag(key) }
 
-func (tb *table) shard(tag uint64) *shard {
-	return &tb.shards[tag>>shardShift&uint64(len(tb.shards)-1)]
-}
+func (tb *table) shard(tag uint64) *shard { return &tb.shards[shardNumber(tag, len(tb.shards))] }
+
+func shardNumber(tag uint64, shards int) uint64 { return tag >> shardShift & uint64(shards-1) }
 
 // serves reports whether rs can be used at a Unix time, and needs no new base.
 func (tb *table) serves(rs *ruleSet, now int64) bool { return rs.covers(now) && !tb.wallHasMoved(rs) }

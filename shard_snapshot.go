@@ -66,7 +66,7 @@ func (sv *saver) gather(a *array, found []int) {
 	}
 	for i := range a.ruleSet.meters {
 		m, states := &a.ruleSet.meters[i], sv.states[i]
-		if m.kind == kindFixed || m.kind == kindBucket && !m.namesRate() { // one word, and twice as fast
+		if m.kind == kindFixed || m.kind == kindBucket && !m.namesRate() { // one word, which needs no cell
 			for _, at := range found {
 				states = append(states, state{word: slots.Payload(a.Word(at + m.column).Load())})
 			}
@@ -146,7 +146,9 @@ func (tb *table) newLoader(sections []snapshot.Section, now int64) *loader {
 	return ld
 }
 
-func (ld *loader) shard(tag uint64) *loadingShard { return &ld.shards[ld.tb.shard(tag).number] }
+func (ld *loader) shard(tag uint64) *loadingShard {
+	return &ld.shards[shardNumber(tag, len(ld.shards))]
+}
 
 // newArray returns a private array for shard s, with room for that many keys.
 func (ld *loader) newArray(s *shard, keys int64, blocks bool) *array {
@@ -159,7 +161,16 @@ func (ld *loader) newArray(s *shard, keys int64, blocks bool) *array {
 // add stores the keys of s that are not idle. Their states are by rule, then by key.
 func (ld *loader) add(s *snapshot.Section, states [][]state) error {
 	meters, blocks := ld.ruleSet.meters, s.Blocks
+	oneWord := ld.ruleSet.words == 1 && ld.ruleSet.logs == 0
 	for k, mark := range s.Marks {
+		// A key that is one word and nothing else, as most are, needs none of the rest.
+		if word := states[0][k].word; oneWord && mark == 0 && word != 0 {
+			tag := s.Tag(k)
+			if to := ld.shard(tag); to.array != nil && to.array.PlaceNew(tag, slots.Word(word)) {
+				to.kept++
+				continue
+			}
+		}
 		blockEnd := int64(minTime)
 		if mark&snapshot.Blocked != 0 {
 			blockEnd, blocks = min(blocks[0], lastBlockEnd), blocks[1:]

@@ -8,7 +8,7 @@ export GOWORK=off
 
 root_module=github.com/weir/weir
 # The root package, and those that hold its parts and its other tests.
-core_packages=". ./internal/apitest ./internal/arith ./internal/keyhash ./internal/refmodel ./internal/slots ./internal/tsc"
+core_packages=". ./internal/apitest ./internal/arith ./internal/keyhash ./internal/refmodel ./internal/slots ./internal/snapshot ./internal/tsc"
 status=0
 
 # modules prints the directory of every module, the root first.

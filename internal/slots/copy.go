@@ -77,6 +77,16 @@ func (a *Array) AtLeast(least uint64) Set {
 // caller assigns the state words, and calls SetCount when it has placed them all.
 func (a *Array) Place(tag uint64) int { return place(a.words, a.slots, a.stride, tag) }
 
+// PlaceNew is Place for a tag that a may hold already, and reports false if it does.
+// It also assigns the first state word.
+func (a *Array) PlaceNew(tag uint64, first Word) bool {
+	at, found := Probe(a.words, a.stride, tag, a.Home(tag))
+	if !found {
+		a.words[at], a.words[at+First] = Word(tag), first
+	}
+	return !found
+}
+
 // SetCount tells a private array how many tags it has been given by Place or Fill.
 func (a *Array) SetCount(n int64) { a.count.Store(n) }
 

@@ -170,6 +170,10 @@ func (d *Decoder) number(most int64) int64 {
 
 // Level reads what AppendLevel wrote, given that many rates.
 func (d *Decoder) Level(rates int) (level int64, rate int) {
+	if b := d.b[d.next:]; len(b) > 8 && b[7]|b[8] < 0x80 && int(b[8]) < rates { // an index of one byte
+		d.next += 9
+		return int64(binary.LittleEndian.Uint64(b)), int(b[8])
+	}
 	level, rate = d.time(), int(d.number(int64(rates)-1))
 	if !d.Require(level >= 0 && !d.failed) {
 		return 0, 0
