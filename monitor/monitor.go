@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -18,12 +19,19 @@ import (
 type Monitor struct {
 	backend weir.Backend
 	local   *weir.Limiter // set if backend is a *weir.Limiter, to avoid copying each Decision
-	shadow  atomic.Bool
-	rules   seriesTable
-	events  counters
-	top     *topKeys // nil if none are kept
-	log     *logger  // nil if nothing is logged
-	config  Config
+	recent  *recentSeries
+	*family
+}
+
+// A family is what a Monitor shares with its plans.
+type family struct {
+	root   weir.Backend // the one given to New
+	shadow atomic.Bool
+	rules  seriesTable
+	events counters
+	top    *topKeys // nil if none are kept
+	log    *logger  // nil if nothing is logged
+	config Config
 }
 
 // New returns a Monitor of backend, or an error that names what is wrong with c.
@@ -40,12 +48,37 @@ func New(backend weir.Backend, c Config) (*Monitor, error) {
 		return nil, err
 	}
 	local, _ := backend.(*weir.Limiter)
-	m := &Monitor{backend: backend, local: local, events: newCounters(), log: log, config: c}
+	m := &Monitor{backend, local, new(recentSeries), &family{root: backend, events: newCounters(), log: log, config: c}}
 	m.shadow.Store(c.Shadow)
 	if c.TopKeys > 0 {
 		m.top = newTopKeys(c.TopWindow)
 	}
 	return m, nil
+}
+
+// WithRules returns a *Monitor of a plan of m's backend, as made by
+// [weir.WithRules]. It is m with other numbers: the two have the same name, counts,
+// most-denied keys, log and shadow mode, and give the same [Snapshot]. So only m
+// needs to be served or exported, and a plan that is dropped is collected.
+//
+// A plan's calls count under its rules' names. Leave those out to count with m's
+// rules, or name them after a tier. Only 64 names are kept apart.
+func (m *Monitor) WithRules(rules ...weir.Rule) (weir.Backend, error) {
+	backend, err := weir.WithRules(m.backend, rules...)
+	if err != nil {
+		return nil, err
+	}
+	local, _ := backend.(*weir.Limiter)
+	p := &Monitor{backend, local, m.recent, m.family}
+	own := m.Rules()
+	for i, r := range own {
+		m.rules.find(r.Name, uint8(i)) // before the plans' names can fill the table
+	}
+	// Plans with different names would keep overwriting one cache.
+	if !slices.EqualFunc(own, p.Rules(), func(a, b weir.Rule) bool { return a.Name == b.Name }) {
+		p.recent = new(recentSeries)
+	}
+	return p, nil
 }
 
 // Name returns the monitor's [Config].Name, or "default".
@@ -78,7 +111,7 @@ func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.
 		return m.unanswered(ctx, d, m.failed(ctx, "take", err))
 	}
 	if d.Allowed && d.Reason == weir.ReasonNone {
-		if s := m.rules.cached(d.Rule, d.RuleIndex); s != nil {
+		if s := m.recent.cached(d.Rule, d.RuleIndex); s != nil {
 			s.add(countAllowed)
 			return d, nil
 		}
@@ -157,7 +190,7 @@ func (m *Monitor) ResetContext(ctx context.Context, key string) error {
 // record counts the Decision that a caller is about to get.
 func (m *Monitor) record(ctx context.Context, key string, n int64, d *weir.Decision) {
 	counter := counterOf(d)
-	s := m.rules.find(d.Rule, d.RuleIndex)
+	s := m.recent.find(&m.rules, d.Rule, d.RuleIndex)
 	s.add(counter)
 	if counter == countAllowed {
 		return

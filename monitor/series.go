@@ -63,32 +63,16 @@ func (s *series) is(name string, index uint8) bool {
 // sees, and one shared by all later rules. Series are never removed, so counts
 // never decrease.
 type seriesTable struct {
-	// recent caches, for each rule position, the series last found for it. An
-	// entry may be stale, so readers check it.
-	recent [16]atomic.Pointer[series]
 	// all fills from the front, and each entry is set once.
 	all [maxSeries + 1]atomic.Pointer[series]
 }
 
-// cached is the fast path of find, kept small enough to inline. It returns nil on
-// a miss.
-func (l *seriesTable) cached(name string, index uint8) *series {
-	if s := l.recent[index%16].Load(); s != nil && s.is(name, index) {
-		return s
-	}
-	return nil
-}
-
 func (l *seriesTable) find(name string, index uint8) *series {
-	if s := l.cached(name, index); s != nil {
-		return s
-	}
 	for i := range maxSeries {
 		if l.all[i].Load() == nil {
 			l.all[i].CompareAndSwap(nil, &series{name, index, ruleLabel(name, index), newCounters()})
 		}
 		if s := l.all[i].Load(); s.is(name, index) {
-			l.recent[index%16].Store(s)
 			return s
 		}
 	}
@@ -97,6 +81,29 @@ func (l *seriesTable) find(name string, index uint8) *series {
 		other.CompareAndSwap(nil, &series{label: otherLabel, counters: newCounters()})
 	}
 	return other.Load()
+}
+
+// A recentSeries caches, for each rule position, the series last found for it. An
+// entry may be stale, so readers check it.
+type recentSeries [16]atomic.Pointer[series]
+
+// cached is the fast path of find, kept small enough to inline. It returns nil on
+// a miss.
+func (r *recentSeries) cached(name string, index uint8) *series {
+	if s := r[index%16].Load(); s != nil && s.is(name, index) {
+		return s
+	}
+	return nil
+}
+
+func (r *recentSeries) find(table *seriesTable, name string, index uint8) *series {
+	s := r.cached(name, index)
+	if s == nil {
+		if s = table.find(name, index); s.label != otherLabel {
+			r[index%16].Store(s)
+		}
+	}
+	return s
 }
 
 func ruleLabel(name string, index uint8) string {

@@ -38,7 +38,8 @@ type RuleCounts struct {
 	// Rule is the rule's name or, if it has none, its position: "#0". No two in
 	// a Snapshot are the same.
 	Rule string `json:"rule"`
-	// Text is the rule as text, and empty if it is not in force.
+	// Text is the rule as text, with the numbers of the backend given to [New]. It
+	// is empty if the rule is no longer in force, or only a plan has its name.
 	Text    string  `json:"text,omitempty"`
 	Allowed int64   `json:"allowed"`
 	Denied  Denials `json:"denied"`
@@ -131,11 +132,11 @@ func (m *Monitor) Snapshot() Snapshot {
 	if m.top != nil {
 		s.Top = m.top.list(m.config.TopKeys, m.config.Redact)
 	}
-	if b, ok := unwrapTo[interface{ Stats() weir.Stats }](m.backend); ok {
+	if b, ok := unwrapTo[interface{ Stats() weir.Stats }](m.root); ok {
 		s.Table = new(Table)
 		*s.Table = Table(b.Stats())
 	}
-	if b, ok := unwrapTo[OutageReporter](m.backend); ok {
+	if b, ok := unwrapTo[OutageReporter](m.root); ok {
 		s.Outage = new(Outage)
 		s.Outage.Active, s.Outage.Outages, s.Outage.Fallbacks = b.Outage()
 	}
@@ -146,7 +147,7 @@ func (m *Monitor) ruleCounts() []RuleCounts {
 	// find creates a series for each rule in force, so that a rule is listed even
 	// before its first call.
 	texts := map[string]string{}
-	for i, r := range m.Rules() {
+	for i, r := range m.root.Rules() {
 		texts[m.rules.find(r.Name, uint8(i)).label] = display(r.Named("").String())
 	}
 	delete(texts, otherLabel)
