@@ -36,7 +36,8 @@ const maxInteger = 999_999_999_999_999
 
 // A Reporter turns decisions into response headers, for code that does not use
 // [Middleware]. The zero value is ready, and safe for concurrent use. It
-// remembers the rules of up to 16 backends, so keep it, and do not copy it.
+// serves any number of backends and plans, and keeps none of them alive. It
+// remembers the rules of up to 16 busy ones, so keep it, and do not copy it.
 type Reporter struct {
 	Style HeaderStyle
 

@@ -39,7 +39,7 @@ func Middleware(c Config) (func(http.Handler) http.Handler, error) {
 	if c.Key == nil {
 		c.Key = RemoteIP
 	}
-	reporter := &Reporter{Style: c.Headers}
+	reporter := &Reporter{Style: c.Headers, policies: policyCache{single: c.Claims == nil}}
 	return func(next http.Handler) http.Handler { return &handler{c, reporter, next} }, nil
 }
 

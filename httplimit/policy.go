@@ -1,7 +1,7 @@
 package httplimit
 
 import (
-	"math/big"
+	"math"
 	"net/url"
 	"slices"
 	"strconv"
@@ -9,12 +9,17 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/calendar"
 )
 
 // A policy is the header text for decisions that describe one rule.
 type policy struct {
 	name string // quoted
 	list string // the value of RateLimit-Policy
+	// The list is right for Unix times from first to last. Only calendar rules
+	// narrow that span.
+	first, last int64
 }
 
 // policyName returns a rule's name in printable ASCII, as headers need it.
@@ -30,54 +35,88 @@ func policyName(name string, index int) string {
 	return name
 }
 
-// quotedName returns policyName as a structured-field string. strconv.Quote will
-// do, because in printable ASCII both syntaxes escape only the quote and the
-// backslash.
-func quotedName(name string, index int) string { return strconv.Quote(policyName(name, index)) }
+// appendQuoted appends a name from policyName as a structured-field string.
+func appendQuoted(b []byte, name string) []byte {
+	b = append(b, '"')
+	for i := range len(name) {
+		if name[i] == '"' || name[i] == '\\' {
+			b = append(b, '\\')
+		}
+		b = append(b, name[i])
+	}
+	return append(b, '"')
+}
 
 // barePolicy describes a decision whose rule is not known.
 func barePolicy(d *weir.Decision) policy {
-	name := quotedName(d.Rule, int(d.RuleIndex))
-	return policy{name, name + ";q=" + strconv.FormatInt(min(d.Limit, maxInteger), 10)}
+	name := appendQuoted(make([]byte, 0, 64), policyName(d.Rule, int(d.RuleIndex)))
+	list := string(appendParameters(name, weir.Rule{Burst: d.Limit}))
+	return policy{name: list[:len(name)], list: list}
 }
 
-// newPolicy returns the policy for decisions that describe rules[binding]; it
-// lists all the rules. Names in the header must differ by more than case, so a
-// rule whose name clashes with an earlier one, or with that of rules[binding], is
-// left out. rules[binding] is always listed.
-func newPolicy(rules []weir.Rule, binding int) policy {
-	own := quotedName(rules[binding].Name, binding)
-	seen := []string{strings.ToLower(own)}
-	var items []string
+// newPolicy returns the policy for decisions that describe rules[binding] at the
+// Unix time now; it lists all the rules. Names in the header must differ by more
+// than case, so a rule whose name clashes with an earlier one, or with that of
+// rules[binding], is left out. rules[binding] is always listed.
+//
+// With many plans it runs for most requests, so it has to be cheap.
+func newPolicy(rules []weir.Rule, binding int, now int64) policy {
+	p := policy{first: math.MinInt64, last: math.MaxInt64}
+	b, seen := make([]byte, 0, 256), append(make([]string, 0, 8), policyName(rules[binding].Name, binding))
+	var nameStart, nameEnd int
 	for i, r := range rules {
-		name := quotedName(r.Name, i)
-		if folded := strings.ToLower(name); i == binding || !slices.Contains(seen, folded) {
-			seen, items = append(seen, folded), append(items, name+policyParameters(r))
+		name := seen[0]
+		if i != binding {
+			name = policyName(r.Name, i)
+			if slices.ContainsFunc(seen, func(s string) bool { return strings.EqualFold(s, name) }) {
+				continue
+			}
+			seen = append(seen, name)
 		}
+		if len(b) > 0 {
+			b = append(b, ", "...)
+		}
+		start := len(b)
+		if b = appendQuoted(b, name); i == binding {
+			nameStart, nameEnd = start, len(b)
+		}
+		if from, to, ok := calendarWindow(r, now); ok {
+			r.Period, p.first, p.last = time.Duration(to-from), max(p.first, from), min(p.last, to-1)
+		}
+		b = appendParameters(b, r)
 	}
-	return policy{own, strings.Join(items, ", ")}
+	p.list = string(b)
+	p.name = p.list[nameStart:nameEnd]
+	return p
 }
 
-// policyParameters formats a rule's capacity (q) and the time it takes to refill
+// calendarWindow returns the edges of r's day, week or month at the Unix time now,
+// if r is a calendar rule. A client that paced itself by the nominal 30 days would
+// run out before the end of a longer month.
+func calendarWindow(r weir.Rule, now int64) (from, to int64, ok bool) {
+	if r.Algorithm != weir.AlgorithmCalendar {
+		return 0, 0, false
+	}
+	zone, err := calendar.Load(r.Zone)
+	if err != nil {
+		return 0, 0, false
+	}
+	from, to = calendar.Window(r.Period, zone, now)
+	return from, to, true
+}
+
+// appendParameters appends a rule's capacity (q) and the time it takes to refill
 // (w). The time is rounded up to whole seconds, and the quota is scaled to match
-// and rounded down, so the stated rate is never above the real one. A
-// calendar rule's time is its nominal Period, so every month is given as 30 days.
-func policyParameters(r weir.Rule) string {
-	quota, window := big.NewInt(max(r.Capacity(), 0)), ""
-	if r.Limit > 0 && r.Period > 0 && quota.Sign() > 0 {
-		period := big.NewInt(int64(r.Period))
-		scale := new(big.Int).Mul(big.NewInt(r.Limit), big.NewInt(int64(time.Second)))
-		w := new(big.Int).Mul(quota, period)
-		w.Sub(w, big.NewInt(1)).Div(w, scale).Add(w, big.NewInt(1))
-		quota.Mul(w, scale).Div(quota, period)
-		window = ";w=" + integerText(w)
+// and rounded down, so the stated rate is never above the real one.
+func appendParameters(b []byte, r weir.Rule) []byte {
+	quota, window := max(r.Capacity(), 0), int64(0)
+	if r.Limit > 0 && r.Period > 0 && quota > 0 {
+		refill := min(arith.MulDivUp(quota, int64(r.Period), r.Limit), int64(weir.Never))
+		window = seconds(time.Duration(refill))
+		quota, _ = arith.MulDiv(window*int64(time.Second), r.Limit, int64(r.Period))
 	}
-	return ";q=" + integerText(quota) + window
-}
-
-func integerText(n *big.Int) string {
-	if !n.IsInt64() || n.Int64() > maxInteger {
-		return strconv.FormatInt(maxInteger, 10)
+	if b = strconv.AppendInt(append(b, ";q="...), min(quota, maxInteger), 10); window > 0 {
+		b = strconv.AppendInt(append(b, ";w="...), window, 10)
 	}
-	return n.String()
+	return b
 }

@@ -1,10 +1,12 @@
 package httplimit
 
 import (
+	"math/rand/v2"
 	"reflect"
 	"slices"
 	"sync/atomic"
 	"time"
+	"weak"
 
 	"github.com/weir/weir"
 )
@@ -20,15 +22,29 @@ const (
 	readsToTrust = 8
 )
 
-// A policyCache holds the policies of the 16 backends most recently added to it.
+// missesPerEviction is how many misses it takes, on average, for a full cache to
+// admit a backend. So busy backends soon get in, and thousands of quiet plans seldom
+// push them out or write to shared memory.
+const missesPerEviction = 64
+
+// A policyCache holds the policies of up to 16 backends, and keeps none of those
+// alive. That takes a weak pointer, so a backend that is not a pointer is not cached.
 type policyCache struct {
 	slots [16]atomic.Pointer[ruleSet] // filled in order, then replaced in turn
 	added atomic.Uint32               // how many sets have been given a slot
+	// single promises that there is only ever one backend. It gets the first slot,
+	// whatever its type, and is spared the cost of being recognized.
+	single bool
 }
 
 // A ruleSet is one backend's rules, and the policy of each.
 type ruleSet struct {
-	backend  weir.Backend
+	// The address is quick to compare. The weak pointer tells the backend from a later
+	// one at its address, and the type from one that is its first field.
+	address uintptr
+	backend weak.Pointer[byte]
+	typ     reflect.Type
+
 	rules    []weir.Rule
 	policies []atomic.Pointer[policy] // each made when first needed
 
@@ -43,49 +59,68 @@ func (c *policyCache) find(b weir.Backend, d *weir.Decision) policy {
 	if b == nil {
 		return barePolicy(d)
 	}
-	slot, set := c.lookup(b)
-	if set == nil || !set.trusted(d.UnixNano) || !set.describes(d) {
-		if rules := b.Rules(); set == nil || !slices.Equal(rules, set.rules) {
-			set = &ruleSet{backend: b, rules: slices.Clone(rules), policies: make([]atomic.Pointer[policy], len(rules))}
-			c.store(slot, set)
-		}
-		if set.confirm(d.UnixNano); !set.describes(d) {
+	now, v := d.UnixNano, reflect.ValueOf(b)
+	if now == 0 { // a wrapper's own decision
+		now = time.Now().UnixNano()
+	}
+	slot, set := c.lookup(v)
+	if set == nil || !set.trusted(d.UnixNano) || !describes(set.rules, d) {
+		rules := b.Rules()
+		if !describes(rules, d) {
 			return barePolicy(d) // d was made under other rules, or by a wrapper
 		}
+		if slot == nil {
+			if slot = c.admit(v); slot == nil {
+				return newPolicy(rules, int(d.RuleIndex), now)
+			}
+		}
+		if set == nil || !slices.Equal(rules, set.rules) {
+			set = newRuleSet(v, rules)
+			slot.Store(set)
+		}
+		set.confirm(d.UnixNano)
 	}
 	p := set.policies[d.RuleIndex].Load()
-	if p == nil {
-		made := newPolicy(set.rules, int(d.RuleIndex))
+	if p == nil || now < p.first || now > p.last {
+		made := newPolicy(set.rules, int(d.RuleIndex), now)
 		p = &made
 		set.policies[d.RuleIndex].Store(p)
 	}
 	return *p
 }
 
-func (c *policyCache) lookup(b weir.Backend) (*atomic.Pointer[ruleSet], *ruleSet) {
+func (c *policyCache) lookup(backend reflect.Value) (*atomic.Pointer[ruleSet], *ruleSet) {
+	if c.single {
+		return &c.slots[0], c.slots[0].Load()
+	}
+	if backend.Kind() != reflect.Pointer {
+		return nil, nil
+	}
+	address := uintptr(backend.UnsafePointer())
 	for i := range c.slots {
-		if set := c.slots[i].Load(); set != nil && set.backend == b {
+		if set := c.slots[i].Load(); set != nil && set.address == address && set.typ == backend.Type() && set.backend.Value() != nil {
 			return &c.slots[i], set
 		}
 	}
 	return nil, nil
 }
 
-// store puts set in slot or, if slot is nil, in the next slot in turn. A backend
-// that cannot be compared with == is not cached.
-func (c *policyCache) store(slot *atomic.Pointer[ruleSet], set *ruleSet) {
-	if slot == nil {
-		if !canCompare(set.backend) {
-			return
-		}
-		slot = &c.slots[(c.added.Add(1)-1)%uint32(len(c.slots))]
+// admit returns the slot for a backend that is not cached, or nil if it is to stay out.
+func (c *policyCache) admit(backend reflect.Value) *atomic.Pointer[ruleSet] {
+	size := uint32(len(c.slots))
+	if backend.Kind() != reflect.Pointer || c.added.Load() >= size && rand.Uint32N(missesPerEviction) != 0 {
+		return nil
 	}
-	slot.Store(set)
+	return &c.slots[(c.added.Add(1)-1)%size]
 }
 
-// canCompare reports whether == with b is sure not to panic.
-func canCompare(b weir.Backend) bool {
-	return reflect.TypeOf(b).Kind() == reflect.Pointer || reflect.ValueOf(b).Comparable()
+func newRuleSet(backend reflect.Value, rules []weir.Rule) *ruleSet {
+	set := &ruleSet{rules: slices.Clone(rules), policies: make([]atomic.Pointer[policy], len(rules))}
+	if backend.Kind() == reflect.Pointer {
+		p := backend.UnsafePointer()
+		set.address, set.backend, set.typ = uintptr(p), weak.Make((*byte)(p)), backend.Type()
+	}
+	return set
 }
 
 // trusted reports whether the cached rules can be used for a decision made at
@@ -106,8 +141,8 @@ func (s *ruleSet) confirm(now int64) {
 	s.reads.Add(1)
 }
 
-// describes reports whether the rule in d has the same name and capacity in s.
-func (s *ruleSet) describes(d *weir.Decision) bool {
+// describes reports whether the rule in d has the same name and capacity in rules.
+func describes(rules []weir.Rule, d *weir.Decision) bool {
 	i := int(d.RuleIndex)
-	return i < len(s.rules) && s.rules[i].Name == d.Rule && s.rules[i].Capacity() == d.Limit
+	return i < len(rules) && rules[i].Name == d.Rule && rules[i].Capacity() == d.Limit
 }

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"reflect"
 	"slices"
 	"time"
 
@@ -37,6 +38,11 @@ func chargesOf(claims []weir.Claim, each []weir.Decision) []charge {
 		}
 	}
 	return charges
+}
+
+// canCompare reports whether == with b is sure not to panic.
+func canCompare(b weir.Backend) bool {
+	return reflect.TypeOf(b).Kind() == reflect.Pointer || reflect.ValueOf(b).Comparable()
 }
 
 // A refund holds one request's charges until its status is known.

@@ -24,6 +24,10 @@ const (
 type TransportConfig struct {
 	// Backend holds each host's budget, and its pause.
 	Backend weir.Backend
+	// Plan, if set, returns the backend that paces a request in place of Backend,
+	// such as a plan from [weir.WithRules] with one host's own limits. If it
+	// returns nil or a nil pointer, Backend does.
+	Plan func(*http.Request) weir.Backend
 	// Base sends the requests; nil means [http.DefaultTransport].
 	Base http.RoundTripper
 	// Key names the budget of a request, which it must not change. nil means
@@ -68,7 +72,7 @@ func NewTransport(c TransportConfig) (*Transport, error) {
 // [*weir.WaitError], as it does when a wait is cancelled. If the backend fails,
 // the request is not sent and the error wraps the backend's.
 func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
-	key, err := t.await(r)
+	claim, err := t.await(r)
 	if err != nil {
 		if r.Body != nil {
 			_ = r.Body.Close()
@@ -77,7 +81,7 @@ func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	}
 	resp, err := t.base().RoundTrip(r)
 	if err == nil && resp != nil {
-		t.pause(r, key, resp)
+		t.pause(r, claim, resp)
 	}
 	return resp, err
 }
@@ -97,25 +101,30 @@ func (t *Transport) base() http.RoundTripper {
 	return t.config.Base
 }
 
-// await waits until r's cost has been charged, and returns its key.
-func (t *Transport) await(r *http.Request) (string, error) {
+// await waits until r's cost has been charged, and returns that claim.
+func (t *Transport) await(r *http.Request) (weir.Claim, error) {
 	if t.config.Backend == nil {
-		return "", errors.New("the Transport has no backend; make it with NewTransport")
+		return weir.Claim{}, errors.New("the Transport has no backend; make it with NewTransport")
 	}
 	key, err := t.config.Key(r)
 	if err != nil {
-		return "", err
+		return weir.Claim{}, err
 	}
 	claim := weir.Claim{Backend: t.config.Backend, Key: key, N: 1}
+	if t.config.Plan != nil {
+		if plan := t.config.Plan(r); plan != nil && !typednil.Is(reflect.ValueOf(plan)) {
+			claim.Backend = plan
+		}
+	}
 	if t.config.Cost != nil {
 		claim.N = t.config.Cost(r)
 	}
 	_, err = weir.WaitAll(r.Context(), claim)
-	return key, err
+	return claim, err
 }
 
-// pause blocks key for the time in resp's Retry-After, if resp is a 429 or 503.
-func (t *Transport) pause(r *http.Request, key string, resp *http.Response) {
+// pause blocks c's key for the time in resp's Retry-After, if resp is a 429 or 503.
+func (t *Transport) pause(r *http.Request, c weir.Claim, resp *http.Response) {
 	if resp.StatusCode != http.StatusTooManyRequests && resp.StatusCode != http.StatusServiceUnavailable {
 		return
 	}
@@ -125,7 +134,7 @@ func (t *Transport) pause(r *http.Request, key string, resp *http.Response) {
 	}
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), pauseTimeout)
 	defer cancel()
-	if err := t.config.Backend.BlockContext(ctx, key, d); err != nil && t.config.OnPauseError != nil {
+	if err := c.Backend.BlockContext(ctx, c.Key, d); err != nil && t.config.OnPauseError != nil {
 		t.config.OnPauseError(r, fmt.Errorf("httplimit: pausing for %v: %w", d, err))
 	}
 }
