@@ -92,3 +92,18 @@ func TestRegisterRefusesBadInput(t *testing.T) {
 	require.ErrorContains(t, err, `two monitors are named "local"`)
 	require.Empty(t, collect(t, reader))
 }
+
+func TestPlansAddToTheirMonitorsSeries(t *testing.T) {
+	reader, m := sdk.NewManualReader(), subjects(t)[0]
+	_, err := otellimit.Register(sdk.NewMeterProvider(sdk.WithReader(reader)), m)
+	require.NoError(t, err)
+	before := collect(t, reader)
+	usePlans(t, m, 1000)
+	after := collect(t, reader)
+	require.Len(t, after, len(before))
+	require.Subset(t, after, map[string]int64{
+		"sum weir.decisions local allowed none " + oddName:   1002,
+		"sum weir.decisions local denied limited " + oddName: 1003,
+		"gauge weir.table.keys local":                        1001,
+	})
+}

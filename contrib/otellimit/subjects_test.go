@@ -3,6 +3,7 @@ package otellimit_test
 import (
 	"context"
 	"errors"
+	"strconv"
 	"testing"
 	"time"
 
@@ -53,5 +54,18 @@ func subjects(t *testing.T) []*monitor.Monitor {
 		used(t, monitor.Config{Name: "local"}, 5, func(l *weir.Limiter) weir.Backend { return l }),
 		failing,
 		used(t, monitor.Config{Name: "remote"}, 2, func(l *weir.Limiter) weir.Backend { return struct{ weir.Backend }{l} }),
+	}
+}
+
+// usePlans makes count plans of m, each with its own key, on which it allows one
+// call and refuses one.
+func usePlans(t *testing.T, m *monitor.Monitor, count int64) {
+	for limit := int64(1); limit <= count; limit++ {
+		plan, err := m.WithRules(weir.TokenBucket(1, 24*time.Hour, limit))
+		require.NoError(t, err)
+		for range 2 {
+			_, err = plan.TakeContext(t.Context(), "secret"+strconv.FormatInt(limit, 10), limit)
+			require.NoError(t, err)
+		}
 	}
 }

@@ -87,3 +87,17 @@ func TestRegistryRefusesBadMonitors(t *testing.T) {
 	require.ErrorAs(t, registry.Register(promlimit.NewCollector(subjects(t)[0])), new(prometheus.AlreadyRegisteredError))
 	require.ErrorContains(t, registry.Register(promlimit.NewCollector(nil)), "monitor is nil")
 }
+
+func TestPlansAddToTheirMonitorsSeries(t *testing.T) {
+	registry, m := prometheus.NewPedanticRegistry(), subjects(t)[0]
+	require.NoError(t, registry.Register(promlimit.NewCollector(m)))
+	before := scrape(t, registry)
+	usePlans(t, m, 1000)
+	after := scrape(t, registry)
+	require.Len(t, after, len(before))
+	require.Subset(t, after, map[string]float64{
+		"weir_decisions_total local allowed none " + oddName:   1002,
+		"weir_decisions_total local denied limited " + oddName: 1003,
+		"weir_table_keys local":                                1001,
+	})
+}
