@@ -69,6 +69,19 @@ func TestEachCallerSeesItsOwnPlan(t *testing.T) {
 	assert.EqualValues(t, tenants/2, m.Snapshot().Rules[0].Denied.Limited)
 }
 
+func TestABusyPlansPolicyIsNotGivenToAnother(t *testing.T) {
+	l, clock := limiterOf(t, "1/s")
+	plans := map[string]weir.Backend{"/1": l, "/2": planOf(t, l, weir.TokenBucket(1, 2*time.Second, 1))}
+	h := limited(t, httplimit.Config{Claims: func(r *http.Request) ([]weir.Claim, error) {
+		return []weir.Claim{{Backend: plans[r.URL.Path], N: 1}}, nil
+	}})
+	for i := range 100 {
+		n := strconv.Itoa(1 + i/20%2)
+		clock.Advance(1)
+		require.Equal(t, `"default";q=1;w=`+n, record(h, someone, "/"+n).Header().Get("RateLimit-Policy"))
+	}
+}
+
 func TestReporterKeepsNoPlanAlive(t *testing.T) {
 	l, _ := limiterOf(t, "1/s")
 	for name, wrap := range map[string]func(weir.Backend) weir.Backend{
