@@ -267,9 +267,15 @@ func TestInterleaveTakeAll(t *testing.T) {
 	}
 }
 
-// planned returns a set-up that makes every plan, and then the calls.
+// planned returns a set-up that makes every plan, and then the calls. It ends with a Peek
+// by each plan, since a plan that has yet to see the table's base has no fast path.
 func planned(calls ...sceneCall) []sceneCall {
-	return append(inTurn(callPlan(0), callPlan(1), callPlan(2)), calls...)
+	peek := callOf("Peek", func(w *world) {
+		for _, p := range w.plans {
+			p.Peek(sceneKeys[0], 0)
+		}
+	})
+	return slices.Concat(inTurn(callPlan(0), callPlan(1), callPlan(2)), calls, inTurn(peek))
 }
 
 func TestInterleavePlans(t *testing.T) {

@@ -23,11 +23,22 @@ func (tr *trial) planStep() {
 		rules := tr.pairedRules()
 		tr.note("plan %d has %v", len(tr.plans), rules)
 		tr.plans = append(tr.plans, plan{rules, tr.withRules(tr.limiters, rules)})
+	case op == 1 && len(tr.plans) > 0:
+		// One plan spends all that it can, and another settles the call.
+		key := tr.key()
+		tr.take(key, tr.model.peek(key, 0).Remaining)
+		tr.changePlan()
+		tr.settle(key)
+		tr.take(key, 0)
 	case op > 12 && len(tr.plans) > 0:
-		tr.on = tr.pick(len(tr.plans))
-		tr.note("under plan %d", tr.on)
-		tr.model.rules, tr.limiters = tr.plans[tr.on].rules, tr.plans[tr.on].limiters
+		tr.changePlan()
 	}
+}
+
+func (tr *trial) changePlan() {
+	tr.on = tr.pick(len(tr.plans))
+	tr.note("under plan %d", tr.on)
+	tr.model.rules, tr.limiters = tr.plans[tr.on].rules, tr.plans[tr.on].limiters
 }
 
 // pairedRules returns the caller's rules with other numbers.
