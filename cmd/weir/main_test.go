@@ -78,6 +78,10 @@ func TestUsageErrors(t *testing.T) {
 		proxy + "--ipv6-prefix 0":                            "--ipv6-prefix is 0; use 1 to 128",
 		proxy + "--ipv6-prefix 129":                          "--ipv6-prefix is 129",
 		proxy + "--header-style github":                      `--header-style is "github"`,
+		proxy + "--state=":                                   `--state is ""`,
+		proxy + "--state-interval 1s":                        "add --state",
+		proxy + "--state s --state-interval 5":               `--state-interval is "5"`,
+		proxy + "--state s --state-interval 0s":              `--state-interval is "0s"`,
 		proxy + "--debug-listen 8081":                        `--debug-listen is "8081"`,
 	} {
 		status, stdout, stderr := runOnce(strings.Fields(line)...)

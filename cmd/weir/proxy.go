@@ -21,7 +21,7 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 		return usageError{err}
 	}
 	logger := log.New(stderr, "weir proxy: ", log.LstdFlags|log.Lmsgprefix)
-	limiter, err := weir.New(weir.Config{Rules: o.rules})
+	limiter, err := o.state.open(weir.Config{Rules: o.rules})
 	if err != nil {
 		return err
 	}
@@ -43,7 +43,15 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 	if o.debugListen != "" {
 		sites = append(sites, site{"--debug-listen", o.debugListen, "debug page", loopbackHostsOnly(monitor.Handler(watched))})
 	}
-	return serveSites(ctx, sites, stdout, logger)
+	// Open every address or none. A proxy that cannot start leaves the state file alone.
+	listeners := make([]net.Listener, len(sites))
+	for i, s := range sites {
+		if listeners[i], err = new(net.ListenConfig).Listen(ctx, "tcp", s.addr); err != nil {
+			return fmt.Errorf("%w; choose another address with %s", err, s.flag)
+		}
+		defer listeners[i].Close()
+	}
+	return o.state.keep(limiter, logger, func() error { return serveSites(ctx, sites, listeners, stdout, logger) })
 }
 
 func (o proxyOptions) monitorConfig(stderr io.Writer) monitor.Config {
@@ -63,16 +71,8 @@ type site struct {
 	handler           http.Handler
 }
 
-// serveSites opens every address, or none, and serves them until ctx is done or
-// one fails.
-func serveSites(ctx context.Context, sites []site, stdout io.Writer, logger *log.Logger) (err error) {
-	listeners := make([]net.Listener, len(sites))
-	for i, s := range sites {
-		if listeners[i], err = new(net.ListenConfig).Listen(ctx, "tcp", s.addr); err != nil {
-			return fmt.Errorf("%w; choose another address with %s", err, s.flag)
-		}
-		defer listeners[i].Close()
-	}
+// serveSites serves each site on its listener, until ctx is done or one fails.
+func serveSites(ctx context.Context, sites []site, listeners []net.Listener, stdout io.Writer, logger *log.Logger) (err error) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	ended := make(chan error)

@@ -1,11 +1,13 @@
 package main
 
 import (
+	"errors"
 	"flag"
 	"fmt"
 	"net"
 	"net/url"
 	"strconv"
+	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/httplimit"
@@ -38,6 +40,9 @@ Flags:
                            the default header style is then none
   --debug-listen ADDR      serve counts and the most-denied keys on a loopback
                            address, such as 127.0.0.1:8081
+  --state FILE             keep the counts across restarts: read FILE at the
+                           start, and save it on a timer and at the end
+  --state-interval TIME    how often to save it (default 10s)
 
 ` + ruleHelp + `
 A client gets a new budget with each path, user-agent or header value that it
@@ -61,13 +66,14 @@ type proxyOptions struct {
 	clients     clients
 	style       httplimit.HeaderStyle
 	shadow      bool
+	state       stateFile
 }
 
 func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	var (
-		rules           ruleFlag
-		who             clientFlags
-		upstream, style string
+		rules                     ruleFlag
+		who                       clientFlags
+		upstream, style, interval string
 	)
 	flags := newFlagSet()
 	flags.Func("rule", "", rules.add)
@@ -77,6 +83,8 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	flags.StringVar(&style, "header-style", "ietf", "")
 	flags.BoolVar(&o.shadow, "shadow", false, "")
 	flags.StringVar(&o.debugListen, "debug-listen", "", "")
+	flags.StringVar(&o.state.path, "state", "", "")
+	flags.StringVar(&interval, "state-interval", "10s", "")
 	if err = flags.Parse(args); err != nil {
 		return o, err
 	}
@@ -101,6 +109,15 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 		if o.debugListen, err = parseDebugListen(o.debugListen); err != nil {
 			return o, err
 		}
+	}
+	if given["state"] && o.state.path == "" {
+		return o, errors.New(`--state is ""; name a file, such as /var/lib/weir/state`)
+	}
+	if given["state-interval"] && !given["state"] {
+		return o, errors.New("--state-interval has no file to save to; add --state")
+	}
+	if o.state.interval, err = time.ParseDuration(interval); err != nil || o.state.interval < time.Millisecond {
+		return o, fmt.Errorf("--state-interval is %q; write a time of at least 1ms, such as 30s", interval)
 	}
 	if o.shadow && !given["header-style"] {
 		style = "none" // clients that heed the headers would slow down

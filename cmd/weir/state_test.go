@@ -1,0 +1,112 @@
+package main
+
+import (
+	"io"
+	"log"
+	"net"
+	"os"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+)
+
+func runWithState(path string, flags ...string) (status int, stdout, stderr string) {
+	return runOnce(append([]string{"proxy", "--listen", "127.0.0.1:0", "--rule", "1/day", "--state", path}, flags...)...)
+}
+
+func TestABadStateFileStopsTheProxyAndIsLeftAsItIs(t *testing.T) {
+	path := filepath.Join(t.TempDir(), "state")
+	status, _, stderr := runWithState(path)
+	require.Zero(t, status, stderr)
+	good, err := os.ReadFile(path)
+	require.NoError(t, err)
+	for want, content := range map[string]string{
+		"cut short":      string(good[:50]),
+		"after 0 bytes":  "",
+		"damaged":        string(good[:len(good)-8]) + "12345678",
+		"not a snapshot": "listen: 8080\n",
+		"later version":  "weirsnap\x02\x00\x00\x00",
+	} {
+		require.NoError(t, os.WriteFile(path, []byte(content), 0o600))
+		status, stdout, stderr := runWithState(path)
+		assert.Equal(t, 1, status)
+		assert.Empty(t, stdout)
+		assert.Regexp(t, `--state ".*state" was left as it is: .*`+want, stderr)
+		after, err := os.ReadFile(path)
+		require.NoError(t, err)
+		assert.Equal(t, content, string(after))
+	}
+}
+
+func TestAStateFileThatCannotBeWrittenStopsTheProxy(t *testing.T) {
+	status, stdout, stderr := runWithState(filepath.Join(t.TempDir(), "missing", "state"))
+	assert.Equal(t, 1, status)
+	assert.Empty(t, stdout)
+	assert.Contains(t, stderr, "a directory that the proxy can write to")
+}
+
+func TestAProxyThatCannotListenSavesNothing(t *testing.T) {
+	taken, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer taken.Close()
+	path := filepath.Join(t.TempDir(), "state")
+	status, _, _ := runWithState(path, "--listen", taken.Addr().String())
+	assert.Equal(t, 1, status)
+	assert.NoFileExists(t, path)
+}
+
+func TestStateFileIsPrivateAndKeepsItsLinkAndNeighbours(t *testing.T) {
+	if runtime.GOOS == "windows" {
+		t.Skip("Windows has no such modes")
+	}
+	path, link := filepath.Join(t.TempDir(), "state"), filepath.Join(t.TempDir(), "link")
+	runWithState(path)
+	require.NoError(t, os.Chmod(path, 0o644))
+	require.NoError(t, os.Symlink(path, link))
+	for _, suffix := range []string{".tmp-123", ".tmp-mine"} {
+		require.NoError(t, os.WriteFile(path+suffix, nil, 0o600))
+	}
+	status, _, stderr := runWithState(link)
+	require.Zero(t, status, stderr)
+	info, err := os.Stat(path)
+	require.NoError(t, err)
+	assert.Equal(t, os.FileMode(0o600), info.Mode())
+	left, err := filepath.Glob(path + "*")
+	require.NoError(t, err)
+	assert.Equal(t, []string{path, path + ".tmp-mine"}, left)
+}
+
+func TestStateIsSavedOnATimerThatOutlastsAFailure(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		dir := filepath.Join(t.TempDir(), "dir")
+		require.NoError(t, os.Mkdir(dir, 0o700))
+		f := stateFile{filepath.Join(dir, "state"), time.Minute}
+		c := weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, 24*time.Hour, 1)}, SweepInterval: -1}
+		limiter, err := f.open(c)
+		require.NoError(t, err)
+		var logged strings.Builder
+		err = f.keep(limiter, log.New(&logged, "", 0), func() error {
+			limiter.Allow("k")
+			assert.NoError(t, os.RemoveAll(dir))
+			time.Sleep(90 * time.Second)
+			assert.NoError(t, os.Mkdir(dir, 0o700))
+			time.Sleep(time.Minute)
+			if saved, err := f.open(c); assert.NoError(t, err) {
+				assert.False(t, saved.Allow("k"))
+			}
+			assert.NoError(t, os.RemoveAll(dir))
+			return io.EOF
+		})
+		assert.Equal(t, 1, strings.Count(logged.String(), "cannot save"))
+		assert.ErrorIs(t, err, io.EOF)
+		assert.ErrorContains(t, err, "cannot save")
+	})
+}
