@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"errors"
 	"io"
+	"math"
 	"math/rand/v2"
 	"os"
 	"strings"
@@ -19,6 +20,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/snapshot"
 	"github.com/weir/weir/internal/testrig"
 	"github.com/weir/weir/weirtest"
 )
@@ -57,9 +59,9 @@ func saved(t *testing.T, l *weir.Limiter) []byte {
 	return b.Bytes()
 }
 
-func restored(t *testing.T, c weir.Config, snapshot []byte) *weir.Limiter {
+func restored(t *testing.T, c weir.Config, data []byte) *weir.Limiter {
 	t.Helper()
-	l, err := weir.Restore(c, bytes.NewReader(snapshot))
+	l, err := weir.Restore(c, bytes.NewReader(data))
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = l.Close() })
 	return l
@@ -126,14 +128,14 @@ func TestRestoredLimiterAnswersAsOneThatNeverStopped(t *testing.T) {
 						require.Equal(t, taken[0], taken[1])
 						clock.Advance(time.Duration(random.Int64N(2e9)))
 					}
-					snapshot := saved(t, restarted)
+					data := saved(t, restarted)
 					clock.Advance(time.Duration(random.Int64N([]int64{1, 3e9, 9e10, 4e13}[random.IntN(4)])))
 					if mode == "new rules" {
 						c.Rules = scaled(1 + random.Int64N(16))
 						require.NoError(t, steady.SetRules(c.Rules...))
 					}
 					c.MaxKeys = 100 << random.IntN(10)
-					restarted = restored(t, c, snapshot)
+					restarted = restored(t, c, data)
 					for _, key := range keysOfEveryLength {
 						require.Equal(t, steady.Usage(key), restarted.Usage(key))
 					}
@@ -160,12 +162,12 @@ func TestRestoreKeepsWhatPlansCharged(t *testing.T) {
 	l := limiterOf(t, configOf(t, clock, "2/min", "2/hour fixed", "2/hour sliding", "2/hour log", "2/month"))
 	plan := planOf(t, l, large...)
 	require.True(t, plan.Take("k", 5000).Allowed)
-	snapshot := saved(t, plan)
+	data := saved(t, plan)
 	clock.Advance(10 * time.Second)
 
 	// The second restart comes before any plan has been made again.
 	c := configOf(t, clock, "1/min", "1/hour fixed", "1/hour sliding", "1/hour log", "1/month")
-	l = restored(t, c, saved(t, restored(t, c, snapshot)))
+	l = restored(t, c, saved(t, restored(t, c, data)))
 	require.Equal(t, []int64{4000, 5000, 5000, 5000, 5000}, inUse(planOf(t, l, large...), "k"))
 	clock.Advance(10 * time.Second)
 	require.EqualValues(t, 3000, inUse(l, "k")[0], "the bucket refills at the plan's rate")
@@ -178,9 +180,9 @@ func TestRestoreUnderAClockThatWentBack(t *testing.T) {
 			c := configOf(t, clock, text)
 			l := limiterOf(t, c)
 			l.Take("k", 5)
-			snapshot, free := saved(t, l), savedAt.Add(l.Take("k", 1).RetryAfter)
+			data, free := saved(t, l), savedAt.Add(l.Take("k", 1).RetryAfter)
 			clock.Set(savedAt.Add(-49 * time.Hour))
-			for l = restored(t, c, snapshot); clock.Now().Before(free); clock.Advance(7 * time.Minute) {
+			for l = restored(t, c, data); clock.Now().Before(free); clock.Advance(7 * time.Minute) {
 				require.Equal(t, free.Sub(clock.Now()), l.Take("k", 1).RetryAfter)
 			}
 			require.True(t, l.Allow("k"))
@@ -214,9 +216,9 @@ func TestSnapshotTimesAreTheWallClocks(t *testing.T) {
 	l.Take("k", 60)
 	require.NoError(t, l.Block("blocked", time.Hour))
 	now = withWallMoved(now, 8*time.Hour)
-	snapshot := saved(t, l)
+	data := saved(t, l)
 	c.Clock = weirtest.NewClock(now.Round(0).Add(10 * time.Minute))
-	l = restored(t, c, snapshot)
+	l = restored(t, c, data)
 	require.Equal(t, []int64{50, 60}, inUse(l, "k"))
 	require.Equal(t, 50*time.Minute, l.Take("blocked", 1).RetryAfter)
 }
@@ -230,11 +232,11 @@ func TestRestoreDropsKeysThatHaveGoneIdle(t *testing.T) {
 		l.Allow(testrig.Key("k", i))
 	}
 	require.NoError(t, l.Block("blocked", 24*time.Hour))
-	snapshot, size := saved(t, l), l.Stats().Bytes
+	data, size := saved(t, l), l.Stats().Bytes
 	clock.Advance(12*time.Hour - 10*time.Second - 1)
-	require.Equal(t, 4001, restored(t, c, snapshot).Len())
+	require.Equal(t, 4001, restored(t, c, data).Len())
 	clock.Advance(1)
-	st := restored(t, c, snapshot).Stats()
+	st := restored(t, c, data).Stats()
 	require.Equal(t, 1, st.Keys)
 	require.Less(t, st.Bytes, size/10)
 
@@ -252,9 +254,9 @@ func TestRestoreIntoASmallerTable(t *testing.T) {
 		testrig.Drain(l, testrig.Key("refused", i))
 		require.NoError(t, l.Block(testrig.Key("blocked", i), time.Hour))
 	}
-	snapshot := saved(t, l)
+	data := saved(t, l)
 	c.MaxKeys = 2500
-	l = restored(t, c, snapshot)
+	l = restored(t, c, data)
 	st := l.Stats()
 	require.LessOrEqual(t, st.Keys, 2500)
 	require.Greater(t, st.Keys, 1250)
@@ -269,7 +271,7 @@ func TestRestoreIntoASmallerTable(t *testing.T) {
 	}
 
 	c.WhenFull = weir.DenyNewKeys
-	_, err := weir.Restore(c, bytes.NewReader(snapshot))
+	_, err := weir.Restore(c, bytes.NewReader(data))
 	require.ErrorContains(t, err, "raise MaxKeys")
 }
 
@@ -280,9 +282,9 @@ func TestRestoreOfAFullTableLosesNothing(t *testing.T) {
 	for i := range 6000 {
 		l.Allow(testrig.Key("k", i))
 	}
-	snapshot := saved(t, l)
-	require.LessOrEqual(t, len(snapshot), 20*4096)
-	l = restored(t, c, snapshot)
+	data := saved(t, l)
+	require.LessOrEqual(t, len(data), 20*4096)
+	l = restored(t, c, data)
 	require.Equal(t, 4096, l.Len())
 	require.Equal(t, weir.ReasonFull, l.Take("new", 1).Reason)
 }
@@ -295,9 +297,9 @@ func (f writerFunc) Write(b []byte) (int, error) { return f(b) }
 func TestSaveAcrossChangesOfRules(t *testing.T) {
 	clock := weirtest.NewClock(savedAt)
 	c := configOf(t, clock, "a=5/hour", "b=5/hour log")
-	c.MaxKeys = 16_000
+	c.MaxKeys = 16_000 // eight shards, of which a section holds three
 	l := limiterOf(t, c)
-	for i := range 10_000 {
+	for i := range 5000 {
 		l.Take(testrig.Key("k", i), 3)
 	}
 	steps := []func(){
@@ -316,7 +318,7 @@ func TestSaveAcrossChangesOfRules(t *testing.T) {
 	})))
 	require.Empty(t, steps)
 	l = restored(t, c, b.Bytes())
-	for i := range 10_000 {
+	for i := range 5000 {
 		require.Equal(t, []int64{3, 3}, inUse(l, testrig.Key("k", i)))
 	}
 }
@@ -388,15 +390,44 @@ func TestSaveAndRestoreReportMistakes(t *testing.T) {
 	require.Nil(t, l)
 }
 
+// Each of these has true checksums.
+func TestRestoreRefusesImpossibleState(t *testing.T) {
+	c := configOf(t, weirtest.NewClock(savedAt), "5/hour", "5/hour log", "5/day calendar")
+	l := limiterOf(t, c)
+	l.Allow("k")
+	good := saved(t, l)
+	for want, spoil := range map[string]func(*snapshot.Section){
+		"it holds a key twice":       func(*snapshot.Section) {},
+		"its time":                   func(s *snapshot.Section) { s.At = math.MaxInt64 },
+		"a bucket's numbers":         func(s *snapshot.Section) { s.Rates[0].Period = 0 },
+		`rule "0/hour`:               func(s *snapshot.Section) { s.Columns[0].Limit = 0 },
+		"the window of rule":         func(s *snapshot.Section) { s.Columns[2].End = s.Columns[2].Start },
+		`the usage of rule "5/hour"`: func(s *snapshot.Section) { s.Columns[0].Usage = snapshot.AppendLevel(nil, math.MaxInt64, 0) },
+		`the usage of rule "5/day`:   func(s *snapshot.Section) { s.Columns[2].Usage = snapshot.AppendCount(nil, 11, false) },
+		`the usage of rule "5/hour log`: func(s *snapshot.Section) { // out of order
+			s.Columns[1].Usage = snapshot.EndLog(snapshot.AppendCall(snapshot.AppendCall(nil, 1, 5), 1, 6))
+		},
+	} {
+		snap, err := snapshot.Read(bytes.NewReader(good))
+		require.NoError(t, err)
+		var b bytes.Buffer
+		s, w := &snap.Sections[0], snapshot.NewWriter(&b, snap.Seed)
+		spoil(s)
+		require.NoError(t, errors.Join(w.Write(s), w.Write(s), w.Close()))
+		_, err = weir.Restore(c, &b)
+		require.ErrorContains(t, err, "damaged: "+want)
+	}
+}
+
 // The files were written on amd64 by a limiter that storedLimiter made. They must never
 // change: every later release has to open them, on every platform.
 func TestStoredSnapshotsOfFormat1Open(t *testing.T) {
 	for file, plans := range map[string]bool{"format1.snapshot": false, "format1-plans.snapshot": true} {
-		snapshot, err := os.ReadFile("testdata/" + file)
+		data, err := os.ReadFile("testdata/" + file)
 		require.NoError(t, err)
 		want, c := storedLimiter(t, plans)
 		c.Clock.(*weirtest.Clock).Advance(20 * time.Second)
-		l := restored(t, c, snapshot)
+		l := restored(t, c, data)
 		require.Equal(t, len(keysOfEveryLength), l.Len())
 		for _, key := range keysOfEveryLength {
 			require.NotContains(t, inUse(l, key), int64(0))
