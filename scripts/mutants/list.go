@@ -71,7 +71,7 @@ var mutants = []mutant{
 	},
 	{
 		"publish-early", "shard_rebuild.go",
-		"r.to.Fill(&a.Array, keep)", "s.current.CompareAndSwap(a, r.to)\nr.to.Fill(&a.Array, keep)",
+		"r.to.copyFrom(a, keep)", "s.current.CompareAndSwap(a, r.to)\nr.to.copyFrom(a, keep)",
 		[]check{parking, interleaving("OneRule/Take_and_sweep"), linearizability},
 	},
 	{
