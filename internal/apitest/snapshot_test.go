@@ -201,7 +201,7 @@ func TestRestoreUnderAClockThatWentBack(t *testing.T) {
 				l = restored(t, c, saved(t, restored(t, c, saved(t, l))))
 				time.Sleep(wait - 1)
 				require.False(t, l.Allow("k"))
-				time.Sleep(1)
+				time.Sleep(time.Nanosecond)
 				require.True(t, l.Allow("k"))
 			})
 		})
