@@ -21,24 +21,48 @@ var ErrFull = errors.New("weir: the table is full and denies new keys; raise Max
 // at most one further capacity; a window's debt ends with that window. Units held
 // for callers asleep in [Limiter.Wait] do not count as debt. A negative delta is
 // given back, but never takes usage below zero. A window or log gets it back only if
-// the window or entry that was charged is still current.
+// the window or entry that was charged is still current. Under a [Concurrency] rule
+// it releases units, unless they have lapsed.
 func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	if !taken.Allowed || delta == 0 {
 		return
 	}
+	charged, back := min(max(taken.UnixNano, minTime), maxTime), -max(delta, -math.MaxInt64)
+	if delta < 0 && l.ruleSet.Load().concurrent && l.releaseFast(key, charged, taken.tolerance(), back) {
+		return
+	}
 	tx := l.txn(key)
 	tx.open()
-	charged := min(max(taken.UnixNano, minTime), maxTime)
 	tx.update(tx.meters, func(_ int, m *meter, s state) state {
 		if delta > 0 {
 			return m.charge(s, tx.t, delta, l.queues.heldUnits(tx.tag))
 		}
-		return m.refund(s, tx.t, charged, taken.tolerance(), -max(delta, -math.MaxInt64))
+		return m.refund(s, tx.t, charged, taken.tolerance(), back)
 	})
 	if delta < 0 {
 		tx.a.markFreed(tx.at)
 		l.queues.refunded(tx.tag)
 	}
+}
+
+// releaseFast is the fast path of Settle for n units of a concurrency rule, charged
+// within spread of a Unix time. It handles those that are in the key's first word.
+func (l *Limiter) releaseFast(key string, charged, spread, n int64) bool {
+	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
+	// Under DenyNewKeys the key's array has to be told, which the general path does.
+	if e.rules == nil || !e.rules.concurrent || l.denyNew {
+		return false
+	}
+	w, word, t := &e.rules.meters[0].window, e.old&^slots.Refused, charged-e.rules.base
+	if word >= slots.PayloadEnd || word&closedBit != 0 || !w.covers(int64(word), t-spread, t+spread) {
+		return false
+	}
+	hook.At(hook.Commit)
+	if !e.slot.Word(slots.First).CompareAndSwap(e.old, uint64(w.less(int64(word), n))|e.old&slots.Refused) {
+		return false
+	}
+	l.queues.refunded(tag)
+	return true
 }
 
 // Block denies every call on key for d. It only ever extends a block, but d ≤ 0

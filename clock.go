@@ -12,11 +12,13 @@ import (
 )
 
 // A Clock tells a [Limiter] the time. It must be safe for concurrent use. The
-// usual fake clocks fit, as does [weirtest.Clock]. If it also has the method
+// usual fake clocks fit, as does [weirtest.Clock]. Wait sleeps by the first of these
+// methods that it also has, and otherwise in real time:
 //
 //	After(time.Duration) <-chan time.Time
+//	Sleep(time.Duration)
 //
-// then Wait sleeps by that, and otherwise in real time.
+// Sleep runs on a goroutine of its own, so that a wait can still be cancelled.
 //
 // A clock that steps back creates no capacity: the limiter's time stands still
 // until the clock has caught up. Readings from 1950 to 2200 are taken as they
@@ -142,6 +144,23 @@ func (c *clock) nanos(t time.Time) int64 {
 // raw returns the time that the clock itself reported, even if it has stepped back.
 func (r reading) raw() int64 { return r.now - r.lag }
 
+type (
+	afterClock interface {
+		After(time.Duration) <-chan time.Time
+	}
+	sleepClock interface{ Sleep(time.Duration) }
+)
+
+// sleeper returns the supplied clock if it has Sleep but no After, and otherwise nil.
+// The Sleep of such a fake usually advances it.
+func (c *clock) sleeper() sleepClock {
+	if _, ok := c.supplied.(afterClock); ok {
+		return nil
+	}
+	s, _ := c.supplied.(sleepClock)
+	return s
+}
+
 // alarm returns a channel that is ready once the clock reaches a time, and a
 // function that releases it.
 func (c *clock) alarm(at int64) (ready <-chan time.Time, stop func() bool) {
@@ -149,9 +168,15 @@ func (c *clock) alarm(at int64) (ready <-chan time.Time, stop func() bool) {
 		return nil, func() bool { return false }
 	}
 	now := c.precise().raw()
-	fake, ok := c.supplied.(interface {
-		After(time.Duration) <-chan time.Time
-	})
+	if fake := c.sleeper(); fake != nil && now < at {
+		done := make(chan time.Time)
+		go func() {
+			defer close(done)
+			fake.Sleep(time.Duration(at - now))
+		}()
+		return done, func() bool { return false }
+	}
+	fake, ok := c.supplied.(afterClock)
 	if !ok || now >= at {
 		timer := time.NewTimer(time.Duration(at - now))
 		return timer.C, timer.Stop
@@ -172,6 +197,11 @@ func (c *clock) alarm(at int64) (ready <-chan time.Time, stop func() bool) {
 
 // sleep waits until the clock reaches a time, wake is ready or ctx is done.
 func (c *clock) sleep(ctx context.Context, until int64, wake <-chan struct{}) {
+	select {
+	case <-wake:
+		return // with no alarm, which could advance a fake clock
+	default:
+	}
 	ready, stop := c.alarm(until)
 	defer stop()
 	select {

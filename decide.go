@@ -140,6 +140,9 @@ func (tx *keyTxn) store(i int, next state) bool {
 		return true
 	}
 	if prev := uint64(next.prev); prev != c.prev {
+		if next.word == slots.Payload(c.word) { // a release from the previous window
+			return a.Swap(tx.at, m.column+1, c.prev, prev)
+		}
 		// These are the three steps described at type window. Only Limiter.Move writes a
 		// previous count beside an unused word, which needs no closing.
 		if m.window.count(slots.Payload(c.word)) > 0 {
@@ -182,7 +185,12 @@ func (tx *keyTxn) update(was []meter, change func(i int, m *meter, s state) stat
 			i++
 			continue
 		}
-		s := tx.cells[j].state()
+		s, wasClosed := tx.meters[j].reopened(tx.cells[j].state(), tx.t)
+		if wasClosed {
+			tx.store(j, s)
+			tx.open()
+			continue
+		}
 		switch next := change(i, &tx.meters[j], s); {
 		case next == s:
 			i++

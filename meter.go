@@ -56,7 +56,7 @@ func newMeter(r Rule, h history, planned bool) meter {
 	switch r.Algorithm {
 	case AlgorithmFixedWindow, AlgorithmCalendar:
 		m.kind = kindFixed
-	case AlgorithmSlidingWindow:
+	case AlgorithmSlidingWindow, AlgorithmConcurrency:
 		m.kind = kindSliding
 	case AlgorithmSlidingLog:
 		m.kind = kindLog
@@ -184,7 +184,7 @@ func (m *meter) idleAt(s state) int64 {
 	case kindLog:
 		return m.fitsAt(s, 0, m.capacity)
 	default:
-		return m.window.idleAt(s.word)
+		return m.window.idleAt(s.word, s.prev)
 	}
 }
 
@@ -211,6 +211,16 @@ func (m *meter) charge(s state, t, n, held int64) state {
 	return s
 }
 
+// reopened returns s at time t, and true, if s is a closed window that must advance
+// before it can be refunded.
+func (m *meter) reopened(s state, t int64) (state, bool) {
+	if !m.window.concurrent || s.word&closedBit == 0 {
+		return s, false
+	}
+	s.word, s.prev = m.window.advance(s.word, s.prev, m.window.at(t))
+	return s, true
+}
+
 // refund gives back, at time t, up to n units that were charged within spread
 // of a Unix time.
 func (m *meter) refund(s state, t, charged, spread, n int64) state {
@@ -221,7 +231,7 @@ func (m *meter) refund(s state, t, charged, spread, n int64) state {
 	case kindLog:
 		s.log = s.log.Refund(s.log.Nearest(charged, spread), n, m.expired(t))
 	default:
-		s.word = m.window.refund(s.word, t, charged-m.base-spread, charged-m.base+spread, n)
+		s.word, s.prev = m.window.refund(s.word, s.prev, t, charged-m.base-spread, charged-m.base+spread, n)
 	}
 	return s
 }

@@ -27,6 +27,7 @@ const (
 	AlgorithmSlidingWindow
 	AlgorithmSlidingLog
 	AlgorithmCalendar
+	AlgorithmConcurrency
 )
 
 // String returns the word that rule text uses for a.
@@ -37,7 +38,7 @@ func (a Algorithm) String() string {
 	return algorithmNames[a]
 }
 
-var algorithmNames = []string{ruletext.Token, ruletext.Leaky, ruletext.Fixed, ruletext.Sliding, ruletext.Log, ruletext.Calendar}
+var algorithmNames = []string{ruletext.Token, ruletext.Leaky, ruletext.Fixed, ruletext.Sliding, ruletext.Log, ruletext.Calendar, ruletext.Concurrent}
 
 func (a Algorithm) isKnown() bool { return int(a) < len(algorithmNames) }
 
@@ -64,7 +65,8 @@ type Rule struct {
 	// Limit units are admitted per Period. The rate must lie between 1 per
 	// year and 10^10 per second, and Period between 1 ns and five years.
 	// A window's Limit is at most 10^15. A calendar rule's Period is 1, 7 or
-	// 30 times 24 hours, which stand for a day, a week and a month.
+	// 30 times 24 hours, which stand for a day, a week and a month. A concurrency
+	// rule's Period is its hold.
 	Limit  int64
 	Period time.Duration
 	// Burst is what a bucket holds: at least 1, and no more than refills in
@@ -164,6 +166,18 @@ func Calendar(limit int64, unit CalendarUnit, zone *time.Location) Rule {
 	return r
 }
 
+// Concurrency lets at most limit units be out at once, as a semaphore for each key
+// does. [Limiter.Take] acquires them, and [Limiter.Settle] with the negated cost
+// releases them. A unit that is never released lapses, not before hold and by twice
+// hold, so make hold longer than the longest call.
+//
+// Such a rule stands alone in its limiter, and joins rate limits as a claim of
+// [TakeAll]. A release can come at any time, so the RetryAfter of its denials is only
+// a hint, of at most a second.
+func Concurrency(limit int64, hold time.Duration) Rule {
+	return Rule{Algorithm: AlgorithmConcurrency, Limit: limit, Period: hold}
+}
+
 // Named returns r with the given name.
 func (r Rule) Named(name string) Rule {
 	r.Name = name
@@ -190,8 +204,8 @@ func (r Rule) Capacity() int64 {
 // It may also be "month", which makes a [Calendar] rule. Write years, and
 // several months, in days.
 //
-// The algorithm is token, leaky, fixed, sliding, log or calendar, or a full name
-// such as "sliding window". The default is a token bucket whose burst is its
+// The algorithm is token, leaky, fixed, sliding, log, calendar or concurrent, or a
+// full name such as "sliding window". The default is a token bucket whose burst is its
 // limit, so "1000/day" admits up to 1,999 in its first day: a quota wants
 // "fixed" or "calendar". A calendar rule may end with its zone, as in
 // "1000/day calendar Europe/Paris" or "1000/month America/New_York".
@@ -266,7 +280,7 @@ func (r Rule) validate() error {
 	case !utf8.ValidString(r.Name) || slices.ContainsFunc([]rune(r.Name), unicode.IsControl):
 		return fmt.Errorf("name %q is not plain text; use UTF-8 with no control characters", r.Name)
 	case !r.Algorithm.isKnown():
-		return fmt.Errorf("algorithm %d is unknown; use token, leaky, fixed, sliding, log or calendar", uint8(r.Algorithm))
+		return fmt.Errorf("algorithm %d is unknown; use token, leaky, fixed, sliding, log, calendar or concurrent", uint8(r.Algorithm))
 	case badRate:
 		return fmt.Errorf("rate is %v per second; it must be from 1 per year to 10^10 per second", rate)
 	case !isCalendar && r.Zone != "":
@@ -310,6 +324,9 @@ func validateRules(rules []Rule) error {
 		err := r.validate()
 		if err == nil && r.Name != "" && slices.ContainsFunc(rules[:i], func(o Rule) bool { return o.Name == r.Name }) {
 			err = fmt.Errorf("duplicate name %q; give each rule its own, or none", r.Name)
+		}
+		if err == nil && r.Algorithm == AlgorithmConcurrency && len(rules) > 1 {
+			err = errors.New("a release would refund the other rules too; give a concurrency rule a limiter of its own, and join the two by TakeAll")
 		}
 		if err != nil {
 			return fmt.Errorf("weir: rule %d (%.200q): %w", i+1, r.String(), err)

@@ -28,6 +28,7 @@ type ruleSet struct {
 	maxCost    int64    // least capacity among the rules
 	windows    ruleMask // the rules that are not buckets
 	leaky      bool     // some rule is a leaky bucket
+	concurrent bool     // the only rule is a concurrency rule
 	loneBucket bool     // the only rule is a bucket, and the set is not planned
 	flagsOnly  bool     // the first state word belongs to no rule, and holds only flags
 
@@ -105,13 +106,13 @@ const maxSpan = 1 << 60
 // rules of old that they match. It has no base yet; see rebased.
 func newRuleSet(rules []Rule, old *ruleSet, fast, planned bool) *ruleSet {
 	rs := &ruleSet{planned: planned, version: old.version + 1, maxCost: rules[0].Capacity()}
-	rs.generation = rs.version << 32
+	rs.generation, rs.concurrent = rs.version<<32, rules[0].Algorithm == AlgorithmConcurrency
 	for j, i := range matchRules(old.rules(), rules) {
 		r := rules[j]
 		h := history{id: rs.version*maxRules + uint64(j)}
 		if i >= 0 {
 			h = old.meters[i].history
-			if r.Capacity() < old.meters[i].capacity && 2*r.Capacity() < h.peak {
+			if r.Capacity() < old.meters[i].capacity && 2*r.Capacity() < h.peak && !rs.concurrent {
 				h.cuts++
 			}
 		}

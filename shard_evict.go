@@ -31,7 +31,7 @@ func (a *array) evictionClass(at int, now int64) evictionClass {
 	switch {
 	case a.blockEnd(at) > now:
 		return blocked
-	case a.IsRefused(at):
+	case a.IsRefused(at) || a.ruleSet.concurrent: // a key that is not idle has units out
 		return refused
 	}
 	return ordinary

@@ -162,8 +162,7 @@ func chargeParts(ctx context.Context, parts []part, claims []Claim) (allowed boo
 	return allowed, nil
 }
 
-// undoParts refunds the parts that have been charged. It leaves a failed refund for
-// the backend to report, since the denial is right all the same.
+// undoParts refunds the parts that have been charged.
 func undoParts(ctx context.Context, parts []part, claims []Claim) {
 	for i := range parts {
 		switch p, c := &parts[i], &claims[i]; {
@@ -171,11 +170,17 @@ func undoParts(ctx context.Context, parts []part, claims []Claim) {
 		case p.local != nil:
 			p.local.undo(p.local.tag(c.Key), p.charged, allRules, p.n, p.UnixNano)
 		default:
-			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
-			_ = c.Backend.SettleContext(ctx, c.Key, p.Decision, -p.n)
-			cancel()
+			giveBack(ctx, c.Backend, c.Key, p.Decision, p.n)
 		}
 	}
+}
+
+// giveBack refunds n units, even if ctx has ended. It leaves a failure for the backend
+// to report, since the denial that it follows is right all the same.
+func giveBack(ctx context.Context, b Backend, key string, taken Decision, n int64) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+	defer cancel()
+	_ = b.SettleContext(ctx, key, taken, -n)
 }
 
 // sameBackend is ==, without the panic for values that cannot be compared.
@@ -220,70 +225,6 @@ func (j *joint) decision() Decision {
 		j.best.cover(j.first, j.last)
 	}
 	return j.best
-}
-
-// WaitAll sleeps until [TakeAll] would pass, and charges the claims. It fails
-// as [Limiter.Wait] does, with a [*WaitError], or with a backend's error.
-//
-// A single claim on a [Waiter] joins its queue. Otherwise nothing is held while
-// asleep: the claims are tried again after each RetryAfter, so callers are
-// served in no particular order, and a leaky bucket acts as a token bucket.
-func WaitAll(ctx context.Context, claims ...Claim) (Decision, error) {
-	return WaitEach(ctx, nil, claims...)
-}
-
-// WaitEach is like [WaitAll], but also sets each as [TakeEach] does.
-func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision, err error) {
-	if err := validateClaims(claims); err != nil {
-		return Decision{}, err
-	}
-	if len(claims) == 1 {
-		if waiter, ok := claims[0].Backend.(Waiter); ok {
-			if d, err = waiter.WaitContext(ctx, claims[0].Key, claims[0].N); len(each) > 0 {
-				each[0] = d
-			}
-			return d, err
-		}
-	}
-	for {
-		if err := ctx.Err(); err != nil {
-			return waitFailed(d, err)
-		}
-		if d, err = TakeEach(ctx, each, claims...); err != nil || d.Allowed {
-			return d, err
-		}
-		if err := checkWaitable(ctx, d); err != nil {
-			return waitFailed(d, err)
-		}
-		sleepUntilRetry(ctx, claims[min(int(d.Claim), len(claims)-1)].Backend, d)
-	}
-}
-
-// sleepUntilRetry waits for a denial's RetryAfter, or until ctx is done. It sleeps
-// on the clock of the Limiter that b is or wraps, and otherwise in real time.
-func sleepUntilRetry(ctx context.Context, b Backend, d Decision) {
-	for b != nil {
-		if l, ok := b.(*Limiter); ok {
-			// RetryAfter counts from the clock's own reading, step back included.
-			r := l.clock.precise()
-			if d.UnixNano == 0 { // a wrapper's own denial
-				d.UnixNano = r.raw()
-			}
-			l.clock.sleep(ctx, min(d.UnixNano, r.raw())+min(int64(max(d.RetryAfter, 1)), maxTime-r.now), nil)
-			return
-		}
-		wrapper, ok := b.(interface{ Unwrap() Backend })
-		if !ok {
-			break
-		}
-		b = wrapper.Unwrap()
-	}
-	timer := time.NewTimer(max(d.RetryAfter, time.Microsecond))
-	defer timer.Stop()
-	select {
-	case <-timer.C:
-	case <-ctx.Done():
-	}
 }
 
 // maxFastCharges is the most rules, over all claims, that takeAllFast handles.

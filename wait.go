@@ -50,10 +50,14 @@ func waitFailed(d Decision, err error) (Decision, error) {
 	return d, &WaitError{Decision: d, Err: err}
 }
 
-// checkWaitable fails if the cost can never fit or the deadline is too soon.
-func checkWaitable(ctx context.Context, d Decision) error {
+// checkWaitable fails if the cost can never fit or the deadline is too soon. Only a
+// block can show the latter under a concurrency rule.
+func checkWaitable(ctx context.Context, d Decision, concurrent bool) error {
 	if d.Reason == ReasonImpossible {
 		return ErrImpossible
+	}
+	if concurrent && d.Reason != ReasonBlocked {
+		return nil
 	}
 	if deadline, ok := ctx.Deadline(); ok && d.RetryAfter > time.Until(deadline) {
 		return context.DeadlineExceeded
@@ -71,6 +75,9 @@ func checkWaitable(ctx context.Context, d Decision) error {
 // calls may get there first. Waiters respect a block set meanwhile, and are still
 // paced when it ends.
 //
+// A [Concurrency] rule serves its waiters in order of arrival as units are released,
+// and lets them wait out their deadlines. Take may get to a released unit first.
+//
 // The error is a [*WaitError]. Wait fails at once if ctx is done, its deadline
 // cannot be met or the cost can never fit. A wait that is cancelled gives its
 // units back.
@@ -86,9 +93,9 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 		return waitFailed(l.Peek(key, n), err)
 	}
 	tag := l.tag(key)
-	// Try without queueing, unless a bucket has to pace this call or others are
-	// waiting.
-	if rs := l.arrayOf(tag).rules(); n <= 0 || rs.windows == 1<<len(rs.meters)-1 || !rs.leaky && l.queues.find(tag) == nil {
+	// Try without queueing, unless a bucket has to pace this call or others have a
+	// right to go first.
+	if rs := l.arrayOf(tag).rules(); n <= 0 || rs.windows == 1<<len(rs.meters)-1 && !rs.concurrent || !rs.leaky && l.queues.find(tag) == nil {
 		if d := l.Take(key, n); d.Allowed {
 			return d, nil
 		}
@@ -111,11 +118,15 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 			if d = q.serve(w); d.Allowed {
 				return d, nil
 			}
-			alarm, err = q.tx.read.raw()+min(int64(d.RetryAfter), maxTime-q.tx.now), checkWaitable(ctx, d)
+			alarm, err = q.tx.read.raw()+min(int64(d.RetryAfter), maxTime-q.tx.now), checkWaitable(ctx, d, q.tx.a.rules().concurrent)
 		}
 		if err == nil {
 			// A waiter that is not the head is woken when it becomes the head. It sets an
-			// alarm all the same, so that a fake clock can count it as asleep.
+			// alarm all the same, so that a fake clock can count it as asleep, unless that
+			// might advance the clock.
+			if q.head() != w && l.clock.sleeper() != nil {
+				alarm = never
+			}
 			q.unlocked(func() { l.clock.sleep(ctx, alarm, w.wake) })
 			q.tx.plan, alarm, err = w.plan, never, ctx.Err()
 		}
@@ -175,13 +186,16 @@ func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
 			d = tx.denial(i, turn)
 		}
 	}
+	if d.Allowed && tx.a.rules().concurrent && q.waiters.Len() > 0 {
+		d = tx.denial(0, tx.now+int64(retryHint)) // the free units are for those ahead
+	}
 	if d.Allowed {
 		return d, nil
 	}
 	if tx.at >= 0 {
 		tx.a.MarkRefused(tx.at)
 	}
-	return d, checkWaitable(ctx, d)
+	return d, checkWaitable(ctx, d, tx.a.rules().concurrent)
 }
 
 // denial returns a denial by rule i that lasts at least until a Unix time.

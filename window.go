@@ -2,6 +2,7 @@ package weir
 
 import (
 	"math/bits"
+	"time"
 
 	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/slots"
@@ -22,11 +23,16 @@ import (
 // closed, which ends charges to the old window; write the old count to the second
 // word; write the new first word. A caller that finds closed set knows that the
 // window is over, and can finish the steps.
+//
+// A concurrency rule is a sliding window in which the previous count weighs in full, so
+// a unit lapses with the window after its own. A release lowers the word that holds the
+// unit, be it the second, but never a closed one, whose count is being copied.
 type window struct {
 	limit, period int64
 	offset        int64 // makes the base fall in firstWindow, at its true phase
 	shift         uint8 // position of the window number
 	sliding       bool
+	concurrent    bool
 }
 
 const (
@@ -38,22 +44,28 @@ const (
 	// firstWindow keeps window 0, that of a word never charged, from being the
 	// current or the previous one.
 	firstWindow = 2
+
+	// retryHint is the longest RetryAfter of a concurrency rule.
+	retryHint = time.Second
 )
 
 // newWindow returns the arithmetic of a valid window rule, for times counted from
 // base, in Unix nanoseconds. If planned is set, its words can hold the count of any
-// valid limit, and so mean the same under every plan.
+// valid limit, and so mean the same under every plan. Those of a concurrency rule
+// always can, since a lower limit does not bring back the units that are out.
 func newWindow(r Rule, base int64, planned bool) window {
 	period, largest := int64(r.Period), r.Limit
-	if planned {
+	concurrent := r.Algorithm == AlgorithmConcurrency
+	if planned || concurrent {
 		largest = min(maxPerNano*period, maxWindowLimit)
 	}
 	return window{
-		limit:   r.Limit,
-		period:  period,
-		offset:  arith.FloorMod(base, period) + firstWindow*period,
-		shift:   uint8(countShift + bits.Len64(uint64(2*largest))),
-		sliding: r.Algorithm == AlgorithmSlidingWindow,
+		limit:      r.Limit,
+		period:     period,
+		offset:     arith.FloorMod(base, period) + firstWindow*period,
+		shift:      uint8(countShift + bits.Len64(uint64(2*largest))),
+		sliding:    r.Algorithm == AlgorithmSlidingWindow || concurrent,
+		concurrent: concurrent,
 	}
 }
 
@@ -109,8 +121,8 @@ func (w *window) previous(word, prev int64) int64 { return word & hasPrevBit * w
 // weigh returns the previous window's count, weighted for time t in the window with
 // that number, and rounded up.
 func (w *window) weigh(previous, number, t int64) int64 {
-	if previous == 0 {
-		return 0
+	if previous == 0 || w.concurrent {
+		return previous
 	}
 	return arith.Scale(previous, w.start(number+1)-t, w.period-1, w.period)
 }
@@ -118,6 +130,9 @@ func (w *window) weigh(previous, number, t int64) int64 {
 // fits reports whether the previous window's count weighs at most room, when the
 // current window has left nanoseconds to run.
 func (w *window) fits(previous, left, room int64) bool {
+	if w.concurrent {
+		left = w.period
+	}
 	return !arith.ProductLess(uint64(room), uint64(w.period), uint64(previous), uint64(left))
 }
 
@@ -129,7 +144,7 @@ func (w *window) used(word, prev, t int64) int64 {
 }
 
 // fitsAt returns the first time at which n units, at most the limit, pass,
-// given that they do not at time t.
+// given that they do not at time t. For a concurrency rule it is a time to try again.
 func (w *window) fitsAt(word, prev, t, n int64) int64 {
 	number := w.at(t)
 	word, prev = w.advance(word, prev, number)
@@ -140,16 +155,19 @@ func (w *window) fitsAt(word, prev, t, n int64) int64 {
 		}
 		number, current, previous = number+1, 0, w.lasting(word)
 	}
+	if w.concurrent {
+		return min(w.start(number+1), t+int64(retryHint))
+	}
 	// The previous count must weigh no more than the room that is left.
 	return w.start(number+1) - arith.Scale(w.limit-current-n, w.period, 0, previous)
 }
 
 // idleAt returns the first time at which nothing is in use.
-func (w *window) idleAt(word int64) int64 {
+func (w *window) idleAt(word, prev int64) int64 {
 	switch counted := w.count(word) > 0; {
 	case counted && w.sliding:
 		return w.start(w.number(word) + 2)
-	case counted || word&hasPrevBit != 0:
+	case counted || w.previous(word, prev) > 0:
 		return w.start(w.number(word) + 1)
 	}
 	return longAgo
@@ -165,32 +183,51 @@ func (w *window) charge(word, prev, t, n int64) (int64, int64) {
 }
 
 func (w *window) markDebt(word int64) int64 {
-	if w.count(word) > w.limit {
+	if w.count(word) > w.limit && !w.concurrent {
 		return word | debtBit
 	}
 	return word &^ debtBit
 }
 
-// refund takes up to n units off the window that is current at time t, if it
-// holds all of the times from first to last.
-func (w *window) refund(word, t, first, last, n int64) int64 {
-	number := w.at(t)
-	if w.number(word) != number || first < w.start(number) || last >= w.start(number+1) {
-		return word
-	}
+// covers reports whether word's window holds all of the times from first to last.
+func (w *window) covers(word, first, last int64) bool {
+	return first >= w.start(w.number(word)) && last < w.start(w.number(word)+1)
+}
+
+// less returns word with up to n units off its count.
+func (w *window) less(word, n int64) int64 {
 	if word -= min(n, w.count(word)) << countShift; w.count(word) <= w.limit {
 		word &^= debtBit
 	}
 	return word
 }
 
+// refund gives back up to n units that were charged at some time from first to last.
+// They must surely lie in the window that is current at time t, or for a concurrency
+// rule surely not have lapsed. It changes only one of the words.
+func (w *window) refund(word, prev, t, first, last, n int64) (int64, int64) {
+	mayHold := func(word int64) bool { return first < w.start(w.number(word)+1) && last >= w.start(w.number(word)) }
+	switch number := w.at(t); {
+	case !w.concurrent:
+		if w.number(word) == number && w.covers(word, first, last) {
+			word = w.less(word, n)
+		}
+	case first < w.start(number-1):
+	case w.previous(word, prev) > 0 && mayHold(prev): // in doubt the older, so that no unit lapses early
+		prev = w.less(prev, n)
+	case mayHold(word):
+		word = w.less(word, n)
+	}
+	return word, prev
+}
+
 // carry converts the words of from into words of w. If capped is set, neither count
-// stays above twice w's limit. The times ft and t are the same instant, counted from
-// the two bases.
+// stays above twice w's limit, except under a concurrency rule. The times ft and t are
+// the same instant, counted from the two bases.
 func (w *window) carry(from *window, word, prev, ft, t int64, capped bool) (nextWord, nextPrev int64) {
 	word, prev = from.advance(word, prev, from.at(ft))
 	number := w.at(t)
-	if capped {
+	if capped && !w.concurrent {
 		nextWord = w.markDebt(w.pack(number, min(from.count(word), 2*w.limit)))
 		nextPrev = w.pack(number-1, min(from.lasting(prev), 2*w.limit))
 	} else {

@@ -25,12 +25,13 @@ const MaxPeriod = 5 * 366 * 24 * time.Hour
 
 // The words for the algorithms.
 const (
-	Token    = "token"
-	Leaky    = "leaky"
-	Fixed    = "fixed"
-	Sliding  = "sliding"
-	Log      = "log"
-	Calendar = "calendar"
+	Token      = "token"
+	Leaky      = "leaky"
+	Fixed      = "fixed"
+	Sliding    = "sliding"
+	Log        = "log"
+	Calendar   = "calendar"
+	Concurrent = "concurrent"
 )
 
 // A Rule is the parsed form of a rule's text. Its fields mean what those of
@@ -310,7 +311,7 @@ func (t *tokens) zone(r *Rule, last string) error {
 			return fmt.Errorf("only calendar rules have a zone; drop %.40q, or write the rule as in 1000/day calendar %.40s", last, last)
 		}
 	}
-	return t.unexpected("an algorithm or a burst", "use token, leaky, fixed, sliding, log, calendar or burst N, and give each rule a text of its own")
+	return t.unexpected("an algorithm or a burst", "use token, leaky, fixed, sliding, log, calendar, concurrent or burst N, and give each rule a text of its own")
 }
 
 func (t *tokens) algorithm() (string, bool) {
@@ -323,6 +324,8 @@ func (t *tokens) algorithm() (string, bool) {
 		return Leaky, true
 	case t.accept("calendar"):
 		return Calendar, true
+	case t.accept("concurrent", "concurrency"):
+		return Concurrent, true
 	case t.accept("fixed", "fixedwindow"):
 		t.accept("window")
 		return Fixed, true
