@@ -19,7 +19,7 @@ var ErrFull = errors.New("weir: the table is full and denies new keys; raise Max
 //
 // A positive delta is charged now without asking, and may run the key into a debt of
 // at most one further capacity; a window's debt ends with that window. Units held
-// for callers asleep in [Limiter.Wait] do not count as debt. A negative delta is
+// for waiters and reservations do not count as debt. A negative delta is
 // given back, but never takes usage below zero. A window or log gets it back only if
 // the window or entry that was charged is still current. Under a [Concurrency] rule
 // it releases units, unless they have lapsed.
@@ -35,7 +35,7 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	tx.open()
 	tx.update(tx.meters, func(_ int, m *meter, s state) state {
 		if delta > 0 {
-			return m.charge(s, tx.t, delta, l.queues.heldUnits(tx.tag))
+			return m.charge(s, tx.t, delta, l.held(&tx, m, s))
 		}
 		return m.refund(s, tx.t, charged, taken.tolerance(), back)
 	})
@@ -122,6 +122,9 @@ func (tx *keyTxn) reset() {
 			tx.open()
 		}
 	}
+	for tx.bookedUntil() > tx.now && !tx.a.Swap(tx.at, tx.a.rules().booked, tx.booked, slots.Touched) {
+		tx.open()
+	}
 	if tx.block > slots.Touched {
 		_ = tx.setBlock(0) // lifting needs no room
 	}
@@ -173,7 +176,7 @@ func (l *Limiter) Move(key string, to *Limiter) {
 		// clocks agree. Otherwise it counts from now.
 		skew := max(dst.now-src.now, src.now-dst.now)
 		if m.used(s, dst.t) > 0 || skew > int64(time.Millisecond) || !dst.served {
-			return m.charge(s, dst.t, used, to.queues.heldUnits(dst.tag))
+			return m.charge(s, dst.t, used, to.held(&dst, m, s))
 		}
 		next := m.carry(from, had, max(src.now, dst.now), true)
 		if m.kind == kindLog { // a log must never become nil; see shard.go

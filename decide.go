@@ -43,8 +43,8 @@ type keyTxn struct {
 	t       int64 // now, counted from the rule set's base
 	lag     int64 // how far the clock's own reading is behind now
 
-	block uint64 // the block word as loaded, or 0
-	cells [maxRules]cell
+	block, booked uint64 // the block word and the booked word as loaded, or 0
+	cells         [maxRules]cell
 }
 
 // open loads the key's state and then reads the time. It first finishes any rebuild
@@ -87,7 +87,7 @@ func (tx *keyTxn) load() bool {
 		meters = rs.metersFor(cmp.Or(tx.plan, tx.tb.rootPlan))
 	}
 	tx.meters = meters
-	tx.at, tx.block = a.Find(tx.tag), 0
+	tx.at, tx.block, tx.booked = a.Find(tx.tag), 0, 0
 	if tx.at < 0 {
 		clear(tx.cells[:len(meters)])
 		return true
@@ -102,8 +102,12 @@ func (tx *keyTxn) load() bool {
 		hook.At(hook.Load)
 		tx.block = a.loadBlock(tx.at)
 	}
-	return tx.block&slots.Frozen == 0
+	tx.booked = a.loadBooked(tx.at)
+	return (tx.block|tx.booked)&slots.Frozen == 0
 }
+
+// bookedUntil returns the Unix time of the key's last reservation, or one long past.
+func (tx *keyTxn) bookedUntil() int64 { return blockEnd(tx.booked) }
 
 // fullUntil returns a Unix time before which the key cannot be stored. That is after
 // tx.now only for a new key in a full shard, under DenyNewKeys.

@@ -33,7 +33,7 @@ const (
 	maxDepth = 1_600_000_000_000_000_000
 	// maxTickRate, in ticks per nanosecond, keeps a base good for over a day.
 	maxTickRate = 1 << 12
-	// maxBacklog is how far waiters may raise the level beyond a full debt: 19 hours
+	// maxBacklog is how far waiters and reservations may raise the level beyond a full debt: 19 hours
 	// at the top tick rate, and nine years at the lowest.
 	maxBacklog = 1 << 58
 	// leastSpan is the span that every bucket has: about a day and a half.
@@ -113,11 +113,14 @@ func (g *gcra) used(tat, t int64) int64 { return (g.level(tat, t) + g.unit - 1) 
 // drainsAt returns the first time at which no more than n units are in use.
 func (g *gcra) drainsAt(tat, n int64) int64 { return g.when(tat - n*g.unit) }
 
-// charge adds n units at time t, stopping at a debt of one burst. The level includes
-// held units, which are charged in advance for waiters and are not debt.
+// ceiling returns the level of a debt of one burst. It includes held units, which are
+// charged in advance for waiters and reservations, and are not debt.
+func (g *gcra) ceiling(held int64) int64 { return min(2*g.depth+g.cost(held), g.maxLevel()) }
+
+// charge adds n units at time t, stopping at the ceiling.
 func (g *gcra) charge(tat, t, n, held int64) int64 {
 	level := g.level(tat, t)
-	return g.ticks(t) + max(level, min(level+g.cost(n), 2*g.depth+g.cost(held), g.maxLevel()))
+	return g.ticks(t) + max(level, min(level+g.cost(n), g.ceiling(held)))
 }
 
 // refund takes ticks off the level at time t, stopping at unused.

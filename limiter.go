@@ -15,7 +15,7 @@ import (
 // A Limiter applies its rules to each key separately. Make one with [New].
 // All its methods are safe for concurrent use, and none keeps the key string.
 //
-// Allow, Take, Peek and Settle are lock-free. With one rule, calls on a key are
+// Allow, Take, Peek, Reserve and Settle are lock-free. With one rule, calls on a key are
 // linearizable. With several nothing is over-admitted, but a call may be
 // refused while one that overlaps it undoes a partial charge.
 type Limiter struct {
@@ -124,14 +124,18 @@ func (l *Limiter) Usage(key string) []Decision {
 	usage := make([]Decision, len(tx.meters))
 	for i := range usage {
 		usage[i] = tx.evaluate(1, 1<<i)
-		m := &tx.meters[i]
-		used := m.used(tx.cells[i].state(), tx.t)
-		if m.kind == kindBucket {
-			used -= l.queues.heldUnits(tx.tag)
-		}
-		usage[i].Debt = max(used-m.capacity, 0)
+		m, s := &tx.meters[i], tx.cells[i].state()
+		usage[i].Debt = max(m.used(s, tx.t)-l.held(&tx, m, s)-m.capacity, 0)
 	}
 	return usage
+}
+
+// held returns how many units of s are charged in advance, for waiters and reservations.
+func (l *Limiter) held(tx *keyTxn, m *meter, s state) int64 {
+	if m.kind != kindBucket {
+		return 0
+	}
+	return l.queues.heldUnits(tx.tag) + m.reserved(s, tx.now, tx.bookedUntil())
 }
 
 // Rules returns a copy of the rules in force.

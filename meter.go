@@ -191,16 +191,34 @@ func (m *meter) idleAt(s state) int64 {
 // leastBusyWord returns the least payload of a bucket that is not idle at time t.
 func (m *meter) leastBusyWord(t int64) uint64 { return uint64(m.bucket.ticks(t)) + 1 }
 
-// charge adds n > 0 units at time t, stopping at twice the capacity. A bucket may
-// also hold some units that are charged in advance for waiters. It takes on m's rate.
+// adopt returns the timestamp, at m's rate, to which a bucket's charge at time t is
+// added. Under plans it keeps no more than twice the capacity and the held units, or a
+// larger plan's units could take ages to refill.
+func (m *meter) adopt(s state, t, held int64) int64 {
+	tat := m.atOwnRate(s, t).word
+	if m.planned {
+		tat = min(tat, m.bucket.ticks(t)+m.bucket.ceiling(held))
+	}
+	return tat
+}
+
+// reserved returns how many of a bucket's units, at the Unix time now, are for
+// reservations of which the last is at booked.
+func (m *meter) reserved(s state, now, booked int64) int64 {
+	if m.kind != kindBucket || booked <= now {
+		return 0
+	}
+	g := m.bucketOf(s)
+	return (min(g.gained(booked-now), g.maxLevel()) + g.unit - 1) / g.unit
+}
+
+// charge adds n > 0 units at time t, stopping at twice the capacity. A bucket may also
+// hold units that are charged in advance, for waiters and reservations. It takes on
+// m's rate.
 func (m *meter) charge(s state, t, n, held int64) state {
 	switch m.kind {
 	case kindBucket:
-		s = m.atOwnRate(s, t)
-		if g := &m.bucket; m.planned { // or a larger plan's units could take ages to refill
-			s.word = min(s.word, g.ticks(t)+min(2*g.depth+g.cost(held), g.maxLevel()))
-		}
-		s.word = m.bucket.charge(s.word, t, n, held)
+		s = state{word: m.bucket.charge(m.adopt(s, t, held), t, n, held)}
 	case kindLog:
 		if n = min(n, 2*m.capacity-m.used(s, t)); n > 0 {
 			s.log = s.log.Add(m.base+t, n, m.expired(t))
@@ -266,11 +284,10 @@ func (m *meter) carry(from *meter, s state, now int64, capped bool) state {
 	t := from.base + ft - m.base
 	switch m.kind {
 	case kindBucket:
-		old := from.bucketOf(s)
 		if capped {
-			return state{word: m.bucket.carry(&old, s.word, ft, t, 2*m.bucket.depth)}
+			return m.carryBucket(from, s, now, 0)
 		}
-		g := m.bucketOf(s)
+		old, g := from.bucketOf(s), m.bucketOf(s)
 		s.word = g.ticks(t) + old.level(s.word, ft)
 	case kindLog:
 		if capped && m.used(s, t) > 2*m.capacity {
@@ -280,6 +297,12 @@ func (m *meter) carry(from *meter, s state, now int64, capped bool) state {
 		s.word, s.prev = m.window.carry(&from.window, s.word, s.prev, ft, t, capped)
 	}
 	return s
+}
+
+// carryBucket is a bucket's capped carry. Held units are kept besides the cap.
+func (m *meter) carryBucket(from *meter, s state, now, held int64) state {
+	old := from.bucketOf(s)
+	return state{word: m.bucket.carry(&old, s.word, now-from.base, now-m.base, m.bucket.ceiling(held))}
 }
 
 // describe fills in d's fields about this rule, for state s at time t.

@@ -16,7 +16,7 @@ import (
 
 // savesUsage reports whether a snapshot holds r's usage. If not, the rule is listed so
 // that the others keep their positions, and it starts unused.
-func (r Rule) savesUsage() bool { return r.Algorithm.isKnown() }
+func (r Rule) savesUsage() bool { return r.Algorithm != AlgorithmConcurrency }
 
 // A rateList numbers the rates of a snapshot that is being written.
 type rateList struct {
@@ -67,7 +67,7 @@ func (m *meter) saveColumn(r Rule, states []state, t int64, rates *rateList, usa
 		w, number := &m.window, m.window.at(t)
 		for _, s := range states {
 			var word, prev int64
-			if w.idleAt(s.word) > t {
+			if w.idleAt(s.word, s.prev) > t {
 				word, prev = w.advance(s.word, s.prev, number)
 			}
 			if usage = snapshot.AppendCount(usage, w.count(word), word&debtBit != 0); w.sliding {

@@ -17,6 +17,8 @@ type ruleSet struct {
 	words  int   // state words per key, at least 1
 	logs   int   // logs per key
 	rates  int   // rates per key; see ratesPerBucket
+	// booked is the column of a slot's booked word, or 0; see table.hasReservations.
+	booked int
 
 	fast bool // the rules and the clock suit the fast path
 	// maxFastCost is the greatest cost that takeFast handles: maxCost, or 0 unless the
@@ -178,9 +180,32 @@ func (rs *ruleSet) rebased(base, wallLead int64) *ruleSet {
 	return &next
 }
 
+// addBookedWord widens the slots of a rule set that is not yet shared.
+func (rs *ruleSet) addBookedWord() {
+	if rs.booked == 0 {
+		rs.booked = slots.First + rs.words
+		rs.words++
+	}
+}
+
 // covers reports whether rs has a base whose span has not run out by a Unix time. A
 // time before the base is covered, since callers raise it to the base.
 func (rs *ruleSet) covers(now int64) bool { return rs.span > 0 && now-rs.base < rs.span }
+
+// spare returns the ticks of bucket g that can be given back for n units that were to be
+// used at turn, when others keep their turns until last. Under a single token bucket,
+// those have built on what refills in between. Otherwise their turns rest on all of it.
+func (rs *ruleSet) spare(g *gcra, n, turn, last int64) int64 {
+	switch {
+	case last <= turn:
+		return g.cost(n)
+	case rs.leaky || len(rs.meters) > 1:
+		return 0
+	case g.num > 1: // both times were rounded up
+		last++
+	}
+	return max(g.cost(n)-g.gained(last-turn), 0)
+}
 
 // isFast reports whether the fast path handles a cost of n.
 func (rs *ruleSet) isFast(n int64) bool { return uint64(n-1) < rs.maxFastCost }

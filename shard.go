@@ -24,8 +24,8 @@ import (
 //	         tag pick the shard, and the high bits the first slot to probe.
 //	array    a shard's slots (see package slots), and the rules that their state
 //	         is written under.
-//	slot     a tag, then the key's state words, then a block word if any key of
-//	         the array is blocked.
+//	slot     a tag, then the key's state words, then a booked word if the table has
+//	         reservations, then a block word if any key of the array is blocked.
 //	at       in code, the index of a slot's first word, its tag.
 //	cell     one rule's part of a slot: one word, two words, a log, or a word
 //	         and the rate that it counts in.
@@ -55,6 +55,13 @@ type table struct {
 	// They are stored before a planned ruleSet is.
 	rootPlan *atomic.Pointer[plan]
 
+	// hasReservations is set, for good, by the first reservation that cannot act at once.
+	// Each shard then takes a new base, with a booked word in every slot. That word has
+	// the form of a block word, and holds the time of the key's last reservation. It
+	// changes before the state words do, so whoever has loaded a reservation's charge
+	// then finds its time. A time that is too late only makes refunds smaller.
+	hasReservations atomic.Bool
+
 	// onRefund is called after a charge to a key is undone, to wake its waiters.
 	onRefund func(tag uint64)
 	// onNewEdges is called after calendar edges have moved, to wake every key's waiters.
@@ -65,7 +72,7 @@ type table struct {
 	swept, evicted, evictedThrottled, refusedFull atomic.Int64
 
 	sweeper sweeper
-	// followedLead is the clock's wallLead as followWall last found it.
+	// followedLead is the clock's wallLead as renew last found it.
 	followedLead atomic.Int64
 }
 
@@ -152,10 +159,11 @@ func (tb *table) shard(tag uint64) *shard { return &tb.shards[shardNumber(tag, l
 func shardNumber(tag uint64, shards int) uint64 { return tag >> shardShift & uint64(shards-1) }
 
 // serves reports whether rs can be used at a Unix time, and needs no new base.
-func (tb *table) serves(rs *ruleSet, now int64) bool { return rs.covers(now) && !tb.wallHasMoved(rs) }
+func (tb *table) serves(rs *ruleSet, now int64) bool { return rs.covers(now) && !tb.isOutdated(rs) }
 
-func (tb *table) wallHasMoved(rs *ruleSet) bool {
-	return rs.hasCalendar && rs.wallLead != tb.clock.wallLead.Load()
+// isOutdated reports whether rs needs a new base before its span has run out.
+func (tb *table) isOutdated(rs *ruleSet) bool {
+	return rs.hasCalendar && rs.wallLead != tb.clock.wallLead.Load() || rs.booked == 0 && tb.hasReservations.Load()
 }
 
 // arrayOf returns the array that holds a tag, or would.
@@ -304,3 +312,23 @@ func (a *array) loadBlock(at int) uint64 { return a.Word(at + int(a.block)).Load
 
 // swapBlock replaces a slot's block word if it is still old.
 func (a *array) swapBlock(at int, old, next uint64) bool { return a.Swap(at, int(a.block), old, next) }
+
+// loadBooked returns a slot's booked word, or 0 if it has none.
+func (a *array) loadBooked(at int) uint64 {
+	if a.ruleSet.booked == 0 {
+		return 0
+	}
+	hook.At(hook.Load)
+	return a.Word(at + a.ruleSet.booked).Load()
+}
+
+// book raises a booked word to a Unix time, and returns the time that it held. If the
+// word is frozen it does nothing: so are the state words then, which come before it.
+func book(word *slots.Word, until int64) (was int64) {
+	for next := blockWord(until, 0); ; {
+		hook.At(hook.Commit)
+		if old := word.Load(); old >= next || word.CompareAndSwap(old, next) {
+			return blockEnd(old)
+		}
+	}
+}

@@ -191,11 +191,14 @@ func (tb *table) ruleSetFor(a *array, now int64) (*ruleSet, int64) {
 			return rs, now
 		}
 		next := rs.rebased(now, tb.clock.wallLead.Load())
+		if tb.hasReservations.Load() {
+			next.addBookedWord()
+		}
 		if keepsRules {
 			return next, now
 		}
 		if slots.HasDirectory && rs.fast {
-			next.directory = slots.NewDirectory(len(tb.shards), slots.First+rs.words)
+			next.directory = slots.NewDirectory(len(tb.shards), slots.First+next.words)
 		}
 		tb.ruleSet.CompareAndSwap(rs, next)
 	}
@@ -352,6 +355,9 @@ func convertSlot(from *array, at int, to *array) {
 		m := &to.ruleSet.meters[i]
 		to.putState(toAt, m, carried(from, at, m, to))
 	}
+	if end := blockEnd(from.loadBooked(at)); end > to.builtAt {
+		*to.Word(toAt + to.ruleSet.booked) = slots.Word(blockWord(end, 0))
+	}
 	to.putMarks(toAt, from.IsRefused(at), from.blockEnd(at))
 }
 
@@ -397,5 +403,9 @@ func carried(from *array, at int, m *meter, to *array) state {
 		return s
 	}
 	// The change to a planned rule set keeps the numbers.
-	return m.carry(old, s, to.builtAt, to.ruleSet.version != from.ruleSet.version && !m.planned)
+	capped := to.ruleSet.version != from.ruleSet.version && !m.planned
+	if reserved := old.reserved(s, to.builtAt, blockEnd(from.loadBooked(at))); capped && reserved > 0 {
+		return m.carryBucket(old, s, to.builtAt, reserved)
+	}
+	return m.carry(old, s, to.builtAt, capped)
 }

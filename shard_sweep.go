@@ -9,7 +9,7 @@ import (
 
 // sweep drops the keys that have been idle for at least grace.
 func (tb *table) sweep(grace time.Duration) {
-	tb.followWall()
+	tb.renew()
 	now := int64(unread)
 	for i := range tb.shards {
 		s := &tb.shards[i]
@@ -34,16 +34,18 @@ func (tb *table) sweep(grace time.Duration) {
 	}
 }
 
-// followWall moves the edges of calendar rules if the wall clock has moved, as it does
-// when it is set and across a suspend. The fast path would not notice by itself.
-func (tb *table) followWall() {
-	if !tb.ruleSet.Load().hasCalendar {
+// renew gives a new base to the shards whose rules are outdated, which the fast path
+// would not notice by itself. That moves the edges of calendar rules if the wall clock
+// has moved, as it does when it is set and across a suspend.
+func (tb *table) renew() {
+	if tb.ruleSet.Load().hasCalendar {
+		tb.clock.checkWall()
+	} else if !tb.hasReservations.Load() {
 		return
 	}
-	tb.clock.checkWall()
 	for i := range tb.shards {
 		s := &tb.shards[i]
-		for a := s.current.Load(); a.Len() > 0 && tb.wallHasMoved(a.ruleSet); a = s.current.Load() {
+		for a := s.current.Load(); a.Len() > 0 && tb.isOutdated(a.ruleSet); a = s.current.Load() {
 			tb.rebuild(s, a, unread)
 		}
 	}
@@ -73,7 +75,7 @@ func (a *array) needsSweep(now, sweepTo int64) bool {
 type sweeper struct {
 	mu    sync.Mutex  // held during a sweep, so that stop waits for one
 	timer *time.Timer // nil unless running
-	// wallOnly says that sweeps are off. The timer then runs only for followWall.
+	// wallOnly says that sweeps are off. The timer then runs only for renew.
 	wallOnly, stopped bool
 }
 
@@ -87,7 +89,7 @@ func (s *sweeper) start(tb *table, interval time.Duration) {
 	s.schedule(tb, cmp.Or(interval, defaultSweepInterval))
 }
 
-// watchWall starts the timer, though sweeps are off, if the rules need followWall.
+// watchWall starts the timer, though sweeps are off, if the rules need renew.
 func (s *sweeper) watchWall(tb *table) {
 	if !s.wallOnly || !tb.ruleSet.Load().hasCalendar || !hasMonotonic(tb.clock.start) {
 		return
@@ -117,7 +119,7 @@ func (s *sweeper) run(tb *table, interval time.Duration) {
 	}
 	defer s.timer.Reset(interval)
 	if s.wallOnly {
-		tb.followWall()
+		tb.renew()
 		return
 	}
 	// A key that was busy a moment ago is likely to be back, so give it a grace

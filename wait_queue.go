@@ -23,6 +23,11 @@ import (
 // again once it can go on. Otherwise every waiter's turn would come during the
 // stall, and they would all leave at once.
 //
+// A reservation joins the same order without the queue's lock: it charges the buckets
+// after the waiters, and keeps its time whatever they do. So once the queue finds one
+// behind some waiters, it fixes their turns, and they too give back only what has not
+// been built on.
+//
 // Waiters may have different plans. The transaction is under the plan of the waiter
 // that is being served, or else of the head.
 type queue struct {
@@ -47,6 +52,9 @@ type queue struct {
 	// charges records, by rule, each bucket's level just after the queue last wrote
 	// it. The queue may give back no more than what is left of that level.
 	charges [maxRules]charge
+	// booked is the time of the key's last reservation, as the held queue knows it. The
+	// waiters ahead of that one have had their turns fixed.
+	booked int64
 }
 
 // A charge is a bucket's level at a Unix time.
@@ -105,14 +113,38 @@ func (w *waiter) notify() {
 func (q *queue) add(n int64) *waiter {
 	w := &waiter{n: n, plan: q.tx.plan, arrived: q.tx.now, turn: never, wake: make(chan struct{}, 1)}
 	q.reconcile()
+	if was := q.charges; q.held && q.hold(n) {
+		q.fixTurns(&was)
+	} else {
+		q.release()
+	}
 	w.place = q.waiters.PushBack(w)
 	q.first.CompareAndSwap(nil, w)
-	if q.units += n; q.held && !q.hold(n) {
-		q.units -= n
-		q.release()
-		q.units += n
-	}
+	q.units += n
 	return w
+}
+
+// fixTurns sets the turns of the waiters that a new reservation may be behind. It
+// computes them from charges, as the live state would count the reservation as ahead.
+// The transaction must be open.
+func (q *queue) fixTurns(charges *[maxRules]charge) {
+	tx, known := &q.tx, q.booked
+	if q.booked = tx.bookedUntil(); !q.held || q.booked == known || q.booked <= tx.now {
+		return
+	}
+	for place, behind := q.waiters.Back(), int64(0); place != nil && waiterAt(place).turn >= known; place = place.Prev() {
+		w, turn, rule := waiterAt(place), tx.now, 0
+		for i := range tx.meters {
+			if m := &tx.meters[i]; m.kind == kindBucket && w.n > 0 {
+				if t := turnOf(m, m.bucket.ticks(tx.t)+charges[i].own(&m.bucket, tx.now), w.n, behind); t > turn {
+					turn, rule = t, i
+				}
+			}
+		}
+		if behind += w.n; turn < w.turn {
+			w.turn, w.rule = turn, rule
+		}
+	}
 }
 
 // remove takes a waiter out, leaving its units charged.
@@ -154,7 +186,7 @@ func (q *queue) abandon(w *waiter) {
 	if q.held {
 		q.tx.open()
 		q.reconcile()
-		q.giveBack(w.n)
+		q.giveBack(w.n, w.turn)
 	}
 	q.remove(w)
 }
@@ -206,7 +238,7 @@ func (q *queue) resume() bool {
 		if !q.hold(q.units) {
 			return false
 		}
-		q.held, q.since = true, tx.now
+		q.held, q.since, q.booked = true, tx.now, tx.bookedUntil()
 	}
 	if blockEnd(tx.block) > max(q.turn(q.head()), tx.now) {
 		q.release()
@@ -216,11 +248,22 @@ func (q *queue) resume() bool {
 
 // release gives back the units of a held queue. The waiters keep their places.
 func (q *queue) release() {
-	if q.held {
-		q.giveBack(q.units)
-		q.held = false
-		q.head().turn = never
+	if !q.held {
+		return
 	}
+	q.tx.open()
+	q.fixTurns(&q.charges)
+	rest := q.units
+	for place := q.waiters.Front(); place != nil && waiterAt(place).turn != never; place = place.Next() {
+		w := waiterAt(place)
+		if w.turn < q.booked {
+			q.giveBack(w.n, w.turn)
+			rest -= w.n
+		}
+		w.turn = never
+	}
+	q.giveBack(rest, never)
+	q.held = false
 }
 
 // setLevels sets each bucket's level to what level returns for it, and reports
@@ -267,10 +310,11 @@ func (c charge) own(g *gcra, now int64) int64 {
 // reconcile accounts for calls that have overtaken a held queue, as a leaky bucket
 // allows. Another bucket may have refilled the waiters' units by then and let those
 // calls spend them, so the units are charged there again, and the head waits until
-// they fit. The transaction must be open.
+// they fit. That is left out while there are reservations, which look the same but are
+// behind the waiters. The transaction must be open.
 func (q *queue) reconcile() {
 	tx := &q.tx
-	if !q.held || !tx.a.rules().leaky {
+	if q.fixTurns(&q.charges); !q.held || !tx.a.rules().leaky || q.booked > tx.now {
 		return
 	}
 	was, head := q.charges, q.head()
@@ -291,8 +335,9 @@ func (q *queue) reconcile() {
 	})
 }
 
-// giveBack refunds n held units to each bucket, less any that have refilled since.
-func (q *queue) giveBack(n int64) {
+// giveBack refunds to each bucket n units that were held for a turn, less any that have
+// refilled since, or that reservations have built on.
+func (q *queue) giveBack(n, turn int64) {
 	tx := &q.tx
 	tx.open()
 	was := q.charges
@@ -300,7 +345,10 @@ func (q *queue) giveBack(n int64) {
 		if m.kind == kindBucket {
 			g := m.bucketOf(s)
 			own := was[i].own(&g, tx.now)
-			back := min(g.cost(n), own)
+			if tx.bookedUntil() > max(q.booked, tx.now) { // a reservation has only just come
+				turn = min(turn, tx.now)
+			}
+			back := min(tx.a.rules().spare(&g, n, turn, tx.bookedUntil()), own)
 			q.charges[i] = charge{own - back, tx.now, cmp.Or(s.rate, &m.bucket)}
 			s.word = g.refund(s.word, tx.t, back)
 		}
