@@ -2,6 +2,7 @@ package weir
 
 import (
 	"context"
+	"reflect"
 	"time"
 )
 
@@ -66,4 +67,74 @@ func (l *Limiter) BlockContext(_ context.Context, key string, d time.Duration) e
 func (l *Limiter) ResetContext(_ context.Context, key string) error {
 	l.Reset(key)
 	return nil
+}
+
+// undoTimeout bounds giving back to a remote backend.
+const undoTimeout = time.Second
+
+// giveBack refunds n units, even if ctx has ended. It leaves a failure for the backend
+// to report, since the denial that it follows is right all the same.
+func giveBack(ctx context.Context, b Backend, key string, taken Decision, n int64) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+	defer cancel()
+	_ = b.SettleContext(ctx, key, taken, -n)
+}
+
+// sameBackend is ==, without the panic for values that cannot be compared.
+func sameBackend(a, b Backend) bool {
+	if reflect.TypeOf(a).Kind() != reflect.Pointer && !reflect.ValueOf(a).Comparable() {
+		return false
+	}
+	return a == b
+}
+
+// A prepaid stands for a backend that has been charged already, and that its maker
+// refunds.
+type prepaid struct {
+	Backend
+	taken Decision
+}
+
+func (p *prepaid) TakeContext(context.Context, string, int64) (Decision, error) { return p.taken, nil }
+
+func (*prepaid) SettleContext(context.Context, string, Decision, int64) error { return nil }
+
+// limiterOf returns the Limiter that b is or wraps, or nil.
+func limiterOf(b Backend) *Limiter {
+	for {
+		switch wrapper := b.(type) {
+		case *Limiter:
+			return wrapper
+		case interface{ Unwrap() Backend }:
+			b = wrapper.Unwrap()
+		default:
+			return nil
+		}
+	}
+}
+
+// sameTable reports whether two backends may keep their keys in one place.
+func sameTable(a, b Backend) bool {
+	la, lb := limiterOf(a), limiterOf(b)
+	return la == nil && lb == nil || la != nil && lb != nil && la.table == lb.table
+}
+
+// sleepUntilRetry waits for a denial's RetryAfter, or until ctx is done. It sleeps
+// on the clock of the Limiter that b is or wraps, and otherwise in real time.
+func sleepUntilRetry(ctx context.Context, b Backend, d Decision) {
+	if l := limiterOf(b); l != nil {
+		// RetryAfter counts from the clock's own reading, step back included.
+		r := l.clock.precise()
+		if d.UnixNano == 0 { // a wrapper's own denial
+			d.UnixNano = r.raw()
+		}
+		l.clock.sleep(ctx, min(d.UnixNano, r.raw())+min(int64(max(d.RetryAfter, 1)), maxTime-r.now), nil)
+		return
+	}
+	timer := time.NewTimer(max(d.RetryAfter, time.Microsecond))
+	defer timer.Stop()
+	select {
+	case <-timer.C:
+	case <-ctx.Done():
+	}
 }

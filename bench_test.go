@@ -134,6 +134,47 @@ func BenchmarkTake(b *testing.B) {
 	}
 }
 
+// BenchmarkReserve times reservations that can act at once, and those that queue.
+func BenchmarkReserve(b *testing.B) {
+	for name, rule := range map[string]weir.Rule{"now": benchBucket, "queued": weir.TokenBucket(10, time.Second, 1)} {
+		b.Run("turn="+name, func(b *testing.B) {
+			l, keys := warmLimiter(b, weir.Config{Rules: []weir.Rule{rule}})
+			for _, key := range keys {
+				l.Reserve(key, 1, weir.Never)
+			}
+			l.Sweep()
+			admitted := 0
+			b.ResetTimer()
+			for i, k := 0, 0; i < b.N; i++ {
+				if r := l.Reserve(keys[k], 1, weir.Never); r.OK() && r.Delay() > 0 == (name == "queued") {
+					admitted++
+				}
+				if k++; k == benchKeys {
+					k = 0
+				}
+			}
+			checkAdmitted(b, admitted, true)
+		})
+	}
+}
+
+// BenchmarkAcquireRelease times a Take and its release under a concurrency rule.
+func BenchmarkAcquireRelease(b *testing.B) {
+	l, keys := warmLimiter(b, weir.Config{Rules: []weir.Rule{weir.Concurrency(1e6, time.Hour)}})
+	admitted := 0
+	b.ResetTimer()
+	for i, k := 0, 0; i < b.N; i++ {
+		d := l.Take(keys[k], 1)
+		if l.Settle(keys[k], d, -1); d.Allowed {
+			admitted++
+		}
+		if k++; k == benchKeys {
+			k = 0
+		}
+	}
+	checkAdmitted(b, admitted, true)
+}
+
 // BenchmarkTakeAll charges a user, a tenant and a global ceiling.
 func BenchmarkTakeAll(b *testing.B) {
 	c := weir.Config{Rules: []weir.Rule{benchBucket}}

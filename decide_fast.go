@@ -315,5 +315,5 @@ func (e entry) load(m *meter) (word, prev uint64) {
 // countsInRateOf reports whether m can read word, from the entry's slot, as it is.
 // That is so unless m is a bucket, and the word may count in another rate.
 func (e entry) countsInRateOf(m *meter, word uint64) bool {
-	return m.kind != kindBucket || e.slot.Word(m.column+1+int(word&rateBit>>rateShift)).Load() == m.rateID && m.rateID != 0
+	return m.kind != kindBucket || e.slot.Word(m.column+1+int(word&rateBit>>rateShift)).Load() == m.rateID
 }

@@ -110,8 +110,9 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 	}
 	word := int64(old &^ slots.Refused)
 	if g := &m.bucket; m.kind == kindBucket {
-		if level := g.level(word, t) + n*g.unit; level <= g.depth {
-			return uint64(g.ticks(t)+level) | old&slots.Refused, pass
+		now := g.ticks(t)
+		if next := max(word, now) + n*g.unit; next-now <= g.depth {
+			return uint64(next) | old&slots.Refused, pass
 		}
 		if g.drainsAt(word, m.capacity-n)-t > tsc.MaxLag {
 			return 0, refuse

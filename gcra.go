@@ -1,8 +1,11 @@
 package weir
 
 import (
+	"encoding/binary"
 	"math"
 	"math/bits"
+
+	"github.com/cespare/xxhash/v2"
 
 	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/slots"
@@ -64,14 +67,19 @@ func (g gcra) rebased(base int64) gcra {
 // sameRate reports whether a timestamp means the same to g and o, on one base.
 func (g *gcra) sameRate(o *gcra) bool { return g.unit == o.unit && g.num == o.num && g.den == o.den }
 
-// rateID returns a payload that only rates of which sameRate holds have in common.
-// It is 0 for the few that need more bits.
+// rateID returns a payload, never 0, that tells apart the rates of which sameRate does not
+// hold. Usual rates fit in it whole. The rest get a hash of 57 bits, so the chance that
+// two of those on one key are confused is about 2^-57.
 func (g *gcra) rateID() uint64 {
-	width := bits.Len64(uint64(g.num)) // at most 13
-	if g.den != 1 || bits.Len64(uint64(g.unit))+width > 57 {
-		return 0
+	width := bits.Len64(uint64(g.num)) // at most 13 if den is 1
+	if g.den == 1 && bits.Len64(uint64(g.unit))+width <= 57 {
+		return uint64(g.unit<<width|g.num)<<4 | uint64(width)
 	}
-	return uint64(g.unit<<width|g.num)<<4 | uint64(width)
+	var numbers [24]byte
+	for i, n := range []int64{g.unit, g.num, g.den} {
+		binary.LittleEndian.PutUint64(numbers[8*i:], uint64(n))
+	}
+	return xxhash.Sum64(numbers[:])>>7<<4 | 15
 }
 
 // span returns for how long after the base every timestamp fits a payload.

@@ -108,7 +108,8 @@ const maxSpan = 1 << 60
 // rules of old that they match. It has no base yet; see rebased.
 func newRuleSet(rules []Rule, old *ruleSet, fast, planned bool) *ruleSet {
 	rs := &ruleSet{planned: planned, version: old.version + 1, maxCost: rules[0].Capacity()}
-	rs.generation, rs.concurrent = rs.version<<32, rules[0].Algorithm == AlgorithmConcurrency
+	rs.generation = rs.version << 32
+	rs.concurrent = rules[0].Algorithm == AlgorithmConcurrency
 	for j, i := range matchRules(old.rules(), rules) {
 		r := rules[j]
 		h := history{id: rs.version*maxRules + uint64(j)}

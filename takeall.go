@@ -2,10 +2,11 @@ package weir
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"math"
 	"reflect"
-	"time"
+	"slices"
 
 	"github.com/weir/weir/internal/claimlimit"
 	"github.com/weir/weir/internal/hook"
@@ -20,12 +21,7 @@ type Claim struct {
 	N       int64
 }
 
-const (
-	maxClaims = claimlimit.Max
-	// undoTimeout bounds giving back to a remote backend, which goes on even
-	// if the caller's context has ended.
-	undoTimeout = time.Second
-)
+const maxClaims = claimlimit.Max
 
 // TakeAll charges every claim or none, such as a user's limit and the ceilings above
 // it. Claims on the same backend and key are summed. It takes at most 64, and passes
@@ -175,22 +171,6 @@ func undoParts(ctx context.Context, parts []part, claims []Claim) {
 	}
 }
 
-// giveBack refunds n units, even if ctx has ended. It leaves a failure for the backend
-// to report, since the denial that it follows is right all the same.
-func giveBack(ctx context.Context, b Backend, key string, taken Decision, n int64) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
-	defer cancel()
-	_ = b.SettleContext(ctx, key, taken, -n)
-}
-
-// sameBackend is ==, without the panic for values that cannot be compared.
-func sameBackend(a, b Backend) bool {
-	if reflect.TypeOf(a).Kind() != reflect.Pointer && !reflect.ValueOf(a).Comparable() {
-		return false
-	}
-	return a == b
-}
-
 // addCosts sums without overflow, and without hiding a negative cost.
 func addCosts(a, b int64) int64 {
 	if a < 0 || b < 0 {
@@ -225,6 +205,98 @@ func (j *joint) decision() Decision {
 		j.best.cover(j.first, j.last)
 	}
 	return j.best
+}
+
+// WaitAll sleeps until [TakeAll] would pass, and charges the claims. It fails
+// as [Limiter.Wait] does, with a [*WaitError], or with a backend's error.
+//
+// A single claim on a [Waiter] joins its queue, and so does a claim that has to wait
+// for a [Concurrency] rule. Otherwise the claims are tried again after each RetryAfter,
+// so callers are served in no particular order, and a leaky bucket acts as a token
+// bucket. No claim stays charged while another is waited for.
+func WaitAll(ctx context.Context, claims ...Claim) (Decision, error) {
+	return WaitEach(ctx, nil, claims...)
+}
+
+// WaitEach is like [WaitAll], but also sets each as [TakeEach] does.
+func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision, err error) {
+	if err := validateClaims(claims); err != nil {
+		return Decision{}, err
+	}
+	if len(claims) == 1 {
+		if waiter, ok := claims[0].Backend.(Waiter); ok {
+			if d, err = waiter.WaitContext(ctx, claims[0].Key, claims[0].N); len(each) > 0 {
+				each[0] = d
+			}
+			return d, err
+		}
+	}
+	for queue := slices.IndexFunc(claims, Claim.hasQueueForUnits); ; {
+		if err := ctx.Err(); err != nil {
+			return waitFailed(d, err)
+		}
+		if queue >= 0 {
+			d, err = takeInTurn(ctx, each, claims, queue)
+		} else {
+			d, err = TakeEach(ctx, each, claims...)
+		}
+		if err != nil || d.Allowed {
+			return d, err
+		}
+		denied := min(int(d.Claim), len(claims)-1)
+		b := claims[denied].Backend
+		concurrent := slices.ContainsFunc(b.Rules(), func(r Rule) bool { return r.Algorithm == AlgorithmConcurrency })
+		if err := checkWaitable(ctx, d, concurrent); err != nil {
+			return waitFailed(d, err)
+		}
+		// Two claims that reach one count by different backends could otherwise take
+		// turns without end.
+		if _, ok := b.(Waiter); ok && concurrent && (queue < 0 || claims[queue].Key != claims[denied].Key || !sameTable(claims[queue].Backend, b)) {
+			queue = denied
+			continue
+		}
+		queue = -1
+		sleepUntilRetry(ctx, b, d)
+	}
+}
+
+// hasQueueForUnits reports whether others already wait for the units of a concurrency
+// rule that c asks for.
+func (c Claim) hasQueueForUnits() bool {
+	l := limiterOf(c.Backend)
+	if _, ok := c.Backend.(Waiter); !ok || l == nil {
+		return false
+	}
+	return l.ruleSet.Load().concurrent && l.queues.find(l.tag(c.Key)) != nil
+}
+
+// takeInTurn is TakeEach, except that it first waits for claims[i], which is on a
+// Waiter. It releases that claim again unless all pass.
+func takeInTurn(ctx context.Context, each []Decision, claims []Claim, i int) (Decision, error) {
+	c, n := claims[i], int64(0)
+	paid := &prepaid{Backend: c.Backend}
+	claims = slices.Clone(claims)
+	for j := range claims {
+		if claims[j].Key == c.Key && sameBackend(claims[j].Backend, c.Backend) {
+			claims[j].Backend, n = paid, addCosts(n, claims[j].N)
+		}
+	}
+	waiter, _ := c.Backend.(Waiter)
+	var err error
+	if paid.taken, err = waiter.WaitContext(ctx, c.Key, n); err != nil {
+		if failed := new(*WaitError); errors.As(err, failed) {
+			(*failed).Decision.Claim = uint8(i)
+		}
+		if paid.taken.Claim = uint8(i); i < len(each) {
+			each[i] = paid.taken
+		}
+		return paid.taken, err
+	}
+	d, err := TakeEach(ctx, each, claims...)
+	if err != nil || !d.Allowed {
+		giveBack(ctx, c.Backend, c.Key, paid.taken, n)
+	}
+	return d, err
 }
 
 // maxFastCharges is the most rules, over all claims, that takeAllFast handles.

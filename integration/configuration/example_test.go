@@ -38,6 +38,17 @@ plans:
 	// Output: map["free":["60/min"] "paid":["100/s burst 200" "daily=1000000/day fixed"]] <nil>
 }
 
+func Example_plan() {
+	free, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(10, time.Second, 20)}})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer free.Close()
+	pro, err := free.WithRules(weir.TokenBucket(100, time.Second, 200))
+	fmt.Println(pro.Rules(), err)
+	// Output: [100/s burst 200] <nil>
+}
+
 func Example_flag() {
 	flags := flag.NewFlagSet("server", flag.ExitOnError)
 	var rule weir.Rule

@@ -18,10 +18,10 @@ import (
 // layers are those of docs/architecture.md, lowest first.
 var layers = [][]string{
 	{"doc.go", "rule.go", "decision.go", "config.go", "clock.go"},
-	{"gcra.go", "window.go", "calendar.go", "meter.go", "meter_snapshot.go", "fastcheck.go", "ruleset.go"},
+	{"gcra.go", "window.go", "meter.go", "meter_snapshot.go", "fastcheck.go", "ruleset.go"},
 	{"shard*.go"},
 	{"lookup*.go", "decide*.go"},
-	{"wait*.go", "reserve.go", "limiter.go", "plan.go", "adjust.go", "takeall.go", "backend.go", "snapshot.go"},
+	{"wait*.go", "reserve.go", "limiter.go", "adjust.go", "takeall.go", "backend.go", "snapshot.go"},
 }
 
 const tableLayer = 2

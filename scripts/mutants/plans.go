@@ -83,12 +83,12 @@ var planMutants = []mutant{
 	},
 	{
 		"plan-keeps-any-debt", "meter.go",
-		"if g := &m.bucket; m.planned {", "if g := &m.bucket; false {",
+		"\tif m.planned {\n\t\ttat =", "\tif false {\n\t\ttat =",
 		[]check{model, conformance("Plans")},
 	},
 	{
 		"narrow-window-count", "window.go",
-		"	if planned {", "	if false {",
+		"if planned || concurrent {", "if concurrent {",
 		[]check{model, conformance("Plans")},
 	},
 	{
@@ -97,12 +97,12 @@ var planMutants = []mutant{
 		[]check{behaviour("PastDebt")},
 	},
 	{
-		"calendar-never-resets", "calendar.go",
+		"calendar-never-resets", "window.go",
 		"count == 0 || from.calendar.start < m.calendar.start", "count == 0",
 		[]check{model, conformance("Calendar"), behaviour("CalendarRulesFollowTheWallClock")},
 	},
 	{
-		"calendar-always-resets", "calendar.go",
+		"calendar-always-resets", "window.go",
 		"from.calendar.start < m.calendar.start", "from.calendar.start <= m.calendar.start",
 		append(stress("CalendarEdge"), model, conformance("Calendar")),
 	},
@@ -112,7 +112,7 @@ var planMutants = []mutant{
 		[]check{model, conformance("Calendar")},
 	},
 	{
-		"calendar-steps-back", "calendar.go",
+		"calendar-steps-back", "window.go",
 		"case wall < last.end:", "case wall < last.end && wall >= last.start:",
 		[]check{behaviour("CalendarRulesFollowTheWallClock")},
 	},

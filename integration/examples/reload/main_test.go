@@ -52,7 +52,7 @@ func TestReload(t *testing.T) {
 		"rules: [":                        "yaml: line 1",
 		"rules: []":                       "no rules",
 		"rule: [api=9/day log]":           "field rule not found",
-		"rules: [api=9/day log, 5/year]": `unit "year"`,
+		"rules: [api=9/day log, 5/year]":  `unit "year"`,
 		"rules: [api=9/day log, api=9/s]": `duplicate name "api"`,
 	} {
 		write(text)
