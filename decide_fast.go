@@ -238,11 +238,29 @@ func (tb *table) recharge(e entry, i int, n int64) uint64 {
 
 // The rest of this file is the fast path of a limiter that has plans.
 
-// takePlanned is the fast path under the plan that numbers holds. It handles a known
-// key whose buckets already refill at that plan's rates.
-func (tb *table) takePlanned(numbers *atomic.Pointer[plan], key string, n int64, d *Decision) bool {
+// allowPlanned is Allow under the plan that numbers holds. For a single bucket that
+// passes, it is takePlanned written out.
+func (tb *table) allowPlanned(numbers *atomic.Pointer[plan], key string) bool {
+	const column = slots.First + 1 // see ruleSet.place
 	p := numbers.Load()
+	rateID := p.rateID // loaded early, so that a cache miss overlaps the lookup
 	tag, e := lookup(tb, key, tb.hasher.UnlessShort(key))
+	if rateID != 0 && e.rules != nil && e.rules.generation == p.generation && e.old&^slots.Refused == slots.Touched {
+		hook.At(hook.Load)
+		old, now := e.slot.Word(column).Load(), uint64(p.bucket.ticks(e.t))
+		next := max(old&^rateBit, now) + uint64(p.bucket.unit)
+		if next-now <= uint64(p.bucket.depth) && e.rateID(column, old) == rateID {
+			if hook.At(hook.Commit); e.slot.Word(column).CompareAndSwap(old, next|old&rateBit) {
+				return true
+			}
+		}
+	}
+	return tb.takePlanned(numbers, p, tag, e, 1, nil)
+}
+
+// takePlanned is the fast path under plan p, which was loaded from numbers before the
+// lookup. It handles a known key whose buckets already refill at that plan's rates.
+func (tb *table) takePlanned(numbers *atomic.Pointer[plan], p *plan, tag uint64, e entry, n int64, d *Decision) bool {
 	if e.rules == nil {
 		e = tb.lookupInShard(tag, e, n, false)
 	}
@@ -315,5 +333,10 @@ func (e entry) load(m *meter) (word, prev uint64) {
 // countsInRateOf reports whether m can read word, from the entry's slot, as it is.
 // That is so unless m is a bucket, and the word may count in another rate.
 func (e entry) countsInRateOf(m *meter, word uint64) bool {
-	return m.kind != kindBucket || e.slot.Word(m.column+1+int(word&rateBit>>rateShift)).Load() == m.rateID
+	return m.kind != kindBucket || e.rateID(m.column, word) == m.rateID
+}
+
+// rateID returns the ID of the rate in which word, from a column of the slot, counts.
+func (e entry) rateID(column int, word uint64) uint64 {
+	return e.slot.Word(column + 1 + int(word&rateBit>>rateShift)).Load()
 }

@@ -28,6 +28,7 @@
 //   - [Calendar] counts in the days, weeks or months of a time zone.
 //   - [SlidingWindow] also counts a share of the previous period.
 //   - [SlidingLog] is exact over any span of one period, and remembers each call.
+//   - [Concurrency] bounds the units in use at once, until [Limiter.Settle] releases them.
 //
 // [ParseRule] reads a rule from text, for flags and configuration files:
 //
@@ -76,6 +77,9 @@
 // It fails at once, with a [*WaitError], if the cost can never fit or the
 // context's deadline cannot be met. A cancelled wait gives its units back.
 //
+// [Limiter.Reserve] takes a turn in the same order, but leaves the waiting to its
+// caller.
+//
 // # Corrections
 //
 // If the true cost is known only afterwards, take an estimate and correct it
@@ -119,11 +123,11 @@
 // [Limiter.Save] writes every key's usage and block without stopping callers, and
 // [Restore] makes a limiter from that. Time that has passed meanwhile counts.
 //
-// # Concurrency
+// # Goroutines
 //
-// All methods of a Limiter are safe for concurrent use, and Allow, Take, Peek
-// and Settle are lock-free. With one rule, calls on a key are linearizable. With
-// several nothing is over-admitted, but a call may be refused while one that
+// All methods of a Limiter are safe for concurrent use, and Allow, Take, Peek,
+// Reserve and Settle are lock-free. With one rule, calls on a key are linearizable.
+// With several nothing is over-admitted, but a call may be refused while one that
 // overlaps it undoes a partial charge.
 //
 // # Testing

@@ -63,7 +63,7 @@ func (l *Limiter) txn(key string) keyTxn { return keyTxn{tb: l.table, tag: l.tag
 // Allow reports whether key may spend one unit now, and charges it if so.
 func (l *Limiter) Allow(key string) bool {
 	if l.plan.Load() != nil {
-		return l.takePlanned(&l.plan, key, 1, nil)
+		return l.allowPlanned(&l.plan, key)
 	}
 	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
 	// This is takeFast written out for the commonest rule set, a single bucket. It
@@ -104,8 +104,9 @@ func (l *Limiter) TakeInto(d *Decision, key string, n int64) bool {
 
 // take implements Take. It fills in d, which must be zero, unless d is nil.
 func (l *Limiter) take(key string, n int64, d *Decision) bool {
-	if l.plan.Load() != nil {
-		return l.takePlanned(&l.plan, key, n, d)
+	if p := l.plan.Load(); p != nil {
+		tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
+		return l.takePlanned(&l.plan, p, tag, e, n, d)
 	}
 	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
 	return l.takeFast(tag, e, n, d)

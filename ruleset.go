@@ -63,9 +63,14 @@ const (
 
 // A plan is one caller's numbers for the rules of a planned ruleSet. It never changes.
 type plan struct {
-	meters     []meter
-	maxCost    int64
 	generation uint64 // of the ruleSet whose base the meters count from
+	// If the only rule is a bucket, these repeat its meter's fields, so that Allow finds
+	// all that it needs in one place. Otherwise rateID is 0.
+	rateID uint64
+	bucket gcra
+
+	meters  []meter
+	maxCost int64
 }
 
 // newPlan returns the plan for valid rules that pair with those of rs.
@@ -74,6 +79,9 @@ func (rs *ruleSet) newPlan(rules []Rule) *plan {
 	for i, r := range rules {
 		p.meters[i].setNumbers(r)
 		p.maxCost = min(p.maxCost, r.Capacity())
+	}
+	if m := &p.meters[0]; len(rules) == 1 && m.kind == kindBucket {
+		p.rateID, p.bucket = m.rateID, m.bucket
 	}
 	return p
 }

@@ -31,8 +31,18 @@ var planMutants = []mutant{
 		[]check{model, planParking},
 	},
 	{
+		"allow-reads-any-rate", "decide_fast.go",
+		" && e.rateID(column, old) == rateID", "",
+		[]check{model},
+	},
+	{
+		"allow-on-old-base", "decide_fast.go",
+		"e.rules.generation == p.generation", "e.rules.planned",
+		[]check{model},
+	},
+	{
 		"plan-ignores-rate-bit", "decide_fast.go",
-		"m.column+1+int(word&rateBit>>rateShift)", "m.column+1",
+		"column + 1 + int(word&rateBit>>rateShift)", "column + 1",
 		[]check{interleaving("Plans/there_and_back")},
 	},
 	{
