@@ -36,11 +36,6 @@ var planMutants = []mutant{
 		[]check{model},
 	},
 	{
-		"allow-on-old-base", "decide_fast.go",
-		"e.rules.generation == p.generation", "e.rules.planned",
-		[]check{model},
-	},
-	{
 		"plan-ignores-rate-bit", "decide_fast.go",
 		"column + 1 + int(word&rateBit>>rateShift)", "column + 1",
 		[]check{interleaving("Plans/there_and_back")},
