@@ -3,6 +3,7 @@ package testrig
 import (
 	"reflect"
 	"sync"
+	"sync/atomic"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/slots"
@@ -50,7 +51,7 @@ func Queues(l *weir.Limiter) (held, counted int) {
 		for range (*sync.Map)(field(set, "byTag").Addr().UnsafePointer()).Range {
 			held++
 		}
-		counted += int(field(set, "count", "v").Int())
+		counted += int((*atomic.Int32)(field(set, "count").Addr().UnsafePointer()).Load())
 	}
 	return held, counted
 }
