@@ -65,6 +65,67 @@ func ExampleLimiter_Take() {
 	// burst never holds 500
 }
 
+// Reserve charges at once and says when to act, so the caller need not block.
+func ExampleLimiter_Reserve() {
+	limiter, err := weir.New(weir.Config{
+		Rules: []weir.Rule{weir.PerSecond(0.5, 2)}, // one every 2 s, 2 at once
+		Clock: new(weirtest.Clock),                 // stands still, for steady output; leave it out in real use
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer limiter.Close()
+
+	schedule := func(job string) weir.Reservation {
+		r := limiter.Reserve("alice", 1, 5*time.Second)
+		if r.OK() {
+			fmt.Println(job, "may start in", r.Delay())
+		} else {
+			fmt.Println(job, "would wait too long, and is not charged")
+		}
+		return r
+	}
+	schedule("a")
+	schedule("b")
+	schedule("c")
+	d := schedule("d")
+	schedule("e")
+	d.Cancel() // its turn is free again
+	schedule("f")
+	// Output:
+	// a may start in 0s
+	// b may start in 0s
+	// c may start in 2s
+	// d may start in 4s
+	// e would wait too long, and is not charged
+	// f may start in 4s
+}
+
+// Take acquires a unit, and Settle releases it.
+func ExampleConcurrency() {
+	clock := new(weirtest.Clock) // leave it out in real use
+	uploads, err := weir.New(weir.Config{Rules: []weir.Rule{weir.Concurrency(2, 10*time.Minute)}, Clock: clock})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer uploads.Close()
+
+	first := uploads.Take("alice", 1)
+	uploads.Take("alice", 1)
+	fmt.Println("a third at once:", uploads.Take("alice", 1).Allowed)
+
+	uploads.Settle("alice", first, -1) // usually deferred
+	fmt.Println("after a release:", uploads.Take("alice", 1).Allowed)
+
+	// The other two are never released, so they lapse by twice the hold.
+	clock.Advance(20 * time.Minute)
+	fmt.Println("free again:", uploads.Peek("alice", 0).Remaining)
+	// Output:
+	// a third at once: false
+	// after a release: true
+	// free again: 2
+}
+
 func ExampleLimiter_SetRules() {
 	limiter, err := weir.New(weir.Config{Rules: []weir.Rule{weir.SlidingLog(100, time.Hour)}})
 	if err != nil {
