@@ -17,7 +17,7 @@ import (
 	"github.com/weir/weir"
 )
 
-// These tests hold the equivalences that docs/recipes.md states.
+// These tests hold the equivalences that docs/migrating.md states.
 
 // inStep calls step at seeded multiples of a pause in fake time, and requires
 // that some calls pass and some do not.

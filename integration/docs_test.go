@@ -20,6 +20,7 @@ func TestDocsShowTestedCode(t *testing.T) {
 		"configuration.md": {"configuration/*.go", "examples/reload/main.go"},
 		"fleet.md":         {"examples/fleet/gateway.go"},
 		"http.md":          {"frameworks/*.go"},
+		"migrating.md":     {"clientgo/*.go"},
 		"proxy.md":         {"proxy/testdata/*.conf"},
 	} {
 		t.Run(page, func(t *testing.T) {
