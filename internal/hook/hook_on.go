@@ -4,7 +4,7 @@ package hook
 
 import "sync/atomic"
 
-// Func, if set, is called at every point by the goroutine that reaches it.
+// Func is called, if set, at every point by the goroutine that reaches it.
 var Func atomic.Pointer[func(Point)]
 
 // At calls Func, if it is set.

@@ -41,7 +41,7 @@ const (
 	TrustFor = 1_000_000 // nanoseconds
 	// CalibrateFor is how long the rate is measured for.
 	CalibrateFor = 10_000_000 // nanoseconds
-	// MaxLag, in nanoseconds, is well over what a sound TSC trails by: 0.1% of
+	// MaxLag is well over the nanoseconds that a sound TSC trails by: 0.1% of
 	// TrustFor, plus MaxBracket ticks.
 	MaxLag = 10_000
 	// MaxBracket is the most ticks that may pass while the runtime's clock is read,
