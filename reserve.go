@@ -91,7 +91,7 @@ func (l *Limiter) reserveSlow(key string, tag uint64, n int64, maxDelay time.Dur
 			tx.recordDenial(d.Reason)
 			return Reservation{}
 		}
-		b := booking{Reservation: Reservation{l: l, tag: tag, n: n, before: minTime}, maxDelay: maxDelay}
+		b := booking{Reservation: Reservation{l: l, tag: tag, n: n, before: minTime}, maxDelay: maxDelay, booked: minTime}
 		ok := b.forecast(&tx)
 		switch {
 		case b.delay > 0 && !tx.recordDenial(ReasonLimited): // which protects the key from eviction
@@ -114,6 +114,7 @@ type booking struct {
 	maxDelay time.Duration
 	rules    []meter
 	turns    [maxRules]int64 // by rule
+	booked   int64           // the turn that it last recorded
 }
 
 // forecast finds the turn, and reports whether it will do. It charges nothing.
@@ -157,9 +158,7 @@ func (b *booking) commit(tx *keyTxn) Reservation {
 			return s
 		}
 		if b.delay > 0 && tx.at >= 0 {
-			if before := tx.book(b.turn); before < b.turn || i == 0 {
-				b.before = before
-			}
+			b.book(tx)
 		}
 		charged, made = i+1, b.Reservation
 		return next
@@ -169,6 +168,15 @@ func (b *booking) commit(tx *keyTxn) Reservation {
 		return Reservation{}
 	}
 	return made
+}
+
+// book records b's turn. An attempt that finds its own earlier record keeps the time
+// that it found then, or Cancel would leave the turn booked.
+func (b *booking) book(tx *keyTxn) {
+	if before := tx.book(b.turn); before != b.turn || b.booked != b.turn {
+		b.before = before
+	}
+	b.booked = b.turn
 }
 
 // book records a reservation for a Unix time, and returns the time of the last one so

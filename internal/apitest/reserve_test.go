@@ -120,6 +120,17 @@ func TestCancelGivesBackWhatIsNotBuiltOn(t *testing.T) {
 	})
 }
 
+func TestCancellingFromTheLastLeavesNothing(t *testing.T) {
+	for _, rules := range []string{"1/s burst 2", "1/s leaky burst 2", "1/s burst 2, 2/s burst 3"} {
+		onBucketPaths(t, rules, func(t *testing.T, r *testrig.Rig) {
+			first, second := reserved(t, r.Limiter, 2, 0), reserved(t, r.Limiter, 2, 2*time.Second)
+			second.Cancel()
+			first.Cancel()
+			testrig.RequireCharged(t, r.Limiter, "k", 0)
+		})
+	}
+}
+
 func TestCancelAfterResetFreesNothingOfLaterCalls(t *testing.T) {
 	onBucketPaths(t, "1/s burst 2", func(t *testing.T, r *testrig.Rig) {
 		reserved(t, r.Limiter, 2, 0)
