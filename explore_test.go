@@ -3,6 +3,7 @@
 package weir
 
 import (
+	"cmp"
 	"iter"
 	"os/exec"
 	"sync/atomic"
@@ -156,6 +157,9 @@ type scene struct {
 	actors      [][]sceneCall
 	preemptions int
 	unpruned    bool
+	// inexact says that a refund may be smaller than in any order of the calls. Only the
+	// uses are then checked.
+	inexact bool
 }
 
 type sceneCall struct {
@@ -174,6 +178,36 @@ type world struct {
 	plans  [3]*Limiter // nil until made
 	clock  stageClock
 	arrays []*array // all that have been shared, oldest first
+
+	reservations [maxCalls]Reservation
+	uses         [maxCalls]use // by reservation, or by a call that is numbered like one
+}
+
+// A use is units that a caller has been told it may use at a time.
+type use struct {
+	at time.Duration
+	n  int64
+}
+
+// checkUses makes more reservations, and reports a span in which those and the scene's
+// own uses hold more than a bucket's burst and refill. A leaky bucket leaves a gap after each.
+func (w *world) checkUses() error {
+	uses := slices.DeleteFunc(slices.Clone(w.uses[:]), func(u use) bool { return u.n == 0 })
+	for range 4 {
+		r := w.l.Reserve(sceneKeys[0], 1, Never)
+		uses = append(uses, use{time.Duration(w.clock.Load()) + r.Delay(), 1})
+	}
+	slices.SortFunc(uses, func(a, b use) int { return cmp.Compare(a.at, b.at) })
+	for _, rule := range w.l.Rules() {
+		unit, idle := rule.Period/time.Duration(rule.Limit), time.Duration(0)
+		for _, u := range uses {
+			early := idle > u.at && rule.Algorithm == AlgorithmLeakyBucket
+			if idle = max(idle, u.at) + time.Duration(u.n)*unit; early || idle-u.at > time.Duration(rule.Burst)*unit {
+				return fmt.Errorf("the uses %v pass %v", uses, rule)
+			}
+		}
+	}
+	return nil
 }
 
 // Every key's probe starts at the first slot, so n keys collide, and fill the
@@ -212,6 +246,7 @@ func (d *digest) add(x uint64) {
 func (w *world) shared(keys int) (d digest) {
 	d.add(uint64(w.clock.Load()))
 	d.add(uint64(w.l.clock.latest.Load()))
+	w.walk(&d, reflect.ValueOf(w.l.hasReservations.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.ruleSet.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.shards[0].current.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.plan.Load()))
@@ -269,6 +304,7 @@ func (w *world) walk(d *digest, v reflect.Value) {
 		d.add(rs.version)
 		d.add(rs.generation)
 		d.add(uint64(rs.base))
+		d.add(uint64(rs.booked))
 		if rs.directory != nil {
 			de := &rs.directory.Entries[0]
 			d.add(uint64(slices.IndexFunc(w.arrays, func(a *array) bool { return leadsTo(de, a) })))
@@ -513,7 +549,12 @@ func (e *explorer) check() {
 	if a.Count() != int64(len(tags)) {
 		e.fail("wrong table: the count is not that of the keys")
 	}
-	if !e.outcomes[e.outcome] && !e.explains(nil, 0) {
+	if e.uses != [maxCalls]use{} {
+		if err := e.checkUses(); err != nil {
+			e.fail("wrong outcome: " + err.Error())
+		}
+	}
+	if !e.inexact && !e.outcomes[e.outcome] && !e.explains(nil, 0) {
 		e.fail("wrong outcome: no order of the calls explains it")
 	}
 	e.outcomes[e.outcome] = true

@@ -74,6 +74,42 @@ func callUnder(plan int, n int64) sceneCall {
 	}}
 }
 
+// callRelease gives back n units that were taken that long after the clock started.
+func callRelease(at time.Duration, n int64) sceneCall {
+	taken := Decision{Allowed: true, UnixNano: new(stageClock).Now().Add(at).UnixNano()}
+	return callOf(fmt.Sprintf("Settle(0, -%d) from %v", n, at), func(w *world) { w.l.Settle(sceneKeys[0], taken, -n) })
+}
+
+// callReserve makes reservation i, on the first key.
+func callReserve(i int, n int64, maxDelay time.Duration) sceneCall {
+	return sceneCall{fmt.Sprintf("Reserve(0, %d) as %d", n, i), func(w *world) answer {
+		r := w.l.Reserve(sceneKeys[0], n, maxDelay)
+		if w.reservations[i] = r; r.OK() {
+			w.uses[i] = use{time.Duration(r.turn - new(stageClock).Now().UnixNano()), n}
+		}
+		return answer{!r.OK(), int64(r.Delay())}
+	}}
+}
+
+func callCancel(i int) sceneCall {
+	return callOf(fmt.Sprintf("Cancel of %d", i), func(w *world) {
+		w.uses[i] = use{}
+		w.reservations[i].Cancel()
+	})
+}
+
+// asUse records a call that takes n units of the first key as use i, if it passes.
+func asUse(i int, n int64, c sceneCall) sceneCall {
+	return sceneCall{c.name, func(w *world) answer {
+		at := time.Duration(w.clock.Load())
+		got := c.do(w)
+		if !got.denied {
+			w.uses[i] = use{at, n}
+		}
+		return got
+	}}
+}
+
 // rareStates are what a scene may have to reach to be worth its name.
 var rareStates = map[string]func(e *explorer) bool{
 	"rival commits":  func(e *explorer) bool { return e.stoppedAt(hook.Commit)+e.stoppedAt(hook.LogAppend) > 1 },
@@ -100,6 +136,14 @@ var rareStates = map[string]func(e *explorer) bool{
 		rs := e.current().ruleSet
 		return e.l.plan.Load() != nil && !rs.planned && rs.base > e.arrays[0].ruleSet.base
 	},
+	"wider slots": func(e *explorer) bool { return e.current().ruleSet.booked > e.arrays[0].ruleSet.booked },
+	"booked ahead": func(e *explorer) bool {
+		return e.stoppedAt(hook.Commit) > 1 && e.booked() > e.lastUse()
+	},
+	"unbooked ahead": func(e *explorer) bool {
+		last := &e.reservations[1]
+		return last.cancelled != 0 && e.stoppedAt(hook.Commit) > 0 && e.booked() < last.turn
+	},
 	"half a roll": func(e *explorer) bool {
 		return e.current().Len() > 0 && e.current().Word(slots.First).Load()&closedBit != 0 && e.stoppedAt(hook.Commit) > 1
 	},
@@ -109,6 +153,17 @@ func (e *explorer) current() *array { return e.l.shards[0].current.Load() }
 
 func (e *explorer) isFrozen() bool {
 	return e.current().Len() > 0 && e.current().Word(slots.First).Load()&slots.Frozen != 0
+}
+
+// booked returns the Unix time in the booked word of the first slot.
+func (e *explorer) booked() int64 { return blockEnd(e.current().loadBooked(0)) }
+
+// lastUse returns the Unix time of the last reservation that has been made.
+func (e *explorer) lastUse() (last int64) {
+	for i := range e.reservations {
+		last = max(last, e.reservations[i].turn)
+	}
+	return last
 }
 
 func (e *explorer) stoppedAt(at hook.Point) (actors int) {
@@ -135,7 +190,12 @@ func inTurn(calls ...sceneCall) []sceneCall { return calls }
 // apart gives each call a goroutine.
 func apart(calls ...sceneCall) [][]sceneCall { return slices.Collect(slices.Chunk(calls, 1)) }
 
-func (s script) play(t *testing.T, rules map[string][]Rule) {
+func (s script) play(t *testing.T, rules map[string][]Rule) { s.playScenes(t, rules, false) }
+
+// playInexact is play for calls whose refunds may be smaller when they overlap.
+func (s script) playInexact(t *testing.T, rules map[string][]Rule) { s.playScenes(t, rules, true) }
+
+func (s script) playScenes(t *testing.T, rules map[string][]Rule, inexact bool) {
 	s.preemptions = min(s.preemptions+*morePreemptions, unbounded)
 	for name, rules := range rules {
 		for path, fast := range stagePaths {
@@ -144,7 +204,7 @@ func (s script) play(t *testing.T, rules map[string][]Rule) {
 			}
 			t.Run(s.name+"/"+name+"/"+path, func(t *testing.T) {
 				missing := slices.Clone(s.reaches)
-				sc := &scene{rules: rules, fast: fast, keys: s.keys, setUp: s.setUp, actors: s.actors, preemptions: s.preemptions}
+				sc := &scene{rules: rules, fast: fast, keys: s.keys, setUp: s.setUp, actors: s.actors, preemptions: s.preemptions, inexact: inexact}
 				e := explore(t, sc, func(e *explorer) {
 					missing = slices.DeleteFunc(missing, func(state string) bool { return rareStates[state](e) })
 				})
@@ -331,6 +391,74 @@ func TestInterleaveCalendarEdge(t *testing.T) {
 		{"first plan", 1, 2, inTurn(takeTwo, edge), [][]sceneCall{{callPlan(0)}, {takeTwo, takeTwo}}, []string{"old rules on a new base"}},
 	} {
 		s.play(t, map[string][]Rule{"calendar": {stageRules(3)["calendar"]}})
+	}
+}
+
+func TestInterleaveReleases(t *testing.T) {
+	commits, roll, copies := []string{"rival commits"}, []string{"half a roll"}, []string{"rival builders"}
+	due, rolled := inTurn(takeTwo, nextWindow), inTurn(takeTwo, nextWindow, takeOne)
+	early, late := callRelease(0, 1), callRelease(80*time.Minute, 1)
+	for _, s := range []script{
+		{"one window", 1, unbounded, inTurn(takeTwo), apart(early, early, takeTwo), commits},
+		{"roll", 1, unbounded, due, apart(early, takeOne), roll},
+		{"two in a roll", 1, 2, due, apart(early, early, takeOne), roll},
+		{"two rollers", 1, 2, due, apart(early, takeOne, callAllow()), roll},
+		{"late release", 1, unbounded, inTurn(takeTwo), [][]sceneCall{{early}, {nextWindow, takeOne}}, commits},
+		{"both windows", 1, 3, rolled, apart(early, late, takeOne), commits},
+		{"previous window twice", 1, unbounded, rolled, apart(early, early), commits},
+		{"lapse", 1, unbounded, rolled, [][]sceneCall{{early}, {callTick(time.Hour), takeTwo}}, commits},
+		{"sweep", 2, 2, slices.Concat(rolled, inTurn(callTake(1, 1), callReset1)), apart(early, callSweep), copies},
+		{"SetRules", 1, 2, rolled, [][]sceneCall{{early, late}, {callRaise}}, copies},
+		{"SetRules in a roll", 1, 1, due, apart(early, takeOne, callRaise), []string{"late copy"}},
+		{"plans", 1, 3, planned(due...), apart(early, callUnder(0, 2)), roll},
+	} {
+		s.play(t, map[string][]Rule{"concurrent": {Concurrency(3, time.Hour)}})
+	}
+}
+
+func reserve(i int, n int64) sceneCall { return callReserve(i, n, Never) }
+
+var (
+	callReset1 = callOf("Reset(1)", func(w *world) { w.l.Reset(sceneKeys[1]) })
+
+	// oneQueued leaves reservation 1 waiting for its turn, and the slots widened.
+	oneQueued = inTurn(reserve(0, 3), reserve(1, 2))
+)
+
+func bucketRules() map[string][]Rule {
+	r := stageRules(3)
+	return map[string][]Rule{"token": {r["token"]}, "leaky": {r["leaky"]}}
+}
+
+func TestInterleaveReservations(t *testing.T) {
+	booked, wider := []string{"booked ahead"}, []string{"wider slots", "rival builders"}
+	for _, s := range []script{
+		{"two callers", 1, unbounded, oneQueued, apart(reserve(2, 1), reserve(3, 3)), booked},
+		{"three callers", 1, 2, oneQueued, apart(reserve(2, 1), reserve(3, 2), reserve(4, 3)), booked},
+		{"room for one", 1, unbounded, oneQueued, apart(callReserve(2, 3, 100*time.Minute), callReserve(3, 3, 100*time.Minute)), booked},
+		{"first to queue", 1, 2, inTurn(takeTwo), apart(reserve(1, 2), reserve(2, 3)), wider},
+		{"first to queue and Settle", 1, 2, oneUsed, apart(reserve(1, 3), callSettle(0, 1)), wider},
+		{"sweep", 2, 2, slices.Concat(oneQueued, inTurn(callTake(1, 1), callReset1)), apart(reserve(2, 3), callSweep), wider[1:]},
+		{"plans", 1, 3, planned(oneQueued...), apart(reserve(2, 1), reserve(3, 3)), booked},
+	} {
+		s.play(t, bucketRules())
+	}
+}
+
+func TestInterleaveCancel(t *testing.T) {
+	unbooked, twoQueued := []string{"unbooked ahead"}, slices.Concat(oneQueued, inTurn(reserve(2, 1)))
+	for _, s := range []script{
+		{"Reserve", 1, unbounded, oneQueued, apart(callCancel(1), reserve(2, 1)), unbooked},
+		{"there and back", 1, 3, oneQueued, [][]sceneCall{{reserve(2, 1), callCancel(1)}, {reserve(3, 1), callCancel(3)}}, []string{"booked ahead"}},
+		{"two and Reserve", 1, 2, twoQueued, apart(callCancel(1), callCancel(2), reserve(3, 3)), []string{"rival commits"}},
+	} {
+		s.playInexact(t, bucketRules())
+	}
+	for _, s := range []script{
+		{"twice", 1, unbounded, oneQueued, apart(callCancel(1), callCancel(1)), unbooked},
+		{"sweep", 2, 2, slices.Concat(oneQueued, inTurn(callTake(1, 1), callReset1)), apart(callCancel(1), callSweep), unbooked},
+	} {
+		s.play(t, bucketRules())
 	}
 }
 
