@@ -450,6 +450,7 @@ func TestInterleaveCancel(t *testing.T) {
 	for _, s := range []script{
 		{"Reserve", 1, unbounded, oneQueued, apart(callCancel(1), reserve(2, 1)), unbooked},
 		{"there and back", 1, 3, oneQueued, [][]sceneCall{{reserve(2, 1), callCancel(1)}, {reserve(3, 1), callCancel(3)}}, []string{"booked ahead"}},
+		{"past its time", 1, 3, inTurn(reserve(0, 3), reserve(1, 3)), [][]sceneCall{{callCancel(1)}, {callTick(100 * time.Minute), reserve(2, 1)}}, unbooked},
 		{"two and Reserve", 1, 2, twoQueued, apart(callCancel(1), callCancel(2), reserve(3, 3)), []string{"rival commits"}},
 	} {
 		s.playInexact(t, bucketRules())

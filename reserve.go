@@ -214,12 +214,13 @@ func (r *Reservation) Cancel() {
 	}
 }
 
-// cancel gives r's spare units back to the buckets among was.
+// cancel gives r's spare units back to the buckets among was. It stops if r's turn passes
+// meanwhile, since the units may then have refilled and been spent by others.
 func (tx *keyTxn) cancel(was []meter, r *Reservation) {
 	known := int64(minTime) // the last turn, in case this call has erased it from the key's words
 	tx.update(was, func(_ int, m *meter, s state) state {
 		last, held := tx.lastTurn(r)
-		if last = max(last, known); m.kind != kindBucket || !held && known < r.turn || tx.at < 0 {
+		if last = max(last, known); m.kind != kindBucket || !held && known < r.turn || tx.at < 0 || tx.now > r.turn {
 			return s
 		}
 		g := m.bucketOf(s)
