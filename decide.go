@@ -321,13 +321,14 @@ func (tx *keyTxn) commit(n int64, rules ruleMask) bool {
 }
 
 // undo takes back n units that were charged at a Unix time to the given ones of
-// the meters was.
+// the meters was. Buckets keep them while a reservation is pending, as its turn may
+// rest on them.
 func (tb *table) undo(tag uint64, was []meter, rules ruleMask, n, charged int64) {
 	hook.At(hook.Undo)
 	tx := keyTxn{tb: tb, tag: tag}
 	tx.open()
 	tx.update(was, func(i int, m *meter, s state) state {
-		if !rules.has(i) {
+		if !rules.has(i) || m.kind == kindBucket && tx.bookedUntil() > tx.now {
 			return s
 		}
 		return m.undo(s, tx.t, charged, n, &was[i])

@@ -463,6 +463,19 @@ func TestInterleaveCancel(t *testing.T) {
 	}
 }
 
+// A reservation's turn may rest on a charge that is then undone.
+func TestInterleaveUndoUnderAReservation(t *testing.T) {
+	one := TokenBucket(1, time.Hour, 1)
+	widened := inTurn(reserve(0, 1), reserve(1, 1), callTick(2*time.Hour))
+	take := asUse(2, 1, takeOne)
+	script{"Take", 1, unbounded, widened, apart(take, reserve(3, 1)), []string{"undo"}}.
+		playInexact(t, map[string][]Rule{"two buckets": {one, one.Named("second")}})
+
+	known := append(slices.Clone(widened), callTake(1, 1), callSettle(1, -1))
+	script{"TakeAll", 2, 3, known, [][]sceneCall{{asUse(2, 1, callTakeAll(0, 1))}, {callTake(1, 1), reserve(3, 1)}}, []string{"undo"}}.
+		playInexact(t, map[string][]Rule{"token": {one}})
+}
+
 func TestInterleavePruningLosesNothing(t *testing.T) {
 	for name, rules := range singleRules() {
 		sc := scene{rules: rules, fast: true, keys: 1, setUp: oneUsed, actors: apart(takeOne, takeTwo, callRaise), preemptions: 2}
