@@ -476,6 +476,25 @@ func TestInterleaveUndoUnderAReservation(t *testing.T) {
 		playInexact(t, map[string][]Rule{"token": {one}})
 }
 
+// Two reservations may reach one bucket in one order, and the next in the other.
+func TestInterleaveStackedReservations(t *testing.T) {
+	slow, fast := TokenBucket(1, time.Hour, 1), TokenBucket(1, 50*time.Minute, 1)
+	queued, commits := inTurn(reserve(0, 1), reserve(1, 1)), []string{"rival commits"}
+	for _, s := range []script{
+		{"first to queue", 1, 2, queued[:1], apart(reserve(2, 1), reserve(3, 1)), commits},
+		{"idle key", 1, 3, append(slices.Clone(queued), callTick(2*time.Hour)), apart(reserve(2, 1), reserve(3, 1)), commits},
+		{"three callers", 1, 1, queued, apart(reserve(2, 1), reserve(3, 1), reserve(4, 1)), commits},
+		{"room for one", 1, 3, queued, apart(callReserve(2, 1, 2*time.Hour), callReserve(3, 1, 2*time.Hour)), commits},
+		{"Cancel", 1, 3, queued, apart(callCancel(1), reserve(2, 1)), commits},
+	} {
+		s.playInexact(t, map[string][]Rule{
+			"slow+fast":  {slow, fast},
+			"fast+slow":  {fast, slow},
+			"leaky+slow": {LeakyBucket(1, 50*time.Minute, 1), slow},
+		})
+	}
+}
+
 func TestInterleavePruningLosesNothing(t *testing.T) {
 	for name, rules := range singleRules() {
 		sc := scene{rules: rules, fast: true, keys: 1, setUp: oneUsed, actors: apart(takeOne, takeTwo, callRaise), preemptions: 2}

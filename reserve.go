@@ -5,6 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/tsc"
@@ -85,13 +86,13 @@ func (l *Limiter) reserveSlow(key string, tag uint64, n int64, maxDelay time.Dur
 		}
 	}
 	tx := keyTxn{tb: l.table, tag: tag, plan: &l.plan, precise: true}
+	b := booking{Reservation: Reservation{l: l, tag: tag, n: n, before: minTime}, maxDelay: maxDelay, booked: minTime}
 	for {
 		tx.open()
 		if d := tx.evaluate(n, allRules); tx.a.rules().windows != 0 || !d.Allowed && d.Reason != ReasonLimited {
 			tx.recordDenial(d.Reason)
 			return Reservation{}
 		}
-		b := booking{Reservation: Reservation{l: l, tag: tag, n: n, before: minTime}, maxDelay: maxDelay, booked: minTime}
 		ok := b.forecast(&tx)
 		switch {
 		case b.delay > 0 && !tx.recordDenial(ReasonLimited): // which protects the key from eviction
@@ -104,7 +105,9 @@ func (l *Limiter) reserveSlow(key string, tag uint64, n int64, maxDelay time.Dur
 			l.hasReservations.Store(true)
 			tx.open()
 		}
-		return b.commit(&tx)
+		if r, moved := b.commit(&tx); !moved {
+			return r
+		}
 	}
 }
 
@@ -139,21 +142,36 @@ func (b *booking) charge(tx *keyTxn, i int, m *meter, s state) (state, bool) {
 	if b.turn, b.delay = slices.Max(b.turns[:len(b.rules)]), 0; b.turn > tx.now {
 		b.delay = until(b.turn, tx.now, tx.lag)
 	}
-	// Take can pass a leaky bucket's queue, so beside one the units count from the turn.
-	if tx.a.rules().leaky && b.turns[i] < b.turn {
+	// The units count from the turn, unless a slower bucket paces those that follow. Take
+	// can pass a leaky bucket's queue, so beside one they always do.
+	if b.turns[i] < b.turn && (tx.a.rules().leaky || !b.waitsForSlower(m.rule)) {
 		level = max(level, min(g.gained(b.turn-tx.now), g.maxLevel()))
 	}
 	level += g.cost(b.n)
 	return state{word: g.ticks(tx.t) + level}, b.delay <= b.maxDelay && level-g.depth <= maxBacklog
 }
 
-// commit charges each rule in turn. If it loses a race it takes a later turn and does
-// not start again, since others may have built on the charges already made.
-func (b *booking) commit(tx *keyTxn) Reservation {
+// waitsForSlower reports whether the turn is that of a bucket with a lower rate than r's.
+func (b *booking) waitsForSlower(r Rule) bool {
+	for i := range b.rules {
+		o := &b.rules[i].rule
+		if b.turns[i] == b.turn && arith.ProductLess(uint64(o.Limit), uint64(r.Period), uint64(r.Limit), uint64(o.Period)) {
+			return true
+		}
+	}
+	return false
+}
+
+// commit charges each rule in turn, all for the turn that was forecast. If another call
+// moves that turn meanwhile, commit gives back what has not been built on, and the
+// caller must start again. To go on could put two reservations in one order in one
+// bucket, and in the other order in the next.
+func (b *booking) commit(tx *keyTxn) (_ Reservation, moved bool) {
 	ok, charged, made := true, 0, b.Reservation
 	stored := tx.update(b.rules, func(i int, m *meter, s state) state {
 		next, fits := b.charge(tx, i, m, s)
-		if ok = ok && fits; !ok {
+		moved = moved || b.turn != made.turn && max(b.turn, made.turn) > tx.now
+		if ok = ok && fits && !moved; !ok {
 			charged = min(charged, i)
 			return s
 		}
@@ -163,11 +181,16 @@ func (b *booking) commit(tx *keyTxn) Reservation {
 		charged, made = i+1, b.Reservation
 		return next
 	})
-	if !ok || !stored {
+	switch {
+	case ok && stored:
+		return made, false
+	case charged == 0:
+	case made.delay == 0:
+		tx.tb.undo(tx.tag, b.rules, 1<<charged-1, b.n, made.turn)
+	default:
 		tx.cancel(b.rules[:charged], &made)
-		return Reservation{}
 	}
-	return made
+	return Reservation{}, moved
 }
 
 // book records b's turn. An attempt that finds its own earlier record keeps the time

@@ -98,6 +98,12 @@ func TestReservationsStopWhereTheBucketCannotCount(t *testing.T) {
 		res := r.Reserve("k", 365, weir.Never)
 		require.False(t, res.OK())
 	})
+	// The first bucket cannot count as far as the turn that the second sets.
+	onBucketPaths(t, "999999937/s leaky, 1/day", func(t *testing.T, r *testrig.Rig) {
+		reserved(t, r.Limiter, 1, 0)
+		res := r.Reserve("k", 1, weir.Never)
+		require.False(t, res.OK())
+	})
 }
 
 func TestCancelGivesBackWhatIsNotBuiltOn(t *testing.T) {
