@@ -122,7 +122,7 @@ func (tx *keyTxn) reset() {
 			tx.open()
 		}
 	}
-	for tx.bookedUntil() > tx.now && !tx.a.Swap(tx.at, tx.a.rules().booked, tx.booked, slots.Touched) {
+	for tx.bookedUntil() >= tx.now && !tx.a.Swap(tx.at, tx.a.rules().booked, tx.booked, slots.Touched) {
 		tx.open()
 	}
 	if tx.block > slots.Touched {

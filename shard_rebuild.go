@@ -355,7 +355,7 @@ func convertSlot(from *array, at int, to *array) {
 		m := &to.ruleSet.meters[i]
 		to.putState(toAt, m, carried(from, at, m, to))
 	}
-	if end := blockEnd(from.loadBooked(at)); end > to.builtAt {
+	if end := blockEnd(from.loadBooked(at)); end >= to.builtAt {
 		*to.Word(toAt + to.ruleSet.booked) = slots.Word(blockWord(end, 0))
 	}
 	to.putMarks(toAt, from.IsRefused(at), from.blockEnd(at))

@@ -145,6 +145,12 @@ func TestCancelAfterResetFreesNothingOfLaterCalls(t *testing.T) {
 		require.True(t, r.Take("k", 2).Allowed)
 		old.Cancel()
 		require.False(t, r.Allow("k"))
+
+		due := reserved(t, r.Limiter, 2, 2*time.Second)
+		r.At(2 * time.Second).Reset("k")
+		require.True(t, r.Allow("k"))
+		due.Cancel()
+		testrig.RequireCharged(t, r.Limiter, "k", 1)
 	})
 }
 
