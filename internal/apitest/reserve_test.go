@@ -98,11 +98,13 @@ func TestReservationsStopWhereTheBucketCannotCount(t *testing.T) {
 		res := r.Reserve("k", 365, weir.Never)
 		require.False(t, res.OK())
 	})
-	// The first bucket cannot count as far as the turn that the second sets.
-	onBucketPaths(t, "999999937/s leaky, 1/day", func(t *testing.T, r *testrig.Rig) {
+	// The second bucket cannot count as far as the turn that the third sets.
+	onBucketPaths(t, "1/s, 999999937/s leaky, 1/day", func(t *testing.T, r *testrig.Rig) {
 		reserved(t, r.Limiter, 1, 0)
+		before := r.Usage("k")
 		res := r.Reserve("k", 1, weir.Never)
 		require.False(t, res.OK())
+		require.Equal(t, before, r.Usage("k"))
 	})
 }
 
@@ -164,6 +166,19 @@ func TestReservedUnitsAreNotCappedAsDebt(t *testing.T) {
 		require.EqualValues(t, 2, r.Usage("k")[0].Debt)
 		require.NoError(t, r.SetRules(weir.TokenBucket(2, time.Second, 4)))
 		reserved(t, r.Limiter, 1, 50500*time.Millisecond)
+	})
+}
+
+func TestReservationUnderASmallerPlanWaitsOutTwiceItsCapacity(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, rulesOf(t, "2/s leaky burst 100")...)
+		small := planOf(t, r.Limiter, rulesOf(t, "1/s leaky burst 1")...)
+		small.Reserve("other", 1, weir.Never) // widens the table
+		require.True(t, r.Take("k", 50).Allowed)
+		require.True(t, planOf(t, r.Limiter, rulesOf(t, "3/s leaky burst 100")...).Take("k", 50).Allowed)
+		// This is the key's third rate, so the first attempt ends in a rebuild.
+		reserved(t, small, 1, 2*time.Second)
+		reserved(t, small, 1, 3*time.Second)
 	})
 }
 
