@@ -209,7 +209,7 @@ func (m *meter) reserved(s state, now, booked int64) int64 {
 		return 0
 	}
 	g := m.bucketOf(s)
-	return (min(g.gained(booked-now), g.maxLevel()) + g.unit - 1) / g.unit
+	return (min(g.gained(booked-now), g.level(s.word, now-m.base)) + g.unit - 1) / g.unit
 }
 
 // charge adds n > 0 units at time t, stopping at twice the capacity. A bucket may also

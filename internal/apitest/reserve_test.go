@@ -169,6 +169,15 @@ func TestReservedUnitsAreNotCappedAsDebt(t *testing.T) {
 	})
 }
 
+func TestRuleAddedUnderReservationsHasNoRoomForTheirDebt(t *testing.T) {
+	r := testrig.Path(weir.New).Rules(t, rulesOf(t, "1/min")...)
+	taken := r.Take("k", 1)
+	reserved(t, r.Limiter, 1, time.Minute)
+	require.NoError(t, r.SetRules(rulesOf(t, "1/min, 1/s burst 5")...))
+	r.Settle("k", taken, 1000)
+	require.Equal(t, 10*time.Second, r.Usage("k")[1].ResetAfter)
+}
+
 func TestReservationUnderASmallerPlanWaitsOutTwiceItsCapacity(t *testing.T) {
 	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		r := p.Rules(t, rulesOf(t, "2/s leaky burst 100")...)
