@@ -205,7 +205,7 @@ func (m *meter) adopt(s state, t, held int64) int64 {
 // reserved returns how many of a bucket's units, at the Unix time now, are for
 // reservations of which the last is at booked.
 func (m *meter) reserved(s state, now, booked int64) int64 {
-	if m.kind != kindBucket || booked <= now {
+	if m.kind != kindBucket || booked <= now || m.idleAt(s) <= now-m.base { // ticks could overflow then
 		return 0
 	}
 	g := m.bucketOf(s)

@@ -178,6 +178,18 @@ func TestRuleAddedUnderReservationsHasNoRoomForTheirDebt(t *testing.T) {
 	require.Equal(t, 10*time.Second, r.Usage("k")[1].ResetAfter)
 }
 
+func TestFastRuleStaysEmptyWhenSetRulesComesLongAfterItsBase(t *testing.T) {
+	r := testrig.Path(weir.New).Rules(t, rulesOf(t, "999999937/s, 1/day burst 100")...)
+	const day = 24 * time.Hour
+	reserved(t, r.Limiter, 100, 0)
+	reserved(t, r.Limiter, 100, 100*day)
+	for _, at := range []time.Duration{30 * day, 70 * day} {
+		r.At(at)
+		require.NoError(t, testrig.Rebuild(r.Limiter))
+		require.Zero(t, r.Usage("k")[0].ResetAfter)
+	}
+}
+
 func TestReservationUnderASmallerPlanWaitsOutTwiceItsCapacity(t *testing.T) {
 	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		r := p.Rules(t, rulesOf(t, "2/s leaky burst 100")...)
