@@ -21,11 +21,15 @@ type reference struct {
 	now   int64
 	rules []weir.Rule // the caller's; a change of plan changes nothing else
 	keys  map[string]*refKey
+
+	planned bool // there are plans
+	books   bool // some reservation has been paced or has queued
 }
 
 type refKey struct {
 	usage        []*refUsage // by rule
 	blockedUntil int64
+	booked       int64 // the last turn that has been promised
 }
 
 type refUsage struct {
@@ -114,6 +118,8 @@ func (u *refUsage) used(r weir.Rule, t int64) *big.Rat {
 	switch r.Algorithm {
 	case weir.AlgorithmFixedWindow, weir.AlgorithmCalendar:
 		return rat(u.charges[windowOf(r, t)])
+	case weir.AlgorithmConcurrency:
+		return rat(u.charges[windowOf(r, t)] + u.charges[windowOf(r, t)-1])
 	case weir.AlgorithmSlidingWindow:
 		toCome := big.NewRat(period-t%period, period)
 		return toCome.Add(toCome.Mul(toCome, rat(u.previous(r, t))), rat(u.charges[windowOf(r, t)]))
@@ -153,14 +159,28 @@ func (u *refUsage) wait(r weir.Rule, now, n int64) time.Duration {
 	return firstWhen(func(d int64) bool { return u.fits(r, now+d, n) })
 }
 
-// add charges delta units now, or gives them back to a charge made at taken.
-func (u *refUsage) add(r weir.Rule, now, taken, delta int64) {
+// adopted returns a bucket as a charge under r finds it. Only a plan cuts its level.
+func (u *refUsage) adopted(r weir.Rule, now, booked int64, planned bool) *refUsage {
+	next := u.carry(r, r, now, booked)
+	if !planned {
+		next.level = u.used(r, now)
+	}
+	return next
+}
+
+// add charges delta units to rule i of k now, or gives them back to a charge made at taken.
+func (m *reference) add(k *refKey, i int, taken, delta int64) {
+	r, u, now := m.rules[i], k.usage[i], m.now
 	most, w := 2*r.Capacity(), windowOf(r, now)
 	switch {
 	case delta == 0:
 	case isBucket(r) && delta > 0:
-		*u = *u.carry(r, r, now)
-		u.level = clamp(new(big.Rat).Add(u.level, rat(delta)), rat(most))
+		most := ceiling(r, u.reserved(r, now, k.booked))
+		if *u = *u.adopted(r, now, k.booked, m.planned); u.level.Cmp(most) < 0 {
+			u.level = clamp(plus(u.level, delta), most)
+		}
+	case r.Algorithm == weir.AlgorithmConcurrency && delta < 0:
+		u.charges[windowOf(r, taken)] = max(u.charges[windowOf(r, taken)]+delta, 0)
 	case isBucket(r):
 		used := u.used(r, now)
 		u.level, u.at = clamp(new(big.Rat).Add(used, rat(delta)), used), now
@@ -183,12 +203,14 @@ func ceil(x *big.Rat) *big.Int {
 }
 
 // carry returns u, which was kept under rule from, as usage under rule to.
-func (u *refUsage) carry(from, to weir.Rule, now int64) *refUsage {
+func (u *refUsage) carry(from, to weir.Rule, now, booked int64) *refUsage {
 	next, most, w := newRefUsage(), 2*to.Capacity(), windowOf(to, now)
 	switch to.Algorithm {
 	case weir.AlgorithmFixedWindow, weir.AlgorithmSlidingWindow, weir.AlgorithmCalendar:
 		next.charges[w], next.charges[w-1] = min(u.charges[w], most), min(u.previous(from, now), most)
 		next.inDebt[w] = next.charges[w] > to.Limit
+	case weir.AlgorithmConcurrency:
+		next.charges[w], next.charges[w-1] = u.charges[w], u.charges[w-1]
 	case weir.AlgorithmSlidingLog:
 		var times []int64
 		for at := range u.charges {
@@ -204,7 +226,7 @@ func (u *refUsage) carry(from, to weir.Rule, now int64) *refUsage {
 		next.rate = big.NewRat(to.Limit, int64(to.Period))
 		steps := next.rate.Denom()
 		scaled := new(big.Rat).Mul(u.used(from, now), new(big.Rat).SetInt(steps))
-		next.level, next.at = clamp(new(big.Rat).SetFrac(ceil(scaled), steps), rat(most)), now
+		next.level, next.at = clamp(new(big.Rat).SetFrac(ceil(scaled), steps), ceiling(to, u.reserved(from, now, booked))), now
 	}
 	return next
 }
@@ -232,6 +254,9 @@ func (m *reference) verdict(k *refKey, i int, n int64) weir.Decision {
 		d.Allowed, d.Reason, d.RetryAfter = false, weir.ReasonImpossible, weir.Never
 	} else if n > 0 && !u.fits(r, m.now, n) {
 		d.Allowed, d.Reason, d.RetryAfter = false, weir.ReasonLimited, u.wait(r, m.now, n)
+		if r.Algorithm == weir.AlgorithmConcurrency {
+			d.RetryAfter = min(d.RetryAfter, time.Second)
+		}
 	}
 	return d
 }
@@ -268,7 +293,8 @@ func (m *reference) peek(key string, n int64) weir.Decision {
 func (m *reference) usage(key string) (all []weir.Decision) {
 	for i := range m.rules {
 		all = append(all, m.withBlock(m.key(key), m.verdict(m.key(key), i, 1)))
-		all[i].Debt = max(ceil(m.key(key).usage[i].used(m.rules[i], m.now)).Int64()-all[i].Limit, 0)
+		u := m.key(key).usage[i]
+		all[i].Debt = max(ceil(u.used(m.rules[i], m.now)).Int64()-u.reserved(m.rules[i], m.now, m.key(key).booked)-all[i].Limit, 0)
 	}
 	return all
 }
@@ -284,7 +310,7 @@ func (m *reference) take(key string, n int64) weir.Decision {
 
 // under returns m as a caller with other numbers sees it.
 func (m *reference) under(rules []weir.Rule) *reference {
-	return &reference{now: m.now, rules: rules, keys: m.keys}
+	return &reference{now: m.now, rules: rules, keys: m.keys, planned: m.planned}
 }
 
 // takeAll claims each key under the rules that rulesOf has for it.
@@ -315,9 +341,9 @@ func (m *reference) takeAll(claims []weir.Claim, rulesOf map[string][]weir.Rule)
 }
 
 func (m *reference) settle(key string, taken weir.Decision, delta int64) {
-	for i, r := range m.rules {
+	for i := range m.rules {
 		if taken.Allowed {
-			m.key(key).usage[i].add(r, m.now, taken.UnixNano, delta)
+			m.add(m.key(key), i, taken.UnixNano, delta)
 		}
 	}
 }
@@ -353,10 +379,10 @@ func matches(old, rules []weir.Rule) []int {
 
 // carried returns a key as it stands under other rules.
 func (m *reference) carried(k *refKey, rules []weir.Rule) *refKey {
-	next := &refKey{blockedUntil: k.blockedUntil}
+	next := &refKey{blockedUntil: k.blockedUntil, booked: k.booked}
 	for j, i := range matches(m.rules, rules) {
 		if next.usage = append(next.usage, newRefUsage()); i >= 0 {
-			next.usage[j] = k.usage[i].carry(m.rules[i], rules[j], m.now)
+			next.usage[j] = k.usage[i].carry(m.rules[i], rules[j], m.now, k.booked)
 		}
 	}
 	return next
@@ -372,13 +398,16 @@ func (m *reference) setRules(rules []weir.Rule) {
 // live counts the keys that differ from a new one.
 func (m *reference) live() (n int) {
 	for _, k := range m.keys {
-		differs := k.blockedUntil > m.now
-		for i, u := range k.usage {
-			differs = differs || u.used(m.rules[i], m.now).Sign() > 0
-		}
-		if differs {
+		if k.blockedUntil > m.now || m.inUse(k) {
 			n++
 		}
 	}
 	return n
+}
+
+func (m *reference) inUse(k *refKey) (used bool) {
+	for i, u := range k.usage {
+		used = used || u.used(m.rules[i], m.now).Sign() > 0
+	}
+	return used
 }

@@ -29,10 +29,21 @@ type trial struct {
 	plans   []plan
 	on      int
 	mayPlan bool
+	// kind is what most of the trial's rule sets are.
+	kind    trialKind
+	pending []*pending // reservations not yet cancelled
 	taken   map[string][]weir.Decision
 	history []string
 	seen    map[string]int // how often each kind of event has happened
 }
+
+type trialKind int
+
+const (
+	anyRules trialKind = iota
+	onlyBuckets
+	concurrency
+)
 
 // A plan is one set of numbers, on both paths.
 type plan struct {
@@ -44,6 +55,7 @@ func oneOf[T any](tr *trial, options ...T) T { return options[tr.pick(len(option
 
 func newTrial(t *testing.T, pick func(int) int, seen map[string]int) *trial {
 	tr := &trial{t: t, pick: pick, seen: seen, taken: map[string][]weir.Decision{}}
+	tr.kind = oneOf(tr, anyRules, anyRules, anyRules, onlyBuckets, onlyBuckets, concurrency)
 	start := time.Unix(1_700_000_000, int64(pick(250))*3_999_999)
 	tr.clock = weirtest.NewClock(start)
 	tr.model = &reference{now: start.UnixNano(), rules: tr.rules(), keys: map[string]*refKey{}}
@@ -83,9 +95,16 @@ func (tr *trial) period() time.Duration {
 }
 
 func (tr *trial) rules() []weir.Rule {
+	kind := oneOf(tr, tr.kind, tr.kind, tr.kind, tr.kind, anyRules)
+	if kind == concurrency {
+		return []weir.Rule{tr.resized(weir.Concurrency(1, tr.period()))}
+	}
 	rules := make([]weir.Rule, oneOf(tr, 1, 1, 1, 1, 2, 2, 3, 4, 8))
 	for i := range rules {
 		r := weir.Rule{Algorithm: weir.Algorithm(tr.pick(6)), Period: tr.period()}
+		if kind == onlyBuckets {
+			r.Algorithm = oneOf(tr, weir.AlgorithmTokenBucket, weir.AlgorithmTokenBucket, weir.AlgorithmLeakyBucket)
+		}
 		if r.Algorithm == weir.AlgorithmCalendar {
 			r = weir.Calendar(1, oneOf(tr, weir.Day, weir.Day, weir.Week, weir.Month), zones()[oneOf(tr, zoneNames...)])
 		}
@@ -129,6 +148,7 @@ func (tr *trial) advance(d time.Duration) {
 	tr.note("advance %d", d)
 	tr.clock.Advance(d)
 	tr.model.now += int64(d)
+	tr.forgetEmptied()
 }
 
 func (tr *trial) same(want weir.Decision, got func(l *weir.Limiter) weir.Decision) {
@@ -153,6 +173,10 @@ func (tr *trial) step() {
 	if tr.mayPlan {
 		tr.planStep()
 	}
+	if tr.kind == onlyBuckets || tr.pick(20) == 0 {
+		tr.reserveStep()
+	}
+	defer tr.forgetEmptied()
 	key, m := tr.key(), tr.model
 	switch op := tr.pick(40); {
 	case op < 11:
@@ -189,12 +213,24 @@ func (tr *trial) step() {
 			tr.seen["swept"] += before - l.Len()
 		}
 	case op < 37:
-		tr.note("usage %q", key)
-		for i, want := range m.usage(key) {
-			tr.same(want, func(l *weir.Limiter) weir.Decision { return l.Usage(key)[i] })
-		}
+		tr.usage(key)
 	default:
 		tr.rareStep(key)
+	}
+}
+
+func (tr *trial) usage(key string) {
+	tr.note("usage %q", key)
+	for i, want := range tr.model.usage(key) {
+		tr.same(want, func(l *weir.Limiter) weir.Decision { return l.Usage(key)[i] })
+	}
+}
+
+func (tr *trial) reset(key string) {
+	tr.note("reset %q", key)
+	delete(tr.model.keys, key)
+	for _, l := range tr.limiters {
+		l.Reset(key)
 	}
 }
 
@@ -209,17 +245,14 @@ func (tr *trial) rareStep(key string) {
 			require.NoError(tr.t, l.Block(key, d))
 		}
 	case op < 7:
-		tr.note("reset %q", key)
-		delete(m.keys, key)
-		for _, l := range tr.limiters {
-			l.Reset(key)
-		}
+		tr.reset(key)
 	case op < 10 && len(tr.plans) > 0:
 		tr.setNumbers()
 	case op < 10:
 		rules := tr.changedRules()
-		tr.note("rules %v", rules)
-		m.setRules(rules)
+		if tr.note("rules %v", rules); !slices.Equal(rules, m.rules) {
+			m.setRules(rules)
+		}
 		for _, l := range tr.limiters {
 			require.NoError(tr.t, l.SetRules(rules...))
 		}
@@ -227,6 +260,9 @@ func (tr *trial) rareStep(key string) {
 		// Every key moves to another limiter, and the trial goes on there.
 		rules := tr.changedRules()
 		tr.note("move to %v", rules)
+		for _, k := range m.keys {
+			k.booked = 0 // reservations stay behind
+		}
 		m.setRules(rules)
 		next := tr.newLimiters(rules)
 		var plans []plan
@@ -242,6 +278,7 @@ func (tr *trial) rareStep(key string) {
 			require.Zero(tr.t, l.Len(), tr.history)
 		}
 		tr.limiters, tr.plans, tr.on = next, plans, 0
+		tr.pending, m.books, m.planned = nil, false, len(plans) > 0
 	default:
 		base := testrig.Base(tr.limiters[0])
 		tr.advance(oneOf[time.Duration](tr, 30, 400, 4000) * 24 * time.Hour)
@@ -260,7 +297,8 @@ func (tr *trial) retry(key string, n int64) {
 	tr.advance(d.RetryAfter - 1)
 	require.False(tr.t, tr.take(key, n).Allowed, tr.history)
 	tr.advance(1)
-	require.True(tr.t, tr.take(key, n).Allowed, tr.history)
+	isHint := tr.model.rules[0].Algorithm == weir.AlgorithmConcurrency && d.RetryAfter >= time.Second
+	require.True(tr.t, tr.take(key, n).Allowed || isHint, tr.history)
 	tr.seen["retried"]++
 }
 
@@ -272,10 +310,21 @@ func (tr *trial) settle(key string) {
 	taken := past[len(past)-1-tr.pick(min(len(past), 6))]
 	delta := oneOf(tr, -1, -1, -1, -tr.cost(), tr.cost(), math.MaxInt64, -1<<62)
 	tr.note("settle %q %d by %d", key, taken.UnixNano, delta)
+	r, u, now := tr.model.rules[0], tr.model.key(key).usage[0], tr.model.now
+	before := u.used(r, now)
 	tr.model.settle(key, taken, delta)
 	for _, l := range tr.limiters {
 		l.Settle(key, taken, delta)
 	}
+	if r.Algorithm == weir.AlgorithmConcurrency && taken.Allowed && delta < 0 {
+		switch age := windowOf(r, now) - windowOf(r, taken.UnixNano); {
+		case age == 1 && u.used(r, now).Cmp(before) != 0:
+			tr.seen["released across an edge"]++
+		case age > 1 && before.Sign() > 0:
+			tr.seen["released too late"]++
+		}
+	}
+	tr.forgetEmptied()
 }
 
 func (tr *trial) takeAll() {

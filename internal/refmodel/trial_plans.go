@@ -18,6 +18,7 @@ func (tr *trial) planStep() {
 	case op == 0 && len(tr.plans) < maxPlans:
 		if len(tr.plans) == 0 {
 			tr.plans = []plan{{tr.model.rules, tr.limiters}}
+			tr.model.planned = true
 			tr.seen["first plan"]++
 		}
 		rules := tr.pairedRules()

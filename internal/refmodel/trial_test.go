@@ -24,6 +24,7 @@ func TestAgreesWithReferenceModel(t *testing.T) {
 	for _, event := range []string{
 		"none", "limited", "blocked", "impossible", "retried", "swept", "rebased", "calendar edge",
 		"first plan", "new numbers", "other rate", "far above the limit",
+		"queued", "cancelled", "cancelled in part", "released across an edge", "released too late",
 	} {
 		require.Positive(t, seen[event], event)
 	}
