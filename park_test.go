@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"reflect"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -29,6 +30,10 @@ type parking struct {
 	joint    int64 // and in other
 	keys     int   // bystanders, with one unit each
 	log      []string
+	clock    *stageClock
+	taken    Decision        // for the stopped call to release
+	queued   Reservation     // for it to cancel
+	turns    []time.Duration // of the reservations on "k" that stand
 }
 
 func (p *parking) caller() *Limiter {
@@ -250,30 +255,128 @@ func TestParkedPlanStopsNobody(t *testing.T) {
 			}
 			t.Run(name+"/"+path, func(t *testing.T) {
 				parked := parkEverywhere(t, parkedPlanCalls, rules, fast)
-				for _, at := range []hook.Point{hook.AddRate, hook.Commit, hook.Undo, hook.Copy, hook.Publish} {
-					require.Positive(t, parked[at], "no call was parked at %s", pointNames[at])
-				}
+				requireParkedAt(t, parked, hook.AddRate, hook.Commit, hook.Undo, hook.Copy, hook.Publish)
 			})
 		}
 	}
 }
 
+// holdsUnits returns a set-up that takes two units of "k", and lets d pass. If rolled is
+// set, a further call then moves the key to the new window.
+func holdsUnits(d time.Duration, rolled bool) func(p *parking) {
+	return func(p *parking) {
+		p.addKey()
+		p.taken = p.take(2)
+		if p.clock.Add(int64(d)); rolled {
+			p.take(1)
+		}
+	}
+}
+
+func TestParkedReleaseStopsNobody(t *testing.T) {
+	release := func(p *parking) { p.l.Settle("k", p.taken, -2); p.charged -= 2 }
+	calls := map[string]parkedCall{
+		"same window":     {holdsUnits(0, false), release},
+		"before the roll": {holdsUnits(time.Hour, false), release},
+		"after the roll":  {holdsUnits(time.Hour, true), release},
+		"the roll":        {holdsUnits(time.Hour, false), func(p *parking) { p.take(2) }},
+	}
+	for path, fast := range stagePaths {
+		t.Run(path, func(t *testing.T) {
+			parked := parkEverywhere(t, calls, []Rule{Concurrency(parkLimit, time.Hour)}, fast)
+			requireParkedAt(t, parked, hook.Load, hook.Commit)
+		})
+	}
+}
+
+// reserve makes a reservation on "k" that will stand.
+func (p *parking) reserve() bool {
+	r := p.l.Reserve("k", 1, Never)
+	p.turns = append(p.turns, r.Delay())
+	return r.OK()
+}
+
+func (p *parking) reserves() bool {
+	cancelled := p.l.Reserve("k", 1, Never)
+	cancelled.Cancel()
+	return cancelled.OK() && p.reserve() && p.reserve() && !p.l.Allow("k")
+}
+
+func (p *parking) requireOwnTurns() {
+	p.reserve()
+	slices.Sort(p.turns)
+	for i, turn := range p.turns[1:] {
+		if turn-p.turns[i] < time.Hour {
+			p.t.Fatalf("wrong total: the turns are %v: %v", p.turns, p.log)
+		}
+	}
+	if err := checkTable(p.l); err != nil {
+		p.t.Fatalf("wrong table: %v: %v", err, p.log)
+	}
+}
+
+func TestParkedReservationStopsNobody(t *testing.T) {
+	reserve := func(p *parking) { p.reserve() }
+	queued := func(p *parking) { p.reserve(); p.queued = p.l.Reserve("k", 1, Never) }
+	calls := map[string]parkedCall{
+		"first key":      {func(*parking) {}, reserve},
+		"first to queue": {func(p *parking) { p.l.Allow("k"); p.turns = []time.Duration{0} }, reserve},
+		"Reserve":        {queued, reserve},
+		"Cancel":         {queued, func(p *parking) { p.queued.Cancel() }},
+	}
+	works := map[string]func(p *parking) bool{
+		"calls": (*parking).reserves,
+		"rebuilds": func(p *parking) bool {
+			ok := p.reserves()
+			p.addIdleKey()
+			before := p.array()
+			p.l.Sweep()
+			return ok && p.array() != before && p.reserves()
+		},
+	}
+	hourly := TokenBucket(1, time.Hour, 1)
+	for name, rules := range map[string][]Rule{
+		"token":   {hourly},
+		"leaky":   {LeakyBucket(1, time.Hour, 1)},
+		"stacked": {TokenBucket(1, 50*time.Minute, 1), hourly},
+	} {
+		for path, fast := range stagePaths {
+			t.Run(name+"/"+path, func(t *testing.T) {
+				parked := parkAmong(t, calls, works, (*parking).requireOwnTurns, rules, fast)
+				requireParkedAt(t, parked, hook.Commit, hook.Freeze, hook.Copy, hook.Publish)
+			})
+		}
+	}
+}
+
+func requireParkedAt(t *testing.T, parked map[hook.Point]int, points ...hook.Point) {
+	for _, at := range points {
+		require.Positive(t, parked[at], "no call was parked at %s", pointNames[at])
+	}
+}
+
 // parkEverywhere stops each call at each of its steps, and counts the stops.
 func parkEverywhere(t *testing.T, calls map[string]parkedCall, rules []Rule, fast bool) map[hook.Point]int {
+	return parkAmong(t, calls, meanwhile, (*parking).requireTotals, rules, fast)
+}
+
+// parkAmong is parkEverywhere with other work for the rest, and another final check.
+func parkAmong(t *testing.T, calls map[string]parkedCall, works map[string]func(*parking) bool, check func(*parking), rules []Rule, fast bool) map[hook.Point]int {
 	s, parked := newStage(t), map[hook.Point]int{}
 	a := s.newActor()
 	for name, c := range calls {
-		for work, others := range meanwhile {
+		for work, others := range works {
 			for skip, stopped := 0, true; stopped; skip++ {
-				config := Config{Rules: rules, MaxKeys: 1000, Clock: new(stageClock)}
-				p := &parking{t: t, l: newLimiter(config, fast), log: []string{name, work}}
+				clock := new(stageClock)
+				config := Config{Rules: rules, MaxKeys: 1000, Clock: clock}
+				p := &parking{t: t, l: newLimiter(config, fast), clock: clock, log: []string{name, work}}
 				config.Rules = []Rule{FixedWindow(parkLimit, time.Hour)}
 				p.other = newLimiter(config, fast)
 				c.setUp(p)
 				a.call = func() { c.call(p) }
 				stopped = p.run(s, a, skip, others, parked)
 				require.True(t, stopped || skip > 0, "%s reached no point", name)
-				p.requireTotals()
+				check(p)
 			}
 		}
 	}

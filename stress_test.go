@@ -1,6 +1,7 @@
 package weir
 
 import (
+	"cmp"
 	"flag"
 	"fmt"
 	"math/rand/v2"
@@ -565,6 +566,150 @@ func TestStressCalendarEdgeGivesOneNewQuota(t *testing.T) {
 		r.callEach(capacity)
 		r.requireExact()
 		return inTime && r.l.clock.wallLead.Load() != midnight-edge
+	}}.run(t)
+}
+
+// stressBuckets returns sets of buckets that admit n at once, and then one a day.
+func stressBuckets(n int64) map[string][]Rule {
+	daily := TokenBucket(1, stressDay, n)
+	return map[string][]Rule{
+		"token":       {daily},
+		"leaky":       {LeakyBucket(1, stressDay, n)},
+		"two buckets": {TokenBucket(1, 20*time.Hour, n), daily},
+	}
+}
+
+// The first reservation that has to wait gives every slot one more word.
+func TestStressFirstQueuedReservationLosesNoCharge(t *testing.T) {
+	const capacity = 20
+	stressScene{keys: 60, maxKeys: 1 << 13, capacity: capacity, sets: stressBuckets(capacity), play: func(r *stressRound) bool {
+		var widening, overlapped atomic.Bool
+		r.race(16*len(r.keys), func(i int) {
+			if i == (1+r.number%4)*len(r.keys) {
+				widening.Store(true)
+				r.l.Reserve("queued", capacity, Never)
+				queued := r.l.Reserve("queued", 1, Never)
+				assert.Positive(r, queued.Delay(), "wrong count")
+				r.l.Sweep() // which widens the shards that only the fast path has used
+				widening.Store(false)
+			}
+			if r.call(i / 2 % len(r.keys)); widening.Load() {
+				overlapped.Store(true)
+			}
+		})
+		r.requireExact()
+		return overlapped.Load() && arrayOf(r.l, r.keys[0]).ruleSet.booked != 0
+	}}.run(t)
+}
+
+// Every other key has cancellations. Under one rule the rest lose no turn.
+func TestStressReservationsKeepTheirOwnTurns(t *testing.T) {
+	const each = 24
+	stressScene{keys: 60, maxKeys: 2000, capacity: 1, sets: stressBuckets(1), play: func(r *stressRound) (reused bool) {
+		turns := make([]int64, each*len(r.keys))
+		r.l.Allow("first")
+		before := arrayOf(r.l, "first").Len()
+		r.race(len(turns), func(i int) {
+			if i%67 == 0 {
+				r.sweepIdleKey(i)
+			}
+			res := r.l.Reserve(r.keys[i/each], 1, Never)
+			if assert.True(r, res.OK(), "wrong count"); i/each%2 == 1 && i%3 == 1 && res.Delay() > 0 {
+				res.Cancel()
+			} else {
+				turns[i] = res.turn
+			}
+		})
+		for k := range r.keys {
+			kept := slices.DeleteFunc(turns[k*each:(k+1)*each], func(turn int64) bool { return turn == 0 })
+			slices.Sort(kept)
+			for i, turn := range kept[1:] {
+				// A first call may charge its buckets some time apart.
+				if gap := time.Duration(turn - kept[i]); gap < stressDay-time.Minute || gap > stressDay && k%2 == 0 && len(r.rules) == 1 {
+					r.Fatalf("wrong count in round %d: key %q has turns %v apart", r.number, r.keys[k], gap)
+				}
+			}
+			reused = reused || time.Duration(kept[len(kept)-1]-kept[0]) < (each-2)*stressDay
+		}
+		return reused && r.l.Stats().Swept > 0 && arrayOf(r.l, "first").Len() > before
+	}}.run(t)
+}
+
+// The hold is about a year, and is chosen so that a window ends during the race. No unit
+// lapses, so each key must end with just the one that it keeps.
+func TestStressReleasesAreExactAcrossAnEdge(t *testing.T) {
+	const capacity, held, leastLead = 20, 6, 300 * time.Microsecond
+	sets := map[string][]Rule{"concurrent": {Concurrency(capacity, stressDay)}}
+	lead := leastLead // for the first calls; it grows if they need more
+	stressScene{keys: 32, maxKeys: 2000, capacity: capacity, sets: sets, play: func(r *stressRound) bool {
+		r.takesAll, r.undoes = false, false
+		windows := stressNow(r.l) / int64(365*stressDay)
+		hold := (stressNow(r.l) + int64(lead)) / windows
+		require.NoError(r, r.l.SetRules(Concurrency(capacity, time.Duration(hold))))
+		taken := make([]Decision, held*len(r.keys))
+		for i := range taken {
+			taken[i] = r.l.Take(r.keys[i/held], 1)
+		}
+		inTime := stressNow(r.l) < hold*windows
+		if lead = max(lead-lead/8, leastLead); !inTime {
+			lead = min(2*lead, time.Second)
+		}
+		r.startAt = hold*windows - rand.Int64N(20_000)
+		var rolled atomic.Bool
+		r.race(2*len(taken), func(i int) {
+			switch key := r.keys[i/2/held]; {
+			case i%2 == 0:
+				d := r.l.Take(key, 1)
+				assert.True(r, d.Allowed, "wrong count")
+				r.l.Settle(key, d, -1)
+				rolled.CompareAndSwap(false, d.UnixNano >= hold*windows)
+			case i/2%held > 0:
+				r.l.Settle(key, taken[i/2], -1)
+			case i%5 == 0:
+				r.sweepIdleKey(i)
+			}
+		})
+		for k := range r.keys {
+			r.requireUsage(k, 1, 1)
+		}
+		return inTime && rolled.Load()
+	}}.run(t)
+}
+
+// Windows roll all the time, and a caller that is held up finds that its unit has lapsed.
+func TestStressOneUnitHasOneHolder(t *testing.T) {
+	const hold = 20_000
+	sets := map[string][]Rule{"concurrent": {Concurrency(1, hold)}}
+	stressScene{keys: 1, maxKeys: 2000, capacity: 1, sets: sets, play: func(r *stressRound) bool {
+		var crossed atomic.Bool
+		spans := make([][2]int64, 2000) // in which a caller surely had the unit
+		r.race(len(spans), func(i int) {
+			if i%97 == 0 {
+				r.l.Sweep()
+			}
+			d := r.l.Take(r.keys[0], 1)
+			if !d.Allowed {
+				return
+			}
+			from := stressNow(r.l)
+			to := from
+			for to < from+int64(i%8)*100 {
+				to = stressNow(r.l)
+			}
+			spans[i] = [2]int64{from, min(to, d.UnixNano+hold)}
+			r.l.Settle(r.keys[0], d, -1)
+			crossed.CompareAndSwap(false, to/hold == d.UnixNano/hold+1)
+		})
+		spans = slices.DeleteFunc(spans, func(s [2]int64) bool { return s[0] >= s[1] })
+		slices.SortFunc(spans, func(a, b [2]int64) int { return cmp.Compare(a[0], b[0]) })
+		for i := 1; i < len(spans); i++ {
+			if spans[i][0] < spans[i-1][1] {
+				r.Fatalf("wrong count in round %d: the unit was held in %v and in %v", r.number, spans[i-1], spans[i])
+			}
+		}
+		r.takesAll, r.undoes = false, false
+		r.requireUsage(0, 0, 0)
+		return crossed.Load()
 	}}.run(t)
 }
 
