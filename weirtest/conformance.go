@@ -17,8 +17,9 @@ import (
 //
 //	SetRules(...weir.Rule) error
 //
-// those are checked too; otherwise their subtests are skipped. Plans and calendar
-// rules are left to [TestPlans] and [TestCalendar], for backends that have them.
+// those are checked too; otherwise their subtests are skipped. The rest is left to
+// [TestPlans], [TestCalendar], [TestConcurrency] and [TestReservations], for backends
+// that have those features.
 //
 // Each subtest calls factory once, with its own t. The backend must apply rules,
 // take its time from clock, and know no key yet: on a shared server, give each
@@ -49,6 +50,25 @@ func TestPlans(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock
 func TestCalendar(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
 	t.Helper()
 	runChecks(t, factory, calendarChecks(t))
+}
+
+// TestConcurrency checks a backend's [weir.Concurrency] rules: when units are released
+// and when they lapse, and most of what [TestBackend] checks of every algorithm. The
+// factory is as for TestBackend.
+func TestConcurrency(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
+	t.Helper()
+	runChecks(t, factory, concurrencyChecks())
+}
+
+// TestReservations checks a backend that has the method
+//
+//	Reserve(key string, n int64, maxDelay time.Duration) weir.Reservation
+//
+// and fails if it has not. Only a [weir.Limiter] makes reservations, so this is for its
+// wrappers. The factory is as for [TestBackend].
+func TestReservations(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
+	t.Helper()
+	runChecks(t, factory, reservationChecks())
 }
 
 func runChecks(t *testing.T, factory func(*testing.T, []weir.Rule, *Clock) weir.Backend, checks []check) {

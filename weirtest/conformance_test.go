@@ -43,6 +43,18 @@ func TestLimiterHasConformingCalendarRules(t *testing.T) {
 	})
 }
 
+func TestLimiterHasConformingConcurrencyRules(t *testing.T) {
+	weirtest.TestConcurrency(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
+		return newLimiter(t, rules, clock)
+	})
+}
+
+func TestLimiterHasConformingReservations(t *testing.T) {
+	weirtest.TestReservations(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
+		return newLimiter(t, rules, clock)
+	})
+}
+
 // A backend with no optional method, which rounds waits up to microseconds.
 func TestPlainBackendConforms(t *testing.T) {
 	up := func(d time.Duration) time.Duration {
@@ -115,6 +127,12 @@ type refundsLate struct{ *weir.Limiter }
 func (b refundsLate) SettleContext(ctx context.Context, key string, taken weir.Decision, delta int64) error {
 	taken.UnixNano = b.Peek(key, 0).UnixNano
 	return b.Limiter.SettleContext(ctx, key, taken, delta)
+}
+
+type reservesWithoutBound struct{ *weir.Limiter }
+
+func (b reservesWithoutBound) Reserve(key string, n int64, _ time.Duration) weir.Reservation {
+	return b.Limiter.Reserve(key, n, weir.Never)
 }
 
 type shortensBlocks struct{ *weir.Limiter }
@@ -225,6 +243,10 @@ var faults = []struct {
 	{"NoZone", "calendar/ShortDay", editedRule(func(r *weir.Rule) { r.Zone = "" })},
 	{"NoSummerTime", "calendar/LongDay", editedRule(func(r *weir.Rule) { r.Zone = "UTC+01:00" })},
 	{"EpochWeeks", "calendar/Week", editedRule(func(r *weir.Rule) { *r = weir.FixedWindow(r.Limit, r.Period) })},
+	{"UnitsFade", "concurrent/ReleaseInNextWindow", editedRule(func(r *weir.Rule) { *r = weir.SlidingWindow(r.Limit, r.Period).Named(r.Name) })},
+	{"ReleasesLate", "concurrent/Lapse", func(l *weir.Limiter) weir.Backend { return refundsLate{l} }},
+	{"NoReservations", "reserve/Queue", edited(func(*weir.Decision) {})},
+	{"NoMaxDelay", "reserve/RefusalIsFree", func(l *weir.Limiter) weir.Backend { return reservesWithoutBound{l} }},
 }
 
 // A failure cannot be taken back, so the suite meets each fault in a child process.
@@ -239,6 +261,8 @@ func TestFaultsAreCaught(t *testing.T) {
 				weirtest.TestBackend(t, factory)
 				weirtest.TestPlans(t, factory)
 				weirtest.TestCalendar(t, factory)
+				weirtest.TestConcurrency(t, factory)
+				weirtest.TestReservations(t, factory)
 				return
 			}
 			subtest := t.Name() + "/" + f.caughtBy
