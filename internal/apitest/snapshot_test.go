@@ -75,6 +75,46 @@ func inUse(l *weir.Limiter, key string) (units []int64) {
 	return units
 }
 
+func TestSnapshotKeepsBlocksButNotUnitsThatAreOut(t *testing.T) {
+	c := configOf(t, weirtest.NewClock(savedAt), "5/min concurrent")
+	l := limiterOf(t, c)
+	for _, key := range []string{"busy", "blocked"} {
+		require.True(t, l.Take(key, 5).Allowed)
+	}
+	require.NoError(t, l.Block("blocked", time.Hour))
+
+	l = restored(t, c, saved(t, l))
+	require.Equal(t, 1, l.Len())
+	require.True(t, l.Take("busy", 5).Allowed)
+	d := l.Take("blocked", 1)
+	require.Equal(t, weir.ReasonBlocked, d.Reason)
+	require.Equal(t, time.Hour, d.RetryAfter)
+	require.EqualValues(t, 5, d.Remaining)
+}
+
+func TestSnapshotKeepsQueuedReservationsAsDebt(t *testing.T) {
+	for _, texts := range [][]string{{"1/min burst 5"}, {"1/min leaky burst 5"}, {"1/min burst 5", "1/min burst 5"}} {
+		c := configOf(t, steadyClock{Clock: weirtest.NewClock(savedAt)}, texts...)
+		l := limiterOf(t, c)
+		for key, n := range map[string]int{"short": 8, "long": 1000, "blocked": 6} {
+			for range n {
+				r := l.Reserve(key, 1, weir.Never)
+				require.True(t, r.OK())
+			}
+		}
+		require.NoError(t, l.Block("blocked", time.Hour))
+
+		l = restored(t, c, saved(t, l))
+		require.EqualValues(t, 8, inUse(l, "short")[0])
+		require.EqualValues(t, 10, inUse(l, "long")[0], "twice the capacity")
+		require.Equal(t, time.Hour, l.Peek("blocked", 1).RetryAfter)
+		r := l.Reserve("short", 1, weir.Never)
+		require.Equal(t, 9*time.Minute, l.Peek("short", 0).ResetAfter)
+		r.Cancel()
+		require.EqualValues(t, 8, inUse(l, "short")[0])
+	}
+}
+
 // keysOfEveryLength has a key for each way of hashing one.
 var keysOfEveryLength = []string{"", "k", "10.0.0.1", "sixteen bytes ..", strings.Repeat("u", 36), strings.Repeat("v", 256), strings.Repeat("w", 1000)}
 
