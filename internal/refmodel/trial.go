@@ -176,6 +176,9 @@ func (tr *trial) step() {
 	if tr.kind == onlyBuckets || tr.pick(20) == 0 {
 		tr.reserveStep()
 	}
+	if tr.kind == concurrency && tr.pick(8) == 0 {
+		tr.releaseStep()
+	}
 	defer tr.forgetEmptied()
 	key, m := tr.key(), tr.model
 	switch op := tr.pick(40); {

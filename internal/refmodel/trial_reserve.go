@@ -17,6 +17,15 @@ type pending struct {
 // reserveStep makes or cancels a few reservations on one key.
 func (tr *trial) reserveStep() {
 	key := tr.key()
+	if most := tr.model.rules[0].Capacity(); tr.pick(20) == 0 {
+		// The last of these builds on only some of the units before it.
+		for _, n := range []int64{most, most, 1} {
+			tr.reserve(key, n, weir.Never)
+		}
+		if n := len(tr.pending); n > 1 {
+			tr.cancel(n - 2)
+		}
+	}
 	for range tr.pick(4) {
 		if n := len(tr.pending); n > 0 && tr.pick(3) == 0 {
 			tr.cancel(n - 1 - tr.pick(min(n, 3)))
@@ -24,6 +33,18 @@ func (tr *trial) reserveStep() {
 			tr.reserve(key, tr.cost(), oneOf(tr, weir.Never, weir.Never, weir.Never, tr.model.rules[0].Period, 0, -1))
 		}
 	}
+}
+
+// releaseStep holds units over the edge of a window, or of two, and then releases them.
+func (tr *trial) releaseStep() {
+	key := tr.key()
+	tr.take(key, tr.cost())
+	for range 1 + tr.pick(2) {
+		tr.advance(toEdge(tr.model.rules[0], tr.model.now))
+		tr.take(key, int64(tr.pick(2)))
+	}
+	tr.settle(key)
+	tr.take(key, 0)
 }
 
 func (tr *trial) reserve(key string, n int64, maxDelay time.Duration) {
