@@ -311,7 +311,7 @@ func (tx *keyTxn) commit(n int64, rules ruleMask) bool {
 			hook.At(hook.Load)
 			c.load(tx.a, tx.at, m)
 			if s := c.state(); c.isFrozen() || m.notBefore(s) > tx.t || n > m.capacity-m.used(s, tx.t) {
-				tx.tb.undo(tx.tag, meters, done, n, tx.now)
+				tx.tb.undoAfter(tx.bookedUntil(), tx.tag, meters, done, n, tx.now)
 				return false
 			}
 		}
@@ -324,11 +324,17 @@ func (tx *keyTxn) commit(n int64, rules ruleMask) bool {
 // the meters was. Buckets keep them while a reservation is pending, as its turn may
 // rest on them.
 func (tb *table) undo(tag uint64, was []meter, rules ruleMask, n, charged int64) {
+	tb.undoAfter(minTime, tag, was, rules, n, charged)
+}
+
+// undoAfter is undo for a caller that knows the key's booked time from before the
+// charge. The reservations up to then do not rest on it.
+func (tb *table) undoAfter(booked int64, tag uint64, was []meter, rules ruleMask, n, charged int64) {
 	hook.At(hook.Undo)
 	tx := keyTxn{tb: tb, tag: tag}
 	tx.open()
 	tx.update(was, func(i int, m *meter, s state) state {
-		if !rules.has(i) || m.kind == kindBucket && tx.bookedUntil() > tx.now {
+		if !rules.has(i) || m.kind == kindBucket && tx.bookedUntil() > max(booked, tx.now) {
 			return s
 		}
 		return m.undo(s, tx.t, charged, n, &was[i])

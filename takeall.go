@@ -87,6 +87,7 @@ type part struct {
 	n       int64    // the sum of those claims' costs, kept on the first
 	local   *Limiter // nil for other backends
 	charged []meter  // the rule set that a local charge was made under
+	booked  int64    // the time of the key's last reservation before that charge
 	taken   bool
 }
 
@@ -129,7 +130,7 @@ func chargeParts(ctx context.Context, parts []part, claims []Claim) (allowed boo
 			if p := &parts[i]; p.first == i && p.local != nil && (allowed || want == check) {
 				tx := p.local.txn(claims[i].Key)
 				p.Decision = tx.decide(p.n, want)
-				p.charged, p.taken = tx.meters, p.Allowed && want == take
+				p.charged, p.booked, p.taken = tx.meters, tx.bookedUntil(), p.Allowed && want == take
 				allowed = allowed && p.Allowed
 			}
 		}
@@ -164,7 +165,7 @@ func undoParts(ctx context.Context, parts []part, claims []Claim) {
 		switch p, c := &parts[i], &claims[i]; {
 		case !p.taken || p.n == 0:
 		case p.local != nil:
-			p.local.undo(p.local.tag(c.Key), p.charged, allRules, p.n, p.UnixNano)
+			p.local.undoAfter(p.booked, p.local.tag(c.Key), p.charged, allRules, p.n, p.UnixNano)
 		default:
 			giveBack(ctx, c.Backend, c.Key, p.Decision, p.n)
 		}

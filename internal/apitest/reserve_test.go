@@ -169,6 +169,20 @@ func TestReservedUnitsAreNotCappedAsDebt(t *testing.T) {
 	})
 }
 
+func TestDenialBesideEarlierReservationsChargesNothing(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Rules(t, rulesOf(t, "1/s leaky burst 5")...)
+		other := planOf(t, r.Limiter, r.Rules()...)
+		reserved(t, r.Limiter, 1, 0)
+		reserved(t, r.Limiter, 1, time.Second)
+		// Each claim fits, so the first is charged and then undone.
+		d, err := weir.TakeAll(t.Context(), weir.Claim{Backend: r.Limiter, Key: "k", N: 2}, weir.Claim{Backend: other, Key: "k", N: 2})
+		require.NoError(t, err)
+		require.False(t, d.Allowed)
+		testrig.RequireCharged(t, r.Limiter, "k", 2)
+	})
+}
+
 func TestRuleAddedUnderReservationsHasNoRoomForTheirDebt(t *testing.T) {
 	r := testrig.Path(weir.New).Rules(t, rulesOf(t, "1/min")...)
 	taken := r.Take("k", 1)

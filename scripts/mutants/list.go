@@ -41,12 +41,12 @@ var mutants = []mutant{
 	},
 	{
 		"undo-twice", "decide.go",
-		"tx.tb.undo(tx.tag, meters, done, n, tx.now)", "for range 2 { tx.tb.undo(tx.tag, meters, done, n, tx.now) }",
+		"tx.tb.undoAfter(tx.bookedUntil(), tx.tag, meters, done, n, tx.now)", "for range 2 { tx.tb.undoAfter(tx.bookedUntil(), tx.tag, meters, done, n, tx.now) }",
 		[]check{parking, interleaving("StackedRules")},
 	},
 	{
 		"no-undo", "decide.go",
-		"tx.tb.undo(tx.tag, meters, done, n, tx.now)", "",
+		"tx.tb.undoAfter(tx.bookedUntil(), tx.tag, meters, done, n, tx.now)", "",
 		[]check{parking, interleaving("StackedRules")},
 	},
 	{
