@@ -38,10 +38,12 @@ type Config struct {
 	// Refund reports whether a request that was answered with a status gets its
 	// charge back. To count only failures, return status < 400. A hijacked
 	// connection counts as 101. A handler that panics before it answers keeps
-	// the charge.
+	// the charge. The units of a concurrency rule are not refunded: they stay out
+	// until the handler returns.
 	Refund func(status int) bool
 	// MaxWait is how long a request may be held until it can pass. One that
-	// would need longer is denied at once. The default is not to wait.
+	// would need longer is denied at once, but one that waits for the units of a
+	// concurrency rule waits for all of MaxWait. The default is not to wait.
 	MaxWait time.Duration
 
 	// Headers is the style of the headers that tell a client its quota.
@@ -54,8 +56,8 @@ type Config struct {
 	// FailOpen serves requests, unlimited, while the backend fails. The default
 	// is to answer 503 Service Unavailable.
 	FailOpen bool
-	// OnError is told of each error from Key, Claims or a backend, refunds
-	// included, unless the cause is that the client has gone.
+	// OnError is told of each error from Key, Claims or a backend, refunds and
+	// releases included, unless the cause is that the client has gone.
 	OnError func(*http.Request, error)
 }
 

@@ -54,68 +54,127 @@ func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name,
 	if typednil.Is(reflect.ValueOf(backend)) {
 		backend = nil
 	}
-	names, values := p.quota(backend, &d)
-	for i, value := range values {
-		set(names[i], value)
+	if p.reports(&d) {
+		names, values := p.quota(p.policies.view(backend, &d), &d)
+		for i, value := range values {
+			set(names[i], value)
+		}
 	}
 	if wait, ok := retrySeconds(&d); ok {
 		set(fieldRetryAfter, strconv.FormatInt(wait, 10))
 	}
 }
 
-// write sets the quota headers in h. If d is allowed and an outer middleware has
-// already reported no more units remaining than d has, it leaves those headers.
-func (p *Reporter) write(h http.Header, backend weir.Backend, d *weir.Decision) {
+// reports reports whether d gets any quota headers.
+func (p *Reporter) reports(d *weir.Decision) bool { return d.Limit > 0 && p.Style < HeadersNone }
+
+// write sets the quota headers in h, which may already have those of another claim or
+// an outer middleware.
+func (p *Reporter) write(h http.Header, v view, d *weir.Decision) {
+	if !p.reports(d) {
+		return
+	}
 	if len(h) > 0 {
-		if outer, ok := p.reported(h); ok && d.Allowed && outer <= remaining(d) {
+		if p.Style == HeadersLegacy {
+			if keepsLegacy(h, v, d) {
+				return
+			}
+			delete(h, fieldReset) // d may have no reset time to overwrite the old one
+		} else if d.Allowed && len(h[fieldRateLimit]) > 0 {
+			p.mergeIETF(h, v, d)
 			return
 		}
-		if p.Style == HeadersLegacy && d.Limit > 0 {
-			delete(h, fieldReset) // d may have no reset time to overwrite the old one
-		}
 	}
-	names, values := p.quota(backend, d)
+	names, values := p.quota(v, d)
 	for i := range values {
 		h[names[i]] = values[i : i+1 : i+1]
 	}
 }
 
-// reported returns the remaining units stated by the headers of p's style that
-// are already in h, if there are any.
-func (p *Reporter) reported(h http.Header) (int64, bool) {
-	var text string
-	if p.Style == HeadersLegacy {
-		text = first(h[fieldRemaining])
-	} else if item := first(h[fieldRateLimit]); item != "" {
-		parameters := item[strings.LastIndexByte(item, '"')+1:]
-		if strings.HasPrefix(parameters, ";r=") || strings.HasPrefix(parameters, ";a=") {
-			text, _, _ = strings.Cut(parameters[3:], ";")
+// keepsLegacy reports whether the legacy headers in h are to stay in place of d's. They
+// cannot say what they count, so a rate always goes before a concurrency rule, which is
+// known by having no reset time. Otherwise a denial goes first, and then the fewest
+// units remaining.
+func keepsLegacy(h http.Header, v view, d *weir.Decision) bool {
+	text := first(h[fieldRemaining])
+	if text == "" {
+		return false
+	}
+	if isRate := len(h[fieldReset]) > 0; isRate == v.concurrent() {
+		return isRate
+	}
+	return d.Allowed && atMost(text, remaining(d))
+}
+
+// ietfLines are the values of RateLimit and RateLimit-Policy for one backend.
+type ietfLines struct{ item, policy string }
+
+// mergeIETF adds an allowed decision to the headers in h. A rate and a concurrency rule
+// cannot be compared, so each field has a line for the tightest of each, the rate first.
+func (p *Reporter) mergeIETF(h http.Header, v view, d *weir.Decision) {
+	items, policies := h[fieldRateLimit], h[fieldPolicy]
+	rate, concurrent := ietfLines{items[0], first(policies)}, ietfLines{}
+	if last := len(items) - 1; last < len(policies) && strings.HasSuffix(policies[last], concurrentUnit) {
+		if concurrent = (ietfLines{items[last], policies[last]}); last == 0 {
+			rate = ietfLines{}
 		}
 	}
-	if text == "" {
-		return 0, false
+	own := &rate
+	if v.concurrent() {
+		own = &concurrent
 	}
-	n, err := strconv.ParseInt(text, 10, 64)
-	return n, err == nil
+	if parameters := own.item[strings.LastIndexByte(own.item, '"')+1:]; strings.HasPrefix(parameters, ";r=") || strings.HasPrefix(parameters, ";a=") {
+		if text, _, _ := strings.Cut(parameters[3:], ";"); atMost(text, remaining(d)) {
+			return
+		}
+	}
+	_, values := p.quota(v, d)
+	if *own = (ietfLines{values[0], values[1]}); rate.item == "" || concurrent.item == "" {
+		h[fieldRateLimit], h[fieldPolicy] = values[0:1:1], values[1:2:2]
+		return
+	}
+	concurrent = concurrent.namedApartFrom(rate.policy)
+	lines := []string{rate.item, concurrent.item, rate.policy, concurrent.policy}
+	h[fieldRateLimit], h[fieldPolicy] = lines[:2:2], lines[2:]
+}
+
+// namedApartFrom returns a concurrency rule's lines, under a name that is not in the list
+// of policies. Names in a field must differ by more than case.
+func (l ietfLines) namedApartFrom(list string) ietfLines {
+	for {
+		end := strings.LastIndexByte(l.item, '"')
+		if end < 0 || !strings.HasPrefix(l.policy, l.item[:end]) || !strings.Contains(strings.ToLower(list), strings.ToLower(l.item[:end+1])) {
+			return l
+		}
+		name := l.item[:end] + "-concurrent"
+		l = ietfLines{name + l.item[end:], name + l.policy[end:]}
+	}
+}
+
+// atMost reports whether text is a number no greater than n.
+func atMost(text string, n int64) bool {
+	stated, err := strconv.ParseInt(text, 10, 64)
+	return err == nil && stated <= n
 }
 
 // quota returns the names and values of the headers that describe d in p's style.
-func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values []string) {
-	if d.Limit <= 0 || p.Style >= HeadersNone {
-		return nil, nil
+func (p *Reporter) quota(v view, d *weir.Decision) (names, values []string) {
+	wait := reset(d)
+	if v.concurrent() && (d.Allowed || d.Reason != weir.ReasonBlocked) {
+		wait = weir.Never // units come back when requests end, which no one can foresee
 	}
 	if p.Style == HeadersLegacy {
-		return legacyFields[:], legacyValues(d)
+		return legacyFields[:], legacyValues(d, wait)
 	}
 	units, window := byte('r'), byte('t')
 	if p.Style == HeadersIETF12 {
 		units, window = 'a', 'w'
 	}
-	policy := p.policies.find(backend, d)
+	policy := v.policy(d)
 	buf := new(ietfBuffer)
 	b := append(append(buf.text[:0], policy.name...), ';', units, '=')
 	b = strconv.AppendInt(b, min(remaining(d), maxInteger), 10)
-	if wait := reset(d); wait < weir.Never {
+	if wait < weir.Never {
 		b = strconv.AppendInt(append(b, ';', window, '='), seconds(wait), 10)
 	}
 	buf.values[0], buf.values[1] = unsafeString(b), policy.list
@@ -124,13 +183,13 @@ func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values 
 
 // legacyValues returns the values for legacyFields. They are slices of one
 // string, to save allocations.
-func legacyValues(d *weir.Decision) []string {
+func legacyValues(d *weir.Decision, wait time.Duration) []string {
 	buf := new(legacyBuffer)
 	b := strconv.AppendInt(buf.text[:0], d.Limit, 10)
 	i := len(b)
 	b = strconv.AppendInt(b, remaining(d), 10)
 	j := len(b)
-	if wait := reset(d); wait < weir.Never {
+	if wait < weir.Never {
 		now := d.Time()
 		if d.UnixNano == 0 {
 			now = time.Now()

@@ -14,9 +14,11 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
+	"slices"
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/inflight"
 )
 
 // Middleware returns a wrapper that lets a request through to its handler only
@@ -32,6 +34,9 @@ import (
 // [http.ResponseController] work in the handler as before. Where middlewares
 // are stacked, the headers describe the one that denies, or else the one with
 // the least remaining.
+//
+// The units of a [weir.Concurrency] rule are released when the handler returns or
+// panics, whether or not the client is still there.
 func Middleware(c Config) (func(http.Handler) http.Handler, error) {
 	if err := c.validate(); err != nil {
 		return nil, err
@@ -42,6 +47,9 @@ func Middleware(c Config) (func(http.Handler) http.Handler, error) {
 	reporter := &Reporter{Style: c.Headers, policies: policyCache{single: c.Claims == nil}}
 	return func(next http.Handler) http.Handler { return &handler{c, reporter, next} }, nil
 }
+
+// fewClaims is how many claims a request can have without an allocation.
+const fewClaims = 4
 
 type handler struct {
 	Config
@@ -76,7 +84,7 @@ func (h *handler) serveClaims(w http.ResponseWriter, r *http.Request) {
 		h.fail(w, r, http.StatusInternalServerError, err)
 		return
 	}
-	var few [4]weir.Decision
+	var few [fewClaims]weir.Decision
 	switch n := len(claims); {
 	case n == 0:
 		h.next.ServeHTTP(w, r)
@@ -110,19 +118,75 @@ func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Cl
 		h.undecided(w, r, err)
 		return
 	case !d.Allowed:
-		h.deny(w, r, claims[min(int(d.Claim), len(claims)-1)], *d)
+		h.deny(w, r, claims, *d)
 		return
 	}
-	if i := h.tightest(claims, each); i >= 0 {
-		h.reporter.write(w.Header(), claims[i].Backend, &each[i])
+	var a admission
+	for i := range claims {
+		a.add(i, h.reporter.policies.view(claims[i].Backend, &each[i]))
+	}
+	if a.concurrent != 0 {
+		defer h.release(r, charged(claims, each, a.concurrent))
+	}
+	if i := h.tightest(claims, each, ^a.concurrent); i >= 0 {
+		h.reporter.write(w.Header(), h.viewOf(&a, i, claims, each), &each[i])
+	}
+	if a.concurrent != 0 {
+		if i := h.tightest(claims, each, a.concurrent); i >= 0 {
+			h.reporter.write(w.Header(), h.viewOf(&a, i, claims, each), &each[i])
+		}
 	}
 	if h.Refund == nil {
 		h.next.ServeHTTP(w, r)
 		return
 	}
-	watched := &statusWriter{ResponseWriter: w, refund: refund{h, r, chargesOf(claims, each)}}
+	watched := &statusWriter{ResponseWriter: w, refund: refund{h, r, charged(claims, each, ^a.concurrent)}}
 	h.next.ServeHTTP(watched, r)
 	watched.answered(http.StatusOK)
+}
+
+// A claimSet has a bit for each of a request's claims.
+type claimSet uint64
+
+func (s claimSet) has(i int) bool { return s>>i&1 != 0 }
+
+// An admission is what the backends' rules say of an allowed request's claims.
+type admission struct {
+	concurrent claimSet
+	views      [fewClaims]view // of the first claims, to save reading their rules again
+}
+
+func (a *admission) add(i int, v view) {
+	if v.concurrent() {
+		a.concurrent |= 1 << i
+	}
+	if i < len(a.views) {
+		a.views[i] = v
+	}
+}
+
+func (h *handler) viewOf(a *admission, i int, claims []weir.Claim, each []weir.Decision) view {
+	if i < len(a.views) {
+		return a.views[i]
+	}
+	return h.reporter.policies.view(claims[i].Backend, &each[i])
+}
+
+// charged returns what the claims in set were charged.
+func charged(claims []weir.Claim, each []weir.Decision, set claimSet) inflight.Charges {
+	charges := make(inflight.Charges, 0, len(claims))
+	for i, c := range claims {
+		if set.has(i) {
+			charges = charges.With(c, &each[i])
+		}
+	}
+	return charges
+}
+
+func (h *handler) release(r *http.Request, held inflight.Charges) {
+	if err := held.Release(r.Context()); err != nil {
+		h.report(r, fmt.Errorf("httplimit: releasing: %w", err))
+	}
 }
 
 // wait calls weir.WaitEach for at most MaxWait. If the wait fails because the
@@ -146,12 +210,12 @@ func (h *handler) wait(ctx context.Context, claims []weir.Claim, each []weir.Dec
 	return d, err
 }
 
-// tightest returns the index of the claim with the fewest units remaining,
+// tightest returns the index of the claim in set with the fewest units remaining,
 // ignoring hidden claims, or -1 if there is none.
-func (h *handler) tightest(claims []weir.Claim, each []weir.Decision) int {
+func (h *handler) tightest(claims []weir.Claim, each []weir.Decision, set claimSet) int {
 	best := -1
 	for i := range claims {
-		if each[i].Limit > 0 && !h.hides(claims[i]) && (best < 0 || remaining(&each[i]) < remaining(&each[best])) {
+		if set.has(i) && each[i].Limit > 0 && !h.hides(claims[i]) && (best < 0 || remaining(&each[i]) < remaining(&each[best])) {
 			best = i
 		}
 	}
@@ -160,11 +224,20 @@ func (h *handler) tightest(claims []weir.Claim, each []weir.Decision) int {
 
 func (h *handler) hides(c weir.Claim) bool { return h.Hidden != nil && h.Hidden(c) }
 
-func (h *handler) deny(w http.ResponseWriter, r *http.Request, c weir.Claim, d weir.Decision) {
-	if h.hides(c) {
+func (h *handler) showsRate(c weir.Claim) bool {
+	return !h.hides(c) && !inflight.IsConcurrency(c.Backend.Rules())
+}
+
+func (h *handler) deny(w http.ResponseWriter, r *http.Request, claims []weir.Claim, d weir.Decision) {
+	if c := claims[min(int(d.Claim), len(claims)-1)]; h.hides(c) {
 		d = weir.Decision{Reason: d.Reason, Claim: d.Claim, RetryAfter: d.RetryAfter, UnixNano: d.UnixNano}
+	} else if h.reporter.reports(&d) {
+		// A client that is told of a rate in the legacy headers would take these for it.
+		v := h.reporter.policies.view(c.Backend, &d)
+		if h.Headers != HeadersLegacy || !v.concurrent() || !slices.ContainsFunc(claims, h.showsRate) {
+			h.reporter.write(w.Header(), v, &d)
+		}
 	}
-	h.reporter.write(w.Header(), c.Backend, &d)
 	if h.Denied == nil {
 		Deny(w, d)
 		return

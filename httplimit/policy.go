@@ -13,6 +13,9 @@ import (
 	"github.com/weir/weir/internal/calendar"
 )
 
+// concurrentUnit ends the policy of a concurrency rule.
+const concurrentUnit = `;qu="concurrent-requests"`
+
 // A policy is the header text for decisions that describe one rule.
 type policy struct {
 	name string // quoted
@@ -48,9 +51,13 @@ func appendQuoted(b []byte, name string) []byte {
 }
 
 // barePolicy describes a decision whose rule is not known.
-func barePolicy(d *weir.Decision) policy {
+func barePolicy(d *weir.Decision, concurrent bool) policy {
+	rule := weir.Rule{Burst: d.Limit}
+	if concurrent {
+		rule = weir.Concurrency(d.Limit, 0)
+	}
 	name := appendQuoted(make([]byte, 0, 64), policyName(d.Rule, int(d.RuleIndex)))
-	list := string(appendParameters(name, weir.Rule{Burst: d.Limit}))
+	list := string(appendParameters(name, rule))
 	return policy{name: list[:len(name)], list: list}
 }
 
@@ -107,9 +114,13 @@ func calendarWindow(r weir.Rule, now int64) (from, to int64, ok bool) {
 
 // appendParameters appends a rule's capacity (q) and the time it takes to refill
 // (w). The time is rounded up to whole seconds, and the quota is scaled to match
-// and rounded down, so the stated rate is never above the real one.
+// and rounded down, so the stated rate is never above the real one. A
+// concurrency rule has no such time, and states its unit (qu) instead.
 func appendParameters(b []byte, r weir.Rule) []byte {
 	quota, window := max(r.Capacity(), 0), int64(0)
+	if r.Algorithm == weir.AlgorithmConcurrency {
+		return append(strconv.AppendInt(append(b, ";q="...), min(quota, maxInteger), 10), concurrentUnit...)
+	}
 	if r.Limit > 0 && r.Period > 0 && quota > 0 {
 		refill := min(arith.MulDivUp(quota, int64(r.Period), r.Limit), int64(weir.Never))
 		window = seconds(time.Duration(refill))

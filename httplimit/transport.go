@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/inflight"
 	"github.com/weir/weir/internal/typednil"
 )
 
@@ -39,8 +40,8 @@ type TransportConfig struct {
 	// MaxPause caps the pause that one response can ask for; 0 means 5 minutes.
 	// A negative value ignores Retry-After.
 	MaxPause time.Duration
-	// OnPauseError, if set, is told when Backend could not store a pause.
-	// The response goes to its caller all the same.
+	// OnPauseError, if set, is told when Backend could not store a pause, or
+	// release a request's units. The response goes to its caller all the same.
 	OnPauseError func(*http.Request, error)
 }
 
@@ -71,19 +72,34 @@ func NewTransport(c TransportConfig) (*Transport, error) {
 // before the request's deadline it fails at once. The error then wraps a
 // [*weir.WaitError], as it does when a wait is cancelled. If the backend fails,
 // the request is not sent and the error wraps the backend's.
+//
+// Under a [weir.Concurrency] rule the request holds its units until the response's
+// body is closed, ends or fails, or until RoundTrip fails.
 func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
-	claim, err := t.await(r)
+	claim, taken, err := t.await(r)
 	if err != nil {
 		if r.Body != nil {
 			_ = r.Body.Close()
 		}
 		return nil, unsentError{err}
 	}
+	held := inflight.Held([]weir.Claim{claim}, []weir.Decision{taken})
+	defer func() { t.release(r, held) }()
 	resp, err := t.base().RoundTrip(r)
-	if err == nil && resp != nil {
-		t.pause(r, claim, resp)
+	if err != nil || resp == nil {
+		return resp, err
 	}
-	return resp, err
+	t.pause(r, claim, resp) // first, or the release would let a waiter through
+	if units := held; units != nil && releaseWith(resp, func() { t.release(r, units) }) {
+		held = nil
+	}
+	return resp, nil
+}
+
+func (t *Transport) release(r *http.Request, held inflight.Charges) {
+	if err := held.Release(r.Context()); err != nil && t.config.OnPauseError != nil {
+		t.config.OnPauseError(r, fmt.Errorf("httplimit: releasing: %w", err))
+	}
 }
 
 // CloseIdleConnections calls that method of the base transport, if it has one,
@@ -101,14 +117,14 @@ func (t *Transport) base() http.RoundTripper {
 	return t.config.Base
 }
 
-// await waits until r's cost has been charged, and returns that claim.
-func (t *Transport) await(r *http.Request) (weir.Claim, error) {
+// await waits until r's cost has been charged, and returns that claim and its decision.
+func (t *Transport) await(r *http.Request) (weir.Claim, weir.Decision, error) {
 	if t.config.Backend == nil {
-		return weir.Claim{}, errors.New("the Transport has no backend; make it with NewTransport")
+		return weir.Claim{}, weir.Decision{}, errors.New("the Transport has no backend; make it with NewTransport")
 	}
 	key, err := t.config.Key(r)
 	if err != nil {
-		return weir.Claim{}, err
+		return weir.Claim{}, weir.Decision{}, err
 	}
 	claim := weir.Claim{Backend: t.config.Backend, Key: key, N: 1}
 	if t.config.Plan != nil {
@@ -119,8 +135,8 @@ func (t *Transport) await(r *http.Request) (weir.Claim, error) {
 	if t.config.Cost != nil {
 		claim.N = t.config.Cost(r)
 	}
-	_, err = weir.WaitAll(r.Context(), claim)
-	return claim, err
+	taken, err := weir.WaitAll(r.Context(), claim)
+	return claim, taken, err
 }
 
 // pause blocks c's key for the time in resp's Retry-After, if resp is a 429 or 503.

@@ -1,0 +1,99 @@
+// Package inflight keeps what a call under way has been charged, and gives it back.
+// The HTTP and gRPC adapters use it to release the units of concurrency rules, and
+// to make refunds.
+package inflight
+
+import (
+	"context"
+	"errors"
+	"reflect"
+	"slices"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// timeout bounds giving one charge back to a remote backend.
+const timeout = time.Second
+
+// IsConcurrency reports whether a backend with these rules limits concurrency. Such a
+// rule stands alone.
+func IsConcurrency(rules []weir.Rule) bool {
+	return len(rules) == 1 && rules[0].Algorithm == weir.AlgorithmConcurrency
+}
+
+// IsBare reports whether d has neither a rule nor a time, as when a wrapper answers by
+// itself. Such a decision can release nothing, so there is no need to read the rules.
+func IsBare(d *weir.Decision) bool { return d.Limit == 0 && d.UnixNano == 0 }
+
+// A charge is what was taken from one key of one backend.
+type charge struct {
+	weir.Claim
+	taken weir.Decision
+}
+
+// Charges are some of what one call was charged. The zero value is empty.
+type Charges []charge
+
+// Held returns the units of concurrency rules among the claims of an allowed call.
+// each holds the decision on each claim.
+func Held(claims []weir.Claim, each []weir.Decision) Charges {
+	var held Charges
+	for i, c := range claims {
+		if !IsBare(&each[i]) && IsConcurrency(c.Backend.Rules()) {
+			held = held.With(c, &each[i])
+		}
+	}
+	return held
+}
+
+// With adds a claim of an allowed call, summing those on the same backend and key as
+// weir.TakeEach does. It leaves out a claim that was allowed without a charge: a free
+// one, or a denial that shadow mode let through.
+func (cs Charges) With(c weir.Claim, taken *weir.Decision) Charges {
+	if c.N <= 0 || taken.Reason != weir.ReasonNone {
+		return cs
+	}
+	same := func(o charge) bool { return o.Key == c.Key && canCompare(c.Backend) && o.Backend == c.Backend }
+	if i := slices.IndexFunc(cs, same); i >= 0 {
+		cs[i].N += c.N
+		return cs
+	}
+	return append(cs, charge{c, *taken})
+}
+
+// canCompare reports whether == with b is sure not to panic.
+func canCompare(b weir.Backend) bool {
+	return reflect.TypeOf(b).Kind() == reflect.Pointer || reflect.ValueOf(b).Comparable()
+}
+
+// Release gives back the units of concurrency rules, even if ctx has ended, and returns
+// the errors of the backends that failed. It passes over a backend whose rule has since
+// been replaced by a rate limit, which would take the release for a refund.
+func (cs Charges) Release(ctx context.Context) (err error) {
+	for i := range cs {
+		if c := &cs[i]; IsConcurrency(c.Backend.Rules()) {
+			err = errors.Join(err, c.giveBack(ctx))
+		}
+	}
+	return err
+}
+
+// Refund gives back every charge, even if ctx has ended, and calls failed with the
+// error of each backend that fails.
+func (cs Charges) Refund(ctx context.Context, failed func(error)) {
+	for i := range cs {
+		if err := cs[i].giveBack(ctx); err != nil {
+			failed(err)
+		}
+	}
+}
+
+func (c *charge) giveBack(ctx context.Context) error {
+	if _, local := c.Backend.(*weir.Limiter); !local {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), timeout)
+		defer cancel()
+	}
+	return c.Backend.SettleContext(ctx, c.Key, c.taken, -c.N)
+}
