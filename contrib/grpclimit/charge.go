@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"time"
 
 	"google.golang.org/grpc/codes"
@@ -12,29 +13,54 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/claimlimit"
+	"github.com/weir/weir/internal/inflight"
 	"github.com/weir/weir/internal/typednil"
 )
 
-// A decider is [weir.TakeAll] or [weir.WaitAll].
-type decider func(context.Context, ...weir.Claim) (weir.Decision, error)
+// A decider is like [weir.TakeEach].
+type decider func(context.Context, []weir.Decision, ...weir.Claim) (weir.Decision, error)
 
-// charge returns nil if call may go on.
-func (c *Config) charge(ctx context.Context, call Call, decide decider) *refusal {
+// ratesOnly returns a decider that passes over the claims on concurrency rules. A stream
+// holds its place from its opening, and a message that needed another could wait for
+// its own stream to end. The decider leaves each as it is, so nothing is held.
+func ratesOnly(decide func(context.Context, ...weir.Claim) (weir.Decision, error)) decider {
+	concurrent := func(c weir.Claim) bool { return inflight.IsConcurrency(c.Backend.Rules()) }
+	return func(ctx context.Context, _ []weir.Decision, claims ...weir.Claim) (weir.Decision, error) {
+		if slices.ContainsFunc(claims, concurrent) {
+			claims = slices.DeleteFunc(slices.Clone(claims), concurrent)
+		}
+		return decide(ctx, claims...)
+	}
+}
+
+// charge returns no refusal if call may go on, and then the units to release at its end.
+func (c *Config) charge(ctx context.Context, call Call, decide decider) (inflight.Charges, *refusal) {
 	claims, err := c.claims(ctx, call)
 	if err != nil {
 		if s, ok := status.FromError(err); ok && s.Code() != codes.OK {
-			return &refusal{err: err}
+			return nil, &refusal{err: err}
 		}
 		c.report(ctx, call, err)
-		return &refusal{err: status.Error(codes.Internal, "the rate limit for this call could not be determined")}
+		return nil, &refusal{err: status.Error(codes.Internal, "the rate limit for this call could not be determined")}
 	}
-	d, err := decide(ctx, claims...)
-	if err == nil {
-		if d.Allowed {
-			return nil
-		}
-		return denied(d)
+	each := make([]weir.Decision, len(claims))
+	switch d, err := decide(ctx, each, claims...); {
+	case err != nil:
+		return nil, c.undecided(ctx, call, err)
+	case !d.Allowed:
+		return nil, denied(d)
 	}
+	return inflight.Held(claims, each), nil
+}
+
+func (c *Config) release(ctx context.Context, call Call, held inflight.Charges) {
+	if err := held.Release(ctx); err != nil {
+		c.report(ctx, call, fmt.Errorf("grpclimit: releasing: %w", err))
+	}
+}
+
+// undecided returns the refusal of a call whose claims ended in err, or nil to fail open.
+func (c *Config) undecided(ctx context.Context, call Call, err error) *refusal {
 	// A client must not be able to fail open by ending its own call.
 	if err := ended(ctx); err != nil {
 		return &refusal{err: status.FromContextError(err).Err()}

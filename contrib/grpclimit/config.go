@@ -46,7 +46,7 @@ type Config struct {
 	// it ends with UNAVAILABLE.
 	FailOpen bool
 	// OnError, if set, is given the errors that clients are not shown: those of
-	// a backend, and those of Key and Claims that are not a status.
+	// a backend, releases included, and those of Key and Claims that are not a status.
 	OnError func(context.Context, Call, error)
 }
 

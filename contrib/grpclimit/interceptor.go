@@ -11,16 +11,20 @@ import (
 )
 
 // UnaryServerInterceptor returns an interceptor that charges each unary call
-// before its handler runs, or an error that names what is wrong with c.
+// before its handler runs, or an error that names what is wrong with c. The units
+// of a [weir.Concurrency] rule are released when the handler returns or panics.
 func UnaryServerInterceptor(c Config) (grpc.UnaryServerInterceptor, error) {
 	if err := c.validate(); err != nil {
 		return nil, err
 	}
 	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
-		if r := c.charge(ctx, Call{Method: info.FullMethod, Message: req}, weir.TakeAll); r != nil {
+		call := Call{Method: info.FullMethod, Message: req}
+		held, r := c.charge(ctx, call, weir.TakeEach)
+		if r != nil {
 			_ = grpc.SetTrailer(ctx, r.trailer) // fails only if there is no client to tell
 			return nil, r.err
 		}
+		defer c.release(ctx, call, held)
 		return handler(ctx, req)
 	}, nil
 }
@@ -29,6 +33,9 @@ func UnaryServerInterceptor(c Config) (grpc.UnaryServerInterceptor, error) {
 // opens, and its messages as [Config.Messages] says, or an error that names what
 // is wrong with c.
 //
+// A stream holds the units of a [weir.Concurrency] rule from its opening until its
+// handler returns or panics. Its messages are not charged to such a rule.
+//
 // Once a message is refused, every RecvMsg fails and the stream ends with that
 // status, whatever the handler returns. The pushback then forbids an automatic
 // retry, which would replay messages that the handler has already seen.
@@ -36,15 +43,18 @@ func StreamServerInterceptor(c Config) (grpc.StreamServerInterceptor, error) {
 	if err := c.validate(); err != nil {
 		return nil, err
 	}
-	decide := weir.TakeAll
+	decide := ratesOnly(weir.TakeAll)
 	if c.Messages == MessagesWait {
-		decide = weir.WaitAll
+		decide = ratesOnly(weir.WaitAll)
 	}
 	return func(srv any, ss grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
-		if r := c.charge(ss.Context(), Call{Method: info.FullMethod}, weir.TakeAll); r != nil {
+		opening := Call{Method: info.FullMethod}
+		held, r := c.charge(ss.Context(), opening, weir.TakeEach)
+		if r != nil {
 			ss.SetTrailer(r.trailer)
 			return r.err
 		}
+		defer c.release(ss.Context(), opening, held)
 		if c.Messages == MessagesFree || !info.IsClientStream {
 			return handler(srv, ss)
 		}
@@ -76,7 +86,7 @@ func (s *chargedStream) RecvMsg(m any) error {
 	if err := s.ServerStream.RecvMsg(m); err != nil {
 		return err
 	}
-	if r := s.config.charge(s.Context(), Call{Method: s.method, Message: m}, s.decide); r != nil {
+	if _, r := s.config.charge(s.Context(), Call{Method: s.method, Message: m}, s.decide); r != nil {
 		s.refused.Store(r)
 		return r.err
 	}

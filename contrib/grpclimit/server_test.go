@@ -108,6 +108,8 @@ func (s scripted) TakeContext(_ context.Context, key string, n int64) (weir.Deci
 	return s.take(key, n)
 }
 
+func (scripted) Rules() []weir.Rule { return nil }
+
 // A caller makes one call to its end.
 type caller func(context.Context, pb.TestServiceClient, ...grpc.CallOption) error
 
