@@ -39,15 +39,25 @@ func (f *ruleFlag) add(text string) error {
 	return nil
 }
 
-func (f *ruleFlag) parse() ([]weir.Rule, error) {
+// parse returns the rate limits, and apart from them the concurrency rules, which cannot
+// share their limiter.
+func (f *ruleFlag) parse() (rates, concurrent []weir.Rule, err error) {
 	if len(*f) == 0 {
-		return nil, errors.New(`no rule; give at least one, such as --rule "10/s burst 20"`)
+		return nil, nil, errors.New(`no rule; give at least one, such as --rule "10/s burst 20"`)
 	}
-	rules := make([]weir.Rule, len(*f))
-	for i, text := range *f {
-		if err := rules[i].UnmarshalText([]byte(text)); err != nil {
-			return nil, err
+	for _, text := range *f {
+		var rule weir.Rule
+		if err := rule.UnmarshalText([]byte(text)); err != nil {
+			return nil, nil, err
+		}
+		if rule.Algorithm == weir.AlgorithmConcurrency {
+			concurrent = append(concurrent, rule)
+		} else {
+			rates = append(rates, rule)
 		}
 	}
-	return rules, weir.Config{Rules: rules}.Validate()
+	if len(rates) > 0 {
+		err = weir.Config{Rules: rates}.Validate()
+	}
+	return rates, concurrent, err
 }

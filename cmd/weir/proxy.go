@@ -21,16 +21,32 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 		return usageError{err}
 	}
 	logger := log.New(stderr, "weir proxy: ", log.LstdFlags|log.Lmsgprefix)
-	limiter, err := o.state.open(weir.Config{Rules: o.rules})
-	if err != nil {
-		return err
+	var monitors []*monitor.Monitor
+	var rates *weir.Limiter // nil only if there is no state file
+	if len(o.rules) > 0 {
+		if rates, err = o.state.open(weir.Config{Rules: o.rules}); err != nil {
+			return err
+		}
+		defer func() { _ = rates.Close() }()
+		watched, err := monitor.New(rates, o.monitorConfig("proxy", stderr))
+		if err != nil {
+			return err
+		}
+		monitors = append(monitors, watched)
 	}
-	defer func() { _ = limiter.Close() }()
-	watched, err := monitor.New(limiter, o.monitorConfig(stderr))
-	if err != nil {
-		return err
+	if len(o.concurrent) > 0 {
+		inFlight, err := weir.New(weir.Config{Rules: o.concurrent})
+		if err != nil {
+			return err
+		}
+		defer func() { _ = inFlight.Close() }()
+		watched, err := monitor.New(inFlight, o.monitorConfig("proxy-concurrent", stderr))
+		if err != nil {
+			return err
+		}
+		monitors = append(monitors, watched)
 	}
-	limit, err := httplimit.Middleware(httplimit.Config{Backend: watched, Key: o.clients.key, Headers: o.style})
+	limit, err := httplimit.Middleware(o.middlewareConfig(monitors))
 	if err != nil {
 		return err
 	}
@@ -41,7 +57,7 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 
 	sites := []site{{"--listen", o.listen, "listening", limit(next)}}
 	if o.debugListen != "" {
-		sites = append(sites, site{"--debug-listen", o.debugListen, "debug page", loopbackHostsOnly(monitor.Handler(watched))})
+		sites = append(sites, site{"--debug-listen", o.debugListen, "debug page", loopbackHostsOnly(monitor.Handler(monitors...))})
 	}
 	// Open every address or none. A proxy that cannot start leaves the state file alone.
 	listeners := make([]net.Listener, len(sites))
@@ -51,11 +67,26 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 		}
 		defer listeners[i].Close()
 	}
-	return o.state.keep(limiter, logger, func() error { return serveSites(ctx, sites, listeners, stdout, logger) })
+	return o.state.keep(rates, logger, func() error { return serveSites(ctx, sites, listeners, stdout, logger) })
 }
 
-func (o proxyOptions) monitorConfig(stderr io.Writer) monitor.Config {
-	c := monitor.Config{Name: "proxy", Shadow: o.shadow, Redact: o.clients.redact}
+// middlewareConfig charges a request to one monitor, or to that of the rate limits and
+// that of the concurrency rule.
+func (o proxyOptions) middlewareConfig(monitors []*monitor.Monitor) httplimit.Config {
+	if len(monitors) == 1 {
+		return httplimit.Config{Backend: monitors[0], Key: o.clients.key, Headers: o.style}
+	}
+	rates, inFlight := monitors[0], monitors[1]
+	return httplimit.Config{Headers: o.style, Claims: func(r *http.Request) ([]weir.Claim, error) {
+		key, err := o.clients.key(r)
+		// The first claim is undone if the second is denied. A release always succeeds,
+		// where a refund can miss its window.
+		return []weir.Claim{{Backend: inFlight, Key: key, N: 1}, {Backend: rates, Key: key, N: 1}}, err
+	}}
+}
+
+func (o proxyOptions) monitorConfig(name string, stderr io.Writer) monitor.Config {
+	c := monitor.Config{Name: name, Shadow: o.shadow, Redact: o.clients.redact}
 	if o.shadow {
 		c.Logger = slog.New(slog.NewTextHandler(stderr, nil))
 	}

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"net"
 	"net/url"
+	"slices"
 	"strconv"
 	"time"
 
@@ -44,7 +45,11 @@ Flags:
                            start, and save it on a timer and at the end
   --state-interval TIME    how often to save it (default 10s)
 
-` + ruleHelp + `
+` + ruleHelp + `  concurrent
+            at most LIMIT requests under way at once, as "20/10m concurrent";
+            make PERIOD longer than the longest request. One such rule may stand
+            beside the others, and it needs --upstream
+
 A client gets a new budget with each path, user-agent or header value that it
 invents. Only ip is beyond its choice.
 
@@ -60,9 +65,10 @@ Example:
 
 type proxyOptions struct {
 	listen      string
-	debugListen string // empty: no debug page
-	rules       []weir.Rule
-	upstream    *url.URL // nil: answer 200
+	debugListen string      // empty: no debug page
+	rules       []weir.Rule // the rate limits
+	concurrent  []weir.Rule // at most one
+	upstream    *url.URL    // nil: answer 200
 	clients     clients
 	style       httplimit.HeaderStyle
 	shadow      bool
@@ -94,7 +100,7 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	given := map[string]bool{}
 	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
 
-	if o.rules, err = rules.parse(); err != nil {
+	if o.rules, o.concurrent, err = rules.parse(); err != nil {
 		return o, err
 	}
 	if _, port, err := net.SplitHostPort(o.listen); err != nil || !isPort(port) {
@@ -113,6 +119,9 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	if given["state"] && o.state.path == "" {
 		return o, errors.New(`--state is ""; name a file, such as /var/lib/weir/state`)
 	}
+	if err = o.completeConcurrent(); err != nil {
+		return o, err
+	}
 	if given["state-interval"] && !given["state"] {
 		return o, errors.New("--state-interval has no file to save to; add --state")
 	}
@@ -127,6 +136,31 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	}
 	o.clients, err = who.parse()
 	return o, err
+}
+
+// completeConcurrent checks the concurrency rule, if there is one, against the other
+// options. Beside rate limits it needs a name, or it would share the first one's default.
+func (o *proxyOptions) completeConcurrent() error {
+	if len(o.concurrent) == 0 {
+		return nil
+	}
+	rule := &o.concurrent[0]
+	switch {
+	case len(o.concurrent) > 1:
+		return fmt.Errorf("rules %q and %q both limit a key's requests in flight; keep one", rule, o.concurrent[1])
+	case o.upstream == nil:
+		return fmt.Errorf("rule %q limits requests in flight, but a proxy that answers by itself never sees them end; add --upstream, or leave the rule out", rule)
+	case len(o.rules) == 0 && o.state.path != "":
+		return fmt.Errorf("--state has nothing to keep, since the requests that rule %q counts end with the proxy; remove --state, or add a rate limit", rule)
+	case len(o.rules) == 0:
+		return nil
+	case rule.Name == "":
+		rule.Name = "concurrent"
+	}
+	if slices.ContainsFunc(o.rules, func(r weir.Rule) bool { return r.Name == rule.Name }) {
+		return fmt.Errorf("rule %q has the duplicate name %q; give each rule its own", rule, rule.Name)
+	}
+	return nil
 }
 
 func parseUpstream(s string) (*url.URL, error) {

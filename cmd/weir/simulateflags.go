@@ -140,8 +140,12 @@ func parsePolicies(rules, compare ruleFlag, optional bool) (policies [][]weir.Ru
 	}
 	policies = make([][]weir.Rule, len(texts))
 	for i := range texts {
-		if policies[i], err = texts[i].parse(); err != nil {
+		var concurrent []weir.Rule
+		if policies[i], concurrent, err = texts[i].parse(); err != nil {
 			return nil, err
+		}
+		if len(concurrent) > 0 {
+			return nil, fmt.Errorf("rule %q limits requests in flight, and a replay does not know when each ended; leave it out, and try it on live traffic with weir proxy --shadow", concurrent[0])
 		}
 	}
 	return policies, nil
