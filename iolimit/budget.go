@@ -3,7 +3,8 @@
 // key share its budget.
 //
 // Bytes move in pieces that fit the rules in force, so a read or write may be
-// of any size, and the rules may change while it runs.
+// of any size, and the rules may change while it runs. Under a
+// [weir.Concurrency] rule every read and write fails.
 package iolimit
 
 import (
@@ -57,16 +58,21 @@ func (b *budget) check() error {
 // burst, so that it refills rather than overflows while a piece is moved. Other
 // rules get less: a window wastes a remainder too small for a piece, and a leaky
 // bucket queues only its capacity.
-func (b *budget) piece() int {
+//
+// It fails under a concurrency rule, whose units a stream would never release.
+func (b *budget) piece() (int, error) {
 	most := int64(maxPiece)
 	for _, rule := range b.backend.Rules() {
-		if rule.Algorithm == weir.AlgorithmTokenBucket {
+		switch rule.Algorithm {
+		case weir.AlgorithmConcurrency:
+			return 0, fmt.Errorf("iolimit: rule %.200q limits concurrency, and cannot pace bytes; use a rate, such as weir.TokenBucket", rule)
+		case weir.AlgorithmTokenBucket:
 			most = min(most, rule.Capacity()/2)
-		} else {
+		default:
 			most = min(most, rule.Capacity()/16)
 		}
 	}
-	return int(max(most, 1))
+	return int(max(most, 1)), nil
 }
 
 // take waits until it has charged n bytes, or fewer if the rules have shrunk
@@ -78,7 +84,11 @@ func (b *budget) take(n int) (int, weir.Decision, error) {
 		case err == nil:
 			return n, d, nil
 		case errors.Is(err, weir.ErrImpossible) && n > 1:
-			n = min(n/2, b.piece())
+			piece, err := b.piece()
+			if err != nil {
+				return 0, d, err
+			}
+			n = min(n/2, piece)
 		case errors.Is(err, weir.ErrQueueFull):
 			if err := b.sleep(d); err != nil {
 				return 0, d, err

@@ -41,7 +41,11 @@ func (r *Reader) Read(p []byte) (int, error) {
 	if err := r.budget.ctx.Err(); err != nil || len(p) == 0 {
 		return 0, err
 	}
-	p = p[:min(len(p), r.budget.piece())]
+	piece, err := r.budget.piece()
+	if err != nil {
+		return 0, err
+	}
+	p = p[:min(len(p), piece)]
 	if len(r.held) > 0 {
 		return r.readHeld(p)
 	}

@@ -31,7 +31,11 @@ func (w *Writer) Write(p []byte) (written int, err error) {
 		return 0, err
 	}
 	for written < len(p) {
-		paid, taken, err := w.budget.take(min(len(p)-written, w.budget.piece()))
+		piece, err := w.budget.piece()
+		if err != nil {
+			return written, err
+		}
+		paid, taken, err := w.budget.take(min(len(p)-written, piece))
 		if err != nil {
 			return written, err
 		}

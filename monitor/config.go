@@ -46,6 +46,8 @@ func (c *Config) complete() error {
 		return fmt.Errorf("monitor: TopKeys is %d; use at most %d, or a negative value for none", c.TopKeys, summarySize)
 	case c.TopWindow != 0 && c.TopWindow < time.Second:
 		return fmt.Errorf("monitor: TopWindow is %v; use at least 1s, or 0 for 5 minutes", c.TopWindow)
+	case c.LogLimit.Algorithm == weir.AlgorithmConcurrency:
+		return fmt.Errorf("monitor: LogLimit is %.200q, which limits concurrency; use a rate, such as 1/s burst 10", c.LogLimit)
 	}
 	if c.Name == "" {
 		c.Name = "default"
