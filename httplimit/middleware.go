@@ -121,8 +121,23 @@ func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Cl
 		h.deny(w, r, claims, *d)
 		return
 	}
+	v := h.reporter.policies.view(claims[0].Backend, &each[0])
+	if len(claims) > 1 || v.concurrent() || h.Refund != nil {
+		h.admit(w, r, claims, each, v)
+		return
+	}
+	// This is admit written out for the commonest request, which has nothing to give back.
+	if d.Limit > 0 && !h.hides(claims[0]) {
+		h.reporter.write(w.Header(), v, &each[0])
+	}
+	h.next.ServeHTTP(w, r)
+}
+
+// admit serves a request whose claims have been charged. first is the view of claims[0].
+func (h *handler) admit(w http.ResponseWriter, r *http.Request, claims []weir.Claim, each []weir.Decision, first view) {
 	var a admission
-	for i := range claims {
+	a.add(0, first)
+	for i := 1; i < len(claims); i++ {
 		a.add(i, h.reporter.policies.view(claims[i].Backend, &each[i]))
 	}
 	if a.concurrent != 0 {
