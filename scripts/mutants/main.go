@@ -34,14 +34,14 @@ type mutant struct {
 const also = "\x00"
 
 func main() {
-	all := slices.Concat(mutants, planMutants, assemblyMutants)
+	all := slices.Concat(mutants, planMutants, reserveMutants, assemblyMutants)
 	chosen := all
 	if names := os.Args[1:]; len(names) > 0 {
 		chosen = nil
 		for _, name := range names {
 			i := slices.IndexFunc(all, func(m mutant) bool { return m.name == name })
 			if i < 0 {
-				fmt.Fprintf(os.Stderr, "no mutant is named %q; see list.go, plans.go and assembly.go in scripts/mutants\n", name)
+				fmt.Fprintf(os.Stderr, "no mutant is named %q; see the lists in scripts/mutants\n", name)
 				os.Exit(2)
 			}
 			chosen = append(chosen, all[i])

@@ -11,7 +11,7 @@ var (
 func conformance(suite string) check {
 	return check{
 		name: "conformance", dir: "weirtest", tests: "^TestLimiterHasConforming" + suite, defaultBuild: true,
-		verdict: `TakeContext of \d+|the calls that passed`,
+		verdict: `TakeContext of \d+|Reserve of \d+|the calls that passed`,
 	}
 }
 
