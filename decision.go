@@ -54,6 +54,9 @@ type Decision struct {
 	// 1<<Spread nanoseconds from UnixNano, so that this Decision settles them too.
 	// To settle later, store Allowed, UnixNano and Spread, or the whole Decision.
 	Spread uint8 `json:",omitempty"`
+	// Concurrent says that the rule described is a [Concurrency] rule. The units of an
+	// allowed call are then out until Settle releases them.
+	Concurrent bool `json:",omitempty"`
 	// Rule is the name of the rule described.
 	Rule string
 	// Limit is the rule's [Rule.Capacity], and Remaining the whole units left

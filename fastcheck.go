@@ -168,6 +168,6 @@ func (m *meter) describePass(d *Decision, word uint64, t, left int64) {
 	case kindFixed:
 		d.ResetAfter = time.Duration(w.start(w.number(s)+1) - t)
 	default:
-		d.ResetAfter = time.Duration(w.start(w.number(s)+2) - t)
+		d.ResetAfter, d.Concurrent = time.Duration(w.start(w.number(s)+2)-t), w.concurrent
 	}
 }

@@ -307,7 +307,7 @@ func (m *meter) carryBucket(from *meter, s state, now, held int64) state {
 
 // describe fills in d's fields about this rule, for state s at time t.
 func (m *meter) describe(d *Decision, s state, t, lag int64) {
-	d.Rule, d.Limit, d.UnixNano = m.rule.Name, m.capacity, m.base+t
+	d.Rule, d.Limit, d.UnixNano, d.Concurrent = m.rule.Name, m.capacity, m.base+t, m.window.concurrent
 	used := m.used(s, t)
 	d.Remaining, d.ResetAfter = max(m.capacity-used, 0), 0
 	if used > 0 {

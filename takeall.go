@@ -246,13 +246,12 @@ func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 		}
 		denied := min(int(d.Claim), len(claims)-1)
 		b := claims[denied].Backend
-		concurrent := slices.ContainsFunc(b.Rules(), func(r Rule) bool { return r.Algorithm == AlgorithmConcurrency })
-		if err := checkWaitable(ctx, d, concurrent); err != nil {
+		if err := checkWaitable(ctx, d); err != nil {
 			return waitFailed(d, err)
 		}
 		// Two claims that reach one count by different backends could otherwise take
 		// turns without end.
-		if _, ok := b.(Waiter); ok && concurrent && (queue < 0 || claims[queue].Key != claims[denied].Key || !sameTable(claims[queue].Backend, b)) {
+		if _, ok := b.(Waiter); ok && d.Concurrent && (queue < 0 || claims[queue].Key != claims[denied].Key || !sameTable(claims[queue].Backend, b)) {
 			queue = denied
 			continue
 		}

@@ -52,11 +52,11 @@ func waitFailed(d Decision, err error) (Decision, error) {
 
 // checkWaitable fails if the cost can never fit or the deadline is too soon. Only a
 // block can show the latter under a concurrency rule.
-func checkWaitable(ctx context.Context, d Decision, concurrent bool) error {
+func checkWaitable(ctx context.Context, d Decision) error {
 	if d.Reason == ReasonImpossible {
 		return ErrImpossible
 	}
-	if concurrent && d.Reason != ReasonBlocked {
+	if d.Concurrent && d.Reason != ReasonBlocked {
 		return nil
 	}
 	if deadline, ok := ctx.Deadline(); ok && d.RetryAfter > time.Until(deadline) {
@@ -118,7 +118,7 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 			if d = q.serve(w); d.Allowed {
 				return d, nil
 			}
-			alarm, err = q.tx.read.raw()+min(int64(d.RetryAfter), maxTime-q.tx.now), checkWaitable(ctx, d, q.tx.a.rules().concurrent)
+			alarm, err = q.tx.read.raw()+min(int64(d.RetryAfter), maxTime-q.tx.now), checkWaitable(ctx, d)
 		}
 		if err == nil {
 			// A waiter that is not the head is woken when it becomes the head. It sets an
@@ -186,7 +186,7 @@ func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
 			d = tx.denial(i, turn)
 		}
 	}
-	if d.Allowed && tx.a.rules().concurrent && q.waiters.Len() > 0 {
+	if d.Allowed && d.Concurrent && q.waiters.Len() > 0 {
 		d = tx.denial(0, tx.now+int64(retryHint)) // the free units are for those ahead
 	}
 	if d.Allowed {
@@ -195,7 +195,7 @@ func (q *queue) forecast(ctx context.Context, n int64) (Decision, error) {
 	if tx.at >= 0 {
 		tx.a.MarkRefused(tx.at)
 	}
-	return d, checkWaitable(ctx, d, tx.a.rules().concurrent)
+	return d, checkWaitable(ctx, d)
 }
 
 // denial returns a denial by rule i that lasts at least until a Unix time.

@@ -229,7 +229,7 @@ func TestMaxWaitWaitsForARelease(t *testing.T) {
 
 // The name and capacity stay, and the requests come fast enough for the rules to be cached.
 func TestReleaseFollowsSetRules(t *testing.T) {
-	for _, rate := range []weir.Rule{weir.TokenBucket(100, time.Hour, 100), weir.FixedWindow(100, time.Hour), weir.SlidingLog(100, time.Hour)} {
+	for _, rate := range []weir.Rule{weir.TokenBucket(100, time.Hour, 100), weir.FixedWindow(100, time.Hour), weir.SlidingWindow(100, time.Hour), weir.SlidingLog(100, time.Hour)} {
 		l, err := weir.New(weir.Config{Rules: []weir.Rule{rate}, Clock: new(tickingClock), SweepInterval: -1})
 		require.NoError(t, err)
 		h := limited(t, httplimit.Config{Backend: l})

@@ -55,7 +55,7 @@ func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name,
 		backend = nil
 	}
 	if p.reports(&d) {
-		names, values := p.quota(p.policies.view(backend, &d), &d)
+		names, values := p.quota(backend, &d)
 		for i, value := range values {
 			set(names[i], value)
 		}
@@ -70,22 +70,22 @@ func (p *Reporter) reports(d *weir.Decision) bool { return d.Limit > 0 && p.Styl
 
 // write sets the quota headers in h, which may already have those of another claim or
 // an outer middleware.
-func (p *Reporter) write(h http.Header, v view, d *weir.Decision) {
+func (p *Reporter) write(h http.Header, backend weir.Backend, d *weir.Decision) {
 	if !p.reports(d) {
 		return
 	}
 	if len(h) > 0 {
 		if p.Style == HeadersLegacy {
-			if keepsLegacy(h, v, d) {
+			if keepsLegacy(h, d) {
 				return
 			}
 			delete(h, fieldReset) // d may have no reset time to overwrite the old one
 		} else if d.Allowed && len(h[fieldRateLimit]) > 0 {
-			p.mergeIETF(h, v, d)
+			p.mergeIETF(h, backend, d)
 			return
 		}
 	}
-	names, values := p.quota(v, d)
+	names, values := p.quota(backend, d)
 	for i := range values {
 		h[names[i]] = values[i : i+1 : i+1]
 	}
@@ -95,12 +95,12 @@ func (p *Reporter) write(h http.Header, v view, d *weir.Decision) {
 // cannot say what they count, so a rate always goes before a concurrency rule, which is
 // known by having no reset time. Otherwise a denial goes first, and then the fewest
 // units remaining.
-func keepsLegacy(h http.Header, v view, d *weir.Decision) bool {
+func keepsLegacy(h http.Header, d *weir.Decision) bool {
 	text := first(h[fieldRemaining])
 	if text == "" {
 		return false
 	}
-	if isRate := len(h[fieldReset]) > 0; isRate == v.concurrent() {
+	if isRate := len(h[fieldReset]) > 0; isRate == d.Concurrent {
 		return isRate
 	}
 	return d.Allowed && atMost(text, remaining(d))
@@ -111,7 +111,7 @@ type ietfLines struct{ item, policy string }
 
 // mergeIETF adds an allowed decision to the headers in h. A rate and a concurrency rule
 // cannot be compared, so each field has a line for the tightest of each, the rate first.
-func (p *Reporter) mergeIETF(h http.Header, v view, d *weir.Decision) {
+func (p *Reporter) mergeIETF(h http.Header, backend weir.Backend, d *weir.Decision) {
 	items, policies := h[fieldRateLimit], h[fieldPolicy]
 	rate, concurrent := ietfLines{items[0], first(policies)}, ietfLines{}
 	if last := len(items) - 1; last < len(policies) && strings.HasSuffix(policies[last], concurrentUnit) {
@@ -120,7 +120,7 @@ func (p *Reporter) mergeIETF(h http.Header, v view, d *weir.Decision) {
 		}
 	}
 	own := &rate
-	if v.concurrent() {
+	if d.Concurrent {
 		own = &concurrent
 	}
 	if parameters := own.item[strings.LastIndexByte(own.item, '"')+1:]; strings.HasPrefix(parameters, ";r=") || strings.HasPrefix(parameters, ";a=") {
@@ -128,7 +128,7 @@ func (p *Reporter) mergeIETF(h http.Header, v view, d *weir.Decision) {
 			return
 		}
 	}
-	_, values := p.quota(v, d)
+	_, values := p.quota(backend, d)
 	if *own = (ietfLines{values[0], values[1]}); rate.item == "" || concurrent.item == "" {
 		h[fieldRateLimit], h[fieldPolicy] = values[0:1:1], values[1:2:2]
 		return
@@ -158,9 +158,9 @@ func atMost(text string, n int64) bool {
 }
 
 // quota returns the names and values of the headers that describe d in p's style.
-func (p *Reporter) quota(v view, d *weir.Decision) (names, values []string) {
+func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values []string) {
 	wait := reset(d)
-	if v.concurrent() && (d.Allowed || d.Reason != weir.ReasonBlocked) {
+	if d.Concurrent && (d.Allowed || d.Reason != weir.ReasonBlocked) {
 		wait = weir.Never // units come back when requests end, which no one can foresee
 	}
 	if p.Style == HeadersLegacy {
@@ -170,7 +170,7 @@ func (p *Reporter) quota(v view, d *weir.Decision) (names, values []string) {
 	if p.Style == HeadersIETF12 {
 		units, window = 'a', 'w'
 	}
-	policy := v.policy(d)
+	policy := p.policies.find(backend, d)
 	buf := new(ietfBuffer)
 	b := append(append(buf.text[:0], policy.name...), ';', units, '=')
 	b = strconv.AppendInt(b, min(remaining(d), maxInteger), 10)

@@ -121,41 +121,25 @@ func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Cl
 		h.deny(w, r, claims, *d)
 		return
 	}
-	v := h.reporter.policies.view(claims[0].Backend, &each[0])
-	if len(claims) > 1 || v.concurrent() || h.Refund != nil {
-		h.admit(w, r, claims, each, v)
-		return
+	var concurrent claimSet
+	for i := range claims {
+		if each[i].Concurrent {
+			concurrent |= 1 << i
+		}
 	}
-	// This is admit written out for the commonest request, which has nothing to give back.
-	if d.Limit > 0 && !h.hides(claims[0]) {
-		h.reporter.write(w.Header(), v, &each[0])
+	if concurrent != 0 {
+		defer h.release(r, charged(claims, each, concurrent))
 	}
-	h.next.ServeHTTP(w, r)
-}
-
-// admit serves a request whose claims have been charged. first is the view of claims[0].
-func (h *handler) admit(w http.ResponseWriter, r *http.Request, claims []weir.Claim, each []weir.Decision, first view) {
-	var a admission
-	a.add(0, first)
-	for i := 1; i < len(claims); i++ {
-		a.add(i, h.reporter.policies.view(claims[i].Backend, &each[i]))
-	}
-	if a.concurrent != 0 {
-		defer h.release(r, charged(claims, each, a.concurrent))
-	}
-	if i := h.tightest(claims, each, ^a.concurrent); i >= 0 {
-		h.reporter.write(w.Header(), h.viewOf(&a, i, claims, each), &each[i])
-	}
-	if a.concurrent != 0 {
-		if i := h.tightest(claims, each, a.concurrent); i >= 0 {
-			h.reporter.write(w.Header(), h.viewOf(&a, i, claims, each), &each[i])
+	for _, set := range [...]claimSet{^concurrent, concurrent} {
+		if i := h.tightest(claims, each, set); i >= 0 {
+			h.reporter.write(w.Header(), claims[i].Backend, &each[i])
 		}
 	}
 	if h.Refund == nil {
 		h.next.ServeHTTP(w, r)
 		return
 	}
-	watched := &statusWriter{ResponseWriter: w, refund: refund{h, r, charged(claims, each, ^a.concurrent)}}
+	watched := &statusWriter{ResponseWriter: w, refund: refund{h, r, charged(claims, each, ^concurrent)}}
 	h.next.ServeHTTP(watched, r)
 	watched.answered(http.StatusOK)
 }
@@ -164,28 +148,6 @@ func (h *handler) admit(w http.ResponseWriter, r *http.Request, claims []weir.Cl
 type claimSet uint64
 
 func (s claimSet) has(i int) bool { return s>>i&1 != 0 }
-
-// An admission is what the backends' rules say of an allowed request's claims.
-type admission struct {
-	concurrent claimSet
-	views      [fewClaims]view // of the first claims, to save reading their rules again
-}
-
-func (a *admission) add(i int, v view) {
-	if v.concurrent() {
-		a.concurrent |= 1 << i
-	}
-	if i < len(a.views) {
-		a.views[i] = v
-	}
-}
-
-func (h *handler) viewOf(a *admission, i int, claims []weir.Claim, each []weir.Decision) view {
-	if i < len(a.views) {
-		return a.views[i]
-	}
-	return h.reporter.policies.view(claims[i].Backend, &each[i])
-}
 
 // charged returns what the claims in set were charged.
 func charged(claims []weir.Claim, each []weir.Decision, set claimSet) inflight.Charges {
@@ -246,12 +208,9 @@ func (h *handler) showsRate(c weir.Claim) bool {
 func (h *handler) deny(w http.ResponseWriter, r *http.Request, claims []weir.Claim, d weir.Decision) {
 	if c := claims[min(int(d.Claim), len(claims)-1)]; h.hides(c) {
 		d = weir.Decision{Reason: d.Reason, Claim: d.Claim, RetryAfter: d.RetryAfter, UnixNano: d.UnixNano}
-	} else if h.reporter.reports(&d) {
+	} else if h.Headers != HeadersLegacy || !d.Concurrent || !slices.ContainsFunc(claims, h.showsRate) {
 		// A client that is told of a rate in the legacy headers would take these for it.
-		v := h.reporter.policies.view(c.Backend, &d)
-		if h.Headers != HeadersLegacy || !v.concurrent() || !slices.ContainsFunc(claims, h.showsRate) {
-			h.reporter.write(w.Header(), v, &d)
-		}
+		h.reporter.write(w.Header(), c.Backend, &d)
 	}
 	if h.Denied == nil {
 		Deny(w, d)

@@ -51,9 +51,9 @@ func appendQuoted(b []byte, name string) []byte {
 }
 
 // barePolicy describes a decision whose rule is not known.
-func barePolicy(d *weir.Decision, concurrent bool) policy {
+func barePolicy(d *weir.Decision) policy {
 	rule := weir.Rule{Burst: d.Limit}
-	if concurrent {
+	if d.Concurrent {
 		rule = weir.Concurrency(d.Limit, 0)
 	}
 	name := appendQuoted(make([]byte, 0, 64), policyName(d.Rule, int(d.RuleIndex)))

@@ -9,7 +9,6 @@ import (
 	"weak"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/inflight"
 )
 
 // A backend's rules can change at any time, and Backend.Rules allocates. A
@@ -53,62 +52,39 @@ type ruleSet struct {
 	// decisions made between the times since and last. The three are not updated
 	// together, but a race only causes extra reads.
 	since, last, reads atomic.Int64
-	// edge is the windowEdge of the latest of those decisions that had one.
-	edge atomic.Int64
 }
 
-// A view is a backend's rules as they stood at one of its decisions.
-type view struct {
-	rules []weir.Rule // nil if there is no backend, or the decision is bare
-	set   *ruleSet    // nil unless the rules are cached, and describe the decision
-}
-
-// view returns the rules of b, which has just made d.
-func (c *policyCache) view(b weir.Backend, d *weir.Decision) view {
-	if b == nil || inflight.IsBare(d) {
-		return view{}
+// find returns the policy for a decision of b.
+func (c *policyCache) find(b weir.Backend, d *weir.Decision) policy {
+	if b == nil {
+		return barePolicy(d)
 	}
-	v := reflect.ValueOf(b)
-	slot, set := c.lookup(v)
-	if set != nil && set.trusted(d) && describes(set.rules, d) {
-		return view{set.rules, set}
-	}
-	rules := b.Rules()
-	if !describes(rules, d) {
-		return view{rules: rules}
-	}
-	if slot == nil {
-		if slot = c.admit(v); slot == nil {
-			return view{rules: rules}
-		}
-	}
-	if set == nil || !slices.Equal(rules, set.rules) {
-		set = newRuleSet(v, rules)
-		slot.Store(set)
-	}
-	set.confirm(d)
-	return view{set.rules, set}
-}
-
-func (v view) concurrent() bool { return inflight.IsConcurrency(v.rules) }
-
-// policy returns the policy for d, the decision that v was made for.
-func (v view) policy(d *weir.Decision) policy {
-	now := d.UnixNano
+	now, v := d.UnixNano, reflect.ValueOf(b)
 	if now == 0 { // a wrapper's own decision
 		now = time.Now().UnixNano()
 	}
-	if v.set == nil {
-		if !describes(v.rules, d) {
-			return barePolicy(d, v.concurrent()) // d was made under other rules, or by a wrapper
+	slot, set := c.lookup(v)
+	if set == nil || !set.trusted(d.UnixNano) || !describes(set.rules, d) {
+		rules := b.Rules()
+		if !describes(rules, d) {
+			return barePolicy(d) // d was made under other rules, or by a wrapper
 		}
-		return newPolicy(v.rules, int(d.RuleIndex), now)
+		if slot == nil {
+			if slot = c.admit(v); slot == nil {
+				return newPolicy(rules, int(d.RuleIndex), now)
+			}
+		}
+		if set == nil || !slices.Equal(rules, set.rules) {
+			set = newRuleSet(v, rules)
+			slot.Store(set)
+		}
+		set.confirm(d.UnixNano)
 	}
-	p := v.set.policies[d.RuleIndex].Load()
+	p := set.policies[d.RuleIndex].Load()
 	if p == nil || now < p.first || now > p.last {
-		made := newPolicy(v.rules, int(d.RuleIndex), now)
+		made := newPolicy(set.rules, int(d.RuleIndex), now)
 		p = &made
-		v.set.policies[d.RuleIndex].Store(p)
+		set.policies[d.RuleIndex].Store(p)
 	}
 	return *p
 }
@@ -147,35 +123,16 @@ func newRuleSet(backend reflect.Value, rules []weir.Rule) *ruleSet {
 	return set
 }
 
-// trusted reports whether the cached rules can be used for d without reading them
-// again. It requires the time to have advanced, so with a stopped fake clock the
-// rules are always read.
-func (s *ruleSet) trusted(d *weir.Decision) bool {
-	if edge := windowEdge(d); edge != 0 && edge != s.edge.Load() {
-		return false
-	}
-	now := d.UnixNano
+// trusted reports whether the cached rules can be used for a decision made at
+// time now without reading them again. It requires the time to have advanced, so
+// with a stopped fake clock the rules are always read.
+func (s *ruleSet) trusted(now int64) bool {
 	return s.reads.Load() >= readsToTrust && now > s.last.Load() && now-s.since.Load() < trustFor
 }
 
-// windowEdge returns the Unix time at which d's rule is unused again, if d could be a
-// pass under a concurrency rule, and otherwise 0. That time is the edge of a window,
-// which falls on a whole millisecond where a bucket's hardly ever does. So an edge that
-// is new gives away a concurrency rule that has replaced a rate of the same name and
-// capacity, whose units would otherwise go unreleased while the cache is trusted.
-func windowEdge(d *weir.Decision) int64 {
-	if edge := d.UnixNano + int64(d.ResetAfter); edge%int64(time.Millisecond) == 0 && d.Allowed && d.RuleIndex == 0 {
-		return edge
-	}
-	return 0
-}
-
-// confirm records that the rules were read for d, and matched s.
-func (s *ruleSet) confirm(d *weir.Decision) {
-	now := d.UnixNano
-	if edge := windowEdge(d); edge != 0 {
-		s.edge.Store(edge)
-	}
+// confirm records that the rules were read, and matched s, for a decision made at
+// time now.
+func (s *ruleSet) confirm(now int64) {
 	if age := now - s.since.Load(); age >= trustFor || age <= -trustFor {
 		s.reads.Store(0)
 		s.since.Store(now)
@@ -184,8 +141,10 @@ func (s *ruleSet) confirm(d *weir.Decision) {
 	s.reads.Add(1)
 }
 
-// describes reports whether the rule in d has the same name and capacity in rules.
+// describes reports whether the rule in d has the same name and capacity in rules,
+// and counts the same thing.
 func describes(rules []weir.Rule, d *weir.Decision) bool {
 	i := int(d.RuleIndex)
-	return i < len(rules) && rules[i].Name == d.Rule && rules[i].Capacity() == d.Limit
+	return i < len(rules) && rules[i].Name == d.Rule && rules[i].Capacity() == d.Limit &&
+		(rules[i].Algorithm == weir.AlgorithmConcurrency) == d.Concurrent
 }

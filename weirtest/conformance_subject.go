@@ -83,6 +83,7 @@ func (s *subject) expect(call string, n int64, got weir.Decision, o outcome) {
 		Allowed:    o.reason == weir.ReasonNone,
 		Reason:     o.reason,
 		RuleIndex:  o.rule,
+		Concurrent: s.rules[o.rule].Algorithm == weir.AlgorithmConcurrency,
 		Rule:       s.rules[o.rule].Name,
 		Limit:      s.rules[o.rule].Capacity(),
 		Remaining:  o.remaining,

@@ -22,10 +22,6 @@ func IsConcurrency(rules []weir.Rule) bool {
 	return len(rules) == 1 && rules[0].Algorithm == weir.AlgorithmConcurrency
 }
 
-// IsBare reports whether d has neither a rule nor a time, as when a wrapper answers by
-// itself. Such a decision can release nothing, so there is no need to read the rules.
-func IsBare(d *weir.Decision) bool { return d.Limit == 0 && d.UnixNano == 0 }
-
 // A charge is what was taken from one key of one backend.
 type charge struct {
 	weir.Claim
@@ -40,7 +36,7 @@ type Charges []charge
 func Held(claims []weir.Claim, each []weir.Decision) Charges {
 	var held Charges
 	for i, c := range claims {
-		if !IsBare(&each[i]) && IsConcurrency(c.Backend.Rules()) {
+		if each[i].Concurrent {
 			held = held.With(c, &each[i])
 		}
 	}

@@ -249,6 +249,7 @@ func (m *reference) verdict(k *refKey, i int, n int64) weir.Decision {
 		Allowed: true, RuleIndex: uint8(i), Rule: r.Name, Limit: r.Capacity(), UnixNano: m.now,
 		Remaining:  max(r.Capacity()-ceil(u.used(r, m.now)).Int64(), 0),
 		ResetAfter: u.wait(r, m.now, r.Capacity()),
+		Concurrent: r.Algorithm == weir.AlgorithmConcurrency,
 	}
 	if n < 0 || n > r.Capacity() {
 		d.Allowed, d.Reason, d.RetryAfter = false, weir.ReasonImpossible, weir.Never
