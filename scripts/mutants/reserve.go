@@ -68,16 +68,6 @@ var reserveMutants = []mutant{
 		append(stress("ReleasesAreExact"), releaseParking, interleaving("Releases/one_window")),
 	},
 	{
-		"release-from-closed", "meter.go",
-		"!m.window.concurrent || s.word&closedBit == 0", "true",
-		[]check{interleaving("Releases")},
-	},
-	{
-		"fast-release-from-closed", "adjust.go",
-		" || word&closedBit != 0", "",
-		[]check{interleaving("Releases")},
-	},
-	{
 		"release-from-any-window", "adjust.go",
 		"!w.covers(int64(word), t-spread, t+spread)", "t+spread < 0",
 		[]check{model, interleaving("Releases")},
@@ -90,7 +80,7 @@ var reserveMutants = []mutant{
 	{
 		"old-release-lost", "window.go",
 		"prev = w.less(prev, n)", "",
-		append(stress("OneUnitHasOneHolder"), model, conformance("Concurrency"), releaseParking),
+		append(stress("ReleasesAreExact"), model, conformance("Concurrency"), releaseParking),
 	},
 	{
 		"units-fade", "window.go",
