@@ -5,7 +5,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/tsc"
@@ -164,8 +163,7 @@ func (b *booking) charge(tx *keyTxn, i int, m *meter, s state) (state, bool) {
 // waitsForSlower reports whether the turn is that of a bucket with a lower rate than r's.
 func (b *booking) waitsForSlower(r Rule) bool {
 	for i := range b.rules {
-		o := &b.rules[i].rule
-		if b.turns[i] == b.turn && arith.ProductLess(uint64(o.Limit), uint64(r.Period), uint64(r.Limit), uint64(o.Period)) {
+		if b.turns[i] == b.turn && b.rules[i].rule.isSlowerThan(r) {
 			return true
 		}
 	}

@@ -357,3 +357,8 @@ func (r Rule) countsLike(o Rule) bool {
 	return r.Algorithm == o.Algorithm &&
 		(r.Algorithm.isBucket() || r.Period == o.Period && cmp.Or(r.Zone, "UTC") == cmp.Or(o.Zone, "UTC"))
 }
+
+// isSlowerThan reports whether r has a lower rate than o.
+func (r Rule) isSlowerThan(o Rule) bool {
+	return arith.ProductLess(uint64(r.Limit), uint64(o.Period), uint64(o.Limit), uint64(r.Period))
+}

@@ -6,6 +6,7 @@ import (
 	"runtime"
 	"sync/atomic"
 
+	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slidinglog"
 	"github.com/weir/weir/internal/slots"
@@ -350,12 +351,14 @@ func (a *array) droppable(at int, now, sweepTo int64) bool {
 // convertSlot copies a frozen slot into a private array, whose rules, base and
 // columns may differ.
 func convertSlot(from *array, at int, to *array) {
-	toAt := to.Place(from.Tag(at))
+	toAt, booked := to.Place(from.Tag(at)), int64(minTime)
 	for i := range to.ruleSet.meters {
 		m := &to.ruleSet.meters[i]
-		to.putState(toAt, m, carried(from, at, m, to))
+		s, reservedUntil := carried(from, at, m, to)
+		to.putState(toAt, m, s)
+		booked = max(booked, reservedUntil)
 	}
-	if end := blockEnd(from.loadBooked(at)); end >= to.builtAt {
+	if end := max(booked, blockEnd(from.loadBooked(at))); end >= to.builtAt {
 		*to.Word(toAt + to.ruleSet.booked) = slots.Word(blockWord(end, 0))
 	}
 	to.putMarks(toAt, from.IsRefused(at), from.blockEnd(at))
@@ -390,22 +393,27 @@ func (a *array) putMarks(at int, refused bool, blockEnd int64) {
 	}
 }
 
-// carried returns the state of a slot of from, converted for meter m of the array
-// to.
-func carried(from *array, at int, m *meter, to *array) state {
+// carried returns the state of a slot of from, converted for meter m of the array to.
+// If m refills reserved units more slowly, it also returns when it will have done so.
+func carried(from *array, at int, m *meter, to *array) (_ state, reservedUntil int64) {
 	i := from.ruleSet.index(m)
 	if i < 0 {
-		return state{}
+		return state{}, minTime
 	}
 	old := &from.ruleSet.meters[i]
 	s := from.state(at, old)
 	if old == m {
-		return s
+		return s, minTime
 	}
 	// The change to a planned rule set keeps the numbers.
 	capped := to.ruleSet.version != from.ruleSet.version && !m.planned
-	if reserved := old.reserved(s, to.builtAt, blockEnd(from.loadBooked(at))); capped && reserved > 0 {
-		return m.carryBucket(old, s, to.builtAt, reserved)
+	reserved := old.reserved(s, to.builtAt, blockEnd(from.loadBooked(at)))
+	if !capped || reserved == 0 {
+		return m.carry(old, s, to.builtAt, capped), minTime
 	}
-	return m.carry(old, s, to.builtAt, capped)
+	if reservedUntil = minTime; m.rule.isSlowerThan(old.rule) {
+		refill, _ := arith.MulDiv(reserved, int64(m.rule.Period), m.rule.Limit)
+		reservedUntil = to.builtAt + min(refill, maxBacklog)
+	}
+	return m.carryBucket(old, s, to.builtAt, reserved), reservedUntil
 }

@@ -166,6 +166,11 @@ func TestReservedUnitsAreNotCappedAsDebt(t *testing.T) {
 		require.EqualValues(t, 2, r.Usage("k")[0].Debt)
 		require.NoError(t, r.SetRules(weir.TokenBucket(2, time.Second, 4)))
 		reserved(t, r.Limiter, 1, 50500*time.Millisecond)
+		for period := time.Second; period < 5*time.Second; period *= 2 {
+			require.NoError(t, r.SetRules(weir.TokenBucket(1, period, 4)))
+			require.Zero(t, r.Usage("k")[0].Debt)
+			require.Zero(t, r.Usage("k")[0].Remaining)
+		}
 	})
 }
 

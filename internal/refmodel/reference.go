@@ -384,6 +384,12 @@ func (m *reference) carried(k *refKey, rules []weir.Rule) *refKey {
 	for j, i := range matches(m.rules, rules) {
 		if next.usage = append(next.usage, newRefUsage()); i >= 0 {
 			next.usage[j] = k.usage[i].carry(m.rules[i], rules[j], m.now, k.booked)
+			// Reserved units stay so until a slower rule has refilled them.
+			pace := big.NewRat(int64(rules[j].Period), rules[j].Limit)
+			if n := k.usage[i].reserved(m.rules[i], m.now, k.booked); n > 0 && pace.Cmp(big.NewRat(int64(m.rules[i].Period), m.rules[i].Limit)) > 0 {
+				pace = clamp(pace.Mul(pace, big.NewRat(n, 1)), big.NewRat(1<<58, 1))
+				next.booked = max(next.booked, m.now+new(big.Int).Quo(pace.Num(), pace.Denom()).Int64())
+			}
 		}
 	}
 	return next
