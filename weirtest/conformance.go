@@ -5,6 +5,7 @@ import (
 	"reflect"
 	"slices"
 	"testing"
+	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/typednil"
@@ -60,15 +61,22 @@ func TestConcurrency(t *testing.T, factory func(t *testing.T, rules []weir.Rule,
 	runChecks(t, factory, concurrencyChecks())
 }
 
-// TestReservations checks a backend that has the method
-//
-//	Reserve(key string, n int64, maxDelay time.Duration) weir.Reservation
-//
-// and fails if it has not. Only a [weir.Limiter] makes reservations, so this is for its
-// wrappers. The factory is as for [TestBackend].
-func TestReservations(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
+// TestReservations checks a backend that makes reservations as [weir.Limiter.Reserve]
+// does. The factory is as for [TestBackend]. The function reserve makes one on a backend
+// from the factory, and returns its delay, which is [weir.Never] if it is not OK, and a
+// function that cancels it. It may be called from several goroutines at once.
+func TestReservations(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend,
+	reserve func(b weir.Backend, key string, n int64, maxDelay time.Duration) (delay time.Duration, cancel func()),
+) {
 	t.Helper()
-	runChecks(t, factory, reservationChecks())
+	checks := reservationChecks()
+	for i, c := range checks {
+		checks[i].run = func(s *subject) {
+			s.reserver = reserve
+			c.run(s)
+		}
+	}
+	runChecks(t, factory, checks)
 }
 
 func runChecks(t *testing.T, factory func(*testing.T, []weir.Rule, *Clock) weir.Backend, checks []check) {

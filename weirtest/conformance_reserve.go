@@ -7,10 +7,8 @@ import (
 	"github.com/weir/weir"
 )
 
-// A reserver is a backend that has reservations, as a wrapper of a Limiter can.
-type reserver interface {
-	Reserve(key string, n int64, maxDelay time.Duration) weir.Reservation
-}
+// A reserver makes a reservation; see TestReservations.
+type reserver func(b weir.Backend, key string, n int64, maxDelay time.Duration) (delay time.Duration, cancel func())
 
 // reservationChecks are about the turns that Reserve gives, and what Cancel gives back.
 func reservationChecks() []check {
@@ -38,26 +36,17 @@ func reservationChecks() []check {
 	}
 }
 
-func (s *subject) reserver() reserver {
-	s.t.Helper()
-	r, ok := s.backend.(reserver)
-	if !ok {
-		s.fail("a %T has no Reserve method like a Limiter's", s.backend)
-	}
-	return r
-}
-
 // reserveWithin expects a reservation with that delay, or for Never one that is not OK.
-func (s *subject) reserveWithin(n int64, maxDelay, want time.Duration) *weir.Reservation {
+func (s *subject) reserveWithin(n int64, maxDelay, want time.Duration) (cancel func()) {
 	s.t.Helper()
-	r := s.reserver().Reserve(s.key, n, maxDelay)
-	if r.Delay() != want {
-		s.fail("Reserve of %d has a delay of %v; want %v", n, r.Delay(), want)
+	delay, cancel := s.reserver(s.backend, s.key, n, maxDelay)
+	if delay != want {
+		s.fail("Reserve of %d has a delay of %v; want %v", n, delay, want)
 	}
-	return &r
+	return cancel
 }
 
-func (s *subject) reserve(n int64, want time.Duration) *weir.Reservation {
+func (s *subject) reserve(n int64, want time.Duration) (cancel func()) {
 	s.t.Helper()
 	return s.reserveWithin(n, weir.Never, want)
 }
@@ -87,28 +76,27 @@ func refusalIsFree(s *subject) {
 
 func cancel(s *subject) {
 	s.reserve(5, 0)
-	first, last := s.reserve(5, 5*minute), s.reserve(2, 7*minute)
-	last.Cancel()
-	last.Cancel()
+	cancelFirst, cancelLast := s.reserve(5, 5*minute), s.reserve(2, 7*minute)
+	cancelLast()
+	cancelLast()
 	s.reserve(1, 6*minute)
-	first.Cancel() // one of its units has been built on
+	cancelFirst() // one of its units has been built on
 	s.reserve(1, 3*minute)
 }
 
 func cancelLate(s *subject) {
 	s.reserve(5, 0)
-	r := s.reserve(2, 2*minute)
+	cancel := s.reserve(2, 2*minute)
 	s.at(2*minute + tick)
-	r.Cancel()
+	cancel()
 	s.take(1, limited(0, minute-tick, 5*minute-tick))
 }
 
 func concurrentReserves(s *subject) {
 	s.reserve(5, 0)
-	backend, delays := s.reserver(), make([]time.Duration, 64)
+	delays := make([]time.Duration, 64)
 	s.together(len(delays), func(i int) error {
-		r := backend.Reserve(s.key, 1, weir.Never)
-		delays[i] = r.Delay()
+		delays[i], _ = s.reserver(s.backend, s.key, 1, weir.Never)
 		return nil
 	})
 	slices.Sort(delays)

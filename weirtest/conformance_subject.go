@@ -17,11 +17,12 @@ const (
 // A subject is a backend under test. Its methods act on one key, and end the
 // subtest at the first wrong answer.
 type subject struct {
-	t       *testing.T
-	backend weir.Backend
-	clock   *Clock
-	rules   []weir.Rule // in force
-	key     string
+	reserver reserver // set only by TestReservations
+	t        *testing.T
+	backend  weir.Backend
+	clock    *Clock
+	rules    []weir.Rule // in force
+	key      string
 }
 
 // An outcome is the part of a Decision that a check spells out. The rest

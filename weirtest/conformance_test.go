@@ -52,7 +52,17 @@ func TestLimiterHasConformingConcurrencyRules(t *testing.T) {
 func TestLimiterHasConformingReservations(t *testing.T) {
 	weirtest.TestReservations(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
 		return newLimiter(t, rules, clock)
-	})
+	}, reserve)
+}
+
+func reserve(b weir.Backend, key string, n int64, maxDelay time.Duration) (time.Duration, func()) {
+	var r weir.Reservation
+	if l, ok := b.(interface {
+		Reserve(string, int64, time.Duration) weir.Reservation
+	}); ok {
+		r = l.Reserve(key, n, maxDelay)
+	}
+	return r.Delay(), r.Cancel
 }
 
 // A backend with no optional method, which rounds waits up to microseconds.
@@ -262,7 +272,7 @@ func TestFaultsAreCaught(t *testing.T) {
 				weirtest.TestPlans(t, factory)
 				weirtest.TestCalendar(t, factory)
 				weirtest.TestConcurrency(t, factory)
-				weirtest.TestReservations(t, factory)
+				weirtest.TestReservations(t, factory, reserve)
 				return
 			}
 			subtest := t.Name() + "/" + f.caughtBy
