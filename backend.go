@@ -2,6 +2,8 @@ package weir
 
 import (
 	"context"
+	"errors"
+	"fmt"
 	"reflect"
 	"time"
 )
@@ -35,6 +37,47 @@ type Peeker interface {
 // [WaitAll] hands it a claim that stands alone.
 type Waiter interface {
 	WaitContext(ctx context.Context, key string, n int64) (Decision, error)
+}
+
+// A joiner is a Backend that can act on claims on several backends in one call, as
+// redislimit's can. A type that embeds one has these methods too, but does not join
+// itself, so that its own TakeContext is not passed over.
+type joiner interface {
+	Joins(b Backend) bool
+	TakeJointly(ctx context.Context, each []Decision, claims []Claim, charge bool) error
+	SettleJointly(ctx context.Context, each []Decision, claims []Claim) error
+}
+
+// SettleEach corrects the charges of a call of [TakeEach] or [WaitEach] that passed. It
+// settles each[i] on the backend and key of claims[i], whose N is here the correction.
+// Redis limiters that share a client are settled in one call. It tries every claim, and
+// returns their errors joined.
+func SettleEach(ctx context.Context, each []Decision, claims ...Claim) (err error) {
+	if err := validateClaims(claims); err != nil {
+		return err
+	}
+	if len(each) < len(claims) {
+		return fmt.Errorf("weir: %d decisions for %d claims; give the one that TakeEach set for each claim", len(each), len(claims))
+	}
+	var done [maxClaims]bool
+	for i, c := range claims {
+		j, ok := c.Backend.(joiner)
+		switch {
+		case done[i]:
+		case !ok || !j.Joins(c.Backend):
+			err = errors.Join(err, c.Backend.SettleContext(ctx, c.Key, each[i], c.N))
+		default:
+			var joined []Claim
+			var taken []Decision
+			for k := i; k < len(claims); k++ {
+				if !done[k] && j.Joins(claims[k].Backend) {
+					done[k], joined, taken = true, append(joined, claims[k]), append(taken, each[k])
+				}
+			}
+			err = errors.Join(err, j.SettleJointly(ctx, taken, joined))
+		}
+	}
+	return err
 }
 
 // TakeContext is [Limiter.Take] for a [Backend]. It never blocks, so it ignores

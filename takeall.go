@@ -29,8 +29,9 @@ const maxClaims = claimlimit.Max
 // still be reached.
 //
 // Claims on a [*Limiter] are checked before any is charged; with only those, TakeAll
-// is lock-free. Other backends are charged in order and refunded by Settle, so put
-// the one that is most likely to refuse first.
+// is lock-free. Redis limiters that share a client are charged in one call. Other
+// backends are charged in order and refunded by Settle, so put the one that is most
+// likely to refuse first.
 //
 // The Decision will settle any of the claims if all are on Limiters whose
 // clocks agree. To settle others, use [TakeEach].
@@ -83,12 +84,12 @@ func validateClaims(claims []Claim) error {
 // A part is one claim's progress through takeJointly.
 type part struct {
 	Decision
-	first   int      // index of the first claim on the same backend and key
-	n       int64    // the sum of those claims' costs, kept on the first
-	local   *Limiter // nil for other backends
-	charged []meter  // the rule set that a local charge was made under
-	booked  int64    // the time of the key's last reservation before that charge
-	taken   bool
+	first        int      // index of the first claim on the same backend and key
+	n            int64    // the sum of those claims' costs, kept on the first
+	local        *Limiter // nil for other backends
+	charged      []meter  // the rule set that a local charge was made under
+	booked       int64    // the time of the key's last reservation before that charge
+	asked, taken bool
 }
 
 // takeJointly charges two or more claims on any backends, or none of them.
@@ -142,21 +143,45 @@ func chargeParts(ctx context.Context, parts []part, claims []Claim) (allowed boo
 			continue
 		}
 		// After a denial the rest are still asked, to find the longest wait.
-		if peeker, ok := c.Backend.(Peeker); ok && !allowed {
+		if j, ok := c.Backend.(joiner); ok && !p.asked && j.Joins(c.Backend) {
+			err = askJointly(ctx, j, parts, claims, allowed)
+		} else if peeker, ok := c.Backend.(Peeker); ok && !p.asked && !allowed {
 			p.Decision, err = peeker.PeekContext(ctx, c.Key, p.n)
-		} else {
+		} else if !p.asked {
 			p.Decision, err = c.Backend.TakeContext(ctx, c.Key, p.n)
 			p.taken = err == nil && p.Allowed
 		}
-		if err != nil && !allowed {
-			p.Decision = Decision{Allowed: true} // the denial stands without it
-		} else if err != nil {
+		if err != nil && allowed {
 			return false, err
+		} else if err != nil {
+			p.Decision, err = Decision{Allowed: true}, nil // the denial stands without it
 		}
 		allowed = allowed && p.Allowed
 	}
 	locally(take)
 	return allowed, nil
+}
+
+// askJointly decides in one call the parts that j joins, and charges them if charge is
+// set and all pass. If the call fails they count as passed, and are not charged.
+func askJointly(ctx context.Context, j joiner, parts []part, claims []Claim, charge bool) error {
+	joined := make([]Claim, 0, len(claims))
+	var members []*part
+	for i, c := range claims {
+		if p := &parts[i]; p.first == i && !p.asked && j.Joins(c.Backend) {
+			p.asked, p.Decision = true, Decision{Allowed: true}
+			joined, members = append(joined, Claim{c.Backend, c.Key, p.n}), append(members, p)
+		}
+	}
+	each := make([]Decision, len(joined))
+	if err := j.TakeJointly(ctx, each, joined, charge); err != nil {
+		return err
+	}
+	taken := charge && !slices.ContainsFunc(each, func(d Decision) bool { return !d.Allowed })
+	for i, p := range members {
+		p.Decision, p.taken = each[i], taken
+	}
+	return nil
 }
 
 // undoParts refunds the parts that have been charged.

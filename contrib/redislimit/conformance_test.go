@@ -23,9 +23,13 @@ func TestConformance(t *testing.T) {
 			for client, connect := range clients {
 				t.Run(client, func(t *testing.T) {
 					open := connect(t, nodes[0].addr, len(nodes) > 1)
-					weirtest.TestBackend(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
+					backend := func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
 						return open.must(t, redislimit.Config{Rules: rules, Clock: clock, Prefix: newPrefix()})
-					})
+					}
+					weirtest.TestBackend(t, backend)
+					weirtest.TestPlans(t, backend)
+					weirtest.TestCalendar(t, backend)
+					weirtest.TestConcurrency(t, backend)
 				})
 			}
 			for _, node := range nodes {

@@ -8,23 +8,42 @@ import (
 	"github.com/weir/weir/internal/arith"
 )
 
-// A reading is the three numbers that the script reports for one rule. Their
-// meaning depends on the kind of rule:
+// A reading is the numbers that the script reports for one rule. Their meaning
+// depends on the kind of rule:
 //
-//	bucket: the time until it is unused is a + b/rate microseconds
-//	window: it holds a units, and the one before it b
-//	log:    it holds a units; the cost fits in b microseconds, and it is unused in c
-type reading struct{ a, b, c int64 }
+//	bucket:   the time until it is unused is a + b/rate microseconds
+//	window:   it holds a units, of which c weigh in the next, and the one before it b
+//	calendar: it holds a units, and ends in b microseconds
+//	log:      it holds a units; the cost fits in b microseconds, and it is unused in c
+//
+// A bucket regains rate units every span microseconds. That is the rate of the plan
+// that charged it last.
+type reading struct{ a, b, c, span, rate int64 }
+
+// retryHint is the longest RetryAfter of a concurrency rule, in microseconds.
+const retryHint = 1e6
+
+func (m *meter) read(in *reader) reading {
+	r := reading{in.number(), in.number(), in.number(), m.span, m.rate}
+	if m.kind == kindBucket && r.c != 0 {
+		r.span, r.rate = r.c, max(in.number(), 1)
+	}
+	return r
+}
 
 // measure returns the units in use at time t, rounded up, and the microseconds
 // until the usage falls to zero.
 func (m *meter) measure(r reading, t int64) (used, reset int64) {
-	switch m.kind {
-	case kindBucket:
-		used, _ = mulAddDiv(r.a, m.rate, r.b+m.span-1, m.span)
+	switch m.arithmetic {
+	case meterBucket:
+		used, _ = mulAddDiv(r.a, r.rate, r.b+r.span-1, r.span)
 		return used, r.a + min(r.b, 1)
-	case kindLog:
+	case meterLog:
 		return r.a, r.c
+	case meterCalendar:
+		return r.a, r.b
+	case meterConcurrency:
+		return r.a + r.b, (1+min(r.a, 1))*m.span - t%m.span
 	}
 	weight, _ := mulAddDiv(r.b, m.span-t%m.span, m.span-1, m.span)
 	if r.a+weight == 0 {
@@ -36,45 +55,59 @@ func (m *meter) measure(r reading, t int64) (used, reset int64) {
 // wait returns the microseconds from t until a cost of n will be allowed. The
 // cost must be one that is denied at t.
 func (m *meter) wait(r reading, t, n int64) int64 {
-	room, left := m.rule.Capacity()-n, m.span-t%m.span
-	switch m.kind {
-	case kindBucket:
-		whole, part := mulAddDiv(room, m.span, 0, m.rate)
+	room := m.rule.Capacity() - n
+	switch m.arithmetic {
+	case meterBucket:
+		whole, part := mulAddDiv(room, r.span, 0, r.rate)
 		if r.b > part {
 			whole--
 		}
 		return r.a - whole
-	case kindLog:
+	case meterLog, meterCalendar:
 		return r.b
-	case kindFixed:
+	}
+	left, weighing := m.span-t%m.span, r.b
+	if m.kind == kindFixed {
 		return left
 	}
-	weighing := r.b
 	if r.a <= room {
 		room -= r.a
-	} else if weighing = min(r.a, m.rule.Limit); weighing > room {
+	} else if weighing = r.c; weighing > room {
 		left += m.span
 	} else {
 		return left
 	}
-	early, _ := mulAddDiv(room, m.span, 0, weighing)
+	if m.arithmetic == meterConcurrency {
+		return min(left, retryHint)
+	}
+	early, _ := mulAddDiv(room, m.span, 0, max(weighing, 1))
 	return left - early
 }
 
-// decodeDecision reads one call's answer, after its status byte, and builds the
-// Decision for a cost of n at time now. The Decision describes the rule with the
-// longest wait or, if every rule allows the cost, the one with the least
-// remaining.
-func (s *ruleSet) decodeDecision(in *reader, now, n int64, charged bool) (best weir.Decision) {
+// decodeDecision reads r's answer, after its status byte, at time now. The Decision
+// describes the rule with the longest wait or, if every rule allows the cost, the one
+// with the least remaining.
+func (r *request) decodeDecision(in *reader, now int64, joint bool) {
 	// t is later than now only if the clock has stepped back.
-	t, blockEnd := in.number(), in.number()
-	if charged {
-		n = 0
+	t, blockEnd, n := in.number(), in.number(), r.n
+	if r.op == opReserve && r.rules.canHold(n) {
+		if r.turn, r.before = in.number(), in.number(); r.turn > t {
+			r.delay = duration(r.turn - now)
+		}
 	}
-	for i := range s.meters {
-		m, r := &s.meters[i], reading{in.number(), in.number(), in.number()}
-		used, reset := m.measure(r, t)
-		d := weir.Decision{RuleIndex: uint8(i), Rule: m.rule.Name, Limit: m.rule.Capacity()}
+	switch {
+	case r.usage != nil:
+		n = 1
+	case r.charged:
+		n = 0
+	case joint:
+		n = r.x
+	}
+	for i := range r.rules.meters {
+		m := &r.rules.meters[i]
+		state := m.read(in)
+		used, reset := m.measure(state, t)
+		d := weir.Decision{RuleIndex: uint8(i), Rule: m.rule.Name, Limit: m.rule.Capacity(), UnixNano: now * 1000}
 		d.Remaining = max(d.Limit-used, 0)
 		if used > 0 {
 			d.ResetAfter = duration(reset + t - now)
@@ -82,23 +115,33 @@ func (s *ruleSet) decodeDecision(in *reader, now, n int64, charged bool) (best w
 		switch {
 		case n < 0 || n > d.Limit:
 			d.Reason, d.RetryAfter = weir.ReasonImpossible, weir.Never
-		case n > d.Remaining:
-			d.Reason, d.RetryAfter = weir.ReasonLimited, duration(m.wait(r, t, n)+t-now)
+		case n > d.Remaining && (r.y != waitersPart || joint || m.kind != kindBucket):
+			d.Reason, d.RetryAfter = weir.ReasonLimited, duration(m.wait(state, t, n)+t-now)
 		default:
-			d.Allowed = true
+			d.Allowed, d.UnixNano = true, t*1000 // Settle uses this time to find the charge
 		}
-		if i == 0 || d.RetryAfter > best.RetryAfter || d.Allowed && best.Allowed && d.Remaining < best.Remaining {
-			best = d
+		if best := &r.decision; i == 0 || d.RetryAfter > best.RetryAfter || d.Allowed && best.Allowed && d.Remaining < best.Remaining {
+			*best = d
+		}
+		if r.usage != nil {
+			if m.kind == kindBucket && r.before > t {
+				reserved, _ := mulAddDiv(r.before-t, state.rate, state.span-1, state.span)
+				used -= reserved
+			}
+			d.Debt = max(used-d.Limit, 0)
+			r.usage[i] = withBlock(d, blockEnd, now)
 		}
 	}
-	if blockEnd > now && best.Reason != weir.ReasonImpossible {
-		best.Allowed, best.Reason = false, weir.ReasonBlocked
-		best.RetryAfter = max(best.RetryAfter, duration(blockEnd-now))
+	r.decision = withBlock(r.decision, blockEnd, now)
+}
+
+// withBlock returns d for a key that is blocked until end, which may have passed.
+func withBlock(d weir.Decision, end, now int64) weir.Decision {
+	if end > now && d.Reason != weir.ReasonImpossible {
+		d.Allowed, d.Reason, d.UnixNano = false, weir.ReasonBlocked, now*1000
+		d.RetryAfter = max(d.RetryAfter, duration(end-now))
 	}
-	if best.UnixNano = now * 1000; best.Allowed {
-		best.UnixNano = t * 1000 // Settle uses this time to find the charge
-	}
-	return best
+	return d
 }
 
 // duration converts microseconds to a Duration of at most weir.Never.

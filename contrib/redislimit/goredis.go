@@ -24,6 +24,7 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 	return newLimiter(conn{
 		sharded: !single,
 		close:   func() {},
+		client:  addressOf(reflect.ValueOf(client)),
 		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {
 			args := append(make([]any, 0, len(keys)+5), command, body, len(keys))
 			for _, key := range keys {

@@ -7,11 +7,13 @@
 package redislimit
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -39,8 +41,8 @@ type Config struct {
 	// a window's period must be whole microseconds and a burst at most 10^15.
 	Rules []weir.Rule
 	// Prefix starts the name of every stored key: at most 256 bytes, and "weir"
-	// if empty. Limiters with one prefix share a key's block, and its usage of
-	// each rule that they have in common.
+	// if empty. Give each limiter its own: those with one prefix share a key's block,
+	// and its usage of each rule that has one name or, if unnamed, the same numbers.
 	Prefix string
 	// Clock supplies the time in place of the server, for tests and for servers
 	// that refuse TIME in scripts. Nodes' clocks must then agree.
@@ -69,49 +71,125 @@ func (c Config) Validate() error {
 // A Limiter applies rules to keys whose state is on a server. It is safe for
 // concurrent use. A call that returns an error was charged once or not at all.
 type Limiter struct {
-	prefix string
-	clock  weir.Clock // nil means the server's clock is used
-	conn   conn
-	queue  queue
+	*family // shared with its plans
+	rules   atomic.Pointer[ruleSet]
+	// pairing is nil until there are plans. It is a local limiter, or a plan of one, with
+	// the same rules and no keys. It checks that new rules pair with them.
+	pairing *weir.Limiter
+	isPlan  bool
+}
 
-	rules      atomic.Pointer[ruleSet]
-	setRulesMu sync.Mutex // held by SetRules
-	closed     atomic.Bool
-	closeOnce  sync.Once
+// A family is what a Limiter shares with its plans.
+type family struct {
+	*link
+	prefix   string
+	ownsLink bool
+	closed   atomic.Bool
+	setting  sync.Mutex // one change of rules at a time; guards each pairing
+}
+
+// A link is a connection, and the queue of calls for it.
+type link struct {
+	conn      conn
+	clock     weir.Clock // nil means the server's clock is used
+	queue     queue
+	lines     lines
+	dropped   atomic.Bool // its owner has been closed
+	closeOnce sync.Once
 }
 
 var (
 	_ weir.Backend = (*Limiter)(nil)
 	_ weir.Peeker  = (*Limiter)(nil)
+	_ weir.Waiter  = (*Limiter)(nil)
 )
 
 // newLimiter returns a Limiter that uses conn. c must be valid.
 func newLimiter(conn conn, c Config) *Limiter {
-	l := &Limiter{prefix: c.Prefix, clock: c.Clock, conn: conn}
-	if l.prefix == "" {
-		l.prefix = defaultPrefix
-	}
-	l.queue.send = l.send
-	l.queue.unbatched.Store(c.DisableBatching || conn.sharded)
-	l.rules.Store(new(ruleSet).next(c.Rules, l.now()))
+	k := &link{conn: conn, clock: c.Clock}
+	k.queue.send, k.queue.unwanted = k.send, k.takeBack
+	k.queue.unbatched.Store(c.DisableBatching || conn.sharded)
+	l := k.newLimiter(c.Prefix, c.Rules)
+	l.ownsLink = true
 	return l
 }
 
-func (l *Limiter) now() time.Time {
-	if l.clock == nil {
+func (k *link) newLimiter(prefix string, rules []weir.Rule) *Limiter {
+	l := &Limiter{family: &family{link: k, prefix: cmp.Or(prefix, defaultPrefix)}}
+	l.rules.Store(new(ruleSet).next(rules, k.now()))
+	return l
+}
+
+func (k *link) now() time.Time {
+	if k.clock == nil {
 		return time.Now()
 	}
-	return l.clock.Now()
+	return k.clock.Now()
 }
+
+// Sibling returns another limiter on l's connection, with its own prefix and rules. The
+// two share their batches and clock, and [weir.TakeAll] charges them in one atomic call.
+// Closing the limiter that made the connection ends both.
+func (l *Limiter) Sibling(prefix string, rules ...weir.Rule) (*Limiter, error) {
+	if err := (Config{Prefix: prefix, Rules: rules}).Validate(); err != nil {
+		return nil, err
+	}
+	if cmp.Or(prefix, defaultPrefix) == l.prefix {
+		return nil, fmt.Errorf("redislimit: the prefix %q is this limiter's own; give the sibling another, or use WithRules", l.prefix)
+	}
+	return l.newLimiter(prefix, rules), nil
+}
+
+// WithRules is [weir.Limiter.WithRules]. The plan shares l's connection and batches,
+// and is a *Limiter. It does not talk to the server.
+func (l *Limiter) WithRules(rules ...weir.Rule) (weir.Backend, error) {
+	l.setting.Lock()
+	defer l.setting.Unlock()
+	pairing, err := l.pairing, error(nil)
+	if pairing == nil {
+		if pairing, err = weir.New(weir.Config{Rules: l.Rules(), MaxKeys: 1, SweepInterval: -1, Clock: stoppedClock{}}); err != nil {
+			return nil, err
+		}
+	}
+	plan := &Limiter{family: l.family, isPlan: true}
+	if plan.pairing, err = pairing.WithRules(rules...); err != nil {
+		return nil, err
+	}
+	if err := (Config{Rules: rules}).Validate(); err != nil {
+		return nil, err
+	}
+	l.pairing = pairing
+	plan.rules.Store(l.rules.Load().withNumbers(plan.pairing.Rules()))
+	return plan, nil
+}
+
+// stoppedClock spares a pairing the timer that would follow the wall clock.
+type stoppedClock struct{}
+
+func (stoppedClock) Now() time.Time { return time.Unix(0, 0) }
 
 // TakeContext is [weir.Limiter.Take]. Waits are rounded up to microseconds.
 func (l *Limiter) TakeContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
-	return l.do(ctx, key, request{op: opTake, n: n})
+	r := l.request(key, opTake, n)
+	err := l.do(ctx, &r)
+	return r.decision, err
 }
 
 // PeekContext is [weir.Limiter.Peek].
 func (l *Limiter) PeekContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
-	return l.do(ctx, key, request{op: opPeek, n: n})
+	r := l.request(key, opPeek, n)
+	err := l.do(ctx, &r)
+	return r.decision, err
+}
+
+// UsageContext is [weir.Limiter.Usage].
+func (l *Limiter) UsageContext(ctx context.Context, key string) ([]weir.Decision, error) {
+	r := l.request(key, opReserve, 1)
+	r.y, r.usage = lookOnly, make([]weir.Decision, len(r.rules.meters))
+	if err := l.do(ctx, &r); err != nil {
+		return nil, err
+	}
+	return r.usage, nil
 }
 
 // SettleContext is [weir.Limiter.Settle].
@@ -119,30 +197,33 @@ func (l *Limiter) SettleContext(ctx context.Context, key string, taken weir.Deci
 	if !taken.Allowed || delta == 0 {
 		return nil
 	}
-	r := request{op: opCharge, n: min(delta, maxOperand)}
-	if delta < 0 {
-		r = request{op: opRefund, n: -max(delta, -maxOperand), charged: max(taken.UnixNano/1000, 0)}
+	r := l.request(key, opCharge, delta).settling(taken)
+	return l.do(ctx, &r)
+}
+
+// settling returns the request that corrects a charge by r.n units.
+func (r request) settling(taken weir.Decision) request {
+	if r.n < 0 {
+		return request{key: r.key, rules: r.rules, op: opRefund, n: -max(r.n, -maxOperand), x: max(taken.UnixNano/1000, 0)}
 	}
-	_, err := l.do(ctx, key, r)
-	return err
+	return request{key: r.key, rules: r.rules, op: opCharge, n: min(r.n, maxOperand)}
 }
 
 // BlockContext is [weir.Limiter.Block]. The block holds for every limiter with
 // the same prefix.
 func (l *Limiter) BlockContext(ctx context.Context, key string, d time.Duration) error {
-	r := request{op: opBlock}
+	r := l.request(key, opBlock, 0)
 	if d > 0 {
 		r.n = int64((d-1)/time.Microsecond) + 1
 	}
-	_, err := l.do(ctx, key, r)
-	return err
+	return l.do(ctx, &r)
 }
 
 // ResetContext is [weir.Limiter.Reset]. It forgets the key's block and its usage
 // of this limiter's rules, and leaves that of unrelated rules.
 func (l *Limiter) ResetContext(ctx context.Context, key string) error {
-	_, err := l.do(ctx, key, request{op: opReset})
-	return err
+	r := l.request(key, opReset, 0)
+	return l.do(ctx, &r)
 }
 
 // Rules returns a copy of the rules in force.
@@ -156,26 +237,56 @@ func (l *Limiter) SetRules(rules ...weir.Rule) error {
 	if err := (Config{Rules: rules}).Validate(); err != nil {
 		return err
 	}
-	l.setRulesMu.Lock()
-	defer l.setRulesMu.Unlock()
-	l.rules.Store(l.rules.Load().next(rules, l.now()))
-	return nil
-}
-
-// Close makes later calls fail with [ErrClosed], and closes the connection if
-// [Dial] made it. It may be called twice.
-func (l *Limiter) Close() error {
-	l.closed.Store(true)
-	l.closeOnce.Do(l.conn.close)
-	return nil
-}
-
-func (l *Limiter) do(ctx context.Context, key string, r request) (weir.Decision, error) {
-	if l.closed.Load() {
-		return weir.Decision{}, ErrClosed
+	l.setting.Lock()
+	defer l.setting.Unlock()
+	if l.pairing == nil {
+		l.rules.Store(l.rules.Load().next(rules, l.now()))
+		return nil
 	}
-	r.key = l.storedKey(key)
-	return l.queue.do(ctx, r)
+	if err := l.pairing.SetRules(rules...); err != nil {
+		return err
+	}
+	l.rules.Store(l.rules.Load().withNumbers(l.pairing.Rules()))
+	return nil
+}
+
+// Close makes later calls fail with [ErrClosed], its plans' too, and closes the
+// connection if [Dial] made it. It may be called twice. On a plan it does nothing.
+func (l *Limiter) Close() error {
+	if l.isPlan {
+		return nil
+	}
+	if l.closed.Store(true); l.ownsLink {
+		l.dropped.Store(true)
+		l.closeOnce.Do(l.conn.close)
+	}
+	return nil
+}
+
+func (l *Limiter) request(key string, op byte, n int64) request {
+	return request{key: l.storedKey(key), rules: l.rules.Load(), op: op, n: n}
+}
+
+// do sends one request. Its decision is zero if there is an error.
+func (l *Limiter) do(ctx context.Context, r *request) error {
+	one := [...]request{*r}
+	err := l.doAll(ctx, one[:])
+	if err == nil {
+		*r = one[0]
+	}
+	return err
+}
+
+// doAll sends requests in one script call, and returns the first error.
+func (l *Limiter) doAll(ctx context.Context, requests []request) error {
+	if l.closed.Load() {
+		return ErrClosed
+	}
+	err := l.queue.do(ctx, requests)
+	for i := range requests {
+		err = cmp.Or(err, requests[i].err)
+	}
+	return err
 }
 
 // storedKey returns the name under which the server stores key. The result never
@@ -191,19 +302,54 @@ func (l *Limiter) storedKey(key string) string {
 	return l.prefix + ":" + key + ":" + digits[high:high+1] + digits[low:low+1]
 }
 
-// send runs a batch as one script call, and gives each call its answer.
-func (l *Limiter) send(ctx context.Context, batch []*call) error {
-	if l.closed.Load() {
+// send runs a batch as one script call, and gives each request its answer.
+func (k *link) send(ctx context.Context, batch []*call) error {
+	if k.dropped.Load() {
 		return ErrClosed
 	}
-	rules, now := l.rules.Load(), l.now()
-	if us := now.UnixMicro(); l.clock != nil && (us <= 0 || us >= maxOperand) {
+	now := k.now()
+	if us := now.UnixMicro(); k.clock != nil && (us <= 0 || us >= maxOperand) {
 		return fmt.Errorf("redislimit: Clock reads %v; it must be from 1970 to 2111", now)
 	}
-	keys, calls := rules.encodeCalls(batch)
-	reply, err := l.conn.run(ctx, keys, rules.encode(now, l.clock != nil), calls)
+	keys, sets, requests := encode(batch, now, k.clock != nil)
+	reply, err := k.conn.run(ctx, keys, sets, requests)
 	if err != nil {
 		return fmt.Errorf("redislimit: %w", err)
 	}
-	return rules.decode(reply, batch)
+	for _, c := range batch {
+		for i := range c.requests {
+			if r := &c.requests[i]; r.op >= opRefund && r.rules.isConcurrency() {
+				k.lines.wake(r.key)
+			}
+		}
+	}
+	return decode(reply, batch)
+}
+
+// undoTimeout bounds giving back, which goes on after its caller's context has ended.
+const undoTimeout = time.Second
+
+// takeBack undoes the answered requests of a caller that has left, if they hold a turn or
+// the units of a concurrency rule, which nobody else would give back.
+func (k *link) takeBack(requests []request) {
+	if slices.ContainsFunc(requests, func(r request) bool { return r.charged && (r.op == opReserve || r.rules.isConcurrency()) }) {
+		go k.undo(context.Background(), requests)
+	}
+}
+
+// undo gives back what requests have charged. If it fails they stay charged, which
+// admits nobody.
+func (k *link) undo(ctx context.Context, requests []request) {
+	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
+	defer cancel()
+	var undone []request
+	for _, r := range requests {
+		if r.charged && r.delay > 0 {
+			undone = append(undone, r.cancelling())
+		} else if r.charged {
+			r.n = -r.n
+			undone = append(undone, r.settling(r.decision))
+		}
+	}
+	_ = k.apart(ctx, undone)
 }

@@ -7,14 +7,17 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
-
-	"github.com/weir/weir"
 )
 
 const (
-	// maxSenders is how many batches can be in flight. With two, the server can
-	// run one while the next is being gathered.
-	maxSenders = 2
+	// usualSenders is how many batches are in flight to a nearby server. With two, the
+	// server can run one while the next is being gathered.
+	usualSenders = 2
+	// A further batch is sent if it is full, or if calls wait and none has left for
+	// patience. That keeps a distant server at one round trip a call.
+	patience = 2 * time.Millisecond
+	// maxSenders bounds the batches in flight to a server that has stalled.
+	maxSenders = 64
 	// maxBatch bounds how long one script call holds the server.
 	maxBatch = 64
 	// minBatchTimeout is the shortest timeout that a batch is given. Clients
@@ -23,17 +26,25 @@ const (
 	minBatchTimeout = time.Second
 )
 
-// A call is a queued request and its result. The sender goroutine owns it until
-// it signals done.
+// A call is requests that must be sent together, and their answers. The sender
+// goroutine owns it until it signals done.
 type call struct {
-	request
-	deadline  time.Time // zero if none
-	abandoned atomic.Bool
-	done      chan struct{}
-
-	decision weir.Decision
-	err      error
+	requests []request
+	one      [1]request // holds the usual lone request
+	deadline time.Time  // zero if none
+	state    atomic.Uint32
+	done     chan struct{}
+	err      error // of the whole batch
 }
+
+// The states of a call. It leaves the first once.
+const (
+	pending = iota
+	answered
+	abandoned
+)
+
+func (c *call) isAbandoned() bool { return c.state.Load() == abandoned }
 
 // A queue gathers concurrent calls into batches. It never waits for a batch to
 // fill: calls queue up only while every sender is busy. Sender goroutines do all
@@ -41,24 +52,31 @@ type call struct {
 // ignores contexts. An idle queue runs no goroutine.
 type queue struct {
 	send      func(context.Context, []*call) error
-	unbatched atomic.Bool // send each call by itself, as keys may be on different servers
-	pool      sync.Pool   // of finished calls
+	unwanted  func([]request) // is given the answers that came after their caller had left
+	unbatched atomic.Bool     // send each call by itself, as keys may be on different servers
+	pool      sync.Pool       // of finished calls
 
-	mu      sync.Mutex
-	waiting []*call
-	senders int
+	mu       sync.Mutex
+	waiting  []*call
+	senders  int  // running
+	starting int  // senders that have yet to take their first batch
+	batches  int  // taken so far
+	timing   bool // a timer is set for patience
 }
 
-func (q *queue) do(ctx context.Context, r request) (weir.Decision, error) {
+// do sends the requests in one script call, and fills in their answers.
+func (q *queue) do(ctx context.Context, requests []request) error {
 	if err := ctx.Err(); err != nil {
-		return weir.Decision{}, fmt.Errorf("redislimit: %w", err)
+		return fmt.Errorf("redislimit: %w", err)
 	}
 	c, ok := q.pool.Get().(*call)
 	if !ok {
 		c = &call{done: make(chan struct{}, 1)}
+		c.requests = c.one[:0]
 	}
-	c.request, c.decision, c.err = r, weir.Decision{}, nil
+	c.requests = append(c.requests[:0], requests...)
 	c.deadline, _ = ctx.Deadline()
+	c.state.Store(pending)
 	q.add(c)
 	if cancelled := ctx.Done(); cancelled == nil {
 		<-c.done
@@ -66,13 +84,16 @@ func (q *queue) do(ctx context.Context, r request) (weir.Decision, error) {
 		select {
 		case <-c.done:
 		case <-cancelled:
-			c.abandoned.Store(true)
-			return weir.Decision{}, fmt.Errorf("redislimit: %w", ctx.Err())
+			if c.state.CompareAndSwap(pending, abandoned) {
+				return fmt.Errorf("redislimit: %w", ctx.Err())
+			}
+			<-c.done
 		}
 	}
-	d, err := c.decision, c.err
+	copy(requests, c.requests)
+	err := c.err
 	q.pool.Put(c)
-	return d, err
+	return err
 }
 
 func (q *queue) add(c *call) {
@@ -86,32 +107,53 @@ func (q *queue) add(c *call) {
 		// Drop abandoned calls before growing, so that while the server is
 		// stalled the queue's size follows the number of callers that are still
 		// waiting.
-		q.waiting = slices.DeleteFunc(q.waiting, func(c *call) bool { return c.abandoned.Load() })
+		q.waiting = slices.DeleteFunc(q.waiting, (*call).isAbandoned)
 		q.waiting = slices.Grow(q.waiting, len(q.waiting))
 	}
 	q.waiting = append(q.waiting, c)
-	if q.senders < maxSenders {
+	q.dispatch(false)
+}
+
+// dispatch starts a sender if the waiting calls need one, or else sets a timer to look
+// again. The caller holds q.mu.
+func (q *queue) dispatch(overdue bool) {
+	switch {
+	case len(q.waiting) == 0 || q.senders == maxSenders:
+	case overdue || q.senders < usualSenders || len(q.waiting) >= maxBatch*(q.starting+1):
 		q.senders++
+		q.starting++
 		go q.drain()
+	case !q.timing:
+		q.timing = true
+		batches := q.batches
+		time.AfterFunc(patience, func() {
+			q.mu.Lock()
+			defer q.mu.Unlock()
+			q.timing = false
+			q.dispatch(q.batches == batches && q.starting == 0)
+		})
 	}
 }
 
 func (q *queue) drain() {
 	var buf [maxBatch]*call
-	for batch := q.next(buf[:0]); len(batch) > 0; batch = q.next(buf[:0]) {
+	for batch := q.next(buf[:0], true); len(batch) > 0; batch = q.next(buf[:0], false) {
 		q.run(batch)
 	}
 }
 
 // next moves waiting calls into batch, skipping abandoned ones. If the result is
 // empty, the calling sender is no longer counted and must exit.
-func (q *queue) next(batch []*call) []*call {
+func (q *queue) next(batch []*call, first bool) []*call {
 	q.mu.Lock()
 	defer q.mu.Unlock()
+	if first {
+		q.starting--
+	}
 	taken := 0
-	for ; taken < len(q.waiting) && len(batch) < maxBatch; taken++ {
-		if c := q.waiting[taken]; !c.abandoned.Load() {
-			batch = append(batch, c)
+	for size := 0; taken < len(q.waiting) && size < maxBatch; taken++ {
+		if c := q.waiting[taken]; !c.isAbandoned() {
+			batch, size = append(batch, c), size+len(c.requests)
 		}
 	}
 	clear(q.waiting[:taken])
@@ -122,7 +164,10 @@ func (q *queue) next(batch []*call) []*call {
 	}
 	if len(batch) == 0 {
 		q.senders--
+		return nil
 	}
+	q.batches++
+	q.dispatch(false)
 	return batch
 }
 
@@ -140,10 +185,11 @@ func (q *queue) run(batch []*call) {
 		return
 	}
 	for _, c := range batch {
-		if err != nil {
-			c.decision, c.err = weir.Decision{}, err
+		if c.err = err; c.state.CompareAndSwap(pending, answered) {
+			c.done <- struct{}{}
+		} else if err == nil {
+			q.unwanted(c.requests)
 		}
-		c.done <- struct{}{}
 	}
 }
 

@@ -2,6 +2,7 @@ package redislimit
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -29,7 +30,7 @@ func TestStalledServer(t *testing.T) {
 
 		buffer := []byte("lent")
 		for range 1000 {
-			ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+			ctx, cancel := context.WithTimeout(t.Context(), 2*patience+1)
 			_, err := l.TakeContext(ctx, unsafe.String(&buffer[0], len(buffer)), 1)
 			cancel()
 			require.ErrorIs(t, err, context.DeadlineExceeded)
@@ -43,6 +44,6 @@ func TestStalledServer(t *testing.T) {
 		close(resume)
 		synctest.Wait()
 		const lent, live = "weir:lent:04", "weir:live:04"
-		require.ElementsMatch(t, [][]string{{lent}, {lent}, {live, live, live}}, sent)
+		require.ElementsMatch(t, append(slices.Repeat([][]string{{lent}}, maxSenders), []string{live, live, live}), sent)
 	})
 }

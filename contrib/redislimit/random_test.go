@@ -1,6 +1,7 @@
 package redislimit_test
 
 import (
+	"errors"
 	"fmt"
 	"math/rand/v2"
 	"testing"
@@ -14,6 +15,10 @@ import (
 )
 
 func pick[T any](r *rand.Rand, from ...T) T { return from[r.IntN(len(from))] }
+
+func roundUp(d time.Duration) time.Duration {
+	return min((d + time.Microsecond - 1).Truncate(time.Microsecond), weir.Never)
+}
 
 // resized returns a valid rule like the one given, with a random limit.
 func resized(r *rand.Rand, rule weir.Rule) weir.Rule {
@@ -52,12 +57,9 @@ func compare(t *testing.T, s *server, seed uint64, seen map[weir.Reason]int) {
 	defer local.Close()
 	remote := s.dial(t, clock, rules...)
 
-	up := func(d time.Duration) time.Duration {
-		return min((d + time.Microsecond - 1).Truncate(time.Microsecond), weir.Never)
-	}
 	taken, last := []weir.Decision{{Allowed: true}}, weir.Decision{}
 	agree := func(want, got weir.Decision, n int64) {
-		want.RetryAfter, want.ResetAfter = up(want.RetryAfter), up(want.ResetAfter)
+		want.RetryAfter, want.ResetAfter = roundUp(want.RetryAfter), roundUp(want.ResetAfter)
 		require.Equal(t, want, got, "cost %d under %v", n, rules)
 		seen[got.Reason]++
 		last = got
@@ -145,4 +147,74 @@ func TestLongLog(t *testing.T) {
 		agree(1)
 	}
 	require.Less(t, s.HLen(t.Context(), "weir:k:01").Val(), int64(150))
+}
+
+func TestConcurrencyAgreesWithLocalLimiter(t *testing.T) {
+	t.Parallel()
+	s, r, clock := startRedis(t), rand.New(rand.NewPCG(3, 4)), new(weirtest.Clock)
+	local, err := weir.New(weir.Config{Rules: []weir.Rule{weir.Concurrency(10, time.Minute)}, Clock: clock})
+	require.NoError(t, err)
+	defer local.Close()
+	pairs := [][2]weir.Backend{{local, s.dial(t, clock, local.Rules()...)}, {}}
+	for i, parent := range pairs[0] {
+		pairs[1][i], err = weir.WithRules(parent, weir.Concurrency(25, time.Minute))
+		require.NoError(t, err)
+	}
+	taken, denied := []weir.Decision{{}}, 0
+	for range 2000 {
+		switch pair, n, op := pick(r, pairs...), r.Int64N(5), r.IntN(10); {
+		case op < 6:
+			d := take(t, pair[0], "k", n)
+			require.Equal(t, d, take(t, pair[1], "k", n))
+			if taken = append(taken[max(len(taken)-20, 0):], d); !d.Allowed {
+				denied++
+			}
+		case op < 9:
+			d := pick(r, taken...)
+			require.NoError(t, errors.Join(pair[0].SettleContext(t.Context(), "k", d, -n), pair[1].SettleContext(t.Context(), "k", d, -n)))
+		default:
+			clock.Advance(pick(r, 29500*time.Millisecond, 10*time.Second, time.Minute))
+		}
+	}
+	require.Greater(t, denied, 100)
+}
+
+func TestReservationsAgreeWithLocalLimiter(t *testing.T) {
+	t.Parallel()
+	s, ctx := startRedis(t), t.Context()
+	sets := [][]weir.Rule{
+		{weir.TokenBucket(1, time.Minute, 5)}, {weir.LeakyBucket(2, time.Minute, 5)},
+		{weir.TokenBucket(1, time.Minute, 8), weir.TokenBucket(4, time.Minute, 5)},
+		{weir.LeakyBucket(2, time.Minute, 5), weir.TokenBucket(1, time.Minute, 8)},
+	}
+	queued := 0
+	for seed := range uint64(24) {
+		r, clock, key := rand.New(rand.NewPCG(seed, 5)), new(weirtest.Clock), fmt.Sprint(seed)
+		local, err := weir.New(weir.Config{Rules: sets[seed%4], Clock: clock, SweepInterval: -1})
+		require.NoError(t, err)
+		remote := s.dial(t, clock, local.Rules()...)
+		var cancels []func() error
+		for step := range 120 {
+			switch n, op := r.Int64N(7), r.IntN(20); {
+			case op < 10:
+				maxDelay := pick(r, 0, 3*time.Minute, weir.Never, weir.Never)
+				want := local.Reserve(key, n, maxDelay)
+				got, err := remote.ReserveContext(ctx, key, n, maxDelay)
+				require.NoError(t, err)
+				require.Equal(t, want.Delay(), got.Delay(), "seed %d, step %d", seed, step)
+				if got.OK() && got.Delay() > 10*time.Minute {
+					queued++
+				}
+				cancels = append(cancels, func() error { want.Cancel(); return got.CancelContext(ctx) })
+			case op < 16 && len(cancels) > 0:
+				require.NoError(t, pick(r, cancels[max(len(cancels)-3, 0):]...)())
+			case op < 17:
+				local.Settle(key, weir.Decision{Allowed: true}, n)
+				require.NoError(t, remote.SettleContext(ctx, key, weir.Decision{Allowed: true}, n))
+			default:
+				clock.Advance(time.Duration(r.IntN(30)) * 15 * time.Second)
+			}
+		}
+	}
+	require.Greater(t, queued, 50)
 }

@@ -8,6 +8,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/calendar"
 	"github.com/weir/weir/internal/rulematch"
 )
 
@@ -29,14 +30,25 @@ const (
 	kindLog     = 4
 )
 
+// The script's kinds of arithmetic. Calendar and concurrency rules are stored as
+// windows, since earlier releases take any other kind for another program's data.
+const (
+	meterBucket = 1 + iota
+	meterWindow
+	meterLog
+	meterCalendar
+	meterConcurrency
+)
+
 // A ruleID identifies a rule's record within a stored key. It is the same for
 // every key.
 type ruleID [7]byte
 
 // A meter is a rule converted to the numbers that the script works with.
 type meter struct {
-	rule weir.Rule
-	kind byte
+	rule             weir.Rule
+	kind, arithmetic byte
+	zone             *time.Location // of a calendar rule
 	// For a window, span is its length in microseconds. A bucket regains rate
 	// units every span microseconds, and takes depth + depthPart/rate
 	// microseconds to regain its whole burst.
@@ -44,6 +56,8 @@ type meter struct {
 
 	id     ruleID
 	family [6]byte // shared by rules that match by name; zero if unnamed
+	// storedName is the name from which id and family come. Under plans it is the parent's.
+	storedName string
 
 	since        time.Time // when this Limiter began to apply the rule
 	predecessors []ruleID  // the rules whose usage it inherited, latest first
@@ -53,18 +67,25 @@ type meter struct {
 // newMeter converts a rule that weir accepts. It fails if the script cannot
 // represent the rule exactly.
 func newMeter(r weir.Rule) (meter, error) {
-	m := meter{rule: r}
+	m := meter{rule: r, storedName: r.Name}
 	switch r.Algorithm {
 	case weir.AlgorithmTokenBucket, weir.AlgorithmLeakyBucket:
-		m.kind = kindBucket
+		m.kind, m.arithmetic = kindBucket, meterBucket
 	case weir.AlgorithmFixedWindow:
-		m.kind = kindFixed
+		m.kind, m.arithmetic = kindFixed, meterWindow
 	case weir.AlgorithmSlidingWindow:
-		m.kind = kindSliding
+		m.kind, m.arithmetic = kindSliding, meterWindow
 	case weir.AlgorithmSlidingLog:
-		m.kind = kindLog
+		m.kind, m.arithmetic = kindLog, meterLog
+	case weir.AlgorithmConcurrency:
+		m.kind, m.arithmetic = kindSliding, meterConcurrency
+	case weir.AlgorithmCalendar:
+		var err error
+		m.kind, m.arithmetic = kindFixed, meterCalendar
+		m.zone, err = calendar.Load(r.Zone)
+		return m, err
 	default:
-		return m, fmt.Errorf("algorithm is %v, which this backend does not support; use token, leaky, fixed, sliding or log", r.Algorithm)
+		return m, fmt.Errorf("algorithm is %v, which this backend does not support; upgrade redislimit", r.Algorithm)
 	}
 	if m.kind != kindBucket {
 		if r.Period%time.Microsecond != 0 {
@@ -98,9 +119,12 @@ func newMeter(r weir.Rule) (meter, error) {
 // part of the stored layout, and must not change.
 func (m *meter) identify(duplicates int) {
 	r := m.rule
+	if r.Name = m.storedName; m.zone != nil {
+		r.Name = m.zone.String() + " " + r.Name
+	}
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %d %d %d %s", r.Algorithm, r.Limit, r.Period, r.Burst, duplicates, r.Name))
 	copy(m.id[:], sum[:])
-	if r.Name != "" {
+	if m.storedName != "" {
 		sum = sha256.Sum256(fmt.Appendf(nil, "%d %d %s", r.Algorithm, windowOf(r), r.Name))
 		copy(m.family[:], sum[:])
 	}
@@ -119,8 +143,8 @@ func windowOf(r weir.Rule) time.Duration {
 func (m *meter) inherit(old *meter) {
 	switch {
 	case m.id == old.id:
-		*m = *old
-	case m.rule.Algorithm == old.rule.Algorithm && windowOf(m.rule) == windowOf(old.rule):
+		m.since, m.predecessors, m.restored = old.since, old.predecessors, old.restored
+	case m.rule.Algorithm == old.rule.Algorithm && windowOf(m.rule) == windowOf(old.rule) && m.zone.String() == old.zone.String():
 		m.restored = slices.Contains(old.predecessors, m.id)
 		m.predecessors = slices.DeleteFunc(append([]ruleID{old.id}, old.predecessors...), func(id ruleID) bool { return id == m.id })
 		m.predecessors = m.predecessors[:min(len(m.predecessors), maxPredecessors)]
@@ -131,6 +155,49 @@ func (m *meter) inherit(old *meter) {
 type ruleSet struct {
 	meters  []meter
 	maxCost int64 // the greatest cost that every rule can hold
+	buckets int   // how many of the rules are buckets
+}
+
+func (s *ruleSet) add(m meter) {
+	s.meters, s.maxCost = append(s.meters, m), min(s.maxCost, m.rule.Capacity())
+	if m.kind == kindBucket {
+		s.buckets++
+	}
+}
+
+func (s *ruleSet) isConcurrency() bool { return s.meters[0].arithmetic == meterConcurrency }
+
+func (s *ruleSet) canHold(n int64) bool { return n >= 0 && n <= s.maxCost }
+
+// sharesUsage reports whether s and o count in some same record of a key.
+func (s *ruleSet) sharesUsage(o *ruleSet) bool {
+	for i := range s.meters {
+		for j := range o.meters {
+			if a, b := &s.meters[i], &o.meters[j]; a.id == b.id || a.storedName != "" && a.family == b.family {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// withNumbers returns the set for valid rules that pair with those of s, and share
+// their usage.
+func (s *ruleSet) withNumbers(rules []weir.Rule) *ruleSet {
+	next := &ruleSet{meters: make([]meter, 0, len(rules)), maxCost: maxOperand}
+	for i, r := range rules {
+		m, _ := newMeter(r)
+		parent := &s.meters[i]
+		m.storedName, m.since = parent.storedName, parent.since
+		if m.identify(0); m.storedName == "" { // nothing else would relate the two
+			m.id = parent.id
+		}
+		if m.id == parent.id {
+			m.inherit(parent)
+		}
+		next.add(m)
+	}
+	return next
 }
 
 // rules returns a copy of the set's rules.
@@ -144,14 +211,14 @@ func (s *ruleSet) rules() []weir.Rule {
 
 // next returns the set that replaces s at time now. The rules must be valid.
 func (s *ruleSet) next(rules []weir.Rule, now time.Time) *ruleSet {
-	next := &ruleSet{meters: make([]meter, len(rules)), maxCost: maxOperand}
+	next := &ruleSet{meters: make([]meter, 0, len(rules)), maxCost: maxOperand}
 	seen := map[weir.Rule]int{}
-	for j, r := range rules {
+	for _, r := range rules {
 		m, _ := newMeter(r)
 		m.identify(seen[r])
 		m.since = now
 		seen[r]++
-		next.meters[j], next.maxCost = m, min(next.maxCost, r.Capacity())
+		next.add(m)
 	}
 	for j, i := range rulematch.Pair(s.rules(), rules, func(r weir.Rule) string { return r.Name }) {
 		if i >= 0 {

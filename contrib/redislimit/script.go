@@ -32,6 +32,7 @@ type conn struct {
 	eval    func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error)
 	close   func()
 	sharded bool
+	client  uintptr // the address of the client, or 0
 }
 
 func (c *conn) run(ctx context.Context, keys []string, rules, calls string) (string, error) {

@@ -150,3 +150,5 @@ func take(t testing.TB, l weir.Backend, key string, n int64) weir.Decision {
 	require.NoError(t, err)
 	return d
 }
+
+func (s *server) scriptCalls(t testing.TB) int { return s.stat(t, "cmdstat_evalsha:calls=") }

@@ -1,12 +1,17 @@
 package redislimit_test
 
 import (
+	"io"
+	"strconv"
+	"sync"
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/contrib/redislimit"
 	"github.com/weir/weir/weirtest"
 )
 
@@ -51,8 +56,8 @@ func TestDifferentRulesOnOnePrefix(t *testing.T) {
 				}
 				take(t, old, t.Name(), 6)
 				want := [2]int{14, 4}
-				if a == weir.AlgorithmSlidingLog {
-					want = [2]int{12, 2} // they write to one log
+				if a == weir.AlgorithmSlidingLog || name != "" {
+					want = [2]int{12, 2} // they have one usage
 				}
 				require.Equal(t, want, alternate(t, next, old))
 			})
@@ -86,4 +91,73 @@ func TestDifferentRulesOnOnePrefix(t *testing.T) {
 		}
 		require.Len(t, s.HGet(t.Context(), "weir:many:04", "s").Val(), 8+128*56)
 	})
+}
+
+func drain(t *testing.T, l weir.Backend, key string) (passed int64) {
+	t.Helper()
+	for passed < 1e4 && take(t, l, key, 1).Allowed {
+		passed++
+	}
+	return passed
+}
+
+func TestRollbackRestoresNoQuota(t *testing.T) {
+	t.Parallel()
+	s, clock := startRedis(t), new(weirtest.Clock)
+	for a := range weir.AlgorithmSlidingLog + 1 {
+		restart := func(limit int64) weir.Backend { return s.dial(t, clock, hourly(a, limit).Named("q")) }
+		require.True(t, take(t, restart(5000), a.String(), 100).Allowed)
+		require.True(t, take(t, restart(6000), a.String(), 4900).Allowed)
+		require.Zero(t, drain(t, restart(5000), a.String()), a)
+		require.EqualValues(t, 1, drain(t, restart(5001), a.String()), a)
+	}
+}
+
+func TestUsageReportsEveryRule(t *testing.T) {
+	t.Parallel()
+	s, clock := startRedis(t), new(weirtest.Clock)
+	rules := []weir.Rule{weir.Calendar(8, weir.Month, nil)}
+	for a := range weir.AlgorithmSlidingLog + 1 {
+		rules = append(rules, hourly(a, 10+3*int64(a)))
+	}
+	local, err := weir.New(weir.Config{Rules: rules, Clock: clock, SweepInterval: -1})
+	require.NoError(t, err)
+	remote := s.dial(t, clock, rules...)
+	for _, l := range []weir.Backend{local, remote} {
+		require.NoError(t, l.SettleContext(t.Context(), "k", take(t, l, "k", 5), 7))
+	}
+	usage, err := remote.UsageContext(t.Context(), "k")
+	require.NoError(t, err)
+	require.EqualValues(t, 4, usage[0].Debt)
+	for i, want := range local.Usage("k") {
+		want.RetryAfter, want.ResetAfter = roundUp(want.RetryAfter), roundUp(want.ResetAfter)
+		require.Equal(t, want, usage[i], rules[i])
+	}
+}
+
+func TestPlansShareBatchesAndClose(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	parent := s.dial(t, nil, weir.TokenBucket(1, time.Hour, 1))
+	var wg sync.WaitGroup
+	var plan weir.Backend
+	begin := make(chan struct{})
+	for i := range int64(1000) {
+		own, err := weir.WithRules(parent, weir.TokenBucket(1+i, time.Hour, 1+i))
+		require.NoError(t, err)
+		plan = own
+		wg.Go(func() {
+			<-begin
+			d, err := own.TakeContext(t.Context(), strconv.FormatInt(i, 10), 1)
+			assert.NoError(t, err)
+			assert.Equal(t, i, d.Remaining)
+		})
+	}
+	close(begin)
+	wg.Wait()
+	require.Less(t, s.scriptCalls(t), 500)
+	require.NoError(t, plan.(io.Closer).Close())
+	require.EqualValues(t, 998, take(t, plan, "0", 1).Remaining)
+	require.NoError(t, parent.Close())
+	require.ErrorIs(t, plan.ResetContext(t.Context(), "0"), redislimit.ErrClosed)
 }

@@ -86,6 +86,7 @@ func valkeyConn(client valkey.Client) conn {
 	return conn{
 		sharded: client.Mode() == valkey.ClientModeCluster,
 		close:   func() {},
+		client:  addressOf(reflect.ValueOf(client)),
 		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {
 			cmd := client.B().Arbitrary(command).Args(body, strconv.Itoa(len(keys)))
 			// Declare only the first key as a key, and pass the rest as

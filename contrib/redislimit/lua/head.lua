@@ -5,15 +5,28 @@ local spread = unpack
 local pack, unpack, call, pcall = struct.pack, struct.unpack, redis.call, redis.pcall
 
 local VERSION, HEADER, RECORD = 1, '>BI7', '>Bc7c6I7I7I7I7I7I7'
-local RULE, CALL = '>Bc7c6I7I7I7I7I7I7BBc0', '>BI7I7'
-local TAKE, PEEK, CHARGE, REFUND, BLOCK, RESET = 1, 2, 3, 4, 5, 6
-local UNCHARGED, CHARGED, LATER_VERSION, FOREIGN = 0, 1, 2, 3
+local TAKE, PEEK, RESERVE, CHARGE, REFUND, CANCEL, BLOCK, RESET, CHECK = 1, 2, 3, 4, 5, 6, 7, 8, 9
+local UNCHARGED, CHARGED, LATER_VERSION, FOREIGN, NO_MEMORY, NO_WINDOW = 0, 1, 2, 3, 4, 5
 local EXACT = 2^52
 
-local now, ownClock, ruleCount, firstRule = unpack('>I7BB', ARGV[1])
+local sets, calls = ARGV[1], ARGV[2]
+local now, ownClock = unpack('>I7B', sets)
 if ownClock == 0 then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
+end
+
+-- write runs a command that writes. A server that is out of memory refuses a
+-- script's writes only until one has run. So after a refusal none is tried, until
+-- noMemory is cleared for the next call, and a call writes everything or nothing.
+local noMemory = false
+local function write(...)
+  if noMemory then return end
+  local result = pcall(...)
+  if type(result) == 'table' then
+    noMemory = result.err:find('OOM ', 1, true)
+    if not noMemory then call(...) end -- to fail with the server's own error
+  end
 end
 
 -- expire makes key live until time needed; had is the time it was last made to
@@ -22,9 +35,9 @@ end
 local function expire(key, had, needed)
   if ownClock == 1 then
     local ms = math.ceil((needed - now) / 1000) + 1000
-    if call('PTTL', key) < ms then call('PEXPIRE', key, string.format('%d', ms)) end
+    if call('PTTL', key) < ms then write('PEXPIRE', key, string.format('%d', ms)) end
   else
     needed = needed - needed % 1000000
-    if needed > had then call('PEXPIREAT', key, string.format('%d', needed / 1000 + 1000)) end
+    if needed > had then write('PEXPIREAT', key, string.format('%d', needed / 1000 + 1000)) end
   end
 end

@@ -28,7 +28,7 @@ local function newLogs()
 
   local function store(log, i, e)
     log.entries[i] = e
-    call('HSET', log.key, log.id .. pack('>I7', i), pack(ENTRY, e.time, e.before, e.units, e.refunds))
+    write('HSET', log.key, log.id .. pack('>I7', i), pack(ENTRY, e.time, e.before, e.units, e.refunds))
   end
 
   -- search returns the first entry from low on that passes a monotonic test, or
@@ -101,7 +101,7 @@ local function newLogs()
     for i = log.a, math.min(head, log.a + TRIM) - 1 do
       fields[#fields + 1] = log.id .. pack('>I7', i)
     end
-    if fields[1] then call('HDEL', log.key, spread(fields)) end
+    if fields[1] then write('HDEL', log.key, spread(fields)) end
     log.a = log.a + #fields
   end
 

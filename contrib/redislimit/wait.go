@@ -1,0 +1,246 @@
+package redislimit
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/internal/arith"
+)
+
+const (
+	// longestDelay keeps a bucket's timestamp exact in the script's numbers.
+	longestDelay = 9 * 366 * 24 * time.Hour
+	// pollInterval is how often a waiter asks whether another process has released units.
+	pollInterval = 50 * time.Millisecond
+)
+
+// A Reservation is a [weir.Reservation] that is stored on the server.
+type Reservation struct {
+	l         *Limiter
+	made      request
+	cancelled atomic.Bool
+}
+
+// ReserveContext is [weir.Limiter.Reserve]. A reservation is never nil without an error,
+// and its delay is at most nine years.
+func (l *Limiter) ReserveContext(ctx context.Context, key string, n int64, maxDelay time.Duration) (*Reservation, error) {
+	r := &Reservation{l: l, made: l.request(key, opReserve, n)}
+	if maxDelay < 0 || r.made.rules.buckets < len(r.made.rules.meters) {
+		return r, nil
+	}
+	r.made.x = min(maxDelay, longestDelay).Microseconds()
+	if err := l.do(ctx, &r.made); err != nil {
+		return nil, err
+	}
+	return r, nil
+}
+
+// OK reports whether the units were charged.
+func (r *Reservation) OK() bool { return r.made.charged }
+
+// Delay returns how long to wait before acting, counted from when the server made the
+// reservation. It is [weir.Never] if the reservation is not OK.
+func (r *Reservation) Delay() time.Duration {
+	if !r.OK() {
+		return weir.Never
+	}
+	return r.made.delay
+}
+
+// CancelContext is [weir.Reservation.Cancel]. Only its first call is sent.
+func (r *Reservation) CancelContext(ctx context.Context) error {
+	if !r.OK() || r.made.n == 0 || r.cancelled.Swap(true) {
+		return nil
+	}
+	cancel := r.made.cancelling()
+	return r.l.do(ctx, &cancel)
+}
+
+// cancelling returns the request that cancels a reservation.
+func (r request) cancelling() request {
+	return request{key: r.key, rules: r.rules, op: opCancel, n: r.n, x: r.turn, y: r.before}
+}
+
+// WaitContext is [weir.Limiter.WaitContext]. A waiter reserves its turn in the buckets, so
+// those of all processes are served in order and paced. It keeps that turn: a wait that is
+// cancelled gives back what [Reservation.CancelContext] would.
+//
+// Under a concurrency rule, one process's waiters are served in order. They are woken by
+// its own releases at once, and find those of others within 50 ms.
+func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
+	var wake <-chan struct{}
+	concurrent := l.rules.Load().isConcurrency()
+	if concurrent && n > 0 && l.rules.Load().canHold(n) {
+		stored := l.storedKey(key)
+		line, first := l.lines.join(ctx, stored)
+		defer l.lines.leave(stored, line, first)
+		if wake = line.wake; !first {
+			rule := l.Rules()[0]
+			d = weir.Decision{Reason: weir.ReasonLimited, Rule: rule.Name, Limit: rule.Limit, RetryAfter: duration(retryHint)}
+		}
+	}
+	for ctx.Err() == nil {
+		next, err := l.tryTurn(ctx, key, n)
+		switch {
+		case err != nil && ctx.Err() != nil && next.Reason == weir.ReasonNone:
+			return waitFailed(d, ctx.Err())
+		case err != nil || next.Allowed:
+			return next, err
+		case next.Reason == weir.ReasonImpossible:
+			return waitFailed(next, weir.ErrImpossible)
+		}
+		if d = next; concurrent && d.Reason == weir.ReasonLimited {
+			l.sleep(ctx, min(d.RetryAfter, pollInterval), wake)
+		} else if d.RetryAfter > timeLeft(ctx) {
+			return waitFailed(d, context.DeadlineExceeded)
+		} else {
+			l.sleep(ctx, d.RetryAfter, nil)
+		}
+	}
+	return waitFailed(d, ctx.Err())
+}
+
+// tryTurn reserves a turn in the buckets, sleeps until then, and charges the other rules.
+// A denial with no error is one to wait out before trying again.
+func (l *Limiter) tryTurn(ctx context.Context, key string, n int64) (weir.Decision, error) {
+	r := l.request(key, opReserve, n)
+	if r.rules.buckets == 0 || n == 0 {
+		return l.TakeContext(ctx, key, n)
+	}
+	longest, left := r.rules.longestQueue(n), timeLeft(ctx)
+	r.x = max(min(longest, left), 0).Microseconds()
+	if err := l.do(ctx, &r); err != nil || r.delay == 0 {
+		return r.decision, err
+	}
+	d := r.decision
+	if d.Allowed {
+		d.Allowed, d.Reason = false, weir.ReasonLimited
+	}
+	switch denial := d.RetryAfter; {
+	case r.charged:
+	case d.Reason != weir.ReasonLimited || r.delay.Microseconds() <= r.x: // a block or a window
+		return d, nil
+	case r.delay > longest:
+		d.RetryAfter = r.delay - longest
+		return waitFailed(d, weir.ErrQueueFull)
+	default:
+		d.RetryAfter = max(denial, r.delay)
+		return waitFailed(d, context.DeadlineExceeded)
+	}
+	if d.RetryAfter = r.delay; !l.sleep(ctx, r.delay, nil) {
+		l.undo(ctx, []request{r})
+		return waitFailed(d, ctx.Err())
+	}
+
+	// This also finds a block that was set meanwhile.
+	rest := request{key: r.key, rules: r.rules, op: opTake, n: n, y: waitersPart}
+	if r.rules.buckets == len(r.rules.meters) {
+		rest.n = 0
+	}
+	err := l.do(ctx, &rest)
+	if err == nil && !rest.decision.Allowed && rest.decision.Reason != weir.ReasonBlocked {
+		refund := request{key: r.key, rules: r.rules, op: opRefund, n: n, y: waitersPart}
+		err = l.do(ctx, &refund)
+	}
+	return rest.decision, err
+}
+
+// longestQueue returns the longest delay at which a waiter for n units leaves no leaky
+// bucket with more than its capacity queued.
+func (s *ruleSet) longestQueue(n int64) time.Duration {
+	longest := longestDelay
+	for i := range s.meters {
+		if r := s.meters[i].rule; r.Algorithm == weir.AlgorithmLeakyBucket && s.canHold(n) {
+			longest = min(longest, time.Duration(arith.MulDivUp(r.Burst-n+1, int64(r.Period), r.Limit))+time.Microsecond)
+		}
+	}
+	return longest
+}
+
+func timeLeft(ctx context.Context) time.Duration {
+	if deadline, ok := ctx.Deadline(); ok {
+		return time.Until(deadline)
+	}
+	return weir.Never
+}
+
+func waitFailed(d weir.Decision, err error) (weir.Decision, error) {
+	return d, &weir.WaitError{Decision: d, Err: err}
+}
+
+// sleep waits for d or for wake, and reports false if ctx ends first. It sleeps on the
+// supplied clock if that has an After method.
+func (k *link) sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
+	after := time.After
+	if fake, ok := k.clock.(interface {
+		After(time.Duration) <-chan time.Time
+	}); ok {
+		after = fake.After
+	}
+	select {
+	case <-after(d):
+	case <-wake:
+	case <-ctx.Done():
+		return false
+	}
+	return true
+}
+
+// lines holds this process's waiters for the units of concurrency rules, by stored key.
+type lines struct {
+	mu    sync.Mutex
+	byKey map[string]*line
+}
+
+// A line is one key's waiters. Only the first asks the server.
+type line struct {
+	first   chan struct{} // full while some waiter is first; its senders queue in order
+	wake    chan struct{} // buffered; tells the first to ask again
+	waiters int           // guarded by lines.mu
+}
+
+// join returns key's line, once the caller is first in it or ctx has ended.
+func (ls *lines) join(ctx context.Context, key string) (_ *line, first bool) {
+	ls.mu.Lock()
+	ln := ls.byKey[key]
+	if ln == nil {
+		if ls.byKey == nil {
+			ls.byKey = map[string]*line{}
+		}
+		ln = &line{first: make(chan struct{}, 1), wake: make(chan struct{}, 1)}
+		ls.byKey[key] = ln
+	}
+	ln.waiters++
+	ls.mu.Unlock()
+	select {
+	case ln.first <- struct{}{}:
+		return ln, true
+	case <-ctx.Done():
+		return ln, false
+	}
+}
+
+func (ls *lines) leave(key string, ln *line, first bool) {
+	if first {
+		<-ln.first
+	}
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	if ln.waiters--; ln.waiters == 0 {
+		delete(ls.byKey, key)
+	}
+}
+
+func (ls *lines) wake(key string) {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	if ln := ls.byKey[key]; ln != nil {
+		select {
+		case ln.wake <- struct{}{}:
+		default:
+		}
+	}
+}
