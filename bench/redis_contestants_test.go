@@ -32,6 +32,8 @@ var remotes = []remote{
 	{"weir-fixed", remoteWeir(window(weir.FixedWindow), onValkeyGo), true},
 	{"weir-sliding", remoteWeir(window(weir.SlidingWindow), onValkeyGo), true},
 	{"weir-log", remoteWeir(window(weir.SlidingLog), onValkeyGo), true},
+	{"weir-plans", remotePlans, true},
+	{"weir-3-claims", remoteClaims, true},
 	{"redis_rate", redisRate(nil), false},
 	{"redis_rate-pipelined", redisRate(redis.DefaultBlockingAutoPipelineOptions()), false},
 	{"redis_rate-duplex", redisRate(&redis.AutoPipelineOptions{FullDuplex: true}), false},
@@ -60,6 +62,43 @@ func remoteWeir(rule ruleFunc, open backendFunc) func(testing.TB, string, quota)
 	}
 }
 
+// remotePlans gives each key a plan, with a rate of its own.
+func remotePlans(tb testing.TB, addr string, q quota) allowFunc {
+	rule := weir.TokenBucket(int64(q.limit), q.period, int64(q.limit)).Named("api")
+	parent, plans := onValkeyGo(tb, addr, []weir.Rule{rule}), map[string]weir.Backend{}
+	for _, key := range ipv4Keys(q.keys) {
+		rule.Limit += int64(q.limit/q.keys + 1)
+		plan, err := weir.WithRules(parent, rule)
+		require.NoError(tb, err)
+		plans[key] = plan
+	}
+	return func(key string) bool {
+		d, err := plans[key].TakeContext(context.Background(), key, 1)
+		if err != nil {
+			tb.Error(err)
+		}
+		return d.Allowed
+	}
+}
+
+// remoteClaims charges three limiters for each call.
+func remoteClaims(tb testing.TB, addr string, q quota) allowFunc {
+	rules := []weir.Rule{weir.TokenBucket(int64(q.limit), q.period, int64(q.limit))}
+	first := dial(tb, addr, redislimit.Config{Rules: rules})
+	second, err := first.Sibling("second", rules...)
+	require.NoError(tb, err)
+	third, err := first.Sibling("third", rules...)
+	require.NoError(tb, err)
+	return func(key string) bool {
+		d, err := weir.TakeAll(context.Background(),
+			weir.Claim{Backend: first, Key: key, N: 1}, weir.Claim{Backend: second, Key: key, N: 1}, weir.Claim{Backend: third, Key: key, N: 1})
+		if err != nil {
+			tb.Error(err)
+		}
+		return d.Allowed
+	}
+}
+
 func onValkeyGo(tb testing.TB, addr string, rules []weir.Rule) weir.Backend {
 	return dial(tb, addr, redislimit.Config{Rules: rules})
 }
@@ -69,7 +108,7 @@ func unbatched(tb testing.TB, addr string, rules []weir.Rule) weir.Backend {
 	return dial(tb, addr, redislimit.Config{Rules: rules, DisableBatching: true})
 }
 
-func dial(tb testing.TB, addr string, c redislimit.Config) weir.Backend {
+func dial(tb testing.TB, addr string, c redislimit.Config) *redislimit.Limiter {
 	l, err := redislimit.Dial("redis://"+addr, c)
 	require.NoError(tb, err)
 	tb.Cleanup(func() { require.NoError(tb, l.Close()) })

@@ -16,7 +16,7 @@ import (
 // [weir.SettleEach] use it to act on several claims in one script call.
 func (l *Limiter) Joins(b weir.Backend) bool {
 	o, ok := b.(*Limiter)
-	return ok && o != nil && (o.link == l.link ||
+	return ok && o != nil && (o.hub == l.hub ||
 		o.conn.client == l.conn.client && o.conn.client != 0 && o.clock == nil && l.clock == nil && o.queue.unbatched.Load() == l.queue.unbatched.Load())
 }
 
@@ -117,11 +117,11 @@ func (l *Limiter) together(ctx context.Context, requests []request) error {
 }
 
 // apart sends each request as a call of its own, all at once, and returns the first error.
-func (k *link) apart(ctx context.Context, requests []request) (err error) {
+func (h *hub) apart(ctx context.Context, requests []request) (err error) {
 	var wg sync.WaitGroup
 	for i := range requests {
 		wg.Go(func() {
-			if err := k.queue.do(ctx, requests[i:i+1]); err != nil {
+			if err := h.queue.do(ctx, requests[i:i+1]); err != nil {
 				requests[i].err = err
 			}
 		})

@@ -2,6 +2,9 @@ package redislimit_test
 
 import (
 	"context"
+	"net/http"
+	"net/http/httptest"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -12,6 +15,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/contrib/redislimit"
+	"github.com/weir/weir/httplimit"
 	"github.com/weir/weir/weirtest"
 )
 
@@ -190,4 +194,20 @@ func TestCallerThatLeavesHoldsNoUnitsAndNoTurn(t *testing.T) {
 	}
 	require.EqualValues(t, 5, take(t, running, "k", 0).Remaining)
 	require.LessOrEqual(t, take(t, paced, "k", 1).RetryAfter, time.Hour)
+}
+
+func TestRefundedRequestTakesTwoCalls(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	dialed := s.dial(t, nil, hourly(0, 1))
+	claims := gatewayClaims(func(prefix string, rule weir.Rule) weir.Backend { return sibling(t, dialed, prefix, rule) })
+	limit, err := httplimit.Middleware(httplimit.Config{
+		Claims: func(*http.Request) ([]weir.Claim, error) { return slices.Delete(slices.Clone(claims), 1, 2), nil },
+		Refund: func(status int) bool { return status == http.StatusNotFound },
+	})
+	require.NoError(t, err)
+	full, before := remaining(t, claims), s.scriptCalls(t)
+	limit(http.NotFoundHandler()).ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/", nil))
+	require.Equal(t, before+2, s.scriptCalls(t))
+	require.Equal(t, full, remaining(t, claims))
 }

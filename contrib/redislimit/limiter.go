@@ -81,15 +81,15 @@ type Limiter struct {
 
 // A family is what a Limiter shares with its plans.
 type family struct {
-	*link
-	prefix   string
-	ownsLink bool
-	closed   atomic.Bool
-	setting  sync.Mutex // one change of rules at a time; guards each pairing
+	*hub
+	prefix  string
+	ownsHub bool
+	closed  atomic.Bool
+	setting sync.Mutex // one change of rules at a time; guards each pairing
 }
 
-// A link is a connection, and the queue of calls for it.
-type link struct {
+// A hub is a connection, and the queue of calls for it.
+type hub struct {
 	conn      conn
 	clock     weir.Clock // nil means the server's clock is used
 	queue     queue
@@ -106,25 +106,25 @@ var (
 
 // newLimiter returns a Limiter that uses conn. c must be valid.
 func newLimiter(conn conn, c Config) *Limiter {
-	k := &link{conn: conn, clock: c.Clock}
-	k.queue.send, k.queue.unwanted = k.send, k.takeBack
-	k.queue.unbatched.Store(c.DisableBatching || conn.sharded)
-	l := k.newLimiter(c.Prefix, c.Rules)
-	l.ownsLink = true
+	h := &hub{conn: conn, clock: c.Clock}
+	h.queue.send, h.queue.unwanted = h.send, h.takeBack
+	h.queue.unbatched.Store(c.DisableBatching || conn.sharded)
+	l := h.newLimiter(c.Prefix, c.Rules)
+	l.ownsHub = true
 	return l
 }
 
-func (k *link) newLimiter(prefix string, rules []weir.Rule) *Limiter {
-	l := &Limiter{family: &family{link: k, prefix: cmp.Or(prefix, defaultPrefix)}}
-	l.rules.Store(new(ruleSet).next(rules, k.now()))
+func (h *hub) newLimiter(prefix string, rules []weir.Rule) *Limiter {
+	l := &Limiter{family: &family{hub: h, prefix: cmp.Or(prefix, defaultPrefix)}}
+	l.rules.Store(new(ruleSet).next(rules, h.now()))
 	return l
 }
 
-func (k *link) now() time.Time {
-	if k.clock == nil {
+func (h *hub) now() time.Time {
+	if h.clock == nil {
 		return time.Now()
 	}
-	return k.clock.Now()
+	return h.clock.Now()
 }
 
 // Sibling returns another limiter on l's connection, with its own prefix and rules. The
@@ -256,7 +256,7 @@ func (l *Limiter) Close() error {
 	if l.isPlan {
 		return nil
 	}
-	if l.closed.Store(true); l.ownsLink {
+	if l.closed.Store(true); l.ownsHub {
 		l.dropped.Store(true)
 		l.closeOnce.Do(l.conn.close)
 	}
@@ -303,23 +303,23 @@ func (l *Limiter) storedKey(key string) string {
 }
 
 // send runs a batch as one script call, and gives each request its answer.
-func (k *link) send(ctx context.Context, batch []*call) error {
-	if k.dropped.Load() {
+func (h *hub) send(ctx context.Context, batch []*call) error {
+	if h.dropped.Load() {
 		return ErrClosed
 	}
-	now := k.now()
-	if us := now.UnixMicro(); k.clock != nil && (us <= 0 || us >= maxOperand) {
+	now := h.now()
+	if us := now.UnixMicro(); h.clock != nil && (us <= 0 || us >= maxOperand) {
 		return fmt.Errorf("redislimit: Clock reads %v; it must be from 1970 to 2111", now)
 	}
-	keys, sets, requests := encode(batch, now, k.clock != nil)
-	reply, err := k.conn.run(ctx, keys, sets, requests)
+	keys, sets, requests := encode(batch, now, h.clock != nil)
+	reply, err := h.conn.run(ctx, keys, sets, requests)
 	if err != nil {
 		return fmt.Errorf("redislimit: %w", err)
 	}
 	for _, c := range batch {
 		for i := range c.requests {
 			if r := &c.requests[i]; r.op >= opRefund && r.rules.isConcurrency() {
-				k.lines.wake(r.key)
+				h.lines.wake(r.key)
 			}
 		}
 	}
@@ -331,15 +331,15 @@ const undoTimeout = time.Second
 
 // takeBack undoes the answered requests of a caller that has left, if they hold a turn or
 // the units of a concurrency rule, which nobody else would give back.
-func (k *link) takeBack(requests []request) {
+func (h *hub) takeBack(requests []request) {
 	if slices.ContainsFunc(requests, func(r request) bool { return r.charged && (r.op == opReserve || r.rules.isConcurrency()) }) {
-		go k.undo(context.Background(), requests)
+		go h.undo(context.Background(), requests)
 	}
 }
 
 // undo gives back what requests have charged. If it fails they stay charged, which
 // admits nobody.
-func (k *link) undo(ctx context.Context, requests []request) {
+func (h *hub) undo(ctx context.Context, requests []request) {
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
 	defer cancel()
 	var undone []request
@@ -351,5 +351,5 @@ func (k *link) undo(ctx context.Context, requests []request) {
 			undone = append(undone, r.settling(r.decision))
 		}
 	}
-	_ = k.apart(ctx, undone)
+	_ = h.apart(ctx, undone)
 }

@@ -47,3 +47,25 @@ func TestStalledServer(t *testing.T) {
 		require.ElementsMatch(t, append(slices.Repeat([][]string{{lent}}, maxSenders), []string{live, live, live}), sent)
 	})
 }
+
+func TestDistantServerCostsOneRoundTrip(t *testing.T) {
+	const roundTrip = 20 * time.Millisecond
+	for _, gap := range []time.Duration{0, 10 * time.Microsecond, time.Millisecond} {
+		synctest.Test(t, func(t *testing.T) {
+			q := queue{send: func(context.Context, []*call) error {
+				time.Sleep(roundTrip)
+				return nil
+			}}
+			var wg sync.WaitGroup
+			for range 1000 {
+				time.Sleep(gap)
+				wg.Go(func() {
+					start := time.Now()
+					assert.NoError(t, q.do(t.Context(), make([]request, 1)))
+					assert.LessOrEqual(t, time.Since(start), roundTrip+2*patience)
+				})
+			}
+			wg.Wait()
+		})
+	}
+}

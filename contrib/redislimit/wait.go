@@ -173,9 +173,9 @@ func waitFailed(d weir.Decision, err error) (weir.Decision, error) {
 
 // sleep waits for d or for wake, and reports false if ctx ends first. It sleeps on the
 // supplied clock if that has an After method.
-func (k *link) sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
+func (h *hub) sleep(ctx context.Context, d time.Duration, wake <-chan struct{}) bool {
 	after := time.After
-	if fake, ok := k.clock.(interface {
+	if fake, ok := h.clock.(interface {
 		After(time.Duration) <-chan time.Time
 	}); ok {
 		after = fake.After

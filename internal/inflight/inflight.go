@@ -78,11 +78,33 @@ func (cs Charges) Release(ctx context.Context) (err error) {
 // Refund gives back every charge, even if ctx has ended, and calls failed with the
 // error of each backend that fails.
 func (cs Charges) Refund(ctx context.Context, failed func(error)) {
+	if cs.areJoined() {
+		claims, taken := make([]weir.Claim, len(cs)), make([]weir.Decision, len(cs))
+		for i, c := range cs {
+			claims[i], taken[i] = weir.Claim{Backend: c.Backend, Key: c.Key, N: -c.N}, c.taken
+		}
+		ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), timeout)
+		defer cancel()
+		if err := weir.SettleEach(ctx, taken, claims...); err != nil {
+			failed(err)
+		}
+		return
+	}
 	for i := range cs {
 		if err := cs[i].giveBack(ctx); err != nil {
 			failed(err)
 		}
 	}
+}
+
+// areJoined reports whether several charges can be settled in one call. Others each get a
+// timeout of their own, so that one stalled backend costs the rest nothing.
+func (cs Charges) areJoined() bool {
+	if len(cs) < 2 {
+		return false
+	}
+	first, ok := cs[0].Backend.(interface{ Joins(weir.Backend) bool })
+	return ok && !slices.ContainsFunc(cs, func(c charge) bool { return !first.Joins(c.Backend) })
 }
 
 func (c *charge) giveBack(ctx context.Context) error {

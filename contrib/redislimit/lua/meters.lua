@@ -45,13 +45,18 @@ local function newMeters(logs)
 
   local function hasOwnRate(rule, s) return s.c == rule.span and s.d == rule.rate end
 
-  -- carry gives s the rule's rate, and keeps up to twice its capacity besides what
-  -- is reserved.
+  -- ceiling returns the most units that s may hold: twice the rule's capacity besides
+  -- those reserved, and no more than its timestamp can count.
+  local function ceiling(rule, s, ahead)
+    if ahead == 0 then return 2 * rule.capacity end
+    return 2 * rule.capacity + min(muladd(ahead, s.d, s.c - 1, s.c), math.floor(EXACT / 4 / rule.span * rule.rate))
+  end
+
+  -- carry gives s the rule's rate, and keeps its units up to the ceiling.
   function bucket.carry(rule, s, t, ahead)
     if s.a >= t then
       local units, part = muladd(s.a - t, s.d, s.b, s.c)
-      local most = 2 * rule.capacity + muladd(ahead, s.d, ahead > 0 and s.c - 1 or 0, s.c)
-      most = min(most, (muldiv(EXACT / 2, rule.rate, rule.span)))
+      local most = ceiling(rule, s, ahead)
       if units >= most then units, part = most, 0 end
       local ticks, rest = muldiv(part, rule.span, s.c)
       s.a, s.b = muladd(units, rule.span, ticks + min(rest, 1), rule.rate)
@@ -73,11 +78,6 @@ local function newMeters(logs)
     return units + min(part, 1) + n <= rule.capacity
   end
 
-  local function ceiling(rule, t, ahead)
-    local most, part = muladd(2, rule.depthPart, 0, rule.rate)
-    return t + most + 2 * rule.depth + ahead, part
-  end
-
   local function isAbove(s, a, b) return s.a > a or s.a == a and s.b > b end
 
   -- adopt prepares s for a charge, if it was written under other numbers.
@@ -93,7 +93,8 @@ local function newMeters(logs)
   function bucket.charge(rule, s, t, n, ahead)
     if n > 0 then
       bucket.adopt(rule, s, t, ahead)
-      local most, part = ceiling(rule, t, ahead)
+      local most, part = muldiv(ceiling(rule, s, ahead), s.c, s.d)
+      most = t + most
       if isAbove(s, most, part) then most, part = s.a, s.b end
       bucket.add(s, n)
       if isAbove(s, most, part) then s.a, s.b = most, part end

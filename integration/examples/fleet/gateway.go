@@ -27,7 +27,7 @@ var rule = weir.SlidingLog(limit, time.Hour)
 // gateway serves until ctx ends. Its two paths draw on the same limit: /direct
 // asks the server about every request, and /leased decides most in memory.
 func gateway(ctx context.Context, url string) error {
-	shared, err := redislimit.Dial(url, redislimit.Config{Rules: []weir.Rule{rule}})
+	shared, err := redislimit.Dial(url, redislimit.Config{Prefix: "api", Rules: []weir.Rule{rule}})
 	if err != nil {
 		return err
 	}
