@@ -108,6 +108,7 @@ func (r *request) decodeDecision(in *reader, now int64, joint bool) {
 		state := m.read(in)
 		used, reset := m.measure(state, t)
 		d := weir.Decision{RuleIndex: uint8(i), Rule: m.rule.Name, Limit: m.rule.Capacity(), UnixNano: now * 1000}
+		d.Concurrent = m.arithmetic == meterConcurrency
 		d.Remaining = max(d.Limit-used, 0)
 		if used > 0 {
 			d.ResetAfter = duration(reset + t - now)

@@ -79,7 +79,7 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (d weir.
 		defer l.lines.leave(stored, line, first)
 		if wake = line.wake; !first {
 			rule := l.Rules()[0]
-			d = weir.Decision{Reason: weir.ReasonLimited, Rule: rule.Name, Limit: rule.Limit, RetryAfter: duration(retryHint)}
+			d = weir.Decision{Reason: weir.ReasonLimited, Concurrent: true, Rule: rule.Name, Limit: rule.Limit, RetryAfter: duration(retryHint)}
 		}
 	}
 	for ctx.Err() == nil {
