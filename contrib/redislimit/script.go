@@ -43,10 +43,11 @@ func (c *conn) run(ctx context.Context, keys []string, rules, calls string) (str
 	return reply, err
 }
 
-// isServerError reports whether err is, or wraps, the server's error with that code.
+// isServerError reports whether err is, or wraps, the server's error with that
+// code. Some proxies put "ERR " before the errors that they pass on.
 func isServerError(err error, code string) bool {
 	for ; err != nil; err = errors.Unwrap(err) {
-		if strings.HasPrefix(err.Error(), code) {
+		if strings.HasPrefix(strings.TrimPrefix(err.Error(), "ERR "), code) {
 			return true
 		}
 	}

@@ -1,0 +1,114 @@
+package redislimit_test
+
+import (
+	"bytes"
+	"net"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+)
+
+// A switchboard is one address that leads each new connection to the server of
+// the moment, as a DNS name or a load balancer does.
+type switchboard struct {
+	addr     string
+	target   atomic.Pointer[server] // with none, new connections are closed at once
+	accepted atomic.Int64
+	open     atomic.Int64
+	muted    atomic.Int64 // connections up to this number carry nothing, and stay open
+	deaf     atomic.Bool  // drop every reply
+	prefix   atomic.Bool  // put "ERR " before the server's errors
+}
+
+func startSwitchboard(t *testing.T, target *server) *switchboard {
+	l, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = l.Close() })
+	b := &switchboard{addr: l.Addr().String()}
+	b.target.Store(target)
+	go func() {
+		for client, err := l.Accept(); err == nil; client, err = l.Accept() {
+			b.open.Add(1)
+			go b.serve(client, b.accepted.Add(1))
+		}
+	}()
+	return b
+}
+
+func (b *switchboard) serve(client net.Conn, number int64) {
+	defer b.open.Add(-1)
+	defer client.Close()
+	target := b.target.Load()
+	if target == nil {
+		return
+	}
+	upstream, err := net.Dial("tcp", target.addr)
+	if err != nil {
+		return
+	}
+	carry := func(to, from net.Conn) {
+		defer to.Close()
+		buf := make([]byte, 1<<16)
+		for n, err := from.Read(buf); err == nil; n, err = from.Read(buf) {
+			data := buf[:n]
+			if to == client && b.prefix.Load() {
+				for _, code := range []string{"NOSCRIPT", "CROSSSLOT"} {
+					data = bytes.ReplaceAll(data, []byte("-"+code), []byte("-ERR "+code))
+				}
+			}
+			if number > b.muted.Load() && !(to == client && b.deaf.Load()) {
+				_, _ = to.Write(data)
+			}
+		}
+	}
+	go carry(upstream, client)
+	carry(client, upstream)
+}
+
+// await polls on the test's own goroutine until done reports true.
+func await(t *testing.T, what string, done func() bool) {
+	t.Helper()
+	for end := time.Now().Add(90 * time.Second); !done(); time.Sleep(10 * time.Millisecond) {
+		require.True(t, time.Now().Before(end), "still waiting until %s", what)
+	}
+}
+
+// takeTogether charges so many new keys at once.
+func takeTogether(t *testing.T, l weir.Backend, callers int) {
+	var wg sync.WaitGroup
+	for range callers {
+		wg.Go(func() {
+			d, err := l.TakeContext(t.Context(), newPrefix(), 1)
+			assert.NoError(t, err)
+			assert.EqualValues(t, 2, d.Remaining)
+		})
+	}
+	wg.Wait()
+}
+
+func TestErrorsThatARelayPrefixesAreRecognised(t *testing.T) {
+	t.Parallel()
+	s := startCluster(t, 1, nil)[0]
+	b := startSwitchboard(t, s)
+	b.prefix.Store(true)
+	for name, connect := range clients {
+		t.Run(name, func(t *testing.T) {
+			l := connect(t, b.addr, false).must(t, threePerMinute())
+			require.NoError(t, s.ScriptFlush(t.Context()).Err())
+			require.EqualValues(t, 2, take(t, l, "a", 1).Remaining)
+
+			const refusals = "errorstat_CROSSSLOT:count="
+			before := s.stat(t, refusals)
+			await(t, "a batch is refused", func() bool {
+				takeTogether(t, l, 200)
+				return s.stat(t, refusals) > before
+			})
+		})
+	}
+}
