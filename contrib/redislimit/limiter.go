@@ -50,6 +50,9 @@ type Config struct {
 	// DisableBatching sends each call as a script call of its own. Set it behind
 	// a sharding proxy that routes a script by its first key alone.
 	DisableBatching bool
+	// LazyConnect makes [Dial] succeed without a server. Calls fail until there is
+	// one. The other constructors ignore it.
+	LazyConnect bool
 }
 
 // Validate reports the first setting that is out of range.

@@ -53,3 +53,9 @@ func isServerError(err error, code string) bool {
 	}
 	return false
 }
+
+// isReadOnly reports whether a replica refused the script's first write, so that
+// the script changed nothing. Before Redis 7, the code is inside another error.
+func isReadOnly(err error) bool {
+	return isServerError(err, "READONLY") || err != nil && strings.Contains(err.Error(), "-READONLY ")
+}
