@@ -186,10 +186,9 @@ func TestCallOnASilentConnectionIsNotSentAgain(t *testing.T) {
 	for range 50 { // enough to open each of the client's connections
 		take(t, l, "warm", 0)
 	}
-	b.deaf.Store(true)
+	b.deaf.Store(b.accepted.Load())
 	_, err := l.TakeContext(t.Context(), "a", 1)
 	require.Error(t, err)
-	b.deaf.Store(false)
 	await(t, "it reconnects", func() bool {
 		d, err := l.PeekContext(t.Context(), "a", 3)
 		if err == nil {

@@ -22,7 +22,7 @@ type switchboard struct {
 	accepted atomic.Int64
 	open     atomic.Int64
 	muted    atomic.Int64 // connections up to this number carry nothing, and stay open
-	deaf     atomic.Bool  // drop every reply
+	deaf     atomic.Int64 // connections up to this number carry no replies
 	prefix   atomic.Bool  // put "ERR " before the server's errors
 }
 
@@ -62,7 +62,7 @@ func (b *switchboard) serve(client net.Conn, number int64) {
 					data = bytes.ReplaceAll(data, []byte("-"+code), []byte("-ERR "+code))
 				}
 			}
-			if number > b.muted.Load() && !(to == client && b.deaf.Load()) {
+			if number > b.muted.Load() && (to != client || number > b.deaf.Load()) {
 				_, _ = to.Write(data)
 			}
 		}
