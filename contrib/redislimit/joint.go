@@ -17,7 +17,7 @@ import (
 func (l *Limiter) Joins(b weir.Backend) bool {
 	o, ok := b.(*Limiter)
 	return ok && o != nil && (o.hub == l.hub ||
-		o.conn.client == l.conn.client && o.conn.client != 0 && o.clock == nil && l.clock == nil && o.queue.unbatched.Load() == l.queue.unbatched.Load())
+		o.conn.client == l.conn.client && o.conn.client != 0 && o.clock == nil && l.clock == nil && o.singly == l.singly)
 }
 
 // TakeJointly is for [weir.TakeAll], which is the function to call. It sets each[i] to the
@@ -94,7 +94,7 @@ func (l *Limiter) requestsFor(requests []request, each []weir.Decision, claims [
 // together sends requests in one script call if their keys can be on one server. Otherwise
 // they go side by side, and takes are given back unless all pass.
 func (l *Limiter) together(ctx context.Context, requests []request) error {
-	if !l.queue.unbatched.Load() || inOneSlot(requests) {
+	if !l.queue.unbatched.Load() || !l.singly && shareHashTag(requests) {
 		if err := l.doAll(ctx, requests); !isServerError(err, "CROSSSLOT") {
 			return err
 		}
@@ -133,8 +133,8 @@ func (h *hub) apart(ctx context.Context, requests []request) (err error) {
 	return err
 }
 
-// inOneSlot reports whether a Cluster is sure to keep the requests' keys together.
-func inOneSlot(requests []request) bool {
+// shareHashTag reports whether a Cluster is sure to keep the requests' keys together.
+func shareHashTag(requests []request) bool {
 	for _, r := range requests {
 		if hashed(r.key) != hashed(requests[0].key) {
 			return false

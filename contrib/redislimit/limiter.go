@@ -95,6 +95,7 @@ type family struct {
 type hub struct {
 	conn      conn
 	clock     weir.Clock // nil means the server's clock is used
+	singly    bool       // Config.DisableBatching
 	queue     queue
 	lines     lines
 	dropped   atomic.Bool // its owner has been closed
@@ -109,7 +110,7 @@ var (
 
 // newLimiter returns a Limiter that uses conn. c must be valid.
 func newLimiter(conn conn, c Config) *Limiter {
-	h := &hub{conn: conn, clock: c.Clock}
+	h := &hub{conn: conn, clock: c.Clock, singly: c.DisableBatching}
 	h.queue.send, h.queue.unwanted = h.send, h.takeBack
 	h.queue.unbatched.Store(c.DisableBatching || conn.sharded)
 	l := h.newLimiter(c.Prefix, c.Rules)

@@ -9,6 +9,7 @@ import (
 	"net"
 	neturl "net/url"
 	"slices"
+	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -33,6 +34,7 @@ const (
 type target struct {
 	network string
 	option  valkey.ClientOption
+	prefix  string // of the keys that will be used
 }
 
 // errURL does not quote the URL, since any part of a malformed one may be a
@@ -69,9 +71,9 @@ func parseURL(url string) (target, error) {
 	option.Sentinel.Dialer = net.Dialer{Timeout: cmp.Or(option.Dialer.Timeout, valkey.DefaultDialTimeout), KeepAlive: sentinelPingGap}
 	option.Sentinel.Username, option.Sentinel.Password = query.Get("sentinel_username"), query.Get("sentinel_password")
 	if u.Scheme == "unix" {
-		return target{"unix", option}, nil
+		return target{network: "unix", option: option}, nil
 	}
-	return target{"tcp", option}, nil
+	return target{network: "tcp", option: option}, nil
 }
 
 func (t target) address() string { return t.option.InitAddress[0] }
@@ -153,7 +155,7 @@ func (t target) open(ctx context.Context) (*dialedClient, error) {
 		hangUp()
 		return nil, err
 	}
-	if err := checkClusterAccess(client); err != nil {
+	if err := t.checkClusterAccess(client); err != nil {
 		hangUp()
 		client.Close()
 		return nil, err
@@ -162,8 +164,8 @@ func (t target) open(ctx context.Context) (*dialedClient, error) {
 }
 
 // checkClusterAccess returns the server's refusal if valkey-go took a Cluster for
-// one server because the user may not list its nodes.
-func checkClusterAccess(client valkey.Client) error {
+// one server because the user may not list its nodes, and some keys are on other nodes.
+func (t target) checkClusterAccess(client valkey.Client) error {
 	if client.Mode() != valkey.ClientModeStandalone {
 		return nil
 	}
@@ -171,6 +173,14 @@ func checkClusterAccess(client valkey.Client) error {
 	hello, _ := client.Do(context.Background(), client.B().Hello().Build()).AsMap()
 	field := hello["mode"]
 	if mode, _ := field.ToString(); mode != "cluster" {
+		return nil
+	}
+	moved := false
+	for i := 0; i < 64 && !moved; i++ {
+		key := t.prefix + ":" + strconv.Itoa(i)
+		moved = isServerError(client.Do(context.Background(), client.B().Hget().Key(key).Field("s").Build()).Error(), "MOVED")
+	}
+	if !moved {
 		return nil
 	}
 	for _, cmd := range []valkey.Completed{client.B().ClusterSlots().Build(), client.B().ClusterShards().Build()} {

@@ -1,6 +1,7 @@
 package redislimit
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -32,6 +33,7 @@ func Dial(url string, c Config) (*Limiter, error) {
 	if err != nil {
 		return nil, err
 	}
+	target.prefix = cmp.Or(c.Prefix, defaultPrefix)
 	link := newLink(target)
 	conn := conn{eval: link.eval, close: link.close}
 	if first := link.replace(nil); !c.LazyConnect {
