@@ -2,7 +2,9 @@ package redislimit_test
 
 import (
 	"testing"
+	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
@@ -30,6 +32,14 @@ func TestConformance(t *testing.T) {
 					weirtest.TestPlans(t, backend)
 					weirtest.TestCalendar(t, backend)
 					weirtest.TestConcurrency(t, backend)
+					weirtest.TestReservations(t, backend, func(b weir.Backend, key string, n int64, maxDelay time.Duration) (time.Duration, func()) {
+						l, _ := b.(*redislimit.Limiter)
+						r, err := l.ReserveContext(t.Context(), key, n, maxDelay)
+						if !assert.NoError(t, err) {
+							return -1, func() {}
+						}
+						return r.Delay(), func() { assert.NoError(t, r.CancelContext(t.Context())) }
+					})
 				})
 			}
 			for _, node := range nodes {
