@@ -14,7 +14,8 @@
 //     any span of time. The excess does not add up.
 //   - The backend refuses a cost of n only if an exact limiter that had seen
 //     just the admitted calls would have less than n + H left, or n + 2H for a
-//     sliding window. The node repeats that refusal until its RetryAfter.
+//     sliding window. The node repeats that refusal until its RetryAfter, for
+//     at most [LeaseConfig].Recheck.
 //
 // The nodes' clocks need not agree with the backend's, only run at its rate.
 // Units that a node cannot give back, because it or the backend has failed,

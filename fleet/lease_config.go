@@ -22,9 +22,9 @@ type LeaseConfig struct {
 	// the backend more often. A batch is never more than a sixteenth of what
 	// the key had left; 0 means no further cap.
 	MaxBatch int64
-	// Recheck is the longest that a denial is remembered. Set it if refunds,
-	// resets or lifted blocks on other nodes must reach a denied key before its
-	// RetryAfter. 0 means until then.
+	// Recheck is the longest that a denial is remembered. So it is how late a
+	// denied key may notice a refund, Reset or lifted block on another node. 0 means
+	// TTL, and [weir.Never] means until the denial's RetryAfter.
 	Recheck time.Duration
 	// Timeout bounds each backend call made in the background: refills and giving
 	// back. It is in real time. 0 means a second.
@@ -46,7 +46,7 @@ func (c LeaseConfig) resolved() (LeaseConfig, error) {
 	case c.MaxBatch < 0:
 		return c, fmt.Errorf("fleet: MaxBatch is %d; use a positive number, or 0 for no cap", c.MaxBatch)
 	case c.Recheck < 0:
-		return c, fmt.Errorf("fleet: Recheck is %v; use a positive duration, or 0 to wait for RetryAfter", c.Recheck)
+		return c, fmt.Errorf("fleet: Recheck is %v; use a positive duration, or 0 for the TTL", c.Recheck)
 	case c.Timeout < 0:
 		return c, fmt.Errorf("fleet: Timeout is %v; use a positive duration, or 0 for 1s", c.Timeout)
 	case c.MaxKeys < 0 || c.MaxKeys > 1<<24:
@@ -56,7 +56,7 @@ func (c LeaseConfig) resolved() (LeaseConfig, error) {
 	}
 	c.TTL = cmp.Or(c.TTL, time.Second)
 	c.MaxBatch = cmp.Or(c.MaxBatch, math.MaxInt64)
-	c.Recheck = min(cmp.Or(c.Recheck, weir.Never), weir.Never)
+	c.Recheck = min(cmp.Or(c.Recheck, c.TTL), weir.Never)
 	c.Timeout = cmp.Or(c.Timeout, time.Second)
 	c.MaxKeys = cmp.Or(c.MaxKeys, 1<<16)
 	return c, nil

@@ -264,7 +264,7 @@ func TestLeasesFallBackToTheCostAlone(t *testing.T) {
 }
 
 func TestLeasesRememberDenials(t *testing.T) {
-	withLessee(t, "10/10s", fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
+	withLessee(t, "10/10s", fleet.LeaseConfig{Recheck: weir.Never}, func(t *testing.T, n *lessee) {
 		taken := n.take("k", 8)
 		n.take("k", 5)
 		leaseSleep(3*time.Second - 1)
@@ -291,14 +291,29 @@ func TestLeasesRememberDenials(t *testing.T) {
 	})
 }
 
+func TestLeasesNoticeAnotherNodesResetWithinATTL(t *testing.T) {
+	for _, ttl := range []time.Duration{0, time.Minute} {
+		withLessee(t, "3/day fixed", fleet.LeaseConfig{TTL: ttl}, func(t *testing.T, n *lessee) {
+			other := newLessee(t, n.link.Limiter, fleet.LeaseConfig{})
+			n.take("k", 3)
+			require.False(t, n.take("k", 1).Allowed)
+			require.NoError(t, other.ResetContext(t.Context(), "k"))
+			leaseSleep(cmp.Or(ttl, time.Second) - 1)
+			assert.False(t, n.take("k", 1).Allowed, "the denial is remembered until then")
+			leaseSleep(1)
+			assert.True(t, n.take("k", 1).Allowed)
+		})
+	}
+}
+
 func TestLeasesForgetDenialsOnRecheckOrNewRules(t *testing.T) {
-	for _, recheck := range []time.Duration{0, time.Minute} {
+	for _, recheck := range []time.Duration{weir.Never, time.Minute} {
 		withLessee(t, "1/day fixed", fleet.LeaseConfig{Recheck: recheck}, func(t *testing.T, n *lessee) {
 			n.take("k", 1)
 			n.take("k", 1)
 			n.link.Reset("k")
 			leaseSleep(time.Minute)
-			assert.Equal(t, recheck > 0, n.take("k", 1).Allowed)
+			assert.Equal(t, recheck < weir.Never, n.take("k", 1).Allowed)
 
 			assert.False(t, n.take("k", 1).Allowed)
 			require.NoError(t, n.link.SetRules(weir.FixedWindow(5, 24*time.Hour)))
