@@ -99,14 +99,12 @@ func (l *Leases) shutDown() error {
 	l.closeMu.Unlock()
 	l.work.Wait()
 	err := l.sweep(true)
-	for i := range l.table.slots {
-		if a := l.table.slots[i].Load(); a != nil {
-			a.mu.Lock()
-			a.seal(nil, 0)
-			a.seal(nil, 1)
-			a.mu.Unlock()
-			l.table.drop(i, a)
-		}
+	for i, a := range l.table.all {
+		a.mu.Lock()
+		a.seal(nil, 0)
+		a.seal(nil, 1)
+		a.mu.Unlock()
+		l.table.drop(i, a)
 	}
 	return err
 }
@@ -147,11 +145,7 @@ func (l *Leases) sweep(all bool) error {
 	var stalled atomic.Bool
 	returns.SetLimit(maxReturns)
 	now := l.now()
-	for i := range l.table.slots {
-		a := l.table.slots[i].Load()
-		if a == nil {
-			continue
-		}
+	for i, a := range l.table.all {
 		a.mu.Lock()
 		if newRules {
 			a.invalidateDenials()
