@@ -17,6 +17,8 @@
 //     sliding window. The node repeats that refusal until its RetryAfter, for
 //     at most [LeaseConfig].Recheck.
 //
+// For a key that is called under several plans, B is that of the largest.
+//
 // The nodes' clocks need not agree with the backend's, only run at its rate.
 // Units that a node cannot give back, because it or the backend has failed,
 // stay charged like any others.

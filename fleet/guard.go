@@ -31,10 +31,15 @@ var ErrOutage = errors.New("fleet: the backend is unavailable")
 // With [Leases], put the Guard inside: it then sees only the calls that need
 // the server, and costs the others nothing.
 type Guard struct {
-	backend   weir.Backend
+	backend  weir.Backend
+	fallback *fallback
+	*guardFamily
+}
+
+// A guardFamily is what a Guard shares with its plans.
+type guardFamily struct {
 	timeout   time.Duration
 	onError   func(error)
-	fallback  *fallback
 	breaker   breaker
 	fallbacks atomic.Int64
 }
@@ -57,10 +62,25 @@ func NewGuard(backend weir.Backend, c GuardConfig) (*Guard, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Guard{
-		backend: backend, timeout: c.Timeout, onError: c.OnError, fallback: s,
+	return &Guard{backend, s, &guardFamily{
+		timeout: c.Timeout, onError: c.OnError,
 		breaker: breaker{failures: uint32(c.Failures), interval: c.ProbeInterval, start: time.Now()},
-	}, nil
+	}}, nil
+}
+
+// WithRules returns a *Guard of a plan of g's backend, as made by [weir.WithRules]. The
+// two have one breaker and the same counts. In an outage a key has one local usage, which
+// each measures against the node's share of its own rules. A plan needs no Close.
+func (g *Guard) WithRules(rules ...weir.Rule) (weir.Backend, error) {
+	backend, err := weir.WithRules(g.backend, rules...)
+	if err != nil {
+		return nil, err
+	}
+	s, err := g.fallback.forPlan(backend)
+	if err != nil {
+		return nil, err
+	}
+	return &Guard{backend, s, g.guardFamily}, nil
 }
 
 // guardedAlready reports whether b is or wraps a Guard. Guards cannot be nested:
@@ -196,6 +216,7 @@ func (g *Guard) Outage() (active bool, outages, fallbacks int64) {
 
 // Close stops the fallback's sweeper and returns nil. It leaves the backend
 // open. It may be called twice, and calls made after it still decide correctly.
+// On a plan it does nothing.
 func (g *Guard) Close() error {
 	if local := g.fallback.local; local != nil {
 		return local.Close()

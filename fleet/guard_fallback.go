@@ -38,6 +38,25 @@ func newFallback(backend weir.Backend, c GuardConfig) (*fallback, error) {
 	return s, nil
 }
 
+// forPlan returns the fallback for a plan of s's backend.
+func (s *fallback) forPlan(backend weir.Backend) (*fallback, error) {
+	plan := &fallback{backend: backend, mode: s.mode, retry: s.retry, share: s.share}
+	if s.local == nil {
+		return plan, nil
+	}
+	// The local limiter may still have rules that the plan's do not pair with.
+	err := s.syncRules(s.backend.Rules())
+	if err != nil {
+		return nil, err
+	}
+	rules := backend.Rules()
+	if plan.local, err = s.local.WithRules(s.share.ofRules(rules)...); err != nil {
+		return nil, fmt.Errorf("fleet: making the plan's fallback: %w", err)
+	}
+	plan.backendRules.Store(&rules)
+	return plan, nil
+}
+
 // decide answers a take, or a peek if charge is false.
 func (s *fallback) decide(key string, n int64, charge bool) (weir.Decision, error) {
 	rules := s.backend.Rules()

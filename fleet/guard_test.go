@@ -130,21 +130,15 @@ func (g guardRig) mend() {
 }
 
 func TestGuardConformsWhenHealthy(t *testing.T) {
-	type settable struct {
-		*fleet.Guard
-		guardRuleSetter
-	}
 	weirtest.TestBackend(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
 		limiter, err := weir.New(weir.Config{Rules: rules, Clock: clock})
 		require.NoError(t, err)
 		guard, err := fleet.NewGuard(limiter, fleet.GuardConfig{Nodes: 3})
 		require.NoError(t, err)
 		t.Cleanup(func() { assert.NoError(t, errors.Join(guard.Close(), limiter.Close())) })
-		return settable{guard, limiter}
+		return settableGuard{guard}
 	})
 }
-
-type guardRuleSetter interface{ SetRules(...weir.Rule) error }
 
 func TestGuardFallbacks(t *testing.T) {
 	for fallback, want := range map[fleet.Fallback]struct {

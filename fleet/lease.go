@@ -19,15 +19,23 @@ import (
 // Leases is a [weir.Backend] that saves calls to the backend it wraps. It takes a
 // busy key's units in batches and spends them in memory, and it caches denials.
 // For a quiet key, or one with little left, each call takes exactly its cost from
-// the backend. The package comment says how exact the result is. It is safe for
-// concurrent use.
+// the backend, as does every call under a concurrency rule. The package comment says
+// how exact the result is. It is safe for concurrent use.
 type Leases struct {
-	backend weir.Backend
-	config  LeaseConfig
-	start   time.Time
-	seed    maphash.Seed
-	table   accountTable
-	rules   atomic.Pointer[[]weir.Rule] // the backend's, as of the last sweep
+	backend  weir.Backend
+	current  atomic.Pointer[terms]
+	termsDue atomic.Int64 // when a plan next reads its backend's rules
+	isPlan   bool
+	*leaseFamily
+}
+
+// A leaseFamily is what Leases share with their plans.
+type leaseFamily struct {
+	config LeaseConfig
+	start  time.Time
+	seed   maphash.Seed
+	table  accountTable
+	swept  uint64 // the id of the parent's terms at the last sweep
 
 	refills singleflight.Group
 	closing chan struct{} // closed while holding closeMu
@@ -45,22 +53,38 @@ func NewLeases(backend weir.Backend, config LeaseConfig) (*Leases, error) {
 	if err != nil {
 		return nil, err
 	}
-	l := &Leases{backend: backend, config: config, start: time.Now(), seed: maphash.MakeSeed(), closing: make(chan struct{})}
+	l := &Leases{backend: backend, leaseFamily: &leaseFamily{
+		config: config, start: time.Now(), seed: maphash.MakeSeed(), closing: make(chan struct{}),
+	}}
 	if config.Clock != nil {
 		l.start = config.Clock.Now()
 	}
-	rules := backend.Rules()
-	for i, r := range rules {
-		if !leasable(r.Algorithm) {
+	t := l.readTerms()
+	for i, r := range t.rules {
+		if !leasable(r.Algorithm) && r.Algorithm != weir.AlgorithmConcurrency {
 			return nil, fmt.Errorf("fleet: rule %d has the algorithm %v, which Leases does not support; use the backend without Leases", i+1, r.Algorithm)
 		}
 	}
-	l.rules.Store(&rules)
+	l.swept = t.id
 	l.table.init(config.MaxKeys)
 	l.close = sync.OnceValue(l.shutDown)
 	first := l.nextSweep()
 	l.work.Go(func() { l.sweepUntilClosed(first) })
 	return l, nil
+}
+
+// WithRules returns the *Leases of a plan of l's backend, as made by [weir.WithRules].
+// The two have one table and one sweeper, so a Block or Reset through either holds for
+// both at once. A batch or a denial answers only calls under the rules that it was got
+// under, and a key has those of one set of rules at a time. A plan needs no Close.
+func (l *Leases) WithRules(rules ...weir.Rule) (weir.Backend, error) {
+	backend, err := weir.WithRules(l.backend, rules...)
+	if err != nil {
+		return nil, err
+	}
+	plan := &Leases{backend: backend, isPlan: true, leaseFamily: l.leaseFamily}
+	plan.readTerms()
+	return plan, nil
 }
 
 // Unwrap returns the backend.
@@ -72,12 +96,18 @@ func (l *Leases) Rules() []weir.Rule { return l.backend.Rules() }
 // Close waits for refills under way, gives back every unspent unit and ends
 // its goroutines. It leaves the backend open, and later calls go straight to
 // it. An error means that some units stay charged. It may be called twice.
-func (l *Leases) Close() error { return l.close() }
+// On a plan it does nothing.
+func (l *Leases) Close() error {
+	if l.isPlan {
+		return nil
+	}
+	return l.close()
+}
 
 // TakeContext charges n units to key. If a batch covers them, or the cost is
 // known to be denied, it takes no lock, allocates nothing and ignores ctx. The
 // exception is one call in each batch, which starts a goroutine to fetch the
-// next.
+// next. A plan also reads its backend's rules four times in each TTL.
 //
 // Remaining counts this node's unspent units as available, and other nodes' as
 // used. It does not reflect what other nodes have taken since this node last
@@ -88,31 +118,33 @@ func (l *Leases) TakeContext(ctx context.Context, key string, n int64) (d weir.D
 	if a != nil && n >= 0 && l.decide(&d, a, n) {
 		return d, nil
 	}
-	if a == nil && !l.closed() {
+	t := l.readTerms()
+	if a == nil && !t.concurrent && !l.closed() {
 		a = l.table.open(tag, l.now())
 	}
-	if a == nil {
+	if a == nil || t.concurrent {
 		return l.backend.TakeContext(ctx, key, n)
 	}
-	return l.fetch(ctx, a, key, n)
+	return l.fetch(ctx, a, t, key, n)
 }
 
 // decide tries to answer from a batch or a cached denial. It reports whether it
 // set d.
 func (l *Leases) decide(d *weir.Decision, a *account, n int64) bool {
 	now := l.now()
-	if b, left := l.spend(a, n, now); b != nil {
+	t := l.recentTerms(now)
+	if b, left := l.spend(a, t, n, now); b != nil {
 		a.describe(d, b, left, now)
 		return true
 	}
 	ds := a.denied.Load()
-	return ds != nil && ds.lookup(d, n, now)
+	return ds != nil && ds.terms == t.id && ds.lookup(d, n, now)
 }
 
-// spend takes n units from the oldest batch that has them, if any does.
-func (l *Leases) spend(a *account, n int64, now time.Duration) (b *batch, left int64) {
+// spend takes n units from the oldest batch on those terms that has them, if any does.
+func (l *Leases) spend(a *account, t *terms, n int64, now time.Duration) (b *batch, left int64) {
 	for i := range a.held {
-		if b = a.held[i].Load(); !b.live(now) {
+		if b = a.held[i].Load(); !b.serves(t, now) {
 			continue
 		}
 		left, ok := b.spend(n)
@@ -154,17 +186,18 @@ func (l *Leases) SettleContext(ctx context.Context, key string, taken weir.Decis
 // settle applies a correction to a batch, and reports whether it could.
 func (l *Leases) settle(a *account, taken *weir.Decision, delta int64) bool {
 	now := l.now()
+	t := l.recentTerms(now)
 	if delta > 0 {
 		for i := range a.held { // a Guard's fallback and its backend keep separate counts
 			if b := a.held[i].Load(); b != nil && b.taken.Fallback != taken.Fallback {
 				return false
 			}
 		}
-		b, _ := l.spend(a, delta, now)
+		b, _ := l.spend(a, t, delta, now)
 		return b != nil
 	}
 	for i := range a.held {
-		if b := a.held[i].Load(); b.live(now) && b.sameWindow(taken) && b.refund(-max(delta, -math.MaxInt64)) {
+		if b := a.held[i].Load(); b.serves(t, now) && b.sameWindow(taken) && b.refund(-max(delta, -math.MaxInt64)) {
 			return true
 		}
 	}
@@ -213,6 +246,8 @@ func (l *Leases) account(key string) *account { return l.table.find(maphash.Stri
 
 // horizon returns how long a batch is sized to last.
 func (l *Leases) horizon() time.Duration { return l.config.TTL / 2 }
+
+func (l *Leases) sweepInterval() time.Duration { return l.config.TTL / 4 }
 
 // now returns the time since NewLeases.
 func (l *Leases) now() time.Duration {

@@ -15,6 +15,9 @@ import (
 // given back. To ensure that, a refill first gives back the older batch, and does
 // not start while another goroutine is giving one back. The bounds in the package
 // comment depend on this.
+//
+// Every plan uses the same account for a key. Its live batches are all on the same terms,
+// and calls on other terms go to the backend until those batches end.
 type account struct {
 	tag uint64
 	// held is the older batch and the newer; either may be nil. It and denied
@@ -53,12 +56,32 @@ func (a *account) unspent() (units int64) {
 	return units
 }
 
+// unspentOn is unspent for the batches on those terms.
+func (a *account) unspentOn(t *terms) (units int64) {
+	for i := range a.held {
+		if b := a.held[i].Load(); b != nil && b.terms.id == t.id {
+			units += max(b.left.Load(), 0)
+		}
+	}
+	return units
+}
+
+// leasedToOthers reports whether there is a live batch on other terms.
+func (a *account) leasedToOthers(t *terms, now time.Duration) bool {
+	for i := range a.held {
+		if b := a.held[i].Load(); b.live(now) && b.terms.id != t.id {
+			return true
+		}
+	}
+	return false
+}
+
 // describe sets d to the Decision for a call that was paid from b, after which b
 // had left units.
 func (a *account) describe(d *weir.Decision, b *batch, left int64, now time.Duration) {
 	latest := b // the batch with the backend's most recent answer
 	for i := range a.held {
-		if other := a.held[i].Load(); other != b && other.live(now) {
+		if other := a.held[i].Load(); other != b && other.serves(b.terms, now) {
 			left += max(other.left.Load(), 0)
 			if i == 1 {
 				latest = other

@@ -17,6 +17,7 @@ type roundTrip struct{ sent, received time.Duration }
 // A batch is units that the backend has charged and this node may spend.
 type batch struct {
 	roundTrip
+	terms  *terms
 	taken  weir.Decision
 	units  int64
 	window time.Duration // time from the charge until the first of the rules' windows ends
@@ -49,9 +50,9 @@ const (
 	batchStopped = math.MinInt64
 )
 
-func newBatch(taken weir.Decision, units int64, trip roundTrip, ttl time.Duration, rules []weir.Rule) *batch {
-	b := &batch{roundTrip: trip, taken: taken, units: units, window: windowLeft(rules, taken.UnixNano)}
-	for _, r := range rules {
+func newBatch(taken weir.Decision, units int64, trip roundTrip, ttl time.Duration, t *terms) *batch {
+	b := &batch{roundTrip: trip, terms: t, taken: taken, units: units, window: windowLeft(t.rules, taken.UnixNano)}
+	for _, r := range t.rules {
 		b.pinned = b.pinned || r.Algorithm == weir.AlgorithmSlidingLog
 	}
 	// The window is measured from when the request was sent, so the batch expires
@@ -100,6 +101,9 @@ func leasable(a weir.Algorithm) bool {
 }
 
 func (b *batch) live(now time.Duration) bool { return b != nil && int64(now) < b.expires.Load() }
+
+// serves reports whether b, which may be nil, can pay for calls on those terms.
+func (b *batch) serves(t *terms, now time.Duration) bool { return b.live(now) && b.terms.id == t.id }
 
 // low reports whether left is few enough units that the next batch should be
 // fetched.

@@ -24,6 +24,7 @@ type demand struct {
 	at     time.Duration // when units was brought up to date
 	streak int
 
+	terms     uint64 // the id of the terms that remaining was reported on
 	remaining int64
 	offset    int64 // upper bound on the backend's Unix time minus this node's time
 	latency   time.Duration
@@ -41,8 +42,8 @@ func (d *demand) add(units int64, now, horizon time.Duration) {
 }
 
 // observe records an answer from the backend.
-func (d *demand) observe(answer *weir.Decision, trip roundTrip) {
-	d.remaining = answer.Remaining
+func (d *demand) observe(answer *weir.Decision, t *terms, trip roundTrip) {
+	d.terms, d.remaining = t.id, answer.Remaining
 	d.offset, d.latency = answer.UnixNano-int64(trip.sent), trip.received-trip.sent
 	if answer.Allowed {
 		d.streak = min(d.streak+1, busyStreak)
@@ -53,13 +54,13 @@ func (d *demand) observe(answer *weir.Decision, trip roundTrip) {
 
 // size returns how many units to take as a batch for calls that cost n, or 0 if
 // each call should go to the backend.
-func (d *demand) size(n, maxBatch int64, now, horizon time.Duration, rules []weir.Rule) int64 {
-	if d.streak < busyStreak || n <= 0 {
+func (d *demand) size(n, maxBatch int64, now, horizon time.Duration, t *terms) int64 {
+	if d.streak < busyStreak || n <= 0 || d.terms != t.id {
 		return 0
 	}
 	// Units left when a window ends cannot be given back, so take only what can
 	// be spent before then.
-	usable := min(windowLeft(rules, d.offset+int64(now))-d.latency, horizon)
+	usable := min(windowLeft(t.rules, d.offset+int64(now))-d.latency, horizon)
 	wanted := max(d.units*float64(usable)/float64(horizon), 0)
 	units := min(maxBatch, d.remaining/batchShare)
 	if wanted < float64(units) {

@@ -10,6 +10,7 @@ import (
 // denials caches the backend's denials of one key, with one entry for each cost,
 // sorted by cost. It is immutable once published.
 type denials struct {
+	terms    uint64 // the id of the terms that they were got on
 	costs    [4]deniedCost
 	count    int
 	capacity int64 // a cost above this is impossible rather than limited
@@ -52,9 +53,11 @@ func (ds *denials) lookup(d *weir.Decision, n int64, now time.Duration) bool {
 }
 
 // with returns a copy of ds, which may be nil, with c added and expired entries
-// removed. If there is no room, the highest cost is dropped.
-func (ds *denials) with(c deniedCost, rules []weir.Rule) *denials {
-	next := &denials{capacity: int64(weir.Never)}
+// removed. If there is no room, the highest cost is dropped. Denials on other terms
+// are all dropped.
+func (ds *denials) with(c deniedCost, t *terms) *denials {
+	rules := t.rules
+	next := &denials{terms: t.id, capacity: int64(weir.Never)}
 	for _, r := range rules {
 		next.capacity = min(next.capacity, r.Capacity())
 	}
@@ -68,7 +71,7 @@ func (ds *denials) with(c deniedCost, rules []weir.Rule) *denials {
 		}
 	}
 	var old []deniedCost
-	if ds != nil {
+	if ds != nil && ds.terms == t.id {
 		old = ds.costs[:ds.count]
 	}
 	for _, o := range old {

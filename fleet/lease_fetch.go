@@ -21,8 +21,8 @@ const (
 
 // fetch decides a call that needs the backend. It fetches a batch if the key is
 // busy enough, and otherwise takes exactly n units.
-func (l *Leases) fetch(ctx context.Context, a *account, key string, n int64) (d weir.Decision, err error) {
-	for i := 0; i < maxRefillWaits && l.worthBatch(a, key, n); i++ {
+func (l *Leases) fetch(ctx context.Context, a *account, t *terms, key string, n int64) (d weir.Decision, err error) {
+	for i := 0; i < maxRefillWaits && l.worthBatch(a, t, key, n); i++ {
 		if err := ctx.Err(); err != nil {
 			return weir.Decision{}, err
 		}
@@ -39,7 +39,7 @@ func (l *Leases) fetch(ctx context.Context, a *account, key string, n int64) (d 
 			return weir.Decision{}, err
 		}
 	}
-	d, err = l.takeDirect(ctx, a, key, n)
+	d, err = l.takeDirect(ctx, a, t, key, n)
 	if err != nil || d.Reason != weir.ReasonLimited || a.unspent() == 0 {
 		return d, err
 	}
@@ -51,18 +51,18 @@ func (l *Leases) fetch(ctx context.Context, a *account, key string, n int64) (d 
 	if l.release(ctx, a); ctx.Err() != nil {
 		return d, nil
 	}
-	return l.takeDirect(ctx, a, key, n)
+	return l.takeDirect(ctx, a, t, key, n)
 }
 
 // worthBatch reports whether to take a batch for a cost of n. If so, a.key is set.
-func (l *Leases) worthBatch(a *account, key string, n int64) bool {
+func (l *Leases) worthBatch(a *account, t *terms, key string, n int64) bool {
 	if len(key) > maxLeasedKey || l.closed() {
 		return false
 	}
 	now := l.now()
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if l.batchSize(a, n, now) == 0 {
+	if l.batchSize(a, t, n, now) == 0 {
 		return false
 	}
 	if a.key == "" && key != "" {
@@ -73,17 +73,17 @@ func (l *Leases) worthBatch(a *account, key string, n int64) bool {
 
 // batchSize returns the size of batch to take for a cost of n, or 0 for none. The
 // caller must hold a.mu.
-func (l *Leases) batchSize(a *account, n int64, now time.Duration) int64 {
-	if a.dropped {
+func (l *Leases) batchSize(a *account, t *terms, n int64, now time.Duration) int64 {
+	if a.dropped || a.leasedToOthers(t, now) {
 		return 0
 	}
 	a.recordDemand(0, now, l.horizon())
-	return a.demand.size(n, l.config.MaxBatch, now, l.horizon(), *l.rules.Load())
+	return a.demand.size(n, l.config.MaxBatch, now, l.horizon(), t)
 }
 
 // takeDirect asks the backend for exactly n units, and updates the account's
 // demand and cached denials from the answer.
-func (l *Leases) takeDirect(ctx context.Context, a *account, key string, n int64) (weir.Decision, error) {
+func (l *Leases) takeDirect(ctx context.Context, a *account, t *terms, key string, n int64) (weir.Decision, error) {
 	a.mu.Lock()
 	changes := a.changes
 	a.mu.Unlock()
@@ -98,20 +98,20 @@ func (l *Leases) takeDirect(ctx context.Context, a *account, key string, n int64
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if d.Reason == weir.ReasonImpossible {
-		d.Remaining = min(d.Remaining+a.unspent(), d.Limit)
+		d.Remaining = min(d.Remaining+a.unspentOn(t), d.Limit)
 		return d, nil
 	}
 	if d.Allowed {
 		a.recordDemand(n, trip.received, l.horizon())
 		a.noteDirectCharge(n)
 		if n > 0 {
-			a.demand.observe(&d, trip)
+			a.demand.observe(&d, t, trip)
 			a.invalidateDenials()
 		}
-		d.Remaining = min(d.Remaining+a.unspent(), max(d.Limit-n, d.Remaining))
+		d.Remaining = min(d.Remaining+a.unspentOn(t), max(d.Limit-n, d.Remaining))
 		return d, nil
 	}
-	a.demand.observe(&d, trip)
+	a.demand.observe(&d, t, trip)
 	if d.Reason == weir.ReasonBlocked {
 		a.stop()
 	}
@@ -121,7 +121,7 @@ func (l *Leases) takeDirect(ctx context.Context, a *account, key string, n int64
 	if lasting && changes == a.changes {
 		c := deniedCost{n: n, decision: d, received: trip.received, until: sent + min(d.RetryAfter, l.config.Recheck)}
 		if now := l.now(); now < c.until && now >= a.demand.at { // the second test fails if the clock has stepped back
-			a.denied.Store(a.denied.Load().with(c, *l.rules.Load()))
+			a.denied.Store(a.denied.Load().with(c, t))
 		}
 	}
 	return d, nil
@@ -156,9 +156,9 @@ func (l *Leases) refill(a *account, n int64) error {
 	if errors.Is(err, context.DeadlineExceeded) {
 		return err
 	}
-	sent := l.now()
+	t, sent := l.readTerms(), l.now()
 	a.mu.Lock()
-	units := l.batchSize(a, n, sent)
+	units := l.batchSize(a, t, n, sent)
 	if units == 0 || a.returning > 0 || a.held[0].Load() != nil || a.hasEnough(n, sent) {
 		a.mu.Unlock()
 		return nil
@@ -170,7 +170,7 @@ func (l *Leases) refill(a *account, n int64) error {
 	ctx, cancel := context.WithTimeout(context.Background(), l.config.Timeout)
 	defer cancel()
 	d, err := l.backend.TakeContext(ctx, a.key, units)
-	trip, rules := roundTrip{sent, l.now()}, l.backend.Rules()
+	trip, after := roundTrip{sent, l.now()}, l.readTerms()
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -178,13 +178,13 @@ func (l *Leases) refill(a *account, n int64) error {
 	if err != nil {
 		return fmt.Errorf("fleet: taking a batch: %w", err)
 	}
-	a.demand.observe(&d, trip)
+	a.demand.observe(&d, t, trip)
 	switch {
 	case d.Reason == weir.ReasonBlocked:
 		a.stop()
 	case d.Allowed && resets == a.resets:
-		b := newBatch(d, units, trip, l.config.TTL, rules)
-		if stops != a.stops {
+		b := newBatch(d, units, trip, l.config.TTL, after)
+		if stops != a.stops || after.id != t.id {
 			b.expires.Store(batchStopped)
 		}
 		a.held[0].Store(a.held[1].Load())

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -39,7 +38,7 @@ func (l *Leases) giveBack(a *account, which func(i int, b *batch, now time.Durat
 	defer cancel()
 	var failed error
 	for _, r := range rest {
-		if err := l.backend.SettleContext(ctx, a.key, r.batch.taken, -r.units); err != nil {
+		if err := r.batch.terms.backend.SettleContext(ctx, a.key, r.batch.taken, -r.units); err != nil {
 			failed = fmt.Errorf("fleet: giving back %d units: %w", r.units, err)
 		} else if kept != nil && now < r.batch.sent+r.batch.window {
 			kept.backendLeft.Add(r.units)
@@ -113,9 +112,9 @@ func (l *Leases) nextSweep() <-chan time.Time {
 	if fake, ok := l.config.Clock.(interface {
 		After(time.Duration) <-chan time.Time
 	}); ok {
-		return fake.After(l.config.TTL / 4)
+		return fake.After(l.sweepInterval())
 	}
-	return time.After(l.config.TTL / 4)
+	return time.After(l.sweepInterval())
 }
 
 func (l *Leases) sweepUntilClosed(due <-chan time.Time) {
@@ -135,8 +134,9 @@ func (l *Leases) sweepUntilClosed(due <-chan time.Time) {
 // cached denial. After one backend call times out it gives back no more, so that
 // it does not wait out a timeout for each key.
 func (l *Leases) sweep(all bool) error {
-	rules := l.backend.Rules()
-	newRules := !slices.Equal(rules, *l.rules.Swap(&rules))
+	id := l.readTerms().id
+	newRules := id != l.swept
+	l.swept = id
 	which := expiredBatch
 	if all {
 		which = everyBatch
