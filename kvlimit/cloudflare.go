@@ -118,16 +118,16 @@ func (s *CloudflareStore) call(ctx context.Context, method, key, query, body str
 		return cfReply{}, s.withoutToken(err)
 	}
 	defer resp.Body.Close()
-	var pause time.Duration
-	if resp.StatusCode == http.StatusTooManyRequests {
-		pause = s.pacer.backOff(key, write, resp.Header.Get("Retry-After"))
-	}
 	text, err := io.ReadAll(io.LimitReader(resp.Body, cfMaxValue+1))
 	reply := parseCFReply(resp.StatusCode, resp.Header.Get("Content-Type"), text)
 	switch {
-	case pause > 0:
+	case reply.status == http.StatusTooManyRequests:
 		refusal := reply.failure()
-		refusal.RetryAfter = pause
+		if write && reply.code == cfCodeDailyQuota {
+			refusal.why, refusal.RetryAfter = cfQuotaSpent, s.pacer.pauseWrites()
+		} else {
+			refusal.RetryAfter = s.pacer.backOff(key, write, resp.Header.Get("Retry-After"))
+		}
 		return cfReply{}, refusal
 	case err != nil:
 		return cfReply{}, s.withoutToken(err)

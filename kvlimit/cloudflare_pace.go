@@ -19,7 +19,8 @@ const (
 	cfDefaultPause   = time.Minute
 	cfMaxPause       = 5 * time.Minute // as long as Cloudflare's own block
 	cfMaxPausedKeys  = 4096
-	cfAllCalls       = "api" // the one key of cfPacer.calls
+	cfAllCalls       = "api"    // the key of cfPacer.calls that is charged
+	cfAllWrites      = "writes" // its other key, blocked while the day's quota is spent
 )
 
 // A cfPacer decides whether the API may be called.
@@ -65,6 +66,9 @@ func newCFPacer(budget int, clock weir.Clock) (*cfPacer, error) {
 // admit charges one call to the budget. It waits only if that will be brief.
 func (p *cfPacer) admit(ctx context.Context, key string, write bool) error {
 	if write {
+		if d := p.calls.Peek(cfAllWrites, 0); d.Reason == weir.ReasonBlocked {
+			return &CloudflareError{Code: cfCodeDailyQuota, RetryAfter: d.RetryAfter, why: cfQuotaSpent}
+		}
 		// Waiting here would write an old count over a newer one.
 		if d := p.writes.Peek(key, 0); !d.Allowed {
 			return &CloudflareError{RetryAfter: d.RetryAfter, why: "writes to this key are paused after a 429"}
@@ -106,6 +110,13 @@ func (p *cfPacer) backOff(key string, write bool, retryAfter string) time.Durati
 	}
 	_ = p.calls.Block(cfAllCalls, pause)
 	return pause
+}
+
+// pauseWrites holds back every write, and returns for how long. The pause is shorter
+// than the rest of the day, so that a quota which has been raised is noticed.
+func (p *cfPacer) pauseWrites() time.Duration {
+	_ = p.calls.Block(cfAllWrites, cfMaxPause) // Block fails only under DenyNewKeys
+	return cfMaxPause
 }
 
 // cfRetryAfter reads a Retry-After header as a time from 1 s to cfMaxPause.

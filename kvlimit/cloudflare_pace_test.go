@@ -68,6 +68,28 @@ func TestCloudflare429OnAHotKeyPausesOnlyItsWrites(t *testing.T) {
 	}
 }
 
+func TestCloudflareSpentDailyQuotaPausesEveryWrite(t *testing.T) {
+	for _, header := range []string{"", "1", "3600"} {
+		kv := newCFStaleKV()
+		rig := newCFRig(t, kvlimit.CloudflareConfig{}, func(w http.ResponseWriter, r *http.Request) {
+			if r.Method == http.MethodPut {
+				cfAnswer(429, cfRefusal(10048), "Retry-After", header)(w, r)
+				return
+			}
+			kv.serve(w, r)
+		})
+		const spent = "the day's write quota is spent; wait for the next day, or raise the account's plan"
+		assert.EqualError(t, rig.put(t, "a"), "kvlimit: Cloudflare KV: status 429, code 10048: "+spent+"; try again in 5m0s")
+		rig.clock.Advance(5*time.Minute - time.Second)
+		held := cfError(t, rig.put(t, "b"))
+		assert.EqualError(t, held, "kvlimit: Cloudflare KV: code 10048: "+spent+"; try again in 1s")
+		assert.EqualValues(t, 1, rig.calls.Load())
+		assert.NoError(t, rig.get(t, "a"))
+		rig.clock.Advance(time.Second)
+		assert.Equal(t, 429, cfError(t, rig.put(t, "b")).Status)
+	}
+}
+
 func TestCloudflareBudgetIsExactUnderConcurrency(t *testing.T) {
 	rig := newCFRig(t, kvlimit.CloudflareConfig{CallsPer5Minutes: 10}, newCFStaleKV().serve)
 	var wg sync.WaitGroup

@@ -12,14 +12,18 @@ import (
 const (
 	cfCodeNoKey       = 10009
 	cfCodeNoNamespace = 10013
+	cfCodeDailyQuota  = 10048 // known from users' reports, not from Cloudflare's documentation
 )
+
+const cfQuotaSpent = "the day's write quota is spent; wait for the next day, or raise the account's plan"
 
 // A CloudflareError is a reply that a [CloudflareStore] could not use, or a
 // call that it held back. It carries none of the reply's text.
 type CloudflareError struct {
 	// Status is the reply's HTTP status, or 0 if no call was made.
 	Status int
-	// Code is Cloudflare's first error code, or 0 if it gave none.
+	// Code is Cloudflare's first error code, or 0 if it gave none. It is 10048
+	// for a write that is refused, or held back, because the day's quota is spent.
 	Code int
 	// RetryAfter is how long such calls will be held back, after a 429 or
 	// with the budget spent, and otherwise 0.
@@ -31,6 +35,8 @@ type CloudflareError struct {
 func (e *CloudflareError) Error() string {
 	text := "kvlimit: Cloudflare KV: "
 	switch {
+	case e.Code != 0 && e.Status == 0:
+		text += fmt.Sprintf("code %d: ", e.Code)
 	case e.Code != 0:
 		text += fmt.Sprintf("status %d, code %d: ", e.Status, e.Code)
 	case e.Status != 0:
