@@ -107,8 +107,24 @@ func (g *Guard) PeekContext(ctx context.Context, key string, n int64) (weir.Deci
 }
 
 func (g *Guard) decide(ctx context.Context, key string, n int64, charge bool) (weir.Decision, error) {
-	var d weir.Decision
-	down, err := g.call(ctx, func(ctx context.Context) (err error) {
+	d, down, err := g.ask(ctx, key, n, charge)
+	switch {
+	case down:
+		return g.fallBack(key, n, charge)
+	case err != nil:
+		return weir.Decision{}, err
+	}
+	return d, nil
+}
+
+func (g *Guard) fallBack(key string, n int64, charge bool) (weir.Decision, error) {
+	g.fallbacks.Add(1)
+	return g.fallback.decide(key, n, charge)
+}
+
+// ask sends the backend a take, or a peek if charge is false.
+func (g *Guard) ask(ctx context.Context, key string, n int64, charge bool) (d weir.Decision, down bool, err error) {
+	down, err = g.call(ctx, func(ctx context.Context) (err error) {
 		if peeker, ok := g.backend.(weir.Peeker); ok && !charge {
 			d, err = peeker.PeekContext(ctx, key, n)
 			return err
@@ -119,14 +135,7 @@ func (g *Guard) decide(ctx context.Context, key string, n int64, charge bool) (w
 		}
 		return err
 	})
-	switch {
-	case down:
-		g.fallbacks.Add(1)
-		return g.fallback.decide(key, n, charge)
-	case err != nil:
-		return weir.Decision{}, err
-	}
-	return d, nil
+	return d, down, err
 }
 
 // SettleContext settles with whichever made taken, the backend or the fallback.
@@ -178,7 +187,12 @@ func (g *Guard) call(ctx context.Context, f func(context.Context) error) (down b
 	}
 	bounded, cancel := context.WithTimeout(ctx, g.timeout)
 	defer cancel()
-	if err = f(bounded); err == nil || errors.Is(err, weir.ErrFull) {
+	return g.report(ctx, phase, f(bounded))
+}
+
+// report tells the breaker how a call to the backend ended, and returns what call does.
+func (g *Guard) report(ctx context.Context, phase breakerPhase, err error) (down bool, _ error) {
+	if err == nil || errors.Is(err, weir.ErrFull) {
 		g.breaker.succeeded(phase)
 		return false, err
 	}
