@@ -131,6 +131,8 @@ func TestLeasesSpendABatchOnlyUnderItsOwnNumbers(t *testing.T) {
 		}
 		assert.True(t, n.take("k", 1).Allowed, "the small plan's denial is its own")
 		assert.False(t, small.take("k", 1).Allowed)
+		assert.False(t, n.take("k", 100000).Allowed)
+		assert.True(t, n.take("k", 1).Allowed, "nor is it kept beside the parent's")
 	})
 }
 
@@ -151,10 +153,10 @@ func TestLeasesLetOnePlanAtATimeHoldAKeysBatches(t *testing.T) {
 	withLessee(t, "100000/day fixed", fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
 		other := n.plan(daily(200000))
 		n.warm("k")
-		for range 100 {
-			other.take("k", 1)
+		for range 20 {
+			other.take("k", 500)
 		}
-		assert.EqualValues(t, 1, other.link.largest.Load())
+		assert.EqualValues(t, 500, other.link.largest.Load())
 		leaseSleep(1250 * time.Millisecond)
 		other.warm("k")
 	})

@@ -209,6 +209,19 @@ func TestWaitsRetryOnABackendWithNoQueue(t *testing.T) {
 	})
 }
 
+func TestLeasesForgetDenialsThatACancelledWaiterCaused(t *testing.T) {
+	withLessee(t, "1/s burst 10", fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
+		n.take("k", 5)
+		ctx, cancel := context.WithCancel(t.Context())
+		go func() { _, _ = n.WaitContext(ctx, "k", 10) }()
+		synctest.Wait()
+		require.False(t, n.take("k", 1).Allowed)
+		cancel()
+		synctest.Wait()
+		assert.True(t, n.take("k", 1).Allowed)
+	})
+}
+
 func TestLeasedWaitsSpendBatchesUnlessPaced(t *testing.T) {
 	withLessee(t, "100000/day", fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
 		n.warm("k")
@@ -220,7 +233,9 @@ func TestLeasedWaitsSpendBatchesUnlessPaced(t *testing.T) {
 	withLessee(t, "1/s leaky burst 100000", fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
 		n.warm("k")
 		start := time.Now()
-		_, err := n.WaitContext(t.Context(), "k", 1)
+		ctx, cancel := context.WithTimeout(t.Context(), 201*time.Second)
+		defer cancel()
+		_, err := n.WaitContext(ctx, "k", 1)
 		require.NoError(t, err)
 		assert.Equal(t, 200*time.Second, time.Since(start), "behind the units spent, and none of those held")
 	})
