@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"time"
 )
 
@@ -180,4 +181,26 @@ func sleepUntilRetry(ctx context.Context, b Backend, d Decision) {
 	case <-timer.C:
 	case <-ctx.Done():
 	}
+}
+
+// askJointly decides in one call the parts that j joins, and charges them if charge is
+// set and all pass. If the call fails they count as passed, and are not charged.
+func askJointly(ctx context.Context, j joiner, parts []part, claims []Claim, charge bool) error {
+	joined := make([]Claim, 0, len(claims))
+	var members []*part
+	for i, c := range claims {
+		if p := &parts[i]; p.first == i && !p.asked && j.Joins(c.Backend) {
+			p.asked, p.Decision = true, Decision{Allowed: true}
+			joined, members = append(joined, Claim{c.Backend, c.Key, p.n}), append(members, p)
+		}
+	}
+	each := make([]Decision, len(joined))
+	if err := j.TakeJointly(ctx, each, joined, charge); err != nil {
+		return err
+	}
+	taken := charge && !slices.ContainsFunc(each, func(d Decision) bool { return !d.Allowed })
+	for i, p := range members {
+		p.Decision, p.taken = each[i], taken
+	}
+	return nil
 }
