@@ -101,8 +101,15 @@ func describeRefusal(d *Decision, meters []meter, word, prev uint64, t, n int64)
 		return d == nil
 	}
 	m, s := &meters[0], state{word: slots.Payload(word), prev: slots.Payload(prev)}
-	m.describe(d, s, t, 0)
-	d.Reason, d.RetryAfter = ReasonLimited, until(m.fitsAt(s, t, n), t, 0)
+	if d.Reason = ReasonLimited; m.kind != kindBucket {
+		m.describe(d, s, t, 0)
+		d.RetryAfter = until(m.fitsAt(s, t, n), t, 0)
+		return true
+	}
+	// The same for a bucket, which is known to count in its own rate here.
+	g := &m.bucket
+	d.Rule, d.Limit, d.UnixNano, d.Remaining = m.rule.Name, m.capacity, m.base+t, max(m.capacity-g.used(s.word, t), 0)
+	d.ResetAfter, d.RetryAfter = until(g.when(s.word), t, 0), until(g.drainsAt(s.word, m.capacity-n), t, 0)
 	return true
 }
 
