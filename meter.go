@@ -93,6 +93,15 @@ func (m *meter) bucketOf(s state) gcra {
 	return s.rate.rebased(m.base)
 }
 
+// rateOf is bucketOf without a copy in the usual case. It may use room for the result.
+func (m *meter) rateOf(s state, room *gcra) *gcra {
+	if s.rate == nil {
+		return &m.bucket
+	}
+	*room = s.rate.rebased(m.base)
+	return room
+}
+
 // atOwnRate returns a bucket's state with the same units in use at time t, refilling
 // at m's rate from then on.
 func (m *meter) atOwnRate(s state, t int64) state {
@@ -139,8 +148,7 @@ func (m *meter) notBefore(s state) int64 {
 func (m *meter) used(s state, t int64) int64 {
 	switch m.kind {
 	case kindBucket:
-		g := m.bucketOf(s)
-		return g.used(s.word, t)
+		return m.rateOf(s, new(gcra)).used(s.word, t)
 	case kindLog:
 		return s.log.After(m.expired(t))
 	default:
@@ -163,8 +171,7 @@ func (m *meter) share(s state, t int64) float32 {
 func (m *meter) fitsAt(s state, t, n int64) int64 {
 	switch m.kind {
 	case kindBucket:
-		g := m.bucketOf(s)
-		return g.drainsAt(s.word, m.capacity-n)
+		return m.rateOf(s, new(gcra)).drainsAt(s.word, m.capacity-n)
 	case kindLog:
 		if at, ok := s.log.LastOver(m.capacity - n); ok {
 			return at + int64(m.rule.Period) - m.base
@@ -179,8 +186,7 @@ func (m *meter) fitsAt(s state, t, n int64) int64 {
 func (m *meter) idleAt(s state) int64 {
 	switch m.kind {
 	case kindBucket:
-		g := m.bucketOf(s)
-		return g.when(s.word)
+		return m.rateOf(s, new(gcra)).when(s.word)
 	case kindLog:
 		return m.fitsAt(s, 0, m.capacity)
 	default:
