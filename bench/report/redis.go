@@ -44,10 +44,17 @@ func (r *results) remoteTargets() []target {
 	if !slices.ContainsFunc(r.contests, contest.isRemote) {
 		return nil
 	}
-	_, direct := r.find("redis-1k", perDecision, anyCores).lead(weir)
+	lead := func(limiter string) float64 {
+		_, ratio := r.find("redis-1k", perDecision, anyCores).lead(limiter)
+		return ratio
+	}
+	direct := lead(weir)
 	_, leased := r.find("redis-busy", perDecision, anyCores).lead(leases)
 	return []target{
 		{"Redis against redis_rate at its best", direct, atLeast, 2, math.NaN(), "x"},
+		{"Redis windows against redis_rate at its best", min(lead("weir-fixed"), lead("weir-sliding")), atLeast, 1.7, math.NaN(), "x"},
+		{"Redis throughput of 1,000 plans against one rule's", lead("weir-plans") / direct, atLeast, 0.8, math.NaN(), "x"},
+		{"Redis time of three claims against one", direct / lead("weir-3-claims"), atMost, 1.6, math.NaN(), "x"},
 		{"leases on busy keys against redis_rate at its best", leased, atLeast, 100, math.NaN(), "x"},
 	}
 }
