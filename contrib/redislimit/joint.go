@@ -30,6 +30,9 @@ func (l *Limiter) TakeJointly(ctx context.Context, each []weir.Decision, claims 
 		return err
 	}
 	for i := range requests {
+		if o, _ := claims[i].Backend.(*Limiter); o.closed.Load() {
+			return ErrClosed
+		}
 		r := &requests[i]
 		r.x = r.n
 		for _, earlier := range requests[:i] {
@@ -61,16 +64,20 @@ func (l *Limiter) TakeJointly(ctx context.Context, each []weir.Decision, claims 
 // charge that each[i] describes by claims[i].N, on backends that l must join.
 func (l *Limiter) SettleJointly(ctx context.Context, each []weir.Decision, claims []weir.Claim) error {
 	all, err := l.requestsFor(nil, each, claims)
-	requests := all[:0]
+	requests, via := all[:0], l
 	for i, r := range all {
-		if each[i].Allowed && r.n != 0 {
-			requests = append(requests, r.settling(each[i]))
+		switch o, _ := claims[i].Backend.(*Limiter); {
+		case !each[i].Allowed || r.n == 0:
+		case o.closed.Load() || o.dropped.Load():
+			err = ErrClosed // the others are still settled
+		default:
+			requests, via = append(requests, r.settling(each[i])), o
 		}
 	}
 	if len(requests) == 0 {
 		return err
 	}
-	return l.together(ctx, requests)
+	return cmp.Or(via.together(ctx, requests), err)
 }
 
 // requestsFor appends a take for each claim.
@@ -82,9 +89,6 @@ func (l *Limiter) requestsFor(requests []request, each []weir.Decision, claims [
 		o, _ := c.Backend.(*Limiter)
 		if !l.Joins(c.Backend) {
 			return nil, fmt.Errorf("redislimit: claims[%d] is not on this limiter's client; use weir.TakeAll or weir.SettleEach", i)
-		}
-		if o.closed.Load() {
-			return nil, ErrClosed
 		}
 		requests = append(requests, o.request(c.Key, opTake, c.N))
 	}

@@ -211,3 +211,19 @@ func TestRefundedRequestTakesTwoCalls(t *testing.T) {
 	require.Equal(t, before+2, s.scriptCalls(t))
 	require.Equal(t, full, remaining(t, claims))
 }
+
+func TestClosedSiblingKeepsNoOtherClaimFromBeingSettled(t *testing.T) {
+	t.Parallel()
+	running := startRedis(t).dial(t, nil, weir.Concurrency(1, time.Hour))
+	for closedAt := range 2 {
+		closed := sibling(t, running, newPrefix(), weir.TokenBucket(1, time.Hour, 1))
+		claims, each := []weir.Claim{{Backend: running, Key: "k", N: 1}}, make([]weir.Decision, 2)
+		claims = slices.Insert(claims, closedAt, weir.Claim{Backend: closed, Key: "k", N: 1})
+		_, err := weir.TakeEach(t.Context(), each, claims...)
+		require.NoError(t, err)
+		require.NoError(t, closed.Close())
+		claims[0].N, claims[1].N = -1, -1
+		require.ErrorIs(t, weir.SettleEach(t.Context(), each, claims...), redislimit.ErrClosed)
+		require.EqualValues(t, 1, take(t, running, "k", 0).Remaining)
+	}
+}
