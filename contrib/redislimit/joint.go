@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"reflect"
+	"slices"
 	"strings"
 	"sync"
 
@@ -96,27 +97,28 @@ func (l *Limiter) requestsFor(requests []request, each []weir.Decision, claims [
 }
 
 // together sends requests in one script call if their keys can be on one server. Otherwise
-// they go side by side, and takes are given back unless all pass.
-func (l *Limiter) together(ctx context.Context, requests []request) error {
-	if !l.queue.unbatched.Load() || !l.singly && shareHashTag(requests) {
-		if err := l.doAll(ctx, requests); !isServerError(err, "CROSSSLOT") {
-			return err
-		}
+// they go side by side. Takes are given back unless all pass.
+func (l *Limiter) together(ctx context.Context, requests []request) (err error) {
+	joint := !l.queue.unbatched.Load() || !l.singly && shareHashTag(requests)
+	if joint {
+		err = l.doAll(ctx, requests)
 	}
-	apart := make([]request, len(requests))
-	for i, r := range requests {
-		if apart[i] = r; r.op == opTake {
-			apart[i].x, apart[i].y = 0, 0
+	if !joint || isServerError(err, "CROSSSLOT") {
+		apart := make([]request, len(requests))
+		for i, r := range requests {
+			if apart[i] = r; r.op == opTake {
+				apart[i].x, apart[i].y = 0, 0
+			}
 		}
+		err = l.apart(ctx, apart)
+		copy(requests, apart)
 	}
-	err := l.apart(ctx, apart)
-	for _, r := range apart {
-		if r.op == opTake && (err != nil || !r.decision.Allowed) {
-			l.undo(ctx, apart)
-			break
-		}
+	// Even one call can charge in part, if a rule takes over the usage that an earlier
+	// claim has just added to the rule it replaced.
+	if slices.ContainsFunc(requests, func(r request) bool { return r.charged }) &&
+		(err != nil || slices.ContainsFunc(requests, func(r request) bool { return !r.decision.Allowed })) {
+		l.undo(ctx, requests)
 	}
-	copy(requests, apart)
 	return err
 }
 

@@ -227,3 +227,18 @@ func TestClosedSiblingKeepsNoOtherClaimFromBeingSettled(t *testing.T) {
 		require.EqualValues(t, 1, take(t, running, "k", 0).Remaining)
 	}
 }
+
+// The second limiter starts from the first's usage, which the first claim has just raised.
+func TestClaimsOnARuleAndItsReplacementAreAllOrNothing(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	open := clients["go-redis"](t, s.addr, false)
+	config := redislimit.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, 10)}}
+	old, next := open.must(t, config), open.must(t, config)
+	require.NoError(t, next.SetRules(weir.TokenBucket(1, time.Hour, 11)))
+	claims := []weir.Claim{{Backend: old, Key: "k", N: 6}, {Backend: next, Key: "k", N: 6}}
+	d, err := weir.TakeAll(t.Context(), claims...)
+	require.NoError(t, err)
+	require.False(t, d.Allowed)
+	require.Equal(t, []int64{10, 11}, remaining(t, claims))
+}
