@@ -78,7 +78,14 @@ func (l *Limiter) SettleJointly(ctx context.Context, each []weir.Decision, claim
 	if len(requests) == 0 {
 		return err
 	}
-	return cmp.Or(via.together(ctx, requests), err)
+	err = cmp.Or(via.together(ctx, requests), err)
+	for _, c := range claims {
+		// The call has woken only the waiters of the hub that sent it.
+		if o, _ := c.Backend.(*Limiter); o.hub != via.hub && c.N < 0 && o.rules.Load().isConcurrency() {
+			o.lines.wake(o.storedKey(c.Key))
+		}
+	}
+	return err
 }
 
 // requestsFor appends a take for each claim.
