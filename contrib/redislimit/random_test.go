@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -217,4 +218,82 @@ func TestReservationsAgreeWithLocalLimiter(t *testing.T) {
 		}
 	}
 	require.Greater(t, queued, 50)
+}
+
+// Plans of very different sizes call one key.
+func TestPlansAgreeWithLocalLimiter(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	for seed := range uint64(60) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) { comparePlans(t, s, seed) })
+	}
+}
+
+func comparePlans(t *testing.T, s *server, seed uint64) {
+	r, ctx, clock, key := rand.New(rand.NewPCG(seed, 11)), t.Context(), new(weirtest.Clock), fmt.Sprintf("%04d", seed)
+	zone, err := time.LoadLocation(pick(r, "UTC", "America/Santiago", "Australia/Lord_Howe"))
+	require.NoError(t, err)
+	rules := make([]weir.Rule, pick(r, 1, 1, 2, 3))
+	// Each plan's bucket has a rate of its own, and one that the local limiter does not
+	// round, since a slower plan would magnify the difference.
+	used := map[[2]int64]bool{}
+	resize := func(i int) {
+		for {
+			rules[i] = resized(r, rules[i])
+			if id := [2]int64{int64(i), rules[i].Limit}; rules[i].Burst == 0 || !used[id] && rules[i].Limit <= 1e9 && rules[i].Limit != 1_000_003 {
+				used[id] = true
+				return
+			}
+		}
+	}
+	for i := range rules {
+		rule := weir.Rule{Algorithm: weir.Algorithm(r.IntN(5)), Period: pick(r, time.Hour, 24*time.Hour, 30*24*time.Hour)}
+		if r.IntN(4) == 0 {
+			rule = weir.Calendar(1, pick(r, weir.Day, weir.Week, weir.Month), zone)
+		}
+		rules[i] = rule.Named(pick(r, "", fmt.Sprint(i)))
+		resize(i)
+	}
+	local, err := weir.New(weir.Config{Rules: rules, Clock: clock, SweepInterval: -1, MaxKeys: 1024})
+	require.NoError(t, err)
+	defer local.Close()
+	pairs := [][2]weir.Backend{{local, s.dial(t, clock, rules...)}, {}, {}}
+	for p := range pairs[1:] {
+		for i := range rules {
+			resize(i)
+		}
+		for i, parent := range pairs[0] {
+			pairs[p+1][i], err = weir.WithRules(parent, rules...)
+			require.NoError(t, err)
+		}
+	}
+	// The key must not expire in real time while the clock stands still. No call shortens this.
+	require.NoError(t, s.HSet(ctx, "weir:"+key+":04", "kept", 1).Err())
+	require.NoError(t, s.Expire(ctx, "weir:"+key+":04", time.Hour).Err())
+
+	taken, last := []weir.Decision{{Allowed: true}}, weir.Decision{}
+	for step := range 150 {
+		pair, period := pick(r, pairs...), pick(r, rules...).Period
+		now := take(t, pair[0], key, 0)
+		n := pick(r, 0, 1, 1, 2, 1+r.Int64N(now.Limit), 1+r.Int64N(now.Limit/8+1), now.Remaining, now.Remaining+1)
+		switch op := r.IntN(100); {
+		case op < 60:
+			want := take(t, pair[0], key, n)
+			want.RetryAfter, want.ResetAfter = roundUp(want.RetryAfter), roundUp(want.ResetAfter)
+			last = take(t, pair[1], key, n)
+			require.Equal(t, want, last, "step %d: cost %d under %v", step, n, pair[0].(*weir.Limiter).Rules())
+			if last.Allowed {
+				taken = append(taken[max(len(taken)-8, 0):], last)
+			}
+		case op < 75:
+			d, delta := pick(r, taken...), pick(r, n, -n, -n)
+			if slices.ContainsFunc(rules, func(rule weir.Rule) bool { return rule.Algorithm == weir.AlgorithmSlidingWindow }) {
+				delta = min(delta, now.Remaining) // its debt weighs differently under another plan
+			}
+			require.NoError(t, errors.Join(pair[0].SettleContext(ctx, key, d, delta), pair[1].SettleContext(ctx, key, d, delta)))
+		default:
+			d := pick(r, time.Microsecond, period/50, period/7, period, last.RetryAfter, last.RetryAfter-time.Microsecond)
+			clock.Advance(max(min(d, 2*period), 0).Truncate(time.Microsecond))
+		}
+	}
 }
