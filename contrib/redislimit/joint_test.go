@@ -105,10 +105,12 @@ func TestClaimsOnTwoPlansOfOneKeyAreSummed(t *testing.T) {
 		parent := s.dial(t, new(weirtest.Clock), hourly(a, 10))
 		plan, err := parent.WithRules(hourly(a, 12))
 		require.NoError(t, err)
-		claims := []weir.Claim{{Backend: parent, Key: a.String(), N: 4}, {Backend: plan, Key: a.String(), N: 3}}
+		claims := []weir.Claim{{Backend: parent, Key: a.String(), N: 2}, {Backend: plan, Key: a.String(), N: 5}}
 		for _, want := range []bool{true, false} {
+			before := s.scriptCalls(t)
 			d, err := weir.TakeAll(t.Context(), claims...)
 			require.NoError(t, err)
+			require.Equal(t, before+1, s.scriptCalls(t), "nothing had to be given back")
 			require.Equal(t, want, d.Allowed, a)
 			require.Equal(t, []int64{3, 5}, remaining(t, claims), a)
 		}
@@ -174,7 +176,10 @@ func TestFullServerFailsOnlyTheCallsThatWrite(t *testing.T) {
 func TestCallerThatLeavesHoldsNoUnitsAndNoTurn(t *testing.T) {
 	t.Parallel()
 	s := startRedis(t)
-	running := s.dial(t, nil, weir.Concurrency(5, time.Hour))
+	// The pause may outlast the default timeout on a busy machine.
+	running, err := redislimit.Dial("redis://"+s.addr+"?write_timeout=1m", redislimit.Config{Rules: []weir.Rule{weir.Concurrency(5, time.Hour)}})
+	require.NoError(t, err)
+	defer running.Close()
 	paced := sibling(t, running, "paced", weir.TokenBucket(1, time.Hour, 1))
 	take(t, paced, "k", 1)
 	for _, call := range []func(context.Context) error{
