@@ -223,6 +223,10 @@ local function newGeneral()
     return any
   end
 
+  local function applies(rule, op, only) return only == 0 or (rule.meter == bucket) == (op == REFUND) end
+
+  local function ahead(state, rule, at) return rule.meter == bucket and max(booked(state) - at, 0) or 0 end
+
   -- decide does any call but a block or a reset. Unless only is 0, a take leaves the
   -- buckets alone, a refund the other rules, and a reservation everything.
   local function decide(state, rules, op, n, x, only)
@@ -233,18 +237,16 @@ local function newGeneral()
       if rule.kind == SLIDING_LOG then attachLog(state, s, s.written > 0 and s) end
       mine[i], sources[i], t = s, from, max(t, s.written, s.log and s.log.written or 0)
     end
-    local function applies(rule) return only == 0 or (rule.meter == bucket) == (op == REFUND) end
-    local function ahead(rule, at) return rule.meter == bucket and max(booked(state) - at, 0) or 0 end
 
     local passes = state.block <= now
     for i, rule in ipairs(rules) do
       local s, from, meter = mine[i], sources[i], rule.meter
       if from and isPredecessor(rule, from) and (from.written <= rule.since or not isFamily(rule, from)) then
         local at = max(from.written, rule.since)
-        meter.carry(rule, s, at, ahead(rule, at))
+        meter.carry(rule, s, at, ahead(state, rule, at))
       end
       if meter.advance(rule, s, t) then return pack('B', NO_WINDOW) end
-      passes = passes and (op > PEEK or n == 0 or not applies(rule) or meter.fits(rule, s, t, n))
+      passes = passes and (op > PEEK or n == 0 or not applies(rule, op, only) or meter.fits(rule, s, t, n))
     end
 
     local writes, extra, turn = passes and op == TAKE and n > 0 or op == CHARGE or op == REFUND and state[1], ''
@@ -259,11 +261,11 @@ local function newGeneral()
       for i, rule in ipairs(rules) do
         local s, meter, units = mine[i], rule.meter, 0
         if op == REFUND then
-          if applies(rule) then meter.refund(rule, s, t, n, x) end
-        elseif op == RESERVE and meter ~= bucket and turn == t or op == CHARGE or op == TAKE and applies(rule) then
+          if applies(rule, op, only) then meter.refund(rule, s, t, n, x) end
+        elseif op == RESERVE and meter ~= bucket and turn == t or op == CHARGE or op == TAKE and applies(rule, op, only) then
           units = min(n, 2 * rule.capacity)
         end
-        s.written, s.expires = t, max(s.expires, meter.charge(rule, s, t, units, op == CHARGE and ahead(rule, t) or 0))
+        s.written, s.expires = t, max(s.expires, meter.charge(rule, s, t, units, op == CHARGE and ahead(state, rule, t) or 0))
         -- An earlier release takes a bucket's rate from the record's identifier.
         if meter == bucket and sources[i] and (s.c ~= rule.span or s.d ~= rule.rate) then s.id = sources[i].id end
       end

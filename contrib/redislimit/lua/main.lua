@@ -36,10 +36,16 @@ local function window(t, n, expires, a, b, c, d)
   return true, b, c, b, d > expires and d or expires, a, b, c, capacity
 end
 
+local function store(key, value, had, expires)
+  write('HSET', key, 's', value)
+  if expires > had or ownClock == 1 then expire(key, had, expires) end
+end
+
 local general
 
 -- run does one call on a key whose field s holds value. It returns the answer, and
--- whether a cost passed. The answer to a CHECK is of no use.
+-- whether a cost passed. A CHECK writes nothing. If one passes on the short path, its
+-- answer is that of the take, and the rest of its results are for store.
 local function run(key, value, op, set, n, x, y)
   if set ~= lastSet then
     lastSet, shape, name, capacity, span, rate, depth, depthPart = set, unpack('>Bxc14I7I7I7I7I7', sets, set)
@@ -52,12 +58,12 @@ local function run(key, value, op, set, n, x, y)
       local passes, r1, r2, r3, expires
       passes, r1, r2, r3, expires, a, b, c, d = (shape == BUCKET and bucket or window)(t, n, had, a, b, c, d)
       if passes ~= nil then
-        if op == CHECK then return nil, passes end
-        if passes then
-          write('HSET', key, 's', pack('>c8c14I7I7I7I7I7I7', NO_BLOCK, name, expires, t, a, b, c, d))
-          if expires > had or ownClock == 1 then expire(key, had, expires) end
-        end
-        return pack('>BI7I7I7I7I7', passes and CHARGED or UNCHARGED, t, 0, r1, r2, r3), passes
+        local reply = pack('>BI7I7I7I7I7', passes and CHARGED or UNCHARGED, t, 0, r1, r2, r3)
+        if not passes then return reply, false end
+        value = pack('>c8c14I7I7I7I7I7I7', NO_BLOCK, name, expires, t, a, b, c, d)
+        if op == CHECK then return reply, true, value, had, expires end
+        store(key, value, had, expires)
+        return reply, true
       end
     end
   end
@@ -70,17 +76,23 @@ local replies, i = {pack('>I7', now)}, 1
 
 -- takeJointly charges the takes from i to last, or none of them. The x of each is
 -- the cost to check, which includes any earlier ones on the same record.
+local values, nexts, hads, expiries = {}, {}, {}, {}
 local function takeJointly(last)
-  local values, all = {}, true
+  local all = true
   for j = i, last do
-    local _, _, set, _, x = unpack(CALL, calls, SIZE * (j - 1) + 1)
+    local _, _, set, _, x, again = unpack(CALL, calls, SIZE * (j - 1) + 1)
     values[j] = pcall('HGET', KEYS[j], 's')
-    all = all and select(2, run(KEYS[j], values[j], CHECK, set, x, 0, 0))
+    if all then replies[j + 1], all, nexts[j], hads[j], expiries[j] = run(KEYS[j], values[j], CHECK, set, x, 0, 0) end
+    if again == 1 then nexts[j] = nil end
   end
   for j = i, last do
-    local _, _, set, n, x, again = unpack(CALL, calls, SIZE * (j - 1) + 1)
-    if again == 1 and all then values[j] = pcall('HGET', KEYS[j], 's') end
-    replies[j + 1] = run(KEYS[j], values[j], all and TAKE or PEEK, set, all and n or x, 0, 0)
+    if all and nexts[j] then
+      store(KEYS[j], nexts[j], hads[j], expiries[j])
+    else
+      local _, _, set, n, x, again = unpack(CALL, calls, SIZE * (j - 1) + 1)
+      if again == 1 and all then values[j] = pcall('HGET', KEYS[j], 's') end
+      replies[j + 1] = run(KEYS[j], values[j], all and TAKE or PEEK, set, all and n or x, 0, 0)
+    end
   end
 end
 
