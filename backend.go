@@ -187,11 +187,11 @@ func sleepUntilRetry(ctx context.Context, b Backend, d Decision) {
 // set and all pass. If the call fails they count as passed, and are not charged.
 func askJointly(ctx context.Context, j joiner, parts []part, claims []Claim, charge bool) error {
 	joined := make([]Claim, 0, len(claims))
-	var members []*part
+	var members []int
 	for i, c := range claims {
 		if p := &parts[i]; p.first == i && !p.asked && j.Joins(c.Backend) {
 			p.asked, p.Decision = true, Decision{Allowed: true}
-			joined, members = append(joined, Claim{c.Backend, c.Key, p.n}), append(members, p)
+			joined, members = append(joined, Claim{c.Backend, c.Key, p.n}), append(members, i)
 		}
 	}
 	each := make([]Decision, len(joined))
@@ -199,8 +199,8 @@ func askJointly(ctx context.Context, j joiner, parts []part, claims []Claim, cha
 		return err
 	}
 	taken := charge && !slices.ContainsFunc(each, func(d Decision) bool { return !d.Allowed })
-	for i, p := range members {
-		p.Decision, p.taken = each[i], taken
+	for k, i := range members {
+		parts[i].Decision, parts[i].taken = each[k], taken
 	}
 	return nil
 }
