@@ -22,8 +22,11 @@ func (g *Guard) WaitContext(ctx context.Context, key string, n int64) (weir.Deci
 	return retry(ctx, g, key, n, func(ctx context.Context, key string, n int64) (weir.Decision, error) {
 		// A wait cannot be given the Timeout, so a call that can comes first.
 		rules := g.Rules()
-		charge := !everyCallQueues(rules)
-		d, down, err := g.ask(ctx, key, n, charge)
+		charge, cost := true, n
+		if everyCallQueues(rules) {
+			charge, cost = false, 0 // a backend that cannot peek would be charged any other cost
+		}
+		d, down, err := g.ask(ctx, key, cost, charge)
 		if err == nil && (!charge || shouldQueue(ctx, rules, d)) {
 			d, down, err = g.queue(ctx, waiter, key, n)
 		}

@@ -240,3 +240,27 @@ func TestLeasedWaitsSpendBatchesUnlessPaced(t *testing.T) {
 		assert.Equal(t, 200*time.Second, time.Since(start), "behind the units spent, and none of those held")
 	})
 }
+
+// withGuardOutside runs test on a Guard round Leases, which queue but cannot peek.
+func withGuardOutside(t *testing.T, rule string, test func(*testing.T, *fleet.Guard, *lessee)) {
+	withLessee(t, rule, fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
+		guard, err := fleet.NewGuard(n.Leases, fleet.GuardConfig{Failures: 1})
+		require.NoError(t, err)
+		defer guard.Close()
+		test(t, guard, n)
+	})
+}
+
+func TestTheCheckBeforeAWaitChargesNothing(t *testing.T) {
+	withGuardOutside(t, "2/hour concurrent", func(t *testing.T, g *fleet.Guard, n *lessee) {
+		n.link.delay.Store(int64(40 * time.Millisecond)) // only one round trip fits in the Timeout
+		d, err := g.WaitContext(t.Context(), "k", 1)
+		require.NoError(t, err)
+		assert.False(t, d.Fallback)
+		assert.Zero(t, n.link.settles.Load())
+		require.NoError(t, g.SettleContext(t.Context(), "k", d, -1))
+		assert.Zero(t, n.charged("k"))
+		_, outages, _ := g.Outage()
+		assert.Zero(t, outages)
+	})
+}
