@@ -101,7 +101,8 @@ func (g *Guard) TakeContext(ctx context.Context, key string, n int64) (weir.Deci
 }
 
 // PeekContext is TakeContext without the charge. If the backend is not a
-// [weir.Peeker], it is charged and then refunded.
+// [weir.Peeker], it is charged and then refunded. The refund has a Timeout of its own,
+// and is sent even if ctx has ended.
 func (g *Guard) PeekContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	return g.decide(ctx, key, n, false)
 }
@@ -130,7 +131,10 @@ func (g *Guard) ask(ctx context.Context, key string, n int64, charge bool) (d we
 			return err
 		}
 		if d, err = g.backend.TakeContext(ctx, key, n); err == nil && !charge && d.Allowed && n > 0 {
-			err = g.backend.SettleContext(ctx, key, d, -n)
+			// The refund is a call of its own, and is owed even if the caller has gone.
+			refund, cancel := context.WithTimeout(context.WithoutCancel(ctx), g.timeout)
+			defer cancel()
+			err = g.backend.SettleContext(refund, key, d, -n)
 			d.Remaining += n
 		}
 		return err

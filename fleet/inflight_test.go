@@ -1,6 +1,7 @@
 package fleet_test
 
 import (
+	"context"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -66,4 +67,19 @@ func TestGuardReleasesUnitsWhereTheyWereAcquired(t *testing.T) {
 		g.backend.refuse.Store(true)
 		assert.Equal(t, 1, g.passes("k", 5))
 	})
+}
+
+func TestAPeekByTakingReleasesItsUnit(t *testing.T) {
+	for name, patience := range map[string]time.Duration{"slow backend": time.Hour, "caller gives up": 90 * time.Millisecond} {
+		t.Run(name, func(t *testing.T) {
+			withGuardOutside(t, "2/hour concurrent", func(t *testing.T, g *fleet.Guard, n *lessee) {
+				n.link.delay.Store(int64(40 * time.Millisecond)) // only one round trip fits in the Timeout
+				ctx, cancel := context.WithTimeout(t.Context(), patience)
+				defer cancel()
+				d, _ := g.PeekContext(ctx, "k", 1)
+				assert.False(t, d.Fallback)
+				assert.Zero(t, n.charged("k"))
+			})
+		})
+	}
 }
