@@ -119,6 +119,7 @@ func decisionOnUnusedKey(rules []weir.Rule, n int64) weir.Decision {
 	for i, r := range rules {
 		if i == 0 || r.Capacity() < d.Limit {
 			d.RuleIndex, d.Rule, d.Limit, d.Remaining = uint8(i), r.Name, r.Capacity(), r.Capacity()
+			d.Concurrent = r.Algorithm == weir.AlgorithmConcurrency
 		}
 		if n < 0 || n > d.Limit {
 			d.Allowed, d.Reason, d.RetryAfter = false, weir.ReasonImpossible, weir.Never

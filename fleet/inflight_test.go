@@ -83,3 +83,14 @@ func TestAPeekByTakingReleasesItsUnit(t *testing.T) {
 		})
 	}
 }
+
+func TestEveryFallbackDescribesAConcurrencyRule(t *testing.T) {
+	for _, fallback := range []fleet.Fallback{fleet.FallbackLocal, fleet.FallbackAllow, fleet.FallbackDeny} {
+		withGuard(t, fleet.GuardConfig{Fallback: fallback}, func(t *testing.T, g guardRig) {
+			require.NoError(t, g.backend.limiter.SetRules(weir.Concurrency(6, time.Hour)))
+			g.backend.refuse.Store(true)
+			assert.True(t, g.take("k", 1).Concurrent, fallback)
+			assert.True(t, g.take("k", 7).Concurrent, fallback)
+		})
+	}
+}
