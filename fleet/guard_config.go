@@ -67,7 +67,8 @@ type GuardConfig struct {
 	ProbeInterval time.Duration
 
 	// OnError, if set, is told why each call to the backend failed. It runs on
-	// the caller's goroutine, so it must be quick and safe for concurrent use.
+	// the caller's goroutine, or on the one that checks the backend during a wait,
+	// so it must be quick and safe for concurrent use.
 	OnError func(error)
 }
 

@@ -11,9 +11,10 @@ import (
 )
 
 // WaitContext is [weir.Limiter.WaitContext]. If the backend is a [weir.Waiter], a call
-// that has to wait joins its queue, and so is served in order and paced. The backend is
-// checked before the wait and once in each ProbeInterval of it. While it is down, the
-// caller tries again after each of the fallback's denials, in no order and unpaced.
+// that has to wait for a bucket or a concurrency rule joins its queue, and so is served in
+// order and paced. The backend is checked before the wait and once in each ProbeInterval
+// of it. Under other rules, or while the backend is down, the caller tries again after
+// each denial, in no order and unpaced.
 func (g *Guard) WaitContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	waiter, ok := g.backend.(weir.Waiter)
 	if !ok {
@@ -71,8 +72,9 @@ func (g *Guard) queue(ctx context.Context, waiter weir.Waiter, key string, n int
 }
 
 // WaitContext is [weir.Limiter.WaitContext]. If the backend is a [weir.Waiter], a call
-// that has to wait joins its queue, and so is served in order and paced. Under a leaky
-// bucket every call does, and none is paid from a batch.
+// that has to wait for a bucket or a concurrency rule joins its queue, and so is served in
+// order and paced. Under a leaky bucket every call does, and none is paid from a batch.
+// Under other rules the caller tries again after each denial, in no order.
 func (l *Leases) WaitContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	waiter, ok := l.backend.(weir.Waiter)
 	if !ok {
