@@ -41,7 +41,7 @@ type Reservation struct {
 //
 // A reservation keeps its time, whatever is later blocked, settled or changed. Once
 // reservations queue, the table takes 8 more bytes a slot.
-func (l *Limiter) Reserve(key string, n int64, maxDelay time.Duration) Reservation {
+func (l *Limiter) Reserve(key string, n int64, maxDelay time.Duration) (r Reservation) {
 	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
 	rs := e.rules
 	if rs == nil || !rs.loneBucket || rs.leaky || !rs.isFast(n) || maxDelay < 0 {
@@ -50,23 +50,24 @@ func (l *Limiter) Reserve(key string, n int64, maxDelay time.Duration) Reservati
 	fc := &rs.checks[0]
 	mark := fc.ticks(e.t)
 	level := fc.level(e.old, mark, n)
-	before, delay := int64(minTime), time.Duration(0)
+	r.l, r.tag, r.n, r.turn, r.before = l, tag, n, rs.base+e.t, minTime
 	if level > fc.depth {
 		if !fc.refusesAgain(e.old, level) {
 			return l.reserveSlow(key, tag, n, maxDelay)
 		}
-		switch delay = time.Duration(fc.perNano.Into(level - fc.depth + fc.num - 1)); {
-		case delay-tsc.MaxLag > maxDelay:
+		switch r.delay = time.Duration(fc.perNano.Into(level - fc.depth + fc.num - 1)); {
+		case r.delay-tsc.MaxLag > maxDelay:
 			return Reservation{}
-		case delay > maxDelay || level-fc.depth > maxBacklog || rs.booked == 0:
+		case r.delay > maxDelay || level-fc.depth > maxBacklog || rs.booked == 0:
 			return l.reserveSlow(key, tag, n, maxDelay)
 		}
-		before = book(e.slot.Word(rs.booked), rs.base+e.t+int64(delay))
+		r.turn += int64(r.delay)
+		r.before = book(e.slot.Word(rs.booked), r.turn)
 	}
 	if hook.At(hook.Commit); !e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) {
 		return l.reserveSlow(key, tag, n, maxDelay)
 	}
-	return Reservation{l: l, tag: tag, n: n, turn: rs.base + e.t + int64(delay), before: before, delay: delay}
+	return r
 }
 
 // reserveSlow is Reserve for any rules and any key.

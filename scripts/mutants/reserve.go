@@ -14,7 +14,7 @@ var reserveMutants = []mutant{
 	},
 	{
 		"reserve-books-nothing", "reserve.go",
-		"before = book(e.slot.Word(rs.booked), rs.base+e.t+int64(delay))", "",
+		"r.before = book(e.slot.Word(rs.booked), r.turn)", "",
 		[]check{model},
 	},
 	{
