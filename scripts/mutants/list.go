@@ -85,7 +85,7 @@ var mutants = []mutant{
 		[]check{parking, interleaving("OneRule/two_callers_and_sweep/log")},
 	},
 	{
-		"endless-sweep", "shard_sweep.go",
+		"endless-sweep", "shard_drop.go",
 		"a.request.sweptTo.Load() >= sweepTo-minTime", "false",
 		[]check{interleaving("WholeRebuild/key_swept")},
 	},

@@ -127,7 +127,7 @@ var planMutants = []mutant{
 		[]check{behaviour("StepBackNoticed")},
 	},
 	{
-		"calendar-wakes-nobody", "shard_sweep.go",
+		"calendar-wakes-nobody", "shard_drop.go",
 		"tb.onNewEdges()", "",
 		[]check{behaviour("WaitEndsAfterASuspend")},
 	},

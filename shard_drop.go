@@ -1,18 +1,160 @@
 package weir
 
 import (
+	"cmp"
 	"encoding/binary"
 	"math"
 	"math/bits"
 	"slices"
+	"sync"
 	"sync/atomic"
+	"time"
+	"weak"
 
 	"github.com/cespare/xxhash/v2"
 
 	"github.com/weir/weir/internal/slots"
 )
 
-// This file handles a shard that holds its share of MaxKeys: eviction under
+// This file keeps memory bounded, by choosing when and which keys a rebuild drops.
+// Sweeps come first.
+
+// sweep drops the keys that have been idle for at least grace.
+func (tb *table) sweep(grace time.Duration) {
+	tb.renew()
+	now := int64(unread)
+	for i := range tb.shards {
+		s := &tb.shards[i]
+		for a := s.current.Load(); a.Len() > 0; a = s.current.Load() {
+			if now == unread {
+				now = tb.clock.precise().now
+			}
+			sweepTo := max(now-int64(grace), minTime)
+			if !a.needsSweep(now, sweepTo) {
+				break
+			}
+			if asked := a.request.sweepTo.Load(); asked < sweepTo-minTime && !a.request.sweepTo.CompareAndSwap(asked, sweepTo-minTime) {
+				continue
+			}
+			tb.rebuild(s, a, now)
+			// Stop once the sweep has been done. Checking the new array instead could go
+			// on for ever, dropping a key each time that its caller is about to charge it.
+			if a.request.sweptTo.Load() >= sweepTo-minTime {
+				break
+			}
+		}
+	}
+}
+
+// renew gives a new base to the shards whose rules are outdated, which the fast path
+// would not notice by itself. That moves the edges of calendar rules if the wall clock
+// has moved, as it does when it is set and across a suspend.
+func (tb *table) renew() {
+	if tb.ruleSet.Load().hasCalendar {
+		tb.clock.checkWall()
+	} else if !tb.hasReservations.Load() {
+		return
+	}
+	for i := range tb.shards {
+		s := &tb.shards[i]
+		for a := s.current.Load(); a.Len() > 0 && tb.isOutdated(a.ruleSet); a = s.current.Load() {
+			tb.rebuild(s, a, unread)
+		}
+	}
+	if lead := tb.clock.wallLead.Load(); tb.followedLead.Swap(lead) != lead {
+		tb.onNewEdges()
+	}
+}
+
+// needsSweep reports whether a rebuild would free anything. It writes nothing.
+func (a *array) needsSweep(now, sweepTo int64) bool {
+	blocks := false
+	for at := 0; at < a.Len()*a.Stride(); at += a.Stride() {
+		if a.Tag(at) == 0 {
+			continue
+		}
+		if a.droppable(at, now, sweepTo) {
+			return true
+		}
+		blocks = blocks || a.blockEnd(at) > now
+	}
+	return a.Count() == 0 || a.block != 0 && !blocks
+}
+
+// A sweeper sweeps in the background. Between sweeps it is a timer and not a
+// goroutine. It holds the table by a weak pointer, so it ends if the limiter is
+// dropped without Close.
+type sweeper struct {
+	mu    sync.Mutex  // held during a sweep, so that stop waits for one
+	timer *time.Timer // nil unless running
+	// wallOnly says that sweeps are off. The timer then runs only for renew.
+	wallOnly, stopped bool
+}
+
+func (s *sweeper) start(tb *table, interval time.Duration) {
+	if s.wallOnly = interval < 0; s.wallOnly {
+		s.watchWall(tb)
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.schedule(tb, cmp.Or(interval, defaultSweepInterval))
+}
+
+// watchWall starts the timer, though sweeps are off, if the rules need renew.
+func (s *sweeper) watchWall(tb *table) {
+	if !s.wallOnly || !tb.ruleSet.Load().hasCalendar || !hasMonotonic(tb.clock.start) {
+		return
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.timer == nil && !s.stopped {
+		s.schedule(tb, defaultSweepInterval)
+	}
+}
+
+// schedule starts the timer. The caller holds s.mu.
+func (s *sweeper) schedule(tb *table, interval time.Duration) {
+	limiter := weak.Make(tb)
+	s.timer = time.AfterFunc(interval, func() {
+		if tb := limiter.Value(); tb != nil {
+			tb.sweeper.run(tb, interval)
+		}
+	})
+}
+
+func (s *sweeper) run(tb *table, interval time.Duration) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.timer == nil {
+		return
+	}
+	defer s.timer.Reset(interval)
+	if s.wallOnly {
+		tb.renew()
+		return
+	}
+	// A key that was busy a moment ago is likely to be back, so give it a grace
+	// period. A supplied clock gets none, as it may stand still and never let that
+	// pass.
+	var grace time.Duration
+	if tb.clock.supplied == nil {
+		grace = min(interval, time.Second)
+	}
+	tb.clock.checkDrift()
+	tb.sweep(grace)
+}
+
+func (s *sweeper) stop() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.stopped = true; s.timer != nil {
+		s.timer.Stop()
+		s.timer = nil
+	}
+}
+
+// The rest of this file handles a shard that holds its share of MaxKeys: eviction under
 // EvictLeastUsed, and the search for an idle key under DenyNewKeys.
 
 // An evictionClass says how strongly a key is protected from eviction. Refused and
