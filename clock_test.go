@@ -44,7 +44,7 @@ func TestSweeperDropsAStalledTSC(t *testing.T) {
 	l, err := New(Config{Rules: []Rule{FixedWindow(1, time.Second)}, SweepInterval: time.Millisecond})
 	require.NoError(t, err)
 	defer l.Close()
-	if !l.UsesTSC() {
+	if !l.Stats().TSC {
 		t.Skip("this machine's TSC is not used")
 	}
 	stalled := &tsc.Calibration{Trusted: math.MaxUint64}

@@ -8,9 +8,6 @@ func TakeAllFast(d *Decision, each []Decision, claims []Claim) bool {
 // Base returns the Unix time from which l's newest state counts.
 func (l *Limiter) Base() int64 { return l.ruleSet.Load().base }
 
-// UsesTSC reports whether l's clock may read the time-stamp counter.
-func (l *Limiter) UsesTSC() bool { return l.clock.maxLag != 0 }
-
 // Rebuild has SetRules rebuild every shard, with the same rules but for the
 // first one's name.
 func (l *Limiter) Rebuild() error {

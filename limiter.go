@@ -207,12 +207,16 @@ type Stats struct {
 	// EvictedThrottled is the part of Evicted that had been refused or was
 	// blocked. If it rises, MaxKeys is too low.
 	EvictedThrottled int64
+
+	// TSC says that the built-in clock reads the processor's time-stamp counter, which
+	// about halves the time of a call. See [Config.DisableTSC].
+	TSC bool
 }
 
 // Stats returns the table's figures. It stops no other call, so under traffic
 // they are not all from one instant.
 func (l *Limiter) Stats() Stats {
-	st := Stats{EvictedThrottled: l.evictedThrottled.Load()}
+	st := Stats{EvictedThrottled: l.evictedThrottled.Load(), TSC: l.clock.maxLag != 0}
 	st.Swept, st.Evicted, st.RefusedFull = l.swept.Load(), l.evicted.Load(), l.refusedFull.Load()
 	st.Keys, st.Bytes = l.size()
 	st.Bytes += int64(reflect.TypeFor[Limiter]().Size()+reflect.TypeFor[family]().Size()) + int64(len(l.queues.sets))*int64(reflect.TypeFor[queueSet]().Size())

@@ -120,7 +120,7 @@ func TestLookupAvoidsTagZero(t *testing.T) {
 // that is accepted. The pauses outlast an anchor, which must then be renewed.
 func TestLookupTellsTheTime(t *testing.T) {
 	l := newLimiter(Config{Rules: []Rule{FixedWindow(1, time.Hour)}}, true)
-	if !l.UsesTSC() {
+	if !l.Stats().TSC {
 		t.Skip("this machine's TSC is not used")
 	}
 	l.Allow("k")

@@ -443,7 +443,7 @@ func TestCallParkedInBuiltInClockStopsNobody(t *testing.T) {
 	p := &parking{t: t}
 	config := Config{Rules: []Rule{TokenBucket(1, 24*time.Hour, parkLimit)}, MaxKeys: 1000}
 	p.l, p.other = newLimiter(config, true), newLimiter(config, true)
-	if !p.l.UsesTSC() {
+	if !p.l.Stats().TSC {
 		t.Skip("the built-in clock does not use the TSC here")
 	}
 	s := newStage(t)

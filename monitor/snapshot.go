@@ -103,6 +103,7 @@ type Table struct {
 	RefusedFull int64 `json:"refused_full"`
 
 	EvictedThrottled int64 `json:"evicted_throttled"`
+	TSC              bool  `json:"tsc,omitempty"`
 }
 
 // An OutageReporter is a backend that answers in place of another while that

@@ -61,7 +61,7 @@ func (tm timing) forLimiter(r weir.Rule) weir.Rule {
 // awaitCalibration returns once l reads the time-stamp counter, if it ever will.
 // Only then does it run its assembly.
 func awaitCalibration(t *testing.T, l *weir.Limiter) {
-	for start := time.Now(); testrig.UsesTSC(l) && !testrig.IsCalibrated(l); l.Peek(key, 1) {
+	for start := time.Now(); l.Stats().TSC && !testrig.IsCalibrated(l); l.Peek(key, 1) {
 		require.Less(t, time.Since(start), time.Minute, "the counter was never calibrated")
 	}
 }

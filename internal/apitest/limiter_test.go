@@ -364,7 +364,7 @@ func TestBuiltInClockFollowsSynctest(t *testing.T) {
 		l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Millisecond, 1)}})
 		require.NoError(t, err)
 		defer l.Close()
-		require.False(t, testrig.UsesTSC(l))
+		require.False(t, l.Stats().TSC)
 		for range 50 {
 			require.Equal(t, time.Now().UnixNano(), l.Take("a", 1).UnixNano)
 			time.Sleep(time.Millisecond - 1)
@@ -378,7 +378,7 @@ func TestDisableTSC(t *testing.T) {
 	l, err := weir.New(weir.Config{Rules: testrig.EveryAlgorithm(1, time.Hour), DisableTSC: true})
 	require.NoError(t, err)
 	defer l.Close()
-	require.False(t, testrig.UsesTSC(l))
+	require.False(t, l.Stats().TSC)
 	require.WithinDuration(t, time.Now(), l.Take("a", 1).Time(), time.Minute)
 }
 

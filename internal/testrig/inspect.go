@@ -37,9 +37,6 @@ func TicksDivide(r weir.Rule) bool {
 	return field(field(reflect.ValueOf(l), "ruleSet", "meters").Index(0), "bucket", "den").Int() == 1
 }
 
-// UsesTSC reports whether l's clock may read the time-stamp counter.
-func UsesTSC(l *weir.Limiter) bool { return !field(reflect.ValueOf(l), "clock", "maxLag").IsZero() }
-
 // IsCalibrated reports whether l's clock has measured the TSC's rate.
 func IsCalibrated(l *weir.Limiter) bool {
 	return !field(reflect.ValueOf(l), "clock", "tsc", "Calibration").IsNil()

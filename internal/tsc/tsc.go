@@ -6,6 +6,8 @@ package tsc
 import (
 	"math"
 	"math/bits"
+	"slices"
+	"strings"
 	"sync/atomic"
 
 	"github.com/weir/weir/internal/hook"
@@ -144,4 +146,17 @@ func (c *Clock) calibrate(origin *sample, s sample) {
 		}
 	}
 	c.Origin.CompareAndSwap(origin, &sample{s.ticks, s.nanos})
+}
+
+// kernelTrustsTSC interprets Linux's current and available clocksources. The kernel
+// may trust the TSC and still prefer another source, such as kvm-clock.
+//
+// It does not register a TSC that is known to be unstable. One that it marks unstable
+// later is left out of the list only while the tick is in one-shot mode, which leaves
+// out jiffies too. So a list that has jiffies proves nothing. See
+// init_tsc_clocksource in arch/x86/kernel/tsc.c, and available_clocksource_show in
+// kernel/time/clocksource.c.
+func kernelTrustsTSC(current, available string) bool {
+	sources := strings.Fields(available)
+	return strings.TrimSpace(current) == "tsc" || slices.Contains(sources, "tsc") && !slices.Contains(sources, "jiffies")
 }

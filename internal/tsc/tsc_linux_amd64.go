@@ -4,7 +4,6 @@ package tsc
 
 import (
 	"os"
-	"strings"
 	"sync"
 )
 
@@ -14,9 +13,12 @@ func Read() uint64
 // ReadOrdered returns the TSC, with no load reordered across the reading.
 func ReadOrdered() uint64
 
-// IsUsable reports whether the kernel keeps time by the TSC, which it does only if
-// the TSC runs at one rate and agrees between cores.
+// IsUsable reports whether the kernel has found the TSC to run at one rate and to
+// agree between cores.
 var IsUsable = sync.OnceValue(func() bool {
-	source, err := os.ReadFile("/sys/devices/system/clocksource/clocksource0/current_clocksource")
-	return err == nil && strings.TrimSpace(string(source)) == "tsc"
+	const dir = "/sys/devices/system/clocksource/clocksource0/"
+	// A file that cannot be read vouches for nothing.
+	current, _ := os.ReadFile(dir + "current_clocksource")
+	available, _ := os.ReadFile(dir + "available_clocksource")
+	return kernelTrustsTSC(string(current), string(available))
 })

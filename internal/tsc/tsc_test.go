@@ -528,3 +528,21 @@ func TestConcurrentAnchors(t *testing.T) {
 	require.Positive(t, fast.Load())
 	require.Positive(t, overlaps.Load())
 }
+
+func TestTSCIsUsedOnlyWhereTheKernelTrustsIt(t *testing.T) {
+	for _, c := range []struct {
+		current, available string
+		want               bool
+	}{
+		{"tsc\n", "tsc hpet acpi_pm \n", true},
+		{"tsc\n", "", true},
+		{"kvm-clock\n", "kvm-clock tsc acpi_pm \n", true},
+		{"kvm-clock\n", "kvm-clock acpi_pm \n", false},
+		{"kvm-clock\n", "kvm-clock tsc-early \n", false},
+		{"hyperv_clocksource_tsc_page\n", "hyperv_clocksource_tsc_page acpi_pm \n", false},
+		{"hpet\n", "hpet acpi_pm refined-jiffies jiffies tsc \n", false},
+		{"", "", false},
+	} {
+		require.Equal(t, c.want, kernelTrustsTSC(c.current, c.available), "%q among %q", c.current, c.available)
+	}
+}
