@@ -5,6 +5,7 @@ import (
 	"context"
 	"fmt"
 	"runtime"
+	"slices"
 	"testing"
 	"time"
 
@@ -130,6 +131,87 @@ func BenchmarkTake(b *testing.B) {
 				}
 			}
 			checkAdmitted(b, admitted, c.allowed)
+		})
+	}
+}
+
+// BenchmarkAllowID is BenchmarkAllow for keys that are numbers.
+func BenchmarkAllowID(b *testing.B) {
+	for _, c := range benchCases() {
+		b.Run("rules="+c.name, func(b *testing.B) {
+			l, _ := warmLimiter(b, c.config)
+			for id := range uint64(benchKeys) {
+				l.AllowID(id)
+			}
+			admitted := 0
+			b.ResetTimer()
+			for i, id := 0, uint64(0); i < b.N; i++ {
+				if l.AllowID(id) {
+					admitted++
+				}
+				if id++; id == benchKeys {
+					id = 0
+				}
+			}
+			checkAdmitted(b, admitted, c.allowed)
+		})
+	}
+}
+
+// BenchmarkAllowBatch times one key's share of a batch of 64, and of a loop of Allow
+// over the same keys.
+func BenchmarkAllowBatch(b *testing.B) {
+	const size = 64
+	for _, n := range []int{1 << 10, 1 << 20} {
+		l, _ := warmLimiter(b, weir.Config{Rules: []weir.Rule{benchBucket}, MaxKeys: max(4*n, 1<<20), SweepInterval: -1})
+		keys := make([]string, n)
+		for i := range keys {
+			keys[i] = fmt.Sprintf("10.%d.%d.%d", i>>16, i>>8&255, i&255)
+			l.Allow(keys[i])
+		}
+		loop := func(allowed []bool, keys []string) {
+			for i, key := range keys {
+				allowed[i] = l.Allow(key)
+			}
+		}
+		for i, decide := range []func([]bool, []string){loop, l.AllowBatch} {
+			b.Run(fmt.Sprintf("keys=%d/by=%s", n, []string{"loop", "batch"}[i]), func(b *testing.B) {
+				b.ReportAllocs()
+				allowed, admitted := make([]bool, size), 0
+				for done := 0; done < b.N; done += size {
+					batch := keys[done&(n-1):][:min(size, b.N-done)]
+					decide(allowed, batch)
+					if !slices.Contains(allowed[:len(batch)], false) {
+						admitted += len(batch)
+					}
+				}
+				checkAdmitted(b, admitted, true)
+			})
+		}
+	}
+}
+
+// BenchmarkBesideBlocks times Allow on keys that are not blocked, while others are.
+func BenchmarkBesideBlocks(b *testing.B) {
+	for _, blocks := range []int{0, 3000} {
+		b.Run(fmt.Sprint("blocks=", blocks), func(b *testing.B) {
+			l, keys := warmLimiter(b, weir.Config{Rules: []weir.Rule{benchBucket}})
+			for i := range blocks {
+				if err := l.Block(fmt.Sprint("blocked ", i), time.Hour); err != nil {
+					b.Fatal(err)
+				}
+			}
+			admitted := 0
+			b.ResetTimer()
+			for i, k := 0, 0; i < b.N; i++ {
+				if l.Allow(keys[k]) {
+					admitted++
+				}
+				if k++; k == benchKeys {
+					k = 0
+				}
+			}
+			checkAdmitted(b, admitted, true)
 		})
 	}
 }

@@ -38,6 +38,7 @@ type keyTxn struct {
 
 	read    reading
 	precise bool  // use clock.precise, never the TSC
+	batched bool  // the caller has read any supplied clock, whose latest reading will do
 	served  bool  // the rule set is good at now; if not, the key is absent and t is 0
 	now     int64 // Unix time: the reading, raised to any later time that the state implies
 	t       int64 // now, counted from the rule set's base
@@ -57,6 +58,8 @@ func (tx *keyTxn) open() {
 			continue
 		}
 		switch {
+		case tx.batched && tx.tb.clock.supplied != nil:
+			tx.read = reading{now: tx.tb.clock.latest.Load()}
 		case tx.precise:
 			tx.read = tx.tb.clock.precise()
 		case !wasAbsent || tx.at >= 0 || tx.read.now < tx.a.notBefore(): // else the key is still absent, and the last reading will do
@@ -227,7 +230,7 @@ func (tx *keyTxn) decide(n int64, want intent) Decision {
 		case !d.Allowed && int64(d.RetryAfter) <= tx.tb.clock.maxLag && !tx.precise:
 			tx.precise = true // the TSC may trail by that much, so confirm the denial
 		case !d.Allowed:
-			if want == peek || tx.recordDenial(d.Reason) {
+			if want == peek || tx.recordDenials(d.Reason, 1) {
 				return d
 			}
 		case want != take || n == 0:
@@ -238,11 +241,11 @@ func (tx *keyTxn) decide(n int64, want intent) Decision {
 	}
 }
 
-// recordDenial counts a denial for a full table, and sets the Refused bit for one by
+// recordDenials counts denials for a full table, and sets the Refused bit for any by
 // a rule. It reports false if the slot was frozen, and the caller must decide again.
-func (tx *keyTxn) recordDenial(why Reason) bool {
+func (tx *keyTxn) recordDenials(why Reason, calls int64) bool {
 	if why == ReasonFull {
-		tx.tb.refusedFull.Add(1)
+		tx.tb.refusedFull.Add(calls)
 	}
 	if why != ReasonLimited || tx.a.MarkRefused(tx.at) {
 		return true

@@ -3,6 +3,7 @@ package weir
 import (
 	"math"
 	"sync/atomic"
+	"time"
 
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
@@ -17,6 +18,8 @@ import (
 //  2. takeFast applies the first rule's fastCheck. If that rejects the cost,
 //     takeExact confirms the rejection with meter.step.
 //  3. One compare-and-swap for each rule charges the cost.
+//
+// A sliding log on its own has a shorter way to pass too; see appendToLog.
 //
 // Everything else, including a key's first denial, goes through takeSlow to the
 // general path in decide.go, which gives the same answers.
@@ -39,10 +42,14 @@ func (tb *table) takeFast(tag uint64, e entry, n int64, d *Decision) bool {
 	mark := fc.mark(e.t)
 	level := fc.level(e.old, mark, n)
 	if level > fc.depth {
-		if d == nil && fc.refusesAgain(e.old, level) {
-			return false
+		if !fc.refusesAgain(e.old, level) || d != nil && !rs.loneBucket {
+			return tb.takeExact(e, n, d)
 		}
-		return tb.takeExact(e, n, d)
+		if d != nil {
+			d.Reason, d.RetryAfter = ReasonLimited, time.Duration(fc.perNano.Into(level-fc.depth+fc.num-1))
+			fc.describe(d, &rs.meters[0], level-uint64(n)*fc.unit, e.t)
+		}
+		return false
 	}
 	if fc.sliding && !fc.slides(e.old, e.prev(fc), mark, level) {
 		return tb.takeExact(e, n, d)
@@ -55,7 +62,8 @@ func (tb *table) takeFast(tag uint64, e entry, n int64, d *Decision) bool {
 	case rs.loneBucket:
 		// Fill in d before the swap. Written after it, d would still be on its way to
 		// the cache when the caller copies it.
-		fc.describePass(d, &rs.meters[0], level, e.t)
+		d.Allowed = true
+		fc.describe(d, &rs.meters[0], level, e.t)
 	default:
 		return tb.commitOne(e, next, n, d)
 	}
@@ -68,7 +76,39 @@ func (tb *table) takeInShard(tag uint64, missed entry, n int64, d *Decision) boo
 	if e := tb.lookupInShard(tag, missed, n, true); e.rules != nil {
 		return tb.takeFast(tag, e, n, d)
 	}
+	if a := tb.arrayOf(tag); a.rules().loneLog && tb.appendToLog(a, tag, n, d) {
+		return true
+	}
 	return tb.takeSlow(tag, n, d)
+}
+
+// appendToLog admits a known key under a rule set where loneLog holds. If the cost does
+// not clearly pass, or another caller gets there first, it charges nothing and reports false.
+func (tb *table) appendToLog(a *array, tag uint64, n int64, d *Decision) bool {
+	at, rs := a.Find(tag), a.rules()
+	if at < 0 || n < 1 {
+		return false
+	}
+	m, ref := &rs.meters[0], a.log(at, 0)
+	hook.At(hook.Load)
+	old := ref.Load()
+	if old == nil || old.IsFrozen() {
+		return false
+	}
+	now := max(tb.clock.read().now, a.notBefore(), old.Newest())
+	expired := now - int64(m.rule.Period)
+	room := m.capacity - old.After(expired)
+	if n > room || !rs.covers(now) || a.blockEnd(at) > now {
+		return false
+	}
+	a.Touch(at)
+	if hook.At(hook.LogAppend); !ref.CompareAndSwap(old, old.Add(now, n, expired)) {
+		return false
+	}
+	if d != nil {
+		d.Allowed, d.Rule, d.Limit, d.Remaining, d.ResetAfter, d.UnixNano = true, m.rule.Name, m.capacity, room-n, m.rule.Period, now
+	}
+	return true
 }
 
 // takeExact decides with meter.step, after the first rule's fast check has failed.

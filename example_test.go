@@ -7,6 +7,8 @@ import (
 	"fmt"
 	"io/fs"
 	"log"
+	"net"
+	"net/netip"
 	"os"
 	"os/signal"
 	"path/filepath"
@@ -66,6 +68,68 @@ func ExampleLimiter_Take() {
 }
 
 // Reserve charges at once and says when to act, so the caller need not block.
+func ExampleLimiter_AllowID() {
+	limiter, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, 1)}})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer limiter.Close()
+
+	for _, client := range []string{"2001:db8::1", "2001:db8::2", "192.0.2.1"} {
+		fmt.Println(client, limiter.AllowID(weir.AddrID(netip.MustParseAddr(client))))
+	}
+	// Output:
+	// 2001:db8::1 true
+	// 2001:db8::2 false
+	// 192.0.2.1 true
+}
+
+// A UDP server gathers packets, and limits each batch by address.
+func ExampleLimiter_AllowBatch() {
+	limiter, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(10, time.Hour, 2)}})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer limiter.Close()
+	server, err := net.ListenUDP("udp", &net.UDPAddr{IP: net.IPv4(127, 0, 0, 1)})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer server.Close()
+
+	// The server is its own client here.
+	for _, text := range []string{"one", "two", "three"} {
+		if _, err := server.WriteTo([]byte(text), server.LocalAddr()); err != nil {
+			log.Fatal(err)
+		}
+	}
+
+	// A busy server would fill a batch with one system call, by the ReadBatch method of
+	// golang.org/x/net/ipv4.
+	const size = 3
+	var (
+		packets [size][]byte
+		keys    [size]string
+		allowed [size]bool
+	)
+	for i := range size {
+		buffer := make([]byte, 1500)
+		n, from, err := server.ReadFromUDPAddrPort(buffer)
+		if err != nil {
+			log.Fatal(err)
+		}
+		packets[i], keys[i] = buffer[:n], weir.IDKey(weir.AddrID(from.Addr()))
+	}
+	limiter.AllowBatch(allowed[:], keys[:])
+	for i, packet := range packets {
+		fmt.Printf("%s %t\n", packet, allowed[i])
+	}
+	// Output:
+	// one true
+	// two true
+	// three false
+}
+
 func ExampleLimiter_Reserve() {
 	limiter, err := weir.New(weir.Config{
 		Rules: []weir.Rule{weir.PerSecond(0.5, 2)}, // one every 2 s, 2 at once

@@ -86,11 +86,10 @@ func (fc *fastCheck) refusesAgain(word, level uint64) bool {
 // isBucket reports whether fc is for a bucket whose ticks it can compute itself.
 func (fc *fastCheck) isBucket() bool { return fc.oneWindow == 0 && fc.depth != 0 }
 
-// describePass is meter.describePass for a rule where isBucket holds, given the
-// level after the charge.
-func (fc *fastCheck) describePass(d *Decision, m *meter, level uint64, t int64) {
-	d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, m.base+t
-	d.Remaining, d.ResetAfter = int64(fc.perUnit.Into(fc.depth-level)), time.Duration(fc.perNano.Into(level+fc.num-1))
+// describe is meter.describe for a rule where isBucket holds, given its level.
+func (fc *fastCheck) describe(d *Decision, m *meter, level uint64, t int64) {
+	d.Rule, d.Limit, d.UnixNano = m.rule.Name, m.capacity, m.base+t
+	d.Remaining, d.ResetAfter = int64(fc.perUnit.Into(fc.depth-min(level, fc.depth))), time.Duration(fc.perNano.Into(level+fc.num-1))
 }
 
 // A verdict is the outcome of meter.step.

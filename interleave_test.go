@@ -31,6 +31,15 @@ func callAllow() sceneCall {
 	return sceneCall{"Take by Allow(0)", func(w *world) answer { return answer{denied: !w.l.Allow(sceneKeys[0])} }}
 }
 
+// callBatch asks for a unit of key 0 twice, and answers with the first call denied, or -1.
+func callBatch() sceneCall {
+	return sceneCall{"Take by AllowBatch(0, 0)", func(w *world) answer {
+		var allowed [2]bool
+		w.l.AllowBatch(allowed[:], []string{sceneKeys[0], sceneKeys[0]})
+		return answer{denied: !allowed[0], remaining: int64(slices.Index(allowed[:], false))}
+	}}
+}
+
 func callTakeAll(first, second int) sceneCall {
 	return sceneCall{fmt.Sprintf("TakeAll(%d, %d)", first, second), func(w *world) answer {
 		d, _ := TakeAll(context.Background(), Claim{w.l, sceneKeys[first], 1}, Claim{w.l, sceneKeys[second], 1})
@@ -53,10 +62,11 @@ func callTick(d time.Duration) sceneCall {
 }
 
 var (
-	callSweep = callOf("Sweep", func(w *world) { w.l.Sweep() })
-	callReset = callOf("Reset(0)", func(w *world) { w.l.Reset(sceneKeys[0]) })
-	callBlock = callOf("Block(0)", func(w *world) { _ = w.l.Block(sceneKeys[0], time.Hour) })
-	callRaise = callOf("SetRules", func(w *world) { _ = w.l.SetRules(raised(w.l, 1)...) })
+	callSweep      = callOf("Sweep", func(w *world) { w.l.Sweep() })
+	callReset      = callOf("Reset(0)", func(w *world) { w.l.Reset(sceneKeys[0]) })
+	callBlock      = callOf("Block(0)", func(w *world) { _ = w.l.Block(sceneKeys[0], time.Hour) })
+	callBlockOther = callOf("Block(1)", func(w *world) { _ = w.l.Block(sceneKeys[1], time.Hour) })
+	callRaise      = callOf("SetRules", func(w *world) { _ = w.l.SetRules(raised(w.l, 1)...) })
 )
 
 // callPlan makes a plan that holds 1+plan more units than the scene's rules.
@@ -199,8 +209,8 @@ func (s script) playScenes(t *testing.T, rules map[string][]Rule, inexact bool) 
 	s.preemptions = min(s.preemptions+*morePreemptions, unbounded)
 	for name, rules := range rules {
 		for path, fast := range stagePaths {
-			if fast && newRuleSet(rules, new(ruleSet), true, false).maxFastCost == 0 {
-				continue // logs have only the general path
+			if rs := newRuleSet(rules, new(ruleSet), true, false); fast && rs.maxFastCost == 0 && !rs.loneLog {
+				continue // stacked logs have only the general path
 			}
 			t.Run(s.name+"/"+name+"/"+path, func(t *testing.T) {
 				missing := slices.Clone(s.reaches)
@@ -242,6 +252,10 @@ func TestInterleaveOneRule(t *testing.T) {
 		{"first key twice", 1, unbounded, nil, apart(takeTwo, takeTwo), []string{"rival builders", "rival inserts"}},
 		{"Settle", 1, unbounded, inTurn(takeTwo), apart(takeTwo, callSettle(0, -1), callSettle(0, 1)), commits},
 		{"Reset", 1, unbounded, oneUsed, [][]sceneCall{{takeTwo}, {callReset, takeOne}}, commits},
+		{"batch", 1, unbounded, oneUsed, apart(callBatch(), callAllow()), commits},
+		{"batch on a new key", 2, unbounded, otherKey, apart(callBatch(), callBatch()), []string{"rival inserts"}},
+		{"batch and sweep", 2, 3, append(inTurn(takeOne), oneAndIdle...), apart(callBatch(), callSweep), helps},
+		{"Block beside a block", 2, unbounded, inTurn(takeOne, callBlockOther), [][]sceneCall{{takeOne}, {callBlock, callAllow()}}, nil},
 		{"Block", 1, 3, oneUsed, apart(takeOne, callBlock), helps},
 		{"Take and sweep", 2, 3, oneAndIdle, apart(takeOne, callSweep), helps},
 		{"Settle and sweep", 2, 3, oneAndIdle, apart(callSettle(0, -1), callSweep), helps},

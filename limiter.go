@@ -1,8 +1,10 @@
 package weir
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
+	"net/netip"
 	"reflect"
 	"slices"
 	"strconv"
@@ -11,6 +13,7 @@ import (
 	"sync/atomic"
 
 	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/keyhash"
 	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/typednil"
 )
@@ -34,6 +37,7 @@ type family struct {
 	queues   queues
 	setting  sync.Mutex  // one change of rules at a time
 	hasPlans atomic.Bool // every shard is under a planned ruleSet
+	batches  sync.Pool   // of *batch
 }
 
 // New returns a Limiter, or an error that names what is wrong with c.
@@ -109,6 +113,42 @@ func (l *Limiter) take(key string, n int64, d *Decision) bool {
 		return l.takePlanned(&l.plan, p, tag, e, n, d)
 	}
 	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
+	return l.takeFast(tag, e, n, d)
+}
+
+// AllowID is Allow for a key that is a number, such as a user's or one from [AddrID].
+// It equals Allow(IDKey(id)), but builds no string and hashes less.
+func (l *Limiter) AllowID(id uint64) bool {
+	if l.plan.Load() != nil {
+		return l.takeID(id, 1, nil)
+	}
+	tag, e := lookup(l.table, "", l.hasher.ID(id))
+	if e.rules != nil && e.rules.loneBucket { // as in Allow
+		fc := &e.rules.checks[0]
+		mark := fc.ticks(e.t)
+		if level := fc.level(e.old, mark, 1); level <= fc.depth {
+			hook.At(hook.Commit)
+			return e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) || l.takeSlow(e.tag(), 1, nil)
+		} else if fc.refusesAgain(e.old, level) {
+			return false
+		}
+	}
+	return l.takeFast(tag, e, 1, nil)
+}
+
+// TakeID is Take for a key that is a number. It equals Take(IDKey(id), n).
+func (l *Limiter) TakeID(id uint64, n int64) (d Decision) {
+	l.takeID(id, n, &d)
+	return d
+}
+
+// takeID is take for a key that is a number.
+func (l *Limiter) takeID(id uint64, n int64, d *Decision) bool {
+	p := l.plan.Load()
+	tag, e := lookup(l.table, "", l.hasher.ID(id))
+	if p != nil {
+		return l.takePlanned(&l.plan, p, tag, e, n, d)
+	}
 	return l.takeFast(tag, e, n, d)
 }
 
@@ -255,6 +295,26 @@ func JoinKey(parts ...string) string {
 		key.WriteByte(',')
 	}
 	return key.String()
+}
+
+// IDKey returns the key that [Limiter.AllowID] and [Limiter.TakeID] use for id, to give
+// to other methods and backends. It is 16 bytes that are not valid UTF-8, so it equals
+// no key that is text. It is the same on every platform and in every release.
+func IDKey(id uint64) string { return keyhash.IDKey(id) }
+
+// AddrID returns the ID of a client's address: that of an IPv4 address, mapped or not,
+// or of an IPv6 address's /64, since one client can use all of that. It ignores a zone.
+// The IDs of IPv4 addresses and of the zero Addr lie in IPv6's multicast range, from
+// which no packet comes.
+func AddrID(a netip.Addr) uint64 {
+	b := a.As16()
+	switch {
+	case a.Is4() || a.Is4In6():
+		return 0xffff_ffff<<32 | uint64(binary.BigEndian.Uint32(b[12:]))
+	case a.IsValid():
+		return binary.BigEndian.Uint64(b[:8])
+	}
+	return 0xffff_fffe << 32
 }
 
 // WithRules returns a plan: the same limiter with other numbers. It shares l's keys,

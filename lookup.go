@@ -26,7 +26,7 @@ type entry struct {
 
 // lookupGeneric is the portable version of lookup. It returns a key's tag and, if
 // the directory leads to the key, its entry, with a time read after the state word.
-// The caller passes Hasher.UnlessShort(key) as long.
+// The caller passes Hasher.UnlessShort(key) as long, or an empty key and any tag.
 //
 // With a calibrated TSC, this function and the assembly load the same shared words,
 // as often and in the same order, and write none:
@@ -35,7 +35,7 @@ type entry struct {
 //  2. the table's ruleSet
 //  3. the directory entry's Words, its Len, and its Words again
 //  4. each tag that the probe passes, once
-//  5. the slot's first state word
+//  5. the slot's first state word, then its block word if it has one
 //  6. the TSC, then the calibration's Anchor and, if trusted, its Offset
 //  7. the directory's NotBefore
 func lookupGeneric(tb *table, key string, long uint64) (tag uint64, e entry) {
@@ -67,18 +67,21 @@ func (rs *ruleSet) follow(tag uint64) entry {
 	de := &dir.Entries[tag>>shardShift&dir.Mask]
 	first := de.Words.Load()
 	hook.At(hook.ReadDirectory)
-	n := int(de.Len.Load())
+	n, stride := dir.Shape(de.Len.Load())
 	if first != de.Words.Load() || first == nil {
 		return entry{}
 	}
-	words := slots.WordsFrom(first, n*dir.Stride)
-	at, found := slots.Probe(words, dir.Stride, tag, slots.Home(tag, n)*dir.Stride)
+	words := slots.WordsFrom(first, n*stride)
+	at, found := slots.Probe(words, stride, tag, slots.Home(tag, n)*stride)
 	if !found {
 		return entry{slot: slots.RefTo(words, 0), t: int64(at)}
 	}
 	hook.At(hook.Load)
 	e := entry{rules: rs, slot: slots.RefTo(words, at)}
 	e.old = e.slot.Word(slots.First).Load()
+	if stride != dir.Stride && e.slot.Word(dir.Stride).Load() > slots.Touched {
+		return entry{} // the key has been blocked, and lookupInShard sees if it still is
+	}
 	return e
 }
 

@@ -35,4 +35,6 @@ type (
 const (
 	asmScrambler = keyhash.Scrambler
 	asmFirst     = slots.First
+	asmTouched   = slots.Touched
+	asmWideBit   = slots.WideBit
 )

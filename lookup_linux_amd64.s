@@ -77,19 +77,27 @@ hashed:
 	TESTQ R10, R10
 	JEQ   none
 
+	// Directory.Shape: the slots in R11, and the stride in R15.
+	MOVQ asmDirectory_Stride(DI), R15
+	BTRL $const_asmWideBit, R11
+	ADCQ $0, R15
+
 	// slots.Home and slots.Probe: the slot's number in DX, and its index in SI.
 	MOVQ R11, AX
 	MULQ R8
 
 probe:
 	MOVQ  DX, SI
-	IMULQ asmDirectory_Stride(DI), SI
+	IMULQ R15, SI
 	MOVQ  (R10)(SI*8), CX
 	CMPQ  R8, CX
 	JNE   next
 	LEAQ  (R10)(SI*8), SI
 	MOVQ  (8*const_asmFirst)(SI), R9
+	CMPQ  R15, asmDirectory_Stride(DI)
+	JNE   wide
 
+unblocked:
 	// tsc.Read and Calibration.Convert, into DX
 	RDTSC
 	SHLQ $32, DX
@@ -123,6 +131,10 @@ next:
 	JNE   probe
 	XORL  DX, DX
 	JMP   probe
+
+wide:
+	CMPQ -8(SI)(R15*8), $const_asmTouched
+	JLS  unblocked
 
 none:
 	XORL R10, R10

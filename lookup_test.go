@@ -65,12 +65,17 @@ func TestLookupAgreesWithGo(t *testing.T) {
 			clock.Add(1000)
 			l.Take(key, 1+r.Int64N(5))
 		}
-		require.NoError(t, l.Block(keys[1], time.Hour))
+		for _, key := range keys[:30] {
+			require.NoError(t, l.Block(key, time.Hour))
+		}
 		stopTSC(l, clock.Now().UnixNano())
-		for _, key := range keys {
+		for k, key := range keys {
 			if e := requireSameLookup(t, l, key); e.rules != nil {
+				require.GreaterOrEqual(t, k, 30, "wrong entry for a blocked key")
 				a := l.shard(e.tag()).current.Load()
 				switch at, home := a.Find(e.tag()), a.Home(e.tag()); {
+				case a.hasBlocks():
+					seen["beside a block"]++
 				case at < home:
 					seen["wrapped"]++
 				case at > home:
@@ -86,7 +91,7 @@ func TestLookupAgreesWithGo(t *testing.T) {
 			}
 		}
 	}
-	require.Len(t, seen, 5, "cases met: %v", seen)
+	require.Len(t, seen, 6, "cases met: %v", seen)
 }
 
 func TestLookupKeepsToItsTimes(t *testing.T) {

@@ -90,12 +90,12 @@ func (l *Limiter) reserveSlow(key string, tag uint64, n int64, maxDelay time.Dur
 	for {
 		tx.open()
 		if d := tx.evaluate(n, allRules); tx.a.rules().windows != 0 || !d.Allowed && d.Reason != ReasonLimited {
-			tx.recordDenial(d.Reason)
+			tx.recordDenials(d.Reason, 1)
 			return Reservation{}
 		}
 		ok := b.forecast(&tx)
 		switch {
-		case b.delay > 0 && !tx.recordDenial(ReasonLimited): // which protects the key from eviction
+		case b.delay > 0 && !tx.recordDenials(ReasonLimited, 1): // which protects the key from eviction
 			continue
 		case !ok:
 			return Reservation{}

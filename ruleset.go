@@ -32,6 +32,7 @@ type ruleSet struct {
 	leaky      bool     // some rule is a leaky bucket
 	concurrent bool     // the only rule is a concurrency rule
 	loneBucket bool     // the only rule is a bucket, and the set is not planned
+	loneLog    bool     // the only rule is a log, the set is not planned, and the clock suits the fast path
 	flagsOnly  bool     // the first state word belongs to no rule, and holds only flags
 
 	// hasCalendar says that some rule is a calendar rule. Its edges are right for as
@@ -144,6 +145,7 @@ func newRuleSet(rules []Rule, old *ruleSet, fast, planned bool) *ruleSet {
 		rs.words, rs.flagsOnly = 1, true
 	}
 	rs.loneBucket = len(rules) == 1 && rs.windows == 0 && !planned
+	rs.loneLog = len(rules) == 1 && rs.logs == 1 && !planned && fast
 	if rs.fast = fast && rs.logs == 0 && len(rules) <= maxFastRules; rs.fast && !planned {
 		rs.maxFastCost = uint64(rs.maxCost)
 	}

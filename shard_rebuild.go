@@ -144,11 +144,11 @@ func (a *array) freezeLogs(from, to int) {
 
 // refresh brings s's entry in a directory up to date, unless dir is nil. It must
 // follow every rebuild to or from dir's rules, or an old array would be kept alive.
-// The entry leads nowhere if the array has block words or other rules.
+// The entry leads nowhere if the array has other rules. Block words make it wide.
 func (s *shard) refresh(dir *slots.Directory) {
 	for dir != nil && dir.TryLock(s.number) {
 		a := s.current.Load()
-		if a.ruleSet.directory == dir && a.block == 0 {
+		if a.ruleSet.directory == dir {
 			dir.Set(s.number, &a.Array, a.builtAt-a.ruleSet.base)
 		} else {
 			dir.Set(s.number, nil, 0)

@@ -38,12 +38,13 @@ func checkTable(l *Limiter, earlier ...*array) error {
 	for rs := range ruleSets {
 		for i := 0; rs.directory != nil && i < len(l.shards); i++ {
 			a, de := l.shards[i].current.Load(), &rs.directory.Entries[i]
-			switch wanted := a.ruleSet == rs && a.Len() > 0 && a.block == 0; {
+			n, stride := rs.directory.Shape(de.Len.Load())
+			switch wanted := a.ruleSet == rs && a.Len() > 0; {
 			case de.Locked.Load():
 				return fmt.Errorf("shard %d's directory entry is left busy", i)
 			case !wanted && de.Words.Load() != nil:
 				return fmt.Errorf("shard %d has a directory entry that it should not", i)
-			case wanted && (!leadsTo(de, a) || int(de.Len.Load()) != a.Len()):
+			case wanted && (!leadsTo(de, a) || n != a.Len() || stride != a.Stride()):
 				return fmt.Errorf("shard %d's directory entry does not lead to its array", i)
 			case wanted && rs.base+rs.directory.NotBefore.Load() < a.builtAt:
 				return fmt.Errorf("shard %d's builtAt is later than its directory's NotBefore", i)
@@ -82,7 +83,7 @@ func TestDirectoryFollowsEveryRebuild(t *testing.T) {
 	require.Equal(t, keys, reached(), "after growth")
 
 	require.NoError(t, l.Block("0", time.Minute))
-	require.InDelta(t, keys*7/8, reached(), keys/16, "one shard in eight has a block")
+	require.Equal(t, keys-1, reached(), "beside a block")
 	require.False(t, l.Allow("0"))
 	clock.Add(int64(time.Minute))
 	l.Sweep()

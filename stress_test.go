@@ -161,7 +161,7 @@ func (r *stressRound) race(n int, work func(i int)) {
 	}
 }
 
-// call asks for one unit of key k, by Allow, Take or TakeAll as the round has it.
+// call asks for one unit of key k, by Allow, AllowBatch, Take or TakeAll as the round has it.
 func (r *stressRound) call(k int) (allowed bool) {
 	key, nth := r.keys[k], r.counts[k].calls.Add(1)
 	switch l := r.caller(nth); {
@@ -171,6 +171,10 @@ func (r *stressRound) call(k int) (allowed bool) {
 		allowed = assert.NoError(r, err) && d.Allowed
 	case r.number%3 == 1:
 		allowed = l.Take(key, 1).Allowed
+	case r.number%2 == 1:
+		var one [1]bool
+		l.AllowBatch(one[:], []string{key})
+		allowed = one[0]
 	default:
 		allowed = l.Allow(key)
 	}
@@ -303,6 +307,30 @@ func TestStressSweepsLoseNoCharge(t *testing.T) {
 		})
 		r.requireExact()
 		return r.l.Stats().Swept > 0
+	}}.run(t)
+}
+
+// Each batch has three calls on one key and one on the next, while shards grow and are swept.
+func TestStressBatchesShareEachBudget(t *testing.T) {
+	stressScene{keys: 100, maxKeys: 2000, capacity: 14, play: func(r *stressRound) bool {
+		var split atomic.Bool
+		r.takesAll, r.undoes = false, len(r.rules) > 1
+		r.race(5*len(r.keys), func(i int) {
+			if i%67 == 0 {
+				r.sweepIdleKey(i)
+			}
+			k, next := i/5, (i/5+1)%len(r.keys)
+			var allowed [4]bool
+			r.l.AllowBatch(allowed[:], []string{r.keys[k], r.keys[next], r.keys[k], r.keys[k]})
+			for j, key := range [...]int{k, next, k, k} {
+				if r.counts[key].calls.Add(1); allowed[j] {
+					r.counts[key].passed.Add(1)
+				}
+			}
+			split.CompareAndSwap(false, allowed[0] && !allowed[3])
+		})
+		r.requireExact()
+		return split.Load() && r.l.Stats().Swept > 0
 	}}.run(t)
 }
 

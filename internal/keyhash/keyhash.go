@@ -7,6 +7,7 @@ package keyhash
 
 import (
 	cryptorand "crypto/rand"
+	"encoding/binary"
 	"math/bits"
 	"math/rand/v2"
 )
@@ -56,6 +57,8 @@ type Hasher struct {
 	d, e uint128
 	r    uint128 // where chain evaluates its polynomial; below 2^126
 	seed Seed
+
+	id uint128 // a×x + c for an IDKey, whose first eight bytes are always the same
 }
 
 type uint128 struct{ hi, lo uint64 }
@@ -71,6 +74,7 @@ func New(seed Seed) Hasher {
 	}
 	h.d, h.e, h.r = secret(), secret(), secret()
 	h.r.hi >>= 2
+	h.id = h.c[8].addMultiple(&h.a, Word(idPrefix))
 	return h
 }
 
@@ -83,6 +87,23 @@ func (h *Hasher) Tag(key string) uint64 {
 		return Scramble(h.Short(Word(key), Word(key[n-8:]), n))
 	}
 	return h.notShort(key)
+}
+
+// idPrefix begins every IDKey. It is part of the stored format.
+const idPrefix = "\xffweir-id"
+
+// IDKey returns the key that stands for a number: idPrefix, then id in little-endian.
+func IDKey(id uint64) string {
+	key := make([]byte, 16)
+	binary.LittleEndian.PutUint64(key[copy(key, idPrefix):], id)
+	return string(key)
+}
+
+// ID returns Tag(IDKey(id)).
+func (h *Hasher) ID(id uint64) uint64 {
+	hi, lo := bits.Mul64(id, h.b.lo)
+	_, lo = bits.Add64(lo, h.id.lo, 0) // the carry
+	return Scramble(hi + lo + h.id.hi + id*h.b.hi)
 }
 
 // UnlessShort returns the tag of a key that is not short, and otherwise 0. It is

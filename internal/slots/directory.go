@@ -6,9 +6,10 @@ import (
 	"github.com/weir/weir/internal/hook"
 )
 
-// A Directory lists the words of many arrays of one stride, so that a lookup can
-// skip the two cache lines that lead to them through an Array. It is written only
-// when an array is replaced, so its entries need no padding.
+// A Directory lists the words of many arrays, so that a lookup can skip the two cache
+// lines that lead to them through an Array. Each has the directory's stride, or is
+// wide: it has one more word in every slot. A Directory is written only when an array
+// is replaced, so its entries need no padding.
 //
 // It is a cache. An entry that is out of date is harmless, since an array is
 // frozen before it is replaced, and nothing is decided by a frozen word.
@@ -28,10 +29,28 @@ type Entry struct {
 	// Words is nil while Len changes, and never returns to an earlier array. So a
 	// Len belongs to a pointer that was read both before and after it.
 	Words atomic.Pointer[Word]
-	Len   atomic.Uint32 // slots
+	Len   atomic.Uint32 // | wide: 1 bit | slots: 31 bits |
 	// Locked admits one writer. Nobody waits for it: other writers leave their
 	// work to that one, and readers do without the entry meanwhile.
 	Locked atomic.Bool
+}
+
+// WideBit is the position of the flag in an Entry's Len.
+const WideBit = 31
+
+// Shape returns the number of slots and the stride that an Entry's Len stands for.
+func (d *Directory) Shape(length uint32) (slots, stride int) {
+	return int(length &^ (1 << WideBit)), d.Stride + int(length>>WideBit)
+}
+
+// Prefetch starts to bring tag's first slot into the cache, from the array of entry i,
+// modulo their number. Nothing waits for the load, so many can be under way at once.
+func (d *Directory) Prefetch(i, tag uint64) {
+	e := &d.Entries[i&d.Mask]
+	first := e.Words.Load()
+	if n, stride := d.Shape(e.Len.Load()); first == e.Words.Load() && first != nil {
+		WordsFrom(first, n*stride)[Home(tag, n)*stride].Load()
+	}
 }
 
 // NewDirectory returns a Directory of n entries, a power of two, that lead nowhere.
@@ -55,7 +74,7 @@ func (d *Directory) Set(i int, a *Array, notBefore int64) {
 		for seen := d.NotBefore.Load(); seen < notBefore && !d.NotBefore.CompareAndSwap(seen, notBefore); {
 			seen = d.NotBefore.Load()
 		}
-		e.Len.Store(uint32(a.slots))
+		e.Len.Store(uint32(a.slots) | uint32(a.stride-d.Stride)<<WideBit)
 		hook.At(hook.WriteDirectory)
 		e.Words.Store(&a.words[0])
 	}

@@ -13,14 +13,14 @@ import (
 // are within a few points of the compiler's budget.
 var mustInline = map[string][]string{
 	".": {
-		"(*Limiter).Take", "(*Limiter).TakeInto", "(*table).shard", "(*ruleSet).isFast",
-		"(*fastCheck).ticks", "(*fastCheck).mark", "(*fastCheck).level", "(*fastCheck).slides", "(*fastCheck).refusesAgain", "(*fastCheck).describePass",
+		"(*Limiter).Take", "(*Limiter).TakeID", "(*Limiter).TakeInto", "(*table).shard", "(*ruleSet).isFast",
+		"(*fastCheck).ticks", "(*fastCheck).mark", "(*fastCheck).level", "(*fastCheck).slides", "(*fastCheck).refusesAgain", "(*fastCheck).describe",
 		"entry.atTime", "entry.prev", "entry.tag",
 		"(*table).arrayOf",
 	},
 	"internal/arith":   {"Divisor.Into"},
-	"internal/keyhash": {"(*Hasher).UnlessShort", "(*Hasher).Short", "Scramble", "Word", "halfWord", "uint128.addProduct", "uint128.addMultiple"},
-	"internal/slots":   {"Probe", "(*Array).Probe", "Home", "Ref.Word", "(*Word).Load", "(*Word).CompareAndSwap"},
+	"internal/keyhash": {"(*Hasher).UnlessShort", "(*Hasher).Short", "(*Hasher).ID", "Scramble", "Word", "halfWord", "uint128.addProduct", "uint128.addMultiple"},
+	"internal/slots":   {"Probe", "(*Array).Probe", "Home", "(*Directory).Shape", "Ref.Word", "(*Word).Load", "(*Word).CompareAndSwap"},
 	"internal/tsc":     {"(*Calibration).Convert"},
 }
 

@@ -21,7 +21,7 @@ var layers = [][]string{
 	{"gcra.go", "window.go", "meter.go", "meter_snapshot.go", "fastcheck.go", "ruleset.go"},
 	{"shard*.go"},
 	{"lookup*.go", "decide*.go"},
-	{"wait*.go", "reserve.go", "limiter.go", "adjust.go", "takeall.go", "backend.go", "snapshot.go"},
+	{"wait*.go", "reserve.go", "limiter.go", "batch.go", "adjust.go", "takeall.go", "backend.go", "snapshot.go"},
 }
 
 const tableLayer = 2

@@ -59,6 +59,11 @@ var assemblyMutants = []mutant{
 	{"asm-tag-for-state", assembly, "(8*const_asmFirst)(SI), R9", "(SI), R9", agreement},
 	{"asm-stale-miss", assembly, "XORL R10, R10", "", times},
 
+	// Blocks.
+	{"asm-narrow-stride", assembly, "ADCQ $0, R15", "", agreement},
+	{"asm-past-blocks", assembly, "JNE   wide", "", append(stress("Blocks"), agreement...)},
+	{"asm-wrong-block-word", assembly, "-8(SI)(R15*8)", "-16(SI)(R15*8)", agreement},
+
 	// The time.
 	{
 		"asm-time-before-state", assembly,

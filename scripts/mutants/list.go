@@ -122,9 +122,19 @@ var mutants = []mutant{
 		[]check{parking},
 	},
 	{
-		"directory-past-blocks", "shard_rebuild.go",
-		"dir && a.block == 0", "dir",
+		"directory-past-blocks", "lookup.go",
+		"stride != dir.Stride &&", "false &&",
 		[]check{parking, interleaving("OneRule/Block")},
+	},
+	{
+		"log-past-blocks", "decide_fast.go",
+		" || a.blockEnd(at) > now", "",
+		[]check{interleaving("OneRule/Block"), stress("Blocks")[0]},
+	},
+	{
+		"batch-charges-once", "batch.go",
+		"tx.commit(n, allRules)", "tx.commit(1, allRules)",
+		stress("Batches"),
 	},
 	{
 		"insert-twice", "internal/slots/slots.go",
