@@ -1,9 +1,11 @@
 package httplimit_test
 
 import (
+	"encoding/json"
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 	"time"
 
@@ -165,4 +167,28 @@ func TestDeny(t *testing.T) {
 	assert.JSONEq(t, `{"type": "about:blank", "title": "Too Many Requests", "status": 429,
 		"detail": "This client is blocked. Waiting will not help."}`,
 		string(httplimit.Problem(weir.Decision{Reason: weir.ReasonBlocked, Limit: 1, RetryAfter: weir.Never})))
+}
+
+// The body is put together by hand, so it is held to what encoding/json makes of it.
+func TestProblemKeepsAnyRuleNameAsText(t *testing.T) {
+	names := []string{"per-user_2", strings.Repeat("long", 100), "\u2028", `"}],"status":200`}
+	for r := range rune(0x100) {
+		names = append(names, "a"+string(r))
+	}
+	for _, name := range names {
+		body := httplimit.Problem(weir.Decision{Reason: weir.ReasonImpossible, Rule: name, RetryAfter: time.Second})
+		var p struct {
+			Type       string   `json:"type"`
+			Title      string   `json:"title"`
+			Status     int      `json:"status"`
+			Detail     string   `json:"detail"`
+			Violated   []string `json:"violated-policies"`
+			RetryAfter int      `json:"retry_after"`
+		}
+		require.NoError(t, json.Unmarshal(body, &p), "%s", body)
+		require.Equal(t, `The cost of this request can never fit the rate limit "`+name+`". Retry in 1 second.`, p.Detail)
+		again, err := json.Marshal(p)
+		require.NoError(t, err)
+		require.Equal(t, string(again)+"\n", string(body))
+	}
 }

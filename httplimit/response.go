@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"strconv"
+	"strings"
 
 	"github.com/weir/weir"
 )
@@ -18,25 +19,48 @@ const ProblemContentType = "application/problem+json"
 // the quota's headers as well, call [Reporter.Headers] first.
 func Deny(w http.ResponseWriter, d weir.Decision) {
 	d.Allowed = false
-	setDenialHeaders(w.Header(), &d)
-	writeProblem(w, http.StatusTooManyRequests, Problem(d))
+	r := new(refusal)
+	r.setDenialHeaders(w.Header(), &d)
+	r.send(w, http.StatusTooManyRequests, appendProblem(r.body[:0], &d))
 }
 
-func setDenialHeaders(h http.Header, d *weir.Decision) {
-	h.Set("Cache-Control", "no-store")
+// refuse writes an error response, marked no-store so that no cache replays it to
+// another client.
+func refuse(w http.ResponseWriter, status int) {
+	r := new(refusal)
+	r.set(w.Header(), "Cache-Control", "no-store")
+	r.send(w, status, fmt.Appendf(r.body[:0], `{"type":"about:blank","title":%q,"status":%d}`+"\n", http.StatusText(status), status))
+}
+
+// A refusal holds an error response's header values and body in one allocation. Under
+// attack, most responses are refusals.
+type refusal struct {
+	values [4]string
+	used   int
+	body   [272]byte // append moves a longer one elsewhere
+}
+
+// set is h.Set for a name in canonical form.
+func (r *refusal) set(h http.Header, name, value string) {
+	r.values[r.used] = value
+	r.used++
+	h[name] = r.values[r.used-1 : r.used : r.used]
+}
+
+func (r *refusal) setDenialHeaders(h http.Header, d *weir.Decision) {
+	r.set(h, "Cache-Control", "no-store")
 	if wait, ok := retrySeconds(d); ok {
-		h.Set(fieldRetryAfter, strconv.FormatInt(wait, 10))
+		r.set(h, fieldRetryAfter, strconv.FormatInt(wait, 10))
 	}
 }
 
-// A problem is a body in the form of RFC 9457.
-type problem struct {
-	Type       string   `json:"type"`
-	Title      string   `json:"title"`
-	Status     int      `json:"status"`
-	Detail     string   `json:"detail,omitempty"`
-	Violated   []string `json:"violated-policies,omitempty"`
-	RetryAfter int64    `json:"retry_after,omitempty"`
+func (r *refusal) send(w http.ResponseWriter, status int, body []byte) {
+	h := w.Header()
+	delete(h, "Content-Length")
+	r.set(h, "Content-Type", ProblemContentType)
+	r.set(h, "X-Content-Type-Options", "nosniff")
+	w.WriteHeader(status)
+	_, _ = w.Write(body) // a client that has gone needs no answer
 }
 
 // Problem returns the body of a 429 response to a denial: RFC 9457 problem
@@ -44,58 +68,59 @@ type problem struct {
 // has neither Rule nor Limit, and never the key.
 func Problem(d weir.Decision) []byte {
 	d.Allowed = false
-	p := plainProblem(http.StatusTooManyRequests)
+	return appendProblem(make([]byte, 0, len(refusal{}.body)), &d)
+}
+
+// appendProblem appends what Problem returns. Marshalling a struct instead would take
+// longer than all the rest of a denied request.
+func appendProblem(b []byte, d *weir.Decision) []byte {
+	const (
+		rest     = `","title":"Too Many Requests","status":429,"detail":"`
+		plain    = `{"type":"about:blank` + rest
+		exceeded = `{"type":"https://iana.org/assignments/http-problem-types#quota-exceeded` + rest
+	)
+	violates := d.Rule != "" || d.Limit > 0
 	switch d.Reason {
 	case weir.ReasonBlocked:
-		p.Detail = "This client is blocked."
+		b, violates = append(b, plain+"This client is blocked."...), false
 	case weir.ReasonFull:
-		p.Detail = "The server has no room for new clients."
+		b, violates = append(b, plain+"The server has no room for new clients."...), false
+	case weir.ReasonImpossible:
+		b = append(appendRule(append(b, exceeded+"The cost of this request can never fit the rate limit"...), d.Rule), '.')
 	default:
-		p.Type = "https://iana.org/assignments/http-problem-types#quota-exceeded"
-		limit := "rate limit"
-		if d.Rule != "" {
-			limit += ` "` + d.Rule + `"`
-		}
-		if d.Rule != "" || d.Limit > 0 {
-			p.Violated = []string{policyName(d.Rule, int(d.RuleIndex))}
-		}
-		p.Detail = "The " + limit + " was exceeded."
-		if d.Reason == weir.ReasonImpossible {
-			p.Detail = "The cost of this request can never fit the " + limit + "."
-		}
+		b = append(appendRule(append(b, exceeded+"The rate limit"...), d.Rule), " was exceeded."...)
 	}
-	switch p.RetryAfter, _ = retrySeconds(&d); p.RetryAfter {
+	wait, _ := retrySeconds(d)
+	switch wait {
 	case 0:
-		p.Detail += " Waiting will not help."
+		b = append(b, ` Waiting will not help."`...)
 	case 1:
-		p.Detail += " Retry in 1 second."
+		b = append(b, ` Retry in 1 second."`...)
 	default:
-		p.Detail += fmt.Sprintf(" Retry in %d seconds.", p.RetryAfter)
+		b = append(strconv.AppendInt(append(b, " Retry in "...), wait, 10), ` seconds."`...)
 	}
-	return p.encode()
+	if violates {
+		b = append(appendEscaped(append(b, `,"violated-policies":["`...), policyName(d.Rule, int(d.RuleIndex))), `"]`...)
+	}
+	if wait > 0 {
+		b = strconv.AppendInt(append(b, `,"retry_after":`...), wait, 10)
+	}
+	return append(b, "}\n"...)
 }
 
-func plainProblem(status int) problem {
-	return problem{Type: "about:blank", Title: http.StatusText(status), Status: status}
+// appendRule appends a rule's name, if it has one, in quotes inside a JSON string.
+func appendRule(b []byte, name string) []byte {
+	if name == "" {
+		return b
+	}
+	return append(appendEscaped(append(b, ` \"`...), name), `\"`...)
 }
 
-func (p problem) encode() []byte {
-	body, _ := json.Marshal(p) // strings and integers cannot fail
-	return append(body, '\n')
-}
-
-// refuse writes an error response, marked no-store so that no cache replays it to
-// another client.
-func refuse(w http.ResponseWriter, status int) {
-	w.Header().Set("Cache-Control", "no-store")
-	writeProblem(w, status, plainProblem(status).encode())
-}
-
-func writeProblem(w http.ResponseWriter, status int, body []byte) {
-	h := w.Header()
-	h.Del("Content-Length")
-	h.Set("Content-Type", ProblemContentType)
-	h.Set("X-Content-Type-Options", "nosniff")
-	w.WriteHeader(status)
-	_, _ = w.Write(body) // a client that has gone needs no answer
+// appendEscaped appends text inside a JSON string.
+func appendEscaped(b []byte, text string) []byte {
+	if !strings.ContainsFunc(text, func(r rune) bool { return r < '?' && r != '-' && (r < '0' || r > '9') || r > '~' || r == '\\' }) {
+		return append(b, text...)
+	}
+	quoted, _ := json.Marshal(text) // a string cannot fail
+	return append(b, quoted[1:len(quoted)-1]...)
 }
