@@ -5,6 +5,7 @@ import (
 	"math"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -42,6 +43,7 @@ type contestant struct {
 var contestants = []contestant{
 	{"weir", newWeir(weir.Config{})},
 	{"weir-no-tsc", newWeir(weir.Config{DisableTSC: true})},
+	{"by-hand", newByHand},
 	{"sethvargo", newSethvargo},
 	{"rate-xsync", newRateXsync},
 	{"rate-mutex", newRateMutex},
@@ -72,6 +74,30 @@ func openWeir(tb testing.TB, c weir.Config) *weir.Limiter {
 	require.NoError(tb, err)
 	tb.Cleanup(func() { require.NoError(tb, l.Close()) })
 	return l
+}
+
+// newByHand is the fastest limiter that a user would write: GCRA on one atomic word for
+// each key, in an xsync.Map. It rounds the rate, and never forgets a key.
+func newByHand(_ testing.TB, q quota) allowFunc {
+	start, buckets := time.Now(), xsync.NewMap[string, *atomic.Int64]()
+	unit := int64(q.period) / int64(q.limit)
+	depth := unit * int64(q.limit)
+	return func(key string) bool {
+		tat, ok := buckets.Load(key)
+		if !ok {
+			tat, _ = buckets.LoadOrStore(key, new(atomic.Int64))
+		}
+		for now := int64(time.Since(start)); ; {
+			old := tat.Load()
+			next := max(old, now) + unit
+			if next-now > depth {
+				return false
+			}
+			if tat.CompareAndSwap(old, next) {
+				return true
+			}
+		}
+	}
 }
 
 func newSethvargo(tb testing.TB, q quota) allowFunc {

@@ -98,7 +98,8 @@ func (e *exchange) open(tb testing.TB, m middleware, q quota) allowFunc {
 	}
 }
 
-// middleware times allowed requests from a thousand IPv4 clients, on one core.
+// middleware times allowed requests from a thousand IPv4 clients, on one core. Denied
+// requests to weir take turns with them.
 func (c *comparison) middleware() {
 	w := thousand
 	w.name = "middleware"
@@ -115,6 +116,11 @@ func (c *comparison) middleware() {
 				}
 				build := func(tb testing.TB, q quota) allowFunc { return new(exchange).open(tb, m, q) }
 				runners = append(runners, &runner{name: m.name, allow: w.prepare(tb, contestant{m.name, build}, peers), calls: peers, oneCore: true})
+			}
+			if name := "weir-denied"; c.limiter.MatchString(name) {
+				spent := workload{quota: quota{keys: w.keys, limit: 10, period: year}, denied: true}
+				build := func(tb testing.TB, q quota) allowFunc { return new(exchange).open(tb, middlewares[0], q) }
+				runners = append(runners, &runner{name: name, allow: spent.prepare(tb, contestant{name, build}, peers), calls: peers, denied: true, oneCore: true})
 			}
 			runtime.GC()
 			c.alternate(w, runners, min(8*time.Millisecond, *sampleTime))

@@ -16,13 +16,13 @@ const run = `cpu: A<B
 BenchmarkAllow/workload=1k-allowed/limiter=weir 1 10 ns/op
 BenchmarkAllow/workload=1k-allowed/limiter=weir 1 30 ns/op
 BenchmarkAllow/workload=1k-allowed/limiter=weir 1 20 ns/op
-BenchmarkAllow/workload=1k-allowed/limiter=quick 1 50 ns/op
-BenchmarkAllow/workload=1k-allowed/limiter=quick 1 60 ns/op
-BenchmarkAllow/workload=1k-allowed/limiter=quick 1 80 ns/op
+BenchmarkAllow/workload=1k-allowed/limiter=by-hand 1 50 ns/op
+BenchmarkAllow/workload=1k-allowed/limiter=by-hand 1 60 ns/op
+BenchmarkAllow/workload=1k-allowed/limiter=by-hand 1 80 ns/op
 BenchmarkAllow/workload=1k-allowed/limiter=slow 1 900 ns/op
 BenchmarkAllow/workload=1k-allowed/limiter=floor 1 8 ns/op
 BenchmarkAllow/workload=1k-allowed/limiter=weir-2 1 80 ns/op
-BenchmarkAllow/workload=1k-allowed/limiter=quick-2 1 40 ns/op
+BenchmarkAllow/workload=1k-allowed/limiter=by-hand-2 1 40 ns/op
 BenchmarkLatency/workload=growing/limiter=weir-2 1 90 p50-ns 26000 p99.9-ns
 BenchmarkMemory/workload=idle/limiter=weir-2 1 0 allocs/sweep
 PASS
@@ -32,11 +32,11 @@ func TestReport(t *testing.T) {
 	var out strings.Builder
 	require.NoError(t, report(&out, strings.NewReader(run), ""))
 	for _, want := range []string{
-		"| Workload | weir | quick | slow | Best peer ÷ weir |",
+		"| Workload | weir | by-hand | slow | Best peer ÷ weir |",
 		"| 1k-allowed | 20.0 | 60.0 | 900 | 4.00 |",
-		"wins\n\n- 1k-allowed, 2 cores: quick beats weir by 2.00x (40.0 against 80.0)\n\n",
-		"| one core: 1k-allowed | ≥ 3.3x | 4x | 4.00x | met, aim too |",
-		"| one core: 1M | ≥ 2x | 3x | – | not measured |",
+		"wins\n\n- 1k-allowed, 2 cores: by-hand beats weir by 2.00x (40.0 against 80.0)\n\n",
+		"| one core: 1k-allowed against by-hand | ≥ 2.1x | 3x | 4.00x | met, aim too |",
+		"| one core: new-keys | ≥ 2x | 3x | – | not measured |",
 		"| 2 cores: 1k-allowed | ≥ 1.5x | 3x | 0.50x | NOT MET |",
 		"| 1k-allowed against the floor | ≤ 1.3x | 1.1x | 1.25x | met |",
 		"| p99.9 while growing to 1M keys | ≤ 25 µs | 5 µs | 26.00 µs | NOT MET |",
@@ -55,7 +55,7 @@ func TestChart(t *testing.T) {
 		Text []string `xml:"text"`
 	}
 	require.NoError(t, xml.Unmarshal(data, &svg))
-	require.Subset(t, svg.Text, []string{"4.0× · 20 ns", "quick · 60 ns", "0.5× · 80 ns", "2 cores"})
+	require.Subset(t, svg.Text, []string{"4.0× · 20 ns", "by-hand · 60 ns", "0.5× · 80 ns", "2 cores"})
 }
 
 func TestReportRefusesBadInput(t *testing.T) {

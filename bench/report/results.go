@@ -19,8 +19,12 @@ const (
 	weir      = "weir"
 	portable  = "weir-no-tsc"
 	atMillion = "weir-at-1M"
+	denied    = "weir-denied"
 	floor     = "floor"
 )
+
+// byHand is the peer that stands for what a user would write.
+const byHand = "by-hand"
 
 // middleware is the workload of whole HTTP requests, which has its own peers.
 const middleware = "middleware"

@@ -35,12 +35,11 @@ func (r *results) targets() string {
 	}
 	own := func(workload, unit string) float64 { return median(r.find(workload, unit, anyCores).samples[weir]) }
 
-	list := []target{
-		{"one core: one-key", lead("one-key", 1), atLeast, 3.3, 4, "x"},
-		{"one core: 1k-allowed", lead("1k-allowed", 1), atLeast, 3.3, 4, "x"},
-		{"one core: 1k-denied", lead("1k-denied", 1), atLeast, 3.3, 4, "x"},
-		{"one core: 1M", lead("1M", 1), atLeast, 2, 3, "x"},
-		{"one core: new-keys", lead("new-keys", 1), atLeast, 1.5, 3, "x"},
+	list := []target{{"one core: new-keys", lead("new-keys", 1), atLeast, 2, 3, "x"}}
+	for _, c := range r.speeds(1) {
+		list = append(list,
+			target{"one core: " + c.workload + " against " + byHand, ratio(c.samples[byHand], c.samples[weir]), atLeast, 2.1, 3, "x"},
+			target{"the same on the portable path", ratio(c.samples[byHand], c.samples[portable]), atLeast, 1.1, 1.4, "x"})
 	}
 	if all := slices.Max(append(r.coreCounts(), 1)); all > 1 {
 		for _, c := range r.speeds(all) {
@@ -51,11 +50,12 @@ func (r *results) targets() string {
 	list = append(list, []target{
 		{"denied calls, two cores against one", ratio(speed("1k-denied", weir, 1), speed("1k-denied", weir, 2)), atLeast, 1.8, 2, "x"},
 		{"1k-allowed against the floor", ratio(speed("1k-allowed", weir, 1), speed("1k-allowed", floor, 1)), atMost, 1.3, 1.1, "x"},
-		{"worst heap per key, 100,000 to 10M keys", own("heap-curve", "worst-B/key"), atMost, 32, 24, " B"},
+		{"worst heap per key, 100,000 to 10M keys", own("heap-curve", "worst-B/key"), atMost, 30, 24, " B"},
 		{"p99.9 while growing to 1M keys", own("growing", "p99.9-ns") / 1e3, atMost, 25, 5, " µs"},
 		{"p99.9 while sweeping", own("sweeping", "p99.9-ns") / 1e3, atMost, 25, 5, " µs"},
 		{"time per call, 10M keys against 1M", ratio(speed("10M", weir, 1), speed("10M", atMillion, 1)), atMost, 1.5, 1.2, "x"},
 		{"middleware against the fastest peer's", lead(middleware, 1), atLeast, 3, none, "x"},
+		{"a denied request against an allowed one", ratio(speed(middleware, denied, 1), speed(middleware, weir, 1)), atMost, 1.3, 1, "x"},
 		{"allocations of the middleware", own(middleware, "allocs/request"), atMost, 3, none, ""},
 		{"heap of an idle limiter", own("idle", "B/limiter") / 1e3, atMost, 256, none, " KB"},
 		{"time of New", own("idle", "ns/New") / 1e3, atMost, 200, none, " µs"},
