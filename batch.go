@@ -3,10 +3,11 @@ package weir
 import (
 	"fmt"
 	"math/bits"
-	"slices"
 	"sync/atomic"
 
+	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/keyhash"
+	"github.com/weir/weir/internal/slots"
 )
 
 // AllowBatch sets allowed[i] to what Allow(keys[i]) would return, for each key in
@@ -28,13 +29,14 @@ func (l *Limiter) AllowBatch(allowed []bool, keys []string) {
 	if l.clock.supplied != nil {
 		l.clock.precise() // the only reading; see keyTxn.batched
 	}
-	for chunk := range slices.Chunk(b.keys, batchChunk) {
-		l.decideChunk(&l.plan, chunk)
+	for from := 0; from < len(b.tags); from += batchChunk {
+		to := min(from+batchChunk, len(b.tags))
+		l.decideChunk(&l.plan, b.tags[from:to], b.calls[from:to])
 	}
-	for i, at := range b.keyOf {
-		k := &b.keys[at]
-		allowed[i] = k.calls > 0
-		k.calls--
+	allowed, passes := allowed[:len(b.keyOf)], b.calls
+	for i, k := range b.keyOf {
+		allowed[i] = passes[k] > 0
+		passes[k]--
 	}
 	l.batches.Put(b)
 }
@@ -45,71 +47,100 @@ const batchChunk = 64
 
 // A batch is the working memory of one call of AllowBatch.
 type batch struct {
-	keys  []batchKey // the distinct keys, in order of their first calls
-	keyOf []int      // for each call, its place in keys
-	index []int      // an open-addressed set of places in keys, plus 1
-}
+	tags  []uint64 // of the distinct keys, in order of their first calls
+	calls []int64  // for each tag, its calls, and later those of them that pass
+	keyOf []int    // for each call, the position of its tag
 
-// A batchKey is a key's calls in a batch: first all of them, and then those that pass.
-type batchKey struct {
-	tag   uint64
-	calls int64
+	// index is an open-addressed set of positions in tags. Each has 1 + base added, and
+	// base rises to the highest for the next batch, so the set needs no clearing.
+	index []uint64
+	base  uint64
 }
 
 // group hashes the keys and counts the calls of each.
 func (b *batch) group(h *keyhash.Hasher, keys []string) {
-	width := bits.Len(uint(len(keys))) + 2
-	distinct := slices.Grow(b.keys[:0], len(keys))
-	keyOf := slices.Grow(b.keyOf[:0], len(keys))[:len(keys)]
-	index := slices.Grow(b.index[:0], 1<<width)[:1<<width]
-	clear(index)
-	for i, key := range keys {
-		tag := h.Tag(key)
-		at := int(tag >> (64 - width))
-		for index[at] != 0 && distinct[index[at]-1].tag != tag {
-			at = (at + 1) & (len(index) - 1)
-		}
-		if index[at] == 0 {
-			distinct = append(distinct, batchKey{tag: tag})
-			index[at] = len(distinct)
-		}
-		keyOf[i] = index[at] - 1
-		distinct[keyOf[i]].calls++
+	if len(keys) > cap(b.tags) {
+		n := 1 << bits.Len(uint(len(keys)-1))
+		b.tags, b.calls, b.keyOf, b.index = make([]uint64, n), make([]int64, n), make([]int, n), make([]uint64, 8*n)
 	}
-	b.keys, b.keyOf, b.index = distinct, keyOf, index
+	tags, calls, keyOf, index := b.tags[:len(keys)], b.calls[:len(keys)], b.keyOf[:len(keys)], b.index
+	h.Tags(tags, keys)
+	base, n := b.base+1, 0
+	for i, tag := range tags {
+		for at := int(tag >> 32); ; at++ {
+			place := &index[at&(len(index)-1)]
+			if *place < base {
+				*place, tags[n], calls[n], keyOf[i] = base+uint64(n), tag, 1, n
+				n++
+				break
+			}
+			if k := int(*place - base); tags[k] == tag {
+				calls[k]++
+				keyOf[i] = k
+				break
+			}
+		}
+	}
+	b.tags, b.calls, b.keyOf, b.base = tags[:n], calls[:n], keyOf, base+uint64(n)
 }
 
-// decideChunk charges each key for as many of its calls as pass, and lowers its count
-// to that. It does what lookup and takeFast do, but each step for all keys in turn.
-func (tb *table) decideChunk(numbers *atomic.Pointer[plan], keys []batchKey) {
-	var entries [batchChunk]entry
-	var now int64
-	p, rs := numbers.Load(), tb.ruleSet.Load()
-	if rs.directory != nil {
-		for i := range keys {
-			rs.directory.Prefetch(keys[i].tag>>shardShift, keys[i].tag)
-		}
-		for i := range keys {
-			entries[i] = rs.follow(keys[i].tag)
-		}
-		now = tb.clock.read().now
+// decideChunk charges each tag for as many of its calls as pass, and lowers its count to
+// that. All the states are loaded before the one time, as a denial needs.
+func (tb *table) decideChunk(numbers *atomic.Pointer[plan], tags []uint64, calls []int64) {
+	var found [batchChunk]slots.Search
+	var now entry // only its rules and its time
+	p := numbers.Load()
+	if rs := tb.ruleSet.Load(); rs.directory != nil {
+		rs.directory.FindAll(found[:], tags)
+		now = entry{rules: rs}.atTime(tb.clock.read().now)
 	}
-	for i := range keys {
-		k, e := &keys[i], entries[i]
-		if e.rules != nil {
-			e = e.atTime(now)
+	for i := 0; i < len(tags); i++ {
+		if i += passBuckets(now, found[i:len(tags)], calls[i:]); i == len(tags) {
+			return
 		}
-		if e.rules != nil || k.calls == 1 && tb.clock.supplied == nil {
-			if p == nil && tb.takeFast(k.tag, e, k.calls, nil) || p != nil && tb.takePlanned(numbers, p, k.tag, e, k.calls, nil) {
-				continue
-			}
-			if k.calls == 1 {
-				k.calls = 0
-				continue
-			}
+		var e entry
+		if s := &found[i]; now.rules != nil && s.State != slots.Frozen {
+			e = entry{now.rules, s.Slot(), s.State, now.t}
 		}
-		k.calls = tb.takeUpTo(numbers, k.tag, k.calls)
+		calls[i] = tb.takeCalls(numbers, p, tags[i], e, calls[i])
 	}
+}
+
+// passBuckets is takeFast written out for a single bucket. It stops at the first key
+// whose calls do not all pass, and returns how many keys it has charged.
+func passBuckets(now entry, found []slots.Search, calls []int64) int {
+	if now.rules == nil || !now.rules.loneBucket {
+		return 0
+	}
+	fc := &now.rules.checks[0]
+	mark := fc.ticks(now.t)
+	for i, n := range calls[:len(found)] {
+		s := &found[i]
+		level := fc.level(s.State, mark, n)
+		if !now.rules.isFast(n) || level > fc.depth {
+			return i
+		}
+		if hook.At(hook.Commit); !s.Slot().Word(slots.First).CompareAndSwap(s.State, mark+level|s.State&slots.Refused) {
+			return i
+		}
+	}
+	return len(found)
+}
+
+// takeCalls decides a key's calls, given its entry or a miss, and returns how many pass.
+// Plan p was loaded from numbers before the lookup.
+func (tb *table) takeCalls(numbers *atomic.Pointer[plan], p *plan, tag uint64, e entry, calls int64) int64 {
+	// The repeats of a key that may be new are not tried as one cost, or a full table
+	// would count an extra denial.
+	if e.rules != nil || calls == 1 && tb.clock.supplied == nil {
+		if p == nil && tb.takeFast(tag, e, calls, nil) || p != nil && tb.takePlanned(numbers, p, tag, e, calls, nil) {
+			return calls
+		}
+		if calls == 1 {
+			return 0
+		}
+	}
+	return tb.takeUpTo(numbers, tag, calls)
 }
 
 // takeUpTo decides that many calls of one unit at one instant, and returns how many pass.

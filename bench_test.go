@@ -4,12 +4,15 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"net/http"
+	"net/http/httptest"
 	"runtime"
 	"slices"
 	"testing"
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/httplimit"
 )
 
 // These benchmarks compare weir's operations with each other, on 1,000 known
@@ -212,6 +215,42 @@ func BenchmarkBesideBlocks(b *testing.B) {
 				}
 			}
 			checkAdmitted(b, admitted, true)
+		})
+	}
+}
+
+// A response is written to again and again, so that only the middleware is timed.
+type response struct{ header http.Header }
+
+func (r response) Header() http.Header       { return r.header }
+func (response) Write(p []byte) (int, error) { return len(p), nil }
+func (response) WriteHeader(int)             {}
+
+// BenchmarkMiddleware times requests that httplimit allows, and those that it denies.
+func BenchmarkMiddleware(b *testing.B) {
+	for _, allowed := range []bool{true, false} {
+		b.Run(fmt.Sprint("allowed=", allowed), func(b *testing.B) {
+			rule := benchBucket
+			if !allowed {
+				rule = weir.TokenBucket(1, time.Hour, 1)
+			}
+			l, keys := warmLimiter(b, weir.Config{Rules: []weir.Rule{rule}})
+			limit, err := httplimit.Middleware(httplimit.Config{Backend: l})
+			if err != nil {
+				b.Fatal(err)
+			}
+			admitted := 0
+			h := limit(http.HandlerFunc(func(http.ResponseWriter, *http.Request) { admitted++ }))
+			w, r := response{http.Header{}}, httptest.NewRequestWithContext(b.Context(), http.MethodGet, "/", nil)
+			for i := range keys {
+				keys[i] += ":49152"
+			}
+			for i := 0; b.Loop(); i++ {
+				clear(w.header)
+				r.RemoteAddr = keys[i%benchKeys]
+				h.ServeHTTP(w, r)
+			}
+			checkAdmitted(b, admitted, allowed)
 		})
 	}
 }

@@ -3,7 +3,6 @@ package weir
 import (
 	"math"
 	"sync/atomic"
-	"time"
 
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
@@ -42,14 +41,14 @@ func (tb *table) takeFast(tag uint64, e entry, n int64, d *Decision) bool {
 	mark := fc.mark(e.t)
 	level := fc.level(e.old, mark, n)
 	if level > fc.depth {
-		if !fc.refusesAgain(e.old, level) || d != nil && !rs.loneBucket {
-			return tb.takeExact(e, n, d)
+		switch {
+		case !fc.refusesAgain(e.old, level):
+		case d == nil:
+			return false
+		case rs.loneBucket:
+			return fc.describeRefusal(d, &rs.meters[0], level, e.t, n)
 		}
-		if d != nil {
-			d.Reason, d.RetryAfter = ReasonLimited, time.Duration(fc.perNano.Into(level-fc.depth+fc.num-1))
-			fc.describe(d, &rs.meters[0], level-uint64(n)*fc.unit, e.t)
-		}
-		return false
+		return tb.takeExact(e, n, d)
 	}
 	if fc.sliding && !fc.slides(e.old, e.prev(fc), mark, level) {
 		return tb.takeExact(e, n, d)
@@ -62,8 +61,7 @@ func (tb *table) takeFast(tag uint64, e entry, n int64, d *Decision) bool {
 	case rs.loneBucket:
 		// Fill in d before the swap. Written after it, d would still be on its way to
 		// the cache when the caller copies it.
-		d.Allowed = true
-		fc.describe(d, &rs.meters[0], level, e.t)
+		fc.describePass(d, &rs.meters[0], level, e.t)
 	default:
 		return tb.commitOne(e, next, n, d)
 	}
@@ -73,11 +71,11 @@ func (tb *table) takeFast(tag uint64, e entry, n int64, d *Decision) bool {
 
 // takeInShard handles a key that lookup did not find through the directory.
 func (tb *table) takeInShard(tag uint64, missed entry, n int64, d *Decision) bool {
+	if a := tb.arrayOf(tag); a.rules().loneLog {
+		return tb.appendToLog(a, tag, n, d) || tb.takeSlow(tag, n, d)
+	}
 	if e := tb.lookupInShard(tag, missed, n, true); e.rules != nil {
 		return tb.takeFast(tag, e, n, d)
-	}
-	if a := tb.arrayOf(tag); a.rules().loneLog && tb.appendToLog(a, tag, n, d) {
-		return true
 	}
 	return tb.takeSlow(tag, n, d)
 }

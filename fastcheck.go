@@ -86,10 +86,23 @@ func (fc *fastCheck) refusesAgain(word, level uint64) bool {
 // isBucket reports whether fc is for a bucket whose ticks it can compute itself.
 func (fc *fastCheck) isBucket() bool { return fc.oneWindow == 0 && fc.depth != 0 }
 
-// describe is meter.describe for a rule where isBucket holds, given its level.
-func (fc *fastCheck) describe(d *Decision, m *meter, level uint64, t int64) {
-	d.Rule, d.Limit, d.UnixNano = m.rule.Name, m.capacity, m.base+t
-	d.Remaining, d.ResetAfter = int64(fc.perUnit.Into(fc.depth-min(level, fc.depth))), time.Duration(fc.perNano.Into(level+fc.num-1))
+// describePass is meter.describePass for a rule where isBucket holds, given the
+// level after the charge.
+func (fc *fastCheck) describePass(d *Decision, m *meter, level uint64, t int64) {
+	d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, m.base+t
+	d.Remaining, d.ResetAfter = int64(fc.perUnit.Into(fc.depth-level)), time.Duration(fc.perNano.Into(level+fc.num-1))
+}
+
+// describeRefusal fills in d for a cost of n that would raise such a rule to too high a
+// level. It returns false, which is the verdict.
+func (fc *fastCheck) describeRefusal(d *Decision, m *meter, level uint64, t, n int64) bool {
+	d.Reason, d.Rule, d.Limit, d.UnixNano = ReasonLimited, m.rule.Name, m.capacity, m.base+t
+	d.RetryAfter = time.Duration(fc.perNano.Into(level - fc.depth + fc.num - 1))
+	level -= uint64(n) * fc.unit
+	if d.ResetAfter = time.Duration(fc.perNano.Into(level + fc.num - 1)); level+fc.unit <= fc.depth {
+		d.Remaining = int64(fc.perUnit.Into(fc.depth - level))
+	}
+	return false
 }
 
 // A verdict is the outcome of meter.step.

@@ -78,10 +78,11 @@ hashed:
 	JEQ   none
 
 	// Directory.Shape: the slots in R11, and the stride in R15.
-	MOVQ asmDirectory_Stride(DI), R15
-	BTRL $const_asmWideBit, R11
-	ADCQ $0, R15
+	MOVQ  asmDirectory_Stride(DI), R15
+	TESTL $(1<<const_asmWideBit), R11
+	JNE   widen
 
+shaped:
 	// slots.Home and slots.Probe: the slot's number in DX, and its index in SI.
 	MOVQ R11, AX
 	MULQ R8
@@ -131,6 +132,11 @@ next:
 	JNE   probe
 	XORL  DX, DX
 	JMP   probe
+
+widen:
+	BTRL $const_asmWideBit, R11
+	INCQ R15
+	JMP  shaped
 
 wide:
 	CMPQ -8(SI)(R15*8), $const_asmTouched

@@ -78,7 +78,7 @@ type table struct {
 
 const (
 	cacheLine  = 64
-	shardShift = 32 // low bit of the shard number in a tag; leaves at least 18 bits above it for the slot
+	shardShift = slots.EntryShift // low bit of the shard number in a tag; leaves at least 18 bits above it for the slot
 )
 
 // A shard holds the keys whose tags select it.

@@ -455,8 +455,7 @@ func describeCharges(d *Decision, charges []fastCharge) {
 		first, last = min(first, ch.rules.base+ch.t), max(last, ch.rules.base+ch.t)
 	}
 	if m, fc := &best.rules.meters[best.rule], &best.rules.checks[best.rule%maxFastRules]; fc.isBucket() {
-		d.Allowed = true
-		fc.describe(d, m, best.next&^slots.Refused-fc.ticks(best.t), best.t)
+		fc.describePass(d, m, best.next&^slots.Refused-fc.ticks(best.t), best.t)
 	} else {
 		m.describePass(d, best.next, best.t, best.left)
 	}

@@ -89,6 +89,18 @@ func (h *Hasher) Tag(key string) uint64 {
 	return h.notShort(key)
 }
 
+// Tags sets each of tags to the Tag of the key at its position, with fewer calls.
+func (h *Hasher) Tags(tags []uint64, keys []string) {
+	tags = tags[:len(keys)]
+	for i, key := range keys {
+		if n := len(key); IsShort(n) {
+			tags[i] = Scramble(h.Short(Word(key), Word(key[n-8:]), n))
+		} else {
+			tags[i] = h.notShort(key)
+		}
+	}
+}
+
 // idPrefix begins every IDKey. It is part of the stored format.
 const idPrefix = "\xffweir-id"
 

@@ -35,22 +35,16 @@ type Entry struct {
 	Locked atomic.Bool
 }
 
-// WideBit is the position of the flag in an Entry's Len.
-const WideBit = 31
+const (
+	// EntryShift is the lowest of the bits of a tag that pick its Entry.
+	EntryShift = 32
+	// WideBit is the position of the flag in an Entry's Len.
+	WideBit = 31
+)
 
 // Shape returns the number of slots and the stride that an Entry's Len stands for.
 func (d *Directory) Shape(length uint32) (slots, stride int) {
 	return int(length &^ (1 << WideBit)), d.Stride + int(length>>WideBit)
-}
-
-// Prefetch starts to bring tag's first slot into the cache, from the array of entry i,
-// modulo their number. Nothing waits for the load, so many can be under way at once.
-func (d *Directory) Prefetch(i, tag uint64) {
-	e := &d.Entries[i&d.Mask]
-	first := e.Words.Load()
-	if n, stride := d.Shape(e.Len.Load()); first == e.Words.Load() && first != nil {
-		WordsFrom(first, n*stride)[Home(tag, n)*stride].Load()
-	}
 }
 
 // NewDirectory returns a Directory of n entries, a power of two, that lead nowhere.

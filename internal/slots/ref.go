@@ -18,6 +18,10 @@ type Ref struct{ tag *Word }
 // RefTo returns a Ref to the slot at an index.
 func RefTo(words []Word, at int) Ref { return Ref{&words[at]} }
 
+// refFrom returns a Ref to the slot at an index, given the array's first word. Nothing
+// checks the index.
+func refFrom(first *Word, at int) Ref { return Ref{Ref{first}.Word(at)} }
+
 // Ref returns a Ref to the slot at an index.
 func (a *Array) Ref(at int) Ref { return Ref{&a.words[at]} }
 

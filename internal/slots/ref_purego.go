@@ -14,6 +14,9 @@ type Ref []Word
 // RefTo returns a Ref to the slot at an index.
 func RefTo(words []Word, at int) Ref { return words[at:] }
 
+// refFrom is never called in this build.
+func refFrom(*Word, int) Ref { return nil }
+
 // Ref returns a Ref to the slot at an index.
 func (a *Array) Ref(at int) Ref { return a.words[at:] }
 

@@ -14,7 +14,7 @@ import (
 var mustInline = map[string][]string{
 	".": {
 		"(*Limiter).Take", "(*Limiter).TakeID", "(*Limiter).TakeInto", "(*table).shard", "(*ruleSet).isFast",
-		"(*fastCheck).ticks", "(*fastCheck).mark", "(*fastCheck).level", "(*fastCheck).slides", "(*fastCheck).refusesAgain", "(*fastCheck).describe",
+		"(*fastCheck).ticks", "(*fastCheck).mark", "(*fastCheck).level", "(*fastCheck).slides", "(*fastCheck).refusesAgain", "(*fastCheck).describePass",
 		"entry.atTime", "entry.prev", "entry.tag",
 		"(*table).arrayOf",
 	},

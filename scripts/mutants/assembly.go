@@ -60,8 +60,8 @@ var assemblyMutants = []mutant{
 	{"asm-stale-miss", assembly, "XORL R10, R10", "", times},
 
 	// Blocks.
-	{"asm-narrow-stride", assembly, "ADCQ $0, R15", "", agreement},
-	{"asm-past-blocks", assembly, "JNE   wide", "", append(stress("Blocks"), agreement...)},
+	{"asm-narrow-stride", assembly, "INCQ R15", "", agreement},
+	{"asm-past-blocks", assembly, "JNE   wide\n", "\n", append(stress("Blocks"), agreement...)},
 	{"asm-wrong-block-word", assembly, "-8(SI)(R15*8)", "-16(SI)(R15*8)", agreement},
 
 	// The time.
