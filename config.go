@@ -52,7 +52,7 @@ type Config struct {
 	Clock Clock
 	// DisableTSC makes the built-in clock use only the Go runtime's clock, as it does
 	// anyway outside linux/amd64. That is slower, but does not rely on the processor's
-	// time-stamp counter.
+	// time-stamp counter. [Stats] says which is in use.
 	DisableTSC bool
 }
 

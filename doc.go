@@ -106,6 +106,12 @@
 // A denial is not an error: err is nil, and d.Claim is the index of the claim
 // that was refused. [WaitAll] sleeps until all the claims fit.
 //
+// # Numbers and batches
+//
+// [Limiter.AllowID] and [Limiter.TakeID] take a key that is a number, such as the
+// one that [AddrID] gives for a client's address. [Limiter.AllowBatch] decides many
+// keys faster than a loop would, and each by itself.
+//
 // # Memory
 //
 // A limiter keeps only a secret 64-bit hash of each key, so a key's length does

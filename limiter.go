@@ -117,7 +117,7 @@ func (l *Limiter) take(key string, n int64, d *Decision) bool {
 }
 
 // AllowID is Allow for a key that is a number, such as a user's or one from [AddrID].
-// It equals Allow(IDKey(id)), but builds no string and hashes less.
+// It equals Allow(IDKey(id)), but builds no string.
 func (l *Limiter) AllowID(id uint64) bool {
 	if l.plan.Load() != nil {
 		return l.takeID(id, 1, nil)
