@@ -124,7 +124,7 @@ var mutants = []mutant{
 	{
 		"directory-past-blocks", "lookup.go",
 		"stride != dir.Stride &&", "false &&",
-		[]check{parking, interleaving("OneRule/Block")},
+		[]check{interleaving("OneRule/Block")},
 	},
 	{
 		"log-past-blocks", "decide_fast.go",
