@@ -15,8 +15,10 @@ import (
 // that fit pass. It is faster than a loop, since it seldom reads the clock and waits
 // for many keys' memory at once. It panics if allowed is shorter than keys.
 //
-// A batch is not a transaction: other calls may come between its keys. With the
-// built-in clock, different keys may be decided at different times during the call.
+// A batch is not a transaction: other calls may come between its keys, and different
+// keys may be decided at different times during the call. A key's repeats are decided
+// together, at its first position, so a full table may evict other keys than it would
+// in a loop.
 func (l *Limiter) AllowBatch(allowed []bool, keys []string) {
 	if len(allowed) < len(keys) {
 		panic(fmt.Sprintf("weir: AllowBatch has room for %d results but %d keys; make allowed as long as keys", len(allowed), len(keys)))
@@ -27,7 +29,7 @@ func (l *Limiter) AllowBatch(allowed []bool, keys []string) {
 	}
 	b.group(&l.hasher, keys)
 	if l.clock.supplied != nil {
-		l.clock.precise() // the only reading; see keyTxn.batched
+		l.clock.precise() // deciding reads it no more; see keyTxn.batched
 	}
 	for from := 0; from < len(b.tags); from += batchChunk {
 		to := min(from+batchChunk, len(b.tags))
@@ -38,7 +40,9 @@ func (l *Limiter) AllowBatch(allowed []bool, keys []string) {
 		allowed[i] = passes[k] > 0
 		passes[k]--
 	}
-	l.batches.Put(b)
+	if cap(b.tags) <= max(4*len(keys), 1<<12) { // or small batches would keep a huge one's memory
+		l.batches.Put(b)
+	}
 }
 
 // batchChunk is how many keys share a reading of the built-in clock. Their slots fit
@@ -52,7 +56,7 @@ type batch struct {
 	keyOf []int    // for each call, the position of its tag
 
 	// index is an open-addressed set of positions in tags. Each has 1 + base added, and
-	// base rises to the highest for the next batch, so the set needs no clearing.
+	// base rises past them all for the next batch, so the set needs no clearing.
 	index []uint64
 	base  uint64
 }
@@ -99,15 +103,15 @@ func (tb *table) decideChunk(numbers *atomic.Pointer[plan], tags []uint64, calls
 			return
 		}
 		var e entry
-		if s := &found[i]; now.rules != nil && s.State != slots.Frozen {
+		if s := &found[i]; now.rules != nil && s.State != slots.Frozen && !hasBeenBlocked(s.Slot(), s.ExtraColumn(now.rules.directory)) {
 			e = entry{now.rules, s.Slot(), s.State, now.t}
 		}
 		calls[i] = tb.takeCalls(numbers, p, tags[i], e, calls[i])
 	}
 }
 
-// passBuckets is takeFast written out for a single bucket. It stops at the first key
-// whose calls do not all pass, and returns how many keys it has charged.
+// passBuckets is takeFast written out for a single bucket. It stops at the first key that
+// it cannot charge for all its calls by one swap, and returns how many it has charged.
 func passBuckets(now entry, found []slots.Search, calls []int64) int {
 	if now.rules == nil || !now.rules.loneBucket {
 		return 0
@@ -117,7 +121,7 @@ func passBuckets(now entry, found []slots.Search, calls []int64) int {
 	for i, n := range calls[:len(found)] {
 		s := &found[i]
 		level := fc.level(s.State, mark, n)
-		if !now.rules.isFast(n) || level > fc.depth {
+		if !now.rules.isFast(n) || level > fc.depth || hasBeenBlocked(s.Slot(), s.ExtraColumn(now.rules.directory)) {
 			return i
 		}
 		if hook.At(hook.Commit); !s.Slot().Word(slots.First).CompareAndSwap(s.State, mark+level|s.State&slots.Refused) {
@@ -130,9 +134,9 @@ func passBuckets(now entry, found []slots.Search, calls []int64) int {
 // takeCalls decides a key's calls, given its entry or a miss, and returns how many pass.
 // Plan p was loaded from numbers before the lookup.
 func (tb *table) takeCalls(numbers *atomic.Pointer[plan], p *plan, tag uint64, e entry, calls int64) int64 {
-	// The repeats of a key that may be new are not tried as one cost, or a full table
-	// would count an extra denial.
-	if e.rules != nil || calls == 1 && tb.clock.supplied == nil {
+	// These would read a supplied clock again. And if they try repeats as one cost, a full
+	// table counts that as one more denial.
+	if tb.fast && (calls == 1 || !tb.denyNew) {
 		if p == nil && tb.takeFast(tag, e, calls, nil) || p != nil && tb.takePlanned(numbers, p, tag, e, calls, nil) {
 			return calls
 		}

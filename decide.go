@@ -241,8 +241,8 @@ func (tx *keyTxn) decide(n int64, want intent) Decision {
 	}
 }
 
-// recordDenials counts denials for a full table, and sets the Refused bit for any by
-// a rule. It reports false if the slot was frozen, and the caller must decide again.
+// recordDenials counts denials for a full table, and sets the Refused bit for a
+// denial by a rule. It reports false if the slot was frozen, and the caller must decide again.
 func (tx *keyTxn) recordDenials(why Reason, calls int64) bool {
 	if why == ReasonFull {
 		tx.tb.refusedFull.Add(calls)

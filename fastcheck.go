@@ -93,8 +93,8 @@ func (fc *fastCheck) describePass(d *Decision, m *meter, level uint64, t int64) 
 	d.Remaining, d.ResetAfter = int64(fc.perUnit.Into(fc.depth-level)), time.Duration(fc.perNano.Into(level+fc.num-1))
 }
 
-// describeRefusal fills in d for a cost of n that would raise such a rule to too high a
-// level. It returns false, which is the verdict.
+// describeRefusal fills in d for a cost of n that would raise a rule where isBucket
+// holds to too high a level. It returns false, which is the verdict.
 func (fc *fastCheck) describeRefusal(d *Decision, m *meter, level uint64, t, n int64) bool {
 	d.Reason, d.Rule, d.Limit, d.UnixNano = ReasonLimited, m.rule.Name, m.capacity, m.base+t
 	d.RetryAfter = time.Duration(fc.perNano.Into(level - fc.depth + fc.num - 1))

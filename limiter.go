@@ -305,7 +305,8 @@ func IDKey(id uint64) string { return keyhash.IDKey(id) }
 // AddrID returns the ID of a client's address: that of an IPv4 address, mapped or not,
 // or of an IPv6 address's /64, since one client can use all of that. It ignores a zone.
 // The IDs of IPv4 addresses and of the zero Addr lie in IPv6's multicast range, from
-// which no packet comes.
+// which no packet comes. Clients behind one NAT64 prefix share an ID. Keep addresses and
+// other numbers in separate limiters, since ::1, for one, has the ID 0.
 func AddrID(a netip.Addr) uint64 {
 	b := a.As16()
 	switch {

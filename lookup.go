@@ -35,9 +35,10 @@ type entry struct {
 //  2. the table's ruleSet
 //  3. the directory entry's Words, its Len, and its Words again
 //  4. each tag that the probe passes, once
-//  5. the slot's first state word, then its block word if it has one
+//  5. the slot's first state word
 //  6. the TSC, then the calibration's Anchor and, if trusted, its Offset
 //  7. the directory's NotBefore
+//  8. the slot's block word, if it has one
 func lookupGeneric(tb *table, key string, long uint64) (tag uint64, e entry) {
 	cal := tb.clock.tsc.Calibration.Load()
 	if n := len(key); keyhash.IsShort(n) {
@@ -48,17 +49,25 @@ func lookupGeneric(tb *table, key string, long uint64) (tag uint64, e entry) {
 	if e = tb.ruleSet.Load().follow(tag); e.rules == nil {
 		return tag, e
 	}
+	var now int64
 	if cal == nil {
-		return tag, e.atTime(tb.clock.read().now)
+		now = tb.clock.read().now
+	} else {
+		hook.At(hook.Clock)
+		var ok bool
+		if now, ok = cal.Convert(tsc.Read()); !ok {
+			return tag, entry{}
+		}
 	}
-	hook.At(hook.Clock)
-	if now, ok := cal.Convert(tsc.Read()); ok {
-		return tag, e.atTime(now)
+	block := int(e.t)
+	if e = e.atTime(now); e.rules != nil && hasBeenBlocked(e.slot, block) {
+		return tag, entry{}
 	}
-	return tag, entry{}
+	return tag, e
 }
 
-// follow looks tag up through the directory. The entry has no time yet; see atTime.
+// follow looks tag up through the directory. The entry has no time yet: its t is the
+// column of the slot's block word, or 0.
 func (rs *ruleSet) follow(tag uint64) entry {
 	dir := rs.directory
 	if dir == nil {
@@ -79,8 +88,8 @@ func (rs *ruleSet) follow(tag uint64) entry {
 	hook.At(hook.Load)
 	e := entry{rules: rs, slot: slots.RefTo(words, at)}
 	e.old = e.slot.Word(slots.First).Load()
-	if stride != dir.Stride && e.slot.Word(dir.Stride).Load() > slots.Touched {
-		return entry{} // the key has been blocked, and lookupInShard sees if it still is
+	if stride != dir.Stride {
+		e.t = int64(dir.Stride)
 	}
 	return e
 }
@@ -92,6 +101,13 @@ func (e entry) atTime(now int64) entry {
 		return entry{}
 	}
 	return e
+}
+
+// hasBeenBlocked reports whether a slot's block word, at a column that is 0 if it has
+// none, is set or frozen. Such a key is left to lookupInShard. The word is loaded last,
+// so that no call passes by a state or a time from after Block.
+func hasBeenBlocked(slot slots.Ref, column int) bool {
+	return column != 0 && slot.Word(column).Load() > slots.Touched
 }
 
 // lookupInShard finds a key's entry through its shard, with a time read after the

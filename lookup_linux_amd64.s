@@ -95,10 +95,7 @@ probe:
 	JNE   next
 	LEAQ  (R10)(SI*8), SI
 	MOVQ  (8*const_asmFirst)(SI), R9
-	CMPQ  R15, asmDirectory_Stride(DI)
-	JNE   wide
 
-unblocked:
 	// tsc.Read and Calibration.Convert, into DX
 	RDTSC
 	SHLQ $32, DX
@@ -116,6 +113,10 @@ unblocked:
 	JLT  none
 	CMPQ DX, ruleSet_span(BX)
 	JGE  none
+	CMPQ R15, asmDirectory_Stride(DI)
+	JNE  wide
+
+unblocked:
 	MOVQ BX, e_rules+40(FP)
 	MOVQ SI, e_slot_tag+48(FP)
 	MOVQ R9, e_old+56(FP)

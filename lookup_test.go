@@ -284,3 +284,19 @@ func TestLookupInOrderReadsTheTimeAfterTheState(t *testing.T) {
 	write()
 	lookUpDuring(t, l, write, func(e entry) bool { return e.rules == nil || int64(e.old) <= e.rules.base+e.t-now+margin })
 }
+
+// Each array gets its block before its state, which is 0 until then.
+func TestLookupInOrderReadsTheBlockAfterTheState(t *testing.T) {
+	l, now := oneKnownKey()
+	stopTSC(l, now)
+	de, tag := &l.ruleSet.Load().directory.Entries[0], l.tag(knownKey)
+	write := func() {
+		slot := []slots.Word{slots.Word(tag), 0, 0}
+		de.Words.Store(&slot[0])
+		slot[2].CompareAndSwap(0, blockWord(now, 1))
+		slot[slots.First].CompareAndSwap(0, slots.Touched)
+	}
+	de.Len.Store(1 | 1<<slots.WideBit)
+	write()
+	lookUpDuring(t, l, write, func(e entry) bool { return e.rules == nil || e.old == 0 })
+}

@@ -71,7 +71,7 @@ func TestDirectoryFollowsEveryRebuild(t *testing.T) {
 		require.NoError(t, checkTable(l, earlier...))
 		earlier = append(earlier, l.shards[0].current.Load())
 		for i := range keys {
-			if l.ruleSet.Load().follow(l.tag(strconv.Itoa(i))).rules != nil {
+			if e := l.ruleSet.Load().follow(l.tag(strconv.Itoa(i))); e.rules != nil && !hasBeenBlocked(e.slot, int(e.t)) {
 				n++
 			}
 		}

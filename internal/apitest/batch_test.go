@@ -133,3 +133,35 @@ func TestBatchNeedsRoomForItsResults(t *testing.T) {
 	r.AllowBatch(allowed, []string{"a", "a"})
 	require.Equal(t, []bool{true, false, true}, allowed)
 }
+
+// The newcomer sweeps the idle key away after the batch has found it.
+func TestBatchCountsTheDenialsOfASweptKeyOnce(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		r := p.Config(t, weir.Config{Rules: []weir.Rule{weir.TokenBucket(5, time.Hour, 5)}, MaxKeys: 1, WhenFull: weir.DenyNewKeys})
+		require.True(t, r.Allow("idle"))
+		require.Equal(t, []bool{true, false, false}, allowBatch(r.At(time.Hour).Limiter, "new", "idle", "idle"))
+		require.EqualValues(t, 2, r.Stats().RefusedFull)
+	})
+}
+
+// The key is blocked after its state is loaded, while the clock is being read.
+func TestFastPathLooksForABlockAfterReadingTheClock(t *testing.T) {
+	for name, call := range map[string]func(*weir.Limiter) bool{
+		"Allow":      func(l *weir.Limiter) bool { return l.Allow("k") },
+		"AllowBatch": func(l *weir.Limiter) bool { return allowBatch(l, "k")[0] },
+	} {
+		t.Run(name, func(t *testing.T) {
+			r := testrig.Path(testrig.NewFast).Config(t, weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Second, 1)}, MaxKeys: 10})
+			require.NoError(t, r.Block("neighbour", time.Hour))
+			require.True(t, r.Allow("k"))
+			block := func() { require.NoError(t, r.Block("k", time.Hour)) }
+			if r.At(time.Second); name == "AllowBatch" { // which reads a supplied clock first of all
+				later := block
+				block = func() { r.Clock.Overtake.Store(&later) }
+			}
+			r.Clock.Overtake.Store(&block)
+			require.False(t, call(r.Limiter))
+			require.Equal(t, weir.ReasonBlocked, r.Peek("k", 1).Reason)
+		})
+	}
+}

@@ -14,12 +14,14 @@ type Search struct {
 // Slot returns the slot that was found.
 func (s *Search) Slot() Ref { return refFrom(s.first, int(s.at)) }
 
+// ExtraColumn returns the column that the slot has if its array is wide, and otherwise 0.
+func (s *Search) ExtraColumn(d *Directory) int { return int(s.length>>WideBit) * d.Stride }
+
 // nowhere stands in for a missing array. It is an empty tag, and is never written.
 var nowhere Word
 
 // FindAll looks up many tags. It takes each step for all of them in turn, so that their
-// cache misses overlap. A slot of a wide array is found only if its last word is at most
-// Touched.
+// cache misses overlap.
 func (d *Directory) FindAll(found []Search, tags []uint64) {
 	found = found[:len(tags)]
 	entries, mask := d.Entries, d.Mask
@@ -40,14 +42,14 @@ func (d *Directory) FindAll(found []Search, tags []uint64) {
 	for i, tag := range tags {
 		hook.At(hook.Load)
 		s := &found[i]
-		if s.State == tag && s.length>>WideBit == 0 {
+		if s.State == tag {
 			s.State = s.Slot().Word(First).Load()
 			continue
 		}
 		n, stride := d.Shape(s.length)
 		words := WordsFrom(s.first, n*stride)
 		at, ok := Probe(words, stride, tag, int(s.at))
-		if s.State = Frozen; ok && (stride == d.Stride || words[at+d.Stride].Load() <= Touched) {
+		if s.State = Frozen; ok {
 			s.at, s.State = uint32(at), words[at+First].Load()
 		}
 	}

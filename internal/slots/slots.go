@@ -59,8 +59,8 @@ func Payload(word uint64) int64 {
 }
 
 // A Word is an atomic.Uint64 that can also be assigned to while its array is
-// private, which is several times faster. It must be an element of a slice, to be
-// aligned on 32-bit platforms.
+// private, which is several times faster. It must be an element of a slice or a
+// global variable, to be aligned on 32-bit platforms.
 type Word uint64
 
 // Load reads w atomically.

@@ -15,7 +15,7 @@ var mustInline = map[string][]string{
 	".": {
 		"(*Limiter).Take", "(*Limiter).TakeID", "(*Limiter).TakeInto", "(*table).shard", "(*ruleSet).isFast",
 		"(*fastCheck).ticks", "(*fastCheck).mark", "(*fastCheck).level", "(*fastCheck).slides", "(*fastCheck).refusesAgain", "(*fastCheck).describePass",
-		"entry.atTime", "entry.prev", "entry.tag",
+		"entry.atTime", "hasBeenBlocked", "entry.prev", "entry.tag",
 		"(*table).arrayOf",
 	},
 	"internal/arith":   {"Divisor.Into"},

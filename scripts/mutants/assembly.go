@@ -61,7 +61,13 @@ var assemblyMutants = []mutant{
 
 	// Blocks.
 	{"asm-narrow-stride", assembly, "INCQ R15", "", agreement},
-	{"asm-past-blocks", assembly, "JNE   wide\n", "\n", append(stress("Blocks"), agreement...)},
+	{"asm-past-blocks", assembly, "JNE  wide", "", append(stress("Blocks"), agreement...)},
+	{
+		"asm-block-first", assembly,
+		"-8(SI)(R15*8)" + also + "MOVQ  (8*const_asmFirst)(SI), R9",
+		"R13" + also + "MOVQ -8(SI)(R15*8), R13\nMOVQ (8*const_asmFirst)(SI), R9",
+		looking("InOrderReadsTheBlock"),
+	},
 	{"asm-wrong-block-word", assembly, "-8(SI)(R15*8)", "-16(SI)(R15*8)", agreement},
 
 	// The time.

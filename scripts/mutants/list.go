@@ -123,7 +123,7 @@ var mutants = []mutant{
 	},
 	{
 		"directory-past-blocks", "lookup.go",
-		"stride != dir.Stride &&", "false &&",
+		"column != 0 &&", "false &&",
 		[]check{interleaving("OneRule/Block")},
 	},
 	{
