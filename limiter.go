@@ -302,15 +302,17 @@ func JoinKey(parts ...string) string {
 // no key that is text. It is the same on every platform and in every release.
 func IDKey(id uint64) string { return keyhash.IDKey(id) }
 
-// AddrID returns the ID of a client's address: that of an IPv4 address, mapped or not,
-// or of an IPv6 address's /64, since one client can use all of that. It ignores a zone.
+// AddrID returns the ID of a client's address: that of an IPv4 address, also if it is
+// mapped or under NAT64's prefix 64:ff9b::/96, or of an IPv6 address's /64, since one
+// client can use all of that. It ignores a zone.
+//
 // The IDs of IPv4 addresses and of the zero Addr lie in IPv6's multicast range, from
-// which no packet comes. Clients behind one NAT64 prefix share an ID. Keep addresses and
-// other numbers in separate limiters, since ::1, for one, has the ID 0.
+// which no packet comes. Keep addresses and other numbers in separate limiters, since
+// ::1, for one, has the ID 0.
 func AddrID(a netip.Addr) uint64 {
 	b := a.As16()
 	switch {
-	case a.Is4() || a.Is4In6():
+	case a.Is4() || a.Is4In6() || [12]byte(b[:12]) == [12]byte{1: 0x64, 2: 0xff, 3: 0x9b}:
 		return 0xffff_ffff<<32 | uint64(binary.BigEndian.Uint32(b[12:]))
 	case a.IsValid():
 		return binary.BigEndian.Uint64(b[:8])

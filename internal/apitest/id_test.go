@@ -55,6 +55,7 @@ func TestAddrIDIsOneForEachClient(t *testing.T) {
 	for text, want := range map[string]uint64{
 		"192.0.2.1":            0xffffffff_c0000201,
 		"::ffff:192.0.2.1":     0xffffffff_c0000201,
+		"64:ff9b::192.0.2.1":   0xffffffff_c0000201,
 		"0.0.0.0":              0xffffffff_00000000,
 		"2001:db8:1:2::":       0x20010db8_00010002,
 		"2001:db8:1:2:3:4:5:6": 0x20010db8_00010002,
