@@ -15,8 +15,9 @@ import (
 // whatever HTTP_PROXY says, and replaces any forwarding headers a client sent.
 // From a trusted proxy it passes on the client's address and scheme.
 func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.Logger) http.Handler {
-	return &httputil.ReverseProxy{
+	proxy := &httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) {
+			r.Out.URL.RawQuery = r.In.URL.RawQuery // with what ReverseProxy could not parse, and dropped
 			r.SetURL(upstream)
 			r.SetXForwarded()
 			client := addresses.Key(r.In.RemoteAddr, r.In.Header[addresses.Header()])
@@ -42,4 +43,14 @@ func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.L
 		FlushInterval: 100 * time.Millisecond,
 		ErrorLog:      logger,
 	}
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		// Otherwise the server discards the rest of an upload once the answer begins.
+		_ = http.NewResponseController(w).EnableFullDuplex() // the server's own writer cannot fail
+		proxy.ServeHTTP(w, r)
+		// In full duplex, net/http drops a connection whose body ends after its handler has,
+		// so read what is left now. A client that expects 100 Continue may never send it.
+		if r.Header.Get("Expect") == "" {
+			_ = r.Body.Close()
+		}
+	})
 }

@@ -1,0 +1,70 @@
+package main
+
+import (
+	"bufio"
+	"fmt"
+	"io"
+	"net/http"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+func TestProxyLeavesTheQueryAsItIs(t *testing.T) {
+	const query = "z=1&a=1;b=2&q=100%&c=3"
+	upstream := startUpstream(t, func(w http.ResponseWriter, r *http.Request) { _, _ = io.WriteString(w, r.URL.RawQuery) })
+	for own, want := range map[string]string{"": query, "/?v=2": "v=2&" + query} {
+		base, _ := startProxy(t, "--rule", "9/s", "--upstream", upstream+own)
+		_, got := fetch(t, base+"/?"+query)
+		assert.Equal(t, want, got)
+	}
+}
+
+// The client sends the second half of its body only once the answer has begun.
+func TestProxyForwardsAnUploadThatOutlastsTheStartOfItsAnswer(t *testing.T) {
+	upstream := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
+		conn := http.NewResponseController(w)
+		assert.NoError(t, conn.EnableFullDuplex())
+		_, _ = io.WriteString(w, "begun")
+		assert.NoError(t, conn.Flush())
+		n, err := io.Copy(io.Discard, r.Body)
+		_, _ = fmt.Fprintf(w, "got %d bytes, %v", n, err)
+	})
+	base, _ := startProxy(t, "--rule", "9/s", "--upstream", upstream)
+	half := strings.Repeat("x", 100_000)
+	conn := send(t, base, "POST / HTTP/1.1\r\nHost: test\r\nContent-Length: 200000\r\n\r\n"+half)
+	readUntil(t, conn, "begun")
+	_, err := io.WriteString(conn, half)
+	require.NoError(t, err)
+	readUntil(t, conn, "got 200000 bytes, <nil>")
+}
+
+// brokenUpstream returns an https URL of a server that speaks only http.
+func brokenUpstream(t *testing.T) string {
+	return strings.Replace(startUpstream(t, func(http.ResponseWriter, *http.Request) {}), "http:", "https:", 1)
+}
+
+// In full duplex, the server does not read the rest of a body before it answers.
+func TestProxyKeepsAConnectionWhoseUploadNobodyRead(t *testing.T) {
+	base, _ := startProxy(t, "--rule", "99/s", "--upstream", brokenUpstream(t))
+	conn := send(t, base, "")
+	answers := bufio.NewReader(conn)
+	for range 20 {
+		_, err := io.WriteString(conn, "POST / HTTP/1.1\r\nHost: test\r\nContent-Length: 20000\r\n\r\n"+strings.Repeat("x", 20_000))
+		require.NoError(t, err)
+		res, err := http.ReadResponse(answers, nil)
+		require.NoError(t, err)
+		require.NoError(t, res.Body.Close())
+		require.Equal(t, http.StatusBadGateway, res.StatusCode)
+	}
+}
+
+func TestProxyAnswersWithoutAnUploadThatWaitsToBeAskedFor(t *testing.T) {
+	base, _ := startProxy(t, "--rule", "9/s", "--upstream", brokenUpstream(t))
+	conn := send(t, base, "POST / HTTP/1.1\r\nHost: test\r\nExpect: 100-continue\r\nContent-Length: 5\r\n\r\n")
+	require.NoError(t, conn.SetDeadline(time.Now().Add(defaultTimeouts.stall/2)))
+	readUntil(t, conn, "502 Bad Gateway")
+}
