@@ -36,6 +36,8 @@ func TestReport(t *testing.T) {
 		"| 1k-allowed | 20.0 | 60.0 | 900 | 4.00 |",
 		"wins\n\n- 1k-allowed, 2 cores: by-hand beats weir by 2.00x (40.0 against 80.0)\n\n",
 		"| one core: 1k-allowed against by-hand | ≥ 2.1x | 3x | 4.00x | met, aim too |",
+		"| one core: 1k-allowed against libraries | ≥ 3.3x | 4x | 90.00x | met, aim too |",
+		"| one core: 1M against libraries | ≥ 2x | 3x | – | not measured |",
 		"| one core: new-keys | ≥ 2x | 3x | – | not measured |",
 		"| 2 cores: 1k-allowed | ≥ 1.5x | 3x | 0.50x | NOT MET |",
 		"| 1k-allowed against the floor | ≤ 1.3x | 1.1x | 1.25x | met |",

@@ -2,6 +2,7 @@ package main
 
 import (
 	"fmt"
+	"maps"
 	"math"
 	"slices"
 )
@@ -35,7 +36,21 @@ func (r *results) targets() string {
 	}
 	own := func(workload, unit string) float64 { return median(r.find(workload, unit, anyCores).samples[weir]) }
 
-	list := []target{{"one core: new-keys", lead("new-keys", 1), atLeast, 2, 3, "x"}}
+	leadOverLibraries := func(workload string) float64 {
+		c := r.find(workload, perCall, 1)
+		c.samples = maps.Clone(c.samples)
+		delete(c.samples, byHand)
+		_, times := c.lead(weir)
+		return times
+	}
+
+	list := []target{
+		{"one core: one-key against libraries", leadOverLibraries("one-key"), atLeast, 3.3, 4, "x"},
+		{"one core: 1k-allowed against libraries", leadOverLibraries("1k-allowed"), atLeast, 3.3, 4, "x"},
+		{"one core: 1k-denied against libraries", leadOverLibraries("1k-denied"), atLeast, 3.3, 4, "x"},
+		{"one core: 1M against libraries", leadOverLibraries("1M"), atLeast, 2, 3, "x"},
+		{"one core: new-keys", lead("new-keys", 1), atLeast, 2, 3, "x"},
+	}
 	for _, c := range r.speeds(1) {
 		list = append(list,
 			target{"one core: " + c.workload + " against " + byHand, ratio(c.samples[byHand], c.samples[weir]), atLeast, 2.1, 3, "x"},

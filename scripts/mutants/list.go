@@ -127,6 +127,11 @@ var mutants = []mutant{
 		[]check{interleaving("OneRule/Block")},
 	},
 	{
+		"directory-never-wide", "internal/slots/directory.go",
+		" | uint32(a.stride-d.Stride)<<WideBit", "",
+		[]check{parking},
+	},
+	{
 		"log-past-blocks", "decide_fast.go",
 		" || a.blockEnd(at) > now", "",
 		[]check{interleaving("OneRule/Block"), stress("Blocks")[0]},
