@@ -3,7 +3,6 @@ package weir
 import (
 	"fmt"
 	"math/bits"
-	"sync/atomic"
 
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/keyhash"
@@ -33,7 +32,7 @@ func (l *Limiter) AllowBatch(allowed []bool, keys []string) {
 	}
 	for from := 0; from < len(b.tags); from += batchChunk {
 		to := min(from+batchChunk, len(b.tags))
-		l.decideChunk(&l.plan, b.tags[from:to], b.calls[from:to])
+		l.decideChunk(b.tags[from:to], b.calls[from:to])
 	}
 	allowed, passes := allowed[:len(b.keyOf)], b.calls
 	for i, k := range b.keyOf {
@@ -90,13 +89,13 @@ func (b *batch) group(h *keyhash.Hasher, keys []string) {
 
 // decideChunk charges each tag for as many of its calls as pass, and lowers its count to
 // that. All the states are loaded before the one time, as a denial needs.
-func (tb *table) decideChunk(numbers *atomic.Pointer[plan], tags []uint64, calls []int64) {
+func (l *Limiter) decideChunk(tags []uint64, calls []int64) {
 	var found [batchChunk]slots.Search
 	var now entry // only its rules and its time
-	p := numbers.Load()
-	if rs := tb.ruleSet.Load(); rs.directory != nil {
+	p := l.plan.Load()
+	if rs := l.ruleSet.Load(); rs.directory != nil {
 		rs.directory.FindAll(found[:], tags)
-		now = entry{rules: rs}.atTime(tb.clock.read().now)
+		now = entry{rules: rs}.atTime(l.clock.read().now)
 	}
 	for i := 0; i < len(tags); i++ {
 		if i += passBuckets(now, found[i:len(tags)], calls[i:]); i == len(tags) {
@@ -106,7 +105,7 @@ func (tb *table) decideChunk(numbers *atomic.Pointer[plan], tags []uint64, calls
 		if s := &found[i]; now.rules != nil && s.State != slots.Frozen && !hasBeenBlocked(s.Slot(), s.ExtraColumn(now.rules.directory)) {
 			e = entry{now.rules, s.Slot(), s.State, now.t}
 		}
-		calls[i] = tb.takeCalls(numbers, p, tags[i], e, calls[i])
+		calls[i] = l.takeCalls(p, tags[i], e, calls[i])
 	}
 }
 
@@ -132,24 +131,24 @@ func passBuckets(now entry, found []slots.Search, calls []int64) int {
 }
 
 // takeCalls decides a key's calls, given its entry or a miss, and returns how many pass.
-// Plan p was loaded from numbers before the lookup.
-func (tb *table) takeCalls(numbers *atomic.Pointer[plan], p *plan, tag uint64, e entry, calls int64) int64 {
+// Plan p was loaded before the lookup.
+func (l *Limiter) takeCalls(p *plan, tag uint64, e entry, calls int64) int64 {
 	// These would read a supplied clock again. And if they try repeats as one cost, a full
 	// table counts that as one more denial.
-	if tb.fast && (calls == 1 || !tb.denyNew) {
-		if p == nil && tb.takeFast(tag, e, calls, nil) || p != nil && tb.takePlanned(numbers, p, tag, e, calls, nil) {
+	if l.fast && (calls == 1 || !l.denyNew) {
+		if p == nil && l.takeFast(tag, e, calls, nil) || p != nil && l.takePlanned(&l.plan, p, tag, e, calls, nil) {
 			return calls
 		}
 		if calls == 1 {
 			return 0
 		}
 	}
-	return tb.takeUpTo(numbers, tag, calls)
+	return l.takeUpTo(tag, calls)
 }
 
 // takeUpTo decides that many calls of one unit at one instant, and returns how many pass.
-func (tb *table) takeUpTo(numbers *atomic.Pointer[plan], tag uint64, calls int64) int64 {
-	tx := keyTxn{tb: tb, tag: tag, plan: numbers, precise: true, batched: true}
+func (l *Limiter) takeUpTo(tag uint64, calls int64) int64 {
+	tx := keyTxn{tb: l.table, tag: tag, plan: &l.plan, precise: true, batched: true}
 	for {
 		tx.open()
 		d := tx.evaluate(1, allRules)

@@ -54,6 +54,30 @@ func checkAdmitted(b *testing.B, admitted int, all bool) {
 	}
 }
 
+// timeAllow times Allow on each key in turn. All the calls must pass, or none.
+func timeAllow(b *testing.B, l *weir.Limiter, keys *[benchKeys]string, all bool) {
+	admitted := 0
+	b.ResetTimer()
+	for i, k := 0, 0; i < b.N; i++ {
+		if l.Allow(keys[k]) {
+			admitted++
+		}
+		if k++; k == benchKeys {
+			k = 0
+		}
+	}
+	checkAdmitted(b, admitted, all)
+}
+
+// addresses returns n distinct IPv4 addresses, for n up to 2^24.
+func addresses(n int) []string {
+	keys := make([]string, n)
+	for i := range keys {
+		keys[i] = fmt.Sprintf("10.%d.%d.%d", i>>16, i>>8&255, i&255)
+	}
+	return keys
+}
+
 type benchCase struct {
 	name    string
 	config  weir.Config
@@ -79,17 +103,7 @@ func BenchmarkAllow(b *testing.B) {
 	for _, c := range benchCases() {
 		b.Run("rules="+c.name, func(b *testing.B) {
 			l, keys := warmLimiter(b, c.config)
-			admitted := 0
-			b.ResetTimer()
-			for i, k := 0, 0; i < b.N; i++ {
-				if l.Allow(keys[k]) {
-					admitted++
-				}
-				if k++; k == benchKeys {
-					k = 0
-				}
-			}
-			checkAdmitted(b, admitted, c.allowed)
+			timeAllow(b, l, keys, c.allowed)
 		})
 	}
 }
@@ -104,17 +118,7 @@ func BenchmarkKeyLength(b *testing.B) {
 				keys[i] = fmt.Sprintf("%0*d", n, i)
 				l.Allow(keys[i])
 			}
-			admitted := 0
-			b.ResetTimer()
-			for i, k := 0, 0; i < b.N; i++ {
-				if l.Allow(keys[k]) {
-					admitted++
-				}
-				if k++; k == benchKeys {
-					k = 0
-				}
-			}
-			checkAdmitted(b, admitted, true)
+			timeAllow(b, l, keys, true)
 		})
 	}
 }
@@ -167,10 +171,9 @@ func BenchmarkAllowBatch(b *testing.B) {
 	const size = 64
 	for _, n := range []int{1 << 10, 1 << 20} {
 		l, _ := warmLimiter(b, weir.Config{Rules: []weir.Rule{benchBucket}, MaxKeys: max(4*n, 1<<20), SweepInterval: -1})
-		keys := make([]string, n)
-		for i := range keys {
-			keys[i] = fmt.Sprintf("10.%d.%d.%d", i>>16, i>>8&255, i&255)
-			l.Allow(keys[i])
+		keys := addresses(n)
+		for _, key := range keys {
+			l.Allow(key)
 		}
 		loop := func(allowed []bool, keys []string) {
 			for i, key := range keys {
@@ -204,17 +207,7 @@ func BenchmarkBesideBlocks(b *testing.B) {
 					b.Fatal(err)
 				}
 			}
-			admitted := 0
-			b.ResetTimer()
-			for i, k := 0, 0; i < b.N; i++ {
-				if l.Allow(keys[k]) {
-					admitted++
-				}
-				if k++; k == benchKeys {
-					k = 0
-				}
-			}
-			checkAdmitted(b, admitted, true)
+			timeAllow(b, l, keys, true)
 		})
 	}
 }
@@ -333,10 +326,7 @@ func BenchmarkNew(b *testing.B) {
 // BenchmarkNewKeys fills limiters with a million keys each, so every call
 // inserts and a shard's rebuilds are shared out among them.
 func BenchmarkNewKeys(b *testing.B) {
-	keys := make([]string, 1_000_000)
-	for i := range keys {
-		keys[i] = fmt.Sprintf("10.%d.%d.%d", i>>16, i>>8&255, i&255)
-	}
+	keys := addresses(1_000_000)
 	admitted := 0
 	b.ReportAllocs()
 	b.ResetTimer()
@@ -363,10 +353,7 @@ func BenchmarkNewcomer(b *testing.B) {
 		"refused":  func(l *weir.Limiter, key string) { l.Allow(key); l.Allow(key) },
 		"blocked":  func(l *weir.Limiter, key string) { _ = l.Block(key, time.Hour) },
 	}
-	keys := make([]string, 1<<20)
-	for i := range keys {
-		keys[i] = fmt.Sprintf("10.%d.%d.%d", i>>16, i>>8&255, i&255)
-	}
+	keys := addresses(1<<20)
 	for _, rule := range []weir.Rule{weir.TokenBucket(1, 24*time.Hour, 1), weir.SlidingLog(1, 24*time.Hour)} {
 		for _, c := range [][2]string{{"ordinary", "ordinary"}, {"refused", "ordinary"}, {"blocked", "ordinary"}, {"refused", "refused"}, {"blocked", "blocked"}} {
 			b.Run(fmt.Sprintf("rule=%v/table=%s/flood=%s", rule.Algorithm, c[0], c[1]), func(b *testing.B) {
@@ -436,10 +423,7 @@ func BenchmarkAllowOnPlans(b *testing.B) {
 // BenchmarkSnapshot adds a million keys to a limiter, saves it and restores it. It
 // reports the time of each step for a key, and the last two as a share of the first.
 func BenchmarkSnapshot(b *testing.B) {
-	keys := make([]string, 1_000_000)
-	for i := range keys {
-		keys[i] = fmt.Sprintf("10.%d.%d.%d", i>>16, i>>8&255, i&255)
-	}
+	keys := addresses(1_000_000)
 	bucket := weir.TokenBucket(10, time.Hour, 10)
 	for _, c := range []struct {
 		name  string

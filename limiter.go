@@ -123,7 +123,7 @@ func (l *Limiter) AllowID(id uint64) bool {
 		return l.takeID(id, 1, nil)
 	}
 	tag, e := lookup(l.table, "", l.hasher.ID(id))
-	if e.rules != nil && e.rules.loneBucket { // as in Allow
+	if e.rules != nil && e.rules.loneBucket { // as in Allow; a shared function would cost a sixth more
 		fc := &e.rules.checks[0]
 		mark := fc.ticks(e.t)
 		if level := fc.level(e.old, mark, 1); level <= fc.depth {

@@ -35,19 +35,24 @@ func refuse(w http.ResponseWriter, status int) {
 // A refusal holds an error response's header values and body in one allocation. Under
 // attack, most responses are refusals.
 type refusal struct {
+	refusalHeaders
+	body [272]byte // append moves a longer one elsewhere
+}
+
+// refusalHeaders is the part of a refusal that a caller with its own body needs.
+type refusalHeaders struct {
 	values [4]string
 	used   int
-	body   [272]byte // append moves a longer one elsewhere
 }
 
 // set is h.Set for a name in canonical form.
-func (r *refusal) set(h http.Header, name, value string) {
+func (r *refusalHeaders) set(h http.Header, name, value string) {
 	r.values[r.used] = value
 	r.used++
 	h[name] = r.values[r.used-1 : r.used : r.used]
 }
 
-func (r *refusal) setDenialHeaders(h http.Header, d *weir.Decision) {
+func (r *refusalHeaders) setDenialHeaders(h http.Header, d *weir.Decision) {
 	r.set(h, "Cache-Control", "no-store")
 	if wait, ok := retrySeconds(d); ok {
 		r.set(h, fieldRetryAfter, strconv.FormatInt(wait, 10))

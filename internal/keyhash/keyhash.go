@@ -111,7 +111,7 @@ func IDKey(id uint64) string {
 	return string(key)
 }
 
-// ID returns Tag(IDKey(id)).
+// ID returns Tag(IDKey(id)). It is addMultiple written out, so that it can be inlined.
 func (h *Hasher) ID(id uint64) uint64 {
 	hi, lo := bits.Mul64(id, h.b.lo)
 	_, lo = bits.Add64(lo, h.id.lo, 0) // the carry
