@@ -94,7 +94,7 @@ var stagePaths = map[string]bool{"general": false, "fast": true}
 // In stageZone a stageClock starts an hour before midnight.
 var stageZone = time.FixedZone("", -9*60*60)
 
-// stageRules returns a rule of each algorithm that holds n units for an hour.
+// stageRules returns a rule of each algorithm but concurrency that holds n units for an hour.
 func stageRules(n int64) map[string]Rule {
 	return map[string]Rule{
 		"token": TokenBucket(n, time.Hour, n), "leaky": LeakyBucket(n, time.Hour, n),

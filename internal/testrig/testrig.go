@@ -77,7 +77,8 @@ func OnBothPaths(t *testing.T, test func(t *testing.T, p Path)) {
 	t.Run("fast", func(t *testing.T) { test(t, NewFast) })
 }
 
-// EveryAlgorithm returns a rule of each algorithm, holding n units a period.
+// EveryAlgorithm returns a rule of each algorithm but calendar and concurrency, holding
+// n units a period.
 func EveryAlgorithm(n int64, period time.Duration) []weir.Rule {
 	return []weir.Rule{
 		weir.TokenBucket(n, period, n), weir.LeakyBucket(n, period, n),
@@ -85,7 +86,7 @@ func EveryAlgorithm(n int64, period time.Duration) []weir.Rule {
 	}
 }
 
-// OnEveryAlgorithm runs test for each rule of everyAlgorithm, on both paths.
+// OnEveryAlgorithm runs test for each rule of EveryAlgorithm, on both paths.
 func OnEveryAlgorithm(t *testing.T, n int64, period time.Duration, test func(t *testing.T, p Path, rule weir.Rule)) {
 	for _, rule := range EveryAlgorithm(n, period) {
 		t.Run(rule.Algorithm.String(), func(t *testing.T) {
