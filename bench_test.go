@@ -353,7 +353,7 @@ func BenchmarkNewcomer(b *testing.B) {
 		"refused":  func(l *weir.Limiter, key string) { l.Allow(key); l.Allow(key) },
 		"blocked":  func(l *weir.Limiter, key string) { _ = l.Block(key, time.Hour) },
 	}
-	keys := addresses(1<<20)
+	keys := addresses(1 << 20)
 	for _, rule := range []weir.Rule{weir.TokenBucket(1, 24*time.Hour, 1), weir.SlidingLog(1, 24*time.Hour)} {
 		for _, c := range [][2]string{{"ordinary", "ordinary"}, {"refused", "ordinary"}, {"blocked", "ordinary"}, {"refused", "refused"}, {"blocked", "blocked"}} {
 			b.Run(fmt.Sprintf("rule=%v/table=%s/flood=%s", rule.Algorithm, c[0], c[1]), func(b *testing.B) {
