@@ -68,6 +68,9 @@ func TestLookupAgreesWithGo(t *testing.T) {
 		for _, key := range keys[:30] {
 			require.NoError(t, l.Block(key, time.Hour))
 		}
+		if dir := l.ruleSet.Load().directory; dir != nil {
+			dir.Entries[0].Words.Store(nil) // as a writer that has stalled leaves it
+		}
 		stopTSC(l, clock.Now().UnixNano())
 		for k, key := range keys {
 			if e := requireSameLookup(t, l, key); e.rules != nil {
