@@ -6,6 +6,8 @@ import (
 	"net/http"
 	"net/netip"
 	"strings"
+
+	"github.com/weir/weir/internal/clientkey"
 )
 
 // IPConfig says how to find a client's address. The zero value trusts no proxy.
@@ -101,37 +103,47 @@ func (p *IPResolver) Header() string { return cmp.Or(p.header, defaultIPHeader) 
 // last trusted hop is used instead if the entries run out, if one is not an
 // address, or after 64 entries or 4,096 bytes, which bounds the work.
 //
-// Ports and zones are dropped, and IPv4-mapped addresses unmapped: keys look
-// like "203.0.113.7" or "2001:db8::/64". Peers on Unix sockets share the key
-// "unix", and other peers without an IP address "unknown". The key may be a
-// substring of an argument.
+// Ports and zones are dropped, and IPv4-mapped and NAT64 addresses become IPv4
+// ones: keys look like "203.0.113.7" or "2001:db8::/64". Peers on Unix sockets
+// share the key "unix", and other peers without an IP address "unknown". The key
+// may be a substring of an argument.
 func (p *IPResolver) Key(remoteAddr string, lines []string) string {
+	client, _ := p.client(remoteAddr, lines)
+	if client.key != "" {
+		return client.key
+	}
+	var text [48]byte
+	addr, bits := clientkey.Addr(client.addr), cmp.Or(p.bits, defaultIPv6Bits)
+	if addr.Is4() || bits == 128 {
+		return string(addr.AppendTo(text[:0]))
+	}
+	return string(netip.PrefixFrom(addr, bits).Masked().AppendTo(text[:0]))
+}
+
+// client returns the hop that Key describes. It is not certain to be the client if the
+// rest of the header could not be read.
+func (p *IPResolver) client(remoteAddr string, lines []string) (client hop, certain bool) {
 	client, ok := parseHop(remoteAddr)
 	switch {
 	case ok:
 	case remoteAddr == "" || remoteAddr[0] == '@' || remoteAddr[0] == '/':
 		client.key = unixKey
 	default:
-		return unknownKey
+		return hop{key: unknownKey}, false
 	}
 	for entries := newEntries(lines, p.syntax); p.trusts(&client); {
+		if entries.ended() {
+			break
+		}
 		next, ok := entries.previous()
 		if !ok {
-			break
+			return client, false
 		}
 		if client = next; p.syntax == oneAddress {
 			break
 		}
 	}
-	if client.key != "" {
-		return client.key
-	}
-	var text [48]byte
-	bits := cmp.Or(p.bits, defaultIPv6Bits)
-	if client.addr.Is4() || bits == 128 {
-		return string(client.addr.AppendTo(text[:0]))
-	}
-	return string(netip.PrefixFrom(client.addr, bits).Masked().AppendTo(text[:0]))
+	return client, true
 }
 
 func (p *IPResolver) trusts(h *hop) bool {

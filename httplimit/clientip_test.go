@@ -60,6 +60,12 @@ func TestIPv6NetworkSharesABudget(t *testing.T) {
 	}
 }
 
+func TestClientsBehindNAT64KeepTheirIPv4Keys(t *testing.T) {
+	assert.Equal(t, "192.0.2.1", keyBehindProxy(t, xff, "[64:ff9b::192.0.2.1]:1"))
+	assert.Equal(t, "203.0.113.9", keyBehindProxy(t, xff, balancer, "64:ff9b::cb00:7109"))
+	assert.Equal(t, "198.51.100.1", keyBehindProxy(t, xff, "[64:ff9b::198.51.100.1]:1", "192.0.2.9"), "it is not the trusted proxy")
+}
+
 func TestForwardingHeaders(t *testing.T) {
 	for _, c := range []struct{ header, peer, line, want string }{
 		{xff, balancer, "::ffff:203.0.113.7", "203.0.113.7"},

@@ -266,9 +266,10 @@ func TestConcurrencyHeaders(t *testing.T) {
 		{httplimit.HeadersIETF12, []string{streams}, false, http.Header{"Ratelimit": {`"streams";a=2`}, "Ratelimit-Policy": {`"streams";q=3` + unit}}},
 		{httplimit.HeadersIETF, []string{streams, rate}, true, http.Header{"Ratelimit": {`"streams";r=0`}, "Ratelimit-Policy": {`"streams";q=3` + unit}, "Retry-After": {"1"}}},
 		{httplimit.HeadersIETF, []string{rate, streams}, false, both},
-		{httplimit.HeadersIETF, []string{streams, "99/min", rate, "50/min", "8/1m concurrent"}, false, both},
+		{httplimit.HeadersIETF, []string{streams, "api=99/min", rate, "api=50/min", "streams=8/1m concurrent"}, false, both},
 		{httplimit.HeadersIETF, []string{streams, "9/min fixed", fewer}, false, http.Header{
-			"Ratelimit": {`"default";r=8;t=60`, `"fewer";r=1`}, "Ratelimit-Policy": {`"default";q=9;w=60`, `"fewer";q=2` + unit},
+			"Ratelimit":        {`"default";r=8;t=60`, `"fewer";r=1`, `"streams";r=2`},
+			"Ratelimit-Policy": {`"default";q=9;w=60`, `"fewer";q=2` + unit, `"streams";q=3` + unit},
 		}},
 		{httplimit.HeadersIETF, []string{"3/10m concurrent", "Default=9/min fixed"}, false, http.Header{
 			"Ratelimit": {`"Default";r=8;t=60`, `"default-concurrent";r=2`}, "Ratelimit-Policy": {`"Default";q=9;w=60`, `"default-concurrent";q=3` + unit},

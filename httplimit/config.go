@@ -35,6 +35,17 @@ type Config struct {
 	// header, and a denial by it says only when to retry.
 	Hidden func(weir.Claim) bool
 
+	// Exempt reports whether a request goes to the handler without a charge or
+	// headers. [Exempt] makes such a function for paths, addresses and preflights.
+	Exempt func(*http.Request) bool
+	// Ban returns how long to block the key of a claim that has exceeded a rule, or 0
+	// not to. Requests during a ban do not lengthen it. It is not called for a hidden
+	// claim, or for a denial by a fallback. Ban no key that clients share.
+	Ban func(weir.Claim) time.Duration
+
+	// Receipts lets the handler call [Decisions] and [Settle]. The handler then gets a
+	// copy of the request, with another context.
+	Receipts bool
 	// Refund reports whether a request that was answered with a status gets its
 	// charge back. To count only failures, return status < 400. A hijacked
 	// connection counts as 101. A handler that panics before it answers keeps
@@ -44,10 +55,15 @@ type Config struct {
 	// MaxWait is how long a request may be held until it can pass. One that
 	// would need longer is denied at once, but one that waits for the units of a
 	// concurrency rule waits for all of MaxWait. The default is not to wait.
+	// Up to 64 KiB of a held request's body is read ahead, to notice a hang-up.
 	MaxWait time.Duration
 
 	// Headers is the style of the headers that tell a client its quota.
 	Headers HeaderStyle
+	// ReverseProxy says that the handler relays an upstream's responses, as
+	// [net/http/httputil.ReverseProxy] does. The quota's headers are then set with the
+	// final status, so that they outlast a 100 Continue and are merged with the upstream's.
+	ReverseProxy bool
 	// Denied answers a denied request in place of [Deny]. The quota's headers,
 	// Retry-After and Cache-Control are already set; it writes the status and
 	// the body. For a hidden claim the Decision does not describe the rule.
@@ -56,8 +72,8 @@ type Config struct {
 	// FailOpen serves requests, unlimited, while the backend fails. The default
 	// is to answer 503 Service Unavailable.
 	FailOpen bool
-	// OnError is told of each error from Key, Claims or a backend, refunds and
-	// releases included, unless the cause is that the client has gone.
+	// OnError is told of each error from Key, Claims or a backend, bans, refunds
+	// and releases included, unless the cause is that the client has gone.
 	OnError func(*http.Request, error)
 }
 

@@ -128,3 +128,60 @@ func ExampleDeny() {
 	fmt.Println(w.Code, w.Header().Get("Retry-After"))
 	// Output: 429 60
 }
+
+// A request is charged an estimate of its tokens, and the handler then gives the real number.
+func ExampleSettle() {
+	requests, tokens := perMinute("requests", 60), perMinute("tokens", 6000)
+	limit, err := httplimit.Middleware(httplimit.Config{
+		Claims: func(r *http.Request) ([]weir.Claim, error) {
+			user := r.Header.Get("X-User")
+			return []weir.Claim{{Backend: requests, Key: user, N: 1}, {Backend: tokens, Key: user, N: 4000}}, nil
+		},
+		Receipts: true,
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+	handler := limit(http.HandlerFunc(func(_ http.ResponseWriter, r *http.Request) {
+		fmt.Println(httplimit.Decisions(r.Context())[1].Limit, "tokens a minute")
+		used := int64(1500) // as the model reports
+		if err := httplimit.Settle(r.Context(), 1, used); err != nil {
+			log.Print(err)
+		}
+	}))
+
+	w := httptest.NewRecorder()
+	handler.ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/", nil))
+	fmt.Println(w.Header().Values("RateLimit"))
+	fmt.Println("room for another:", tokens.Peek("", 4000).Allowed)
+	// Output:
+	// 6000 tokens a minute
+	// ["requests";r=59;t=1 "tokens";r=2000;t=1]
+	// room for another: true
+}
+
+// Health checks are never limited, and a client that exceeds the limit is shut out for an hour.
+func ExampleExempt() {
+	exempt, err := httplimit.Exempt(httplimit.ExemptConfig{Preflights: true, Paths: []string{"/health"}})
+	if err != nil {
+		log.Fatal(err)
+	}
+	limit, err := httplimit.Middleware(httplimit.Config{
+		Backend: perMinute("api", 1),
+		Exempt:  exempt,
+		Ban:     func(weir.Claim) time.Duration { return time.Hour },
+	})
+	if err != nil {
+		log.Fatal(err)
+	}
+
+	for _, path := range []string{"/api", "/api", "/health"} {
+		w := httptest.NewRecorder()
+		limit(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {})).ServeHTTP(w, httptest.NewRequest(http.MethodGet, path, nil))
+		fmt.Println(path, w.Code, w.Header().Values("Retry-After"))
+	}
+	// Output:
+	// /api 200 []
+	// /api 429 [3600]
+	// /health 200 []
+}

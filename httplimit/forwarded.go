@@ -95,10 +95,12 @@ func newEntries(lines []string, s syntax) entries {
 	return entries{lines: lines, syntax: s, count: maxEntries, bytes: maxHeaderBytes}
 }
 
+func (e *entries) ended() bool { return e.line == "" && len(e.lines) == 0 }
+
 // previous returns the next hop to the left. Once it has returned false, it must
 // not be called again.
 func (e *entries) previous() (hop, bool) {
-	for e.count > 0 && (e.line != "" || len(e.lines) > 0) {
+	for e.count > 0 && !e.ended() {
 		if e.count--; e.line == "" {
 			last := len(e.lines) - 1
 			e.lines, e.line = e.lines[:last], e.lines[last]

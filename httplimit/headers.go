@@ -1,10 +1,10 @@
 package httplimit
 
 import (
+	"context"
 	"net/http"
 	"reflect"
 	"strconv"
-	"strings"
 	"time"
 	"unsafe"
 
@@ -42,6 +42,7 @@ type Reporter struct {
 	Style HeaderStyle
 
 	policies policyCache
+	relays   bool // Config.ReverseProxy
 }
 
 // Headers calls set for each header that goes with d: those of the Style, and
@@ -68,93 +69,40 @@ func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name,
 // reports reports whether d gets any quota headers.
 func (p *Reporter) reports(d *weir.Decision) bool { return d.Limit > 0 && p.Style < HeadersNone }
 
-// write sets the quota headers in h, which may already have those of another claim or
-// an outer middleware.
+// write sets the quota headers in h, which may already have those of another claim, another
+// middleware or an upstream.
 func (p *Reporter) write(h http.Header, backend weir.Backend, d *weir.Decision) {
 	if !p.reports(d) {
 		return
 	}
-	if len(h) > 0 {
-		if p.Style == HeadersLegacy {
-			if keepsLegacy(h, d) {
-				return
-			}
-			delete(h, fieldReset) // d may have no reset time to overwrite the old one
-		} else if d.Allowed && len(h[fieldRateLimit]) > 0 {
-			p.mergeIETF(h, backend, d)
+	if len(h) > 0 && p.Style == HeadersLegacy {
+		if p.keepsLegacy(h, d) {
 			return
 		}
+		delete(h, fieldReset) // d may have no reset time to overwrite the old one
 	}
 	names, values := p.quota(backend, d)
+	if len(h) > 0 && p.Style != HeadersLegacy && d.Allowed && len(h[fieldRateLimit])+len(h[fieldPolicy]) > 0 {
+		mergeIETF(h, item{values[0], d.Concurrent}, values[1])
+		return
+	}
 	for i := range values {
 		h[names[i]] = values[i : i+1 : i+1]
 	}
 }
 
-// keepsLegacy reports whether the legacy headers in h are to stay in place of d's. They
-// cannot say what they count, so a rate always goes before a concurrency rule, which is
-// known by having no reset time. Otherwise a denial goes first, and then the fewest
-// units remaining.
-func keepsLegacy(h http.Header, d *weir.Decision) bool {
-	text := first(h[fieldRemaining])
-	if text == "" {
-		return false
+// withNextUnit returns the decision on an allowed claim, with RetryAfter set to the wait for
+// one more unit if only the backend can tell that.
+func (p *Reporter) withNextUnit(ctx context.Context, c weir.Claim, d weir.Decision) weir.Decision {
+	peeker, ok := c.Backend.(weir.Peeker)
+	if !ok || d.Reason != weir.ReasonNone || !p.policies.find(c.Backend, &d).sliding {
+		return d
 	}
-	if isRate := len(h[fieldReset]) > 0; isRate == d.Concurrent {
-		return isRate
+	// A denial that shadow mode lets through has a Reason, but no wait.
+	if next, err := peeker.PeekContext(ctx, c.Key, d.Remaining+1); err == nil && next.Allowed == (next.Reason == weir.ReasonNone) {
+		d.RetryAfter, d.UnixNano = max(next.RetryAfter, 1), next.UnixNano
 	}
-	return d.Allowed && atMost(text, remaining(d))
-}
-
-// ietfLines are the values of RateLimit and RateLimit-Policy for one backend.
-type ietfLines struct{ item, policy string }
-
-// mergeIETF adds an allowed decision to the headers in h. A rate and a concurrency rule
-// cannot be compared, so each field has a line for the tightest of each, the rate first.
-func (p *Reporter) mergeIETF(h http.Header, backend weir.Backend, d *weir.Decision) {
-	items, policies := h[fieldRateLimit], h[fieldPolicy]
-	rate, concurrent := ietfLines{items[0], first(policies)}, ietfLines{}
-	if last := len(items) - 1; last < len(policies) && strings.HasSuffix(policies[last], concurrentUnit) {
-		if concurrent = (ietfLines{items[last], policies[last]}); last == 0 {
-			rate = ietfLines{}
-		}
-	}
-	own := &rate
-	if d.Concurrent {
-		own = &concurrent
-	}
-	if parameters := own.item[strings.LastIndexByte(own.item, '"')+1:]; strings.HasPrefix(parameters, ";r=") || strings.HasPrefix(parameters, ";a=") {
-		if text, _, _ := strings.Cut(parameters[3:], ";"); atMost(text, remaining(d)) {
-			return
-		}
-	}
-	_, values := p.quota(backend, d)
-	if *own = (ietfLines{values[0], values[1]}); rate.item == "" || concurrent.item == "" {
-		h[fieldRateLimit], h[fieldPolicy] = values[0:1:1], values[1:2:2]
-		return
-	}
-	concurrent = concurrent.namedApartFrom(rate.policy)
-	lines := []string{rate.item, concurrent.item, rate.policy, concurrent.policy}
-	h[fieldRateLimit], h[fieldPolicy] = lines[:2:2], lines[2:]
-}
-
-// namedApartFrom returns a concurrency rule's lines, under a name that is not in the list
-// of policies. Names in a field must differ by more than case.
-func (l ietfLines) namedApartFrom(list string) ietfLines {
-	for {
-		end := strings.LastIndexByte(l.item, '"')
-		if end < 0 || !strings.HasPrefix(l.policy, l.item[:end]) || !strings.Contains(strings.ToLower(list), strings.ToLower(l.item[:end+1])) {
-			return l
-		}
-		name := l.item[:end] + "-concurrent"
-		l = ietfLines{name + l.item[end:], name + l.policy[end:]}
-	}
-}
-
-// atMost reports whether text is a number no greater than n.
-func atMost(text string, n int64) bool {
-	stated, err := strconv.ParseInt(text, 10, 64)
-	return err == nil && stated <= n
+	return d
 }
 
 // quota returns the names and values of the headers that describe d in p's style.
@@ -164,6 +112,11 @@ func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values 
 		wait = weir.Never // units come back when requests end, which no one can foresee
 	}
 	if p.Style == HeadersLegacy {
+		// Clients take this time for the end of a window, and wait for it once nothing remains.
+		if d.Remaining == 0 && d.Allowed && wait < weir.Never {
+			policy := p.policies.find(backend, d)
+			wait = policy.untilMore(d, wait)
+		}
 		return legacyFields[:], legacyValues(d, wait)
 	}
 	units, window := byte('r'), byte('t')
@@ -175,6 +128,9 @@ func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values 
 	b := append(append(buf.text[:0], policy.name...), ';', units, '=')
 	b = strconv.AppendInt(b, min(remaining(d), maxInteger), 10)
 	if wait < weir.Never {
+		if wait > time.Second {
+			wait = policy.untilMore(d, wait)
+		}
 		b = strconv.AppendInt(append(b, ';', window, '='), seconds(wait), 10)
 	}
 	buf.values[0], buf.values[1] = unsafeString(b), policy.list
@@ -228,9 +184,9 @@ func remaining(d *weir.Decision) int64 {
 	return max(d.Remaining, 0)
 }
 
-// reset returns the reset time to report in the headers. For a denial that
-// waiting can end it is RetryAfter, since the Retry-After header should not be
-// earlier than the reset time.
+// reset returns a time by which there is more quota. For a denial that waiting can end
+// it is RetryAfter, since the Retry-After header should not be earlier than the reset
+// time. The middleware sets that in an allowed Decision too, if it has asked the backend.
 func reset(d *weir.Decision) time.Duration {
 	switch {
 	case d.Reason == weir.ReasonImpossible || d.Allowed && d.RetryAfter <= 0:

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/httptest"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -27,8 +28,8 @@ func TestHeaderStyles(t *testing.T) {
 	clock.Advance(1)
 	d := l.Take("a", 4)
 	for text, want := range map[string]map[string]string{
-		"ietf":    {"Ratelimit": `"api";r=16;t=12`, "Ratelimit-Policy": `"api";q=20;w=60`},
-		"ietf-12": {"Ratelimit": `"api";a=16;w=12`, "Ratelimit-Policy": `"api";q=20;w=60`},
+		"ietf":    {"Ratelimit": `"api";r=16;t=3`, "Ratelimit-Policy": `"api";q=20;w=60`},
+		"ietf-12": {"Ratelimit": `"api";a=16;w=3`, "Ratelimit-Policy": `"api";q=20;w=60`},
 		"legacy":  {"X-Ratelimit-Limit": "20", "X-Ratelimit-Remaining": "16", "X-Ratelimit-Reset": "1893456013"},
 		"none":    {},
 	} {
@@ -152,6 +153,48 @@ func TestStackedMiddlewaresReportTheTightest(t *testing.T) {
 			}
 			assert.Equal(t, want, record(h, someone, "/").Header())
 		}
+	}
+}
+
+// A client that obeys the headers waits as long as they say, and no longer than it must.
+func TestHeadersSayWhenThereIsMoreQuota(t *testing.T) {
+	for _, rule := range []string{"1000/hour", "3/min", "3/min leaky", "7/min burst 3", "3/min fixed", "3/min log", "3/min sliding", "3/day calendar"} {
+		for _, style := range []httplimit.HeaderStyle{httplimit.HeadersIETF, httplimit.HeadersLegacy} {
+			l, clock := limiterOf(t, rule)
+			require.True(t, l.Take("192.0.2.1", l.Rules()[0].Capacity()-1).Allowed)
+			clock.Advance(2 * time.Second)
+			w := record(limited(t, httplimit.Config{Backend: l, Headers: style}), someone, "/")
+			require.Equal(t, http.StatusOK, w.Code)
+
+			wait := (l.Peek("192.0.2.1", 1).RetryAfter + time.Second - 1).Truncate(time.Second)
+			if style == httplimit.HeadersLegacy {
+				assert.Equal(t, fmt.Sprint(clock.Now().Add(wait).Unix()), w.Header().Get("X-RateLimit-Reset"), rule)
+			} else {
+				assert.Equal(t, fmt.Sprintf(`"default";r=0;t=%.0f`, wait.Seconds()), w.Header().Get("RateLimit"), rule)
+			}
+		}
+	}
+
+	l, _ := limiterOf(t, "1000/hour")
+	assert.Equal(t, `"default";r=1;t=4`, headersOf(new(httplimit.Reporter), l, l.Take("a", 999))["Ratelimit"])
+	assert.Equal(t, `"default";r=0;t=4`, headersOf(new(httplimit.Reporter), l, l.Take("a", 1))["Ratelimit"])
+}
+
+func TestHeadersReportEachNamedClaim(t *testing.T) {
+	requests, _ := limiterOf(t, "requests=60/min fixed", "100/hour fixed")
+	tokens, _ := limiterOf(t, "tokens=6000/min fixed", "9000/hour fixed")
+	tenant, _ := limiterOf(t, "Requests=600/min fixed")
+	claims := []weir.Claim{{Backend: tenant, N: 1}, {Backend: tokens, N: 4000}, {Backend: requests, N: 1}}
+	for range 2 {
+		h := record(limited(t, httplimit.Config{Claims: claiming(claims...)}), someone, "/").Header()
+		assert.Equal(t, []string{`"requests";r=59;t=60`, `"tokens";r=2000;t=60`}, h.Values("RateLimit"))
+		policies := strings.Join(h.Values("RateLimit-Policy"), ", ")
+		assert.Regexp(t, `^"requests";q=60;w=60, .*"tokens";q=6000;w=60`, policies)
+		assert.Equal(t, 1, strings.Count(policies, "rule-2"), "names are unique: %s", policies)
+		assert.NotContains(t, policies, "Requests")
+		slices.Reverse(claims)
+		requests.Reset("")
+		tokens.Reset("")
 	}
 }
 

@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/clientkey"
 )
 
 // A KeyFunc returns the key that a request is counted under. It is called
@@ -28,7 +29,8 @@ func RemoteIP(r *http.Request) (string, error) {
 // Header keys a request by the first value of a header, as in
 // "X-Api-Key=secret". A request that lacks it, or leaves it empty, is keyed by
 // fallback, or by [RemoteIP] if that is nil. No value of the header gives the
-// same key as the fallback does.
+// same key as the fallback does. In Authorization, "bearer abc" and "Bearer abc"
+// are one value.
 //
 // A client gets a new budget with each value it invents, so check the value
 // first, or limit by address as well.
@@ -37,10 +39,13 @@ func Header(name string, fallback KeyFunc) KeyFunc {
 	if fallback == nil {
 		fallback = RemoteIP
 	}
+	credentials := clientkey.IsCredentials(name)
 	return func(r *http.Request) (string, error) {
 		value := first(r.Header[name])
 		if name == "Host" { // which the server takes out of the map
 			value = r.Host
+		} else if credentials {
+			value = clientkey.Credentials(value)
 		}
 		if value != "" {
 			return name + "=" + value, nil

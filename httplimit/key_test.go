@@ -54,3 +54,18 @@ func TestHeaderKeysNeverMeetFallbackKeys(t *testing.T) {
 		}
 	}
 }
+
+func TestSpellingsOfOneCredentialShareAKey(t *testing.T) {
+	for _, name := range []string{"Authorization", "Proxy-Authorization"} {
+		for value, want := range map[string]string{
+			"Bearer abc": "Bearer abc", "bearer abc": "Bearer abc", "BEARER   abc": "Bearer abc", "Bearer\tabc": "Bearer abc",
+			"Bearer ABC": "Bearer ABC", "basic YQ==": "Basic YQ==", "dpop a": "DPoP a", "TOKEN a b": "Token a b", "sk-Abc": "sk-Abc",
+		} {
+			got, err := httplimit.Header(name, nil)(&http.Request{Header: http.Header{name: {value}}})
+			require.NoError(t, err)
+			assert.Equal(t, name+"="+want, got)
+		}
+	}
+	got, _ := httplimit.Header("X-Name", nil)(&http.Request{Header: http.Header{"X-Name": {"bearer  abc"}}})
+	assert.Equal(t, "X-Name=bearer  abc", got)
+}

@@ -15,7 +15,6 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
-	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/inflight"
@@ -32,8 +31,8 @@ import (
 //
 // The text of an error is never sent to the client. Flushing, hijacking and
 // [http.ResponseController] work in the handler as before. Where middlewares
-// are stacked, the headers describe the one that denies, or else the one with
-// the least remaining.
+// are stacked, the headers describe the one that denies, or else all of them, as
+// they do several claims.
 //
 // The units of a [weir.Concurrency] rule are released when the handler returns or
 // panics, whether or not the client is still there.
@@ -44,7 +43,7 @@ func Middleware(c Config) (func(http.Handler) http.Handler, error) {
 	if c.Key == nil {
 		c.Key = RemoteIP
 	}
-	reporter := &Reporter{Style: c.Headers, policies: policyCache{single: c.Claims == nil}}
+	reporter := &Reporter{Style: c.Headers, policies: policyCache{single: c.Claims == nil}, relays: c.ReverseProxy}
 	return func(next http.Handler) http.Handler { return &handler{c, reporter, next} }, nil
 }
 
@@ -58,6 +57,10 @@ type handler struct {
 }
 
 func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if h.Exempt != nil && h.Exempt(r) {
+		h.pass(w, r, nil, nil)
+		return
+	}
 	if h.Claims != nil {
 		h.serveClaims(w, r)
 		return
@@ -87,7 +90,7 @@ func (h *handler) serveClaims(w http.ResponseWriter, r *http.Request) {
 	var few [fewClaims]weir.Decision
 	switch n := len(claims); {
 	case n == 0:
-		h.next.ServeHTTP(w, r)
+		h.pass(w, r, nil, nil)
 	case n <= len(few):
 		h.serve(w, r, claims, few[:n])
 	default:
@@ -102,7 +105,7 @@ func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Cl
 	d := &joint
 	switch c := &claims[0]; {
 	case h.MaxWait > 0:
-		joint, err = h.wait(r.Context(), claims, each)
+		joint, err = h.wait(r, claims, each)
 	case len(claims) == 1: // as TakeEach would, with fewer copies of the Decision
 		d = &each[0]
 		if local, ok := c.Backend.(*weir.Limiter); ok {
@@ -116,48 +119,37 @@ func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Cl
 	switch {
 	case err != nil:
 		h.undecided(w, r, err)
-		return
 	case !d.Allowed:
-		h.deny(w, r, claims, *d)
-		return
+		h.deny(w, r, claims, each, *d)
+	default:
+		h.pass(w, r, claims, each)
 	}
-	var concurrent claimSet
-	for i := range claims {
-		if each[i].Concurrent {
-			concurrent |= 1 << i
-		}
+}
+
+// pass hands on a request that has been charged its claims, if it has any.
+func (h *handler) pass(w http.ResponseWriter, r *http.Request, claims []weir.Claim, each []weir.Decision) {
+	if held := inflight.Held(claims, each); held != nil {
+		defer h.release(r, held)
 	}
-	if concurrent != 0 {
-		defer h.release(r, charged(claims, each, concurrent))
+	if !h.ReverseProxy {
+		h.announce(r.Context(), w.Header(), claims, each)
 	}
-	for _, set := range [...]claimSet{^concurrent, concurrent} {
-		if i := h.tightest(claims, each, set); i >= 0 {
-			h.reporter.write(w.Header(), claims[i].Backend, &each[i])
-		}
-	}
-	if h.Refund == nil {
+	watch := len(claims) > 0 && (h.Refund != nil || h.ReverseProxy)
+	if !watch && !h.Receipts {
 		h.next.ServeHTTP(w, r)
 		return
 	}
-	watched := &statusWriter{ResponseWriter: w, refund: refund{h, r, charged(claims, each, ^concurrent)}}
+	rc := &receipt{handler: h, request: r, claims: slices.Clone(claims), each: slices.Clone(each)}
+	if h.Receipts {
+		r = r.WithContext(context.WithValue(r.Context(), receiptKey{}, rc))
+	}
+	if !watch {
+		h.next.ServeHTTP(w, r)
+		return
+	}
+	watched := &statusWriter{ResponseWriter: w, receipt: rc}
 	h.next.ServeHTTP(watched, r)
 	watched.answered(http.StatusOK)
-}
-
-// A claimSet has a bit for each of a request's claims.
-type claimSet uint64
-
-func (s claimSet) has(i int) bool { return s>>i&1 != 0 }
-
-// charged returns what the claims in set were charged.
-func charged(claims []weir.Claim, each []weir.Decision, set claimSet) inflight.Charges {
-	charges := make(inflight.Charges, 0, len(claims))
-	for i, c := range claims {
-		if set.has(i) {
-			charges = charges.With(c, &each[i])
-		}
-	}
-	return charges
 }
 
 func (h *handler) release(r *http.Request, held inflight.Charges) {
@@ -166,58 +158,28 @@ func (h *handler) release(r *http.Request, held inflight.Charges) {
 	}
 }
 
-// wait calls weir.WaitEach for at most MaxWait. If the wait fails because the
-// claims are denied, it returns that denial and no error.
-func (h *handler) wait(ctx context.Context, claims []weir.Claim, each []weir.Decision) (weir.Decision, error) {
-	bounded, cancel := context.WithTimeout(ctx, h.MaxWait)
-	defer cancel()
-	d, err := weir.WaitEach(bounded, each, claims...)
-	if err == nil {
-		return d, nil
-	}
-	var failed *weir.WaitError
-	if errors.As(err, &failed) && failed.Decision.Reason != weir.ReasonNone {
-		return failed.Decision, nil
-	}
-	if deadline, _ := bounded.Deadline(); ctx.Err() == nil && (failed != nil || !time.Now().Before(deadline)) {
-		// MaxWait ran out before the backend answered. That is not a backend
-		// failure, so ask once more without waiting.
-		return weir.TakeEach(ctx, each, claims...)
-	}
-	return d, err
-}
-
-// tightest returns the index of the claim in set with the fewest units remaining,
-// ignoring hidden claims, or -1 if there is none.
-func (h *handler) tightest(claims []weir.Claim, each []weir.Decision, set claimSet) int {
-	best := -1
+// announce writes the quota's headers for the claims of an allowed request.
+func (h *handler) announce(ctx context.Context, header http.Header, claims []weir.Claim, each []weir.Decision) {
 	for i := range claims {
-		if set.has(i) && each[i].Limit > 0 && !h.hides(claims[i]) && (best < 0 || remaining(&each[i]) < remaining(&each[best])) {
-			best = i
+		switch c, d := &claims[i], &each[i]; {
+		case h.hides(*c), d.Concurrent && !h.showsConcurrency(claims):
+		case d.Remaining < max(c.N, 1) && h.reporter.reports(d):
+			last := h.reporter.withNextUnit(ctx, *c, *d)
+			h.reporter.write(header, c.Backend, &last)
+		default:
+			h.reporter.write(header, c.Backend, d)
 		}
 	}
-	return best
 }
 
 func (h *handler) hides(c weir.Claim) bool { return h.Hidden != nil && h.Hidden(c) }
 
-func (h *handler) showsRate(c weir.Claim) bool {
-	return !h.hides(c) && !inflight.IsConcurrency(c.Backend.Rules())
-}
-
-func (h *handler) deny(w http.ResponseWriter, r *http.Request, claims []weir.Claim, d weir.Decision) {
-	if c := claims[min(int(d.Claim), len(claims)-1)]; h.hides(c) {
-		d = weir.Decision{Reason: d.Reason, Claim: d.Claim, RetryAfter: d.RetryAfter, UnixNano: d.UnixNano}
-	} else if h.Headers != HeadersLegacy || !d.Concurrent || !slices.ContainsFunc(claims, h.showsRate) {
-		// A client that is told of a rate in the legacy headers would take these for it.
-		h.reporter.write(w.Header(), c.Backend, &d)
-	}
-	if h.Denied == nil {
-		Deny(w, d)
-		return
-	}
-	new(refusalHeaders).setDenialHeaders(w.Header(), &d)
-	h.Denied(w, r, d)
+// showsConcurrency reports whether the headers may describe a concurrency rule. A client
+// that is told of a rate in the legacy headers would take them for that.
+func (h *handler) showsConcurrency(claims []weir.Claim) bool {
+	return h.Headers != HeadersLegacy || !slices.ContainsFunc(claims, func(c weir.Claim) bool {
+		return !h.hides(c) && !inflight.IsConcurrency(c.Backend.Rules())
+	})
 }
 
 // undecided answers a request for which the backend gave no decision. A request
@@ -228,7 +190,7 @@ func (h *handler) undecided(w http.ResponseWriter, r *http.Request, err error) {
 		h.report(r, fmt.Errorf("httplimit: deciding: %w", err))
 	}
 	if h.FailOpen && r.Context().Err() == nil {
-		h.next.ServeHTTP(w, r)
+		h.pass(w, r, nil, nil)
 		return
 	}
 	refuse(w, http.StatusServiceUnavailable)

@@ -23,6 +23,21 @@ type policy struct {
 	// The list is right for Unix times from first to last. Only calendar rules
 	// narrow that span.
 	first, last int64
+	// A bucket gains limit units in each period. For other rules they are 0.
+	limit, period int64
+	// Under a sliding window or log, a Decision does not say when the next unit comes.
+	sliding bool
+}
+
+// untilMore shortens wait, the result of reset(d), to the time until a bucket has one
+// more unit. A bucket refills at a steady rate, so that is ResetAfter less the time
+// that the other missing units take.
+func (p *policy) untilMore(d *weir.Decision, wait time.Duration) time.Duration {
+	if p.limit == 0 || wait != d.ResetAfter || d.RetryAfter > 0 && d.Reason != weir.ReasonImpossible || d.Remaining >= d.Limit {
+		return wait
+	}
+	others, _ := arith.MulDiv(d.Limit-d.Remaining-1, p.period, p.limit)
+	return max(wait-time.Duration(others), 1)
 }
 
 // policyName returns a rule's name in printable ASCII, as headers need it.
@@ -69,6 +84,12 @@ func barePolicy(d *weir.Decision) policy {
 // With many plans it runs for most requests, so it has to be cheap.
 func newPolicy(rules []weir.Rule, binding int, now int64) policy {
 	p := policy{first: math.MinInt64, last: math.MaxInt64}
+	switch r := &rules[binding]; r.Algorithm {
+	case weir.AlgorithmTokenBucket, weir.AlgorithmLeakyBucket:
+		p.limit, p.period = r.Limit, int64(r.Period)
+	case weir.AlgorithmSlidingWindow, weir.AlgorithmSlidingLog:
+		p.sliding = true
+	}
 	b, seen := make([]byte, 0, 256), append(make([]string, 0, 8), policyName(rules[binding].Name, binding))
 	var nameStart, nameEnd int
 	for i, r := range rules {

@@ -2,34 +2,48 @@ package httplimit
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"io"
 	"net"
 	"net/http"
 )
 
-// A statusWriter settles a refund as soon as the response's status is known, so
+// A statusWriter does what has to wait for the response to begin. It adds the quota's
+// headers to an upstream's, and it makes a refund as soon as the status is known, so
 // that a long stream does not hold its charge. Operations that the wrapped writer
 // does not support fail with http.ErrNotSupported.
 type statusWriter struct {
 	http.ResponseWriter
-	refund  refund
-	settled bool
+	receipt            *receipt
+	announced, decided bool
 }
 
-// answered settles the refund with status. Only the first call has any effect.
+// announce writes the headers that Config.ReverseProxy has held back, once.
+func (w *statusWriter) announce() {
+	if rc := w.receipt; !w.announced && rc.handler.ReverseProxy {
+		w.announced = true
+		rc.handler.announce(rc.request.Context(), w.Header(), rc.claims, rc.each)
+	}
+}
+
+// answered decides on the refund by status. Only the first call has any effect.
 func (w *statusWriter) answered(status int) {
-	if !w.settled {
-		w.settled = true
-		w.refund.settle(status)
+	if !w.decided {
+		w.decided = true
+		w.announce()
+		w.receipt.refund(status)
 	}
 }
 
 func (w *statusWriter) WriteHeader(status int) {
-	w.ResponseWriter.WriteHeader(status)
-	if status >= http.StatusOK || status == http.StatusSwitchingProtocols {
-		w.answered(status)
+	if status < http.StatusOK && status != http.StatusSwitchingProtocols {
+		w.ResponseWriter.WriteHeader(status)
+		return
 	}
+	w.announce()
+	w.ResponseWriter.WriteHeader(status)
+	w.answered(status)
 }
 
 func (w *statusWriter) Write(p []byte) (int, error) {
@@ -46,6 +60,7 @@ func (w *statusWriter) WriteString(s string) (int, error) {
 // still works. An empty source writes nothing, so it does not fix the status.
 func (w *statusWriter) ReadFrom(r io.Reader) (n int64, err error) {
 	if to, ok := w.ResponseWriter.(io.ReaderFrom); ok {
+		w.announce()
 		n, err = to.ReadFrom(r)
 	} else {
 		n, err = io.Copy(struct{ io.Writer }{w}, r)
@@ -59,6 +74,7 @@ func (w *statusWriter) ReadFrom(r io.Reader) (n int64, err error) {
 func (w *statusWriter) Flush() { _ = w.FlushError() }
 
 func (w *statusWriter) FlushError() error {
+	w.announce()
 	err := http.NewResponseController(w.ResponseWriter).Flush()
 	if !errors.Is(err, http.ErrNotSupported) {
 		w.answered(http.StatusOK)
@@ -72,6 +88,13 @@ func (w *statusWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 		w.answered(http.StatusSwitchingProtocols)
 	}
 	return conn, buffered, err
+}
+
+// CloseNotify is deprecated in net/http, but gin panics on a writer without it.
+func (w *statusWriter) CloseNotify() <-chan bool {
+	gone := make(chan bool, 1)
+	context.AfterFunc(w.receipt.request.Context(), func() { gone <- true })
+	return gone
 }
 
 func (w *statusWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }

@@ -13,13 +13,7 @@ import (
 	"github.com/weir/weir/internal/typednil"
 )
 
-const (
-	defaultMaxPause = 5 * time.Minute
-	// pauseTimeout bounds the call that stores a pause. The pause matters to the
-	// host's other callers, so that call runs even if the request's context has
-	// ended.
-	pauseTimeout = time.Second
-)
+const defaultMaxPause = 5 * time.Minute
 
 // TransportConfig describes a [Transport]. Only Backend is required.
 type TransportConfig struct {
@@ -46,7 +40,7 @@ type TransportConfig struct {
 }
 
 // A Transport is an [http.RoundTripper] that paces requests per host. After a
-// 429 or 503 with Retry-After it holds back all of that host's callers, those
+// 403, 429 or 503 with Retry-After it holds back all of that host's callers, those
 // already waiting included. It never resends a request. It is safe for
 // concurrent use. Make one with [NewTransport].
 type Transport struct{ config TransportConfig }
@@ -139,18 +133,18 @@ func (t *Transport) await(r *http.Request) (weir.Claim, weir.Decision, error) {
 	return claim, taken, err
 }
 
-// pause blocks c's key for the time in resp's Retry-After, if resp is a 429 or 503.
+// pause blocks c's key for the time in resp's Retry-After, if resp is a 429 or 503,
+// or a 403, which some servers send in place of a 429.
 func (t *Transport) pause(r *http.Request, c weir.Claim, resp *http.Response) {
-	if resp.StatusCode != http.StatusTooManyRequests && resp.StatusCode != http.StatusServiceUnavailable {
+	if s := resp.StatusCode; s != http.StatusTooManyRequests && s != http.StatusServiceUnavailable && s != http.StatusForbidden {
 		return
 	}
 	d := min(requestedPause(resp.Header, time.Now()), t.config.MaxPause)
 	if d <= 0 {
 		return // Block would lift an earlier pause
 	}
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(r.Context()), pauseTimeout)
-	defer cancel()
-	if err := c.Backend.BlockContext(ctx, c.Key, d); err != nil && t.config.OnPauseError != nil {
+	// The pause matters to the host's other callers, even if this one has gone.
+	if err := inflight.Block(r.Context(), c, d); err != nil && t.config.OnPauseError != nil {
 		t.config.OnPauseError(r, fmt.Errorf("httplimit: pausing for %v: %w", d, err))
 	}
 }

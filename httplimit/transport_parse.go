@@ -4,7 +4,6 @@ import (
 	"errors"
 	"net/http"
 	"net/netip"
-	"strconv"
 	"strings"
 	"time"
 
@@ -48,12 +47,13 @@ func requestedPause(h http.Header, now time.Time) time.Duration {
 	if text == "" || len(text) > maxPauseText {
 		return 0
 	}
-	if strings.Trim(text, "0123456789") == "" {
-		seconds, err := strconv.ParseInt(text, 10, 64)
-		if err != nil || seconds > int64(weir.Never/time.Second) {
+	// The standard allows only whole seconds, but some servers send a fraction.
+	if digits := strings.Replace(text, ".", "", 1); digits != "" && strings.Trim(digits, "0123456789") == "" {
+		d, err := time.ParseDuration(text + "s")
+		if err != nil { // it can only be too long
 			return weir.Never
 		}
-		return time.Duration(seconds) * time.Second
+		return min(d, weir.Never)
 	}
 	until, err := http.ParseTime(text)
 	if err != nil {

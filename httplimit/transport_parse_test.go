@@ -45,6 +45,9 @@ func TestTransportRetryAfter(t *testing.T) {
 	}{
 		{text: "120", want: 2 * time.Minute},
 		{text: " 007 ", want: 7 * time.Second},
+		{text: "119.5", want: 119500 * time.Millisecond},
+		{text: ".25", want: 250 * time.Millisecond},
+		{text: "9223372037.5", want: weir.Never},
 		{text: "9223372037", want: weir.Never},
 		{text: strings.Repeat("9", 40), want: weir.Never},
 		{text: "Mon, 02 Mar 2026 10:00:30 GMT", want: 30 * time.Second},
@@ -54,7 +57,8 @@ func TestTransportRetryAfter(t *testing.T) {
 		{text: "Mon, 02 Mar 2026 09:00:30 GMT", date: "Mon, 02 Mar 2026 09:00:10 GMT", want: 20 * time.Second},
 		{text: "Fri, 31 Dec 9999 23:59:59 GMT", want: weir.Never},
 		{text: "Mon, 02 Mar 2026 09:00:30 GMT"},
-		{text: ""}, {text: "0"}, {text: "-5"}, {text: "+5"}, {text: "1.5"}, {text: "1e3"}, {text: "soon"},
+		{text: ""}, {text: "0"}, {text: "-5"}, {text: "+5"}, {text: "1e3"}, {text: "soon"},
+		{text: "."}, {text: "1.2.3"}, {text: "1m5"}, {text: "NaN"},
 		{text: strings.Repeat("9", maxPauseText+1)},
 	} {
 		h := http.Header{"Retry-After": {c.text}, "Date": {c.date}}

@@ -22,7 +22,7 @@ import (
 )
 
 // outboundStub answers without a network, so that time can be faked. A request
-// with the query "429=7" gets a 429 with that Retry-After; likewise 500 and 503.
+// with the query "429=7" gets a 429 with that Retry-After; likewise 403, 500 and 503.
 type outboundStub struct {
 	sent, idleClosed atomic.Int32
 	after            func()
@@ -31,7 +31,7 @@ type outboundStub struct {
 func (s *outboundStub) RoundTrip(r *http.Request) (*http.Response, error) {
 	s.sent.Add(1)
 	resp := &http.Response{StatusCode: http.StatusOK, Header: http.Header{}, Body: http.NoBody}
-	for name, code := range map[string]int{"429": 429, "500": 500, "503": 503} {
+	for name, code := range map[string]int{"403": 403, "429": 429, "500": 500, "503": 503} {
 		if v, ok := r.URL.Query()[name]; ok {
 			resp.StatusCode, resp.Header["Retry-After"] = code, v
 		}
@@ -237,4 +237,14 @@ func TestTransportAgainstAServer(t *testing.T) {
 	require.ErrorAs(t, err, &failed)
 	assert.True(t, failed.Timeout())
 	assert.EqualValues(t, 1, hits.Load())
+}
+
+func TestTransportPausesAfterAForbiddenThatSaysWhenToReturn(t *testing.T) {
+	for query, want := range map[string]time.Duration{"403=60": time.Minute, "403=": 0} {
+		synctest.Test(t, func(t *testing.T) {
+			l := outboundLimiter(t, weir.PerSecond(10, 10))
+			outboundGet(t, outboundClient(t, httplimit.TransportConfig{Backend: l, Base: new(outboundStub)}), "http://a.test?"+query)
+			assert.InDelta(t, want, l.Peek("a.test", 1).RetryAfter, float64(time.Millisecond), query)
+		})
+	}
 }

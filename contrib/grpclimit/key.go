@@ -12,6 +12,7 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/clientkey"
 )
 
 const (
@@ -34,7 +35,7 @@ func Peer(ctx context.Context, _ Call) (string, error) {
 	if err != nil {
 		return "unknown", nil
 	}
-	addr := addrPort.Addr().Unmap()
+	addr := clientkey.Addr(addrPort.Addr())
 	if addr.Is4() {
 		return addr.String(), nil
 	}
@@ -45,13 +46,15 @@ func Peer(ctx context.Context, _ Call) (string, error) {
 func Method(_ context.Context, call Call) (string, error) { return call.Method, nil }
 
 // Metadata keys by one entry of the call's metadata, as "name=value" with the
-// name in lower case. Clients choose what they send, so authenticate it first.
+// name in lower case. Clients choose what they send, so authenticate it first. In
+// "authorization", "bearer abc" and "Bearer abc" are one value.
 //
 // A call whose entry is missing or empty is keyed by [Peer], and no value gives
 // the same key as a peer. One whose entry is repeated, or longer than 8 KiB,
 // ends with INVALID_ARGUMENT.
 func Metadata(name string) KeyFunc {
 	name = strings.ToLower(name)
+	credentials := clientkey.IsCredentials(name)
 	return func(ctx context.Context, call Call) (string, error) {
 		switch values := metadata.ValueFromIncomingContext(ctx, name); {
 		case len(values) > 1:
@@ -62,6 +65,8 @@ func Metadata(name string) KeyFunc {
 			return Peer(ctx, call)
 		case len(values[0]) > maxMetadataValue:
 			return "", status.Errorf(codes.InvalidArgument, "metadata %q has %d bytes; send at most %d", name, len(values[0]), maxMetadataValue)
+		case credentials:
+			return name + "=" + clientkey.Credentials(values[0]), nil
 		default:
 			return name + "=" + values[0], nil
 		}

@@ -25,6 +25,7 @@ func TestPeer(t *testing.T) {
 		tcp("192.0.2.1:5"):                              "192.0.2.1",
 		tcp("[::ffff:192.0.2.1]:6"):                     "192.0.2.1",
 		tcp("[2001:db8:0:1:a:b:c:d]:5"):                 "2001:db8:0:1::/64",
+		tcp("[64:ff9b::192.0.2.1]:6"):                   "192.0.2.1",
 		tcp("[fe80::1%eth0]:5"):                         "fe80::/64",
 		&net.UnixAddr{Net: "unix", Name: "192.0.2.1:5"}: "unknown",
 		&net.TCPAddr{}:                                  "unknown",
@@ -53,4 +54,11 @@ func TestMetadataAndJoin(t *testing.T) {
 		_, err := key(ctx, call)
 		assert.Equal(t, codes.InvalidArgument, status.Code(err))
 	}
+}
+
+func TestSpellingsOfOneCredentialShareAKey(t *testing.T) {
+	ctx := metadata.NewIncomingContext(t.Context(), metadata.Pairs("authorization", "bearer  abc"))
+	got, err := grpclimit.Metadata("Authorization")(ctx, grpclimit.Call{})
+	require.NoError(t, err)
+	assert.Equal(t, "authorization=Bearer abc", got)
 }

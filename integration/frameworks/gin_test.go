@@ -34,7 +34,7 @@ func Example_gin() {
 	visit(router)
 	// Output:
 	// 192.0.2.1 200 "api";r=1;t=30 hello
-	// 192.0.2.1 200 "api";r=0;t=60 hello
+	// 192.0.2.1 200 "api";r=0;t=30 hello
 	// 192.0.2.1 429 "api";r=0;t=30 application/problem+json retry 30
 	// 192.0.2.2 200 "api";r=1;t=30 hello
 }

@@ -1,6 +1,8 @@
 package frameworks_test
 
 import (
+	"errors"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"testing"
@@ -52,4 +54,27 @@ func TestRefundSeesTheStatus(t *testing.T) {
 		}
 		assert.Equal(t, []int{200, 200, 200, 401, 401, 429}, got, name)
 	}
+}
+
+// gin's Stream asserts that the writer is an http.CloseNotifier.
+func TestRefundAroundAGinStream(t *testing.T) {
+	limiter := newLimiter()
+	defer limiter.Close()
+	limit, err := httplimit.Middleware(httplimit.Config{Backend: limiter, Refund: func(status int) bool { return status < 400 }})
+	require.NoError(t, err)
+	gin.SetMode(gin.ReleaseMode)
+	router, clientGone := gin.New(), make(chan bool, 1)
+	router.GET("/", func(c *gin.Context) {
+		clientGone <- c.Stream(func(w io.Writer) bool { _, _ = io.WriteString(w, "more"); return true })
+	})
+	server := httptest.NewServer(limit(router))
+	defer server.Close()
+
+	res, err := server.Client().Get(server.URL)
+	require.NoError(t, err)
+	start, err := io.ReadAll(io.LimitReader(res.Body, 8))
+	require.NoError(t, errors.Join(err, res.Body.Close()))
+	assert.Equal(t, "moremore", string(start))
+	assert.True(t, <-clientGone)
+	assert.EqualValues(t, 2, limiter.Peek("127.0.0.1", 1).Remaining)
 }

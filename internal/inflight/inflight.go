@@ -1,6 +1,6 @@
 // Package inflight keeps what a call under way has been charged, and gives it back.
 // The HTTP and gRPC adapters use it to release the units of concurrency rules, and
-// to make refunds.
+// for refunds and other corrections. All of those go ahead even if the client has gone.
 package inflight
 
 import (
@@ -13,7 +13,7 @@ import (
 	"github.com/weir/weir"
 )
 
-// timeout bounds giving one charge back to a remote backend.
+// timeout bounds one call to a remote backend.
 const timeout = time.Second
 
 // IsConcurrency reports whether a backend with these rules limits concurrency. Such a
@@ -35,9 +35,9 @@ type Charges []charge
 // each holds the decision on each claim.
 func Held(claims []weir.Claim, each []weir.Decision) Charges {
 	var held Charges
-	for i, c := range claims {
+	for i := range claims {
 		if each[i].Concurrent {
-			held = held.With(c, &each[i])
+			held = held.With(claims[i], &each[i])
 		}
 	}
 	return held
@@ -107,11 +107,30 @@ func (cs Charges) areJoined() bool {
 	return ok && !slices.ContainsFunc(cs, func(c charge) bool { return !first.Joins(c.Backend) })
 }
 
-func (c *charge) giveBack(ctx context.Context) error {
-	if _, local := c.Backend.(*weir.Limiter); !local {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(context.WithoutCancel(ctx), timeout)
-		defer cancel()
+func (c *charge) giveBack(ctx context.Context) error { return Settle(ctx, c.Claim, &c.taken, -c.N) }
+
+// Settle corrects an allowed claim by delta units, even if ctx has ended. It passes over
+// a denial that shadow mode let through.
+func Settle(ctx context.Context, c weir.Claim, taken *weir.Decision, delta int64) error {
+	if delta == 0 || taken.Reason != weir.ReasonNone {
+		return nil
 	}
-	return c.Backend.SettleContext(ctx, c.Key, c.taken, -c.N)
+	ctx, cancel := detach(ctx, c.Backend)
+	defer cancel()
+	return c.Backend.SettleContext(ctx, c.Key, *taken, delta)
+}
+
+// Block blocks a claim's key for d, even if ctx has ended.
+func Block(ctx context.Context, c weir.Claim, d time.Duration) error {
+	ctx, cancel := detach(ctx, c.Backend)
+	defer cancel()
+	return c.Backend.BlockContext(ctx, c.Key, d)
+}
+
+// detach returns a context for one call to b that does not end with ctx.
+func detach(ctx context.Context, b weir.Backend) (context.Context, context.CancelFunc) {
+	if _, local := b.(*weir.Limiter); local {
+		return ctx, func() {} // it ignores the context
+	}
+	return context.WithTimeout(context.WithoutCancel(ctx), timeout)
 }

@@ -1,0 +1,105 @@
+package httplimit_test
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/httplimit"
+)
+
+func anHour(weir.Claim) time.Duration { return time.Hour }
+
+func TestBanOutlastsTheRuleAndIsNotRenewed(t *testing.T) {
+	l, clock := limiterOf(t, "3/min fixed")
+	h := limited(t, httplimit.Config{Backend: l, Ban: anHour, Cost: func(*http.Request) int64 { return 2 }})
+	require.Equal(t, http.StatusOK, record(h, someone, "/").Code)
+	w := record(h, someone, "/")
+	assert.Equal(t, "3600", w.Header().Get("Retry-After"))
+	assert.Equal(t, `"default";r=0;t=3600`, w.Header().Get("RateLimit"))
+	assert.Contains(t, w.Body.String(), `"retry_after":3600`)
+
+	clock.Advance(59 * time.Minute)
+	assert.Equal(t, "60", record(h, someone, "/").Header().Get("Retry-After"))
+	assert.Equal(t, http.StatusOK, record(h, "192.0.2.2:1", "/").Code)
+	clock.Advance(time.Minute)
+	assert.Equal(t, http.StatusOK, record(h, someone, "/").Code)
+}
+
+func TestShortBanKeepsTheRulesWait(t *testing.T) {
+	l, _ := limiterOf(t, "1/day fixed")
+	h := limited(t, httplimit.Config{Backend: l, Ban: anHour})
+	record(h, someone, "/")
+	assert.Equal(t, "86400", record(h, someone, "/").Header().Get("Retry-After"))
+}
+
+func TestBanFallsOnlyOnClaimsThatExceedARule(t *testing.T) {
+	l, _ := limiterOf(t, "1/min")
+	slow, _ := limiterOf(t, "1/day")
+	for _, key := range []string{"spent", "hidden", "spared"} {
+		require.True(t, l.Allow(key))
+	}
+	require.True(t, slow.Allow("spared"))
+	claims := []weir.Claim{
+		{Backend: slow, Key: "spared", N: 1}, {Backend: l, Key: "spent", N: 1}, {Backend: l, Key: "fresh", N: 1}, {Backend: l, Key: "hidden", N: 1},
+		{Backend: l, Key: "spared", N: 1}, {Backend: cannedBackend{Backend: l, decision: weir.Decision{Reason: weir.ReasonLimited, Fallback: true}}, Key: "fallback", N: 1},
+		{Backend: l, Key: "too dear", N: 2},
+	}
+	record(limited(t, httplimit.Config{
+		Claims: claiming(claims...),
+		Hidden: func(c weir.Claim) bool { return c.Key == "hidden" },
+		Ban: func(c weir.Claim) time.Duration {
+			if c.Key == "spared" {
+				return 0
+			}
+			return time.Hour
+		},
+	}), someone, "/")
+	for _, c := range claims {
+		assert.Equal(t, c.Key == "spent", l.Peek(c.Key, 1).Reason == weir.ReasonBlocked, c.Key)
+	}
+}
+
+func TestHangingUpDoesNotAvoidABan(t *testing.T) {
+	l, _ := limiterOf(t, "1/min")
+	require.True(t, l.Allow("192.0.2.1"))
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	limited(t, httplimit.Config{Backend: outboundBackend{Backend: l}, Ban: anHour}).
+		ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodGet, "/", nil))
+	assert.Equal(t, weir.ReasonBlocked, l.Peek("192.0.2.1", 1).Reason)
+}
+
+func TestOnlyARefusedWaitIsBanned(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := outboundLimiter(t, weir.TokenBucket(1, time.Minute, 1))
+		require.True(t, l.Allow("192.0.2.1"))
+		ctx, cancel := context.WithCancel(t.Context())
+		time.AfterFunc(time.Second, cancel)
+		limited(t, httplimit.Config{Backend: l, Ban: anHour, MaxWait: 2 * time.Minute}).
+			ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodGet, "/", nil))
+		assert.Equal(t, weir.ReasonLimited, l.Peek("192.0.2.1", 1).Reason)
+
+		w := record(limited(t, httplimit.Config{Backend: l, Ban: anHour, MaxWait: time.Second}), someone, "/")
+		assert.Equal(t, "3600", w.Header().Get("Retry-After"))
+	})
+}
+
+func TestBanThatFailsIsReportedAndNotAnnounced(t *testing.T) {
+	l, _ := limiterOf(t, "1/min")
+	require.True(t, l.Allow("192.0.2.1"))
+	var seen error
+	w := record(limited(t, httplimit.Config{
+		Backend: outboundBackend{Backend: l, blockErr: io.EOF}, Ban: anHour, OnError: func(_ *http.Request, err error) { seen = err },
+	}), someone, "/")
+	assert.Equal(t, "60", w.Header().Get("Retry-After"))
+	assert.ErrorIs(t, seen, io.EOF)
+}

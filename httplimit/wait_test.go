@@ -1,0 +1,134 @@
+package httplimit_test
+
+import (
+	"bufio"
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+	"testing/iotest"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/httplimit"
+)
+
+func dialAndSend(t *testing.T, server *httptest.Server, request string) net.Conn {
+	t.Helper()
+	conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", server.Listener.Addr().String())
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	require.NoError(t, conn.SetDeadline(time.Now().Add(time.Minute)))
+	_, err = io.WriteString(conn, request)
+	require.NoError(t, err)
+	return conn
+}
+
+func TestClientThatHangsUpWhileHeldFreesItsPlace(t *testing.T) {
+	for name, rest := range map[string]string{
+		"no body":     "\r\n",
+		"small body":  "Content-Length: 2\r\n\r\nhi",
+		"half a body": "Content-Length: 4\r\n\r\nhi",
+		"chunks":      "Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n",
+		"expectation": "Expect: 100-continue\r\nContent-Length: 2\r\n\r\n",
+		"64 KiB":      "Content-Length: 65536\r\n\r\n" + strings.Repeat("x", 65536),
+	} {
+		t.Run(name, func(t *testing.T) {
+			l, clock := limiterOf(t, "1/min")
+			require.True(t, l.Allow("127.0.0.1"))
+			h := guarding(t, httplimit.Config{Backend: l, MaxWait: time.Hour}, func(http.ResponseWriter, *http.Request) { t.Error("it was handled") })
+			ended := make(chan struct{})
+			server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+				defer close(ended)
+				h.ServeHTTP(w, r)
+			}))
+			defer server.Close()
+			conn := dialAndSend(t, server, "POST / HTTP/1.1\r\nHost: test\r\n"+rest)
+			require.NoError(t, clock.WaitForSleepers(t.Context(), 1))
+			require.NoError(t, conn.Close())
+			select {
+			case <-ended:
+			case <-time.After(10 * time.Second):
+				t.Error("it is still held")
+			}
+			clock.Advance(time.Minute)
+			assert.True(t, l.Allow("127.0.0.1"), "it was charged")
+		})
+	}
+}
+
+// The client sends the rest of its body only once the handler has answered the start.
+func TestHeldRequestKeepsItsBodyAndItsConnection(t *testing.T) {
+	l, clock := limiterOf(t, "1/min")
+	require.True(t, l.Allow("127.0.0.1"))
+	server := httptest.NewServer(guarding(t, httplimit.Config{Backend: l, MaxWait: time.Hour}, func(w http.ResponseWriter, r *http.Request) {
+		conn := http.NewResponseController(w)
+		assert.NoError(t, conn.EnableFullDuplex())
+		_, err := io.CopyN(w, r.Body, 5)
+		assert.NoError(t, err)
+		assert.NoError(t, conn.Flush())
+		_, err = io.Copy(w, r.Body)
+		assert.NoError(t, err)
+	}))
+	defer server.Close()
+	defer clock.Advance(time.Hour) // so that a failure leaves no request held
+	conn := dialAndSend(t, server, "")
+	answers := bufio.NewReader(conn)
+	for range 2 {
+		_, _ = io.WriteString(conn, "POST / HTTP/1.1\r\nHost: test\r\nExpect: 100-continue\r\nContent-Length: 11\r\n\r\nfirst")
+		res, err := http.ReadResponse(answers, nil)
+		require.NoError(t, err)
+		require.NoError(t, res.Body.Close())
+		require.Equal(t, http.StatusContinue, res.StatusCode, "the body is being read ahead")
+		require.NoError(t, clock.WaitForSleepers(t.Context(), 1))
+		clock.Advance(time.Minute)
+
+		res, err = http.ReadResponse(answers, nil)
+		require.NoError(t, err)
+		_, _ = io.WriteString(conn, "second")
+		body, err := io.ReadAll(res.Body)
+		require.NoError(t, err)
+		require.NoError(t, res.Body.Close())
+		assert.Equal(t, "firstsecond", string(body))
+		if res.Close { // net/http does not reuse a connection whose expectation is open when the answer begins
+			conn = dialAndSend(t, server, "")
+			answers = bufio.NewReader(conn)
+		}
+	}
+}
+
+func TestReadingAheadIsBoundedAndChangesNoBody(t *testing.T) {
+	for _, size := range []int{1, 5000, 64 << 10, 64<<10 + 1, 1 << 20} {
+		for _, failure := range []error{nil, io.ErrUnexpectedEOF} {
+			synctest.Test(t, func(t *testing.T) {
+				l := outboundLimiter(t, weir.PerSecond(1, 1))
+				require.True(t, l.Allow("192.0.2.1"))
+				var text strings.Builder
+				for i := 0; text.Len() < size; i++ {
+					fmt.Fprint(&text, i)
+				}
+				want := text.String()[:size]
+				source := strings.NewReader(want)
+				body := io.MultiReader(iotest.HalfReader(source))
+				if failure != nil {
+					body = io.MultiReader(body, iotest.ErrReader(failure))
+				}
+				w := httptest.NewRecorder()
+				guarding(t, httplimit.Config{Backend: l, MaxWait: time.Hour}, func(w http.ResponseWriter, r *http.Request) {
+					assert.InDelta(t, min(size, 64<<10), size-source.Len(), 4096, "bytes read ahead")
+					_, err := io.Copy(w, r.Body)
+					assert.Equal(t, failure, err)
+				}).ServeHTTP(w, httptest.NewRequestWithContext(context.Background(), http.MethodPost, "/", body))
+				assert.True(t, want == w.Body.String(), "the body of %d bytes changed", size)
+			})
+		}
+	}
+}
