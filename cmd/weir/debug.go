@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"net/url"
 	"strings"
+
+	"github.com/weir/weir/monitor"
 )
 
 // parseDebugListen returns the address to listen on, which must be loopback.
@@ -20,6 +22,16 @@ func parseDebugListen(addr string) (string, error) {
 		host = "127.0.0.1"
 	}
 	return net.JoinHostPort(host, port), nil
+}
+
+// debugPage serves the monitors' figures, but not where a scraper would take them for metrics.
+func debugPage(monitors []*monitor.Monitor) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("/", monitor.Handler(monitors...))
+	mux.HandleFunc("/metrics", func(w http.ResponseWriter, _ *http.Request) {
+		http.Error(w, "the proxy has no Prometheus metrics; its counts are at /?format=json", http.StatusNotFound)
+	})
+	return loopbackHostsOnly(mux)
 }
 
 // loopbackHostsOnly refuses a request addressed to any other host. A web page

@@ -93,3 +93,11 @@ func TestShadowSendsHeadersOnRequest(t *testing.T) {
 	_, header, _ := fetchWith(t, base, nil)
 	assert.Equal(t, "1", header.Get("X-RateLimit-Limit"))
 }
+
+// A scraper would take a 200 for success.
+func TestDebugPageDoesNotPassForMetrics(t *testing.T) {
+	_, debug := startWithDebugPage(t, io.Discard, "--rule", "1/day")
+	status, body := fetch(t, debug+"/metrics")
+	assert.Equal(t, http.StatusNotFound, status)
+	assert.Contains(t, body, "format=json")
+}

@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"io"
 	"net/http"
+	"os"
+	"path/filepath"
 	"strings"
 	"testing"
 	"time"
@@ -65,6 +67,41 @@ func TestProxyKeepsAConnectionWhoseUploadNobodyRead(t *testing.T) {
 func TestProxyAnswersWithoutAnUploadThatWaitsToBeAskedFor(t *testing.T) {
 	base, _ := startProxy(t, "--rule", "9/s", "--upstream", brokenUpstream(t))
 	conn := send(t, base, "POST / HTTP/1.1\r\nHost: test\r\nExpect: 100-continue\r\nContent-Length: 5\r\n\r\n")
-	require.NoError(t, conn.SetDeadline(time.Now().Add(defaultTimeouts.stall/2)))
+	require.NoError(t, conn.SetDeadline(time.Now().Add(defaultLimits.stall/2)))
 	readUntil(t, conn, "502 Bad Gateway")
+}
+
+func TestProxyStatesTheTighterOfTwoQuotas(t *testing.T) {
+	upstream, _ := startProxy(t, "--rule", "1/hour", "--header-style", "legacy")
+	base, _ := startProxy(t, "--rule", "100/hour", "--header-style", "legacy", "--upstream", upstream)
+	_, header, _ := fetchWith(t, base, nil)
+	assert.Equal(t, []string{"0"}, header.Values("X-RateLimit-Remaining"))
+	assert.Equal(t, []string{"1"}, header.Values("X-RateLimit-Limit"))
+}
+
+func TestProxyStatesTheQuotaAfterAContinue(t *testing.T) {
+	upstream := startUpstream(t, func(w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) })
+	base, _ := startProxy(t, "--rule", "9/hour", "--upstream", upstream)
+	conn := send(t, base, "POST / HTTP/1.1\r\nHost: test\r\nConnection: close\r\nExpect: 100-continue\r\nContent-Length: 5\r\n\r\n")
+	readUntil(t, conn, "100 Continue")
+	printf(conn, "hello")
+	readUntil(t, conn, "200 OK")
+	readUntil(t, conn, `Ratelimit: "default";r=8`)
+}
+
+func TestDeadUpstreamDoesNotFloodTheLog(t *testing.T) {
+	stderr, err := os.Create(filepath.Join(t.TempDir(), "stderr"))
+	require.NoError(t, err)
+	defer stderr.Close()
+	stdout, _ := launchProxy(t, stderr, "--rule", "999/s", "--upstream", brokenUpstream(t))
+	base, start := announcedURL(t, stdout), time.Now()
+	for range 100 {
+		status, _ := fetch(t, base)
+		require.Equal(t, http.StatusBadGateway, status)
+	}
+	logged, err := os.ReadFile(stderr.Name())
+	require.NoError(t, err)
+	lines := strings.Count(string(logged), "proxy error")
+	assert.GreaterOrEqual(t, lines, 10)
+	assert.LessOrEqual(t, lines, 11+int(time.Since(start).Seconds()))
 }

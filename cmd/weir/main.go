@@ -4,6 +4,7 @@
 //
 //	weir proxy --rule RULE [--rule RULE ...] [flags]
 //	weir simulate --rule RULE [--rule RULE ...] [flags] [FILE ...]
+//	weir version
 //
 // The proxy command is an HTTP reverse proxy that limits each client.
 // The simulate command replays access logs, and says who would be refused.
@@ -38,6 +39,7 @@ func commands() []command {
 	return []command{
 		{"proxy", "limit HTTP requests for each client, in front of a server", proxyHelp, runProxy},
 		{"simulate", "try limits on access logs, and see who would be refused", simulateHelp, runSimulate},
+		{"version", "print the version", versionHelp, runVersion},
 	}
 }
 
@@ -61,7 +63,7 @@ func run(ctx context.Context, args []string, stdout, stderr io.Writer) int {
 		args = []string{args[1], "--help"}
 	}
 	for _, c := range commands() {
-		if c.name == args[0] {
+		if c.name == args[0] || c.name == "version" && args[0] == "--version" {
 			return c.report(c.run(ctx, args[1:], stdout, stderr), stdout, stderr)
 		}
 	}

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"os"
 	"os/exec"
+	"regexp"
 	"runtime"
 	"strings"
 	"syscall"
@@ -78,6 +79,14 @@ func TestUsageErrors(t *testing.T) {
 		proxy + "--ipv6-prefix 0":                            "--ipv6-prefix is 0; use 1 to 128",
 		proxy + "--ipv6-prefix 129":                          "--ipv6-prefix is 129",
 		proxy + "--header-style github":                      `--header-style is "github"`,
+		proxy + "--exempt health":                            `--exempt is "health"; write preflight, path:PREFIX or ip:NET`,
+		proxy + "--exempt path:health":                       `--exempt is "path:health"`,
+		proxy + "--exempt ip:10.0.0.0/33":                    `--exempt is "ip:10.0.0.0/33"`,
+		proxy + "--ban 10":                                   `--ban is "10"; write a time`,
+		proxy + "--drain -1s":                                `--drain is "-1s"; write a time`,
+		proxy + "--max-connections 0":                        "--max-connections is 0",
+		proxy + "--max-header-bytes 100":                     "--max-header-bytes is 100",
+		"version now":                                        `unexpected argument "now"`,
 		proxy + "--state=":                                   `--state is ""`,
 		proxy + "--state-interval 1s":                        "add --state",
 		proxy + "--state s --state-interval 5":               `--state-interval is "5"`,
@@ -91,7 +100,15 @@ func TestUsageErrors(t *testing.T) {
 	}
 }
 
-func TestSIGTERM(t *testing.T) {
+func TestVersion(t *testing.T) {
+	for _, arg := range []string{"version", "--version"} {
+		status, stdout, _ := runOnce(arg)
+		assert.Zero(t, status)
+		assert.Regexp(t, `^weir \S+ `+regexp.QuoteMeta(runtime.Version()+" "+runtime.GOOS+"/"+runtime.GOARCH)+"\n$", stdout)
+	}
+}
+
+func TestProxySurvivesSIGHUPAndEndsWellOnSIGTERM(t *testing.T) {
 	if runtime.GOOS == "windows" {
 		t.Skip("Windows cannot send SIGTERM")
 	}
@@ -103,7 +120,9 @@ func TestSIGTERM(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())
 
-	status, _ := fetch(t, announcedURL(t, bufio.NewReader(stdout)))
+	base := announcedURL(t, bufio.NewReader(stdout))
+	require.NoError(t, cmd.Process.Signal(syscall.SIGHUP))
+	status, _ := fetch(t, base)
 	assert.Equal(t, http.StatusOK, status)
 	require.NoError(t, cmd.Process.Signal(syscall.SIGTERM))
 	require.NoError(t, cmd.Wait())

@@ -9,6 +9,9 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"os/signal"
+	"syscall"
+	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/httplimit"
@@ -21,6 +24,12 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 		return usageError{err}
 	}
 	logger := log.New(stderr, "weir proxy: ", log.LstdFlags|log.Lmsgprefix)
+	errorLog, err := newBoundedLog(logger)
+	if err != nil {
+		return err
+	}
+	// There is nothing to reload, and losing a terminal or a log's reader is no reason to stop.
+	signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE)
 	var monitors []*monitor.Monitor
 	var rates *weir.Limiter // nil only if there is no state file
 	if len(o.rules) > 0 {
@@ -52,12 +61,12 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 	}
 	var next http.Handler = http.HandlerFunc(answerOK)
 	if o.upstream != nil {
-		next = forwardTo(o.upstream, o.clients.addresses, logger)
+		next = forwardTo(o.upstream, o.clients.addresses, errorLog)
 	}
 
 	sites := []site{{"--listen", o.listen, "listening", limit(next)}}
 	if o.debugListen != "" {
-		sites = append(sites, site{"--debug-listen", o.debugListen, "debug page", loopbackHostsOnly(monitor.Handler(monitors...))})
+		sites = append(sites, site{"--debug-listen", o.debugListen, "debug page", debugPage(monitors)})
 	}
 	// Open every address or none. A proxy that cannot start leaves the state file alone.
 	listeners := make([]net.Listener, len(sites))
@@ -67,22 +76,28 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 		}
 		defer listeners[i].Close()
 	}
-	return o.state.keep(rates, logger, func() error { return serveSites(ctx, sites, listeners, stdout, logger) })
+	return o.state.keep(rates, logger, func() error { return serveSites(ctx, sites, listeners, o.limits, stdout, errorLog) })
 }
 
 // middlewareConfig charges a request to one monitor, or to that of the rate limits and
 // that of the concurrency rule.
 func (o proxyOptions) middlewareConfig(monitors []*monitor.Monitor) httplimit.Config {
+	c := httplimit.Config{Headers: o.style, Exempt: o.exempt, ReverseProxy: o.upstream != nil}
+	if o.ban > 0 {
+		c.Ban = func(weir.Claim) time.Duration { return o.ban }
+	}
 	if len(monitors) == 1 {
-		return httplimit.Config{Backend: monitors[0], Key: o.clients.key, Headers: o.style}
+		c.Backend, c.Key = monitors[0], o.clients.key
+		return c
 	}
 	rates, inFlight := monitors[0], monitors[1]
-	return httplimit.Config{Headers: o.style, Claims: func(r *http.Request) ([]weir.Claim, error) {
+	c.Claims = func(r *http.Request) ([]weir.Claim, error) {
 		key, err := o.clients.key(r)
 		// The first claim is undone if the second is denied. A release always succeeds,
 		// where a refund can miss its window.
 		return []weir.Claim{{Backend: inFlight, Key: key, N: 1}, {Backend: rates, Key: key, N: 1}}, err
-	}}
+	}
+	return c
 }
 
 func (o proxyOptions) monitorConfig(name string, stderr io.Writer) monitor.Config {
@@ -103,13 +118,13 @@ type site struct {
 }
 
 // serveSites serves each site on its listener, until ctx is done or one fails.
-func serveSites(ctx context.Context, sites []site, listeners []net.Listener, stdout io.Writer, logger *log.Logger) (err error) {
+func serveSites(ctx context.Context, sites []site, listeners []net.Listener, l limits, stdout io.Writer, logger *log.Logger) (err error) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	ended := make(chan error)
 	for i, s := range sites {
 		printf(stdout, "weir proxy: %s on http://%s\n", s.label, listeners[i].Addr())
-		go func() { ended <- serve(ctx, listeners[i], s.handler, defaultTimeouts, logger) }()
+		go func() { ended <- serve(ctx, listeners[i], s.handler, l, logger) }()
 	}
 	for range sites {
 		err = errors.Join(err, <-ended)

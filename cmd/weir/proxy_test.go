@@ -193,3 +193,62 @@ func TestProxyUpgradesConnections(t *testing.T) {
 	printf(conn, "ping")
 	readUntil(t, conn, "ping")
 }
+
+func TestExemptPreflightsLeaveTheQuotaToRealRequests(t *testing.T) {
+	base, _ := startProxy(t, "--rule", "2/hour log", "--exempt", "preflight")
+	for _, want := range []string{"200", "200", "429"} {
+		conn := send(t, base, "OPTIONS / HTTP/1.1\r\nHost: test\r\nOrigin: https://a.test\r\nAccess-Control-Request-Method: PUT\r\n\r\n"+
+			"PUT / HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n")
+		answers, err := io.ReadAll(conn)
+		require.NoError(t, err)
+		assert.Regexp(t, `(?s)^HTTP/1.1 200.*HTTP/1.1 `+want, string(answers))
+	}
+}
+
+func TestProxyBansAllButTheExempt(t *testing.T) {
+	base, _ := startProxy(t, "--rule", "1/hour", "--ban", "48h", "--trusted-proxy", "127.0.0.1", "--exempt", "path:/health", "--exempt", "ip:203.0.113.0/24")
+	for _, c := range []struct{ client, path, retry string }{
+		{"192.0.2.1", "/", ""}, {"192.0.2.1", "/", "172800"}, {"192.0.2.1", "/health", ""}, {"203.0.113.7", "/", ""}, {"203.0.113.7", "/", ""},
+	} {
+		_, header, _ := fetchWith(t, base+c.path, http.Header{"X-Forwarded-For": {c.client}})
+		assert.Equal(t, c.retry, header.Get("Retry-After"), "%+v", c)
+	}
+}
+
+func TestProxyRefusesLongHeaders(t *testing.T) {
+	long := http.Header{"Cookie": {strings.Repeat("a", 40<<10)}}
+	for want, flags := range map[int][]string{http.StatusRequestHeaderFieldsTooLarge: nil, http.StatusOK: {"--max-header-bytes", "65536"}} {
+		base, _ := startProxy(t, append(flags, "--rule", "9/s")...)
+		status, _, _ := fetchWith(t, base, long)
+		assert.Equal(t, want, status)
+	}
+}
+
+func TestProxyRefusesConnectionsBeyondItsCap(t *testing.T) {
+	base, _ := startProxy(t, "--rule", "999/s", "--max-connections", "2")
+	open := []net.Conn{send(t, base, getRoot), send(t, base, getRoot)}
+	for _, conn := range open {
+		readUntil(t, conn, "OK\n")
+	}
+	readUntil(t, send(t, base, ""), "503 Service Unavailable")
+
+	printf(open[0], "GET / HTTP/1.1\r\nHost: test\r\nConnection: close\r\n\r\n")
+	_, err := io.ReadAll(open[0])
+	require.NoError(t, err)
+	readUntil(t, send(t, base, getRoot), "200 OK")
+	readUntil(t, send(t, base, ""), "503 Service Unavailable")
+}
+
+func TestDrainTimeBoundsShutdown(t *testing.T) {
+	upstream := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
+		assert.NoError(t, http.NewResponseController(w).Flush())
+		<-r.Context().Done()
+	})
+	base, stop := startProxy(t, "--rule", "9/s", "--upstream", upstream, "--drain", "0")
+	conn := send(t, base, getRoot)
+	readUntil(t, conn, "200 OK")
+	require.NoError(t, conn.SetDeadline(time.Now().Add(defaultLimits.drain/2)))
+	stop()
+	_, err := io.ReadAll(conn)
+	require.NoError(t, err)
+}

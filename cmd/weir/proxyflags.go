@@ -5,9 +5,11 @@ import (
 	"flag"
 	"fmt"
 	"net"
+	"net/http"
 	"net/url"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	"github.com/weir/weir"
@@ -19,7 +21,8 @@ const defaultListen = "127.0.0.1:8080"
 const proxyHelp = `Usage: weir proxy --rule RULE [--rule RULE ...] [flags]
 
 Limits HTTP requests for each client. A request that every rule allows goes to
-the upstream; any other gets 429 and Retry-After.
+the upstream; any other gets 429 and Retry-After. For routes, TLS or Redis, use
+weir's module for Caddy.
 
 Flags:
   --rule RULE              a limit for each key; repeat it for up to 16
@@ -35,6 +38,9 @@ Flags:
   --client-ip-header NAME  where those proxies name it: X-Forwarded-For
                            (default), Forwarded, or one such as X-Real-IP
   --ipv6-prefix BITS       how much of an IPv6 address is a client (default 64)
+  --exempt WHAT            do not limit: preflight (of CORS), path:PREFIX such
+                           as path:/health, or ip:NET; repeat it for several
+  --ban TIME               refuse a key for this long once it exceeds a rule
   --header-style STYLE     how responses state the quota: ietf (default),
                            ietf-12, legacy (X-RateLimit-*) or none
   --shadow                 deny nothing, and log what the rules would deny;
@@ -44,6 +50,10 @@ Flags:
   --state FILE             keep the counts across restarts: read FILE at the
                            start, and save it on a timer and at the end
   --state-interval TIME    how often to save it (default 10s)
+  --drain TIME             how long requests under way have to finish, after
+                           SIGTERM or Ctrl-C (default 10s)
+  --max-connections N      how many may be open; others get 503 (default 4096)
+  --max-header-bytes N     the most for a request's headers (default 32768)
 
 ` + ruleHelp + `  concurrent
             at most LIMIT requests under way at once, as "20/10m concurrent";
@@ -56,8 +66,7 @@ invents. Only ip is beyond its choice.
 The upstream sees its own name in Host, and the client's address, host and
 scheme in X-Forwarded-For, -Host and -Proto. A client has 10 s to send its
 headers, and may stall for 60 s while sending or receiving a body; the upstream
-has 5 min to begin its answer. A stream may last any time. On SIGTERM or
-Ctrl-C, requests under way have 10 s to finish.
+has 5 min to begin its answer. A stream may last any time.
 
 Example:
   weir proxy --rule "10/s burst 20" --rule 300/min --upstream http://127.0.0.1:3000
@@ -70,6 +79,9 @@ type proxyOptions struct {
 	concurrent  []weir.Rule // at most one
 	upstream    *url.URL    // nil: answer 200
 	clients     clients
+	exempt      func(*http.Request) bool // nil: none
+	ban         time.Duration
+	limits      limits
 	style       httplimit.HeaderStyle
 	shadow      bool
 	state       stateFile
@@ -77,10 +89,12 @@ type proxyOptions struct {
 
 func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	var (
-		rules                     ruleFlag
-		who                       clientFlags
-		upstream, style, interval string
+		rules                                 ruleFlag
+		who                                   clientFlags
+		exempt                                []string
+		upstream, style, interval, ban, drain string
 	)
+	o.limits = defaultLimits
 	flags := newFlagSet()
 	flags.Func("rule", "", rules.add)
 	flags.StringVar(&o.listen, "listen", defaultListen, "")
@@ -91,6 +105,11 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	flags.StringVar(&o.debugListen, "debug-listen", "", "")
 	flags.StringVar(&o.state.path, "state", "", "")
 	flags.StringVar(&interval, "state-interval", "10s", "")
+	flags.Func("exempt", "", func(s string) error { exempt = append(exempt, s); return nil })
+	flags.StringVar(&ban, "ban", "0s", "")
+	flags.StringVar(&drain, "drain", o.limits.drain.String(), "")
+	flags.IntVar(&o.limits.connections, "max-connections", o.limits.connections, "")
+	flags.IntVar(&o.limits.headerBytes, "max-header-bytes", o.limits.headerBytes, "")
 	if err = flags.Parse(args); err != nil {
 		return o, err
 	}
@@ -128,14 +147,50 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	if o.state.interval, err = time.ParseDuration(interval); err != nil || o.state.interval < time.Millisecond {
 		return o, fmt.Errorf("--state-interval is %q; write a time of at least 1ms, such as 30s", interval)
 	}
+	if o.ban, err = time.ParseDuration(ban); err != nil || o.ban < 0 {
+		return o, fmt.Errorf("--ban is %q; write a time, such as 10m or 24h", ban)
+	}
+	if o.limits.drain, err = time.ParseDuration(drain); err != nil || o.limits.drain < 0 {
+		return o, fmt.Errorf("--drain is %q; write a time, such as 30s", drain)
+	}
+	if o.limits.connections < 1 {
+		return o, fmt.Errorf("--max-connections is %d; use 1 or more", o.limits.connections)
+	}
+	if n := o.limits.headerBytes; n < 1<<10 || n > 1<<20 {
+		return o, fmt.Errorf("--max-header-bytes is %d; use 1024 to 1048576", n)
+	}
 	if o.shadow && !given["header-style"] {
 		style = "none" // clients that heed the headers would slow down
 	}
 	if o.style.UnmarshalText([]byte(style)) != nil {
 		return o, fmt.Errorf("--header-style is %q; use ietf, ietf-12, legacy or none", style)
 	}
-	o.clients, err = who.parse()
+	if o.clients, err = who.parse(); err == nil && len(exempt) > 0 {
+		o.exempt, err = parseExempt(exempt, who.ip)
+	}
 	return o, err
+}
+
+func parseExempt(values []string, ip httplimit.IPConfig) (exempt func(*http.Request) bool, err error) {
+	c := httplimit.ExemptConfig{IP: ip}
+	for _, value := range values {
+		kind, rest, _ := strings.Cut(value, ":")
+		known := true
+		switch {
+		case value == "preflight":
+			c.Preflights = true
+		case kind == "path":
+			c.Paths = append(c.Paths, rest)
+		case kind == "ip":
+			c.Addresses = append(c.Addresses, rest)
+		default:
+			known = false
+		}
+		if exempt, err = httplimit.Exempt(c); err != nil || !known {
+			return nil, fmt.Errorf("--exempt is %q; write preflight, path:PREFIX or ip:NET, such as path:/health or ip:10.0.0.0/8", value)
+		}
+	}
+	return exempt, nil
 }
 
 // completeConcurrent checks the concurrency rule, if there is one, against the other

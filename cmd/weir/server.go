@@ -10,67 +10,48 @@ import (
 	"time"
 )
 
-// timeouts bound how long a client may hold a connection without using it.
-// None bounds a whole request or response, as that would cut streams short.
-type timeouts struct {
-	header time.Duration // to send a request's headers
-	stall  time.Duration // for one read of a body, or one write
-	idle   time.Duration // between requests
-	grace  time.Duration // to finish a request at shutdown
+// limits bound what clients can make the server hold. No timeout bounds a whole request
+// or response, as that would cut streams short.
+type limits struct {
+	header      time.Duration // to send a request's headers
+	stall       time.Duration // for one read of a body, or one write
+	idle        time.Duration // between requests
+	drain       time.Duration // to finish a request at shutdown
+	headerBytes int           // headers of tiny fields take twenty times as much memory
+	connections int           // 0 means any number
 }
 
-var defaultTimeouts = timeouts{header: 10 * time.Second, stall: time.Minute, idle: 2 * time.Minute, grace: 10 * time.Second}
+var defaultLimits = limits{
+	header: 10 * time.Second, stall: time.Minute, idle: 2 * time.Minute, drain: 10 * time.Second,
+	headerBytes: 32 << 10, connections: 4096,
+}
 
 // serve answers requests on listener until ctx is done, and then lets those
 // under way finish. Upgraded connections, such as WebSockets, are not waited for.
-func serve(ctx context.Context, listener net.Listener, h http.Handler, t timeouts, logger *log.Logger) error {
+func serve(ctx context.Context, listener net.Listener, h http.Handler, t limits, logger *log.Logger) error {
 	server := &http.Server{
 		Handler:           limitBodyStalls(h, t.stall),
 		ReadHeaderTimeout: t.header,
 		IdleTimeout:       t.idle,
+		MaxHeaderBytes:    t.headerBytes,
 		ErrorLog:          logger,
 	}
 	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(stallListener{listener, t.stall}) }()
+	refused := func() { logger.Printf("refused a connection, since %d are open; see --max-connections", t.connections) }
+	go func() { failed <- server.Serve(&limitListener{Listener: listener, limits: t, refused: refused}) }()
 	select {
 	case err := <-failed:
 		return err
 	case <-ctx.Done():
 	}
-	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), t.grace)
+	drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), t.drain)
 	defer cancel()
-	err := server.Shutdown(grace)
+	err := server.Shutdown(drain)
 	if errors.Is(err, context.DeadlineExceeded) {
-		logger.Printf("closing the connections still busy after %v", t.grace)
+		logger.Printf("closing the connections still busy after %v", t.drain)
 		return server.Close()
 	}
 	return err
-}
-
-// A stallListener's TCP connections fail any write that takes longer than stall.
-type stallListener struct {
-	net.Listener
-	stall time.Duration
-}
-
-func (l stallListener) Accept() (net.Conn, error) {
-	c, err := l.Listener.Accept()
-	if tcp, ok := c.(*net.TCPConn); ok {
-		c = stallConn{tcp, l.stall}
-	}
-	return c, err
-}
-
-type stallConn struct {
-	*net.TCPConn // not net.Conn: the server looks for CloseWrite
-	stall        time.Duration
-}
-
-func (c stallConn) Write(p []byte) (int, error) {
-	// A deadline left in place would later fail an upgraded connection's ReadFrom.
-	defer func() { _ = c.SetWriteDeadline(time.Time{}) }()
-	_ = c.SetWriteDeadline(time.Now().Add(c.stall)) // fails only if Write will
-	return c.TCPConn.Write(p)
 }
 
 // limitBodyStalls fails any read of a request's body that takes longer than stall.

@@ -18,13 +18,13 @@ import (
 // it waits for, so a slow machine cannot trip another.
 const short = 50 * time.Millisecond
 
-func startServer(t *testing.T, limits timeouts, h http.HandlerFunc) (base string, stop func()) {
+func startServer(t *testing.T, l limits, h http.HandlerFunc) (base string, stop func()) {
 	t.Helper()
 	ctx, stop := context.WithCancel(t.Context())
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	done := make(chan error, 1)
-	go func() { done <- serve(ctx, listener, h, limits, log.New(io.Discard, "", 0)) }()
+	go func() { done <- serve(ctx, listener, h, l, log.New(io.Discard, "", 0)) }()
 	t.Cleanup(func() { assert.NoError(t, <-done) })
 	return "http://" + listener.Addr().String(), stop
 }
@@ -32,13 +32,13 @@ func startServer(t *testing.T, limits timeouts, h http.HandlerFunc) (base string
 func TestServerDropsSilentClients(t *testing.T) {
 	const halfBody = " HTTP/1.1\r\nHost: test\r\nContent-Length: 2\r\n\r\nx"
 	for name, c := range map[string]struct {
-		limits  timeouts
+		limits  limits
 		request string
 	}{
-		"in the headers":     {timeouts{header: short}, ""},
-		"in a body":          {timeouts{stall: short}, "POST /read" + halfBody},
-		"in an ignored body": {timeouts{stall: short}, "POST /" + halfBody},
-		"between requests":   {timeouts{idle: short, stall: time.Hour}, getRoot},
+		"in the headers":     {limits{header: short}, ""},
+		"in a body":          {limits{stall: short}, "POST /read" + halfBody},
+		"in an ignored body": {limits{stall: short}, "POST /" + halfBody},
+		"between requests":   {limits{idle: short, stall: time.Hour}, getRoot},
 	} {
 		t.Run(name, func(t *testing.T) {
 			base, _ := startServer(t, c.limits, func(_ http.ResponseWriter, r *http.Request) {
@@ -55,7 +55,7 @@ func TestServerDropsSilentClients(t *testing.T) {
 
 func TestServerDropsClientThatStopsReading(t *testing.T) {
 	failed := make(chan error, 1)
-	base, _ := startServer(t, timeouts{stall: short}, func(w http.ResponseWriter, _ *http.Request) {
+	base, _ := startServer(t, limits{stall: short}, func(w http.ResponseWriter, _ *http.Request) {
 		var err error
 		for chunk := make([]byte, 1<<16); err == nil; {
 			_, err = w.Write(chunk)
@@ -67,7 +67,7 @@ func TestServerDropsClientThatStopsReading(t *testing.T) {
 }
 
 func TestResponseMayOutlastTimeouts(t *testing.T) {
-	base, _ := startServer(t, timeouts{stall: short}, func(_ http.ResponseWriter, r *http.Request) {
+	base, _ := startServer(t, limits{stall: short}, func(_ http.ResponseWriter, r *http.Request) {
 		for range 2 { // a transport reads past the end of a body too
 			_, err := io.ReadAll(r.Body)
 			assert.NoError(t, err)
@@ -84,7 +84,7 @@ func TestResponseMayOutlastTimeouts(t *testing.T) {
 
 func TestShutdownCutsEndlessRequests(t *testing.T) {
 	began := make(chan struct{})
-	base, stop := startServer(t, timeouts{grace: short}, func(_ http.ResponseWriter, r *http.Request) {
+	base, stop := startServer(t, limits{drain: short}, func(_ http.ResponseWriter, r *http.Request) {
 		close(began)
 		<-r.Context().Done()
 	})
