@@ -3,9 +3,9 @@
 LISTEN ?= 127.0.0.1:8080
 RULE ?= 5/s burst 10
 
-.PHONY: test run lint api cross cross-test bench install-check pin mutants fuzz soak
+.PHONY: test run caddy lint api cross cross-test bench install-check pin mutants fuzz soak
 
-test lint api cross cross-test bench install-check pin mutants fuzz soak:
+test caddy lint api cross cross-test bench install-check pin mutants fuzz soak:
 	@sh scripts/$@.sh
 
 run:

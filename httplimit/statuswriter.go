@@ -90,6 +90,13 @@ func (w *statusWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	return conn, buffered, err
 }
 
+func (w *statusWriter) Push(target string, options *http.PushOptions) error {
+	if pusher, ok := w.ResponseWriter.(http.Pusher); ok {
+		return pusher.Push(target, options)
+	}
+	return http.ErrNotSupported
+}
+
 // CloseNotify is deprecated in net/http, but gin panics on a writer without it.
 func (w *statusWriter) CloseNotify() <-chan bool {
 	gone := make(chan bool, 1)

@@ -1,16 +1,6 @@
 #!/bin/sh
-# Checks formatting, go.mod files, go vet and golangci-lint in every module.
+# Checks formatting, go.mod files, go vet and golangci-lint in every module but Caddy's.
 . "$(dirname "$0")/lib.sh"
-
-golangci_version=2.15.0
-
-golangci() {
-	if [ "$(golangci-lint version --short 2>/dev/null)" = "$golangci_version" ]; then
-		golangci-lint "$@"
-	else
-		go run "github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v$golangci_version" "$@"
-	fi
-}
 
 unformatted=$(gofmt -l .) || fail "gofmt cannot parse the source"
 [ -z "$unformatted" ] || fail "run gofmt -w on: $unformatted"
@@ -27,9 +17,7 @@ if grep -q '^replace' go.mod; then
 fi
 
 for dir in $(modules); do
-	check "$dir" go mod tidy -diff
-	check "$dir" go vet ./...
-	check "$dir" golangci run ./...
+	lint "$dir"
 done
 check . go vet -tags purego . ./internal/...
 check . go vet -tags weirhooks . ./internal/hook

@@ -5,7 +5,7 @@
 stamp=$(TZ=UTC0 git log -1 --no-show-signature --date=format-local:%Y%m%d%H%M%S --format=%cd)
 version=v0.0.0-$stamp-$(git rev-parse HEAD | cut -c1-12)
 
-for dir in $(modules); do
+for dir in $(all_modules); do
 	required=$(sed -nE "/=>/d; s,^(require)?[[:space:]]+($root_module(/[^ ]+)?) v.*,\2,p" "$dir/go.mod")
 	for module in $required; do
 		if git cat-file -e "HEAD:.${module#"$root_module"}/go.mod" 2>/dev/null; then

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Tests every module under the race detector, then the core packages without it.
+# Tests every module but Caddy's under the race detector, then the core packages without it.
 . "$(dirname "$0")/lib.sh"
 
 race=-race

@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/weir/weir/integration/internal/program"
+	"github.com/weir/weir/internal/program"
 	"github.com/weir/weir/kvlimit"
 	"github.com/weir/weir/weirtest"
 )

@@ -14,7 +14,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/weir/weir/integration/internal/program"
+	"github.com/weir/weir/internal/program"
 )
 
 const (

@@ -15,7 +15,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/weir/weir/integration/internal/program"
+	"github.com/weir/weir/internal/program"
 )
 
 const patience = 45 * time.Second // long, since the machine may be loaded

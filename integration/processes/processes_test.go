@@ -19,7 +19,7 @@ import (
 	"github.com/weir/weir"
 	"github.com/weir/weir/contrib/redislimit"
 	"github.com/weir/weir/fleet"
-	"github.com/weir/weir/integration/internal/program"
+	"github.com/weir/weir/internal/program"
 )
 
 const (

@@ -14,7 +14,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/weir/weir/integration/internal/program"
+	"github.com/weir/weir/internal/program"
 )
 
 // A weirBinary is the path of the weir command.

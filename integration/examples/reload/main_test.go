@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/integration/internal/program"
+	"github.com/weir/weir/internal/program"
 )
 
 func TestSampleFile(t *testing.T) {

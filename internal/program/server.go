@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -42,7 +43,7 @@ type Server struct {
 func Serve(t testing.TB, command func(addr, dir string) *exec.Cmd) *Server {
 	t.Helper()
 	for attempt := 1; ; attempt++ {
-		addr, dir := freeAddr(t), t.TempDir()
+		addr, dir := FreeAddr(t), t.TempDir()
 		cmd := command(addr, dir)
 		cmd.Dir = dir
 		s := start(t, cmd, addr)
@@ -73,6 +74,17 @@ func (s *Server) Output() string {
 func (s *Server) AwaitOutput(t testing.TB, text string) {
 	t.Helper()
 	require.NoError(t, s.await(func() bool { return strings.Contains(s.Output(), text) }), "waiting for %q", text)
+}
+
+// Terminate sends the server SIGTERM, and waits for it to end.
+func (s *Server) Terminate(t testing.TB) {
+	t.Helper()
+	require.NoError(t, s.Process.Signal(syscall.SIGTERM))
+	select {
+	case <-s.exited:
+	case <-time.After(patience):
+		t.Fatalf("still running %v after SIGTERM", patience)
+	}
 }
 
 // Stop kills the server and waits for it to end. It may be called twice.
@@ -140,7 +152,8 @@ func (s *Server) accepts() bool {
 	return conn.LocalAddr().String() != s.Addr
 }
 
-func freeAddr(t testing.TB) string {
+// FreeAddr returns a HOST:PORT on loopback that nothing listens on now.
+func FreeAddr(t testing.TB) string {
 	t.Helper()
 	listener, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)

@@ -1,0 +1,105 @@
+package caddylimit
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/monitor"
+)
+
+const adminTimeout = 5 * time.Second
+
+// admin adds routes to Caddy's admin endpoint.
+type admin struct{}
+
+func (*admin) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "admin.api.weir", New: func() caddy.Module { return new(admin) }}
+}
+
+func (*admin) Routes() []caddy.AdminRoute {
+	return []caddy.AdminRoute{
+		{Pattern: "/weir/zones", Handler: caddy.AdminHandlerFunc(serveZones)},
+		{Pattern: "/weir/zones/{zone}", Handler: caddy.AdminHandlerFunc(serveKey)},
+	}
+}
+
+// runningZones returns the limiters of the configuration in force, by zone.
+func runningZones() map[string]*limiters {
+	if a, err := caddy.ActiveContext().AppIfConfigured(appID); err == nil {
+		return a.(*app).zones
+	}
+	return nil
+}
+
+// serveZones serves each zone's counts and most-denied keys.
+func serveZones(w http.ResponseWriter, r *http.Request) error {
+	var monitors []*monitor.Monitor
+	zones := runningZones()
+	for _, name := range slices.Sorted(maps.Keys(zones)) {
+		for _, l := range zones[name].all {
+			monitors = append(monitors, l.Monitor)
+		}
+	}
+	monitor.Handler(monitors...).ServeHTTP(w, r)
+	return nil
+}
+
+type keyUsage struct {
+	Zone   string      `json:"zone"`
+	Key    string      `json:"key"`
+	Banned bool        `json:"banned"`
+	Rules  []ruleUsage `json:"rules"`
+}
+
+// The times are in seconds.
+type ruleUsage struct {
+	Rule       string  `json:"rule"`
+	Limit      int64   `json:"limit"`
+	Remaining  int64   `json:"remaining"`
+	RetryAfter float64 `json:"retry_after"`
+	ResetAfter float64 `json:"reset_after"`
+}
+
+// serveKey serves one key's usage, after resetting it if the method is DELETE.
+func serveKey(w http.ResponseWriter, r *http.Request) error {
+	name, zones := r.PathValue("zone"), runningZones()
+	ls := zones[name]
+	switch {
+	case r.Method != http.MethodGet && r.Method != http.MethodDelete:
+		w.Header().Set("Allow", "GET, DELETE")
+		return caddy.APIError{HTTPStatus: http.StatusMethodNotAllowed, Err: errors.New("use GET to inspect a key, or DELETE to reset it")}
+	case ls == nil:
+		return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("there is no zone %.100q; the zones are %q", name, slices.Sorted(maps.Keys(zones)))}
+	case !r.URL.Query().Has("key"):
+		return caddy.APIError{HTTPStatus: http.StatusBadRequest, Err: errors.New("there is no key; add one, as in ?key=192.0.2.1")}
+	}
+	ctx, cancel := context.WithTimeout(r.Context(), adminTimeout)
+	defer cancel()
+	answer := keyUsage{Zone: name, Key: ls.masks.apply(r.URL.Query().Get("key"))}
+	for _, l := range ls.all {
+		if r.Method == http.MethodDelete {
+			if err := l.ResetContext(ctx, answer.Key); err != nil {
+				return caddy.APIError{HTTPStatus: http.StatusBadGateway, Err: err}
+			}
+		}
+		usage, err := l.store.usage(ctx, answer.Key)
+		if err != nil {
+			return caddy.APIError{HTTPStatus: http.StatusBadGateway, Err: err}
+		}
+		for _, d := range usage {
+			answer.Banned = answer.Banned || d.Reason == weir.ReasonBlocked
+			answer.Rules = append(answer.Rules, ruleUsage{d.Rule, d.Limit, d.Remaining, d.RetryAfter.Seconds(), d.ResetAfter.Seconds()})
+		}
+	}
+	w.Header().Set("Content-Type", "application/json")
+	return json.NewEncoder(w).Encode(answer)
+}

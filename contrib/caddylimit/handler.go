@@ -1,0 +1,168 @@
+// Package caddylimit is weir as a module of the Caddy web server: the handler
+// http.handlers.weir, and the Caddyfile directive weir. Import it for its effect, or build
+// Caddy with this module's cmd/caddy.
+//
+//	weir {
+//		zone api {
+//			key {client_ip}
+//			rule "10/s burst 20"
+//		}
+//	}
+//
+// It also reads the configurations of mholt/caddy-ratelimit. docs/caddy.md in the
+// repository describes every setting.
+package caddylimit
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net/http"
+	"slices"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
+	"github.com/caddyserver/caddy/v2/modules/caddyevents"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/httplimit"
+)
+
+func init() {
+	caddy.RegisterModule(new(Handler))
+	caddy.RegisterModule(new(app))
+	caddy.RegisterModule(new(admin))
+	httpcaddyfile.RegisterHandlerDirective("weir", parseDirective)
+	httpcaddyfile.RegisterDirectiveOrder("weir", httpcaddyfile.Before, "basic_auth")
+}
+
+// Handler limits requests. A request is charged to every zone that it matches, or to none.
+//
+// A denial is a handler error of status 429, with Retry-After. It sets the placeholder
+// {http.rate_limit.exceeded.name} to the zone's name, and emits the event
+// rate_limit_exceeded.
+type Handler struct {
+	// Zones are the limits, by name. Zones of one name share their counts, in all
+	// handlers and across reloads and restarts.
+	Zones map[string]*Zone `json:"rate_limits,omitempty"`
+	// Redis, if set, shares the zones with other instances.
+	Redis *Redis `json:"redis,omitempty"`
+	// Headers is the style of the quota headers: "ietf" (the default), "ietf-12", "legacy"
+	// or "none".
+	Headers httplimit.HeaderStyle `json:"headers,omitempty"`
+	// Jitter lengthens Retry-After by a random share of up to this much: 0.2 is 20%.
+	Jitter float64 `json:"jitter,omitempty"`
+	// SweepInterval is how often idle keys are dropped. The default is 10 s.
+	SweepInterval caddy.Duration `json:"sweep_interval,omitempty"`
+	// LogKey shows keys in the log and among the most denied, in place of their hashes.
+	LogKey bool `json:"log_key,omitempty"`
+	// DisableMetrics keeps the zones out of Caddy's metrics.
+	DisableMetrics bool `json:"disable_metrics,omitempty"`
+
+	// Distributed is caddy-ratelimit's setting, and an error here. Use Redis.
+	Distributed json.RawMessage `json:"distributed,omitempty"`
+	// Storage is ignored. In caddy-ratelimit it serves only Distributed.
+	Storage json.RawMessage `json:"storage,omitempty"`
+
+	ctx     caddy.Context
+	events  *caddyevents.App
+	zones   []*zone                        // in the order in which they are charged
+	limited map[time.Duration]http.Handler // the middleware, for each time that a request may wait
+}
+
+// A zone is a Zone that is ready for requests.
+type zone struct {
+	*Zone
+	name     string
+	matchers caddyhttp.MatcherSets
+	masks    masks
+	limiters []limiter
+}
+
+// CaddyModule implements [caddy.Module].
+func (*Handler) CaddyModule() caddy.ModuleInfo {
+	return caddy.ModuleInfo{ID: "http.handlers.weir", New: func() caddy.Module { return new(Handler) }}
+}
+
+// Provision implements [caddy.Provisioner].
+func (h *Handler) Provision(ctx caddy.Context) error {
+	if err := h.validate(); err != nil {
+		return err
+	}
+	shared, err := ctx.App(appID)
+	if err != nil {
+		return err
+	}
+	events, err := ctx.App("events")
+	if err != nil {
+		return err
+	}
+	h.ctx, h.events, h.limited = ctx, events.(*caddyevents.App), map[time.Duration]http.Handler{}
+	if err := h.addMiddleware(0); err != nil {
+		return err
+	}
+	for _, name := range slices.Sorted(maps.Keys(h.Zones)) {
+		if err := h.addZone(shared.(*app), name); err != nil {
+			return err
+		}
+	}
+	// Zones are charged in turn, and refunded if a later one denies. Those that all clients
+	// share come last, so that one client's denied requests never hold the others' quota.
+	rank := map[bool]int{true: 1}
+	slices.SortStableFunc(h.zones, func(a, b *zone) int { return cmp.Compare(rank[a.isShared()], rank[b.isShared()]) })
+	return nil
+}
+
+func (h *Handler) addZone(shared *app, name string) error {
+	ls, err := shared.limitersOf(h, name)
+	if err != nil {
+		return err
+	}
+	z := &zone{Zone: h.Zones[name], name: name, masks: h.Zones[name].masks(), limiters: ls.all}
+	if len(z.Match) > 0 {
+		sets, err := h.ctx.LoadModule(z.Zone, "Match")
+		if err == nil {
+			err = z.matchers.FromInterface(sets)
+		}
+		if err != nil {
+			return fmt.Errorf("zone %q: %w", name, err)
+		}
+	}
+	h.zones = append(h.zones, z)
+	return h.addMiddleware(time.Duration(z.Wait))
+}
+
+func (h *Handler) addMiddleware(wait time.Duration) error {
+	limit, err := httplimit.Middleware(httplimit.Config{
+		Claims:       func(r *http.Request) ([]weir.Claim, error) { return callOf(r).claims, nil },
+		Hidden:       func(c weir.Claim) bool { z := h.zoneOf(c); return z.Hidden || z.Shadow },
+		Ban:          func(c weir.Claim) time.Duration { return time.Duration(h.zoneOf(c).Ban) },
+		MaxWait:      wait,
+		Headers:      h.Headers,
+		ReverseProxy: true,
+		Denied:       h.deny,
+	})
+	if err != nil {
+		return err
+	}
+	h.limited[wait] = limit(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		c := callOf(r)
+		c.err = c.next.ServeHTTP(w, r)
+	}))
+	return nil
+}
+
+// zoneOf returns the zone that made a claim.
+func (h *Handler) zoneOf(c weir.Claim) *zone {
+	for _, z := range h.zones {
+		for _, l := range z.limiters {
+			if c.Backend == l.Monitor {
+				return z
+			}
+		}
+	}
+	panic("caddylimit: a claim belongs to no zone")
+}

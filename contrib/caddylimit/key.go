@@ -1,0 +1,115 @@
+package caddylimit
+
+import (
+	"cmp"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/weir/weir/httplimit"
+	"github.com/weir/weir/internal/clientkey"
+)
+
+// clientIPName is the placeholder that a Caddyfile shortens to {client_ip}.
+const clientIPName = "http.vars." + caddyhttp.ClientIPVarKey
+
+// maxHops bounds the entries of a forwarding header that are read.
+const maxHops = 64
+
+// key returns the key that a request is counted under.
+func (z *zone) key(r *http.Request, repl *caddy.Replacer) string {
+	if z.Key == "{"+clientIPName+"}" {
+		return z.masks.apply(clientIP(r))
+	}
+	key, _ := repl.ReplaceFunc(z.Key, func(name string, value any) (any, error) { // it fails only if this does
+		if name == clientIPName || name == caddyhttp.ClientIPVarKey {
+			return clientIP(r), nil
+		}
+		if header, ok := strings.CutPrefix(name, "http.request.header."); ok && clientkey.IsCredentials(header) {
+			return clientkey.Credentials(r.Header.Get(header)), nil
+		}
+		return value, nil
+	})
+	return z.masks.apply(key)
+}
+
+// masks are the leading bits of an address that make a client.
+type masks struct{ v4, v6 int }
+
+func (z *Zone) masks() masks {
+	m := masks{cmp.Or(z.IPv4Prefix, 32), cmp.Or(z.IPv6Prefix, 64)}
+	if len(z.Rules) == 0 { // as in caddy-ratelimit, whose configurations have no rules
+		m.v6 = cmp.Or(z.IPv6Prefix, 128)
+	}
+	return m
+}
+
+// apply returns the client's network if key is an address, and otherwise key.
+func (m masks) apply(key string) string {
+	if m.v4 == 32 && !strings.Contains(key, ":") {
+		return key
+	}
+	addr, err := netip.ParseAddr(key)
+	if err != nil {
+		return key
+	}
+	bits := m.v6
+	if addr = clientkey.Addr(addr); addr.Is4() {
+		bits = m.v4
+	}
+	if bits == addr.BitLen() {
+		return addr.String()
+	}
+	return netip.PrefixFrom(addr, bits).Masked().String()
+}
+
+// clientIP returns {client_ip} as it is under trusted_proxies_strict. Without that setting
+// Caddy takes the first entry of a trusted proxy's header, which the client can forge.
+func clientIP(r *http.Request) string {
+	client, _ := caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey).(string)
+	if trusted, _ := caddyhttp.GetVar(r.Context(), caddyhttp.TrustedProxyVarKey).(bool); !trusted {
+		return client
+	}
+	server, _ := r.Context().Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
+	if server == nil || server.TrustedProxiesStrict > 0 {
+		return client
+	}
+	for _, name := range server.ClientIPHeaders {
+		if lines := r.Header.Values(name); len(lines) > 1 || len(lines) == 1 && strings.Contains(lines[0], ",") {
+			return lastUntrusted(r, server, strings.Join(lines, ","))
+		} else if len(lines) == 1 {
+			break
+		}
+	}
+	return client
+}
+
+// lastUntrusted reads a list of hops from the right, as [httplimit.IPResolver] does.
+func lastUntrusted(r *http.Request, server *caddyhttp.Server, list string) string {
+	whole, _ := httplimit.NewIPResolver(httplimit.IPConfig{IPv6Prefix: 128}) // that is valid
+	client, hops := whole.Key(r.RemoteAddr, nil), strings.Split(list, ",")
+	for _, hop := range slices.Backward(hops[max(0, len(hops)-maxHops):]) {
+		addr, err := netip.ParseAddr(whole.Key(strings.TrimSpace(hop), nil))
+		if err != nil {
+			break
+		}
+		if client = addr.String(); !trusts(r, server, addr) {
+			break
+		}
+	}
+	return client
+}
+
+// trusts reports whether addr is one of the server's trusted proxies. Caddy does not export
+// that list, so this asks what it would make of a request from addr.
+func trusts(r *http.Request, server *caddyhttp.Server, addr netip.Addr) bool {
+	probe := (&http.Request{RemoteAddr: netip.AddrPortFrom(addr, 1).String(), Host: r.Host, URL: new(url.URL)}).WithContext(r.Context())
+	probe = caddyhttp.PrepareRequest(probe, caddy.NewEmptyReplacer(), nil, server)
+	trusted, _ := caddyhttp.GetVar(probe.Context(), caddyhttp.TrustedProxyVarKey).(bool)
+	return trusted
+}

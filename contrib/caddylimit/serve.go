@@ -1,0 +1,111 @@
+package caddylimit
+
+import (
+	"context"
+	"fmt"
+	"math"
+	"math/rand/v2"
+	"net"
+	"net/http"
+	"strconv"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+
+	"github.com/weir/weir"
+)
+
+// A call is one request's way through the middleware, which knows nothing of Caddy's
+// next handlers and errors. It travels among the request's variables.
+type call struct {
+	claims []weir.Claim
+	few    [2]weir.Claim // room for claims
+	repl   *caddy.Replacer
+	next   caddyhttp.Handler
+	err    error
+}
+
+const callVar = "weir.call"
+
+func callOf(r *http.Request) *call { return caddyhttp.GetVar(r.Context(), callVar).(*call) }
+
+// ServeHTTP implements [caddyhttp.MiddlewareHandler].
+func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
+	c := &call{repl: r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer), next: next}
+	c.claims = c.few[:0]
+	var wait time.Duration
+	for _, z := range h.zones {
+		matches, err := z.matchers.AnyMatchWithError(r)
+		if err != nil {
+			return err
+		}
+		if !matches {
+			continue
+		}
+		if err := c.claim(z, r); err != nil {
+			return err
+		}
+		if !z.Shadow {
+			wait = max(wait, time.Duration(z.Wait))
+		}
+	}
+	if wait > 0 && h.exceedsShorterWait(r.Context(), c.claims, wait) {
+		wait = 0
+	}
+	caddyhttp.SetVar(r.Context(), callVar, c)
+	h.limited[wait].ServeHTTP(w, r)
+	return c.err
+}
+
+// claim adds the claims of a zone that the request matches.
+func (c *call) claim(z *zone, r *http.Request) error {
+	cost, err := parseCost(c.repl.ReplaceAll(z.Cost, ""))
+	switch {
+	case err != nil && z.Shadow:
+		return nil
+	case err != nil:
+		return caddyhttp.Error(http.StatusBadRequest, fmt.Errorf("zone %q: %w", z.name, err))
+	case z.Window != 0 && z.MaxEvents == 0:
+		cost = math.MaxInt64 // no rule has a limit of 0, but this fits none
+	}
+	key := z.key(r, c.repl)
+	for _, l := range z.limiters {
+		claim := weir.Claim{Backend: l.Monitor, Key: key, N: cost}
+		if l.store.id.concurrent {
+			claim.N = 1
+		}
+		c.claims = append(c.claims, claim)
+	}
+	return nil
+}
+
+// exceedsShorterWait reports whether a zone that waits less than the longest would have to
+// hold the request for more than its own wait.
+func (h *Handler) exceedsShorterWait(ctx context.Context, claims []weir.Claim, longest time.Duration) bool {
+	for _, c := range claims {
+		if own := time.Duration(h.zoneOf(c).Wait); own < longest {
+			if d, err := c.Backend.(weir.Peeker).PeekContext(ctx, c.Key, c.N); err == nil && !d.Allowed && d.RetryAfter > own {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// deny makes a denial a handler error, so that handle_errors answers it.
+func (h *Handler) deny(w http.ResponseWriter, r *http.Request, d weir.Decision) {
+	c := callOf(r)
+	name, wait := h.zoneOf(c.claims[d.Claim]).name, d.RetryAfter
+	if h.Jitter > 0 && wait < weir.Never {
+		wait += time.Duration(min(float64(wait)*h.Jitter*rand.Float64(), float64(weir.Never-wait)))
+		w.Header().Set("Retry-After", strconv.FormatFloat(max(math.Ceil(wait.Seconds()), 1), 'f', 0, 64))
+	}
+	c.repl.Set("http.rate_limit.exceeded.name", name)
+	const event = "rate_limit_exceeded"
+	if h.events.ShouldEmit(event) {
+		remote, _, _ := net.SplitHostPort(r.RemoteAddr)
+		h.events.Emit(h.ctx, event, map[string]any{"zone": name, "wait": wait, "remote_ip": remote})
+	}
+	c.err = caddyhttp.Error(http.StatusTooManyRequests, fmt.Errorf("the limit of zone %q was exceeded", name))
+}

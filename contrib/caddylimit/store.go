@@ -1,0 +1,191 @@
+package caddylimit
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"go.uber.org/zap"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/contrib/redislimit"
+	"github.com/weir/weir/fleet"
+	"github.com/weir/weir/internal/statefile"
+)
+
+const saveInterval = 10 * time.Second
+
+// stores outlive configurations, and Caddy has no place for that but a package's variables.
+var stores = struct {
+	sync.Mutex // also guards each store's holds and saving
+	byID       map[storeID]*store
+}{byID: map[storeID]*store{}}
+
+type storeID struct {
+	zone       string
+	concurrent bool
+	redis      Redis
+}
+
+// A store has the counts of a zone's rate limits, or of its concurrency rule, for as long
+// as any loaded configuration holds it.
+//
+// Its rules are those of the oldest hold. Caddy loads a new configuration before it drops
+// the old one, and drops the new one instead if that fails. So a reload changes the rules
+// only once it has succeeded.
+type store struct {
+	id      storeID
+	config  weir.Config // that it was opened with
+	backend weir.Backend
+	local   *weir.Limiter       // nil with Redis
+	remote  *redislimit.Limiter // nil without
+	guard   *fleet.Guard
+
+	holds  []*hold
+	saving func() // nil until a configuration has started; it makes a last save, and stops
+}
+
+// A hold is one configuration's use of a store.
+type hold struct {
+	*store
+	rules []weir.Rule
+}
+
+// acquire returns a hold on a store, which it opens if there is none.
+func acquire(id storeID, c weir.Config) (*hold, error) {
+	stores.Lock()
+	defer stores.Unlock()
+	s := stores.byID[id]
+	if s == nil {
+		s = &store{id: id, config: c}
+		if err := s.open(); err != nil {
+			return nil, err
+		}
+		stores.byID[id] = s
+	} else if s.config.MaxKeys != c.MaxKeys || s.config.SweepInterval != c.SweepInterval {
+		s.logger().Warn("a change to max_keys or sweep_interval takes effect at the next restart")
+	}
+	h := &hold{s, c.Rules}
+	s.holds = append(s.holds, h)
+	return h, nil
+}
+
+func (s *store) open() (err error) {
+	switch {
+	case s.id.redis != Redis{}:
+		return s.dial()
+	case s.id.concurrent: // its requests end with the process, so it has no file
+		s.local, err = weir.New(s.config)
+	default:
+		if s.local, err = statefile.Open(s.config, s.path()); err != nil {
+			return fmt.Errorf("%s was left as it is; mend it, or remove it to start afresh: %w", s.path(), err)
+		}
+	}
+	s.backend = s.local
+	return err
+}
+
+func (s *store) dial() (err error) {
+	r := s.id.redis
+	address := caddy.NewReplacer().ReplaceKnown(r.URL, "")
+	if s.remote, err = redislimit.Dial(address, redislimit.Config{Rules: s.config.Rules, Prefix: r.prefix(s.id.zone), LazyConnect: true}); err != nil {
+		return err
+	}
+	fallback, _ := r.fallback()
+	s.guard, err = fleet.NewGuard(s.remote, fleet.GuardConfig{
+		Fallback: fallback, Nodes: r.Nodes, MaxKeys: s.config.MaxKeys, Timeout: time.Duration(r.Timeout),
+		OnError: func(err error) { s.logger().Error("Redis did not answer, so the fallback did", zap.Error(err)) },
+	})
+	if err != nil {
+		return errors.Join(err, s.remote.Close())
+	}
+	s.backend = s.guard
+	return nil
+}
+
+// prefix returns the prefix of a zone's keys. The name is escaped, so it has no colon.
+func (r *Redis) prefix(zone string) string {
+	return cmp.Or(r.Prefix, "weir") + ":" + url.QueryEscape(zone)
+}
+
+func (s *store) path() string {
+	return filepath.Join(caddy.AppDataDir(), "weir", url.QueryEscape(s.id.zone)+".snapshot")
+}
+
+// logger follows the current configuration's default log.
+func (s *store) logger() *zap.Logger {
+	return caddy.Log().Named("weir").With(zap.String("zone", s.id.zone))
+}
+
+// startSaving saves the counts at intervals, if they need a file. It is not part of
+// acquire, since "caddy validate" must not write over a running server's file.
+func (s *store) startSaving() {
+	stores.Lock()
+	defer stores.Unlock()
+	if s.saving != nil || s.local == nil || s.id.concurrent {
+		return
+	}
+	statefile.RemoveLeftovers(s.path())
+	stop, stopped := make(chan struct{}), make(chan struct{})
+	s.saving = func() { close(stop); <-stopped }
+	go func() {
+		defer close(stopped)
+		for tick, wasEmpty, last := time.Tick(saveInterval), false, false; !last; {
+			select {
+			case <-tick:
+			case <-stop:
+				last = true
+			}
+			if empty := s.local.Len() == 0; !empty || !wasEmpty {
+				wasEmpty = s.save() && empty
+			}
+		}
+	}()
+}
+
+func (s *store) save() bool {
+	err := os.MkdirAll(filepath.Dir(s.path()), 0o700)
+	if err == nil {
+		err = statefile.Save(s.local, s.path())
+	}
+	if err != nil {
+		s.logger().Error("cannot save the counts, so a restart will lose them", zap.Error(err))
+	}
+	return err == nil
+}
+
+// release ends a hold. The last one saves and closes the store.
+func (h *hold) release() error {
+	stores.Lock()
+	defer stores.Unlock()
+	if h.holds = slices.DeleteFunc(h.holds, func(o *hold) bool { return o == h }); len(h.holds) > 0 {
+		if h.local != nil {
+			return h.local.SetRules(h.holds[0].rules...)
+		}
+		return h.remote.SetRules(h.holds[0].rules...)
+	}
+	delete(stores.byID, h.id)
+	if h.saving != nil {
+		h.saving()
+	}
+	if h.local != nil {
+		return h.local.Close()
+	}
+	return errors.Join(h.guard.Close(), h.remote.Close())
+}
+
+// usage returns how a key stands under each rule.
+func (s *store) usage(ctx context.Context, key string) ([]weir.Decision, error) {
+	if s.local != nil {
+		return s.local.Usage(key), nil
+	}
+	return s.remote.UsageContext(ctx, key)
+}
