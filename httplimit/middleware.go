@@ -139,7 +139,9 @@ func (h *handler) pass(w http.ResponseWriter, r *http.Request, claims []weir.Cla
 		h.next.ServeHTTP(w, r)
 		return
 	}
-	rc := &receipt{handler: h, request: r, claims: slices.Clone(claims), each: slices.Clone(each)}
+	watched := &statusWriter{ResponseWriter: w, receipt: receipt{handler: h, request: r}}
+	rc := &watched.receipt
+	rc.claims, rc.each = append(rc.oneClaim[:0], claims...), append(rc.oneDecision[:0], each...)
 	if h.Receipts {
 		r = r.WithContext(context.WithValue(r.Context(), receiptKey{}, rc))
 	}
@@ -147,7 +149,6 @@ func (h *handler) pass(w http.ResponseWriter, r *http.Request, claims []weir.Cla
 		h.next.ServeHTTP(w, r)
 		return
 	}
-	watched := &statusWriter{ResponseWriter: w, receipt: rc}
 	h.next.ServeHTTP(watched, r)
 	watched.answered(http.StatusOK)
 }

@@ -16,7 +16,7 @@ import (
 // order of the claims. It needs [Config].Receipts; of stacked middlewares, the innermost
 // with that setting answers. A request that was exempt, or failed open, has none.
 func Decisions(ctx context.Context) []weir.Decision {
-	if rc, ok := ctx.Value(receiptKey{}).(*receipt); ok {
+	if rc, ok := ctx.Value(receiptKey{}).(*receipt); ok && len(rc.each) > 0 {
 		return slices.Clone(rc.each)
 	}
 	return nil
@@ -53,6 +53,9 @@ type receipt struct {
 	request *http.Request
 	claims  []weir.Claim
 	each    []weir.Decision
+	// Room for those two, which spares most requests the allocations.
+	oneClaim    [1]weir.Claim
+	oneDecision [1]weir.Decision
 
 	mu       sync.Mutex
 	settled  claimSet

@@ -15,13 +15,13 @@ import (
 // does not support fail with http.ErrNotSupported.
 type statusWriter struct {
 	http.ResponseWriter
-	receipt            *receipt
+	receipt            receipt
 	announced, decided bool
 }
 
 // announce writes the headers that Config.ReverseProxy has held back, once.
 func (w *statusWriter) announce() {
-	if rc := w.receipt; !w.announced && rc.handler.ReverseProxy {
+	if rc := &w.receipt; !w.announced && rc.handler.ReverseProxy {
 		w.announced = true
 		rc.handler.announce(rc.request.Context(), w.Header(), rc.claims, rc.each)
 	}

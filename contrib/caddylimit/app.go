@@ -33,7 +33,8 @@ type limiters struct {
 
 type limiter struct {
 	*monitor.Monitor
-	store *store
+	store      *store
+	concurrent bool
 }
 
 func (*app) CaddyModule() caddy.ModuleInfo {
@@ -103,7 +104,7 @@ func (a *app) addLimiter(ls *limiters, h *Handler, def definition, rules []weir.
 	if err != nil {
 		return err
 	}
-	ls.all = append(ls.all, limiter{m, held.store})
+	ls.all = append(ls.all, limiter{m, held.store, id.concurrent})
 	if h.DisableMetrics {
 		return nil
 	}

@@ -2,6 +2,7 @@ package caddylimit_test
 
 import (
 	"io"
+	"net"
 	"net/http"
 	"os/exec"
 	"regexp"
@@ -24,7 +25,8 @@ func figure(b *testing.B, text, label string) float64 {
 	return n
 }
 
-// BenchmarkThroughput runs wrk against Caddy without a zone and with one, in turns. An
+// BenchmarkThroughput runs wrk against a site without a zone and sites with one, in turns.
+// They are in one process, since two alike can differ by more than a zone costs. An
 // iteration is a round, so give -benchtime a count.
 func BenchmarkThroughput(b *testing.B) {
 	wrk := program.Find(b, "wrk")
@@ -34,13 +36,19 @@ func BenchmarkThroughput(b *testing.B) {
 	} {
 		b.Run(name, func(b *testing.B) {
 			limit := zone("api", "key {client_ip}", "rule 1000000/s")
-			instances := []*instance{start(b, answer), start(b, directive(limit)+answer), start(b, directive(limit, "headers none")+answer)}
-			ratios, round := make([][]float64, len(instances)), 0
+			sites, addrs := answer, []string{""}
+			for _, headers := range []string{"ietf", "none"} {
+				addrs = append(addrs, program.FreeAddr(b))
+				_, port, _ := net.SplitHostPort(addrs[len(addrs)-1])
+				sites += "\n}\n:" + port + " {\n" + directive(limit, "headers "+headers) + answer
+			}
+			addrs[0] = start(b, sites).Addr
+			ratios, round := make([][]float64, len(addrs)), 0
 			for b.Loop() {
-				rates := make([]float64, len(instances))
-				for turn := range instances {
-					i := (turn + round) % len(instances)
-					out, err := exec.CommandContext(b.Context(), wrk, "--threads", "1", "--connections", "32", "--duration", "1s", instances[i].URL()).Output()
+				rates := make([]float64, len(addrs))
+				for turn := range addrs {
+					i := (turn + round) % len(addrs)
+					out, err := exec.CommandContext(b.Context(), wrk, "--threads", "1", "--connections", "32", "--duration", "1s", "http://"+addrs[i]).Output()
 					require.NoError(b, err)
 					require.NotContains(b, string(out), "Non-2xx")
 					rates[i] = figure(b, string(out), "Requests/sec:")

@@ -18,6 +18,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"maps"
+	"math"
 	"net/http"
 	"slices"
 	"time"
@@ -70,7 +71,8 @@ type Handler struct {
 	ctx     caddy.Context
 	events  *caddyevents.App
 	zones   []*zone                        // in the order in which they are charged
-	limited map[time.Duration]http.Handler // the middleware, for each time that a request may wait
+	limited http.Handler                   // the middleware
+	waiting map[time.Duration]http.Handler // the same, for each time that a request may wait
 }
 
 // A zone is a Zone that is ready for requests.
@@ -79,6 +81,7 @@ type zone struct {
 	name     string
 	matchers caddyhttp.MatcherSets
 	masks    masks
+	cost     int64 // negative if it depends on the request
 	limiters []limiter
 }
 
@@ -100,10 +103,7 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	h.ctx, h.events, h.limited = ctx, events.(*caddyevents.App), map[time.Duration]http.Handler{}
-	if err := h.addMiddleware(0); err != nil {
-		return err
-	}
+	h.ctx, h.events, h.waiting = ctx, events.(*caddyevents.App), map[time.Duration]http.Handler{}
 	for _, name := range slices.Sorted(maps.Keys(h.Zones)) {
 		if err := h.addZone(shared.(*app), name); err != nil {
 			return err
@@ -113,7 +113,13 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	// share come last, so that one client's denied requests never hold the others' quota.
 	rank := map[bool]int{true: 1}
 	slices.SortStableFunc(h.zones, func(a, b *zone) int { return cmp.Compare(rank[a.isShared()], rank[b.isShared()]) })
-	return nil
+	for _, z := range h.zones {
+		if h.waiting[time.Duration(z.Wait)], err = h.middleware(time.Duration(z.Wait)); err != nil {
+			return err
+		}
+	}
+	h.limited, err = h.middleware(0)
+	return err
 }
 
 func (h *Handler) addZone(shared *app, name string) error {
@@ -131,29 +137,41 @@ func (h *Handler) addZone(shared *app, name string) error {
 			return fmt.Errorf("zone %q: %w", name, err)
 		}
 	}
+	switch cost, err := parseCost(z.Cost); {
+	case z.Window != 0 && z.MaxEvents == 0:
+		z.cost = math.MaxInt64 // no rule has a limit of 0, but this fits none
+	case err != nil: // it has placeholders
+		z.cost = -1
+	default:
+		z.cost = cost
+	}
 	h.zones = append(h.zones, z)
-	return h.addMiddleware(time.Duration(z.Wait))
+	return nil
 }
 
-func (h *Handler) addMiddleware(wait time.Duration) error {
-	limit, err := httplimit.Middleware(httplimit.Config{
+func (h *Handler) middleware(wait time.Duration) (http.Handler, error) {
+	config := httplimit.Config{
 		Claims:       func(r *http.Request) ([]weir.Claim, error) { return callOf(r).claims, nil },
-		Hidden:       func(c weir.Claim) bool { z := h.zoneOf(c); return z.Hidden || z.Shadow },
 		Ban:          func(c weir.Claim) time.Duration { return time.Duration(h.zoneOf(c).Ban) },
 		MaxWait:      wait,
 		Headers:      h.Headers,
-		ReverseProxy: true,
+		ReverseProxy: h.Headers != httplimit.HeadersNone,
 		Denied:       h.deny,
-	})
-	if err != nil {
-		return err
 	}
-	h.limited[wait] = limit(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	if slices.ContainsFunc(h.zones, (*zone).isHidden) {
+		config.Hidden = func(c weir.Claim) bool { return h.zoneOf(c).isHidden() }
+	}
+	limit, err := httplimit.Middleware(config)
+	if err != nil {
+		return nil, err
+	}
+	return limit(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		c := callOf(r)
 		c.err = c.next.ServeHTTP(w, r)
-	}))
-	return nil
+	})), nil
 }
+
+func (z *zone) isHidden() bool { return z.Hidden || z.Shadow }
 
 // zoneOf returns the zone that made a claim.
 func (h *Handler) zoneOf(c weir.Claim) *zone {

@@ -22,11 +22,11 @@ const clientIPName = "http.vars." + caddyhttp.ClientIPVarKey
 const maxHops = 64
 
 // key returns the key that a request is counted under.
-func (z *zone) key(r *http.Request, repl *caddy.Replacer) string {
+func (z *zone) key(r *http.Request) string {
 	if z.Key == "{"+clientIPName+"}" {
 		return z.masks.apply(clientIP(r))
 	}
-	key, _ := repl.ReplaceFunc(z.Key, func(name string, value any) (any, error) { // it fails only if this does
+	key, _ := replacerOf(r).ReplaceFunc(z.Key, func(name string, value any) (any, error) { // it fails only if this does
 		if name == clientIPName || name == caddyhttp.ClientIPVarKey {
 			return clientIP(r), nil
 		}

@@ -20,8 +20,7 @@ import (
 // next handlers and errors. It travels among the request's variables.
 type call struct {
 	claims []weir.Claim
-	few    [2]weir.Claim // room for claims
-	repl   *caddy.Replacer
+	one    [1]weir.Claim // room for claims
 	next   caddyhttp.Handler
 	err    error
 }
@@ -30,10 +29,14 @@ const callVar = "weir.call"
 
 func callOf(r *http.Request) *call { return caddyhttp.GetVar(r.Context(), callVar).(*call) }
 
+func replacerOf(r *http.Request) *caddy.Replacer {
+	return r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
+}
+
 // ServeHTTP implements [caddyhttp.MiddlewareHandler].
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
-	c := &call{repl: r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer), next: next}
-	c.claims = c.few[:0]
+	c := &call{next: next}
+	c.claims = c.one[:0]
 	var wait time.Duration
 	for _, z := range h.zones {
 		matches, err := z.matchers.AnyMatchWithError(r)
@@ -50,29 +53,30 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 			wait = max(wait, time.Duration(z.Wait))
 		}
 	}
-	if wait > 0 && h.exceedsShorterWait(r.Context(), c.claims, wait) {
-		wait = 0
+	limited := h.limited
+	if wait > 0 && !h.exceedsShorterWait(r.Context(), c.claims, wait) {
+		limited = h.waiting[wait]
 	}
 	caddyhttp.SetVar(r.Context(), callVar, c)
-	h.limited[wait].ServeHTTP(w, r)
+	limited.ServeHTTP(w, r)
 	return c.err
 }
 
 // claim adds the claims of a zone that the request matches.
 func (c *call) claim(z *zone, r *http.Request) error {
-	cost, err := parseCost(c.repl.ReplaceAll(z.Cost, ""))
-	switch {
-	case err != nil && z.Shadow:
-		return nil
-	case err != nil:
-		return caddyhttp.Error(http.StatusBadRequest, fmt.Errorf("zone %q: %w", z.name, err))
-	case z.Window != 0 && z.MaxEvents == 0:
-		cost = math.MaxInt64 // no rule has a limit of 0, but this fits none
+	cost := z.cost
+	if cost < 0 {
+		var err error
+		if cost, err = parseCost(replacerOf(r).ReplaceAll(z.Cost, "")); err != nil && z.Shadow {
+			return nil
+		} else if err != nil {
+			return caddyhttp.Error(http.StatusBadRequest, fmt.Errorf("zone %q: %w", z.name, err))
+		}
 	}
-	key := z.key(r, c.repl)
+	key := z.key(r)
 	for _, l := range z.limiters {
 		claim := weir.Claim{Backend: l.Monitor, Key: key, N: cost}
-		if l.store.id.concurrent {
+		if l.concurrent {
 			claim.N = 1
 		}
 		c.claims = append(c.claims, claim)
@@ -101,7 +105,7 @@ func (h *Handler) deny(w http.ResponseWriter, r *http.Request, d weir.Decision) 
 		wait += time.Duration(min(float64(wait)*h.Jitter*rand.Float64(), float64(weir.Never-wait)))
 		w.Header().Set("Retry-After", strconv.FormatFloat(max(math.Ceil(wait.Seconds()), 1), 'f', 0, 64))
 	}
-	c.repl.Set("http.rate_limit.exceeded.name", name)
+	replacerOf(r).Set("http.rate_limit.exceeded.name", name)
 	const event = "rate_limit_exceeded"
 	if h.events.ShouldEmit(event) {
 		remote, _, _ := net.SplitHostPort(r.RemoteAddr)
