@@ -32,7 +32,6 @@ func (f *clientFlags) define(flags *flag.FlagSet) {
 		f.ip.TrustedProxies = append(f.ip.TrustedProxies, strings.Split(s, ",")...)
 		return nil
 	})
-	flags.StringVar(&f.ip.Header, "client-ip-header", "", "")
 	flags.IntVar(&f.ip.IPv6Prefix, "ipv6-prefix", 64, "")
 }
 

@@ -100,6 +100,7 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	flags.StringVar(&o.listen, "listen", defaultListen, "")
 	flags.StringVar(&upstream, "upstream", "", "")
 	who.define(flags)
+	flags.StringVar(&who.ip.Header, "client-ip-header", "", "")
 	flags.StringVar(&style, "header-style", "ietf", "")
 	flags.BoolVar(&o.shadow, "shadow", false, "")
 	flags.StringVar(&o.debugListen, "debug-listen", "", "")

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
@@ -22,8 +23,9 @@ const (
 const simulateHelp = `Usage: weir simulate --rule RULE [--rule RULE ...] [flags] [FILE ...]
 
 Replays access logs through the limiter, on the logs' own time, and says who
-would have been refused. It reads nginx and Apache logs, JSON lines and CSV,
-plain or gzipped. Files are merged by time; "-" or no FILE is standard input.
+would have been refused. It reads the logs of common servers and gateways, JSON
+lines and CSV, plain or gzipped. Files are merged by time; "-" or no FILE is
+standard input.
 
 What to try:
   --rule RULE              a limit for each key; repeat it to stack up to 16
@@ -35,7 +37,23 @@ What to try:
   --share PERCENT          that share (default 99%)
 
 Input:
-` + accesslog.Help + `  --horizon DURATION       how far out of order a line may be (default 5m); lines
+  --format NAME            common, combined, combined-xff, ingress-nginx, traefik,
+                           haproxy, haproxy-tcp, envoy, istio, alb, w3c, json or
+                           csv (default: the one that fits)
+  --log-format STRING      any other format, as nginx's log_format has it
+  --key PART[,PART...]     what has a budget of its own: ip (default), path,
+                           user-agent, header:NAME or field:NAME
+  --trusted-proxy NETS     proxies whose X-Forwarded-For is believed: addresses
+                           or networks, joined by commas
+  --ipv6-prefix BITS       how much of an IPv6 address is a client (default 64)
+  --time-field NAME        the field, or CSV column (name or number), of the time
+  --ip-field NAME          the field of the client's address
+  --cost-field NAME        the field of a request's cost; "none" counts each as 1
+  --time-zone ZONE         for times without one: Europe/Paris, +02:00 (default UTC)
+  --date-order dmy|mdy     how to read dates such as 01/02/2026
+  --max-clients N          stop at more keys than this, each of which takes about
+                           150 bytes for a bucket (default and most: 16777216)
+  --horizon DURATION       how far out of order a line may be (default 5m); lines
                            that miss their turn are counted and left out
   --generate PATTERN       in place of logs, traffic scaled to the first rule:
                            steady, bursts, or edge (a burst across a window's edge)
@@ -64,13 +82,21 @@ func parseSimulateFlags(args []string) (o simulateOptions, err error) {
 	var (
 		rules, compare ruleFlag
 		suggest, share string
+		client         clientFlags
 	)
 	flags := newFlagSet()
 	flags.Func("rule", "", rules.add)
 	flags.Func("compare", "", compare.add)
 	flags.StringVar(&suggest, "suggest", "", "")
 	flags.StringVar(&share, "share", "99%", "")
-	o.log.Register(flags)
+	client.define(flags)
+	for name, value := range map[string]*string{
+		"format": &o.log.Format, "log-format": &o.log.LogFormat, "time-zone": &o.log.TimeZone, "date-order": &o.log.DateOrder,
+		"time-field": &o.log.TimeField, "ip-field": &o.log.IPField, "cost-field": &o.log.CostField,
+	} {
+		flags.StringVar(value, name, "", "")
+	}
+	flags.IntVar(&o.replay.MaxClients, "max-clients", replay.MaxClients, "")
 	horizon := flags.String("horizon", "5m", "")
 	flags.StringVar(&o.generate, "generate", "", "")
 	flags.BoolVar(&o.json, "json", false, "")
@@ -93,6 +119,8 @@ func parseSimulateFlags(args []string) (o simulateOptions, err error) {
 	switch {
 	case err != nil || o.replay.Horizon < 0 || o.replay.Horizon > replay.MaxHorizon:
 		return o, fmt.Errorf("--horizon is %q; write a duration from 0 to %.0fh, such as 90s, 10m or 24h", *horizon, replay.MaxHorizon.Hours())
+	case o.replay.MaxClients < 1 || o.replay.MaxClients > replay.MaxClients:
+		return o, fmt.Errorf("--max-clients is %d; use 1 to %d", o.replay.MaxClients, replay.MaxClients)
 	case given["share"] && !given["suggest"]:
 		return o, errors.New("--share is for a suggestion; add --suggest PERIOD, such as --suggest 1m")
 	case given["html"] && (o.html == "" || o.html[0] == '-'):
@@ -106,7 +134,8 @@ func parseSimulateFlags(args []string) (o simulateOptions, err error) {
 	case len(o.files) > maxFiles:
 		return o, fmt.Errorf("%d files; name at most %d", len(o.files), maxFiles)
 	}
-	return o, o.log.Validate()
+	o.log.Key, o.log.IP, o.log.Several = strings.Join(client.keys, ","), client.ip, len(o.files) > 1
+	return o, cmp.Or(client.validate(), o.log.Validate())
 }
 
 // parseAmongFiles parses flags wherever they stand before a "--", and returns

@@ -91,7 +91,19 @@ func replayLogs(ctx context.Context, o simulateOptions, logs []logFile, read *at
 		}
 		sources = append(sources, r)
 	}
-	return replay.Run(ctx, o.replay, sources...)
+	report, err := replay.Run(ctx, o.replay, sources...)
+	if err != nil || o.generate != "" {
+		return report, err
+	}
+	for _, in := range report.Inputs {
+		if in.CostField != "" && o.log.CostField == "" {
+			report.Notes = append(report.Notes, fmt.Sprintf("%s: each request costs what its field %q says. To count each as 1, give --cost-field none.", in.Name, in.CostField))
+		}
+	}
+	if note := report.KeyNote(); note != "" {
+		report.Notes = append(report.Notes, note)
+	}
+	return report, nil
 }
 
 type generated struct {
@@ -99,8 +111,8 @@ type generated struct {
 	pattern string
 }
 
-func (g generated) Summary() accesslog.Summary {
-	return accesslog.Summary{Name: g.pattern, Format: "generated"}
+func (g generated) Summary() replay.Input {
+	return replay.Input{Name: g.pattern, Format: "generated"}
 }
 
 type countingReader struct {

@@ -25,7 +25,7 @@ func reportText(r *replay.Report) string {
 	printf(w, "Replayed %s from %s, %s to %s UTC.\n", show.Count(r.Requests, "request"), show.Count(r.Clients, "client"),
 		r.Start.Format(time.DateTime), r.End.Format(time.DateTime))
 	for _, in := range r.Inputs {
-		printf(w, "  %s (%s): %s\n", show.Text(in.Name), show.Text(in.Format), show.Count(in.Requests, "request"))
+		printf(w, "  %s (%s): %s\n", show.Text(in.Name), show.Text(in.Reading()), show.Count(in.Requests, "request"))
 	}
 	if s := r.Suggestion; s != nil {
 		printf(w, "\nSuggestion: --rule %q\n  The smallest %s limit that leaves %v%% of clients untouched: it denies nothing to %s of %s.\n",

@@ -1,115 +1,119 @@
 package accesslog
 
 import (
-	"bytes"
+	"cmp"
+	"io"
 	"slices"
+	"strings"
+	"time"
 )
 
-// The values of Summary.Format.
-const (
-	formatCombined = "combined"
-	formatJSON     = "JSON"
-	formatCSV      = "CSV"
-)
+// A format is chosen from so many lines. If they show none the next are tried, up to a limit.
+const sampleLines, maxSampled = 100, 10_000
 
-const (
-	lookAhead = 20 // lines that may overrule what looks like a first CSV row
-	maxTitle  = 20 // lines above a header that are not counted as unreadable
-)
-
-// detect sets r.parser if line shows the format. It returns nil if the parser
-// should then read that line.
-func (r *Reader) detect(line []byte) error {
-	switch formatOf(line) {
-	case formatJSON:
-		r.parser, r.sum.Format = newJSONParser(r.plan, &r.clock), formatJSON
+// nextLine sets r.line. If it returns nil, r.parse is the one to read it.
+func (r *Reader) nextLine() (err error) {
+	if r.parse == nil && len(r.lines.queue) == 0 && r.lines.count < maxSampled && r.lines.fill(1) {
+		r.lines.fill(sampleLines)
+		r.line = r.lines.queue[0]
+		err = r.detect()
+	}
+	if err != nil || !r.lines.fill(1) {
+		return cmp.Or(err, explain(r.lines.Err()), io.EOF)
+	}
+	r.line = r.lines.queue[0]
+	r.lines.queue = slices.Delete(r.lines.queue, 0, 1)
+	switch text := r.line.text; {
+	case r.line.tooLong:
+		return errTooLong
+	case r.sum.Format == formatW3C && strings.HasPrefix(text, "#Fields:"):
+		return cmp.Or(r.useFields(text), error(errNoRequest))
+	case r.parse != nil:
 		return nil
-	case formatCombined:
-		parser, err := newCombinedParser(r.plan, &r.clock)
-		r.parser, r.sum.Format = parser, formatCombined
-		return err
+	case text[0] == '{' || strings.HasPrefix(text, "[{"):
+		return errJSON
 	}
-	if isSeparatorHint(line) {
-		return errNoRequest
-	}
-	if t := headerTable(r.plan, line); t != nil && !r.overruled(false, false) {
-		r.useTable(t)
-		return errNoRequest
-	}
-	cells, separator := firstRow(line, true)
-	if cells == nil || line[0] == '#' {
-		if slices.ContainsFunc([]byte(separators), func(s byte) bool { return isHeader(line, s) }) {
-			r.header = append(r.header[:0], line...)
-		}
-		if line = trim(line); bytes.HasPrefix(line, []byte("{")) || bytes.HasPrefix(line, []byte("[{")) {
-			return errJSON
-		}
-		return errFormat
-	}
-	if r.overruled(true, !slices.ContainsFunc(cells, isTime)) {
-		r.sawRow = true
-		return errFormat
-	}
-	var names row
-	if names.split(r.header, separator); len(names.filled()) < len(cells) {
-		r.header = nil
-	}
-	t, err := guessTable(r.plan, separator, r.header, cells)
-	if err == nil {
-		r.useTable(t)
-	}
-	return err
+	return errFormat
 }
 
-func (r *Reader) useTable(t *table) {
-	r.parser, r.sum.Format = &csvParser{table: t, plan: r.plan, clock: &r.clock, lines: &r.lines}, formatCSV
-	if t.header != nil && !r.sawRow && r.sum.Unreadable <= maxTitle && r.sum.TooLong == 0 {
-		r.sum.Unreadable, r.sum.Examples = 0, nil
-	}
-}
-
-// overruled reports whether the next lines show that this one, which looks
-// like CSV, is a title or a fragment: they are in another format, or hold a
-// header, or times that are beyond doubt.
-func (r *Reader) overruled(byHeader, byTimes bool) bool {
-	n, rows := 0, 0
-	for line := range bytes.Lines(r.lines.ahead()) {
-		if line = clean(line); len(line) == 0 {
-			continue
-		}
-		if formatOf(line) != "" || byHeader && headerTable(r.plan, line) != nil {
-			return true
-		}
-		if cells, _ := firstRow(line, false); cells != nil {
-			if rows++; byTimes || !byHeader {
-				return byTimes
+// detect sets r.parse if the queue shows the format. Wrappers come off as deep as
+// leaves something that can be read, since a log's own first field may look like one.
+func (r *Reader) detect() error {
+	raw := r.lines.queue
+	for _, forced := range slices.Compact([]bool{false, len(r.candidates) == 1}) {
+		for depth := maxWrappers; depth >= 0; depth-- {
+			r.lines.queue, r.lines.wrappers, r.lines.depth = nil, nil, depth
+			least, most := depth, 0
+			for _, l := range raw {
+				text, n := r.lines.unwrap(l.text, depth)
+				if l.text, least, most = text, min(least, n), max(most, n); text != "" {
+					r.lines.queue = append(r.lines.queue, l)
+				}
+			}
+			if most < depth {
+				continue
+			}
+			if err := r.choose(forced, least == depth); err != nil || r.parse != nil {
+				return err
 			}
 		}
-		if n++; n == lookAhead || rows == 3 {
-			break
+	}
+	return nil
+}
+
+// choose takes the format that most lines of the queue fit whole. Each counts for the first that
+// it fits. If forced, a format that the user named is taken though none does. CSV, which nearly
+// anything fits, needs all lines wrapped alike.
+func (r *Reader) choose(forced, alike bool) error {
+	may := func(name string) bool { return len(r.candidates) > 1 || r.candidates[0].name == name }
+	fitted, json, objects, requests := map[*format][]*template{}, newJSONParser(&Reader{plan: r.plan}), 0, 0
+	for _, l := range r.lines.queue {
+		if may(formatW3C) && strings.HasPrefix(l.text, "#Fields:") && !strings.Contains(l.text, ",") {
+			return r.useFields(l.text)
+		}
+		if may(formatJSON) && strings.HasPrefix(strings.ReplaceAll(squeeze(l.text), " ", ""), `{"`) {
+			if objects++; json.parse(&l, r.values) != errNoRequest { //nolint:errorlint // never wrapped
+				requests++
+			}
+		} else if f, t := firstFit(r.candidates, l.text); f != nil {
+			fitted[f] = append(fitted[f], t)
 		}
 	}
-	return false
+	var best *format
+	for _, f := range r.candidates {
+		if len(fitted[f]) > len(fitted[best]) && (best == nil || f != formats[len(formats)-1]) {
+			best = f
+		}
+	}
+	switch {
+	case requests > len(fitted[best]) || objects > 0 && best == nil:
+		r.parse, r.sum.Format = newJSONParser(r).parse, formatJSON
+	case best != nil:
+		return r.useTemplates(best, fitted[best])
+	case forced && r.candidates[0].templates != nil:
+		return r.useTemplates(r.candidates[0], r.candidates[0].templates)
+	case may(formatCSV) && alike:
+		return r.useTable()
+	}
+	return nil
 }
 
-// formatOf recognises a JSON or combined line.
-func formatOf(line []byte) string {
-	if line = skipSpace(line); len(line) > 0 && line[0] == '{' && bytes.HasPrefix(skipSpace(line[1:]), []byte(`"`)) {
-		return formatJSON
+func firstFit(candidates []*format, text string) (*format, *template) {
+	m, texts := matcher{whole: true}, slices.Compact([]string{text, squeeze(text)})
+	for _, f := range candidates {
+		for _, text := range texts {
+			if i := slices.IndexFunc(f.templates, func(t *template) bool { return m.match(t, text, 0) }); i >= 0 {
+				return f, f.templates[i]
+			}
+		}
 	}
-	front, stamp, _, err := splitAtTime(line)
-	if err != nil || bytes.ContainsAny(front, `{;`) {
-		return ""
-	}
-	_, client, _ := splitFront(front)
-	if _, _, _, isDate := splitDate(stamp); client == nil || !isDate {
-		return ""
-	}
-	return formatCombined
+	return nil, nil
 }
 
-// isSeparatorHint recognises the line that Excel reads, such as "sep=;".
-func isSeparatorHint(line []byte) bool {
-	line = bytes.Trim(line, `"`)
-	return len(line) >= 4 && len(line) <= 5 && bytes.EqualFold(line[:4], []byte("sep="))
+// useFields reads the lines after a W3C log's #Fields by a template of those fields.
+func (r *Reader) useFields(text string) error {
+	names := strings.Join(strings.Fields(strings.TrimPrefix(text, "#Fields:")), "} ${")
+	met := []*template{compile(strings.Replace("${"+names+"}", "${date} ${time}", "${date time}", 1))}
+	r.clock.zone = time.UTC // by the format's definition
+	return r.useTemplates(&format{formatW3C, "", met}, met)
 }

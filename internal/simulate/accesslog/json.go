@@ -1,217 +1,160 @@
 package accesslog
 
 import (
-	"bytes"
+	"encoding/json"
 	"slices"
+	"strconv"
+	"strings"
 )
 
 const (
 	maxDepth      = 16
-	maxRemembered = 256
+	maxRemembered = 512 // names, each of at most this many bytes
+
+	errJSON problem = "not one JSON object on one line; rewrite the file with jq -c . or, for an array, jq -c '.[]'"
 )
 
-// A jsonName is the folded path of a wanted field, or the beginning of one.
-type jsonName struct {
-	path string
-	hits []hit
+// A jsonField is a name that a line has had.
+type jsonField struct {
+	path     string
+	ranks    []int // for each want
+	children map[string]*jsonField
 }
 
-// A hit says that a name supplies a slot, and how well.
-type hit struct{ slot, rank int }
-
-// A jsonKey remembers what a key resolved to. Lines mostly repeat the keys of
-// the line before, in the same order.
-type jsonKey struct {
-	text         []byte
-	parent, name *jsonName
-}
-
-// A candidate is the best value of a slot so far.
-type candidate struct {
-	text     []byte
-	rank     int
-	disputed bool // a name of another rank had another value
-}
-
-// A jsonParser reads one object a line, in one pass.
+// A jsonParser reads one object a line, in one pass. It is several times as fast
+// as encoding/json, and keeps what precedes a cut or one of nginx's \x escapes.
 type jsonParser struct {
-	clock *clock
-	wants []want
-	names map[string]*jsonName
-	keys  []jsonKey
-	nth   int // how many keys of this line were resolved
-
-	found   []candidate // for each want, then a level, a logger and an address
-	needed  []int       // the rank that a line cut short must reach
-	scratch []byte
-	folded  []byte
+	*Reader
+	sought []want  // the wants, then a level, a logger and an address
+	found  []value // for each of those, the best so far
+	ranks  []int   // and its rank
+	needed []int   // the rank that a line cut short must reach
+	root   jsonField
 }
 
-func newJSONParser(p *plan, c *clock) *jsonParser {
-	parser := &jsonParser{clock: c, wants: p.wants, names: map[string]*jsonName{}}
-	wants := append(slices.Clone(p.wants), want{names: []string{"level"}}, want{names: []string{"logger"}}, want{names: ipNames})
-	for slot, w := range wants {
-		for _, path := range w.names {
-			for n := range len(path) + 1 {
-				if parser.names[path[:n]] == nil {
-					parser.names[path[:n]] = &jsonName{path: path[:n]}
-				}
-			}
-			parser.names[path].hits = append(parser.names[path].hits, hit{slot, w.rank(path)})
-		}
-	}
-	parser.found, parser.needed = make([]candidate, len(wants)), make([]int, len(wants))
-	return parser
+func newJSONParser(r *Reader) *jsonParser {
+	all := slices.Concat(r.wants, []want{newWant(roleField, "level"), newWant(roleField, "logger"), {names: usualNames[roleIP]}})
+	return &jsonParser{r, all, make([]value, len(all)), make([]int, len(all)), make([]int, len(r.wants)), jsonField{children: map[string]*jsonField{}}}
 }
 
-func (p *jsonParser) parse(line []byte, rec *record) (err error) {
-	if line = trim(line); len(line) == 0 || line[0] != '{' {
-		return errJSON
-	}
+func (p *jsonParser) parse(l *line, values []value) error {
 	clear(p.found)
-	p.nth, p.scratch = 0, p.scratch[:0]
-	rest, whole := p.object(line, p.names[""], 0)
-	if rest = skipSpace(rest); whole && len(rest) > 0 && string(rest) != "," || len(line) == 1 {
+	clear(p.ranks)
+	text := skipSpace(l.text)
+	rest, whole := p.value(text, &p.root, 0, false)
+	if len(text) < 2 || text[0] != '{' || whole && rest != "" && rest != "," {
 		return errJSON
-	}
-	if p.isMessage(whole) {
+	} else if p.isMessage(whole) {
 		return errNoRequest
 	}
-	for i := range p.wants {
-		switch c := &p.found[i]; {
-		case !whole && c.rank < max(1, p.needed[i]):
-			rec.values[i] = value{state: cut}
-		case c.rank == 0:
-			rec.values[i] = value{}
-		default:
-			rec.values[i] = value{unescape(c.text, &p.scratch), present}
-			if whole && c.disputed {
-				p.needed[i] = c.rank
-			}
+	for i, rank := range p.ranks[:len(values)] {
+		if !whole && (rank < p.needed[i] || rank == 0 && p.wants[i].needed()) {
+			return errCut
+		} else if rank > 0 {
+			values[i], p.needed[i] = value{unescape(p.found[i].text), p.found[i].field}, rank
 		}
 	}
-	switch rec.values[slotTime].state {
-	case cut:
-		return errTimeCut
-	case absent:
-		return p.wants[slotTime].missing()
-	}
-	rec.unixNano, err = p.clock.parse(rec.values[slotTime].text)
-	return err
+	return nil
 }
 
 // isMessage reports whether the line is something that a server says besides
 // its access log. Caddy's errors repeat a request that it also logs.
 func (p *jsonParser) isMessage(whole bool) bool {
-	n := len(p.wants)
-	level, logger, address := &p.found[n], p.found[n+1].text, &p.found[n+2]
-	if level.rank == 0 || bytes.HasPrefix(logger, []byte("http.log.access")) {
-		return false
-	}
-	for _, prefix := range [...]string{"http.log.error", "http.handlers.", "admin.api"} {
-		if bytes.HasPrefix(logger, []byte(prefix)) {
-			return true
-		}
-	}
-	return whole && address.rank == 0 && !slices.ContainsFunc(p.found[slotKey:n], func(c candidate) bool { return c.rank > 0 })
+	level, logger, address := len(p.wants), len(p.wants)+1, len(p.wants)+2
+	from := func(prefix string) bool { return strings.HasPrefix(p.found[logger].text, prefix) }
+	return p.ranks[level] > 0 && !from("http.log.access") && (from("http.log.error") || from("http.handlers.") || from("admin.api") ||
+		whole && p.ranks[address] == 0 && slices.Max(p.ranks[slotKey:level]) == 0)
 }
 
-// object reads the object that begins b. It returns false where the text
-// breaks off, and keeps the values before that.
-func (p *jsonParser) object(b []byte, parent *jsonName, depth int) (rest []byte, ok bool) {
-	for b = skipSpace(b[1:]); len(b) > 0 && b[0] == '"'; {
-		end := closingQuote(b)
-		if end < 0 {
-			return nil, false
-		}
-		name := p.resolve(parent, b[1:end])
-		if b = skipSpace(b[end+1:]); len(b) == 0 || b[0] != ':' {
-			return nil, false
-		}
-		if b, ok = p.value(skipSpace(b[1:]), name, depth); !ok {
-			return nil, false
-		}
-		if len(b) > 0 && b[0] == ',' {
-			b = skipSpace(b[1:])
-		}
+// value reads the value that begins s, and the space after it. It returns false
+// where the text breaks off. The value is later if it is not the first of an array.
+func (p *jsonParser) value(s string, f *jsonField, depth int, later bool) (rest string, ok bool) {
+	if s == "" || depth > maxDepth {
+		return "", false
 	}
-	if len(b) == 0 || b[0] != '}' {
-		return nil, false
-	}
-	return skipSpace(b[1:]), true
-}
-
-// value reads the value that begins b, and the space after it. The name is nil
-// if nothing within is wanted. An array stands for its first element.
-func (p *jsonParser) value(b []byte, name *jsonName, depth int) (rest []byte, ok bool) {
-	if len(b) == 0 || depth > maxDepth {
-		return nil, false
-	}
-	var text []byte
-	switch b[0] {
-	case '{':
-		return p.object(b, name, depth+1)
-	case '[':
-		for b = skipSpace(b[1:]); len(b) > 0 && b[0] != ']'; name = nil {
-			if b, ok = p.value(b, name, depth+1); ok && len(b) > 0 && b[0] == ',' {
-				b = skipSpace(b[1:])
+	var text string
+	switch open := s[0]; open {
+	case '{', '[':
+		for s = skipSpace(s[1:]); s != "" && s[0] != open+2; later = later || open == '[' { // '}' or ']'
+			inner := f
+			if open == '{' {
+				if text, s, ok = cutString(s); !ok || !strings.HasPrefix(s, ":") {
+					return "", false
+				}
+				inner, s = p.child(f, text), skipSpace(s[1:])
 			}
+			s, _ = p.value(s, inner, depth+1, later)
+			s = skipSpace(strings.TrimPrefix(s, ","))
 		}
-		if len(b) == 0 {
-			return nil, false
-		}
-		return skipSpace(b[1:]), true
+		return skipSpace(s[min(1, len(s)):]), s != ""
 	case '"':
-		end := closingQuote(b)
-		if end < 0 {
-			return nil, false
-		}
-		text, b = b[1:end], skipSpace(b[end+1:])
+		text, s, ok = cutString(s)
 	default:
-		n := 0
-		for n < len(b) && b[n] > ',' && b[n]|0x20 != '}' || n < len(b) && b[n] == '+' { // or ']'
-			n++
-		}
-		if n == 0 || n == len(b) {
-			return nil, false
-		}
-		if text, b = b[:n], skipSpace(b[n:]); string(text) == "null" {
-			text = nil
+		n := strings.IndexAny(s, ",}] \t")
+		if text, s, ok = s[:max(n, 0)], skipSpace(s[max(n, 0):]), n > 0; text == "null" {
+			text = ""
 		}
 	}
-	if len(b) > 0 && b[0] != ',' && b[0]|0x20 != '}' {
-		return nil, false
+	if !ok || s != "" && s[0] != ',' && s[0] != '}' && s[0] != ']' {
+		return "", false
 	}
-	if name != nil {
-		for _, h := range name.hits {
-			p.found[h.slot].offer(text, h.rank)
+	for i, rank := range f.ranks {
+		// The best name wins, but any value before an empty one. An array stands
+		// for its first element, but a header's lines of addresses are one list.
+		switch best := &p.found[i]; {
+		case rank > 0 && later && rank == p.ranks[i] && isAddress(text):
+			best.text += "," + text
+		case rank > 0 && !later && (best.text == "" || text != "" && rank > p.ranks[i]):
+			*best, p.ranks[i] = value{text, f.path}, rank
 		}
 	}
-	return b, true
+	return s, true
 }
 
-// offer keeps the value of the best name, but any value before an empty one.
-func (c *candidate) offer(text []byte, rank int) {
-	if len(c.text) > 0 && len(text) > 0 {
-		c.disputed = c.disputed || !bytes.Equal(c.text, text)
+func (p *jsonParser) child(parent *jsonField, key string) *jsonField {
+	if f := parent.children[key]; f != nil {
+		return f
 	}
-	if len(c.text) == 0 || len(text) > 0 && rank > c.rank {
-		c.text, c.rank = text, rank
+	f := &jsonField{path: strings.TrimPrefix(parent.path+"."+unescape(key[:min(len(key), maxRemembered)]), "."), children: map[string]*jsonField{}}
+	for _, w := range p.sought {
+		f.ranks = append(f.ranks, w.rank(f.path))
 	}
+	if len(p.fields) < maxRemembered && len(key) <= maxRemembered {
+		parent.children[strings.Clone(key)], p.fields = f, append(p.fields, f.path)
+	}
+	return f
 }
 
-func (p *jsonParser) resolve(parent *jsonName, key []byte) *jsonName {
-	if parent == nil || len(key) > maxRemembered {
-		return nil
+// cutString returns what the string that begins s holds, and the text after it and any space.
+func cutString(s string) (text, rest string, ok bool) {
+	for end := 0; s[0] == '"'; {
+		n := strings.IndexByte(s[end+1:], '"')
+		if n < 0 {
+			break
+		}
+		if end += 1 + n; s[end-1] != '\\' || !isEscaped(s, end) {
+			return s[1:end], skipSpace(s[end+1:]), true
+		}
 	}
-	nth := min(p.nth, maxRemembered)
-	if p.nth++; nth == len(p.keys) {
-		p.keys = append(p.keys, jsonKey{})
+	return "", "", false
+}
+
+func skipSpace(s string) string {
+	for s != "" && s[0] <= ' ' {
+		s = s[1:]
 	}
-	k := &p.keys[nth]
-	if k.parent != parent || !bytes.Equal(k.text, key) {
-		p.folded = appendFolded(append(p.folded[:0], parent.path...), unescape(key, &p.scratch))
-		*k = jsonKey{append(k.text[:0], key...), parent, p.names[string(p.folded)]}
+	return s
+}
+
+// unescape undoes the escapes of Apache and nginx, which are Go's too, or of JSON.
+func unescape(s string) string {
+	if !strings.Contains(s, `\`) {
+		return s
 	}
-	return k.name
+	if text, err := strconv.Unquote(`"` + s + `"`); err == nil {
+		return text
+	}
+	text := s
+	_ = json.Unmarshal([]byte(`"`+s+`"`), &text) // which leaves other text as it is
+	return text
 }

@@ -1,94 +1,84 @@
 package accesslog
 
 import (
-	"bytes"
+	"net/url"
 	"path"
 	"strings"
+
+	"github.com/weir/weir/httplimit"
+	"github.com/weir/weir/internal/clientkey"
 )
 
-// buildKey sets r.key from r.rec. Parts are joined by '|', which is escaped in
-// all but the last, so that different parts never give one key.
-func (r *Reader) buildKey() error {
-	key := r.key[:0]
+const (
+	redacted            = "REDACTED" // what Caddy and Traefik log in place of a secret
+	errRedacted problem = "the server logged REDACTED in place of the key; have it log the value, as Caddy's log_credentials does, or choose another --key"
+	errAddress  problem = "the client's address is empty"
+)
+
+// key returns that of the current line. Parts are joined by '|', which is escaped
+// in all but the last, so that different parts never give one key.
+func (r *Reader) key() (key string, err error) {
 	for i := slotKey; i < len(r.wants); i++ {
-		w, v := &r.wants[i], &r.rec.values[i]
+		w, v := &r.wants[i], r.values[i]
 		switch {
-		case v.state == present:
-			r.seen |= 1 << i
-		case v.state == cut:
-			return errKeyCut
-		case w.role != roleAgent && w.role != roleHeader:
-			return w.missing()
-		}
-		start, text := len(key), v.text
-		if len(text) == 1 && text[0] == '-' {
-			text = nil
-		}
-		switch w.role {
-		case roleIP:
-			if len(text) == 0 {
-				return errAddress
+		case v.text == redacted:
+			return "", errRedacted
+		case w.role == roleHeader && v.text == "":
+			continue
+		case w.role == roleHeader:
+			if i++; clientkey.IsCredentials(w.given) {
+				v.text = clientkey.Credentials(v.text)
 			}
-			key = appendClient(key, text, r.prefix)
-		case rolePath:
-			key = appendPath(key, text)
-		case roleHeader:
-			if len(text) == 0 {
-				continue
-			}
-			key = append(append(append(key, w.given...), '='), text...)
-			i++
-		default:
-			key = append(key, text...)
+			v.text = w.given + "=" + v.text
+		case v.field == "" && w.role != roleAgent:
+			return "", w.missing()
+		case w.role == roleIP && v.text == "":
+			return "", errAddress
+		case w.role == roleIP && (r.IP.TrustedProxies != nil || strings.ContainsAny(v.text, ":,")): // else it is its own key
+			v.text = r.client(v.text)
+		case w.role == rolePath:
+			v.text = cleanPath(v.text)
 		}
 		if i+1 < len(r.wants) {
-			if bytes.IndexByte(key[start:], '|') >= 0 || bytes.IndexByte(key[start:], '\\') >= 0 {
-				key = append(key[:start], partEscaper.Replace(string(key[start:]))...)
-			}
-			key = append(key, '|')
+			v.text = partEscaper.Replace(v.text) + "|"
 		}
+		key += v.text
 	}
-	r.key = key
-	return nil
+	return key, nil
 }
 
 var partEscaper = strings.NewReplacer(`|`, `\|`, `\`, `\\`)
 
-// appendPath appends the path of a request line, URL or target as the
-// middleware keys it: decoded, cleaned and without the query.
-func appendPath(dst, b []byte) []byte {
-	if len(b) > 0 && b[0] != '/' {
-		if _, target, ok := bytes.Cut(b, []byte(" ")); ok {
-			b = target
-			if i := bytes.LastIndex(b, []byte(" HTTP/")); i >= 0 {
-				b = b[:i]
-			}
-		}
+// client returns the key that the middleware gives an address, or the text itself if it is
+// none. The last entry of a list stands for the peer, being the only one that the client
+// cannot have made up. The others, and X-Forwarded-For, come before it.
+func (r *Reader) client(list string) string {
+	i := strings.LastIndexByte(list, ',')
+	r.hops = [2]string{r.values[slotForwarded].text, list[:max(i, 0)]}
+	if key := r.resolver.Key(strings.TrimSpace(list[i+1:]), r.hops[:]); key != "unknown" && key != "unix" {
+		return key
 	}
-	b, _, _ = bytes.Cut(b, []byte("?"))
-	start := len(dst)
-	if len(b) == 0 || b[0] != '/' {
-		if _, rest, ok := bytes.Cut(b, []byte("://")); ok {
-			_, b, _ = bytes.Cut(rest, []byte("/"))
-		}
-		dst = append(dst, '/')
+	return list
+}
+
+// isAddress reports whether s is an IP address, perhaps with a port, or a list that ends in one.
+func isAddress(s string) bool {
+	s = strings.TrimSpace(s[strings.LastIndexByte(s, ',')+1:])
+	return len(s) > 1 && s[0] != '@' && s[0] != '/' && new(httplimit.IPResolver).Key(s, nil) != "unknown"
+}
+
+// cleanPath returns the path of a request line, URL or target as the middleware
+// keys it: decoded, cleaned and without the query.
+func cleanPath(s string) string {
+	if _, target, ok := strings.Cut(s, " "); ok && s[0] != '/' {
+		s, _, _ = strings.Cut(target, " HTTP/")
 	}
-	for {
-		i := bytes.IndexByte(b, '%')
-		if i < 0 {
-			break
-		}
-		if c, ok := hexByte(b[i+1:]); ok {
-			dst, b = append(append(dst, b[:i]...), c), b[i+3:]
-		} else {
-			dst, b = append(dst, b[:i+1]...), b[i+1:]
-		}
+	s, _, _ = strings.Cut(s, "?")
+	if _, rest, ok := strings.Cut(s, "://"); ok && s[0] != '/' {
+		_, s, _ = strings.Cut(rest, "/")
 	}
-	dst = append(dst, b...)
-	if p := dst[start:]; bytes.Contains(p, []byte("//")) || bytes.Contains(p, []byte("/.")) {
-		return append(dst[:start], path.Clean(string(p))...)
-	} else if len(p) > 1 && p[len(p)-1] == '/' {
-		return dst[:len(dst)-1]
+	if decoded, err := url.PathUnescape(s); err == nil {
+		s = decoded
 	}
-	return dst
+	return path.Clean("/" + strings.TrimPrefix(s, "/"))
 }

@@ -1,128 +1,147 @@
 package accesslog
 
 import (
+	"bufio"
 	"bytes"
+	"compress/gzip"
+	"encoding/binary"
 	"errors"
+	"fmt"
 	"io"
+	"strings"
+	"unicode/utf16"
 )
 
-// MaxLine is the length in bytes of the longest line that is read.
-const MaxLine = 64 << 10
+// maxLine is the length in bytes of the longest line that is read.
+const maxLine = 64 << 10
 
-// lines splits text at LF, CRLF or CR in a fixed amount of memory. It keeps
-// more than MaxLine bytes ahead, so that a parser can look at what follows.
+// A line is one that is not blank.
+type line struct {
+	text    string
+	number  int64
+	tooLong bool // text is only its beginning
+	open    bool // it has no line ending
+}
+
+// lines splits text at LF, CRLF or CR in a fixed amount of memory.
 type lines struct {
-	in              io.Reader
-	buf             []byte
-	start, pos, end int   // of the current line, the next one, and the data
-	number          int64 // of the current line
-	open            bool  // the input ended within the current line
-	afterCR         bool  // the last byte read was a CR
-	err             error
+	*bufio.Scanner
+	queue    []line // read ahead
+	count    int64
+	block    string   // the rest of the scanner's token
+	depth    int      // how many wrappers to take off, at most
+	wrappers []string // the names of those that were met
 }
 
-func newLines(in io.Reader) lines { return lines{in: in, buf: make([]byte, 4*MaxLine)} }
-
-// next returns a line, valid until the next call. With errTooLong it returns
-// the line's beginning.
-func (l *lines) next() ([]byte, error) {
-	if l.end-l.pos < MaxLine+2 && l.err == nil {
-		l.fill()
-	}
-	l.start = l.pos
-	line := l.buf[l.pos:l.end]
-	if i := bytes.IndexByte(line, '\n'); i >= 0 {
-		line = line[:i]
-		l.pos += i + 1
-	} else if l.err == nil {
-		return l.skip()
-	} else if len(line) == 0 || !errors.Is(l.err, io.EOF) {
-		return nil, l.err
-	} else {
-		l.pos, l.open = l.end, true
-	}
-	l.number++
-	if n := len(line); n > 0 && line[n-1] == '\r' {
-		line = line[:n-1]
-	}
-	if len(line) > MaxLine {
-		return line, errTooLong
-	}
-	return line, nil
+func newLines(in io.Reader) *lines {
+	l := &lines{Scanner: bufio.NewScanner(in)}
+	l.Buffer(make([]byte, 2*maxLine), 0)
+	l.Split(splitBlocks)
+	return l
 }
 
-// skip passes over a line whose end is beyond the buffer.
-func (l *lines) skip() ([]byte, error) {
-	head := bytes.Clone(l.buf[l.pos : l.pos+maxExampleText+1])
-	l.number++
-	for l.pos = l.end; l.err == nil; l.pos = l.end {
-		l.fill()
-		if i := bytes.IndexByte(l.buf[:l.end], '\n'); i >= 0 {
-			l.pos = i + 1
-			break
+// splitBlocks gives many whole lines at a time, which is faster than one, or a piece of one that is too long.
+func splitBlocks(data []byte, atEOF bool) (advance int, token []byte, err error) {
+	if !atEOF {
+		data = bytes.TrimSuffix(data, []byte("\r")) // an LF may follow
+	}
+	if n := 1 + bytes.LastIndexAny(data, "\r\n"); n > 0 {
+		return n, data[:n], nil
+	} else if atEOF && len(data) > 0 || len(data) > maxLine {
+		return len(data), data, nil
+	}
+	return 0, nil, nil
+}
+
+// cut returns the next line or piece of one. At the end it is empty, and has not ended.
+func (l *lines) cut() (text string, ended bool) {
+	if l.block == "" && l.Scan() {
+		l.block = strings.ReplaceAll(strings.ReplaceAll(l.Text(), "\r\n", "\n"), "\r", "\n")
+	}
+	text, l.block, ended = strings.Cut(l.block, "\n")
+	return text, ended
+}
+
+// fill reads ahead until the queue holds n lines, and reports whether it does.
+func (l *lines) fill(n int) bool {
+	for len(l.queue) < n {
+		text, ended := l.cut()
+		if text == "" && !ended {
+			return false
+		}
+		if l.count++; len(text) > maxLine {
+			l.queue = append(l.queue, line{text: text[:maxExampleText], number: l.count, tooLong: true})
+			for !ended && text != "" {
+				text, ended = l.cut()
+			}
+		} else if text, _ = l.unwrap(clean(text), l.depth); text != "" {
+			l.queue = append(l.queue, line{text: text, number: l.count, open: !ended})
 		}
 	}
-	return head, errTooLong
-}
-
-func (l *lines) fill() {
-	l.end = copy(l.buf, l.buf[l.pos:l.end])
-	l.pos = 0
-	for l.end < MaxLine+2 && l.err == nil {
-		var n int
-		n, l.err = l.in.Read(l.buf[l.end:])
-		l.end += l.mendEnds(l.buf[l.end : l.end+n])
-	}
-}
-
-// mendEnds turns each lone CR of fresh data into LF, and returns its length.
-func (l *lines) mendEnds(data []byte) int {
-	if len(data) == 0 {
-		return 0
-	}
-	if l.afterCR && data[0] == '\n' {
-		data = data[:copy(data, data[1:])]
-	}
-	l.afterCR = len(data) > 0 && data[len(data)-1] == '\r'
-	for rest := data; ; {
-		i := bytes.IndexByte(rest, '\r')
-		if i < 0 {
-			return len(data)
-		}
-		if i+1 == len(rest) || rest[i+1] != '\n' {
-			rest[i] = '\n'
-		}
-		rest = rest[i+1:]
-	}
-}
-
-// ahead returns some of the text after the current line.
-func (l *lines) ahead() []byte { return l.buf[l.pos:min(l.end, l.start+MaxLine)] }
-
-// extend adds n bytes of ahead, which hold count lines, to the current line.
-func (l *lines) extend(n, count int) []byte {
-	l.pos += n
-	l.number += int64(count)
-	return l.buf[l.start:l.pos]
+	return true
 }
 
 // clean removes what editors, concatenation and log rotation leave around a
 // line. Tabs stay, since they may part empty cells.
-func clean(line []byte) []byte {
-	if n := len(line); n > 0 && line[0]-'!' < 0x5e && line[n-1] > ' ' {
-		return line
+func clean(text string) string {
+	if text = strings.Trim(text, " \x00\r\n\x1a\ufeff"); strings.TrimSpace(text) == "" {
+		return ""
 	}
-	line = bytes.Trim(line, " \x00\r\n\x1a"+byteOrderMark)
-	if len(bytes.TrimSpace(line)) == 0 {
-		return nil
-	}
-	return line
+	return text
 }
 
-// trim removes white space.
-func trim(b []byte) []byte {
-	if n := len(b); n > 0 && b[0]-'!' < 0x5e && b[n-1]-'!' < 0x5e {
-		return b
+var foreignFormats = map[string]string{"\x28\xb5\x2f\xfd": "zstd", "\xfd7zX": "xz", "BZh9": "bzip2", "PK\x03\x04": "zip or xlsx"}
+
+// decode returns the text of r, without gzip or UTF-16.
+func decode(r io.Reader) (io.Reader, error) {
+	in := bufio.NewReaderSize(r, 32<<10)
+	head, _ := in.Peek(4) // reading meets the error again
+	if name, ok := foreignFormats[string(head)]; ok {
+		return nil, fmt.Errorf("this is a %s file; give the log as text or gzip", name)
 	}
-	return bytes.TrimSpace(b)
+	switch string(head[:min(len(head), 2)]) {
+	case "\xff\xfe":
+		return &utf16Reader{in: in, order: binary.LittleEndian}, nil
+	case "\xfe\xff":
+		return &utf16Reader{in: in, order: binary.BigEndian}, nil
+	case "\x1f\x8b":
+		if _, twice := r.(*gzip.Reader); twice {
+			return nil, errors.New("this is compressed twice; pipe it through zcat")
+		}
+		unzipped, err := gzip.NewReader(in)
+		if err != nil {
+			return nil, err
+		}
+		return decode(unzipped)
+	}
+	return in, nil
+}
+
+func explain(err error) error {
+	if errors.Is(err, io.ErrUnexpectedEOF) {
+		return errors.New("the gzip data is cut short; to replay what there is, pipe it through zcat")
+	}
+	return err
+}
+
+// A utf16Reader turns UTF-16 into UTF-8.
+type utf16Reader struct {
+	in    *bufio.Reader
+	order binary.ByteOrder
+	out   bytes.Buffer
+}
+
+func (u *utf16Reader) Read(p []byte) (int, error) {
+	if u.out.Len() == 0 {
+		b, err := u.in.Peek(4096)
+		units := make([]uint16, len(b)/2)
+		if n := len(units); n == 0 {
+			return 0, err
+		} else if n > 1 && u.order.Uint16(b[2*n-2:])>>10 == 0xd800>>10 { // the first half of a pair
+			units = units[:n-1]
+		}
+		_ = binary.Read(u.in, u.order, units) // they are buffered
+		u.out.WriteString(string(utf16.Decode(units)))
+	}
+	return u.out.Read(p)
 }

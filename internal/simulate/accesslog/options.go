@@ -2,61 +2,25 @@ package accesslog
 
 import (
 	"cmp"
-	"errors"
-	"flag"
 	"fmt"
+	"slices"
 	"strings"
 	"time"
+	"unicode"
+
+	"github.com/weir/weir/httplimit"
 )
 
-const maxKeyParts = 8
-
 // Options say which fields of a log to read, and how. The zero value keys by
-// address, guesses the fields and takes times without a zone as UTC.
+// address, finds the format and its fields, and takes times without a zone as UTC.
 type Options struct {
-	Key        string // parts joined by commas: ip, path, user-agent, header:NAME, field:NAME
-	TimeField  string
-	IPField    string
-	CostField  string
-	TimeZone   string // of times that carry none: a name, "Local" or an offset
-	DateOrder  string // "dmy" or "mdy", for dates such as 01/02/2026
-	IPv6Prefix int    // 0 means 64
-}
-
-// Help describes the flags that Register defines.
-const Help = `  --key PART[,PART...]     what has a budget of its own: ip (default), path,
-                           user-agent, header:NAME or field:NAME
-  --ipv6-prefix BITS       how much of an IPv6 address is a client (default 64)
-  --time-field NAME        the JSON field or CSV column (name or number) of the time
-  --ip-field NAME          the field of the client's address
-  --cost-field NAME        the field of a request's cost; "none" counts each as 1
-  --time-zone ZONE         for times without one: Europe/Paris, +02:00 (default UTC)
-  --date-order dmy|mdy     how to read dates such as 01/02/2026
-`
-
-// Register defines the flags that set o.
-func (o *Options) Register(flags *flag.FlagSet) {
-	given := false
-	flags.Func("key", "", func(s string) error {
-		if given {
-			return errors.New("all rules share one key; to combine parts, write --key ip,path")
-		}
-		o.Key, given = s, true
-		return nil
-	})
-	flags.StringVar(&o.TimeField, "time-field", "", "")
-	flags.StringVar(&o.IPField, "ip-field", "", "")
-	flags.StringVar(&o.CostField, "cost-field", "", "")
-	flags.StringVar(&o.TimeZone, "time-zone", "", "")
-	flags.StringVar(&o.DateOrder, "date-order", "", "")
-	flags.Func("ipv6-prefix", "", func(s string) error {
-		n, ok := number([]byte(s))
-		if !ok || n < 1 || n > 128 {
-			return errors.New("use 1 to 128")
-		}
-		o.IPv6Prefix = int(n)
-		return nil
-	})
+	Format, LogFormat             string // a name, or else a template as nginx's log_format has it
+	Key                           string // parts joined by commas: ip, path, user-agent, header:NAME, field:NAME
+	TimeField, IPField, CostField string
+	TimeZone                      string // of times that carry none: a name, "Local" or an offset
+	DateOrder                     string // "dmy" or "mdy", for dates such as 01/02/2026
+	IP                            httplimit.IPConfig
+	Several                       bool // these options serve other files too, perhaps in other formats
 }
 
 // Validate returns an error that names the flag at fault.
@@ -65,103 +29,154 @@ func (o *Options) Validate() error {
 	return err
 }
 
-// A role is what a field is read for.
-type role uint8
-
-const (
-	roleTime role = iota
-	roleCost
-	roleIP
-	rolePath
-	roleAgent
-	roleField
-	roleHeader // followed by a roleIP, which stands in where the header is empty
-)
-
-// A want is one value needed of each line.
-type want struct {
-	role  role
-	names []string // folded, best first
-	given string   // the name as the user wrote it, if they did
-}
-
-// Every plan wants a time and a cost, and then the parts of the key.
+// Every plan wants a time, a cost, X-Forwarded-For, and then the parts of the key.
 const (
 	slotTime = iota
 	slotCost
+	slotForwarded
 	slotKey
-	maxSlots = slotKey + 2*maxKeyParts
+
+	maxKeyParts = 8
 )
 
 // A plan is Options, checked and made ready for the parsers.
 type plan struct {
-	wants     []want
-	zone      *time.Location
-	dateOrder string
-	prefix    int
+	*Options
+	wants      []want
+	zone       *time.Location
+	resolver   *httplimit.IPResolver
+	candidates []*format
 }
 
-func (o *Options) plan() (*plan, error) {
-	p := &plan{dateOrder: strings.ToLower(o.DateOrder), prefix: cmp.Or(o.IPv6Prefix, 64)}
-	if p.prefix < 1 || p.prefix > 128 {
-		return nil, fmt.Errorf("--ipv6-prefix is %d; use 1 to 128", p.prefix)
-	}
-	if p.dateOrder != "" && p.dateOrder != "dmy" && p.dateOrder != "mdy" {
-		return nil, fmt.Errorf("--date-order is %q; use dmy or mdy", o.DateOrder)
-	}
-	var err error
-	if p.zone, err = loadZone(o.TimeZone); err != nil {
-		return nil, fmt.Errorf("--time-zone is %q; write a name such as Europe/Paris, or an offset such as +02:00", o.TimeZone)
-	}
-	p.wants = []want{newWant(roleTime, o.TimeField, timeNames), newWant(roleCost, o.CostField, costNames)}
+func (o *Options) plan() (p *plan, err error) {
+	p = &plan{Options: o, wants: []want{newWant(roleTime, o.TimeField), newWant(roleCost, o.CostField), {role: roleForwarded}}}
 	if o.CostField == "none" {
 		p.wants[slotCost] = want{role: roleCost}
+	}
+	if len(o.IP.TrustedProxies) > 0 {
+		p.wants[slotForwarded] = newWant(roleForwarded, "")
+	}
+	if order := strings.ToLower(o.DateOrder); order != "" && order != "dmy" && order != "mdy" {
+		return nil, fmt.Errorf("--date-order is %q; use dmy or mdy", o.DateOrder)
+	}
+	if offset, ok := parseOffset(o.TimeZone); ok {
+		p.zone = time.FixedZone(o.TimeZone, offset)
+	} else if p.zone, err = time.LoadLocation(o.TimeZone); err != nil {
+		return nil, fmt.Errorf("--time-zone is %q; write a name such as Europe/Paris, or an offset such as +02:00", o.TimeZone)
+	}
+	if p.resolver, err = httplimit.NewIPResolver(o.IP); err != nil {
+		return nil, fmt.Errorf("--trusted-proxy: %w", err)
 	}
 	parts := strings.Split(cmp.Or(o.Key, "ip"), ",")
 	if len(parts) > maxKeyParts {
 		return nil, fmt.Errorf("--key has %d parts; use at most %d", len(parts), maxKeyParts)
 	}
 	for _, part := range parts {
-		w, ok := o.keyPart(strings.TrimSpace(part))
-		if !ok {
+		kind, name, _ := strings.Cut(strings.TrimSpace(part), ":")
+		role := map[string]role{"ip": roleIP, "path": rolePath, "user-agent": roleAgent, "field": roleField, "header": roleHeader}[strings.ToLower(kind)]
+		if role == "" || (name != "") != (role == roleField || role == roleHeader) {
 			return nil, fmt.Errorf("--key has the part %q; use ip, path, user-agent, header:NAME or field:NAME", part)
 		}
-		p.wants = append(p.wants, w)
-		if w.role == roleHeader {
-			p.wants = append(p.wants, newWant(roleIP, o.IPField, ipNames))
+		if role != roleIP {
+			p.wants = append(p.wants, newWant(role, name))
+		}
+		if role == roleIP || role == roleHeader {
+			p.wants = append(p.wants, newWant(roleIP, o.IPField))
 		}
 	}
-	return p, nil
+	p.candidates, err = candidates(o.Format, o.LogFormat)
+	return p, err
 }
 
-func (o *Options) keyPart(part string) (want, bool) {
-	kind, name, _ := strings.Cut(part, ":")
-	switch kind = strings.ToLower(kind); {
-	case kind == "field" && name != "":
-		return newWant(roleField, name, nil), true
-	case kind == "header" && name != "":
-		return want{role: roleHeader, names: headerNames(name), given: name}, true
-	case name != "":
-	case kind == "ip":
-		return newWant(roleIP, o.IPField, ipNames), true
-	case kind == "path":
-		return newWant(rolePath, "", pathNames), true
-	case kind == "user-agent":
-		return newWant(roleAgent, "", agentNames), true
-	}
-	return want{}, false
+// A want is one value that is looked for in each line.
+type want struct {
+	role  role
+	names []string // folded, best first
+	given string   // the name as the user wrote it, if they did
 }
 
-func newWant(r role, given string, guesses []string) want {
-	if given != "" {
-		guesses = []string{fold(given)}
-	}
-	return want{role: r, names: guesses, given: given}
+// A role is what a field is read for.
+type role string
+
+const (
+	roleTime      role = "time"
+	roleCost      role = "cost"
+	roleForwarded role = "X-Forwarded-For"
+	roleIP        role = "address or key"
+	rolePath      role = "path"
+	roleAgent     role = "User-Agent"
+	roleField     role = "named"
+	roleHeader    role = "header" // followed by a roleIP, which stands in where the header is empty
+)
+
+var addressNames = strings.Fields(`requestclientip clientip clienthost requestremoteip remoteip remoteaddr requestremoteaddr
+	clientaddr ip ipaddress remoteaddress clientaddress remotehost sourceip srcip cip httprequestremoteip downstreamremoteaddress`)
+
+// usualNames are those under which servers and exports write each field: folded,
+// best first. When a request began precedes when its line was written, and Caddy's
+// client_ip, which heeds trusted proxies, its remote_ip.
+var usualNames = map[role][]string{
+	roleTime: strings.Fields(`startutc startlocal requestcreationtime msec ts timestamp timeiso8601 time timelocal datetime
+		timestamputc timeutc timestampms timems unixtime epoch eventtime starttime edgestarttimestamp createdat date t`),
+	roleCost:      strings.Fields(`cost weight tokens`),
+	roleForwarded: headerNames("xforwardedfor"),
+	roleIP:        slices.Concat(addressNames, strings.Fields(`key client address addr clientid apikey userid user`)),
+	rolePath:      strings.Fields(`requesturi requestpath path uri url requesturl clientrequesturi httprequestrequesturl csuristem request`),
+	roleAgent:     append(headerNames("useragent"), "clientrequestuseragent", "httprequestuseragent", "agent", "ua"),
 }
 
-func loadZone(name string) (*time.Location, error) {
-	if offset, ok := parseOffset([]byte(name)); ok {
-		return time.FixedZone(name, int(offset)), nil
+// headerNames returns what Caddy, Traefik, nginx and W3C logs call a request header.
+func headerNames(name string) []string {
+	return []string{"requestheaders" + name, "request" + name, "http" + name, "cs" + name, name}
+}
+
+func newWant(r role, given string) want {
+	if r == roleHeader {
+		return want{r, headerNames(fold(given)), given}
+	} else if given != "" {
+		return want{r, []string{fold(given)}, given}
 	}
-	return time.LoadLocation(name)
+	return want{r, usualNames[r], ""}
+}
+
+// fold returns name in lower case and without punctuation or spaces, so that
+// "Client IP", client_ip and client.ip are one name.
+func fold(name string) string {
+	return strings.Join(strings.FieldsFunc(strings.ToLower(name), func(c rune) bool { return !unicode.In(c, unicode.L, unicode.N) }), "")
+}
+
+func (w *want) needed() bool { return w.given != "" || w.role != roleCost && w.role != roleForwarded }
+
+// rank returns how good a name is for w: the more the better, and 0 if it is not one of w's.
+func (w *want) rank(name string) int {
+	if i := slices.Index(w.names, fold(name)); i >= 0 && name != "" {
+		return len(w.names) - i
+	}
+	return 0
+}
+
+// find returns the index of the best name for w, or -1.
+func (w *want) find(names []string) int {
+	found, best := -1, 0
+	for i, name := range names {
+		if rank := max(w.rank(name), w.rank(name[:strings.IndexAny(name+"(", "([")])); rank > best { // or without a unit, as in "time (UTC)"
+			found, best = i, rank
+		}
+	}
+	return found
+}
+
+// missing says that a line lacks w, and what to do about it.
+func (w *want) missing() problem {
+	if w.given != "" {
+		return problem(fmt.Sprintf("no field named %q", w.given))
+	} else if w.role == roleTime {
+		return "no time field; name it with --time-field"
+	}
+	return problem("no " + w.role + " field; name it with --key field:NAME")
+}
+
+// lackedBy says that a whole log lacks w, and what it has.
+func (w *want) lackedBy(format string, fields []string) error {
+	return fmt.Errorf("this log (%s) has %s. Its fields are %.2000s", format, string(w.missing()), strings.Join(fields, ", "))
 }

@@ -1,172 +1,154 @@
-// Package accesslog reads requests from web servers' access logs: common and
-// combined logs, JSON lines and CSV, plain or compressed with gzip.
+// Package accesslog reads requests from the access logs of web servers and gateways.
+//
+// Bytes become lines, and what collectors put around them comes off. A sample of
+// the lines shows the format, whose parser finds the fields that an Event needs.
 package accesslog
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"io"
 	"slices"
+	"strings"
+
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
-// An Event is one request.
-type Event struct {
-	UnixNano int64
-	Key      []byte // valid until the next call of Next
-	Cost     int64
-}
+// A problem is why one line cannot be read. Reading goes on; after an error of
+// any other type it stops.
+type problem string
 
-// A value is what a line holds for one want.
-type value struct {
-	text  []byte
-	state state
-}
-
-type state uint8
+func (p problem) Error() string { return string(p) }
 
 const (
-	absent state = iota
-	present
-	cut // the line ends within or before it
+	maxExamples, maxExampleText = 5, 200
+
+	errNoRequest problem = "not a request" // a header, comment or server's message
+	errTooLong   problem = "longer than 64 KiB"
+	errFormat    problem = "in no known format: describe it with --log-format, or give JSON lines or CSV with a time, in UTF-8 or with a byte order mark"
+	errCut       problem = "cut short before the end of its time, key or cost"
 )
 
-// A record is what a parser finds in a line.
-type record struct {
-	unixNano int64
-	values   [maxSlots]value
-}
-
-// A parser reads the lines of one format. It sets the time, and the value of
-// every other want.
-type parser interface {
-	parse(line []byte, rec *record) error
-}
+// A value is what a line holds for one want. Its field is empty if it holds nothing.
+type value struct{ text, field string }
 
 // A Reader reads the requests of one log.
 type Reader struct {
 	*plan
-	lines  lines
+	lines  *lines
 	clock  clock
-	parser parser // nil until a line shows the format
-	header []byte // until then, the last line that could be a header
-	sawRow bool   // and whether one was passed over that could be a row
-	rec    record // of the current line
-	key    []byte // likewise
-	seen   uint32 // bit i: some line had wants[i]
-	sum    Summary
+	parse  func(l *line, values []value) error // sets those that l has; nil until a sample shows the format
+	fields []string                            // the names of those that the log has
+	line   line                                // the current one
+	values []value                             // of that line, for each want
+	first  []value                             // for each want, the first that was seen, or better one not empty or redacted
+	hops   [2]string                           // room for the lines of X-Forwarded-For
+	sum    replay.Input
 	err    error
 }
 
-// NewReader returns a Reader of r, which may be compressed with gzip. Errors
-// and the Summary call it name.
+// NewReader returns a Reader of r, which may be compressed with gzip. The Summary calls it name.
 func NewReader(r io.Reader, name string, o Options) (*Reader, error) {
 	p, err := o.plan()
-	if err != nil {
-		return nil, err
+	if err == nil {
+		r, err = decode(r)
 	}
-	text, err := decode(r)
 	if err != nil {
-		return nil, fmt.Errorf("%s: %w", name, err)
+		return nil, fmt.Errorf("%s: %w", name, explain(err))
 	}
 	return &Reader{
-		plan:  p,
-		lines: newLines(text),
-		clock: clock{zone: p.zone, order: p.dateOrder},
-		sum:   Summary{Name: name},
+		plan: p, lines: newLines(r), clock: clock{zone: p.zone, order: strings.ToLower(o.DateOrder)},
+		values: make([]value, len(p.wants)), first: make([]value, len(p.wants)), sum: replay.Input{Name: name},
 	}, nil
 }
 
 // Next returns the next request in the file's order, or io.EOF after the last.
-// It counts and skips unreadable lines. It fails if no line was readable, if
-// the input is damaged, or if a value could mean two things.
-func (r *Reader) Next() (Event, error) {
+// It counts and skips unreadable lines. It fails if the input is damaged, if no line
+// has a field that is needed, or if a value could mean two things.
+func (r *Reader) Next() (replay.Event, error) {
 	for r.err == nil {
-		line, err := r.lines.next()
+		e, err := r.read()
 		if err == nil {
-			if line = clean(line); len(line) == 0 {
-				continue
-			}
-			var e Event
-			if e, err = r.read(line); err == nil {
-				r.sum.Events++
-				return e, nil
-			}
+			r.sum.Requests++
+			return e, nil
 		}
-		r.fail(line, err)
+		switch p := problem(""); {
+		case errors.As(err, &p):
+			r.note(r.line, p)
+		case errors.Is(err, io.EOF):
+			r.err = cmp.Or(r.verdict(), io.EOF)
+		default:
+			r.err = fmt.Errorf("line %d: %w", r.line.number, err)
+		}
 	}
-	return Event{}, r.err
+	return replay.Event{}, r.err
 }
 
-// Summary returns the counts so far.
-func (r *Reader) Summary() Summary {
+// Summary returns the counts so far. Lines that are blank, headers, titles,
+// comments or a server's own messages count only in Lines.
+func (r *Reader) Summary() replay.Input {
 	s := r.sum
-	s.Lines, s.Examples = r.lines.number, slices.Clone(s.Examples)
+	s.Lines, s.Wrappers, s.TimeField, s.CostField = r.lines.count, r.lines.wrappers, r.first[slotTime].field, r.first[slotCost].field
+	for _, v := range slices.Concat(r.first[slotKey:], r.first[slotForwarded:slotKey]) {
+		if v.field != "" && !slices.Contains(s.KeyFields, v.field) {
+			s.KeyFields = append(s.KeyFields, v.field)
+		}
+	}
 	return s
 }
 
-func (r *Reader) read(line []byte) (e Event, err error) {
-	if r.parser == nil {
-		if err = r.detect(line); err != nil {
-			return e, err
+func (r *Reader) read() (e replay.Event, err error) {
+	if err = r.nextLine(); err != nil {
+		return e, err
+	}
+	clear(r.values)
+	if err = r.parse(&r.line, r.values); err != nil {
+		return e, err
+	}
+	for i, v := range r.values {
+		if v.text == "-" {
+			v.text, r.values[i].text = "", ""
+		}
+		if first := &r.first[i]; v.field != "" && (first.field == "" || (first.text == redacted || first.text == "") && v.text != "") {
+			*first = v
 		}
 	}
-	if err = r.parser.parse(line, &r.rec); err != nil {
+	if r.values[slotTime].field == "" {
+		return e, r.wants[slotTime].missing()
+	}
+	if e.UnixNano, err = r.clock.parse(r.values[slotTime].text); err != nil {
 		return e, err
 	}
-	if err = r.buildKey(); err != nil {
-		return e, err
-	}
-	e = Event{UnixNano: r.rec.unixNano, Key: r.key, Cost: 1}
-	if v := &r.rec.values[slotCost]; v.state == present {
-		r.seen |= 1 << slotCost
-		e.Cost, err = parseCost(v.text)
+	if e.Key, err = r.key(); err == nil {
+		e.Cost, err = parseCost(r.values[slotCost].text)
 	}
 	return e, err
 }
 
-func (r *Reader) fail(line []byte, err error) {
-	var p problem
-	ok := errors.As(err, &p)
+// note counts an unreadable line, unless it is a comment, a remark of
+// journalctl's, an empty row, a rule or a bracket around a JSON array.
+func (r *Reader) note(l line, p problem) {
 	switch {
-	case ok && p != errTooLong && (p == errNoRequest || isDecoration(line)):
-	case ok:
-		r.sum.note(r.lines.number, p, line)
-	case errors.Is(err, io.EOF):
-		r.err = io.EOF
-		if err = r.verdict(); err != nil {
-			r.err = fmt.Errorf("%s: %w", r.sum.Name, err)
-		}
-	default:
-		r.err = fmt.Errorf("%s: line %d: %w", r.sum.Name, r.lines.number, err)
+	case p == errTooLong:
+		r.sum.TooLong++
+	case p == errNoRequest || l.text[0] == '#' || strings.HasPrefix(l.text, "-- ") || strings.Trim(l.text, ",;|\t \"-=[]") == "":
+		return
+	}
+	if r.sum.Unreadable++; len(r.sum.Problems) < maxExamples {
+		r.sum.Problems = append(r.sum.Problems, replay.Problem{Line: l.number, Reason: string(p), Text: l.text[:min(len(l.text), maxExampleText)]})
 	}
 }
 
-// isDecoration reports whether an unreadable line is a comment, an empty row,
-// a rule or a bracket around a JSON array.
-func isDecoration(line []byte) bool {
-	return line[0] == '#' || !slices.ContainsFunc(line, func(c byte) bool {
-		return !slices.Contains([]byte(",;|\t \"-=[]"), c)
-	})
-}
-
-// verdict says what is wrong with the file as a whole, if anything.
+// verdict returns an error if no line had a value that is needed.
 func (r *Reader) verdict() error {
-	switch {
-	case r.sum.Events > 0:
-	case len(r.sum.Examples) > 0:
-		p := r.sum.Examples[0]
-		return fmt.Errorf("no readable line; line %d: %s: %q", p.Line, p.Reason, p.Text)
-	case r.sum.Format == formatJSON:
-		return fmt.Errorf("no readable line: all are a server's messages, with %s", string(r.wants[slotKey].missing()))
-	case r.lines.number > 0:
-		return errors.New("no readable line: there are only headers, comments or blank lines")
-	default:
-		return errors.New("no readable line: the file is empty")
-	}
+	parsed := slices.ContainsFunc(r.first, func(v value) bool { return v.field != "" })
+	onlyMessages := r.sum.Format == formatJSON && r.sum.Unreadable == 0 // which may well be requests without a known key
 	for i, w := range r.wants {
-		optional := w.role == roleAgent || w.role == roleHeader || w.role == roleCost && w.given != ""
-		if optional && r.seen&(1<<i) == 0 {
-			return fmt.Errorf("every line has %s", string(w.missing()))
+		if standsIn := i > slotKey && r.wants[i-1].role == roleHeader; r.first[i].text == redacted {
+			return errRedacted
+		} else if r.first[i].field == "" && w.needed() && !standsIn && (parsed || onlyMessages && i >= slotKey) {
+			return w.lackedBy(r.sum.Format, r.fields)
 		}
 	}
 	return nil

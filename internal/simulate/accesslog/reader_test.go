@@ -5,11 +5,11 @@ import (
 	"compress/gzip"
 	"encoding/binary"
 	"errors"
-	"flag"
 	"fmt"
 	"io"
+	"maps"
 	"math/rand/v2"
-	"runtime"
+	"slices"
 	"strings"
 	"testing"
 	"testing/iotest"
@@ -17,10 +17,13 @@ import (
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
 // base is 2026-03-04T10:00:00Z.
-const base = 1772618400 * billion
+const base = 1772618400 * int64(1e9)
 
 const (
 	combinedLine = `203.0.113.17 - - [04/Mar/2026:10:00:00 +0000] "GET /a/b?q=1 HTTP/1.1" 200 512 "https://example.com/" "Mozilla/5.0 (X11; Linux x86_64) \"é\""`
@@ -37,7 +40,7 @@ var samples = map[string]struct{ header, line string }{
 }
 
 // readAll returns each event as "milliseconds-since-base key cost".
-func readAll(in io.Reader, o Options) (events []string, s Summary, err error) {
+func readAll(in io.Reader, o Options) (events []string, s replay.Input, err error) {
 	r, err := NewReader(in, "log", o)
 	if err != nil {
 		return nil, s, err
@@ -74,15 +77,15 @@ func TestEveryFormatInEveryEncoding(t *testing.T) {
 	for name, sample := range samples {
 		text := sample.header + strings.Repeat(sample.line+"\n", n)
 		for form, input := range map[string]string{
-			"plain": text, "gzip": zipped(text[:99]) + zipped(text[99:]), "BOM": byteOrderMark + text,
+			"plain": text, "gzip": zipped(text[:99]) + zipped(text[99:]), "BOM": "\ufeff" + text,
 			"CRLF": strings.ReplaceAll(text, "\n", "\r\n"), "CR": strings.ReplaceAll(text, "\n", "\r"),
 			"blank": strings.ReplaceAll("\n"+text, "\n", "\n \t\n"), "no final newline": text[:len(text)-1],
-			"UTF-16LE": wide(byteOrderMark+text, binary.LittleEndian), "UTF-16BE": wide(text, binary.BigEndian),
+			"UTF-16LE": wide("\ufeff"+text, binary.LittleEndian), "UTF-16BE": wide("\ufeff"+text, binary.BigEndian),
 		} {
 			events, s, err := readAll(iotest.HalfReader(strings.NewReader(input)), Options{Key: "ip,path,user-agent"})
 			require.NoError(t, err, "%s, %s", name, form)
 			assert.Equal(t, strings.Repeat(want, n), strings.Join(events, ""), "%s, %s", name, form)
-			assert.Empty(t, s.Examples, "%s, %s", name, form)
+			assert.Empty(t, s.Problems, "%s, %s", name, form)
 		}
 	}
 }
@@ -95,7 +98,7 @@ func TestCutLines(t *testing.T) {
 			for n := 1; n < len(sample.line); n++ {
 				events, s, err := readAll(strings.NewReader(sample.header+sample.line+"\n"+sample.line[:n]+after), Options{})
 				require.NoError(t, err)
-				require.EqualValues(t, whole+1, s.Events+s.Unreadable, "%s cut to %s", name, sample.line[:n])
+				require.EqualValues(t, whole+1, s.Requests+s.Unreadable, "%s cut to %s", name, sample.line[:n])
 				for _, e := range events {
 					require.Equal(t, "0 203.0.113.17 1", e, "%s cut to %s", name, sample.line[:n])
 				}
@@ -132,6 +135,9 @@ func TestReading(t *testing.T) {
 		{text: "a\t1772618400.25\t2\n", want: "250 a 2"},
 		{text: "sep=;\nTraffic, March\n\nCost;Key;Time\n2,0;\"a;b\";1772618400,5\n;;\nCost;Key;Time\n1;c;1772618401\n", want: "500 a;b 2;1000 c 1"},
 		{text: "time,key\n1772618400,a\nkey,time\nb,1772618401\n", want: "0 a 1;1000 b 1"},
+		{text: `"time" ; "key"` + "\n" + `"1772618400" ; "a"`, want: "0 a 1"},
+		{text: "time,key\n1772618400,5\" disk\n", want: `0 5" disk 1`},
+		{text: `{"ts":1772618400,"key":["a","b"],"x":,"y":1}`, want: "0 a 1"},
 		{text: "when,who\n1772618400,a\n", want: "0 a 1"},
 		{text: "date,time,ip,status\n2026-03-04,10:00:01,::ffff:1.2.3.4,200\n", want: "1000 1.2.3.4 1"},
 		{text: "time,note,key\n1772618400,\"x\ny\",a\n1772618401,,b\n", want: "0 a 1;1000 b 1"},
@@ -149,6 +155,15 @@ func TestReading(t *testing.T) {
 	}
 }
 
+// failure returns the error of a replay of one log.
+func failure(t *testing.T, text string, o Options) error {
+	r, err := NewReader(strings.NewReader(text), "log", o)
+	if err == nil {
+		_, err = replay.Run(t.Context(), replay.Config{Policies: [][]weir.Rule{{weir.PerSecond(1, 1)}}}, r)
+	}
+	return err
+}
+
 func TestErrorsNameTheCause(t *testing.T) {
 	log := zipped(strings.Repeat(combinedLine+"\n", 99))
 	for _, c := range []struct {
@@ -156,10 +171,13 @@ func TestErrorsNameTheCause(t *testing.T) {
 		o    Options
 		want string
 	}{
-		{text: "", want: "log: no readable line: the file is empty"},
+		{text: "", want: "log has no readable line: the file is empty"},
 		{text: csvHeader, want: "only headers"},
-		{text: "\nhello\n", want: "line 2: not a common"},
+		{text: "\nhello\n", want: "line 2: in no known format"},
+		{text: wide(combinedLine, binary.LittleEndian), want: "byte order mark"},
 		{text: log[:len(log)-12], want: "gzip data is cut short"},
+		{text: zipped(log), want: "compressed twice"},
+		{text: `{"level":"info","ts":1,"msg":"serving"}`, want: "no address or key field"},
 		{text: log[:5], want: "gzip data is cut short"},
 		{text: "\x28\xb5\x2f\xfd", want: "zstd"},
 		{text: "[" + nginxLine + "," + nginxLine + "]", want: "jq -c"},
@@ -174,56 +192,34 @@ func TestErrorsNameTheCause(t *testing.T) {
 		{text: `{"ts":1,"ip":"::1"}`, o: Options{Key: "user-agent"}, want: "no User-Agent"},
 		{text: caddyLine, o: Options{CostField: "nope"}, want: `no field named "nope"`},
 	} {
-		_, _, err := readAll(strings.NewReader(c.text), c.o)
-		assert.ErrorContains(t, err, c.want)
+		assert.ErrorContains(t, failure(t, c.text, c.o), c.want)
 	}
 }
 
 func TestLongLines(t *testing.T) {
-	pad := func(n int) string { return combinedLine + strings.Repeat("x", n-len(combinedLine)) + "\r\n" }
-	text := pad(20<<20) + pad(MaxLine) + pad(MaxLine+1) + "bad\r\n" + combinedLine
-	var before, after runtime.MemStats
-	runtime.ReadMemStats(&before)
+	pad := func(n int) string { return combinedLine + " " + strings.Repeat("x", n-1-len(combinedLine)) + "\r\n" }
+	text := pad(20<<20) + pad(maxLine) + pad(maxLine+1) + "bad\r\n" + combinedLine
 	_, s, err := readAll(strings.NewReader(text), Options{})
-	runtime.ReadMemStats(&after)
-	require.NoError(t, err)
-	assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(2<<20))
-	assert.Equal(t, []int64{5, 2, 1, 2}, []int64{s.Lines, s.Events, s.Unreadable, s.TooLong})
-	assert.Equal(t, Problem{4, string(errCombined), "bad"}, s.Examples[2])
+	require.NoError(t, err, "the scanner's buffer cannot grow")
+	assert.Equal(t, []int64{5, 2, 3, 2}, []int64{s.Lines, s.Requests, s.Unreadable, s.TooLong})
+	assert.Equal(t, replay.Problem{Line: 4, Reason: "cut short, or not in the format combined+", Text: "bad"}, s.Problems[2])
 }
 
 func TestLineNumbersWhenReadsSplitCRLF(t *testing.T) {
-	l := newLines(iotest.OneByteReader(strings.NewReader("a\r\n\r\nb\rc\n")))
-	for _, want := range []string{"a", "", "b", "c"} {
-		line, err := l.next()
-		require.NoError(t, err)
-		assert.Equal(t, want, string(line))
-	}
+	l := newLines(iotest.OneByteReader(strings.NewReader("a\r\n\r\nb\rc\nd")))
+	assert.False(t, l.fill(5))
+	assert.Equal(t, []line{{text: "a", number: 1}, {text: "b", number: 3}, {text: "c", number: 4}, {text: "d", number: 5, open: true}}, l.queue)
 }
 
-func TestFlags(t *testing.T) {
-	for args, want := range map[string]string{
-		"--key ip,nope": `"nope"`, "--key ip --key path": "one key", "--ipv6-prefix 0": "1 to 128",
-		"--time-zone Mars": "--time-zone", "--date-order x": "dmy or mdy", "--key ,,,,,,,,": "at most 8",
+func TestSpellingsOfAnAddressShareAKey(t *testing.T) {
+	for text, want := range map[string]string{
+		"1.2.3.4:80": "1.2.3.4", "::ffff:1.2.3.4": "1.2.3.4", "[::FFFF:102:304]:80": "1.2.3.4", "9.9.9.9, 1.2.3.4": "1.2.3.4", "64:ff9b::102:304": "1.2.3.4",
+		"2001:DB8::1": "2001:db8::/64", "2001:0db8:0:0:1:2:3:4": "2001:db8::/64", "[2001:db8::2%eth0]:443": "2001:db8::/64",
+		"user:42": "user:42", "@ann": "@ann", "unknown": "unknown",
 	} {
-		var o Options
-		flags := flag.NewFlagSet("", flag.ContinueOnError)
-		flags.SetOutput(io.Discard)
-		o.Register(flags)
-		assert.ErrorContains(t, errors.Join(flags.Parse(strings.Fields(args)), o.Validate()), want)
-	}
-}
-
-func TestNextDoesNotAllocate(t *testing.T) {
-	for name, sample := range samples {
-		lines := sample.line + "\n" + strings.Replace(sample.line, "203.0.113.17", "2001:db8::1", 1) + "\n"
-		r, err := NewReader(strings.NewReader(sample.header+strings.Repeat(lines, 101)), name, Options{Key: "ip,path,user-agent"})
+		events, _, err := readAll(strings.NewReader(`{"ts":1772618400,"ip":"`+text+`"}`), Options{})
 		require.NoError(t, err)
-		assert.Zero(t, testing.AllocsPerRun(100, func() {
-			_, _ = r.Next()
-			_, err = r.Next()
-		}), name)
-		assert.NoError(t, err)
+		assert.Equal(t, []string{"0 " + want + " 1"}, events)
 	}
 }
 
@@ -234,6 +230,12 @@ func FuzzReader(f *testing.F) {
 		}
 	}
 	f.Add("sep=;\nTitle\nkey;time;cost\n\"a\nb\";1,5;2\n", uint8(0))
+	for _, c := range formatSamples {
+		f.Add(c.line, uint8(1))
+	}
+	for _, wrap := range wrappings {
+		f.Add(wrap(combinedLine), uint8(0))
+	}
 	f.Fuzz(checkInvariants)
 }
 
@@ -244,16 +246,19 @@ func checkInvariants(t *testing.T, text string, key uint8) {
 		return
 	}
 	for e, err := r.Next(); err == nil; e, err = r.Next() {
-		require.True(t, e.UnixNano >= 0 && e.UnixNano < endOfTime*billion && e.Cost >= 0, "%q gave %+v", text, e)
+		require.True(t, e.UnixNano >= 0 && e.UnixNano < endOfTime*1e9 && e.Cost >= 0, "%q gave %+v", text, e)
 	}
 	s := r.Summary()
-	require.LessOrEqual(t, s.Events+s.Unreadable+s.TooLong, s.Lines, "%q", text)
+	require.LessOrEqual(t, s.Requests+s.Unreadable, s.Lines, "%q", text)
 }
 
 func TestDamagedLogs(t *testing.T) {
 	random := rand.New(rand.NewPCG(1, 2))
 	marks := strings.Split(`"|""|\|\u|\x|,|;|[|]|{|}|:| |%|.|e|9|`+"\n|\r|\t|\x00|\u00a0|\f|", "|")
 	logs := []string{combinedLine, caddyLine, nginxLine, csvHeader + "\n" + csvLine, "1772618400.5;a;2", "key,time\n\"a\",4.3.2026 10:00"}
+	for _, name := range slices.Sorted(maps.Keys(formatSamples)) {
+		logs = append(logs, formatSamples[name].line)
+	}
 	for range 1000 {
 		text := strings.Repeat(logs[random.IntN(len(logs))]+"\n", 3)
 		for range random.IntN(12) {

@@ -7,8 +7,6 @@ import (
 	"io"
 	"slices"
 	"time"
-
-	"github.com/weir/weir/internal/simulate/accesslog"
 )
 
 const (
@@ -20,11 +18,19 @@ const (
 	maxTime = 7_258_032_000 * int64(time.Second)
 )
 
+// An Event is one request.
+type Event struct {
+	UnixNano int64
+	Key      string
+	Cost     int64
+}
+
 // A Source is one log, or one pattern of generated traffic.
 type Source interface {
 	// Next returns events in the source's own order, and then io.EOF.
-	Next() (accesslog.Event, error)
-	Summary() accesslog.Summary
+	Next() (Event, error)
+	// Summary says what has been read so far. The replay counts Requests and Late itself.
+	Summary() Input
 }
 
 // A feed reads a source in sorted batches, and tracks how far it has got.
@@ -51,7 +57,7 @@ func (f *feed) read(batch, spare []request, c *clients, replayed int64) ([]reque
 			if f.done = errors.Is(err, io.EOF); f.done {
 				break
 			}
-			return nil, err
+			return nil, fmt.Errorf("%s: %w", f.source.Summary().Name, err)
 		}
 		if e.UnixNano < minTime || e.UnixNano > maxTime {
 			f.refuse(e)
@@ -81,7 +87,7 @@ func (f *feed) read(batch, spare []request, c *clients, replayed int64) ([]reque
 	return batch, nil
 }
 
-func (f *feed) refuse(e accesslog.Event) {
+func (f *feed) refuse(e Event) {
 	if f.untimely++; len(f.problems) < maxProblems {
 		f.problems = append(f.problems, Problem{
 			f.source.Summary().Lines, "the time is not between 1950 and 2200", utc(e.UnixNano).Format(time.RFC3339),
@@ -91,25 +97,24 @@ func (f *feed) refuse(e accesslog.Event) {
 
 func (f *feed) nothingRead() error {
 	in := f.input()
-	if len(in.Problems) == 0 {
-		return fmt.Errorf("%s has no readable line", in.Name)
+	switch {
+	case in.Lines == 0:
+		return fmt.Errorf("%s has no readable line: the file is empty", in.Name)
+	case len(in.Problems) == 0:
+		return fmt.Errorf("%s has no readable line: there are only headers, comments or blank lines", in.Name)
 	}
 	p := in.Problems[0]
 	return fmt.Errorf("%s has no readable line; line %d: %s: %q", in.Name, p.Line, p.Reason, p.Text)
 }
 
 func (f *feed) input() Input {
-	s := f.source.Summary()
-	problems := append([]Problem{}, f.problems...)
-	for _, p := range s.Examples {
-		problems = append(problems, Problem{p.Line, p.Reason, p.Text})
-	}
-	slices.SortFunc(problems, func(a, b Problem) int { return cmp.Compare(a.Line, b.Line) })
-	return Input{
-		Name: s.Name, Format: s.Format, Lines: s.Lines, Requests: f.requests,
-		Unreadable: s.Unreadable + f.untimely, TooLong: s.TooLong, Late: f.late,
-		Problems: problems[:min(len(problems), maxProblems)],
-	}
+	in := f.source.Summary()
+	in.Requests, in.Late, in.Unreadable = f.requests, f.late, in.Unreadable+f.untimely
+	in.Wrappers, in.KeyFields = append([]string{}, in.Wrappers...), append([]string{}, in.KeyFields...) // not null in JSON
+	in.Problems = append(append([]Problem{}, f.problems...), in.Problems...)
+	slices.SortFunc(in.Problems, func(a, b Problem) int { return cmp.Compare(a.Line, b.Line) })
+	in.Problems = in.Problems[:min(len(in.Problems), maxProblems)]
+	return in
 }
 
 func utc(unixNano int64) time.Time { return time.Unix(0, unixNano).UTC() }

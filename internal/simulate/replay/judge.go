@@ -63,6 +63,7 @@ func (j *judge) add(batch []request) error {
 // finish writes the outcome to r.
 func (j *judge) finish(r *Report) {
 	r.Requests, r.Clients = j.requests, int64(j.clients.len())
+	r.mostRequests = slices.Max(j.byClient)
 	r.Start, r.End = utc(j.start), utc(j.clock.at)
 	for _, t := range j.trials {
 		r.Policies = append(r.Policies, j.outcome(t))

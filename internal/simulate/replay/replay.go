@@ -1,6 +1,7 @@
 package replay
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -21,6 +22,8 @@ type Config struct {
 	// Horizon is how far a request may trail those before it in its source
 	// and be sure of its turn.
 	Horizon time.Duration
+	// MaxClients is how many distinct keys there may be; by default the most there can be.
+	MaxClients int
 }
 
 // Run replays the sources, of which there is at least one, merged by time.
@@ -34,6 +37,7 @@ type pass func(ctx context.Context, visit func([]request) error) error
 
 func (c Config) run(ctx context.Context, m *merger) (*Report, error) {
 	r := &Report{HorizonSeconds: c.Horizon.Seconds(), Notes: []string{}}
+	m.clients.limit = cmp.Or(c.MaxClients, MaxClients)
 	var err error
 	switch {
 	case c.Suggest == nil:

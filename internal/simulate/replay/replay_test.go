@@ -7,6 +7,7 @@ import (
 	"io"
 	"math/rand/v2"
 	"slices"
+	"strconv"
 	"testing"
 	"time"
 
@@ -14,7 +15,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/simulate/accesslog"
 )
 
 const (
@@ -22,7 +22,7 @@ const (
 	epoch  = 1_767_225_600 * second
 )
 
-type events = []accesslog.Event
+type events = []Event
 
 type fakeLog struct {
 	name   string
@@ -30,16 +30,16 @@ type fakeLog struct {
 	read   int
 }
 
-func (l *fakeLog) Next() (accesslog.Event, error) {
+func (l *fakeLog) Next() (Event, error) {
 	if l.read == len(l.events) {
-		return accesslog.Event{}, io.EOF
+		return Event{}, io.EOF
 	}
 	l.read++
 	return l.events[l.read-1], nil
 }
 
-func (l *fakeLog) Summary() accesslog.Summary {
-	return accesslog.Summary{Name: l.name, Lines: int64(l.read)}
+func (l *fakeLog) Summary() Input {
+	return Input{Name: l.name, Lines: int64(l.read)}
 }
 
 // traffic returns ten events a second from 100 uneven clients. Times are whole
@@ -48,9 +48,9 @@ func traffic(seed uint64, n int, disorder int64) events {
 	rng := rand.New(rand.NewPCG(seed, 0))
 	all := make(events, n)
 	for i := range all {
-		all[i] = accesslog.Event{
+		all[i] = Event{
 			UnixNano: epoch + (int64(i/10)-rng.Int64N(disorder+1))*second,
-			Key:      fmt.Appendf(nil, "c%d", rng.IntN(1+rng.IntN(100))),
+			Key:      fmt.Sprintf("c%d", rng.IntN(1+rng.IntN(100))),
 			Cost:     rng.Int64N(4),
 		}
 	}
@@ -58,7 +58,7 @@ func traffic(seed uint64, n int, disorder int64) events {
 }
 
 func sorted(all events) events {
-	return slices.SortedStableFunc(slices.Values(all), func(a, b accesslog.Event) int { return cmp.Compare(a.UnixNano, b.UnixNano) })
+	return slices.SortedStableFunc(slices.Values(all), func(a, b Event) int { return cmp.Compare(a.UnixNano, b.UnixNano) })
 }
 
 // denials counts each client's denials from the rules' definitions, by looking
@@ -66,18 +66,18 @@ func sorted(all events) events {
 func denials(all events, rules ...weir.Rule) (byKey map[string]int64, total int64) {
 	byKey, allowed := map[string]int64{}, map[string]events{}
 	for _, e := range sorted(all) {
-		past := allowed[string(e.Key)]
+		past := allowed[e.Key]
 		if slices.ContainsFunc(rules, func(r weir.Rule) bool { return refuses(r, past, e) }) {
-			byKey[string(e.Key)]++
+			byKey[e.Key]++
 			total++
 		} else {
-			allowed[string(e.Key)] = append(past, e)
+			allowed[e.Key] = append(past, e)
 		}
 	}
 	return byKey, total
 }
 
-func refuses(r weir.Rule, past events, e accesslog.Event) bool {
+func refuses(r weir.Rule, past events, e Event) bool {
 	sum, period := e.Cost, int64(r.Period)
 	for _, p := range slices.Backward(past) {
 		age := e.UnixNano - p.UnixNano
@@ -168,7 +168,7 @@ func TestManyClientsStayApart(t *testing.T) {
 	const n = 20*groupSize + 1
 	all := make(events, 3*n)
 	for i := range all {
-		all[i] = accesslog.Event{UnixNano: epoch + int64(i), Key: fmt.Append(nil, i%n), Cost: 1}
+		all[i] = Event{UnixNano: epoch + int64(i), Key: strconv.Itoa(i % n), Cost: 1}
 	}
 	r := mustRun(t, under(weir.TokenBucket(1, time.Hour, 2), 0), all)
 	assert.Equal(t, []int64{n, n, 2 * n, n}, []int64{r.Clients, r.Policies[0].ClientsAffected, r.Allowed, r.Denied})
@@ -201,7 +201,7 @@ func TestWildTimesSpoilNothingElse(t *testing.T) {
 	c := Config{Policies: [][]weir.Rule{stack}, Horizon: 30 * time.Second}
 	for _, year := range []int{1700, 1951, 1970, 2099, 2199, 2250} {
 		for _, at := range []int{0, batchSize - 1, batchSize, 4000, len(clean)} {
-			wild := accesslog.Event{UnixNano: time.Date(year, 1, 1, 0, 0, 0, 0, time.UTC).UnixNano(), Key: []byte("c0"), Cost: 1}
+			wild := Event{UnixNano: time.Date(year, 1, 1, 0, 0, 0, 0, time.UTC).UnixNano(), Key: "c0", Cost: 1}
 			r := mustRun(t, c, slices.Insert(slices.Clone(clean), at, wild))
 			assert.Equal(t, denied, r.Denied, "%d at %d", year, at)
 			assert.EqualValues(t, len(clean)+1, r.Requests+r.Late+r.Unreadable)
@@ -262,7 +262,7 @@ func TestSuggestionIsTheSmallestLimit(t *testing.T) {
 
 func TestErrors(t *testing.T) {
 	_, err := Run(t.Context(), under(perMinute, 0), &fakeLog{name: "a", events: traffic(1, 5, 0)}, &fakeLog{name: "b"})
-	assert.EqualError(t, err, "b has no readable line")
+	assert.EqualError(t, err, "b has no readable line: the file is empty")
 
 	costly := slices.Repeat(events{{UnixNano: epoch, Cost: 1 << 62}}, 20_000)
 	_, err = Run(t.Context(), Config{Suggest: &Goal{weir.AlgorithmSlidingLog, time.Hour, 100}}, &fakeLog{events: costly})
@@ -275,9 +275,9 @@ func TestErrors(t *testing.T) {
 
 	c := newClients()
 	c.room = 1
-	_, err = c.number([]byte("a"))
+	_, err = c.number("a")
 	require.NoError(t, err)
-	_, err = c.number([]byte("b"))
+	_, err = c.number("b")
 	assert.ErrorContains(t, err, "coarser --key")
 	full := peaks{goal: Goal{weir.AlgorithmSlidingLog, time.Hour, 100}, clients: c, held: maxSpan}
 	assert.ErrorContains(t, full.add(make([]request, 2)), `--suggest "1h0m0s fixed"`)

@@ -2,7 +2,12 @@
 // requests' own time, and reports who would have been refused.
 package replay
 
-import "time"
+import (
+	"cmp"
+	"fmt"
+	"strings"
+	"time"
+)
 
 // A Report is the outcome of one replay. Its times are in UTC. Keys, names and
 // the text of problems come from the logs unchanged: they may hold any bytes,
@@ -31,6 +36,8 @@ type Report struct {
 	HorizonSeconds float64 `json:"horizon_seconds"`
 	// Notes are sentences that qualify the totals. Show every one.
 	Notes []string `json:"notes"`
+
+	mostRequests int64 // of one client
 }
 
 // A Policy is the outcome for one set of stacked rules.
@@ -96,6 +103,10 @@ type Suggestion struct {
 type Input struct {
 	Name       string    `json:"name"`
 	Format     string    `json:"format"`
+	Wrappers   []string  `json:"wrappers"`   // what was taken off its lines, such as syslog
+	TimeField  string    `json:"time_field"` // these three as the log names them
+	KeyFields  []string  `json:"key_fields"`
+	CostField  string    `json:"cost_field"` // empty if each request costs 1
 	Lines      int64     `json:"lines"`
 	Requests   int64     `json:"requests"`   // read from it
 	Unreadable int64     `json:"unreadable"` // lines skipped, with those too long
@@ -104,9 +115,34 @@ type Input struct {
 	Problems   []Problem `json:"problems"` // the first few unreadable lines
 }
 
+// Reading says how the input was read, as in "haproxy in syslog; key: ip; cost: 1 each".
+func (in Input) Reading() string {
+	text := in.Format
+	if len(in.Wrappers) > 0 {
+		text += " in " + strings.Join(in.Wrappers, ", ")
+	}
+	if len(in.KeyFields) == 0 {
+		return text
+	}
+	return text + "; key: " + strings.Join(in.KeyFields, ", ") + "; cost: " + cmp.Or(in.CostField, "1 each")
+}
+
 // A Problem is an unreadable line.
 type Problem struct {
 	Line   int64  `json:"line"`
 	Reason string `json:"reason"`
 	Text   string `json:"text"`
+}
+
+// KeyNote returns a warning if the keys are unlikely to tell clients apart, or else "".
+func (r *Report) KeyNote() string {
+	const least, nearlyAll = 5, 0.9
+	switch all := nearlyAll * float64(r.Requests); {
+	case r.Requests < least:
+	case float64(r.mostRequests) >= all:
+		return fmt.Sprintf("%d of %d requests have the same key. If that is a proxy's address, give --trusted-proxy or --ip-field x-forwarded-for.", r.mostRequests, r.Requests)
+	case float64(r.Clients) >= all:
+		return fmt.Sprintf("%d requests have %d keys, nearly one each. Check that the key's fields name a client, not a request.", r.Requests, r.Clients)
+	}
+	return ""
 }

@@ -9,7 +9,7 @@ import (
 
 // groupSize is how many clients share a limiter. Keys never affect each other,
 // so the grouping changes no decision. It is faster than one limiter with room
-// for maxClients, which would scatter a few clients over a thousand shards.
+// for MaxClients, which would scatter a few clients over a thousand shards.
 const groupSize = 1000
 
 // A trial is one policy's limiters and its denials.

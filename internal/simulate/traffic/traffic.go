@@ -11,7 +11,7 @@ import (
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/calendar"
-	"github.com/weir/weir/internal/simulate/accesslog"
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
 const (
@@ -53,7 +53,7 @@ type Source struct {
 	start int64
 	runs  []run // those not yet finished
 	sent  int64 // calls made of runs[0]
-	key   []byte
+	key   string
 	zone  *time.Location // nil unless the rule is a calendar rule
 }
 
@@ -71,7 +71,7 @@ func New(pattern string, rule weir.Rule) (*Source, error) {
 		return nil, err
 	}
 	s := scaleTo(rule)
-	source := &Source{scale: s, start: origin - origin%s.period, runs: all, key: []byte("client")}
+	source := &Source{scale: s, start: origin - origin%s.period, runs: all, key: "client"}
 	if rule.Algorithm == weir.AlgorithmCalendar {
 		zone, err := calendar.Load(rule.Zone)
 		if err != nil {
@@ -96,10 +96,9 @@ func (s *Source) timeAt(offset int64) int64 {
 }
 
 // Next returns the next call in time order, or io.EOF after the last.
-// The calls share one Key, which the caller must not change.
-func (s *Source) Next() (accesslog.Event, error) {
+func (s *Source) Next() (replay.Event, error) {
 	if len(s.runs) == 0 {
-		return accesslog.Event{}, io.EOF
+		return replay.Event{}, io.EOF
 	}
 	r := s.runs[0]
 	calls := ceilDiv(s.calls*r.percent, 100)
@@ -107,7 +106,7 @@ func (s *Source) Next() (accesslog.Event, error) {
 	if s.sent++; s.sent == calls {
 		s.runs, s.sent = s.runs[1:], 0
 	}
-	return accesslog.Event{UnixNano: s.timeAt(offset), Key: s.key, Cost: s.cost}, nil
+	return replay.Event{UnixNano: s.timeAt(offset), Key: s.key, Cost: s.cost}, nil
 }
 
 // A scale says that so many calls of one cost use up a rule's limit for a period.

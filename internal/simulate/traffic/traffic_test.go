@@ -9,10 +9,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/simulate/accesslog"
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
-func generate(t *testing.T, pattern string, rule weir.Rule) (events []accesslog.Event) {
+func generate(t *testing.T, pattern string, rule weir.Rule) (events []replay.Event) {
 	t.Helper()
 	source, err := New(pattern, rule)
 	require.NoError(t, err)
