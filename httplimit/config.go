@@ -55,7 +55,8 @@ type Config struct {
 	// MaxWait is how long a request may be held until it can pass. One that
 	// would need longer is denied at once, but one that waits for the units of a
 	// concurrency rule waits for all of MaxWait. The default is not to wait.
-	// Up to 64 KiB of a held request's body is read ahead, to notice a hang-up.
+	// A held request's body is read ahead, to notice a hang-up, if its
+	// Content-Length is at most 64 KiB.
 	MaxWait time.Duration
 
 	// Headers is the style of the headers that tell a client its quota.

@@ -15,7 +15,7 @@ import (
 // wait calls weir.WaitEach for at most MaxWait. If the wait fails because the
 // claims are denied, it returns that denial and no error.
 func (h *handler) wait(r *http.Request, claims []weir.Claim, each []weir.Decision) (weir.Decision, error) {
-	if r.ProtoMajor == 1 && r.ContentLength != 0 && r.Body != nil {
+	if r.ProtoMajor == 1 && r.ContentLength > 0 && r.Body != nil {
 		defer readAhead(r)()
 	}
 	ctx := r.Context()
@@ -46,6 +46,10 @@ const (
 // readAhead buffers the start of r's body until stop is called. An HTTP/1 server notices
 // that a client has hung up, and ends the request's context, only once it has read all
 // that the client sent.
+//
+// It is not for a chunked body. Reading the end of one writes to r.Trailer, which the
+// handler may be using. And once r.Body is replaced, the server does not see that it gave
+// up on a long body, and takes the rest for the next request.
 func readAhead(r *http.Request) (stop func()) {
 	if r.ContentLength > maxReadAhead {
 		return func() {}

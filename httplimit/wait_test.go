@@ -37,7 +37,6 @@ func TestClientThatHangsUpWhileHeldFreesItsPlace(t *testing.T) {
 		"no body":     "\r\n",
 		"small body":  "Content-Length: 2\r\n\r\nhi",
 		"half a body": "Content-Length: 4\r\n\r\nhi",
-		"chunks":      "Transfer-Encoding: chunked\r\n\r\n2\r\nhi\r\n0\r\n\r\n",
 		"expectation": "Expect: 100-continue\r\nContent-Length: 2\r\n\r\n",
 		"64 KiB":      "Content-Length: 65536\r\n\r\n" + strings.Repeat("x", 65536),
 	} {
@@ -121,14 +120,74 @@ func TestReadingAheadIsBoundedAndChangesNoBody(t *testing.T) {
 				if failure != nil {
 					body = io.MultiReader(body, iotest.ErrReader(failure))
 				}
-				w := httptest.NewRecorder()
+				w, r := httptest.NewRecorder(), httptest.NewRequestWithContext(context.Background(), http.MethodPost, "/", body)
+				r.ContentLength = min(int64(size), 64<<10) // an outer middleware may have decompressed the body
 				guarding(t, httplimit.Config{Backend: l, MaxWait: time.Hour}, func(w http.ResponseWriter, r *http.Request) {
 					assert.InDelta(t, min(size, 64<<10), size-source.Len(), 4096, "bytes read ahead")
 					_, err := io.Copy(w, r.Body)
 					assert.Equal(t, failure, err)
-				}).ServeHTTP(w, httptest.NewRequestWithContext(context.Background(), http.MethodPost, "/", body))
+				}).ServeHTTP(w, r)
 				assert.True(t, want == w.Body.String(), "the body of %d bytes changed", size)
 			})
 		}
 	}
+}
+
+// A pipeListener accepts the connections that are sent on it.
+type pipeListener chan net.Conn
+
+func (l pipeListener) Accept() (net.Conn, error) {
+	if conn, ok := <-l; ok {
+		return conn, nil
+	}
+	return nil, net.ErrClosed
+}
+
+func (l pipeListener) Close() error { close(l); return nil }
+func (pipeListener) Addr() net.Addr { return new(net.UnixAddr) }
+
+func TestRestOfAHeldUploadIsNotTakenForARequest(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := outboundLimiter(t, weir.PerSecond(1, 1))
+		require.True(t, l.Allow("unknown"))
+		server := &http.Server{Handler: guarding(t, httplimit.Config{Backend: l, MaxWait: time.Hour}, func(_ http.ResponseWriter, r *http.Request) {
+			assert.NoError(t, r.Body.Close())
+		})}
+		listener, start := make(pipeListener), time.Now()
+		go func() { _ = server.Serve(listener) }()
+		conn, accepted := net.Pipe()
+		listener <- accepted
+		defer server.Close()
+		go func() {
+			_, _ = io.WriteString(conn, "POST / HTTP/1.1\r\nHost: test\r\nTransfer-Encoding: chunked\r\n\r\n100000\r\n"+strings.Repeat("x\n", 1<<19))
+		}()
+		answers, err := io.ReadAll(conn)
+		require.NoError(t, err)
+		assert.GreaterOrEqual(t, time.Since(start), time.Second, "it was not held")
+		assert.Equal(t, 1, strings.Count(string(answers), "HTTP/1.1 "), "%s", answers)
+	})
+}
+
+// The read that ends a chunked body writes to the request's Trailer, which the handler may
+// read at any time that it is not itself reading the body.
+func TestTrailerOfAHeldRequestDoesNotChangeUnderTheHandler(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := outboundLimiter(t, weir.PerSecond(1, 1))
+		require.True(t, l.Allow("unknown"))
+		sent, client := io.Pipe()
+		go func() {
+			_, _ = io.WriteString(client, "POST / HTTP/1.1\r\nHost: test\r\nTransfer-Encoding: chunked\r\nTrailer: Sum\r\n\r\n")
+		}()
+		r, err := http.ReadRequest(bufio.NewReader(sent))
+		require.NoError(t, err)
+		r.RemoteAddr = "pipe"
+		guarding(t, httplimit.Config{Backend: l, MaxWait: time.Hour}, func(_ http.ResponseWriter, r *http.Request) {
+			go func() { _, _ = io.WriteString(client, "0\r\nSum: 7\r\n\r\n") }()
+			synctest.Wait()
+			assert.Empty(t, r.Trailer.Get("Sum"))
+			_, err := io.Copy(io.Discard, r.Body)
+			assert.NoError(t, err)
+			assert.Equal(t, "7", r.Trailer.Get("Sum"))
+		}).ServeHTTP(httptest.NewRecorder(), r)
+	})
 }
