@@ -30,10 +30,13 @@ func (h *handler) deny(w http.ResponseWriter, r *http.Request, claims []weir.Cla
 }
 
 // ban blocks the key of each claim that exceeded a rule, and lengthens d's wait to match.
-// A key that is banned already is denied for another reason, so its ban is not renewed.
+// It spares a key that is banned already, and a claim that alone would only have waited.
 func (h *handler) ban(r *http.Request, claims []weir.Claim, each []weir.Decision, d *weir.Decision) {
 	for i, c := range claims {
 		if own := &each[i]; own.Allowed || own.Reason != weir.ReasonLimited || own.Fallback || h.hides(c) {
+			continue
+		}
+		if i != int(d.Claim) && each[i].RetryAfter < h.MaxWait || isBanned(c.Key, claims, each) {
 			continue
 		}
 		length := min(h.Ban(c), weir.Never)
@@ -46,4 +49,14 @@ func (h *handler) ban(r *http.Request, claims []weir.Claim, each []weir.Decision
 		}
 		d.Remaining, d.RetryAfter = 0, max(d.RetryAfter, length)
 	}
+}
+
+// isBanned reports whether one of the claims on key was denied by a block.
+func isBanned(key string, claims []weir.Claim, each []weir.Decision) bool {
+	for i := range claims {
+		if !each[i].Allowed && each[i].Reason == weir.ReasonBlocked && claims[i].Key == key {
+			return true
+		}
+	}
+	return false
 }

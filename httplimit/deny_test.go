@@ -103,3 +103,40 @@ func TestBanThatFailsIsReportedAndNotAnnounced(t *testing.T) {
 	assert.Equal(t, "60", w.Header().Get("Retry-After"))
 	assert.ErrorIs(t, seen, io.EOF)
 }
+
+func TestBanOnOneClaimIsNotLengthenedByAnotherOfItsKey(t *testing.T) {
+	rate, clock := limiterOf(t, "1/min")
+	streams, _ := limiterOf(t, "1/day concurrent")
+	h := limited(t, httplimit.Config{Claims: claiming(weir.Claim{Backend: streams, Key: "k", N: 1}, weir.Claim{Backend: rate, Key: "k", N: 1}), Ban: anHour})
+	require.NoError(t, rate.Block("k", time.Hour))
+	require.True(t, streams.Allow("k"))
+	clock.Advance(59 * time.Minute)
+	assert.Equal(t, "60", record(h, someone, "/").Header().Get("Retry-After"))
+	assert.Equal(t, weir.ReasonLimited, streams.Peek("k", 1).Reason)
+
+	h = limited(t, httplimit.Config{Claims: claiming(weir.Claim{Backend: streams, Key: "k", N: 1}, weir.Claim{Backend: rate, Key: "other", N: 1}), Ban: anHour})
+	require.NoError(t, rate.Block("other", time.Minute))
+	assert.Equal(t, "3600", record(h, someone, "/").Header().Get("Retry-After"), "the ban of another key is no shelter")
+}
+
+func TestClaimThatWouldOnlyHaveWaitedIsNotBanned(t *testing.T) {
+	paced, _ := limiterOf(t, "1/s")
+	hourly, _ := limiterOf(t, "1/hour")
+	daily, _ := limiterOf(t, "1/day")
+	claims := []weir.Claim{{Backend: paced, Key: "a", N: 1}, {Backend: hourly, Key: "b", N: 1}, {Backend: daily, Key: "c", N: 1}}
+	h := limited(t, httplimit.Config{Claims: claiming(claims...), Ban: anHour, MaxWait: time.Minute})
+	require.Equal(t, http.StatusOK, record(h, someone, "/").Code)
+	require.Equal(t, http.StatusTooManyRequests, record(h, someone, "/").Code)
+	assert.Equal(t, weir.ReasonLimited, paced.Peek("a", 1).Reason)
+	assert.Equal(t, weir.ReasonBlocked, hourly.Peek("b", 1).Reason)
+	assert.Equal(t, weir.ReasonBlocked, daily.Peek("c", 1).Reason)
+}
+
+func TestWaitForUnitsThatRunsOutIsBanned(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := outboundLimiter(t, weir.Concurrency(1, 24*time.Hour))
+		require.True(t, l.Allow("192.0.2.1"))
+		w := record(limited(t, httplimit.Config{Backend: l, Ban: anHour, MaxWait: time.Minute}), someone, "/")
+		assert.Equal(t, "3600", w.Header().Get("Retry-After"))
+	})
+}

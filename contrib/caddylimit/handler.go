@@ -152,7 +152,7 @@ func (h *Handler) addZone(shared *app, name string) error {
 func (h *Handler) middleware(wait time.Duration) (http.Handler, error) {
 	config := httplimit.Config{
 		Claims:       func(r *http.Request) ([]weir.Claim, error) { return callOf(r).claims, nil },
-		Ban:          func(c weir.Claim) time.Duration { return time.Duration(h.zoneOf(c).Ban) },
+		Ban:          func(c weir.Claim) time.Duration { return h.ban(c, wait) },
 		MaxWait:      wait,
 		Headers:      h.Headers,
 		ReverseProxy: h.Headers != httplimit.HeadersNone,

@@ -88,13 +88,27 @@ func (c *call) claim(z *zone, r *http.Request) error {
 // hold the request for more than its own wait.
 func (h *Handler) exceedsShorterWait(ctx context.Context, claims []weir.Claim, longest time.Duration) bool {
 	for _, c := range claims {
-		if own := time.Duration(h.zoneOf(c).Wait); own < longest {
-			if d, err := c.Backend.(weir.Peeker).PeekContext(ctx, c.Key, c.N); err == nil && !d.Allowed && d.RetryAfter > own {
-				return true
-			}
+		if own := time.Duration(h.zoneOf(c).Wait); own < longest && exceedsWait(ctx, c, own) {
+			return true
 		}
 	}
 	return false
+}
+
+// exceedsWait reports whether a claim would have to be held for more than wait.
+func exceedsWait(ctx context.Context, c weir.Claim, wait time.Duration) bool {
+	d, err := c.Backend.(weir.Peeker).PeekContext(ctx, c.Key, c.N)
+	return err == nil && !d.Allowed && d.RetryAfter > wait
+}
+
+// ban returns the length of the ban for a claim that was denied when its request could be
+// held for wait. There is none if the claim's own zone would have held it until it passed.
+func (h *Handler) ban(c weir.Claim, wait time.Duration) time.Duration {
+	z := h.zoneOf(c)
+	if own := time.Duration(z.Wait); z.Ban > 0 && own > wait && !exceedsWait(context.Background(), c, own) {
+		return 0
+	}
+	return time.Duration(z.Ban)
 }
 
 // deny makes a denial a handler error, so that handle_errors answers it.

@@ -219,3 +219,14 @@ func TestErrorOfALaterHandlerIsKept(t *testing.T) {
 	assert.Len(t, res.header.Values("RateLimit"), 2)
 	assert.Equal(t, http.StatusTooManyRequests, c.get("/").status)
 }
+
+func TestZoneThatWouldOnlyHaveWaitedBansNoOne(t *testing.T) {
+	c := start(t, directive(
+		zone("paced", byKey, "rule 1/10m", "wait 1h", "ban 2d"),
+		zone("spent", byKey, "rule 1/day", "wait 1h", "ban 2d"),
+		zone("strict", "rule 1/day"),
+	)+"respond hello")
+	assert.Equal(t, []int{200, 429}, c.statuses(2, "/", "X-Key", "k"))
+	assert.Contains(t, c.askAdmin(http.MethodGet, "/weir/zones/paced?key=k").body, `"banned":false`)
+	assert.Contains(t, c.askAdmin(http.MethodGet, "/weir/zones/spent?key=k").body, `"banned":true`)
+}
