@@ -49,6 +49,12 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		if err := c.claim(z, r); err != nil {
 			return err
 		}
+		for _, l := range z.limiters {
+			if l.store.remote != nil {
+				l.store.users.Add(1)
+				defer l.store.leave()
+			}
+		}
 		if !z.Shadow {
 			wait = max(wait, time.Duration(z.Wait))
 		}

@@ -10,6 +10,7 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -48,6 +49,9 @@ type store struct {
 	local   *weir.Limiter       // nil with Redis
 	remote  *redislimit.Limiter // nil without
 	guard   *fleet.Guard
+	// users counts the requests under way that use remote, and 1 for all the holds. A request
+	// can outlast its configuration, and still has to release its units.
+	users atomic.Int64
 
 	holds  []*hold
 	saving func() // nil until a configuration has started; it makes a last save, and stops
@@ -108,7 +112,18 @@ func (s *store) dial() (err error) {
 		return errors.Join(err, s.remote.Close())
 	}
 	s.backend = s.guard
+	s.users.Store(1)
 	return nil
+}
+
+// leave ends one use of Redis. The last closes the connection, which is harmless to repeat.
+func (s *store) leave() {
+	if s.users.Add(-1) > 0 {
+		return
+	}
+	if err := errors.Join(s.guard.Close(), s.remote.Close()); err != nil {
+		s.logger().Error("cannot close the connection to Redis", zap.Error(err))
+	}
 }
 
 // prefix returns the prefix of a zone's keys. The name is escaped, so it has no colon.
@@ -179,7 +194,8 @@ func (h *hold) release() error {
 	if h.local != nil {
 		return h.local.Close()
 	}
-	return errors.Join(h.guard.Close(), h.remote.Close())
+	h.leave()
+	return nil
 }
 
 // usage returns how a key stands under each rule.

@@ -193,3 +193,26 @@ func TestInstancesShareALimitOnRedisAndOutliveIt(t *testing.T) {
 	}, time.Minute, 50*time.Millisecond)
 	assert.NotContains(t, both[0].Output()+both[1].Output(), "hunter2")
 }
+
+func TestRequestReleasesItsUnitsAfterTheRedisSettingsChange(t *testing.T) {
+	redis := program.Serve(t, func(addr, dir string) *exec.Cmd {
+		_, port, _ := net.SplitHostPort(addr)
+		return exec.Command(program.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", port, "--dir", dir, "--save", "")
+	})
+	forward := proxyTo(t, func(w http.ResponseWriter, r *http.Request) {
+		_ = http.NewResponseController(w).Flush()
+		<-r.Context().Done()
+	})
+	site := func(nodes int) string {
+		return directive(fmt.Sprintf("redis redis://%s {\nnodes %d\ntimeout 10s\n}", redis.Addr, nodes), zone("streams", "rule 5/1h concurrent")) + forward
+	}
+	c := start(t, site(1))
+	res, err := client.Get(c.URL())
+	require.NoError(t, err)
+	defer res.Body.Close()
+	require.NoError(t, c.reload(site(2)))
+	assert.Equal(t, 4, c.remaining("streams", "")["streams"])
+
+	require.NoError(t, res.Body.Close())
+	require.Eventually(t, func() bool { return c.remaining("streams", "")["streams"] == 5 }, 10*time.Second, 5*time.Millisecond)
+}
