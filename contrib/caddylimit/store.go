@@ -3,6 +3,7 @@ package caddylimit
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"net/url"
@@ -22,7 +23,11 @@ import (
 	"github.com/weir/weir/internal/statefile"
 )
 
-const saveInterval = 10 * time.Second
+const (
+	saveInterval = 10 * time.Second
+	// maxFileName leaves room, within the usual 255 bytes, for a temporary file's suffixes.
+	maxFileName = 200
+)
 
 // stores outlive configurations, and Caddy has no place for that but a package's variables.
 var stores = struct {
@@ -132,7 +137,11 @@ func (r *Redis) prefix(zone string) string {
 }
 
 func (s *store) path() string {
-	return filepath.Join(caddy.AppDataDir(), "weir", url.QueryEscape(s.id.zone)+".snapshot")
+	name := url.QueryEscape(s.id.zone)
+	if len(name) > maxFileName {
+		name = fmt.Sprintf("%x", sha256.Sum256([]byte(s.id.zone)))
+	}
+	return filepath.Join(caddy.AppDataDir(), "weir", name+".snapshot")
 }
 
 // logger follows the current configuration's default log.

@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -215,4 +216,13 @@ func TestRequestReleasesItsUnitsAfterTheRedisSettingsChange(t *testing.T) {
 
 	require.NoError(t, res.Body.Close())
 	require.Eventually(t, func() bool { return c.remaining("streams", "")["streams"] == 5 }, 10*time.Second, 5*time.Millisecond)
+}
+
+func TestZoneWithALongNameIsSaved(t *testing.T) {
+	site := directive(zone(strings.Repeat("é", 50), "rule 1/day log")) + "respond hello"
+	c := start(t, site)
+	c.get("/")
+	c.Terminate(t)
+	c.restart(site)
+	assert.Equal(t, http.StatusTooManyRequests, c.get("/").status)
 }
