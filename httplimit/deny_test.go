@@ -3,6 +3,7 @@ package httplimit_test
 import (
 	"context"
 	"io"
+	"math"
 	"net/http"
 	"net/http/httptest"
 	"testing"
@@ -52,6 +53,8 @@ func TestBanFallsOnlyOnClaimsThatExceedARule(t *testing.T) {
 		{Backend: slow, Key: "spared", N: 1}, {Backend: l, Key: "spent", N: 1}, {Backend: l, Key: "fresh", N: 1}, {Backend: l, Key: "hidden", N: 1},
 		{Backend: l, Key: "spared", N: 1}, {Backend: cannedBackend{Backend: l, decision: weir.Decision{Reason: weir.ReasonLimited, Fallback: true}}, Key: "fallback", N: 1},
 		{Backend: l, Key: "too dear", N: 2},
+		{Backend: cannedBackend{Backend: l, decision: weir.Decision{Allowed: true, Reason: weir.ReasonLimited}}, Key: "shadowed", N: 1},
+		{Backend: cannedBackend{Backend: l, decision: weir.Decision{Allowed: true, Reason: weir.ReasonBlocked}}, Key: "spent", N: 1},
 	}
 	record(limited(t, httplimit.Config{
 		Claims: claiming(claims...),
@@ -139,4 +142,29 @@ func TestWaitForUnitsThatRunsOutIsBanned(t *testing.T) {
 		w := record(limited(t, httplimit.Config{Backend: l, Ban: anHour, MaxWait: time.Minute}), someone, "/")
 		assert.Equal(t, "3600", w.Header().Get("Retry-After"))
 	})
+}
+
+// A refusingWaiter gives its denial only in the error.
+type refusingWaiter struct{ weir.Backend }
+
+func (refusingWaiter) WaitContext(context.Context, string, int64) (weir.Decision, error) {
+	return weir.Decision{}, &weir.WaitError{Decision: weir.Decision{Reason: weir.ReasonLimited, RetryAfter: time.Minute}}
+}
+
+func TestDenialInAWaitErrorIsBanned(t *testing.T) {
+	l, _ := limiterOf(t, "1/min")
+	w := record(limited(t, httplimit.Config{Backend: refusingWaiter{l}, Ban: anHour, MaxWait: time.Second}), someone, "/")
+	assert.Equal(t, "3600", w.Header().Get("Retry-After"))
+}
+
+func TestLongestBanIsNever(t *testing.T) {
+	l, _ := limiterOf(t, "1/min")
+	require.True(t, l.Allow("192.0.2.1"))
+	var got weir.Decision
+	record(limited(t, httplimit.Config{
+		Backend: l,
+		Ban:     func(weir.Claim) time.Duration { return math.MaxInt64 },
+		Denied:  func(_ http.ResponseWriter, _ *http.Request, d weir.Decision) { got = d },
+	}), someone, "/")
+	assert.Equal(t, weir.Never, got.RetryAfter)
 }

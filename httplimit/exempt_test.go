@@ -59,13 +59,16 @@ func TestOnlyARealPreflightIsExempt(t *testing.T) {
 	assert.False(t, exempt(request(http.MethodOptions, "", origin)))
 	assert.False(t, exempt(request(http.MethodOptions, "", asked)))
 	assert.False(t, exempt(request(http.MethodOptions, "body", origin, asked)))
+	chunked := request(http.MethodOptions, "body", origin, asked)
+	chunked.ContentLength = -1
+	assert.False(t, exempt(chunked))
 	assert.False(t, exempt(request(http.MethodPut, "", origin, asked)))
 	assert.False(t, exempting(t, httplimit.ExemptConfig{})(request(http.MethodOptions, "", origin, asked)))
 }
 
 func TestExemptAddressesCannotBeForged(t *testing.T) {
 	exempt := exempting(t, httplimit.ExemptConfig{
-		Addresses: []string{"10.0.0.0/8", " 203.0.113.7", "2001:db8::1"},
+		Addresses: []string{"10.0.0.0/8", " 203.0.113.7", "2001:db8::1", "64:ff9b::198.51.100.0/120"},
 		IP:        httplimit.IPConfig{TrustedProxies: []string{"10.0.0.1", "unix"}},
 	})
 	for _, c := range []struct {
@@ -78,6 +81,7 @@ func TestExemptAddressesCannotBeForged(t *testing.T) {
 		{"10.0.0.1:1", []string{"192.0.2.1, 203.0.113.7"}, true},
 		{"[2001:db8::1]:1", nil, true},
 		{"[64:ff9b::203.0.113.7]:1", nil, true},
+		{"[64:ff9b::198.51.100.7]:1", nil, true},
 		{"[2001:db8::2]:1", nil, false},
 		{"192.0.2.1:1", []string{"10.9.9.9"}, false},
 		{"10.0.0.1:1", []string{"10.9.9.9, 192.0.2.1"}, false},

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/weir/weir"
 	"github.com/weir/weir/httplimit"
 )
 
@@ -76,6 +77,9 @@ func TestHeadersAreMergedWithAnUpstreams(t *testing.T) {
 			httplimit.HeadersIETF, ietf([]string{`"a,\";r=0";r=1, "default";r=500, "b";r=900`}, `"default";q=900, "b";q=999`),
 			ietf([]string{`"a,\";r=0";r=1`, ownItem, `"b";r=900`}, `"b";q=999`, ownPolicy),
 		},
+		{httplimit.HeadersIETF, ietf([]string{`"b";a=1`}, `"b";q=9`), ietf([]string{`"b";a=1`, ownItem}, `"b";q=9`, ownPolicy)},
+		{httplimit.HeadersIETF, ietf([]string{`"default";t=9`}, `"default";q=9`), ietf([]string{ownItem}, ownPolicy)},
+		{httplimit.HeadersIETF, ietf([]string{`"default";r=500`}, `"default";q=900, "b";q=999`), ietf([]string{ownItem}, ownPolicy)},
 		{httplimit.HeadersIETF, http.Header{"Ratelimit-Policy": {`"b";q=9`}}, ietf([]string{ownItem}, ownPolicy, `"b";q=9`)},
 	} {
 		assert.Equal(t, c.want, throughProxy(t, c.style, nil, func(w http.ResponseWriter, _ *http.Request) { maps.Copy(w.Header(), c.upstream) }))
@@ -99,6 +103,27 @@ func TestHeldBackHeadersAreSentHoweverTheHandlerAnswers(t *testing.T) {
 		server.Close()
 		assert.Equal(t, []string{ownItem}, res.Header.Values("RateLimit"), name)
 	}
+}
+
+func TestHeldBackHeadersAreWorkedOutOnce(t *testing.T) {
+	l, _ := limiterOf(t, "100/hour fixed")
+	asked := 0
+	record(guarding(t, httplimit.Config{Backend: l, ReverseProxy: true, Hidden: func(weir.Claim) bool { asked++; return false }},
+		func(w http.ResponseWriter, _ *http.Request) {
+			w.WriteHeader(http.StatusOK)
+			w.(http.Flusher).Flush()
+		}), someone, "/")
+	assert.Equal(t, 1, asked)
+}
+
+func TestLegacyHeadersDescribeTheDenialThoughAnOuterLimitHasLessLeft(t *testing.T) {
+	outer, _ := limiterOf(t, "1/hour fixed")
+	inner, _ := limiterOf(t, "5/hour fixed")
+	require.True(t, inner.Take("192.0.2.1", 3).Allowed)
+	h := limited(t, httplimit.Config{Backend: inner, Headers: httplimit.HeadersLegacy, Cost: func(*http.Request) int64 { return 3 }})
+	w := record(guarding(t, httplimit.Config{Backend: outer, Headers: httplimit.HeadersLegacy}, h.ServeHTTP), someone, "/")
+	assert.Equal(t, http.StatusTooManyRequests, w.Code)
+	assert.Equal(t, "5", w.Header().Get("X-RateLimit-Limit"))
 }
 
 // Whatever an upstream sends, the client is told of no more than the middleware has left.

@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"net/http/httptest"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -91,4 +92,18 @@ func TestBadSettleChangesNothing(t *testing.T) {
 	assert.Equal(t, http.StatusNoContent, w.Code)
 	assert.EqualValues(t, 6, rate.Peek("", 1).Remaining)
 	assert.Nil(t, httplimit.Decisions(t.Context()))
+}
+
+func TestEachClaimIsSettledOnceByItsOwnDecision(t *testing.T) {
+	a, _ := limiterOf(t, "10/min fixed")
+	b, clock := limiterOf(t, "10/min fixed")
+	clock.Advance(time.Hour) // only its own Decision finds b's window
+	record(guarding(t, httplimit.Config{Claims: claiming(weir.Claim{Backend: a, N: 5}, weir.Claim{Backend: b, N: 5}), Receipts: true, Refund: succeeded},
+		func(_ http.ResponseWriter, r *http.Request) {
+			assert.NoError(t, httplimit.Settle(r.Context(), 0, 2))
+			assert.NoError(t, httplimit.Settle(r.Context(), 1, 3))
+			assert.ErrorContains(t, httplimit.Settle(r.Context(), 0, 2), "settled already")
+		}), someone, "/")
+	assert.EqualValues(t, 8, a.Peek("", 1).Remaining)
+	assert.EqualValues(t, 7, b.Peek("", 1).Remaining)
 }

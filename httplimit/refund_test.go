@@ -124,3 +124,31 @@ func TestRefundOfClaimsAfterTheClientHasGone(t *testing.T) {
 	assert.True(t, b.Take("k", 10).Allowed)
 	assert.ErrorIs(t, seen, io.EOF)
 }
+
+type pushRecorder struct {
+	http.ResponseWriter
+	target  string
+	options *http.PushOptions
+}
+
+func (w *pushRecorder) Push(target string, options *http.PushOptions) error {
+	w.target, w.options = target, options
+	return io.EOF
+}
+
+func TestPushReachesTheUnderlyingWriter(t *testing.T) {
+	l, _ := limiterOf(t, "1/min")
+	options := &http.PushOptions{Method: http.MethodHead}
+	var err error
+	h := guarding(t, httplimit.Config{Backend: l, Refund: succeeded}, func(w http.ResponseWriter, _ *http.Request) {
+		err = w.(http.Pusher).Push("/a.css", options)
+	})
+	w := &pushRecorder{ResponseWriter: httptest.NewRecorder()}
+	h.ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/", nil))
+	assert.ErrorIs(t, err, io.EOF)
+	assert.Equal(t, "/a.css", w.target)
+	assert.Same(t, options, w.options)
+
+	record(h, someone, "/")
+	assert.ErrorIs(t, err, http.ErrNotSupported)
+}

@@ -48,10 +48,12 @@ func TestZonesAreChargedAllOrNothing(t *testing.T) {
 	assert.Equal(t, map[string]int{"a": 7}, c.remaining("a", "k"))
 	assert.Equal(t, map[string]int{"login-day": 0, "login-hour": 4}, c.remaining("login", "k"))
 	assert.Equal(t, map[string]int{"all": 97}, c.remaining("all", ""))
+	assert.Regexp(t, `weir_decisions_total\{limiter="all",outcome="allowed".*\} 3\n`, c.askAdmin(http.MethodGet, "/metrics").body,
+		"the zone that all share is charged last, so no denied request holds its quota")
 }
 
 func TestCosts(t *testing.T) {
-	c := start(t, directive(zone("fixed", "rule 100/day log", "cost 7"), zone("asked", "rule 10/day log", "cost {query.n}"))+"respond hello")
+	c := start(t, directive(zone("fixed", "rule 100/day log", "rule 5/1h concurrent", "cost 7"), zone("asked", "rule 10/day log", "cost {query.n}"))+"respond hello")
 	for _, step := range []struct {
 		n    string
 		want int
@@ -59,7 +61,7 @@ func TestCosts(t *testing.T) {
 		assert.Equal(t, step.want, c.get("/?n="+step.n).status, step.n)
 	}
 	assert.Equal(t, map[string]int{"asked": 3}, c.remaining("asked", ""))
-	assert.Equal(t, map[string]int{"fixed": 79}, c.remaining("fixed", ""))
+	assert.Equal(t, 79, c.remaining("fixed", "")["fixed"])
 }
 
 func TestBanAndItsReset(t *testing.T) {
@@ -92,8 +94,9 @@ func TestEachZoneWaitsAsLongAsItSays(t *testing.T) {
 }
 
 func TestShadowZoneCountsButDeniesNothing(t *testing.T) {
-	c := start(t, directive(zone("trial", byKey, "rule 1/day", "shadow", "ban 1h"), zone("real", "rule 3/day"), "log_key")+"respond hello")
+	c := start(t, directive(zone("trial", byKey, "rule 1/day", "shadow", "ban 1h", "cost {query.n}"), zone("real", "rule 4/day"), "log_key")+"respond hello")
 	assert.NotContains(t, fmt.Sprint(c.get("/", "X-Key", "someone").header), "trial")
+	assert.Equal(t, http.StatusOK, c.get("/?n=x").status, "a cost that is not a number")
 	assert.Equal(t, []int{200, 200, 429}, c.statuses(3, "/", "X-Key", "someone"))
 	assert.Regexp(t, `"limiter":"trial","key":"someone".*"shadow":true`, c.Output())
 	assert.Contains(t, c.askAdmin(http.MethodGet, "/weir/zones?format=json").body, `{"key":"someone","denials":3}`)

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"sync"
@@ -211,11 +212,26 @@ func TestRequestReleasesItsUnitsAfterTheRedisSettingsChange(t *testing.T) {
 	res, err := client.Get(c.URL())
 	require.NoError(t, err)
 	defer res.Body.Close()
+	old := regexp.MustCompile(`id=\d+ addr=\S+`).FindString(redisClients(t, redis.Addr))
+	require.Contains(t, redisClients(t, redis.Addr), old, "it is Caddy's connection")
 	require.NoError(t, c.reload(site(2)))
 	assert.Equal(t, 4, c.remaining("streams", "")["streams"])
 
 	require.NoError(t, res.Body.Close())
 	require.Eventually(t, func() bool { return c.remaining("streams", "")["streams"] == 5 }, 10*time.Second, 5*time.Millisecond)
+	require.Eventually(t, func() bool { return !strings.Contains(redisClients(t, redis.Addr), old) }, 10*time.Second, 5*time.Millisecond)
+}
+
+// redisClients lists a server's connections, the oldest first.
+func redisClients(t *testing.T, addr string) string {
+	conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", addr)
+	require.NoError(t, err)
+	defer conn.Close()
+	_, err = io.WriteString(conn, "CLIENT LIST\r\nQUIT\r\n")
+	require.NoError(t, err)
+	list, err := io.ReadAll(conn)
+	require.NoError(t, err)
+	return string(list)
 }
 
 func TestZoneWithALongNameIsSaved(t *testing.T) {
