@@ -9,8 +9,8 @@ import (
 func limitGin(limit func(http.Handler) http.Handler) gin.HandlerFunc {
 	return func(c *gin.Context) {
 		passed := false
-		limit(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
-			passed = true
+		limit(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			c.Request, passed = r, true
 			c.Next()
 			w.WriteHeader(c.Writer.Status()) // tells Config.Refund the status
 		})).ServeHTTP(c.Writer, c.Request)

@@ -7,7 +7,6 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
@@ -77,27 +76,24 @@ func buildWeir(t *testing.T) string {
 
 func simulate(t *testing.T, weir string, args ...string) (r report) {
 	t.Helper()
+	require.NoError(t, json.Unmarshal(simulateJSON(t, weir, args...), &r))
+	return r
+}
+
+func simulateJSON(t *testing.T, weir string, args ...string) []byte {
+	t.Helper()
 	var stderr strings.Builder
 	cmd := exec.CommandContext(t.Context(), weir, append([]string{"simulate", "--json"}, args...)...)
 	cmd.Stderr = &stderr
 	out, err := cmd.Output()
 	require.NoError(t, err, stderr.String())
-	require.NoError(t, json.Unmarshal(out, &r))
-	return r
+	return out
 }
 
 // writeLogs loads an nginx for three seconds. It returns the directory of the
 // finished logs, and how many requests each client made.
 func writeLogs(t *testing.T) (dir string, sent [clients]int) {
-	conf, err := os.ReadFile("testdata/nginx.conf")
-	require.NoError(t, err)
-	server := program.Serve(t, func(addr, in string) *exec.Cmd {
-		dir = in
-		path := filepath.Join(dir, "nginx.conf")
-		require.NoError(t, os.WriteFile(path, []byte(strings.Replace(string(conf), "ADDRESS", addr, 1)), 0o600))
-		return exec.Command(program.Find(t, "nginx"), "-e", "stderr", "-p", dir, "-c", path)
-	})
-
+	server, dir := serveWith(t, "nginx.conf", nginx(t))
 	var group errgroup.Group
 	for i := range clients {
 		group.Go(func() (err error) {
@@ -108,7 +104,7 @@ func writeLogs(t *testing.T) (dir string, sent [clients]int) {
 	require.NoError(t, group.Wait())
 
 	// nginx logs a request after it has replied, but before it reads the next.
-	_, err = load("127.0.0.1", server.URL()+"/unlogged", 0, 0)
+	_, err := load("127.0.0.1", server.URL()+"/unlogged", 0, 0)
 	require.NoError(t, err)
 	return dir, sent
 }

@@ -42,7 +42,7 @@ func (r *Reader) detect() error {
 	raw := r.lines.queue
 	for _, forced := range slices.Compact([]bool{false, len(r.candidates) == 1}) {
 		for depth := maxWrappers; depth >= 0; depth-- {
-			r.lines.queue, r.lines.wrappers, r.lines.depth = nil, nil, depth
+			r.lines.queue, r.lines.wrappers, r.fields, r.lines.depth = nil, nil, nil, depth
 			least, most := depth, 0
 			for _, l := range raw {
 				text, n := r.lines.unwrap(l.text, depth)
@@ -66,7 +66,7 @@ func (r *Reader) detect() error {
 // anything fits, needs all lines wrapped alike.
 func (r *Reader) choose(forced, alike bool) error {
 	may := func(name string) bool { return len(r.candidates) > 1 || r.candidates[0].name == name }
-	fitted, json, objects, requests := map[*format][]*template{}, newJSONParser(&Reader{plan: r.plan}), 0, 0
+	fitted, json, objects, requests := map[*format][]*template{}, newJSONParser(r), 0, 0
 	for _, l := range r.lines.queue {
 		if may(formatW3C) && strings.HasPrefix(l.text, "#Fields:") && !strings.Contains(l.text, ",") {
 			return r.useFields(l.text)
@@ -87,7 +87,7 @@ func (r *Reader) choose(forced, alike bool) error {
 	}
 	switch {
 	case requests > len(fitted[best]) || objects > 0 && best == nil:
-		r.parse, r.sum.Format = newJSONParser(r).parse, formatJSON
+		r.parse, r.sum.Format = json.parse, formatJSON
 	case best != nil:
 		return r.useTemplates(best, fitted[best])
 	case forced && r.candidates[0].templates != nil:

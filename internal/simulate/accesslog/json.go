@@ -30,11 +30,12 @@ type jsonParser struct {
 	ranks  []int   // and its rank
 	needed []int   // the rank that a line cut short must reach
 	root   jsonField
+	caddy  bool // a line has shown that Caddy wrote the log
 }
 
 func newJSONParser(r *Reader) *jsonParser {
 	all := slices.Concat(r.wants, []want{newWant(roleField, "level"), newWant(roleField, "logger"), {names: usualNames[roleIP]}})
-	return &jsonParser{r, all, make([]value, len(all)), make([]int, len(all)), make([]int, len(r.wants)), jsonField{children: map[string]*jsonField{}}}
+	return &jsonParser{r, all, make([]value, len(all)), make([]int, len(all)), make([]int, len(r.wants)), jsonField{children: map[string]*jsonField{}}, false}
 }
 
 func (p *jsonParser) parse(l *line, values []value) error {
@@ -60,10 +61,10 @@ func (p *jsonParser) parse(l *line, values []value) error {
 // isMessage reports whether the line is something that a server says besides
 // its access log. Caddy's errors repeat a request that it also logs.
 func (p *jsonParser) isMessage(whole bool) bool {
-	level, logger, address := len(p.wants), len(p.wants)+1, len(p.wants)+2
-	from := func(prefix string) bool { return strings.HasPrefix(p.found[logger].text, prefix) }
-	return p.ranks[level] > 0 && !from("http.log.access") && (from("http.log.error") || from("http.handlers.") || from("admin.api") ||
-		whole && p.ranks[address] == 0 && slices.Max(p.ranks[slotKey:level]) == 0)
+	level, logger, address := len(p.wants), p.found[len(p.wants)+1].text, len(p.wants)+2
+	access := strings.HasPrefix(logger, "http.log.access")
+	p.caddy = p.caddy || logger == "admin.api" || strings.HasPrefix(logger, "http.log.") || strings.HasPrefix(logger, "http.handlers.")
+	return p.ranks[level] > 0 && !access && (p.caddy && logger != "" || whole && p.ranks[address] == 0 && slices.Max(p.ranks[slotKey:level]) == 0)
 }
 
 // value reads the value that begins s, and the space after it. It returns false

@@ -127,6 +127,7 @@ func TestReading(t *testing.T) {
 		{text: combinedLine[:25] + combinedLine + "\n" + combinedLine, want: one, unreadable: 1},
 		{text: caddyLine[21:] + "\n" + caddyLine, want: one, unreadable: 1},
 		{text: `{"level":"info","ts":1772618400,"msg":"serving"}` + "\n" + strings.Replace(caddyLine, "log.access", "log.error", 1) + "\n" + caddyLine, want: one},
+		{text: `{"level":"info","ts":1772618400,"logger":"admin","address":"127.0.0.1:2019"}` + "\n" + caddyLine, want: one},
 		{text: "[\n" + `{"time":1772618400500,"key":"a","cost":3},` + "\n]", want: "500 a 3"},
 		{text: caddyLine, o: Options{Key: "field:request.host,header:accept", CostField: "size"}, want: "0 example.com|accept=*/* 512"},
 		{text: "time,ip,x-key\n1772618400,::1,k\n1772618400,::1,", o: Options{Key: "header:X-Key"}, want: "0 X-Key=k 1;0 ::/64 1"},

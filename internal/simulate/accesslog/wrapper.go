@@ -33,10 +33,9 @@ func (l *lines) unwrap(text string, depth int) (inside string, n int) {
 		name, inside := peel(text)
 		if name == "" {
 			break
-		} else if !slices.Contains(l.wrappers, name) {
+		} else if text = clean(inside); !slices.Contains(l.wrappers, name) {
 			l.wrappers = append(l.wrappers, name)
 		}
-		text = clean(inside)
 	}
 	return text, n
 }
