@@ -52,7 +52,7 @@ Input:
   --time-zone ZONE         for times without one: Europe/Paris, +02:00 (default UTC)
   --date-order dmy|mdy     how to read dates such as 01/02/2026
   --max-clients N          stop at more keys than this, each of which takes about
-                           150 bytes for a bucket (default and most: 16777216)
+                           135 bytes for a bucket (default and most: 16777216)
   --horizon DURATION       how far out of order a line may be (default 5m); lines
                            that miss their turn are counted and left out
   --generate PATTERN       in place of logs, traffic scaled to the first rule:
