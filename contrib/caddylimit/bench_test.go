@@ -37,10 +37,11 @@ func BenchmarkThroughput(b *testing.B) {
 		b.Run(name, func(b *testing.B) {
 			limit := zone("api", "key {client_ip}", "rule 1000000/s")
 			sites, addrs := answer, []string{""}
-			for _, headers := range []string{"ietf", "none"} {
+			fixedHeaders := `header Ratelimit "\"api\";r=999999;t=1"` + "\n" + `header Ratelimit-Policy "\"api\";q=1000000;w=1"` + "\n"
+			for _, extra := range []string{directive(limit), directive(limit, "headers none"), fixedHeaders} {
 				addrs = append(addrs, program.FreeAddr(b))
 				_, port, _ := net.SplitHostPort(addrs[len(addrs)-1])
-				sites += "\n}\n:" + port + " {\n" + directive(limit, "headers "+headers) + answer
+				sites += "\n}\n:" + port + " {\n" + extra + answer
 			}
 			addrs[0] = start(b, sites).Addr
 			ratios, round := make([][]float64, len(addrs)), 0
@@ -59,7 +60,7 @@ func BenchmarkThroughput(b *testing.B) {
 				}
 				round++
 			}
-			for i, unit := range []string{"bare-req/s", "%-with-zone", "%-without-headers"} {
+			for i, unit := range []string{"bare-req/s", "%-with-zone", "%-without-headers", "%-headers-alone"} {
 				slices.Sort(ratios[i])
 				b.ReportMetric(ratios[i][round/2], unit)
 			}
