@@ -195,7 +195,7 @@ func (g *Guard) call(ctx context.Context, f func(context.Context) error) (down b
 }
 
 // report tells the breaker how a call to the backend ended, and returns what call does.
-func (g *Guard) report(ctx context.Context, phase breakerPhase, err error) (down bool, _ error) {
+func (g *guardFamily) report(ctx context.Context, phase breakerPhase, err error) (down bool, _ error) {
 	if err == nil || errors.Is(err, weir.ErrFull) {
 		g.breaker.succeeded(phase)
 		return false, err

@@ -11,6 +11,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/joint"
 )
 
 // timeout bounds one call to a remote backend.
@@ -100,11 +101,7 @@ func (cs Charges) Refund(ctx context.Context, failed func(error)) {
 // areJoined reports whether several charges can be settled in one call. Others each get a
 // timeout of their own, so that one stalled backend costs the rest nothing.
 func (cs Charges) areJoined() bool {
-	if len(cs) < 2 {
-		return false
-	}
-	first, ok := cs[0].Backend.(interface{ Joins(weir.Backend) bool })
-	return ok && !slices.ContainsFunc(cs, func(c charge) bool { return !first.Joins(c.Backend) })
+	return len(cs) > 1 && !slices.ContainsFunc(cs, func(c charge) bool { return !joint.Joins(cs[0].Backend, c.Backend) })
 }
 
 func (c *charge) giveBack(ctx context.Context) error { return Settle(ctx, c.Claim, &c.taken, -c.N) }

@@ -1,0 +1,89 @@
+package redislimit_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/fleet"
+	"github.com/weir/weir/monitor"
+)
+
+// wrappedClaims returns gatewayClaims on one client, each behind a monitor and a guard.
+func wrappedClaims(t *testing.T, s *server) []weir.Claim {
+	dialed := s.dial(t, nil, hourly(0, 1))
+	take(t, dialed, "loads the script", 1)
+	return gatewayClaims(func(prefix string, rule weir.Rule) weir.Backend {
+		g, err := fleet.NewGuard(sibling(t, dialed, prefix, rule), fleet.GuardConfig{Timeout: time.Minute, Failures: 1, ProbeInterval: time.Hour})
+		require.NoError(t, err)
+		t.Cleanup(func() { _ = g.Close() })
+		m, err := monitor.New(g, monitor.Config{})
+		require.NoError(t, err)
+		return m
+	})
+}
+
+// spendAndSettle makes two calls that pass and one that the last claim denies, and settles the second.
+func spendAndSettle(t *testing.T, claims []weir.Claim, fallback bool) {
+	each := make([]weir.Decision, len(claims))
+	for range 2 {
+		d, err := weir.TakeEach(t.Context(), each, claims...)
+		require.NoError(t, err)
+		require.True(t, d.Allowed)
+		require.Equal(t, fallback, d.Fallback)
+	}
+	d, err := weir.TakeAll(t.Context(), claims...)
+	require.NoError(t, err)
+	require.Equal(t, weir.ReasonLimited, d.Reason)
+	require.EqualValues(t, 2, d.Claim)
+	claims[0].N, claims[1].N, claims[2].N = 0, -1, -15
+	require.NoError(t, weir.SettleEach(t.Context(), each, claims...))
+}
+
+func snapshotOf(c weir.Claim) monitor.Snapshot { return c.Backend.(*monitor.Monitor).Snapshot() }
+
+func TestWrappedClaimsTakeOneCall(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	claims := wrappedClaims(t, s)
+	before := s.scriptCalls(t)
+	spendAndSettle(t, claims, false)
+	assert.Equal(t, before+4, s.scriptCalls(t))
+	for i, want := range [][]int64{{2, 0, 0}, {2, 0, 1}, {2, 1, 1}} {
+		got := snapshotOf(claims[i])
+		assert.Equal(t, want, []int64{got.Rules[0].Allowed, got.Rules[0].Denied.Total(), got.Refunds}, "claim %d", i)
+	}
+	assert.Equal(t, []int64{8, 9, 35}, remaining(t, claims))
+}
+
+func TestWrappedClaimsFallBackTogether(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	claims := wrappedClaims(t, s)
+	_ = s.ShutdownNoSave(t.Context()).Err() // the server does not answer
+	spendAndSettle(t, claims, true)
+	for i, c := range claims {
+		active, outages, _ := c.Backend.(*monitor.Monitor).Unwrap().(*fleet.Guard).Outage()
+		assert.True(t, active && outages == 1, "claim %d", i)
+	}
+	assert.Equal(t, []int64{8, 9, 35}, remaining(t, claims))
+}
+
+func TestAShadowedClaimDeniesNoOther(t *testing.T) {
+	t.Parallel()
+	claims := wrappedClaims(t, startRedis(t))
+	claims[2].Backend.(*monitor.Monitor).SetShadow(true)
+	each := make([]weir.Decision, len(claims))
+	for range 3 {
+		d, err := weir.TakeEach(t.Context(), each, claims...)
+		require.NoError(t, err)
+		require.True(t, d.Allowed)
+	}
+	assert.EqualValues(t, 1, snapshotOf(claims[2]).Rules[0].Shadowed.Total())
+	claims[0].N, claims[1].N, claims[2].N = 0, -1, -40
+	require.NoError(t, weir.SettleEach(t.Context(), each, claims...))
+	assert.Equal(t, []int64{7, 8, 20}, remaining(t, claims), "the shadowed claim had no charge to give back")
+}
