@@ -85,5 +85,6 @@ func TestAShadowedClaimDeniesNoOther(t *testing.T) {
 	assert.EqualValues(t, 1, snapshotOf(claims[2]).Rules[0].Shadowed.Total())
 	claims[0].N, claims[1].N, claims[2].N = 0, -1, -40
 	require.NoError(t, weir.SettleEach(t.Context(), each, claims...))
-	assert.Equal(t, []int64{7, 8, 20}, remaining(t, claims), "the shadowed claim had no charge to give back")
+	assert.Equal(t, []int64{7, 8, 20}, remaining(t, claims))
+	assert.Zero(t, snapshotOf(claims[2]).Refunds, "the shadowed claim had no charge to give back")
 }
