@@ -343,5 +343,5 @@ func (tb *table) undoAfter(booked int64, tag uint64, was []meter, rules ruleMask
 		return m.undo(s, tx.t, charged, n, &was[i])
 	})
 	tx.a.markFreed(tx.at)
-	tb.onRefund(tag)
+	tb.waiters.refunded(tag)
 }

@@ -56,8 +56,7 @@ func New(c Config) (*Limiter, error) {
 // set, which needs a clock that never steps back.
 func newLimiter(c Config, fast bool) *Limiter {
 	l := &Limiter{table: newTable(c, fast), family: new(family)}
-	l.rootPlan = &l.plan
-	l.queues.init(l.table)
+	l.rootPlan, l.waiters, l.queues.tb = &l.plan, &l.queues, l.table
 	return l
 }
 
@@ -259,7 +258,7 @@ func (l *Limiter) Stats() Stats {
 	st := Stats{EvictedThrottled: l.evictedThrottled.Load(), TSC: l.clock.maxLag != 0}
 	st.Swept, st.Evicted, st.RefusedFull = l.swept.Load(), l.evicted.Load(), l.refusedFull.Load()
 	st.Keys, st.Bytes = l.size()
-	st.Bytes += int64(reflect.TypeFor[Limiter]().Size()+reflect.TypeFor[family]().Size()) + int64(len(l.queues.sets))*int64(reflect.TypeFor[queueSet]().Size())
+	st.Bytes += int64(reflect.TypeFor[Limiter]().Size()+reflect.TypeFor[family]().Size()) + int64(len(l.queues.existing()))*int64(reflect.TypeFor[queueSet]().Size())
 	return st
 }
 

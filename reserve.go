@@ -268,7 +268,7 @@ func (tx *keyTxn) cancel(was []meter, r *Reservation) {
 		return s
 	})
 	tx.a.markFreed(tx.at)
-	tx.tb.onRefund(tx.tag)
+	tx.tb.waiters.refunded(tx.tag)
 }
 
 // lastTurn returns the Unix time at which the last of the units now charged may be used,

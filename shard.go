@@ -62,10 +62,10 @@ type table struct {
 	// then finds its time. A time that is too late only makes refunds smaller.
 	hasReservations atomic.Bool
 
-	// onRefund is called after a charge to a key is undone, to wake its waiters.
-	onRefund func(tag uint64)
-	// onNewEdges is called after calendar edges have moved, to wake every key's waiters.
-	onNewEdges func()
+	waiters interface {
+		refunded(tag uint64) // is called after a charge to a key is undone
+		notifyAll()          // is called after calendar edges have moved
+	}
 
 	_ [cacheLine]byte // what follows is written; what precedes is mostly read
 

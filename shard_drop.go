@@ -62,7 +62,7 @@ func (tb *table) renew() {
 		}
 	}
 	if lead := tb.clock.wallLead.Load(); tb.followedLead.Swap(lead) != lead {
-		tb.onNewEdges()
+		tb.waiters.notifyAll()
 	}
 }
 

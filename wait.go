@@ -250,13 +250,28 @@ const maxQueueSets = 64
 
 // queues finds each key's queue of waiters.
 type queues struct {
-	tb   *table
-	sets []queueSet // a power of two of them, and no more than the shards
+	tb *table
+	// sets is nil until the first wait or change of rules, and then never changes. They are a
+	// power of two in number, and no more than the shards.
+	sets atomic.Pointer[[]queueSet]
 }
 
-func (qs *queues) init(tb *table) {
-	qs.tb, qs.sets = tb, make([]queueSet, min(len(tb.shards), maxQueueSets))
-	tb.onRefund, tb.onNewEdges = qs.refunded, qs.notifyAll
+// existing returns the sets, or none if they are not made yet.
+func (qs *queues) existing() []queueSet {
+	if sets := qs.sets.Load(); sets != nil {
+		return *sets
+	}
+	return nil
+}
+
+// setOf returns the set of a shard, and first makes the sets if there are none.
+func (qs *queues) setOf(shard int) *queueSet {
+	if qs.sets.Load() == nil {
+		sets := make([]queueSet, min(len(qs.tb.shards), maxQueueSets))
+		qs.sets.CompareAndSwap(nil, &sets)
+	}
+	sets := qs.existing()
+	return &sets[shard&(len(sets)-1)]
 }
 
 // A queueSet holds the queues of the keys in some shards. Finding a queue takes no
@@ -272,13 +287,12 @@ type queueSet struct {
 	count atomic.Int32
 }
 
-func (qs *queues) setOf(tag uint64) *queueSet {
-	return &qs.sets[tag>>shardShift&uint64(len(qs.sets)-1)]
-}
-
 // find returns a key's queue, unlocked, or nil.
 func (qs *queues) find(tag uint64) *queue {
-	set := qs.setOf(tag)
+	if qs.sets.Load() == nil {
+		return nil
+	}
+	set := qs.setOf(int(tag >> shardShift))
 	if set.count.Load() == 0 {
 		return nil
 	}
@@ -289,7 +303,7 @@ func (qs *queues) find(tag uint64) *queue {
 
 // lock returns a key's queue, locked, and makes one if there is none.
 func (qs *queues) lock(tag uint64) *queue {
-	set := qs.setOf(tag)
+	set := qs.setOf(int(tag >> shardShift))
 	for {
 		q := qs.find(tag)
 		if q == nil {
@@ -349,8 +363,9 @@ func (qs *queues) refunded(tag uint64) {
 
 // notifyAll wakes the head of every queue, to look at new numbers or edges.
 func (qs *queues) notifyAll() {
-	for i := range qs.sets {
-		if set := &qs.sets[i]; set.count.Load() > 0 {
+	sets := qs.existing()
+	for i := range sets {
+		if set := &sets[i]; set.count.Load() > 0 {
 			for _, found := range set.byTag.Range {
 				q, _ := found.(*queue)
 				q.notifyHead()
@@ -382,7 +397,7 @@ func (qs *queues) interrupt(tag uint64, change func()) {
 // interruptShard is interrupt for every key of a shard, around a change of rules. It
 // fails the waiters whose cost no longer fits.
 func (qs *queues) interruptShard(number int, change func()) {
-	set := &qs.sets[number%len(qs.sets)]
+	set := qs.setOf(number)
 	set.rules.Lock()
 	defer set.rules.Unlock()
 	var queues []*queue

@@ -44,7 +44,11 @@ func IsCalibrated(l *weir.Limiter) bool {
 
 // Queues returns how many keys have a queue of waiters, by the maps and by their counts.
 func Queues(l *weir.Limiter) (held, counted int) {
-	for _, set := range field(reflect.ValueOf(l), "queues", "sets").Seq2() {
+	sets := field(reflect.ValueOf(l), "queues", "sets")
+	if sets.IsNil() {
+		return 0, 0
+	}
+	for _, set := range sets.Elem().Seq2() {
 		for range (*sync.Map)(field(set, "byTag").Addr().UnsafePointer()).Range {
 			held++
 		}

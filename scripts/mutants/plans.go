@@ -128,7 +128,7 @@ var planMutants = []mutant{
 	},
 	{
 		"calendar-wakes-nobody", "shard_drop.go",
-		"tb.onNewEdges()", "",
+		"tb.waiters.notifyAll()", "",
 		[]check{behaviour("WaitEndsAfterASuspend")},
 	},
 }
