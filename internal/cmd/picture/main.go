@@ -66,7 +66,7 @@ func measure(pattern, text string) (*outcome, error) {
 		now := time.Unix(0, event.UnixNano)
 		clock.Set(now)
 		second := &o.seconds[now.Sub(start)/time.Second]
-		if !limiter.Take(string(event.Key), event.Cost).Allowed {
+		if !limiter.Take(event.Key, event.Cost).Allowed {
 			o.denied++
 			second.denied++
 			continue

@@ -121,7 +121,7 @@ var usualNames = map[role][]string{
 	roleCost:      strings.Fields(`cost weight tokens`),
 	roleForwarded: headerNames("xforwardedfor"),
 	roleIP:        slices.Concat(addressNames, strings.Fields(`key client address addr clientid apikey userid user`)),
-	rolePath:      strings.Fields(`requesturi requestpath path uri url requesturl clientrequesturi httprequestrequesturl csuristem request`),
+	rolePath:      strings.Fields(`requesturi requestpath path uri url requesturl clientrequesturi httprequestrequesturl csuristem uriisargsargs request`),
 	roleAgent:     append(headerNames("useragent"), "clientrequestuseragent", "httprequestuseragent", "agent", "ua"),
 }
 
@@ -131,10 +131,9 @@ func headerNames(name string) []string {
 }
 
 func newWant(r role, given string) want {
-	if r == roleHeader {
-		return want{r, headerNames(fold(given)), given}
-	} else if given != "" {
-		return want{r, []string{fold(given)}, given}
+	names := map[role][]string{roleHeader: headerNames(fold(given)), roleIP: append([]string{fold(given)}, headerNames(fold(given))...)}[r]
+	if given != "" {
+		return want{r, append(names, fold(given)), given} // a header has other names besides
 	}
 	return want{r, usualNames[r], ""}
 }

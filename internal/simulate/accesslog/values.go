@@ -25,7 +25,7 @@ var serverLayouts = []string{"02/Jan/2006:15:04:05 Z0700", time.RFC3339, "02/Jan
 
 // spelling matches a time in upper case: a weekday, three parts of a date, a time of day and a zone.
 var spelling = regexp.MustCompile(`^(?:[A-Z]{3}, *)?(\d+|[A-Z]+)[-,./ ]{1,2}(\d\d?|[A-Z]+)([-,./ ]{1,2})(\d+)[T :,_]\s*` +
-	`(\d\d?:\d\d)(?::(\d\d)([.,]\d+)?)?[\s\pZ]*([AP]M)?\s*(.*)$`)
+	`(\d\d?:\d\d)(?::(\d\d)([.,]\d+)?)?[\s\pZ]*([AP]M)?\s*(.{0,20})$`)
 
 // A clock parses the times of one file.
 type clock struct {

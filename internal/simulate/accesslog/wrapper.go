@@ -21,8 +21,8 @@ var prefixes = []struct {
 }{
 	{"CRI", regexp.MustCompile(`^` + isoTime + ` std(?:out|err) [PF](?: |$)`)},
 	{"syslog", regexp.MustCompile(`^(?:<\d+>)?` + syslogTime + ` [^ "]*[^ ":]:(?: |$)`)},
-	{"syslog", regexp.MustCompile(`^<\d+>1 (?:\S+ ){5}(?:-|(?:\[(?:[^\\\]]|\\.)*\])+) \x{feff}?`)}, // RFC 5424
-	{"Compose", regexp.MustCompile(`^` + colour + `[a-zA-Z][\w.-]* +\|` + colour + `(?: |$)` + colour)},
+	{"syslog", regexp.MustCompile(`^<\d+>1 (?:\S+ ){5}(?:-|(?:\[(?:[^\\\]]|\\.)*\])+) \x{feff}?|^<\d+>(?:` + isoTime + ` )?`)}, // RFC 5424, or a priority alone
+	{"Compose", regexp.MustCompile(`^` + colour + `\w[\w.-]* +\|` + colour + `(?: |$)` + colour)},
 	{"kubectl", regexp.MustCompile(`^\[pod/\S+\] `)},
 	{"timestamps", regexp.MustCompile(`^` + isoTime + ` `)}, // docker logs -t, kubectl logs --timestamps
 }

@@ -140,7 +140,7 @@ func (r *Report) KeyNote() string {
 	switch all := nearlyAll * float64(r.Requests); {
 	case r.Requests < least:
 	case float64(r.mostRequests) >= all:
-		return fmt.Sprintf("%d of %d requests have the same key. If that is a proxy's address, give --trusted-proxy or --ip-field x-forwarded-for.", r.mostRequests, r.Requests)
+		return fmt.Sprintf("%d of %d requests have the same key. If it is a proxy's address, give --trusted-proxy or --ip-field x-forwarded-for.", r.mostRequests, r.Requests)
 	case float64(r.Clients) >= all:
 		return fmt.Sprintf("%d requests have %d keys, nearly one each. Check that the key's fields name a client, not a request.", r.Requests, r.Clients)
 	}
