@@ -50,9 +50,9 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 			return err
 		}
 		for _, l := range z.limiters {
-			if l.store.remote != nil {
-				l.store.users.Add(1)
-				defer l.store.leave()
+			if shared := l.store.connection; shared != nil {
+				shared.users.Add(1)
+				defer shared.leave()
 			}
 		}
 		if !z.Shadow {

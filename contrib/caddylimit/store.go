@@ -1,17 +1,14 @@
 package caddylimit
 
 import (
-	"cmp"
 	"context"
 	"crypto/sha256"
-	"errors"
 	"fmt"
 	"net/url"
 	"os"
 	"path/filepath"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -31,9 +28,10 @@ const (
 
 // stores outlive configurations, and Caddy has no place for that but a package's variables.
 var stores = struct {
-	sync.Mutex // also guards each store's holds and saving
-	byID       map[storeID]*store
-}{byID: map[storeID]*store{}}
+	sync.Mutex  // also guards each store's holds and saving
+	byID        map[storeID]*store
+	connections map[Redis]*connection
+}{byID: map[storeID]*store{}, connections: map[Redis]*connection{}}
 
 type storeID struct {
 	zone       string
@@ -48,15 +46,13 @@ type storeID struct {
 // the old one, and drops the new one instead if that fails. So a reload changes the rules
 // only once it has succeeded.
 type store struct {
-	id      storeID
-	config  weir.Config // that it was opened with
-	backend weir.Backend
-	local   *weir.Limiter       // nil with Redis
-	remote  *redislimit.Limiter // nil without
-	guard   *fleet.Guard
-	// users counts the requests under way that use remote, and 1 for all the holds. A request
-	// can outlast its configuration, and still has to release its units.
-	users atomic.Int64
+	id         storeID
+	config     weir.Config // that it was opened with
+	backend    weir.Backend
+	local      *weir.Limiter       // nil with Redis
+	remote     *redislimit.Limiter // nil without
+	guard      *fleet.Guard
+	connection *connection
 
 	holds  []*hold
 	saving func() // nil until a configuration has started; it makes a last save, and stops
@@ -100,40 +96,6 @@ func (s *store) open() (err error) {
 	}
 	s.backend = s.local
 	return err
-}
-
-func (s *store) dial() (err error) {
-	r := s.id.redis
-	address := caddy.NewReplacer().ReplaceKnown(r.URL, "")
-	if s.remote, err = redislimit.Dial(address, redislimit.Config{Rules: s.config.Rules, Prefix: r.prefix(s.id.zone), LazyConnect: true}); err != nil {
-		return err
-	}
-	fallback, _ := r.fallback()
-	s.guard, err = fleet.NewGuard(s.remote, fleet.GuardConfig{
-		Fallback: fallback, Nodes: r.Nodes, MaxKeys: s.config.MaxKeys, Timeout: time.Duration(r.Timeout),
-		OnError: func(err error) { s.logger().Error("Redis did not answer, so the fallback did", zap.Error(err)) },
-	})
-	if err != nil {
-		return errors.Join(err, s.remote.Close())
-	}
-	s.backend = s.guard
-	s.users.Store(1)
-	return nil
-}
-
-// leave ends one use of Redis. The last closes the connection, which is harmless to repeat.
-func (s *store) leave() {
-	if s.users.Add(-1) > 0 {
-		return
-	}
-	if err := errors.Join(s.guard.Close(), s.remote.Close()); err != nil {
-		s.logger().Error("cannot close the connection to Redis", zap.Error(err))
-	}
-}
-
-// prefix returns the prefix of a zone's keys. The name is escaped, so it has no colon.
-func (r *Redis) prefix(zone string) string {
-	return cmp.Or(r.Prefix, "weir") + ":" + url.QueryEscape(zone)
 }
 
 func (s *store) path() string {
@@ -203,8 +165,8 @@ func (h *hold) release() error {
 	if h.local != nil {
 		return h.local.Close()
 	}
-	h.leave()
-	return nil
+	h.hangUp()
+	return h.guard.Close() // it still decides for requests under way
 }
 
 // usage returns how a key stands under each rule.

@@ -197,10 +197,7 @@ func TestInstancesShareALimitOnRedisAndOutliveIt(t *testing.T) {
 }
 
 func TestRequestReleasesItsUnitsAfterTheRedisSettingsChange(t *testing.T) {
-	redis := program.Serve(t, func(addr, dir string) *exec.Cmd {
-		_, port, _ := net.SplitHostPort(addr)
-		return exec.Command(program.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", port, "--dir", dir, "--save", "")
-	})
+	redis := startRedis(t)
 	forward := proxyTo(t, func(w http.ResponseWriter, r *http.Request) {
 		_ = http.NewResponseController(w).Flush()
 		<-r.Context().Done()
@@ -222,12 +219,42 @@ func TestRequestReleasesItsUnitsAfterTheRedisSettingsChange(t *testing.T) {
 	require.Eventually(t, func() bool { return !strings.Contains(redisClients(t, redis.Addr), old) }, 10*time.Second, 5*time.Millisecond)
 }
 
+func TestZonesOnRedisAreChargedInOneCall(t *testing.T) {
+	redis := startRedis(t)
+	site := func(zones ...string) string {
+		return directive(append(zones, "redis redis://"+redis.Addr+" {\ntimeout 10s\n}")...) + "respond hello"
+	}
+	users, all := zone("users", byKey, "rule 5/day log"), zone("all", "rule 3/day log")
+	c := start(t, site(users, all))
+	c.get("/", "X-Key", "loads the script")
+	askRedis(t, redis.Addr, "CONFIG RESETSTAT")
+	assert.Equal(t, []int{200, 200, 429}, c.statuses(3, "/", "X-Key", "a"))
+	assert.Contains(t, askRedis(t, redis.Addr, "INFO commandstats"), "cmdstat_evalsha:calls=3,")
+
+	for _, kept := range []struct {
+		zone, name, key string
+		left            int
+	}{{users, "users", "a", 3}, {all, "all", "", 0}} {
+		require.NoError(t, c.reload(site(kept.zone)))
+		assert.Equal(t, kept.left, c.remaining(kept.name, kept.key)[kept.name], "the connection outlives the other zone")
+	}
+}
+
+func startRedis(t *testing.T) *program.Server {
+	return program.Serve(t, func(addr, dir string) *exec.Cmd {
+		_, port, _ := net.SplitHostPort(addr)
+		return exec.Command(program.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", port, "--dir", dir, "--save", "")
+	})
+}
+
 // redisClients lists a server's connections, the oldest first.
-func redisClients(t *testing.T, addr string) string {
+func redisClients(t *testing.T, addr string) string { return askRedis(t, addr, "CLIENT LIST") }
+
+func askRedis(t *testing.T, addr, command string) string {
 	conn, err := new(net.Dialer).DialContext(t.Context(), "tcp", addr)
 	require.NoError(t, err)
 	defer conn.Close()
-	_, err = io.WriteString(conn, "CLIENT LIST\r\nQUIT\r\n")
+	_, err = io.WriteString(conn, command+"\r\nQUIT\r\n")
 	require.NoError(t, err)
 	list, err := io.ReadAll(conn)
 	require.NoError(t, err)

@@ -1,0 +1,70 @@
+package caddylimit
+
+import (
+	"cmp"
+	"net/url"
+	"sync/atomic"
+	"time"
+
+	"github.com/caddyserver/caddy/v2"
+	"go.uber.org/zap"
+
+	"github.com/weir/weir/contrib/redislimit"
+	"github.com/weir/weir/fleet"
+)
+
+// A connection serves every store that has the same Redis settings, so that one script
+// call charges all of a request's zones.
+type connection struct {
+	owner  *redislimit.Limiter // only makes the stores' limiters
+	stores int                 // guarded by the lock of stores
+	// users counts the requests under way that use it, and 1 for all the stores. A request
+	// can outlast its configuration, and still has to release its units.
+	users atomic.Int64
+}
+
+// dial gives s a guarded limiter on Redis. The caller holds the lock of stores.
+func (s *store) dial() (err error) {
+	r := s.id.redis
+	if s.connection = stores.connections[r]; s.connection == nil {
+		owner, err := redislimit.Dial(caddy.NewReplacer().ReplaceKnown(r.URL, ""), redislimit.Config{Rules: s.config.Rules, LazyConnect: true})
+		if err != nil {
+			return err
+		}
+		s.connection = &connection{owner: owner}
+		s.connection.users.Store(1)
+		stores.connections[r] = s.connection
+	}
+	s.connection.stores++
+	if s.remote, err = s.connection.owner.Sibling(r.prefix(s.id.zone), s.config.Rules...); err == nil {
+		fallback, _ := r.fallback()
+		s.guard, err = fleet.NewGuard(s.remote, fleet.GuardConfig{
+			Fallback: fallback, Nodes: r.Nodes, MaxKeys: s.config.MaxKeys, Timeout: time.Duration(r.Timeout),
+			OnError: func(err error) { s.logger().Error("Redis did not answer, so the fallback did", zap.Error(err)) },
+		})
+	}
+	if s.backend = s.guard; err != nil {
+		s.hangUp()
+	}
+	return err
+}
+
+// hangUp ends a store's use of its connection. The caller holds the lock of stores.
+func (s *store) hangUp() {
+	if s.connection.stores--; s.connection.stores == 0 {
+		delete(stores.connections, s.id.redis)
+		s.connection.leave()
+	}
+}
+
+// leave ends one use. The last closes the connection, which is harmless to repeat.
+func (c *connection) leave() {
+	if c.users.Add(-1) == 0 {
+		_ = c.owner.Close() // it does not fail
+	}
+}
+
+// prefix returns the prefix of a zone's keys. The name is escaped, so it has no colon.
+func (r *Redis) prefix(zone string) string {
+	return cmp.Or(r.Prefix, "weir") + ":" + url.QueryEscape(zone)
+}
