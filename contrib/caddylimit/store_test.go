@@ -224,7 +224,7 @@ func TestZonesOnRedisAreChargedInOneCall(t *testing.T) {
 	site := func(zones ...string) string {
 		return directive(append(zones, "redis redis://"+redis.Addr+" {\ntimeout 10s\n}")...) + "respond hello"
 	}
-	users, all := zone("users", byKey, "rule 5/day log"), zone("all", "rule 3/day log")
+	users, all := zone("users", byKey, "rule 5/day"), zone("all", "rule 3/day")
 	c := start(t, site(users, all))
 	c.get("/", "X-Key", "loads the script")
 	askRedis(t, redis.Addr, "CONFIG RESETSTAT")
