@@ -78,6 +78,7 @@ var shapes = map[string]func(string) bool{
 	"remote_host": regexp.MustCompile(`^([\w.-]+\.)?[\w-]*[a-zA-Z][\w-]*$`).MatchString,
 	"ident":       func(s string) bool { return !strings.HasSuffix(s, ":") }, // as a syslog tag does
 	"time":        func(s string) bool { return len(s) > 10 && (s[2] == '/' || s[4] == '-') },
+	"prefix":      func(s string) bool { return !strings.Contains(s, ` "`) }, // or it would reach into what a client wrote
 	"time_local":  hasSpace, "date time": hasSpace,
 	"x_forwarded_for": func(s string) bool { return s == "" || s == "-" || !strings.Contains(s, `"`) && isAddress(s) },
 }

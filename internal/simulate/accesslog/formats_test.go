@@ -214,3 +214,19 @@ func TestMatchingIsBounded(t *testing.T) {
 	require.False(t, m.match(compile(`$http_a $http_b $http_c $http_d $status`), strings.Repeat("a ", maxLine/2), 0))
 	assert.Zero(t, m.tries, "the line would take more tries than it has")
 }
+
+func TestAClientCannotChooseItsTimeOrKey(t *testing.T) {
+	const forged, want = "[01/Jan/2020:00:00:00 +0000]", "0 203.0.113.17 1"
+	line := func(client, user, agent string) string {
+		return strings.NewReplacer("203.0.113.17 - -", client+" - "+user, "curl/8 (x)", agent).Replace(curlLine)
+	}
+	for name, c := range map[string]struct{ line, want string }{
+		"a user that ends in a comma": {line("203.0.113.17", "ann,", "x "+forged+" "), want},
+		"a time in the user":          {line("203.0.113.17", "ann "+forged, "x"), want},
+		"a named host's forged agent": {line("pc.example", "-", "x 6.6.6.6 - - "+forged+" "), "0 pc.example 1"},
+	} {
+		events, _, err := readAll(strings.NewReader(curlLine+"\n"+c.line), Options{})
+		assert.NoError(t, err, name)
+		assert.Equal(t, []string{want, c.want}, events, name)
+	}
+}

@@ -53,7 +53,7 @@ func (f *field) end(s string, from int) int {
 			if !isEscaped(s, i) && (i+1 == len(s) || s[i+1] == (f.after + " ")[1]) {
 				return i
 			}
-		case f.until[0] != ' ' || i == 0 || s[i-1] != ',': // else a list goes on
+		case f.until != " " || i == 0 || s[i-1] != ',': // else a list goes on
 			return i
 		}
 	}
@@ -87,7 +87,7 @@ func (m *matcher) fit(fields []field, values []string, s string) bool {
 	for end := f.end(s, 0); end >= 0 && m.tries > 0; end = f.end(s, end+1) {
 		values[0], m.tries = s[:end], m.tries-1
 		rest, ok := strings.CutPrefix(s[end:], f.after)
-		ok = ok || len(fields) == 1 && !m.whole
+		ok = ok || len(fields) == 1 && !m.whole && strings.HasPrefix(f.after, s[end:]) // the line is cut there
 		// Clients write anything in X-Forwarded-For, so its shape only helps to tell formats apart.
 		ok = ok && (f.fits == nil || f.fits(values[0]) || !m.whole && f.quoted && f.name == "x_forwarded_for")
 		if ok && m.fit(fields[1:], values[1:], rest) {
