@@ -230,3 +230,10 @@ func TestAClientCannotChooseItsTimeOrKey(t *testing.T) {
 		assert.Equal(t, []string{want, c.want}, events, name)
 	}
 }
+
+func TestAHeaderIsNotTraefiksClient(t *testing.T) {
+	line := strings.Replace(traefikLine, `"request_`, `"request_Client-Ip":"6.6.6.6","request_Uri":"/z","request_`, 1)
+	events, _, err := readAll(strings.NewReader(line), Options{Key: "ip,path"})
+	assert.NoError(t, err)
+	assert.Equal(t, []string{"0 203.0.113.17|/a/b 1"}, events)
+}

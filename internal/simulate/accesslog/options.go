@@ -109,19 +109,19 @@ const (
 	roleHeader    role = "header" // followed by a roleIP, which stands in where the header is empty
 )
 
-var addressNames = strings.Fields(`requestclientip clientip clienthost requestremoteip remoteip remoteaddr requestremoteaddr
+var addressNames = strings.Fields(`clientip clienthost requestclientip requestremoteip remoteip remoteaddr requestremoteaddr
 	clientaddr ip ipaddress remoteaddress clientaddress remotehost sourceip srcip cip httprequestremoteip downstreamremoteaddress`)
 
 // usualNames are those under which servers and exports write each field: folded,
 // best first. When a request began precedes when its line was written, and Caddy's
-// client_ip, which heeds trusted proxies, its remote_ip.
+// client_ip its remote_ip. Traefik's own fields precede what it could call a header.
 var usualNames = map[role][]string{
 	roleTime: strings.Fields(`startutc startlocal requestcreationtime msec ts timestamp timeiso8601 time timelocal datetime
 		timestamputc timeutc timestampms timems unixtime epoch eventtime starttime edgestarttimestamp createdat date t`),
 	roleCost:      strings.Fields(`cost weight tokens`),
 	roleForwarded: headerNames("xforwardedfor"),
 	roleIP:        slices.Concat(addressNames, strings.Fields(`key client address addr clientid apikey userid user`)),
-	rolePath:      strings.Fields(`requesturi requestpath path uri url requesturl clientrequesturi httprequestrequesturl csuristem uriisargsargs request`),
+	rolePath:      strings.Fields(`requestpath requesturi path uri url requesturl clientrequesturi httprequestrequesturl csuristem uriisargsargs request`),
 	roleAgent:     append(headerNames("useragent"), "clientrequestuseragent", "httprequestuseragent", "agent", "ua"),
 }
 
