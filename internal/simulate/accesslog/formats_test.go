@@ -2,6 +2,7 @@ package accesslog
 
 import (
 	"encoding/json"
+	"runtime"
 	"strings"
 	"testing"
 
@@ -236,4 +237,15 @@ func TestAHeaderIsNotTraefiksClient(t *testing.T) {
 	events, _, err := readAll(strings.NewReader(line), Options{Key: "ip,path"})
 	assert.NoError(t, err)
 	assert.Equal(t, []string{"0 203.0.113.17|/a/b 1"}, events)
+}
+
+func TestManyLinesOfAHeaderAreNotCopiedOverAndOver(t *testing.T) {
+	line := `{"ts":1772618400,"ip":"10.0.0.1","x_forwarded_for":[` + strings.Repeat(`"::",`, 12000) + `"1.1.1.1","10.0.0.1"]}`
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	events, _, err := readAll(strings.NewReader(line), Options{IP: httplimit.IPConfig{TrustedProxies: []string{"10.0.0.1"}}})
+	runtime.ReadMemStats(&after)
+	assert.NoError(t, err)
+	assert.Equal(t, []string{"0 1.1.1.1 1"}, events)
+	assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(100<<20))
 }

@@ -104,7 +104,7 @@ func (p *jsonParser) value(s string, f *jsonField, depth int, later bool) (rest 
 		// for its first element, but a header's lines of addresses are one list.
 		switch best := &p.found[i]; {
 		case rank > 0 && later && rank == p.ranks[i] && isAddress(text):
-			best.text += "," + text
+			best.text = best.text[max(len(best.text)-1024, 0):] + "," + text // a list is read from its end
 		case rank > 0 && !later && (best.text == "" || text != "" && rank > p.ranks[i]):
 			*best, p.ranks[i] = value{text, f.path}, rank
 		}
