@@ -48,18 +48,18 @@ func (g *Guard) SettleJointly(ctx context.Context, each []weir.Decision, claims 
 	if !ok {
 		return errNotJoined
 	}
-	remote, taken := inner[:0], make([]weir.Decision, 0, len(claims))
+	remote, owed, taken := inner[:0], guards[:0], make([]weir.Decision, 0, len(claims))
 	for i, c := range inner {
 		if each[i].Fallback {
 			_ = guards[i].SettleContext(ctx, c.Key, each[i], c.N) // a fallback does not fail
 		} else if each[i].Allowed && c.N != 0 {
-			remote, taken = append(remote, c), append(taken, each[i])
+			remote, owed, taken = append(remote, c), append(owed, guards[i]), append(taken, each[i])
 		}
 	}
 	if len(remote) == 0 {
 		return nil
 	}
-	_, err := g.callFor(ctx, guards, func(ctx context.Context, j joint.Backend) error { return j.SettleJointly(ctx, taken, remote) })
+	_, err := owed[0].callFor(ctx, owed, func(ctx context.Context, j joint.Backend) error { return j.SettleJointly(ctx, taken, remote) })
 	return err
 }
 

@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/contrib/redislimit"
 	"github.com/weir/weir/fleet"
 	"github.com/weir/weir/monitor"
 )
@@ -87,4 +88,19 @@ func TestAShadowedClaimDeniesNoOther(t *testing.T) {
 	require.NoError(t, weir.SettleEach(t.Context(), each, claims...))
 	assert.Equal(t, []int64{7, 8, 20}, remaining(t, claims))
 	assert.Zero(t, snapshotOf(claims[2]).Refunds, "the shadowed claim had no charge to give back")
+}
+
+func TestAGuardInAnOutageKeepsNoOtherClaimFromBeingSettled(t *testing.T) {
+	t.Parallel()
+	claims := wrappedClaims(t, startRedis(t))
+	each := make([]weir.Decision, len(claims))
+	_, err := weir.TakeEach(t.Context(), each, claims...)
+	require.NoError(t, err)
+	first := claims[0].Backend.(*monitor.Monitor).Unwrap().(*fleet.Guard)
+	require.NoError(t, first.Unwrap().(*redislimit.Limiter).Close())
+	require.True(t, take(t, first, "k", 1).Fallback)
+
+	claims[0].N, claims[1].N, claims[2].N = 0, -1, -15
+	require.NoError(t, weir.SettleEach(t.Context(), each, claims...))
+	assert.Equal(t, []int64{10, 75}, remaining(t, claims[1:]))
 }
