@@ -45,7 +45,7 @@ var formats = []*format{
 	{"alb", "", expand(`$type $time $elb $ip:$port $target $request_processing_time $target_processing_time $response_processing_time` +
 		` $status $target_status_code $received_bytes $bytes "$request" "$user_agent" $ssl_cipher $ssl_protocol $target_group_arn` +
 		` "$trace_id" "$host" "$chosen_cert_arn" $matched_rule_priority $request_creation_time<| $more>`)}, // AWS adds fields at the end
-	{"combined+", "", expand(combined + ` $more`)},
+	{"combined+", "", expand(ncsa + ` "$request" <$status $bytes|"$status" $bytes|"$status" "$bytes"> "$referer" "$user_agent"< $more|>`)},
 	{"common+", "", expand(common + ` $more`)},
 	{"bracketed", "", expand(ncsa + `< "$request"|><| $more>`)}, // only if no line fits another
 }

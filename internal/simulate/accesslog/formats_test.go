@@ -37,6 +37,8 @@ var formatSamples = map[string]struct {
 	"combined, host":              {line: "192.0.2.1:80 " + curlLine},
 	"combined, unknown prefix":    {line: "one 192.0.2.1 two " + curlLine},
 	"combined, empty user":        {line: strings.Replace(curlLine, "- -", "- ", 1)},
+	"combined+, quoted status":    {line: strings.Replace(curlLine, "200", `"200"`, 1)},
+	"combined, indented":          {line: "\t" + curlLine},
 	"combined+":                   {line: curlLine + ` "0.003" rt=1`},
 	"combined-xff":                {line: curlLine + ` "-"`},
 	"combined-xff, labelled":      {line: curlLine + ` X-Forwarded-For="1.1.1.1, 2.2.2.2" 7`},

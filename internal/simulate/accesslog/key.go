@@ -34,7 +34,7 @@ func (r *Reader) key() (key string, err error) {
 			return "", w.missing()
 		case w.role == roleIP && v.text == "":
 			return "", errAddress
-		case w.role == roleIP && (r.IP.TrustedProxies != nil || strings.ContainsAny(v.text, ":,")): // else it is its own key
+		case w.role == roleIP && (r.IP.TrustedProxies != nil || strings.ContainsAny(v.text, ":,\t")): // else it is its own key
 			v.text = r.client(v.text)
 		case w.role == rolePath:
 			v.text = cleanPath(v.text)
