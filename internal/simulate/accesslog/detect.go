@@ -13,8 +13,7 @@ const sampleLines, maxSampled = 100, 10_000
 
 // nextLine sets r.line. If it returns nil, r.parse is the one to read it.
 func (r *Reader) nextLine() (err error) {
-	if r.parse == nil && len(r.lines.queue) == 0 && r.lines.count < maxSampled && r.lines.fill(1) {
-		r.lines.fill(sampleLines)
+	if r.parse == nil && len(r.lines.queue) == 0 && r.lines.count < maxSampled && (r.lines.fill(sampleLines) || len(r.lines.queue) > 0) {
 		r.line = r.lines.queue[0]
 		err = r.detect()
 	}
@@ -52,8 +51,7 @@ func (r *Reader) detect() error {
 			}
 			if most < depth {
 				continue
-			}
-			if err := r.choose(forced, least == depth); err != nil || r.parse != nil {
+			} else if err := r.choose(forced, least == depth); err != nil || r.parse != nil {
 				return err
 			}
 		}
@@ -81,7 +79,7 @@ func (r *Reader) choose(forced, alike bool) error {
 	}
 	var best *format
 	for _, f := range r.candidates {
-		if len(fitted[f]) > len(fitted[best]) && (best == nil || f != formats[len(formats)-1]) {
+		if len(fitted[f]) > len(fitted[best]) && (best == nil || f != r.candidates[len(r.candidates)-1]) {
 			best = f
 		}
 	}

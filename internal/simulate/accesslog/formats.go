@@ -5,10 +5,10 @@ import (
 	"fmt"
 	"regexp"
 	"strings"
+	"sync"
 )
 
-// The formats that have no fixed templates.
-const formatJSON, formatCSV, formatW3C, formatCustom = "JSON", "CSV", "W3C", "custom"
+const formatJSON, formatCSV, formatW3C, formatCustom = "JSON", "CSV", "W3C", "custom" // without fixed templates
 
 // A format is the templates of the lines that one server writes.
 type format struct {
@@ -26,29 +26,31 @@ const (
 	envoyEnd = ` $bytes_received $bytes $duration $upstream_service_time "$http_x_forwarded_for" "$user_agent" "$request_id" "$host" "$upstream_host"`
 )
 
-// formats has the most particular first, since a line counts for the first that it fits.
-var formats = []*format{
-	{name: formatJSON}, {name: formatCSV}, {name: formatW3C},
-	{"common", "", expand(common)},
-	{"combined", "", expand(common + `< "$referer" "$user_agent"|>`)},
-	{"ingress-nginx", "", expand(combined + ` $request_length $request_time [$proxy_upstream_name]< [$proxy_alternative_upstream_name]|>` +
-		` $upstream_addr $upstream_response_length $upstream_response_time $upstream_status $req_id`)},
-	{"traefik", "", expand(combined + ` $request_count "$router" "$server_url" $duration`)},
-	{"combined-xff", "", expand(combined + ` <"$x_forwarded_for"|"$x_forwarded_for" $more|$x_forwarded_for|` +
-		`X-Forwarded-For="$x_forwarded_for"|X-Forwarded-For="$x_forwarded_for" $more>`)},
-	{"haproxy", "status", expand(haproxy + ` $status $bytes $request_cookie $response_cookie $termination_state $connections $queues` +
-		`<| {$captured} {$captured_response}| {$captured}> "$request"<| $more>`)},
-	{"haproxy-tcp", "bytes", expand(haproxy + ` $bytes $termination_state $connections $queues`)},
-	{"envoy", "", expand(`[$time] "$request" $status $response_flags` + envoyEnd)},
-	{"istio", "", expand(`[$time] "$request" $status $response_flags $response_code_details $connection_termination_details "$upstream_transport_failure_reason"` +
-		envoyEnd + ` $upstream_cluster $upstream_local_address $downstream_local_address $ip $requested_server_name $route_name`)},
-	{"alb", "", expand(`$type $time $elb $ip:$port $target $request_processing_time $target_processing_time $response_processing_time` +
-		` $status $target_status_code $received_bytes $bytes "$request" "$user_agent" $ssl_cipher $ssl_protocol $target_group_arn` +
-		` "$trace_id" "$host" "$chosen_cert_arn" $matched_rule_priority $request_creation_time<| $more>`)}, // AWS adds fields at the end
-	{"combined+", "", expand(ncsa + ` "$request" <$status $bytes|"$status" $bytes|"$status" "$bytes"> "$referer" "$user_agent"< $more|>`)},
-	{"common+", "", expand(common + ` $more`)},
-	{"bracketed", "", expand(ncsa + `< "$request"|><| $more>`)}, // only if no line fits another
-}
+// formats returns the most particular first, since a line counts for the first that it fits.
+var formats = sync.OnceValue(func() []*format {
+	return []*format{
+		{name: formatJSON}, {name: formatCSV}, {name: formatW3C},
+		{"common", "", expand(common)},
+		{"combined", "", expand(common + `< "$referer" "$user_agent"|>`)},
+		{"ingress-nginx", "", expand(combined + ` $request_length $request_time [$proxy_upstream_name]< [$proxy_alternative_upstream_name]|>` +
+			` $upstream_addr $upstream_response_length $upstream_response_time $upstream_status $req_id`)},
+		{"traefik", "", expand(combined + ` $request_count "$router" "$server_url" $duration`)},
+		{"combined-xff", "", expand(combined + ` <"$x_forwarded_for"|"$x_forwarded_for" $more|$x_forwarded_for|` +
+			`X-Forwarded-For="$x_forwarded_for"|X-Forwarded-For="$x_forwarded_for" $more>`)},
+		{"haproxy", "status", expand(haproxy + ` $status $bytes $request_cookie $response_cookie $termination_state $connections $queues` +
+			`<| {$captured} {$captured_response}| {$captured}> "$request"<| $more>`)},
+		{"haproxy-tcp", "bytes", expand(haproxy + ` $bytes $termination_state $connections $queues`)},
+		{"envoy", "", expand(`[$time] "$request" $status $response_flags` + envoyEnd)},
+		{"istio", "", expand(`[$time] "$request" $status $response_flags $response_code_details $connection_termination_details "$upstream_transport_failure_reason"` +
+			envoyEnd + ` $upstream_cluster $upstream_local_address $downstream_local_address $ip $requested_server_name $route_name`)},
+		{"alb", "", expand(`$type $time $elb $ip:$port $target $request_processing_time $target_processing_time $response_processing_time` +
+			` $status $target_status_code $received_bytes $bytes "$request" "$user_agent" $ssl_cipher $ssl_protocol $target_group_arn` +
+			` "$trace_id" "$host" "$chosen_cert_arn" $matched_rule_priority $request_creation_time<| $more>`)}, // AWS adds fields at the end
+		{"combined+", "", expand(ncsa + ` "$request" <$status $bytes|"$status" $bytes|"$status" "$bytes"> "$referer" "$user_agent"< $more|>`)},
+		{"common+", "", expand(common + ` $more`)},
+		{"bracketed", "", expand(ncsa + `< "$request"|><| $more>`)}, // only if no line fits another
+	}
+})
 
 // expand returns a template for every choice among the alternatives, which are written <a|b>.
 func expand(text string) (all []*template) {
@@ -95,7 +97,7 @@ var piece = regexp.MustCompile(`'((?:[^'\\]|\\.)*)'[\s;]*|"((?:[^"\\]|\\.)*)"[\s
 func candidates(name, text string) ([]*format, error) {
 	switch {
 	case name == "" && text == "":
-		return formats, nil
+		return formats(), nil
 	case name != "" && text != "":
 		return nil, errors.New("--format and --log-format both say what the format is; give one")
 	case name == "" && (len(text) > 4096 || !variable.MatchString(text)):
@@ -108,7 +110,7 @@ func candidates(name, text string) ([]*format, error) {
 		return []*format{{formatCustom, "", []*template{compile(strings.TrimSpace(text))}}}, nil
 	}
 	var names []string
-	for _, f := range formats {
+	for _, f := range formats() {
 		if names = append(names, strings.ToLower(f.name)); strings.EqualFold(f.name, name) {
 			return []*format{f}, nil
 		}
