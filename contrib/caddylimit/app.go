@@ -33,8 +33,7 @@ type limiters struct {
 
 type limiter struct {
 	*monitor.Monitor
-	store      *store
-	concurrent bool
+	store *store
 }
 
 func (*app) CaddyModule() caddy.ModuleInfo {
@@ -104,7 +103,7 @@ func (a *app) addLimiter(ls *limiters, h *Handler, def definition, rules []weir.
 	if err != nil {
 		return err
 	}
-	ls.all = append(ls.all, limiter{m, held.store, id.concurrent})
+	ls.all = append(ls.all, limiter{m, held.store})
 	if h.DisableMetrics {
 		return nil
 	}

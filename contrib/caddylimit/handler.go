@@ -114,8 +114,10 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	rank := map[bool]int{true: 1}
 	slices.SortStableFunc(h.zones, func(a, b *zone) int { return cmp.Compare(rank[a.isShared()], rank[b.isShared()]) })
 	for _, z := range h.zones {
-		if h.waiting[time.Duration(z.Wait)], err = h.middleware(time.Duration(z.Wait)); err != nil {
-			return err
+		if wait := time.Duration(z.Wait); wait > 0 && h.waiting[wait] == nil {
+			if h.waiting[wait], err = h.middleware(wait); err != nil {
+				return err
+			}
 		}
 	}
 	h.limited, err = h.middleware(0)

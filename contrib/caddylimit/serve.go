@@ -82,7 +82,7 @@ func (c *call) claim(z *zone, r *http.Request) error {
 	key := z.key(r)
 	for _, l := range z.limiters {
 		claim := weir.Claim{Backend: l.Monitor, Key: key, N: cost}
-		if l.concurrent {
+		if l.store.id.concurrent {
 			claim.N = 1
 		}
 		c.claims = append(c.claims, claim)
