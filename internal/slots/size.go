@@ -6,7 +6,7 @@ import (
 )
 
 // growth is the ratio between one size of an array and the next.
-const growth = 1.8
+const growth = 1.75
 
 // A Size is a number of slots, the share of them that may be taken, and the most
 // keys that an array of the size may hold whatever its slots.
