@@ -4,6 +4,7 @@ package slidinglog
 
 import (
 	"iter"
+	"math"
 	"slices"
 	"sort"
 	"sync/atomic"
@@ -19,9 +20,14 @@ import (
 // and enters the array only when another follows it: every writer of an element,
 // whether or not it wins the CAS, writes the same values.
 type Log struct {
+	// earlier is empty, or starts with a call that is no longer held, whose running
+	// total is the one ahead of the oldest call.
 	earlier []sharedCall
 	newest  call
-	before  int64 // running total ahead of the oldest call held
+	rare    *rare // usually nil; apart, because every call allocates a Log
+}
+
+type rare struct {
 	// refunds lists what was given back and to which instant, so that a refund
 	// need not rewrite every later total.
 	refunds []refund
@@ -36,13 +42,16 @@ type call struct{ at, total int64 }
 
 // A sharedCall is zero until written, and is then only ever written again with
 // the same values. No log reads it before it is written.
-type sharedCall struct{ at, total atomic.Int64 }
+// It is accessed atomically, except while its array is private.
+type sharedCall call
 
 type refund struct{ at, units int64 }
 
+func (s *sharedCall) load() call { return call{atomic.LoadInt64(&s.at), atomic.LoadInt64(&s.total)} }
+
 func (s *sharedCall) store(c call) {
-	s.at.Store(c.at)
-	s.total.Store(c.total)
+	atomic.StoreInt64(&s.at, c.at)
+	atomic.StoreInt64(&s.total, c.total)
 }
 
 // longAgo is earlier than any call, and safe to subtract a Unix time from.
@@ -56,18 +65,18 @@ func (g *Log) Freeze() *Log {
 	if g == nil {
 		return frozenNilLog
 	}
-	return &Log{frozen: g}
+	return &Log{rare: &rare{frozen: g}}
 }
 
-var frozenNilLog = &Log{frozen: Empty()}
+var frozenNilLog = &Log{rare: &rare{frozen: Empty()}}
 
 // IsFrozen reports whether g is a marker returned by Freeze.
-func (g *Log) IsFrozen() bool { return g != nil && g.frozen != nil }
+func (g *Log) IsFrozen() bool { return g != nil && g.rare != nil && g.rare.frozen != nil }
 
 // Thawed returns the log that g stands for if g is frozen, and otherwise g.
 func (g *Log) Thawed() *Log {
 	if g.IsFrozen() {
-		return g.frozen
+		return g.rare.frozen
 	}
 	return g
 }
@@ -75,29 +84,45 @@ func (g *Log) Thawed() *Log {
 // Newest returns the time of the last call. g must not be nil.
 func (g *Log) Newest() int64 { return g.newest.at }
 
-func (g *Log) len() int { return len(g.earlier) + 1 }
+func (g *Log) len() int { return max(len(g.earlier), 1) }
 
+// call returns the call at a position, from 0 for the oldest.
 func (g *Log) call(i int) call {
-	if i == len(g.earlier) {
-		return g.newest
+	if i+1 < len(g.earlier) {
+		return g.earlier[i+1].load()
 	}
-	return call{g.earlier[i].at.Load(), g.earlier[i].total.Load()}
+	return g.newest
+}
+
+func (g *Log) refunds() []refund {
+	if g.rare == nil {
+		return nil
+	}
+	return g.rare.refunds
 }
 
 // split returns how many calls were made up to and at time t, and their
 // running total.
 func (g *Log) split(t int64) (calls int, total int64) {
-	if g.call(0).at > t {
-		return 0, g.before
+	switch {
+	case g.newest.at <= t:
+		return g.len(), g.newest.total
+	case len(g.earlier) == 0:
+		return 0, 0
 	}
 	// Usually only a few calls have expired, so the search widens from the front.
-	calls, end := 1, 2
-	for end < g.len() && g.call(end-1).at <= t {
+	end := 1
+	for end < len(g.earlier) && g.earlier[end].load().at <= t {
 		calls, end = end, 2*end
 	}
-	from := calls
-	calls += sort.Search(min(end, g.len())-from, func(i int) bool { return g.call(from+i).at > t })
-	return calls, g.call(calls - 1).total
+	for end = min(end, len(g.earlier)); calls+1 < end; {
+		if middle := (calls + end) / 2; g.earlier[middle].load().at <= t {
+			calls = middle
+		} else {
+			end = middle
+		}
+	}
+	return calls, g.earlier[calls].load().total
 }
 
 // After returns the units charged later than time t, less refunds.
@@ -106,10 +131,13 @@ func (g *Log) After(t int64) int64 {
 		return 0
 	}
 	_, total := g.split(t)
-	units := g.newest.total - total
-	for _, r := range g.refunds {
+	return g.newest.total - total - g.refundedAfter(t)
+}
+
+func (g *Log) refundedAfter(t int64) (units int64) {
+	for _, r := range g.refunds() {
 		if r.at > t {
-			units -= r.units
+			units += r.units
 		}
 	}
 	return units
@@ -121,7 +149,7 @@ func (g *Log) LastOver(room int64) (int64, bool) {
 	if g == nil || g.After(g.call(0).at-1) <= room {
 		return 0, false
 	}
-	if room == 0 && len(g.refunds) == 0 {
+	if room == 0 && g.rare == nil {
 		return g.newest.at, true
 	}
 	i := sort.Search(g.len(), func(i int) bool { return g.After(g.call(i).at) <= room })
@@ -131,26 +159,41 @@ func (g *Log) LastOver(room int64) (int64, bool) {
 // Add returns g with n units charged at time t, no earlier than its newest
 // call, and without the calls made up to and at time expired.
 func (g *Log) Add(t, n, expired int64) *Log {
+	next, _ := g.AddWithin(math.MaxInt64, t, n, expired)
+	return next
+}
+
+// AddWithin is Add if that leaves at most limit units after time expired, and then also
+// returns those units. Otherwise the log is nil.
+func (g *Log) AddWithin(limit, t, n, expired int64) (next *Log, units int64) {
+	if n > limit {
+		return nil, 0
+	}
 	if g == nil || g.newest.at <= expired {
-		return &Log{newest: call{t, n}}
+		return &Log{newest: call{t, n}}, n
 	}
 	gone, before := g.split(expired)
+	refunded := g.refundedAfter(expired)
+	if units = g.newest.total - before - refunded; units > limit-n {
+		return nil, 0
+	}
 	earlier := g.earlier[gone:]
 	// Slicing hides the expired calls but keeps their memory, so a log that
 	// has mostly expired is copied like one that is full.
-	if len(earlier) == cap(earlier) || cap(earlier) > 4*len(earlier)+8 || gone > len(earlier)+8 {
-		earlier = make([]sharedCall, len(earlier), 2*len(earlier)+2)
+	if held := len(earlier); held == cap(earlier) || cap(earlier) > 4*held+8 || gone > held+8 {
+		copied := make([]sharedCall, max(held, 1), 2*max(held, 1)+1)
 		for i := range earlier {
-			earlier[i].store(g.call(gone + i))
+			copied[i] = sharedCall(earlier[i].load())
 		}
+		earlier = copied
 	}
 	earlier = earlier[:len(earlier)+1]
 	earlier[len(earlier)-1].store(g.newest)
-	next := &Log{earlier: earlier, newest: call{t, g.newest.total + n}, before: before, refunds: g.refunds}
-	if !slices.ContainsFunc(g.refunds, func(r refund) bool { return r.at > expired }) {
-		next.refunds = nil
+	next = &Log{earlier: earlier, newest: call{t, g.newest.total + n}}
+	if refunded > 0 {
+		next.rare = g.rare
 	}
-	return next
+	return next, units + n
 }
 
 // Nearest returns the time of the call that is closest to t, among those within
@@ -187,9 +230,9 @@ func (g *Log) Refund(at, n, expired int64) *Log {
 		return g
 	}
 	next := *g
-	next.refunds = append(slices.Clip(g.refunds), refund{at, n})
+	next.rare = &rare{refunds: append(slices.Clip(g.refunds()), refund{at, n})}
 	// Rewriting at about √calls refunds balances its cost against theirs.
-	if k := len(next.refunds); k > 4 && k*k > g.len() {
+	if k := len(next.refunds()); k > 4 && k*k > g.len() {
 		return next.Rewrite(expired, next.After(expired))
 	}
 	return &next
@@ -202,11 +245,11 @@ func (g *Log) Rewrite(expired, maxUnits int64) *Log {
 	if g == nil || maxUnits == 0 {
 		return Empty()
 	}
-	refunds := slices.Clone(g.refunds)
+	refunds := slices.Clone(g.refunds())
 	sort.Slice(refunds, func(i, j int) bool { return refunds[i].at < refunds[j].at })
 	first, total := g.split(expired)
 	next := Empty()
-	next.earlier = make([]sharedCall, 0, g.len()-first)
+	next.earlier = make([]sharedCall, 1, 1+g.len()-first)
 	for i := first; i < g.len(); i++ {
 		c := g.call(i)
 		if i+1 < g.len() && g.call(i+1).at == c.at {
@@ -224,8 +267,7 @@ func (g *Log) Rewrite(expired, maxUnits int64) *Log {
 			continue
 		}
 		if next.newest.total != 0 {
-			next.earlier = next.earlier[:len(next.earlier)+1]
-			next.earlier[len(next.earlier)-1].store(next.newest)
+			next.earlier = append(next.earlier, sharedCall(next.newest))
 		}
 		next.newest = call{c.at, next.newest.total + units - dropped}
 	}
