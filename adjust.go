@@ -48,7 +48,7 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 // releaseFast is the fast path of Settle for n units of a concurrency rule, charged
 // within spread of a Unix time. It handles those that are in the key's first word.
 func (l *Limiter) releaseFast(key string, charged, spread, n int64) bool {
-	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
+	e := lookup(l.table, key)
 	// Under DenyNewKeys the key's array has to be told, which the general path does.
 	if e.rules == nil || !e.rules.concurrent || l.denyNew {
 		return false
@@ -61,7 +61,7 @@ func (l *Limiter) releaseFast(key string, charged, spread, n int64) bool {
 	if !e.slot.Word(slots.First).CompareAndSwap(e.old, uint64(w.less(int64(word), n))|e.old&slots.Refused) {
 		return false
 	}
-	l.queues.refunded(tag)
+	l.queues.refunded(e.tag())
 	return true
 }
 

@@ -27,26 +27,28 @@ func (l *Limiter) AllowBatch(allowed []bool, keys []string) {
 		b = new(batch)
 	}
 	b.group(&l.hasher, keys)
+	allowed = allowed[:len(keys)]
+	for i := range allowed {
+		allowed[i] = true
+	}
 	if l.clock.supplied != nil {
 		l.clock.precise() // deciding reads it no more; see keyTxn.batched
 	}
-	for from := 0; from < len(b.tags); from += batchChunk {
-		to := min(from+batchChunk, len(b.tags))
-		l.decideChunk(b.tags[from:to], b.calls[from:to])
+	all := true
+	for from := 0; from < len(b.tags); from += slots.MaxSearches {
+		to := min(from+slots.MaxSearches, len(b.tags))
+		all = l.decideChunk(b.tags[from:to], b.calls[from:to]) && all
 	}
-	allowed, passes := allowed[:len(b.keyOf)], b.calls
-	for i, k := range b.keyOf {
-		allowed[i] = passes[k] > 0
-		passes[k]--
+	if !all {
+		for i, k := range b.keyOf {
+			allowed[i] = b.calls[k] > 0
+			b.calls[k]--
+		}
 	}
 	if cap(b.tags) <= max(4*len(keys), 1<<12) { // or small batches would keep a huge one's memory
 		l.batches.Put(b)
 	}
 }
-
-// batchChunk is how many keys share a reading of the built-in clock. Their slots fit
-// the first-level cache.
-const batchChunk = 64
 
 // A batch is the working memory of one call of AllowBatch.
 type batch struct {
@@ -88,25 +90,36 @@ func (b *batch) group(h *keyhash.Hasher, keys []string) {
 }
 
 // decideChunk charges each tag for as many of its calls as pass, and lowers its count to
-// that. All the states are loaded before the one time, as a denial needs.
-func (l *Limiter) decideChunk(tags []uint64, calls []int64) {
-	var found [batchChunk]slots.Search
+// that. All the states are loaded before the one time, as a denial needs. It reports
+// whether every call passed.
+func (l *Limiter) decideChunk(tags []uint64, calls []int64) (all bool) {
+	var found [slots.MaxSearches]slots.Search
 	var now entry // only its rules and its time
 	p := l.plan.Load()
 	if rs := l.ruleSet.Load(); rs.directory != nil {
-		rs.directory.FindAll(found[:], tags)
-		now = entry{rules: rs}.atTime(l.clock.read().now)
+		wide := rs.directory.FindAll(&found, tags)
+		if t := l.clock.read().now - rs.base; rs.admits(t) {
+			now = entry{rules: rs, t: t}
+		}
+		for ; wide != 0; wide &= wide - 1 {
+			if s := &found[bits.TrailingZeros64(wide)]; hasBeenBlocked(s.Slot, rs.directory) {
+				s.State = slots.Frozen
+			}
+		}
 	}
+	all = true
 	for i := 0; i < len(tags); i++ {
 		if i += passBuckets(now, found[i:len(tags)], calls[i:]); i == len(tags) {
-			return
+			break
 		}
-		var e entry
-		if s := &found[i]; now.rules != nil && s.State != slots.Frozen && !hasBeenBlocked(s.Slot(), s.ExtraColumn(now.rules.directory)) {
-			e = entry{now.rules, s.Slot(), s.State, now.t}
+		e := miss(tags[i])
+		if s := &found[i]; now.rules != nil && s.State != slots.Frozen {
+			e = entry{now.rules, s.Slot, s.State, now.t}
 		}
-		calls[i] = l.takeCalls(p, tags[i], e, calls[i])
+		passed := l.takeCalls(p, e, calls[i])
+		all, calls[i] = all && passed == calls[i], passed
 	}
+	return all
 }
 
 // passBuckets is takeFast written out for a single bucket. It stops at the first key that
@@ -118,12 +131,12 @@ func passBuckets(now entry, found []slots.Search, calls []int64) int {
 	fc := &now.rules.checks[0]
 	mark := fc.ticks(now.t)
 	for i, n := range calls[:len(found)] {
-		s := &found[i]
+		s := found[i]
 		level := fc.level(s.State, mark, n)
-		if !now.rules.isFast(n) || level > fc.depth || hasBeenBlocked(s.Slot(), s.ExtraColumn(now.rules.directory)) {
+		if !now.rules.isFast(n) || level > fc.depth {
 			return i
 		}
-		if hook.At(hook.Commit); !s.Slot().Word(slots.First).CompareAndSwap(s.State, mark+level|s.State&slots.Refused) {
+		if hook.At(hook.Commit); !s.Slot.Word(slots.First).CompareAndSwap(s.State, mark+level|s.State&slots.Refused) {
 			return i
 		}
 	}
@@ -132,18 +145,18 @@ func passBuckets(now entry, found []slots.Search, calls []int64) int {
 
 // takeCalls decides a key's calls, given its entry or a miss, and returns how many pass.
 // Plan p was loaded before the lookup.
-func (l *Limiter) takeCalls(p *plan, tag uint64, e entry, calls int64) int64 {
+func (l *Limiter) takeCalls(p *plan, e entry, calls int64) int64 {
 	// These would read a supplied clock again. And if they try repeats as one cost, a full
 	// table counts that as one more denial.
 	if l.fast && (calls == 1 || !l.denyNew) {
-		if p == nil && l.takeFast(tag, e, calls, nil) || p != nil && l.takePlanned(&l.plan, p, tag, e, calls, nil) {
+		if p == nil && l.takeFast(e, calls, nil) || p != nil && l.takePlanned(&l.plan, p, e, calls, nil) {
 			return calls
 		}
 		if calls == 1 {
 			return 0
 		}
 	}
-	return l.takeUpTo(tag, calls)
+	return l.takeUpTo(e.tag(), calls)
 }
 
 // takeUpTo decides that many calls of one unit at one instant, and returns how many pass.

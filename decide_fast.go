@@ -29,13 +29,13 @@ import (
 // takeFast decides using the entry that lookup found. It leaves each rare case to a
 // call in tail position, since continuing after a call would make the compiler keep
 // its variables in memory.
-func (tb *table) takeFast(tag uint64, e entry, n int64, d *Decision) bool {
+func (tb *table) takeFast(e entry, n int64, d *Decision) bool {
 	rs := e.rules
 	if rs == nil {
-		return tb.takeInShard(tag, e, n, d)
+		return tb.takeInShard(e, n, d)
 	}
 	if !rs.isFast(n) {
-		return tb.takeSlow(tag, n, d)
+		return tb.takeSlow(e.tag(), n, d)
 	}
 	fc := &rs.checks[0]
 	mark := fc.mark(e.t)
@@ -70,12 +70,13 @@ func (tb *table) takeFast(tag uint64, e entry, n int64, d *Decision) bool {
 }
 
 // takeInShard handles a key that lookup did not find through the directory.
-func (tb *table) takeInShard(tag uint64, missed entry, n int64, d *Decision) bool {
+func (tb *table) takeInShard(missed entry, n int64, d *Decision) bool {
+	tag := missed.tag()
 	if a := tb.arrayOf(tag); a.rules().loneLog {
 		return tb.appendToLog(a, tag, n, d) || tb.takeSlow(tag, n, d)
 	}
-	if e := tb.lookupInShard(tag, missed, n, true); e.rules != nil {
-		return tb.takeFast(tag, e, n, d)
+	if e := tb.lookupInShard(missed, n, true); e.rules != nil {
+		return tb.takeFast(e, n, d)
 	}
 	return tb.takeSlow(tag, n, d)
 }
@@ -94,17 +95,19 @@ func (tb *table) appendToLog(a *array, tag uint64, n int64, d *Decision) bool {
 		return false
 	}
 	now := max(tb.clock.read().now, a.notBefore(), old.Newest())
-	expired := now - int64(m.rule.Period)
-	room := m.capacity - old.After(expired)
-	if n > room || !rs.covers(now) || a.blockEnd(at) > now {
+	if !rs.covers(now) || a.blockEnd(at) > now {
+		return false
+	}
+	next, used := old.AddWithin(m.capacity, now, n, now-int64(m.rule.Period))
+	if next == nil {
 		return false
 	}
 	a.Touch(at)
-	if hook.At(hook.LogAppend); !ref.CompareAndSwap(old, old.Add(now, n, expired)) {
+	if hook.At(hook.LogAppend); !ref.CompareAndSwap(old, next) {
 		return false
 	}
 	if d != nil {
-		d.Allowed, d.Rule, d.Limit, d.Remaining, d.ResetAfter, d.UnixNano = true, m.rule.Name, m.capacity, room-n, m.rule.Period, now
+		d.Allowed, d.Rule, d.Limit, d.Remaining, d.ResetAfter, d.UnixNano = true, m.rule.Name, m.capacity, m.capacity-used, m.rule.Period, now
 	}
 	return true
 }
@@ -251,7 +254,7 @@ func (tb *table) takeStacked(e entry, next uint64, n int64, d *Decision) bool {
 // been refused before. It looks the key up again, because a denial needs a time that
 // was read after word.
 func (tb *table) stillRefuses(was entry, i int, word uint64, n int64) bool {
-	e := tb.lookupInShard(was.tag(), entry{}, n, false)
+	e := tb.lookupInShard(miss(was.tag()), n, false)
 	if e.rules == nil || e.slot.Word(0) != was.slot.Word(0) || e.old&slots.Refused == 0 {
 		return false
 	}
@@ -289,7 +292,7 @@ func (tb *table) allowPlanned(numbers *atomic.Pointer[plan], key string) bool {
 	const column = slots.First + 1 // see ruleSet.place
 	p := numbers.Load()
 	rateID := p.rateID // loaded early, so that a cache miss overlaps the lookup
-	tag, e := lookup(tb, key, tb.hasher.UnlessShort(key))
+	e := lookup(tb, key)
 	if rateID != 0 && e.rules != nil && e.rules.generation == p.generation && e.old&^slots.Refused == slots.Touched {
 		hook.At(hook.Load)
 		old, now := e.slot.Word(column).Load(), uint64(p.bucket.ticks(e.t))
@@ -300,18 +303,18 @@ func (tb *table) allowPlanned(numbers *atomic.Pointer[plan], key string) bool {
 			}
 		}
 	}
-	return tb.takePlanned(numbers, p, tag, e, 1, nil)
+	return tb.takePlanned(numbers, p, e, 1, nil)
 }
 
 // takePlanned is the fast path under plan p, which was loaded from numbers before the
 // lookup. It handles a known key whose buckets already refill at that plan's rates.
-func (tb *table) takePlanned(numbers *atomic.Pointer[plan], p *plan, tag uint64, e entry, n int64, d *Decision) bool {
+func (tb *table) takePlanned(numbers *atomic.Pointer[plan], p *plan, e entry, n int64, d *Decision) bool {
 	if e.rules == nil {
-		e = tb.lookupInShard(tag, e, n, false)
+		e = tb.lookupInShard(e, n, false)
 	}
 	if e.rules == nil || e.rules.generation != p.generation || uint64(n-1) >= uint64(p.maxCost) ||
 		e.rules.flagsOnly && e.old&^slots.Refused != slots.Touched {
-		return tb.takeSlowUnder(numbers, tag, n, d)
+		return tb.takeSlowUnder(numbers, e.tag(), n, d)
 	}
 	var words [maxFastRules]struct{ old, prev, next uint64 }
 	meters := p.meters[:min(len(p.meters), maxFastRules)]
@@ -322,7 +325,7 @@ func (tb *table) takePlanned(numbers *atomic.Pointer[plan], p *plan, tag uint64,
 			// This word was loaded after the time. A Decision that is to be linearizable
 			// needs a later one, or it could count a newer charge without its refill.
 			if e.t = max(e.t, tb.clock.read().now-m.base); e.t >= e.rules.span {
-				return tb.takeSlowUnder(numbers, tag, n, d)
+				return tb.takeSlowUnder(numbers, e.tag(), n, d)
 			}
 		}
 		if e.countsInRateOf(m, w.old) {
@@ -339,14 +342,14 @@ func (tb *table) takePlanned(numbers *atomic.Pointer[plan], p *plan, tag uint64,
 				}
 			}
 		}
-		return tb.takeSlowUnder(numbers, tag, n, d)
+		return tb.takeSlowUnder(numbers, e.tag(), n, d)
 	}
 	for i := range meters {
 		if hook.At(hook.Commit); !e.slot.Word(meters[i].column).CompareAndSwap(words[i].old, words[i].next) {
 			if i > 0 {
-				tb.undo(tag, meters, 1<<i-1, n, e.rules.base+e.t)
+				tb.undo(e.tag(), meters, 1<<i-1, n, e.rules.base+e.t)
 			}
-			return tb.takeSlowUnder(numbers, tag, n, d)
+			return tb.takeSlowUnder(numbers, e.tag(), n, d)
 		}
 	}
 	if d != nil {

@@ -30,6 +30,8 @@ type Limiter struct {
 	*family
 	// plan is this limiter's numbers. It is nil while the family has no plans.
 	plan atomic.Pointer[plan]
+	// plain is the table until plan is set, and then nil. It tells Allow both with one load.
+	plain atomic.Pointer[table]
 }
 
 // A family is what a limiter shares with its plans, besides the table.
@@ -57,6 +59,7 @@ func New(c Config) (*Limiter, error) {
 func newLimiter(c Config, fast bool) *Limiter {
 	l := &Limiter{table: newTable(c, fast), family: new(family)}
 	l.rootPlan, l.waiters, l.queues.tb = &l.plan, &l.queues, l.table
+	l.plain.Store(l.table)
 	return l
 }
 
@@ -65,10 +68,11 @@ func (l *Limiter) txn(key string) keyTxn { return keyTxn{tb: l.table, tag: l.tag
 
 // Allow reports whether key may spend one unit now, and charges it if so.
 func (l *Limiter) Allow(key string) bool {
-	if l.plan.Load() != nil {
+	tb := l.plain.Load()
+	if tb == nil {
 		return l.allowPlanned(&l.plan, key)
 	}
-	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
+	e := lookup(tb, key)
 	// This is takeFast written out for the commonest rule set, a single bucket. It
 	// saves an eighth of the time.
 	if e.rules != nil && e.rules.loneBucket {
@@ -79,12 +83,12 @@ func (l *Limiter) Allow(key string) bool {
 			if e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) {
 				return true
 			}
-			return l.takeSlow(e.tag(), 1, nil)
+			return tb.takeSlow(e.tag(), 1, nil)
 		} else if fc.refusesAgain(e.old, level) {
 			return false
 		}
 	}
-	return l.takeFast(tag, e, 1, nil)
+	return tb.takeFast(e, 1, nil)
 }
 
 // Take charges n units to key if every rule lets them pass, and otherwise
@@ -108,11 +112,21 @@ func (l *Limiter) TakeInto(d *Decision, key string, n int64) bool {
 // take implements Take. It fills in d, which must be zero, unless d is nil.
 func (l *Limiter) take(key string, n int64, d *Decision) bool {
 	if p := l.plan.Load(); p != nil {
-		tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
-		return l.takePlanned(&l.plan, p, tag, e, n, d)
+		return l.takePlanned(&l.plan, p, lookup(l.table, key), n, d)
 	}
-	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
-	return l.takeFast(tag, e, n, d)
+	e := lookup(l.table, key)
+	if rs := e.rules; rs != nil && rs.loneBucket && rs.isFast(n) && d != nil { // as in Allow
+		fc := &rs.checks[0]
+		mark := fc.ticks(e.t)
+		if level := fc.level(e.old, mark, n); level <= fc.depth {
+			fc.describePass(d, &rs.meters[0], level, e.t)
+			hook.At(hook.Commit)
+			return e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) || l.takeSlow(e.tag(), n, d)
+		} else if fc.refusesAgain(e.old, level) {
+			return fc.describeRefusal(d, &rs.meters[0], level, e.t, n)
+		}
+	}
+	return l.takeFast(e, n, d)
 }
 
 // AllowID is Allow for a key that is a number, such as a user's or one from [AddrID].
@@ -121,7 +135,7 @@ func (l *Limiter) AllowID(id uint64) bool {
 	if l.plan.Load() != nil {
 		return l.takeID(id, 1, nil)
 	}
-	tag, e := lookup(l.table, "", l.hasher.ID(id))
+	_, e := lookupID(l.table, id)
 	if e.rules != nil && e.rules.loneBucket { // as in Allow; a shared function would cost a sixth more
 		fc := &e.rules.checks[0]
 		mark := fc.ticks(e.t)
@@ -132,7 +146,7 @@ func (l *Limiter) AllowID(id uint64) bool {
 			return false
 		}
 	}
-	return l.takeFast(tag, e, 1, nil)
+	return l.takeFast(e, 1, nil)
 }
 
 // TakeID is Take for a key that is a number. It equals Take(IDKey(id), n).
@@ -144,11 +158,11 @@ func (l *Limiter) TakeID(id uint64, n int64) (d Decision) {
 // takeID is take for a key that is a number.
 func (l *Limiter) takeID(id uint64, n int64, d *Decision) bool {
 	p := l.plan.Load()
-	tag, e := lookup(l.table, "", l.hasher.ID(id))
+	_, e := lookupID(l.table, id)
 	if p != nil {
-		return l.takePlanned(&l.plan, p, tag, e, n, d)
+		return l.takePlanned(&l.plan, p, e, n, d)
 	}
-	return l.takeFast(tag, e, n, d)
+	return l.takeFast(e, n, d)
 }
 
 // Peek returns the verdict and RetryAfter that Take would, with Remaining and
@@ -347,6 +361,7 @@ func (l *Limiter) WithRules(rules ...Rule) (*Limiter, error) {
 	if !l.hasPlans.Load() {
 		rs := newRuleSet(own, l.ruleSet.Load(), l.fast, true)
 		l.plan.Store(rs.newPlan(own))
+		l.plain.Store(nil)
 		l.install(rs)
 		l.hasPlans.Store(true)
 	}

@@ -14,9 +14,9 @@ import (
 // has only four fields, so that the compiler keeps it in registers. (It is not a
 // slots.Entry, which is one shard's place in the directory.)
 //
-// If rules is nil, the lookup missed. The other fields are then zero, or record
-// where the probe for a new key ended: slot is the array's first slot, and t is the
-// index of the empty slot that the probe reached.
+// If rules is nil, the lookup missed, and old is the key's tag. The other fields are
+// then zero, or record where the probe for a new key ended: slot is the array's first
+// slot, and t is the index of the empty slot that the probe reached.
 type entry struct {
 	rules *ruleSet
 	slot  slots.Ref
@@ -24,9 +24,20 @@ type entry struct {
 	t     int64  // time from the base of rules; within its span, and not before the array's builtAt
 }
 
-// lookupGeneric is the portable version of lookup. It returns a key's tag and, if
-// the directory leads to the key, its entry, with a time read after the state word.
-// The caller passes Hasher.UnlessShort(key) as long, or an empty key and any tag.
+// miss returns the entry of a lookup that got nowhere.
+func miss(tag uint64) entry { return entry{old: tag} }
+
+// lookupGeneric is the portable version of lookup.
+func lookupGeneric(tb *table, key string) entry { return tb.find(key, 0) }
+
+// lookupIDGeneric is the portable version of lookupID. The first result is unused. It
+// puts the entry where lookup has its own, so that both can end in the same assembly.
+func lookupIDGeneric(tb *table, id uint64) (_ uint64, e entry) {
+	return 0, tb.find("", tb.hasher.ID(id))
+}
+
+// find returns the entry of a key, or of tag unless that is 0. It misses unless the
+// directory leads there. The entry's time is read after its state word.
 //
 // With a calibrated TSC, this function and the assembly load the same shared words,
 // as often and in the same order, and write none:
@@ -39,86 +50,71 @@ type entry struct {
 //  6. the TSC, then the calibration's Anchor and, if trusted, its Offset
 //  7. the directory's NotBefore
 //  8. the slot's block word, if it has one
-func lookupGeneric(tb *table, key string, long uint64) (tag uint64, e entry) {
-	cal := tb.clock.tsc.Calibration.Load()
-	if n := len(key); keyhash.IsShort(n) {
+func (tb *table) find(key string, tag uint64) entry {
+	if n := len(key); keyhash.IsShort(n) { // Hasher.Tag, without the call
 		tag = keyhash.Scramble(tb.hasher.Short(keyhash.Word(key), keyhash.Word(key[n-8:]), n))
-	} else {
-		tag = max(long, 1)
+	} else if tag == 0 {
+		tag = tb.hasher.NotShort(key)
 	}
-	if e = tb.ruleSet.Load().follow(tag); e.rules == nil {
-		return tag, e
-	}
-	var now int64
-	if cal == nil {
-		now = tb.clock.read().now
-	} else {
-		hook.At(hook.Clock)
-		var ok bool
-		if now, ok = cal.Convert(tsc.Read()); !ok {
-			return tag, entry{}
-		}
-	}
-	block := int(e.t)
-	if e = e.atTime(now); e.rules != nil && hasBeenBlocked(e.slot, block) {
-		return tag, entry{}
-	}
-	return tag, e
-}
-
-// follow looks tag up through the directory. The entry has no time yet: its t is the
-// column of the slot's block word, or 0.
-func (rs *ruleSet) follow(tag uint64) entry {
+	cal := tb.clock.tsc.Calibration.Load()
+	rs := tb.ruleSet.Load()
 	dir := rs.directory
 	if dir == nil {
-		return entry{}
+		return miss(tag)
 	}
-	de := &dir.Entries[tag>>shardShift&dir.Mask]
-	first := de.Words.Load()
-	hook.At(hook.ReadDirectory)
-	n, stride := dir.Shape(de.Len.Load())
-	if first != de.Words.Load() || first == nil {
-		return entry{}
+	first, length, ok := dir.Entries[tag>>shardShift&dir.Mask].Load()
+	if !ok {
+		return miss(tag)
 	}
+	n, stride := dir.Shape(length)
 	words := slots.WordsFrom(first, n*stride)
 	at, found := slots.Probe(words, stride, tag, slots.Home(tag, n)*stride)
 	if !found {
-		return entry{slot: slots.RefTo(words, 0), t: int64(at)}
+		return entry{slot: slots.RefTo(words, 0), old: tag, t: int64(at)}
 	}
 	hook.At(hook.Load)
-	e := entry{rules: rs, slot: slots.RefTo(words, at)}
-	e.old = e.slot.Word(slots.First).Load()
-	if stride != dir.Stride {
-		e.t = int64(dir.Stride)
+	slot := slots.RefTo(words, at)
+	old := slot.Word(slots.First).Load()
+
+	var now int64
+	switch c := &tb.clock; {
+	case cal != nil:
+		hook.At(hook.Clock)
+		if now, ok = cal.Convert(tsc.Read()); !ok {
+			return miss(tag)
+		}
+	case c.maxLag == 0 && c.supplied == nil: // clock.read, without the call
+		now = c.runtime()
+	default:
+		now = c.read().now
 	}
-	return e
+	if t := now - rs.base; rs.admits(t) && (stride == dir.Stride || !hasBeenBlocked(slot, dir)) {
+		return entry{rs, slot, old, t}
+	}
+	return miss(tag)
 }
 
-// atTime completes an entry from follow with a Unix time. It returns a miss if the
-// time is before the directory's NotBefore or beyond the rule set's span.
-func (e entry) atTime(now int64) entry {
-	if e.t = now - e.rules.base; e.t < e.rules.directory.NotBefore.Load() || e.t >= e.rules.span {
-		return entry{}
-	}
-	return e
-}
+// admits reports whether the slots that the directory has led to may be evaluated at
+// time t: it is not before the directory's NotBefore, nor beyond the rule set's span.
+func (rs *ruleSet) admits(t int64) bool { return t >= rs.directory.NotBefore.Load() && t < rs.span }
 
-// hasBeenBlocked reports whether a slot's block word, at a column that is 0 if it has
-// none, is set or frozen. Such a key is left to lookupInShard. The word is loaded last,
-// so that no call passes by a state or a time from after Block.
-func hasBeenBlocked(slot slots.Ref, column int) bool {
-	return column != 0 && slot.Word(column).Load() > slots.Touched
+// hasBeenBlocked reports whether the block word of a slot in one of dir's wide arrays is
+// set or frozen. Such a key is left to lookupInShard. The word is loaded last, so that
+// no call passes by a state or a time from after Block.
+func hasBeenBlocked(slot slots.Ref, dir *slots.Directory) bool {
+	return slot.Word(dir.Stride).Load() > slots.Touched
 }
 
 // lookupInShard finds a key's entry through its shard, with a time read after the
 // state word. It resumes the probe recorded in missed, and gives a new key a slot if
 // insert is set. It returns a miss if the rules, or that new key's cost of n, need
 // the general path.
-func (tb *table) lookupInShard(tag uint64, missed entry, n int64, insert bool) entry {
+func (tb *table) lookupInShard(missed entry, n int64, insert bool) entry {
+	tag := missed.old
 	a := tb.arrayOf(tag)
 	rs := a.rules()
 	if !rs.fast || insert && !rs.isFast(n) {
-		return entry{}
+		return miss(tag)
 	}
 	at := int(missed.t)
 	if !missed.slot.IsFirstOf(&a.Array) {
@@ -130,18 +126,24 @@ func (tb *table) lookupInShard(tag uint64, missed entry, n int64, insert bool) e
 		found = at >= 0
 	}
 	if !found {
-		return entry{}
+		return miss(tag)
 	}
 	hook.At(hook.Load)
 	old := a.Word(at + slots.First).Load()
 	now := tb.clock.read().now
 	if now-rs.base >= rs.span || now < a.notBefore() || a.hasBlocks() && a.blockEnd(at) > now {
-		return entry{}
+		return miss(tag)
 	}
 	return entry{rules: rs, slot: a.Ref(at), old: old, t: now - rs.base}
 }
 
-func (e entry) tag() uint64 { return e.slot.Word(0).Load() }
+// tag returns the key's tag, whether or not the lookup missed.
+func (e entry) tag() uint64 {
+	if e.rules == nil {
+		return e.old
+	}
+	return e.slot.Word(0).Load()
+}
 
 // prev returns a sliding window's second word, and 0 for any other rule.
 func (e entry) prev(fc *fastCheck) uint64 {

@@ -9,15 +9,20 @@ import (
 )
 
 // lookup is lookupGeneric in assembly, with no calls, which takes over a quarter off
-// Allow's time. It jumps to lookupGeneric unless the clock has a calibrated TSC. It
-// writes nothing, so it reports a miss if the TSC is due to be compared with the
-// runtime's clock.
+// Allow's time. It jumps to lookupGeneric unless the clock has a calibrated TSC and the
+// key has at most keyhash.BlockSize bytes. It writes nothing, so it reports a miss if
+// the TSC is due to be compared with the runtime's clock.
 //
 // The race detector cannot see that a load in assembly is atomic, and would report
 // the accesses that follow it, so race builds use lookupGeneric.
 //
 //go:noescape
-func lookup(tb *table, key string, long uint64) (tag uint64, e entry)
+func lookup(tb *table, key string) (e entry)
+
+// lookupID is lookupIDGeneric in assembly, in the same way.
+//
+//go:noescape
+func lookupID(tb *table, id uint64) (_ uint64, e entry)
 
 // go_asm.h has the field offsets and constants of this package only, so those that
 // the assembly needs from other packages are declared again here.
@@ -33,6 +38,7 @@ type (
 
 //nolint:unused // the assembly uses them
 const (
+	asmBlockSize = keyhash.BlockSize
 	asmScrambler = keyhash.Scrambler
 	asmFirst     = slots.First
 	asmTouched   = slots.Touched

@@ -9,45 +9,138 @@
 
 #define HASHER(field, half) (table_hasher+field+half)(DI)
 
-// func lookup(tb *table, key string, long uint64) (tag uint64, e entry)
-//
-// The comment on lookupGeneric lists the shared words that this loads. Each must be
-// loaded exactly as often as there, and in that order; a memory operand counts as a
-// load. amd64 keeps loads in order, so each is as good as an atomic one. Each part
-// below names the Go code that it must agree with. The declaration in
-// lookup_linux_amd64.go says what the assembly saves.
-TEXT ·lookup(SB), NOSPLIT|NOFRAME, $0-72
+// ADDPRODUCT is uint128.addProduct, for the words in AX and DX and the secrets hi and lo.
+// The sum is in R9:R8.
+#define ADDPRODUCT(hi, lo) \
+	ADDQ hi, AX; \
+	ADDQ lo, DX; \
+	MULQ DX;     \
+	ADDQ AX, R8; \
+	ADCQ DX, R9
+
+// lookup and lookupID each hash their key, and leave the rest to find. Each part names
+// the Go code that it must agree with. The declarations in lookup_linux_amd64.go say
+// what the assembly saves.
+
+// func lookup(tb *table, key string) (e entry)
+TEXT ·lookup(SB), NOSPLIT|NOFRAME, $0-56
 	MOVQ  tb+0(FP), DI
 	MOVQ  (table_clock+clock_tsc+asmTSC_Calibration)(DI), R12
 	TESTQ R12, R12
 	JEQ   generic
 
 	// keyhash.IsShort
+	MOVQ key_base+8(FP), SI
 	MOVQ key_len+16(FP), CX
-	SUBQ $8, CX
-	CMPQ CX, $8
+	LEAQ -8(CX), BX
+	CMPQ BX, $8
 	JHI  notShort
 
-	// Hasher.Short, into R8
-	MOVQ  key_base+8(FP), SI
-	MOVQ  (SI), R8
-	MOVQ  (SI)(CX*1), R9
-	SHLQ  $4, CX                                    // uint128__size
+	// Hasher.Short: x in R8, y in R9, and c in R11:R10.
+	MOVQ (SI), R8
+	MOVQ (SI)(BX*1), R9
+	SHLQ $4, BX                             // uint128__size
+	MOVQ HASHER(asmHasher_c, LO)(BX*1), R10
+	MOVQ HASHER(asmHasher_c, HI)(BX*1), R11
+
+reduced:
+	// The top half of a×x + b×y + c.
 	MOVQ  R8, AX
 	MULQ  HASHER(asmHasher_a, LO)
-	MOVQ  AX, R10
-	MOVQ  DX, R11
+	ADDQ  AX, R10
+	ADCQ  DX, R11
 	MOVQ  R9, AX
 	MULQ  HASHER(asmHasher_b, LO)
 	IMULQ HASHER(asmHasher_a, HI), R8
 	IMULQ HASHER(asmHasher_b, HI), R9
-	ADDQ  HASHER(asmHasher_c, LO)(CX*1), R10
-	ADCQ  HASHER(asmHasher_c, HI)(CX*1), R11
+	ADDQ  R9, R8
+	ADDQ  R10, AX
+	ADCQ  R11, DX
+	ADDQ  DX, R8
+	JMP   find<>(SB)
+
+notShort:
+	// Hasher.NotShort: c is d×n + e.
+	CMPQ  CX, $const_asmBlockSize
+	JHI   generic
+	MOVQ  CX, AX
+	MULQ  HASHER(asmHasher_d, LO)
+	MOVQ  HASHER(asmHasher_d, HI), R11
+	IMULQ CX, R11
+	ADDQ  HASHER(asmHasher_e, HI), R11
+	MOVQ  HASHER(asmHasher_e, LO), R10
 	ADDQ  AX, R10
 	ADCQ  DX, R11
-	ADDQ  R9, R8
-	ADDQ  R11, R8
+	XORL  R8, R8
+	XORL  R9, R9
+	SUBQ  $16, CX
+	JCS   underEight
 
+	// Hasher.sum: the last 16 bytes, and then those at each BX before them.
+	MOVQ (SI)(CX*1), AX
+	MOVQ 8(SI)(CX*1), DX
+	ADDPRODUCT(HASHER(asmHasher_c, HI), HASHER(asmHasher_c, LO))
+	XORL BX, BX
+
+sum:
+	MOVQ (SI)(BX*1), AX
+	MOVQ 8(SI)(BX*1), DX
+	ADDQ $16, BX
+	ADDPRODUCT(HASHER(asmHasher_c, HI)(BX*1), HASHER(asmHasher_c, LO)(BX*1))
+	CMPQ BX, CX
+	JCS  sum
+	JMP  reduced
+
+underEight:
+	ADDQ $16, CX
+	JEQ  reduced
+	CMPQ CX, $4
+	JCS  underFour
+	MOVL -4(SI)(CX*1), R8
+	SHLQ $32, R8
+	MOVL (SI), AX
+	ORQ  AX, R8
+	JMP  reduced
+
+underFour:
+	MOVBLZX -1(SI)(CX*1), R8
+	SHLL    $8, R8
+	SHRQ    $1, CX
+	MOVB    (SI)(CX*1), R8
+	SHLL    $8, R8
+	MOVB    (SI), R8
+	JMP     reduced
+
+generic:
+	JMP ·lookupGeneric(SB)
+
+// func lookupID(tb *table, id uint64) (_ uint64, e entry)
+TEXT ·lookupID(SB), NOSPLIT|NOFRAME, $0-56
+	MOVQ  tb+0(FP), DI
+	MOVQ  (table_clock+clock_tsc+asmTSC_Calibration)(DI), R12
+	TESTQ R12, R12
+	JEQ   generic
+
+	// Hasher.ID
+	MOVQ  id+8(FP), AX
+	MOVQ  AX, R8
+	IMULQ HASHER(asmHasher_b, HI), R8
+	MULQ  HASHER(asmHasher_b, LO)
+	ADDQ  HASHER(asmHasher_id, HI), R8
+	ADDQ  HASHER(asmHasher_id, LO), AX
+	ADCQ  DX, R8
+	JMP   find<>(SB)
+
+generic:
+	JMP ·lookupIDGeneric(SB)
+
+// find takes the table in DI, its calibration in R12, and the result of multiply-shift
+// in R8. It stores the entry that its caller returns.
+//
+// The comment on table.find lists the shared words that this loads. Each must be
+// loaded exactly as often as there, and in that order; a memory operand counts as a
+// load. amd64 keeps loads in order, so each is as good as an atomic one.
+TEXT find<>(SB), NOSPLIT|NOFRAME, $0-56
 	// keyhash.Scramble
 	MOVQ  R8, AX
 	SHRQ  $32, AX
@@ -57,9 +150,7 @@ TEXT ·lookup(SB), NOSPLIT|NOFRAME, $0-72
 	IMULQ AX, R8
 
 hashed:
-	MOVQ R8, tag+32(FP)
-
-	// ruleSet.follow: the rule set in BX, its directory in DI, and the directory
+	// The rule set in BX, its directory in DI, and the directory
 	// entry's Words in R10 and Len in R11.
 	MOVQ  table_ruleSet(DI), BX
 	MOVQ  ruleSet_directory(BX), DI
@@ -105,10 +196,11 @@ probe:
 	CMPQ DX, asmCalibration_Trusted(R12)
 	JCC  none
 	MULQ asmCalibration_Rate(R12)
-	ADDQ asmCalibration_Offset(R12), DX
+	MOVQ asmCalibration_Offset(R12), CX
 
-	// entry.atTime
-	SUBQ ruleSet_base(BX), DX
+	// ruleSet.admits
+	SUBQ ruleSet_base(BX), CX // which need not wait for the multiplication
+	ADDQ CX, DX
 	CMPQ DX, asmDirectory_NotBefore(DI)
 	JLT  none
 	CMPQ DX, ruleSet_span(BX)
@@ -117,10 +209,10 @@ probe:
 	JNE  wide
 
 unblocked:
-	MOVQ BX, e_rules+40(FP)
-	MOVQ SI, e_slot_tag+48(FP)
-	MOVQ R9, e_old+56(FP)
-	MOVQ DX, e_t+64(FP)
+	MOVQ BX, e_rules+24(FP)
+	MOVQ SI, e_slot_tag+32(FP)
+	MOVQ R9, e_old+40(FP)
+	MOVQ DX, e_t+48(FP)
 	RET
 
 next:
@@ -148,20 +240,12 @@ none:
 	XORL SI, SI
 
 absent:
-	MOVQ $0, e_rules+40(FP)
-	MOVQ R10, e_slot_tag+48(FP)
-	MOVQ $0, e_old+56(FP)
-	MOVQ SI, e_t+64(FP)
+	MOVQ $0, e_rules+24(FP)
+	MOVQ R10, e_slot_tag+32(FP)
+	MOVQ R8, e_old+40(FP)
+	MOVQ SI, e_t+48(FP)
 	RET
-
-notShort:
-	MOVQ  long+24(FP), R8
-	TESTQ R8, R8
-	JNE   hashed
 
 zero:
 	INCQ R8
 	JMP  hashed
-
-generic:
-	JMP ·lookupGeneric(SB)

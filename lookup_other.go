@@ -2,7 +2,8 @@
 
 package weir
 
-// lookup is lookupGeneric in builds that have no assembly.
-func lookup(tb *table, key string, long uint64) (tag uint64, e entry) {
-	return lookupGeneric(tb, key, long)
-}
+// In builds that have no assembly, the lookups are the portable ones.
+
+func lookup(tb *table, key string) entry { return lookupGeneric(tb, key) }
+
+func lookupID(tb *table, id uint64) (_ uint64, e entry) { return lookupIDGeneric(tb, id) }

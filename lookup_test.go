@@ -34,10 +34,9 @@ func requireSameLookup(t *testing.T, l *Limiter, key string) entry {
 			t.Fatalf("wrong entry for key %q: %v", key, fault)
 		}
 	}()
-	tag, got := lookup(l.table, key, l.hasher.UnlessShort(key))
-	wantTag, want := lookupGeneric(l.table, key, l.hasher.UnlessShort(key))
-	if tag != wantTag || tag != l.tag(key) || got != want {
-		t.Fatalf("wrong entry for key %q: got tag %x and %+v, want tag %x and %+v", key, tag, got, wantTag, want)
+	got, want := lookup(l.table, key), lookupGeneric(l.table, key)
+	if got != want || got.tag() != l.tag(key) {
+		t.Fatalf("wrong entry for key %q: got %+v, want %+v and tag %x", key, got, want, l.tag(key))
 	}
 	return got
 }
@@ -45,7 +44,7 @@ func requireSameLookup(t *testing.T, l *Limiter, key string) entry {
 func TestLookupAgreesWithGo(t *testing.T) {
 	r := rand.New(rand.NewPCG(1, 2))
 	randomKey := func() string {
-		key := make([]byte, 5+r.IntN(15))
+		key := make([]byte, []int{5 + r.IntN(15), 4 + r.IntN(keyhash.BlockSize+20)}[r.IntN(2)])
 		for i := range key {
 			key[i] = byte(r.Uint32())
 		}
@@ -97,6 +96,20 @@ func TestLookupAgreesWithGo(t *testing.T) {
 	require.Len(t, seen, 6, "cases met: %v", seen)
 }
 
+func TestLookupHashesAsGoDoes(t *testing.T) {
+	r := rand.NewChaCha8([32]byte{})
+	l, now := oneKnownKey()
+	stopTSC(l, now)
+	for n := range 8 * (keyhash.BlockSize + 20) {
+		l.hasher = keyhash.New(keyhash.Seed{byte(n), byte(n >> 8)})
+		key, id := make([]byte, n/8), r.Uint64()
+		_, _ = r.Read(key)
+		requireSameLookup(t, l, string(key))
+		_, e := lookupID(l.table, id)
+		require.Equal(t, requireSameLookup(t, l, IDKey(id)), e, "wrong entry for ID %d", id)
+	}
+}
+
 func TestLookupKeepsToItsTimes(t *testing.T) {
 	const key = "203.0.113.7"
 	clock := new(stageClock)
@@ -119,8 +132,7 @@ func TestLookupAvoidsTagZero(t *testing.T) {
 	l.hasher = keyhash.Hasher{}
 	stopTSC(l, 0)
 	for _, key := range []string{"203.0.113.7", "k"} {
-		tag, _ := lookup(l.table, key, 0)
-		require.EqualValues(t, 1, tag, "wrong entry")
+		require.EqualValues(t, 1, lookup(l.table, key).tag(), "wrong entry")
 	}
 }
 
@@ -140,7 +152,7 @@ func TestLookupTellsTheTime(t *testing.T) {
 				continue
 			}
 			calibrated := l.clock.tsc.Calibration.Load() != nil
-			_, e := lookup(l.table, "k", l.hasher.UnlessShort("k"))
+			e := lookup(l.table, "k")
 			if after := l.clock.runtime(); e.rules != nil {
 				require.LessOrEqual(t, e.rules.base+e.t, after, "wrong entry")
 				require.GreaterOrEqual(t, e.rules.base+e.t, before-tsc.MaxLag, "wrong entry")
@@ -165,6 +177,11 @@ func oneKnownKey() (l *Limiter, now int64) {
 func TestLookupDoesWithoutACalibration(t *testing.T) {
 	l, _ := oneKnownKey()
 	require.NotNil(t, requireSameLookup(t, l, knownKey).rules, "wrong entry")
+	l.AllowID(7)
+	require.NotPanics(t, func() {
+		_, e := lookupID(l.table, 7)
+		require.Equal(t, lookupGeneric(l.table, IDKey(7)), e, "wrong entry")
+	}, "wrong entry")
 }
 
 func TestLookupTrustsTheCounterOnlyAfterItsAnchor(t *testing.T) {
@@ -194,7 +211,7 @@ func lookUpDuring(t *testing.T, l *Limiter, write func(), isRight func(entry) bo
 	for range readers {
 		wg.Go(func() {
 			for !done.Load() {
-				if _, e := lookup(l.table, knownKey, 0); !isRight(e) && !done.Swap(true) {
+				if e := lookup(l.table, knownKey); !isRight(e) && !done.Swap(true) {
 					t.Errorf("wrong entry: %+v", e)
 				}
 			}
@@ -234,7 +251,7 @@ func TestLookupInOrderMixesNoArrays(t *testing.T) {
 		de.Len.Store(uint32(sizes[reflect.ValueOf(words).Pointer()/8%2]))
 		de.Words.Store(&words[0])
 	}, func(e entry) bool {
-		return e == entry{} || int(e.t) == slots.Home(tag, sizes[reflect.ValueOf(e.slot.Word(0)).Pointer()/8%2])*dir.Stride
+		return e == miss(tag) || int(e.t) == slots.Home(tag, sizes[reflect.ValueOf(e.slot.Word(0)).Pointer()/8%2])*dir.Stride
 	})
 }
 
@@ -282,7 +299,7 @@ func TestLookupInOrderReadsTheTimeAfterTheState(t *testing.T) {
 	cal := &tsc.Calibration{Rate: 1 << 63, Trusted: math.MaxUint64}
 	cal.Offset.Store(now - int64(start))
 	l.clock.tsc.Calibration.Store(cal)
-	state := l.ruleSet.Load().follow(l.tag(knownKey)).slot.Word(slots.First)
+	state := lookupGeneric(l.table, knownKey).slot.Word(slots.First)
 	write := func() { state.CompareAndSwap(state.Load(), tsc.ReadOrdered()/2-start) }
 	write()
 	lookUpDuring(t, l, write, func(e entry) bool { return e.rules == nil || int64(e.old) <= e.rules.base+e.t-now+margin })

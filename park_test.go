@@ -391,7 +391,7 @@ func TestParkedDirectoryReaderMixesNoArrays(t *testing.T) {
 	s := newStage(t)
 	a := s.newActor()
 	var e entry
-	a.call = func() { e = l.ruleSet.Load().follow(l.tag("k")) }
+	a.call = func() { e = lookupGeneric(l.table, "k") }
 	require.Equal(t, hook.ReadDirectory, s.step(a))
 	for i, slots := 0, current().Len(); current().Len() == slots; i++ {
 		l.Allow(strconv.Itoa(i))

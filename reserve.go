@@ -42,30 +42,30 @@ type Reservation struct {
 // A reservation keeps its time, whatever is later blocked, settled or changed. Once
 // reservations queue, the table takes 8 more bytes a slot.
 func (l *Limiter) Reserve(key string, n int64, maxDelay time.Duration) (r Reservation) {
-	tag, e := lookup(l.table, key, l.hasher.UnlessShort(key))
+	e := lookup(l.table, key)
 	rs := e.rules
 	if rs == nil || !rs.loneBucket || rs.leaky || !rs.isFast(n) || maxDelay < 0 {
-		return l.reserveSlow(key, tag, n, maxDelay)
+		return l.reserveSlow(key, e.tag(), n, maxDelay)
 	}
 	fc := &rs.checks[0]
 	mark := fc.ticks(e.t)
 	level := fc.level(e.old, mark, n)
-	r.l, r.tag, r.n, r.turn, r.before = l, tag, n, rs.base+e.t, minTime
+	r.l, r.tag, r.n, r.turn, r.before = l, e.tag(), n, rs.base+e.t, minTime
 	if level > fc.depth {
 		if !fc.refusesAgain(e.old, level) {
-			return l.reserveSlow(key, tag, n, maxDelay)
+			return l.reserveSlow(key, e.tag(), n, maxDelay)
 		}
 		switch r.delay = time.Duration(fc.perNano.Into(level - fc.depth + fc.num - 1)); {
 		case r.delay-tsc.MaxLag > maxDelay:
 			return Reservation{}
 		case r.delay > maxDelay || level-fc.depth > maxBacklog || rs.booked == 0:
-			return l.reserveSlow(key, tag, n, maxDelay)
+			return l.reserveSlow(key, e.tag(), n, maxDelay)
 		}
 		r.turn += int64(r.delay)
 		r.before = book(e.slot.Word(rs.booked), r.turn)
 	}
 	if hook.At(hook.Commit); !e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) {
-		return l.reserveSlow(key, tag, n, maxDelay)
+		return l.reserveSlow(key, e.tag(), n, maxDelay)
 	}
 	return r
 }

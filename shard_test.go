@@ -71,7 +71,7 @@ func TestDirectoryFollowsEveryRebuild(t *testing.T) {
 		require.NoError(t, checkTable(l, earlier...))
 		earlier = append(earlier, l.shards[0].current.Load())
 		for i := range keys {
-			if e := l.ruleSet.Load().follow(l.tag(strconv.Itoa(i))); e.rules != nil && !hasBeenBlocked(e.slot, int(e.t)) {
+			if lookupGeneric(l.table, strconv.Itoa(i)).rules != nil {
 				n++
 			}
 		}

@@ -327,9 +327,9 @@ func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
 		if l == nil {
 			return false
 		}
-		tag, e := lookup(l.table, c.Key, l.hasher.UnlessShort(c.Key))
+		e := lookup(l.table, c.Key)
 		if e.rules == nil {
-			e = l.lookupInShard(tag, e, c.N, false)
+			e = l.lookupInShard(e, c.N, false)
 		}
 		if e.rules == nil || !e.rules.isFast(c.N) || count+len(e.rules.meters) > len(room) {
 			return false

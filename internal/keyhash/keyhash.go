@@ -27,7 +27,7 @@ func NewSeed() (seed Seed) {
 //
 // A key of n bytes is first reduced to two words, x and y:
 //
-//	0 to 7 bytes     x is the bytes, and y is 0; see notShort
+//	0 to 7 bytes     x is the bytes, and y is 0; see NotShort
 //	8 to 16 bytes    the first eight bytes and the last eight
 //	17 to 256 bytes  the low and high halves of a 128-bit NH sum; see sum
 //	more             the low and high halves of a polynomial in such sums; see chain
@@ -53,7 +53,7 @@ func NewSeed() (seed Seed) {
 // reuse the secrets in c. Scramble adds 2^-127 to each chance by avoiding 0.
 type Hasher struct {
 	a, b uint128
-	c    [blockSize / 16]uint128 // for short keys, by length from 8; for NH, by position
+	c    [BlockSize / 16]uint128 // for short keys, by length from 8; for NH, by position
 	d, e uint128
 	r    uint128 // where chain evaluates its polynomial; below 2^126
 	seed Seed
@@ -86,7 +86,7 @@ func (h *Hasher) Tag(key string) uint64 {
 	if n := len(key); IsShort(n) {
 		return Scramble(h.Short(Word(key), Word(key[n-8:]), n))
 	}
-	return h.notShort(key)
+	return h.NotShort(key)
 }
 
 // Tags sets each of tags to the Tag of the key at its position, with fewer calls.
@@ -96,7 +96,7 @@ func (h *Hasher) Tags(tags []uint64, keys []string) {
 		if n := len(key); IsShort(n) {
 			tags[i] = Scramble(h.Short(Word(key), Word(key[n-8:]), n))
 		} else {
-			tags[i] = h.notShort(key)
+			tags[i] = h.NotShort(key)
 		}
 	}
 }
@@ -118,25 +118,17 @@ func (h *Hasher) ID(id uint64) uint64 {
 	return Scramble(hi + lo + h.id.hi + id*h.b.hi)
 }
 
-// UnlessShort returns the tag of a key that is not short, and otherwise 0. It is
-// the part of Tag that the limiter's assembly leaves to its caller, and must inline.
-func (h *Hasher) UnlessShort(key string) (long uint64) {
-	if !IsShort(len(key)) {
-		long = h.notShort(key)
-	}
-	return long
-}
-
 // IsShort reports whether a key of n bytes is short: from 8 to 16 bytes.
 func IsShort(n int) bool { return uint(n-8) <= 8 }
 
 // Short hashes a key given as its first eight bytes, its last eight and its length.
 func (h *Hasher) Short(x, y uint64, n int) uint64 {
-	xHi, lo := bits.Mul64(x, h.a.lo)
+	hi, lo := bits.Mul64(x, h.a.lo)
 	yHi, yLo := bits.Mul64(y, h.b.lo)
-	lo, carry := bits.Add64(lo, yLo, 0)
-	_, lo = bits.Add64(lo, h.c[n-8].lo, 0) // the second carry; a new variable would stop the inlining
-	return xHi + yHi + carry + lo + h.c[n-8].hi + x*h.a.hi + y*h.b.hi
+	lo, yLo = bits.Add64(lo, yLo, 0) // a new variable for the carry would stop the inlining
+	hi, _ = bits.Add64(hi, yHi, yLo)
+	_, lo = bits.Add64(lo, h.c[n-8].lo, 0)
+	return hi + lo + h.c[n-8].hi + x*h.a.hi + y*h.b.hi
 }
 
 // Scramble turns the result of multiply-shift into a tag. That is linear, so keys in

@@ -91,10 +91,6 @@ func TestTagsFollowTheFormula(t *testing.T) {
 		for _, key := range [][]byte{random, make([]byte, n), slices.Repeat([]byte{0xff}, n)} {
 			want := slowTag(h, key)
 			require.Equal(t, want, h.Tag(string(key)), "%x", key)
-			if IsShort(n) {
-				want = 0
-			}
-			require.Equal(t, want, h.UnlessShort(string(key)), "%x", key)
 		}
 	}
 }

@@ -4,12 +4,12 @@ import "math/bits"
 
 // This file hashes the keys that are not short: those of under 8 or over 16 bytes.
 
-// blockSize is the most bytes that one NH sum covers.
-const blockSize = 256
+// BlockSize is the most bytes that one NH sum covers.
+const BlockSize = 256
 
-// notShort returns the tag of a key that is not short. A key of under eight bytes is
+// NotShort returns the tag of a key that is not short. A key of under eight bytes is
 // packed into x with every byte in it, so two of one length never give the same word.
-func (h *Hasher) notShort(key string) uint64 {
+func (h *Hasher) NotShort(key string) uint64 {
 	var v uint128 // x in the low half, y in the high
 	n := len(key)
 	switch {
@@ -31,7 +31,7 @@ func (h *Hasher) notShort(key string) uint64 {
 		if n > 48 {
 			v = v.addProduct(Word(key[32:40]), Word(key[40:48]), &h.c[3])
 		}
-	case n <= blockSize:
+	case n <= BlockSize:
 		v = h.sum(key)
 	default:
 		v = h.chain(key)
@@ -45,7 +45,7 @@ func halfWord(s string) uint64 {
 	return uint64(uint32(s[0]) | uint32(s[1])<<8 | uint32(s[2])<<16 | uint32(s[3])<<24)
 }
 
-// sum returns NH (Black and others, 1999) of a block of 16 to blockSize bytes. It
+// sum returns NH (Black and others, 1999) of a block of 16 to BlockSize bytes. It
 // reads the block as pairs of words: the last 16 bytes, and then 16 at a time from
 // the start until all are covered. It adds a secret to each word in 64 bits, and sums
 // the pairs' products in 128.
@@ -131,9 +131,9 @@ func (h *Hasher) sum(block string) (s uint128) {
 // chance of at most 2^-64. Otherwise they agree at fewer than n/64 of the 2^126
 // values of r, because a polynomial has no more roots than its degree.
 func (h *Hasher) chain(key string) (v uint128) {
-	for rest := len(key); rest > 0; rest -= blockSize {
+	for rest := len(key); rest > 0; rest -= BlockSize {
 		block := key[len(key)-max(rest, 16):]
-		s := h.sum(block[:min(len(block), blockSize)])
+		s := h.sum(block[:min(len(block), BlockSize)])
 		v = v.horner(h.r, s.hi).horner(h.r, s.lo)
 	}
 	return v

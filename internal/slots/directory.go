@@ -42,6 +42,14 @@ const (
 	WideBit = 31
 )
 
+// Load returns e's Words and Len, and whether they belong together and lead anywhere.
+func (e *Entry) Load() (first *Word, length uint32, ok bool) {
+	first = e.Words.Load()
+	hook.At(hook.ReadDirectory)
+	length = e.Len.Load()
+	return first, length, first == e.Words.Load() && first != nil
+}
+
 // Shape returns the number of slots and the stride that an Entry's Len stands for.
 func (d *Directory) Shape(length uint32) (slots, stride int) {
 	return int(length &^ (1 << WideBit)), d.Stride + int(length>>WideBit)

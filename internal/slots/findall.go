@@ -1,56 +1,65 @@
 package slots
 
-import "github.com/weir/weir/internal/hook"
+import (
+	"math/bits"
 
-// A Search is one tag's part in [Directory.FindAll].
+	"github.com/weir/weir/internal/hook"
+)
+
+// MaxSearches is the most tags that one call of [Directory.FindAll] takes. Their slots fit
+// the first-level cache.
+const MaxSearches = 64
+
+// cachedSlots is the size of array up to which a whole table is likely to be in the cache.
+const cachedSlots = 32
+
+// A Search is one tag's result from [Directory.FindAll].
 type Search struct {
-	// State is the first state word of the tag's slot, or Frozen if that was not found.
+	Slot Ref
+	// State is the first state word of the slot, or Frozen if the tag was not found.
 	State uint64
-
-	first      *Word  // the directory entry's Words
-	length, at uint32 // its Len, and the index of a slot
 }
 
-// Slot returns the slot that was found.
-func (s *Search) Slot() Ref { return refFrom(s.first, int(s.at)) }
-
-// ExtraColumn returns the column that the slot has if its array is wide, and otherwise 0.
-func (s *Search) ExtraColumn(d *Directory) int { return int(s.length>>WideBit) * d.Stride }
-
-// nowhere stands in for a missing array. It is an empty tag, and is never written.
+// nowhere stands in for a slot that is yet to be searched for. It is an empty tag, and
+// is never written.
 var nowhere Word
 
 // FindAll looks up many tags. It takes each step for all of them in turn, so that their
-// cache misses overlap.
-func (d *Directory) FindAll(found []Search, tags []uint64) {
-	found = found[:len(tags)]
-	entries, mask := d.Entries, d.Mask
+// cache misses overlap. Bit i of the result is set if tag i was found in a wide array.
+func (d *Directory) FindAll(all *[MaxSearches]Search, tags []uint64) (wide uint64) {
+	found, entries, mask, stride := all[:len(tags)], d.Entries, d.Mask, d.Stride
 	for i, tag := range tags {
-		e := &entries[tag>>EntryShift&mask]
-		first := e.Words.Load()
-		hook.At(hook.ReadDirectory)
-		length := e.Len.Load()
-		if first != e.Words.Load() || first == nil {
-			first, length = &nowhere, 0
+		if first, length, ok := entries[tag>>EntryShift&mask].Load(); ok && length < 1<<WideBit {
+			found[i].Slot = refFrom(first, Home(tag, int(length))*stride)
+		} else {
+			found[i].Slot = refFrom(&nowhere, 0)
 		}
-		n, stride := d.Shape(length)
-		found[i].first, found[i].length, found[i].at = first, length, uint32(Home(tag, n)*stride)
 	}
-	for i := range found { // with no branch that waits for memory
-		found[i].State = found[i].Slot().Word(0).Load()
+	if len(tags) > 0 && entries[tags[0]>>EntryShift&mask].Len.Load() > cachedSlots {
+		for i := range found { // with no branch that waits for a slot
+			found[i].Slot.Word(0).Load()
+		}
 	}
+	var rest uint64 // the tags that are not at home in a narrow array
 	for i, tag := range tags {
 		hook.At(hook.Load)
-		s := &found[i]
-		if s.State == tag {
-			s.State = s.Slot().Word(First).Load()
-			continue
-		}
-		n, stride := d.Shape(s.length)
-		words := WordsFrom(s.first, n*stride)
-		at, ok := Probe(words, stride, tag, int(s.at))
-		if s.State = Frozen; ok {
-			s.at, s.State = uint32(at), words[at+First].Load()
+		if s := &found[i]; s.Slot.Word(0).Load() == tag {
+			s.State = s.Slot.Word(First).Load()
+		} else {
+			s.State, rest = Frozen, rest|1<<(i%MaxSearches)
 		}
 	}
+	for ; rest != 0; rest &= rest - 1 {
+		i := bits.TrailingZeros64(rest)
+		tag := tags[i]
+		if first, length, ok := entries[tag>>EntryShift&mask].Load(); ok {
+			n, stride := d.Shape(length)
+			words := WordsFrom(first, n*stride)
+			if at, ok := Probe(words, stride, tag, Home(tag, n)*stride); ok {
+				found[i] = Search{RefTo(words, at), words[at+First].Load()}
+				wide |= uint64(length>>WideBit) << (i % MaxSearches)
+			}
+		}
+	}
+	return wide
 }

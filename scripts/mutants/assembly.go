@@ -20,22 +20,29 @@ func stress(tests string) []check {
 
 var (
 	agreement = looking("AgreesWithGo")
+	hashing   = looking("HashesAsGoDoes")
 	times     = looking("KeepsToItsTimes")
 	trust     = looking("TrustsTheCounter")
 )
 
 // R13 is free in the assembly, so a mutant can keep an early load there.
 var assemblyMutants = []mutant{
-	{"asm-no-calibration", assembly, "JEQ   generic", "", looking("DoesWithoutACalibration")},
+	{"asm-no-calibration", assembly, "JEQ   generic\n\n\t// keyhash.IsShort", "//", looking("DoesWithoutACalibration")},
+	{"asm-id-no-calibration", assembly, "JEQ   generic\n\n\t// Hasher.ID", "//", looking("DoesWithoutACalibration")},
 
 	// The hash.
-	{"asm-short-to-15", assembly, "CMPQ CX, $8", "CMPQ CX, $7", agreement},
-	{"asm-short-to-17", assembly, "CMPQ CX, $8", "CMPQ CX, $9", agreement},
-	{"asm-short-from-0", assembly, "JHI  notShort", "JGT notShort", agreement},
-	{"asm-no-first-carry", assembly, "ADCQ  HASHER", "ADDQ HASHER", agreement},
-	{"asm-no-second-carry", assembly, "ADCQ  DX, R11", "ADDQ DX, R11", agreement},
-	{"asm-short-tag-zero", assembly, "JEQ   zero", "", looking("AvoidsTagZero")},
-	{"asm-long-tag-zero", assembly, "JNE   hashed", "JMP hashed", looking("AvoidsTagZero")},
+	{"asm-short-to-15", assembly, "CMPQ BX, $8", "CMPQ BX, $7", hashing},
+	{"asm-short-to-17", assembly, "CMPQ BX, $8", "CMPQ BX, $9", hashing},
+	{"asm-short-from-0", assembly, "JHI  notShort", "JGT notShort", hashing},
+	{"asm-no-first-carry", assembly, "ADCQ  DX, R11\n\tMOVQ  R9", "ADDQ DX, R11\nMOVQ R9", hashing},
+	{"asm-no-second-carry", assembly, "ADCQ  R11, DX", "ADDQ R11, DX", hashing},
+	{"asm-no-length-carry", assembly, "ADCQ  DX, R11\n\tXORL", "ADDQ DX, R11\nXORL", hashing},
+	{"asm-no-sum-carry", assembly, "ADCQ DX, R9", "ADDQ DX, R9", hashing},
+	{"asm-no-id-carry", assembly, "ADCQ  DX, R8", "ADDQ DX, R8", hashing},
+	{"asm-sum-too-long", assembly, "$const_asmBlockSize", "$(const_asmBlockSize+1)", hashing},
+	{"asm-sum-once-more", assembly, "JCS  sum", "JLS sum", hashing},
+	{"asm-bytes-to-4", assembly, "JCS  underFour", "JLS underFour", hashing},
+	{"asm-tag-zero", assembly, "JEQ   zero", "", looking("AvoidsTagZero")},
 
 	// The directory.
 	{"asm-no-directory", assembly, "TESTQ DI, DI\n\tJEQ   none", "", agreement},
@@ -57,6 +64,7 @@ var assemblyMutants = []mutant{
 	{"asm-wrap-to-1", assembly, "XORL  DX, DX", "MOVL $1, DX", agreement},
 	{"asm-wrap-late", assembly, "JNE   probe", "JLS probe", agreement},
 	{"asm-tag-for-state", assembly, "(8*const_asmFirst)(SI), R9", "(SI), R9", agreement},
+	{"asm-miss-without-tag", assembly, "MOVQ R8, e_old", "MOVQ $0, e_old", agreement},
 	{"asm-stale-miss", assembly, "XORL R10, R10", "", times},
 
 	// Blocks.

@@ -9,6 +9,7 @@ var (
 		name: "lookups", dir: ".", tests: "^(TestParkedDirectoryReader|TestLookupKeeps)",
 		verdict: "wrong entry",
 	}
+	batches = check{name: "batches", dir: "internal/apitest", tests: "^TestBatchDecides", verdict: "Not equal"}
 	// Overlap is up to the scheduler, so it gets many histories to find a fault in.
 	linearizability = check{
 		name: "linearizability", dir: "integration/linearize", tests: "^TestLinearizableOnAnAdvancingClock",
@@ -101,19 +102,24 @@ var mutants = []mutant{
 		[]check{interleaving("OneRule/two_callers$")},
 	},
 	{
+		"lone-take-ignores-lost-cas", "limiter.go",
+		"|| l.takeSlow(e.tag(), n, d)", "|| true",
+		[]check{interleaving("OneRule/two_callers$")},
+	},
+	{
 		"take-ignores-lost-cas", "decide_fast.go",
 		"\t\treturn tb.commitOne(e, next, n, d)\n\t}\n\thook.At(hook.Commit)\n\treturn e.slot.Word(slots.First).CompareAndSwap(e.old, next) ||",
 		"\t\treturn tb.commitOne(e, next, n, d)\n\t}\n\thook.At(hook.Commit)\n\treturn e.slot.Word(slots.First).CompareAndSwap(e.old, next) || e.slot.Word(slots.First).Load()&slots.Frozen == 0 ||",
 		[]check{parking, interleaving("OneRule/two_callers$")},
 	},
 	{
-		"torn-directory", "lookup.go",
-		"first != de.Words.Load() || ", "",
+		"torn-directory", "internal/slots/directory.go",
+		"first == e.Words.Load() && ", "",
 		[]check{lookups},
 	},
 	{
 		"no-directory-not-before", "lookup.go",
-		"e.t < e.rules.directory.NotBefore.Load()", "e.t < 0",
+		"t >= rs.directory.NotBefore.Load()", "t >= 0",
 		[]check{lookups},
 	},
 	{
@@ -123,7 +129,7 @@ var mutants = []mutant{
 	},
 	{
 		"directory-past-blocks", "lookup.go",
-		"column != 0 &&", "false &&",
+		"stride == dir.Stride ||", "true ||",
 		[]check{interleaving("OneRule/Block")},
 	},
 	{
@@ -135,6 +141,16 @@ var mutants = []mutant{
 		"log-past-blocks", "decide_fast.go",
 		" || a.blockEnd(at) > now", "",
 		[]check{interleaving("OneRule/Block"), stress("Blocks")[0]},
+	},
+	{
+		"batch-past-blocks", "internal/slots/findall.go",
+		"wide |= ", "wide &= ",
+		append(stress("Blocks"), batches),
+	},
+	{
+		"batch-blocks-misplaced", "internal/slots/findall.go",
+		"uint64(length>>WideBit) << (i % MaxSearches)", "uint64(length>>WideBit)",
+		[]check{batches},
 	},
 	{
 		"batch-charges-once", "batch.go",

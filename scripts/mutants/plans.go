@@ -48,7 +48,7 @@ var planMutants = []mutant{
 	},
 	{
 		"plan-no-undo", "decide_fast.go",
-		"tb.undo(tag, meters, 1<<i-1, n, e.rules.base+e.t)", "",
+		"tb.undo(e.tag(), meters, 1<<i-1, n, e.rules.base+e.t)", "",
 		[]check{planParking, interleaving("StackedPlans")},
 	},
 	{
