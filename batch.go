@@ -101,6 +101,7 @@ func (l *Limiter) decideChunk(tags []uint64, calls []int64) (all bool) {
 		if t := l.clock.read().now - rs.base; rs.admits(t) {
 			now = entry{rules: rs, t: t}
 		}
+		// Block words are loaded after the time. A key that has one set counts as not found.
 		for ; wide != 0; wide &= wide - 1 {
 			if s := &found[bits.TrailingZeros64(wide)]; hasBeenBlocked(s.Slot, rs.directory) {
 				s.State = slots.Frozen

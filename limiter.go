@@ -30,7 +30,8 @@ type Limiter struct {
 	*family
 	// plan is this limiter's numbers. It is nil while the family has no plans.
 	plan atomic.Pointer[plan]
-	// plain is the table until plan is set, and then nil. It tells Allow both with one load.
+	// plain is the table until plan is set, and then nil, so that one load gives Allow the
+	// table and tells it that there are no plans.
 	plain atomic.Pointer[table]
 }
 

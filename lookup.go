@@ -36,8 +36,8 @@ func lookupIDGeneric(tb *table, id uint64) (_ uint64, e entry) {
 	return 0, tb.find("", tb.hasher.ID(id))
 }
 
-// find returns the entry of a key, or of tag unless that is 0. It misses unless the
-// directory leads there. The entry's time is read after its state word.
+// find returns the entry of key or, if key is empty and tag is not 0, of tag. It misses
+// unless the directory leads there. The entry's time is read after its state word.
 //
 // With a calibrated TSC, this function and the assembly load the same shared words,
 // as often and in the same order, and write none:

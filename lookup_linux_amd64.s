@@ -135,7 +135,8 @@ generic:
 	JMP ·lookupIDGeneric(SB)
 
 // find takes the table in DI, its calibration in R12, and the result of multiply-shift
-// in R8. It stores the entry that its caller returns.
+// in R8. It stores the entry that its caller returns. Both callers must have that at
+// offset 24, which go vet does not check here.
 //
 // The comment on table.find lists the shared words that this loads. Each must be
 // loaded exactly as often as there, and in that order; a memory operand counts as a

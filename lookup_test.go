@@ -181,6 +181,8 @@ func TestLookupDoesWithoutACalibration(t *testing.T) {
 	require.NotPanics(t, func() {
 		_, e := lookupID(l.table, 7)
 		require.Equal(t, lookupGeneric(l.table, IDKey(7)), e, "wrong entry")
+		_, generic := lookupIDGeneric(l.table, 7)
+		require.Equal(t, generic, e, "wrong entry")
 	}, "wrong entry")
 }
 

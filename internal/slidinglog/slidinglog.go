@@ -20,11 +20,11 @@ import (
 // and enters the array only when another follows it: every writer of an element,
 // whether or not it wins the CAS, writes the same values.
 type Log struct {
-	// earlier is empty, or starts with a call that is no longer held, whose running
-	// total is the one ahead of the oldest call.
+	// earlier is empty, or starts with an element that is not one of the log's calls: the
+	// last one dropped, or zero. It has the running total ahead of the oldest call.
 	earlier []sharedCall
 	newest  call
-	rare    *rare // usually nil; apart, because every call allocates a Log
+	rare    *rare // usually nil; apart, to keep the Log that each call allocates at 48 bytes
 }
 
 type rare struct {
@@ -40,9 +40,9 @@ type rare struct {
 // Totals may wrap: only their differences are used.
 type call struct{ at, total int64 }
 
-// A sharedCall is zero until written, and is then only ever written again with
-// the same values. No log reads it before it is written.
-// It is accessed atomically, except while its array is private.
+// A sharedCall is zero until written, and is then only ever written again with the same
+// values. No log has it as a call before it is written. It is accessed atomically, except
+// while its array is private.
 type sharedCall call
 
 type refund struct{ at, units int64 }

@@ -20,7 +20,7 @@ type Search struct {
 	State uint64
 }
 
-// nowhere stands in for a slot that is yet to be searched for. It is an empty tag, and
+// nowhere stands in for a slot of an array that is missing. It is an empty tag, and
 // is never written.
 var nowhere Word
 
@@ -29,18 +29,24 @@ var nowhere Word
 func (d *Directory) FindAll(all *[MaxSearches]Search, tags []uint64) (wide uint64) {
 	found, entries, mask, stride := all[:len(tags)], d.Entries, d.Mask, d.Stride
 	for i, tag := range tags {
-		if first, length, ok := entries[tag>>EntryShift&mask].Load(); ok && length < 1<<WideBit {
-			found[i].Slot = refFrom(first, Home(tag, int(length))*stride)
-		} else {
+		switch first, length, ok := entries[tag>>EntryShift&mask].Load(); {
+		case !ok:
 			found[i].Slot = refFrom(&nowhere, 0)
+		case length < 1<<WideBit:
+			found[i].Slot = refFrom(first, Home(tag, int(length))*stride)
+		default:
+			n, stride := d.Shape(length)
+			found[i].Slot, wide = refFrom(first, Home(tag, n)*stride), wide|1<<(i%MaxSearches)
 		}
 	}
+	// Prefetch the slots, with no branch that waits for one. The first tag's array stands
+	// for the table's size, and counts as large if it is wide.
 	if len(tags) > 0 && entries[tags[0]>>EntryShift&mask].Len.Load() > cachedSlots {
-		for i := range found { // with no branch that waits for a slot
+		for i := range found {
 			found[i].Slot.Word(0).Load()
 		}
 	}
-	var rest uint64 // the tags that are not at home in a narrow array
+	var rest uint64 // the tags that are not in their first slots
 	for i, tag := range tags {
 		hook.At(hook.Load)
 		if s := &found[i]; s.Slot.Word(0).Load() == tag {
@@ -49,7 +55,7 @@ func (d *Directory) FindAll(all *[MaxSearches]Search, tags []uint64) (wide uint6
 			s.State, rest = Frozen, rest|1<<(i%MaxSearches)
 		}
 	}
-	for ; rest != 0; rest &= rest - 1 {
+	for wide &^= rest; rest != 0; rest &= rest - 1 {
 		i := bits.TrailingZeros64(rest)
 		tag := tags[i]
 		if first, length, ok := entries[tag>>EntryShift&mask].Load(); ok {

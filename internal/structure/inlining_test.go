@@ -15,12 +15,12 @@ var mustInline = map[string][]string{
 	".": {
 		"(*Limiter).Take", "(*Limiter).TakeID", "(*Limiter).TakeInto", "(*table).shard", "(*ruleSet).isFast",
 		"(*fastCheck).ticks", "(*fastCheck).mark", "(*fastCheck).level", "(*fastCheck).slides", "(*fastCheck).refusesAgain", "(*fastCheck).describePass",
-		"(*ruleSet).admits", "hasBeenBlocked", "entry.prev", "entry.tag",
+		"(*ruleSet).admits", "hasBeenBlocked", "entry.prev", "entry.tag", "miss",
 		"(*table).arrayOf",
 	},
 	"internal/arith":   {"Divisor.Into"},
 	"internal/keyhash": {"(*Hasher).Short", "(*Hasher).ID", "Scramble", "Word", "halfWord", "uint128.addProduct", "uint128.addMultiple"},
-	"internal/slots":   {"Probe", "(*Array).Probe", "Home", "(*Directory).Shape", "Ref.Word", "(*Word).Load", "(*Word).CompareAndSwap"},
+	"internal/slots":   {"Probe", "(*Array).Probe", "Home", "(*Directory).Shape", "(*Entry).Load", "Ref.Word", "(*Word).Load", "(*Word).CompareAndSwap"},
 	"internal/tsc":     {"(*Calibration).Convert"},
 }
 

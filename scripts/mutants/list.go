@@ -144,12 +144,12 @@ var mutants = []mutant{
 	},
 	{
 		"batch-past-blocks", "internal/slots/findall.go",
-		"wide |= ", "wide &= ",
+		"wide|1<<(i%MaxSearches)", "wide",
 		append(stress("Blocks"), batches),
 	},
 	{
-		"batch-blocks-misplaced", "internal/slots/findall.go",
-		"uint64(length>>WideBit) << (i % MaxSearches)", "uint64(length>>WideBit)",
+		"batch-past-displaced-blocks", "internal/slots/findall.go",
+		"wide |= ", "wide &= ",
 		[]check{batches},
 	},
 	{

@@ -74,7 +74,7 @@ var reserveMutants = []mutant{
 	},
 	{
 		"release-wakes-nobody", "adjust.go",
-		"\tl.queues.refunded(e.tag())\n" + also + "\t\tl.queues.refunded(tx.tag)\n", "\t_ = tag\n" + also + "",
+		"\tl.queues.refunded(e.tag())\n" + also + "\t\tl.queues.refunded(tx.tag)\n", "" + also + "",
 		[]check{behaviour("ReleaseWakesWaiters")},
 	},
 	{
