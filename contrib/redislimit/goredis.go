@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"reflect"
+	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
 
@@ -20,10 +21,15 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 	if err := c.Validate(); err != nil {
 		return nil, err
 	}
-	_, single := client.(*redis.Client)
+	var pool *connPool
+	one, single := client.(*redis.Client)
+	if single {
+		pool = &connPool{client: one}
+	}
 	return newLimiter(conn{
 		sharded: !single,
 		close:   func() {},
+		pool:    pool,
 		client:  addressOf(reflect.ValueOf(client)),
 		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {
 			reply, err := evalGoRedis(ctx, client, command, body, keys, rules, calls)
@@ -38,6 +44,37 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 		},
 	}, c), nil
 }
+
+// A connPool keeps calls from waiting for a go-redis client to open a connection. That
+// takes from two to five round trips, which to a distant server is a Guard's whole
+// timeout. It does not see the client's other users, so a call may still have to wait.
+type connPool struct {
+	client  *redis.Client
+	opening atomic.Int32 // pings under way, each of which found no idle connection
+}
+
+// hasRoom reports whether a command should be sent while busy others are in flight. If it
+// would need a new connection, hasRoom starts to open up to wanted of them instead.
+func (p *connPool) hasRoom(busy, wanted int) bool {
+	if p == nil || busy == 0 {
+		return true
+	}
+	opening, stats := int(p.opening.Load()), p.client.PoolStats()
+	open, size := int(stats.TotalConns)-opening, p.client.Options().PoolSize
+	if open > busy || busy >= size {
+		return true
+	}
+	for ; stats.IdleConns == 0 && opening < min(wanted, size-busy); opening++ {
+		p.opening.Add(1)
+		go func() {
+			defer p.opening.Add(-1)
+			p.client.Ping(context.Background()) // a failure will show in the calls
+		}()
+	}
+	return false
+}
+
+func (p *connPool) isOpening() bool { return p != nil && p.opening.Load() > 0 }
 
 func evalGoRedis(ctx context.Context, client redis.UniversalClient, command, body string, keys []string, rules, calls string) (string, error) {
 	args := append(make([]any, 0, len(keys)+5), command, body, len(keys))

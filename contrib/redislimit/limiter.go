@@ -111,7 +111,7 @@ var (
 // newLimiter returns a Limiter that uses conn. c must be valid.
 func newLimiter(conn conn, c Config) *Limiter {
 	h := &hub{conn: conn, clock: c.Clock, singly: c.DisableBatching}
-	h.queue.send, h.queue.unwanted = h.send, h.takeBack
+	h.queue.send, h.queue.unwanted, h.queue.conns = h.send, h.takeBack, conn.pool
 	h.queue.unbatched.Store(c.DisableBatching || conn.sharded)
 	l := h.newLimiter(c.Prefix, c.Rules)
 	l.ownsHub = true

@@ -20,6 +20,9 @@ const (
 	maxSenders = 64
 	// maxBatch bounds how long one script call holds the server.
 	maxBatch = 64
+	// maxBacklog replaces maxBatch while connections are being opened. The few that are
+	// open must then carry every call.
+	maxBacklog = 16 * maxBatch
 	// minBatchTimeout is the shortest timeout that a batch is given. Clients
 	// close a connection when a command times out, so without it one caller's
 	// short deadline could close a healthy connection.
@@ -55,6 +58,7 @@ type queue struct {
 	unwanted  func([]request) // is given the answers that came after their caller had left
 	unbatched atomic.Bool     // send each call by itself, as keys may be on different servers
 	pool      sync.Pool       // of finished calls
+	conns     *connPool       // nil unless each batch in flight needs a connection of its own
 
 	mu       sync.Mutex
 	waiting  []*call
@@ -117,9 +121,10 @@ func (q *queue) add(c *call) {
 // dispatch starts a sender if the waiting calls need one, or else sets a timer to look
 // again. The caller holds q.mu.
 func (q *queue) dispatch(overdue bool) {
+	needed := overdue || q.senders < usualSenders || len(q.waiting) >= maxBatch*(q.starting+1)
 	switch {
 	case len(q.waiting) == 0 || q.senders == maxSenders:
-	case overdue || q.senders < usualSenders || len(q.waiting) >= maxBatch*(q.starting+1):
+	case needed && q.conns.hasRoom(q.senders, min(1+len(q.waiting)/maxBatch, maxSenders-q.senders)):
 		q.senders++
 		q.starting++
 		go q.drain()
@@ -150,8 +155,11 @@ func (q *queue) next(batch []*call, first bool) []*call {
 	if first {
 		q.starting--
 	}
-	taken := 0
-	for size := 0; taken < len(q.waiting) && size < maxBatch; taken++ {
+	taken, most := 0, maxBatch
+	if q.conns.isOpening() {
+		most = maxBacklog
+	}
+	for size := 0; taken < len(q.waiting) && size < most; taken++ {
 		if c := q.waiting[taken]; !c.isAbandoned() {
 			batch, size = append(batch, c), size+len(c.requests)
 		}

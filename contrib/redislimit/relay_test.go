@@ -8,10 +8,12 @@ import (
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/contrib/redislimit"
 )
 
 // A switchboard is one address that leads each new connection to the server of
@@ -23,6 +25,7 @@ type switchboard struct {
 	open     atomic.Int64
 	muted    atomic.Int64 // connections up to this number carry nothing, and stay open
 	deaf     atomic.Int64 // connections up to this number carry no replies
+	alone    atomic.Bool  // connections after the first carry nothing, and stay open
 	prefix   atomic.Bool  // put "ERR " before the server's errors
 }
 
@@ -62,7 +65,7 @@ func (b *switchboard) serve(client net.Conn, number int64) {
 					data = bytes.ReplaceAll(data, []byte("-"+code), []byte("-ERR "+code))
 				}
 			}
-			if number > b.muted.Load() && (to != client || number > b.deaf.Load()) {
+			if number > b.muted.Load() && (number == 1 || !b.alone.Load()) && (to != client || number > b.deaf.Load()) {
 				_, _ = to.Write(data)
 			}
 		}
@@ -111,4 +114,24 @@ func TestErrorsThatARelayPrefixesAreRecognised(t *testing.T) {
 			})
 		})
 	}
+}
+
+// The new connections never answer, so a call that was given to one fails.
+func TestCallsOnGoRedisDoNotWaitForNewConnections(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	b := startSwitchboard(t, s)
+	b.alone.Store(true)
+	client := redis.NewClient(&redis.Options{Addr: b.addr, PoolSize: 10, ReadTimeout: 20 * time.Second})
+	defer client.Close()
+	l, err := redislimit.NewGoRedis(client, threePerMinute())
+	require.NoError(t, err)
+	take(t, l, "opens the first connection", 1)
+
+	require.NoError(t, s.Do(t.Context(), "CLIENT", "PAUSE", 60_000, "WRITE").Err())
+	var wg sync.WaitGroup
+	wg.Go(func() { takeTogether(t, l, 256) })
+	await(t, "more connections are being opened", func() bool { return b.accepted.Load() >= 4 })
+	require.NoError(t, s.ClientUnpause(t.Context()).Err())
+	wg.Wait()
 }

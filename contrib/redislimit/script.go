@@ -32,7 +32,8 @@ type conn struct {
 	eval    func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error)
 	close   func()
 	sharded bool
-	client  uintptr // the address of the client, or 0
+	client  uintptr   // the address of the client, or 0
+	pool    *connPool // nil unless the client is a go-redis one for a single server
 }
 
 func (c *conn) run(ctx context.Context, keys []string, rules, calls string) (string, error) {
