@@ -25,7 +25,7 @@ func (h *handler) deny(w http.ResponseWriter, r *http.Request, claims []weir.Cla
 		Deny(w, d)
 		return
 	}
-	new(refusalHeaders).setDenialHeaders(w.Header(), &d)
+	new(refusal).setDenialHeaders(w.Header(), &d)
 	h.Denied(w, r, d)
 }
 

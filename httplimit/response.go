@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"strconv"
 	"strings"
+	"sync"
 
 	"github.com/weir/weir"
 )
@@ -19,43 +20,45 @@ const ProblemContentType = "application/problem+json"
 // the quota's headers as well, call [Reporter.Headers] first.
 func Deny(w http.ResponseWriter, d weir.Decision) {
 	d.Allowed = false
-	r := new(refusal)
+	r, body := new(refusal), bodies.Get().(*[bodySize]byte)
 	r.setDenialHeaders(w.Header(), &d)
-	r.send(w, http.StatusTooManyRequests, appendProblem(r.body[:0], &d))
+	r.send(w, http.StatusTooManyRequests, appendProblem(body[:0], &d))
+	bodies.Put(body)
 }
+
+// bodySize is enough for the usual problem. Append moves a longer one elsewhere.
+const bodySize = 272
+
+// bodies spares each denial most of its garbage. A Write may not keep its argument.
+var bodies = sync.Pool{New: func() any { return new([bodySize]byte) }}
 
 // refuse writes an error response, marked no-store so that no cache replays it to
 // another client.
 func refuse(w http.ResponseWriter, status int) {
 	r := new(refusal)
 	r.set(w.Header(), "Cache-Control", "no-store")
-	r.send(w, status, fmt.Appendf(r.body[:0], `{"type":"about:blank","title":%q,"status":%d}`+"\n", http.StatusText(status), status))
+	r.send(w, status, fmt.Appendf(nil, `{"type":"about:blank","title":%q,"status":%d}`+"\n", http.StatusText(status), status))
 }
 
-// A refusal holds an error response's header values and body in one allocation. Under
-// attack, most responses are refusals.
+// A refusal holds an error response's header values in one allocation. Under attack, most
+// responses are refusals.
 type refusal struct {
-	refusalHeaders
-	body [272]byte // append moves a longer one elsewhere
-}
-
-// refusalHeaders is the part of a refusal that a caller with its own body needs.
-type refusalHeaders struct {
 	values [4]string
-	used   int
+	used   uint8
+	wait   [15]byte // the text of Retry-After
 }
 
 // set is h.Set for a name in canonical form.
-func (r *refusalHeaders) set(h http.Header, name, value string) {
+func (r *refusal) set(h http.Header, name, value string) {
 	r.values[r.used] = value
 	r.used++
 	h[name] = r.values[r.used-1 : r.used : r.used]
 }
 
-func (r *refusalHeaders) setDenialHeaders(h http.Header, d *weir.Decision) {
+func (r *refusal) setDenialHeaders(h http.Header, d *weir.Decision) {
 	r.set(h, "Cache-Control", "no-store")
 	if wait, ok := retrySeconds(d); ok {
-		r.set(h, fieldRetryAfter, strconv.FormatInt(wait, 10))
+		r.set(h, fieldRetryAfter, unsafeString(strconv.AppendInt(r.wait[:0], wait, 10)))
 	}
 }
 
@@ -73,7 +76,7 @@ func (r *refusal) send(w http.ResponseWriter, status int, body []byte) {
 // has neither Rule nor Limit, and never the key.
 func Problem(d weir.Decision) []byte {
 	d.Allowed = false
-	return appendProblem(make([]byte, 0, len(refusal{}.body)), &d)
+	return appendProblem(make([]byte, 0, bodySize), &d)
 }
 
 // appendProblem appends what Problem returns. Marshalling a struct instead would take
