@@ -1,5 +1,6 @@
 #!/bin/sh
-# Tests every module but Caddy's under the race detector, then the core packages without it.
+# Tests every module but Caddy's under the race detector, and the core packages without it.
+# It leaves go vet to lint.sh.
 . "$(dirname "$0")/lib.sh"
 
 race=-race
@@ -30,24 +31,48 @@ needs node "kvlimit's tests against Miniflare, in integration/kv"
 [ -f integration/kv/node_modules/miniflare/package.json ] || skipped="$skipped
   miniflare: the tests in integration/kv; run 'npm ci --ignore-scripts' there"
 
-for dir in $(modules); do
+# These run one goroutine at a time, which leaves the detector nothing to find. They
+# depend on no timing, so they use the cores while other tests wait for their servers.
+sequential="./internal/calendar ./internal/refmodel ./internal/simulate/accesslog"
+log=$(mktemp)
+# shellcheck disable=SC2086 # a list of packages
+(
+	check . nice go test -vet=off $sequential
+	check . nice go test -vet=off -tags purego ./internal/refmodel
+	check . nice go test -vet=off -tags weirhooks -run 'Parked|Interleave|NoHooks' .
+	exit "$status"
+) >"$log" 2>&1 &
+background=$!
+trap 'kill "$background" 2>/dev/null || true; rm -f "$log"' EXIT
+trap 'exit 130' INT TERM
+
+# concurrent PACKAGE... prints those of the root's packages that are not sequential.
+concurrent() {
+	# shellcheck disable=SC2086 # a list of packages
+	go list "$@" | grep -vxF "$(go list $sequential)"
+}
+
+for dir in $(modules | grep -vxF .); do
 	# A cached skip would outlast the program's absence.
 	uncached=${skipped:+-count=1}
 	# The integration tests build cmd/weir and read docs/. Both are outside their
 	# module, where the test cache does not notice changes.
 	[ "$dir" != ./integration ] || uncached=-count=1
 	# shellcheck disable=SC2086 # each is one flag or none
-	check "$dir" go test $race $uncached ./...
+	check "$dir" go test -vet=off $race $uncached ./...
 done
+wait "$background" || status=1
+cat "$log"
+
+# shellcheck disable=SC2046,SC2086 # lists of flags and packages
+check . go test -vet=off $race ${skipped:+-count=1} $(concurrent ./...)
 # The race detector changes timing, inlining and allocation.
-# shellcheck disable=SC2086 # a list of packages
 for tags in "" purego; do
-	check . go test -tags "$tags" $core_packages
+	# shellcheck disable=SC2046,SC2086 # lists of packages
+	check . go test -vet=off -tags "$tags" $(concurrent $core_packages)
 done
 # Only without the detector does the built-in clock take the assembly.
-check integration go test -run 'BuiltInClock|RealTime' ./linearize
-# These run one goroutine at a time, which leaves the detector nothing to find.
-check . go test -tags weirhooks -run 'Parked|Interleave|NoHooks' .
+check integration go test -vet=off -run 'BuiltInClock|RealTime' ./linearize
 
 if [ -n "$skipped" ]; then
 	echo "SKIPPED, since these programs are missing:$skipped" >&2

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
 	"github.com/weir/weir/weirtest"
 )
 
@@ -35,7 +36,7 @@ func startOldNode(t *testing.T, s *server, clock weir.Clock) oldNode {
 	dir := t.TempDir()
 	out, err := exec.Command("sh", "-ec", `git -C ../.. archive "$1" | tar -x -C "$2"
 		cp -R testdata/node "$2/contrib/redislimit"
-		go -C "$2/contrib/redislimit" build -buildvcs=false -o "$2/node" ./node`, "sh", firstRelease, dir).CombinedOutput()
+		go -C "$2/contrib/redislimit" build "$3" -buildvcs=false -o "$2/node" ./node`, "sh", firstRelease, dir, testrig.RaceFlag).CombinedOutput()
 	require.NoError(t, err, "%s", out)
 	cmd := exec.Command(dir+"/node", "redis://"+s.addr)
 	cmd.Stderr = os.Stderr

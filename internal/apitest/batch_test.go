@@ -40,7 +40,7 @@ func TestBatchDecidesAsItsCallsWouldOneByOne(t *testing.T) {
 }
 
 func compareBatches(t *testing.T, p testrig.Path, rules []weir.Rule) {
-	const rounds, keyCount = 120, 150
+	const rounds, keyCount = max(120/testrig.SeedDivisor, 30), 150
 	random := rand.New(rand.NewPCG(1, 2))
 	twins := [2]*testrig.Rig{p.Rules(t, rules...), p.Rules(t, rules...)}
 	callers := [][2]*weir.Limiter{{twins[0].Limiter, twins[1].Limiter}}

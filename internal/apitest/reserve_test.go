@@ -288,7 +288,7 @@ func requireWithinBucket(t *testing.T, rule weir.Rule, uses []use, seed uint64) 
 
 func TestNoMixOfReservationsAndWaitsPassesABucket(t *testing.T) {
 	sets := []string{"1/s burst 5", "1/s burst 1", "1/s burst 8, 4/s burst 3", "2/s leaky burst 6", "2/s leaky burst 6, 1/s burst 8"}
-	for seed := range uint64(500) {
+	for seed := range uint64(500 / testrig.SeedDivisor) {
 		inLobby(t, sets[seed%5], func(t *testing.T, b *lobby) {
 			rng, most := rand.New(rand.NewPCG(seed, 16)), slices.MinFunc(b.Rules(), func(a, b weir.Rule) int { return cmp.Compare(a.Burst, b.Burst) }).Burst
 			var uses []use

@@ -7,6 +7,7 @@ import (
 	"os/exec"
 	"path"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -34,12 +35,13 @@ func Missing(t testing.TB, why string) {
 	t.Skip(why)
 }
 
-// Build compiles a main package, given by import path, and returns the path of
-// a binary that lasts as long as the test.
-func Build(t testing.TB, pkg string) string {
+// Build compiles a main package, given by import path, with any further flags of go build.
+// It returns the path of a binary that lasts as long as the test.
+func Build(t testing.TB, pkg string, flags ...string) string {
 	t.Helper()
 	binary := filepath.Join(t.TempDir(), path.Base(pkg))
-	out, err := exec.CommandContext(t.Context(), Find(t, "go"), "build", "-buildvcs=false", "-o", binary, pkg).CombinedOutput()
+	args := slices.Concat([]string{"build", "-buildvcs=false", "-o", binary}, flags, []string{pkg})
+	out, err := exec.CommandContext(t.Context(), Find(t, "go"), args...).CombinedOutput()
 	require.NoError(t, err, "building %s: %s", pkg, out)
 	return binary
 }

@@ -12,10 +12,11 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir/internal/program"
+	"github.com/weir/weir/internal/testrig"
 )
 
 func TestExample(t *testing.T) {
-	binary := program.Build(t, "github.com/weir/weir/integration/examples/fleet")
+	binary := program.Build(t, "github.com/weir/weir/integration/examples/fleet", testrig.RaceFlag)
 	run := func(t *testing.T, server string) (string, error) {
 		tmp := t.TempDir()
 		cmd := exec.CommandContext(t.Context(), binary, "-server", server)
