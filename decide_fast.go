@@ -286,26 +286,6 @@ func (tb *table) recharge(e entry, i int, n int64) uint64 {
 
 // The rest of this file is the fast path of a limiter that has plans.
 
-// allowPlanned is Allow under the plan that numbers holds. For a single bucket that
-// passes, it is takePlanned written out.
-func (tb *table) allowPlanned(numbers *atomic.Pointer[plan], key string) bool {
-	const column = slots.First + 1 // see ruleSet.place
-	p := numbers.Load()
-	rateID := p.rateID // loaded early, so that a cache miss overlaps the lookup
-	e := lookup(tb, key)
-	if rateID != 0 && e.rules != nil && e.rules.generation == p.generation && e.old&^slots.Refused == slots.Touched {
-		hook.At(hook.Load)
-		old, now := e.slot.Word(column).Load(), uint64(p.bucket.ticks(e.t))
-		next := max(old&^rateBit, now) + uint64(p.bucket.unit)
-		if next-now <= uint64(p.bucket.depth) && e.rateID(column, old) == rateID {
-			if hook.At(hook.Commit); e.slot.Word(column).CompareAndSwap(old, next|old&rateBit) {
-				return true
-			}
-		}
-	}
-	return tb.takePlanned(numbers, p, e, 1, nil)
-}
-
 // takePlanned is the fast path under plan p, which was loaded from numbers before the
 // lookup. It handles a known key whose buckets already refill at that plan's rates.
 func (tb *table) takePlanned(numbers *atomic.Pointer[plan], p *plan, e entry, n int64, d *Decision) bool {

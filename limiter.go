@@ -71,7 +71,22 @@ func (l *Limiter) txn(key string) keyTxn { return keyTxn{tb: l.table, tag: l.tag
 func (l *Limiter) Allow(key string) bool {
 	tb := l.plain.Load()
 	if tb == nil {
-		return l.allowPlanned(&l.plan, key)
+		// This is takePlanned written out for a single bucket that passes.
+		const column = slots.First + 1 // see ruleSet.place
+		p := l.plan.Load()
+		generation := p.bucketGeneration // loaded early, so that a cache miss overlaps the lookup
+		e := lookup(l.table, key)
+		if e.rules != nil && e.rules.generation == generation && e.old&^slots.Refused == slots.Touched {
+			hook.At(hook.Load)
+			old, now := e.slot.Word(column).Load(), uint64(p.bucket.ticks(e.t))
+			next := max(old&^rateBit, now) + uint64(p.bucket.unit)
+			if next-now <= uint64(p.bucket.depth) && e.rateID(column, old) == p.rateID {
+				if hook.At(hook.Commit); e.slot.Word(column).CompareAndSwap(old, next|old&rateBit) {
+					return true
+				}
+			}
+		}
+		return l.takePlanned(&l.plan, p, e, 1, nil)
 	}
 	e := lookup(tb, key)
 	// This is takeFast written out for the commonest rule set, a single bucket. It

@@ -64,14 +64,15 @@ const (
 
 // A plan is one caller's numbers for the rules of a planned ruleSet. It never changes.
 type plan struct {
-	generation uint64 // of the ruleSet whose base the meters count from
-	// If the only rule is a bucket, these repeat its meter's fields, so that Allow finds
-	// all that it needs in one place. Otherwise rateID is 0.
-	rateID uint64
-	bucket gcra
+	// If the only rule is a bucket, these repeat generation and its meter's fields, so that
+	// Allow finds all that it needs in one place. Otherwise they are 0, which is no
+	// rule set's generation.
+	bucketGeneration, rateID uint64
+	bucket                   gcra
 
-	meters  []meter
-	maxCost int64
+	generation uint64 // of the ruleSet whose base the meters count from
+	meters     []meter
+	maxCost    int64
 }
 
 // newPlan returns the plan for valid rules that pair with those of rs.
@@ -82,7 +83,7 @@ func (rs *ruleSet) newPlan(rules []Rule) *plan {
 		p.maxCost = min(p.maxCost, r.Capacity())
 	}
 	if m := &p.meters[0]; len(rules) == 1 && m.kind == kindBucket {
-		p.rateID, p.bucket = m.rateID, m.bucket
+		p.bucketGeneration, p.rateID, p.bucket = p.generation, m.rateID, m.bucket
 	}
 	return p
 }

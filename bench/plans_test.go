@@ -23,7 +23,12 @@ type planContestant struct {
 // "weir-plans-xsync" pays for a map of its own, as the peer does. "weir-plans" is
 // for a server that has the plan at hand, in a record that it reads anyway; the
 // peer's like for like is "rate-at-hand", which then needs no map at all.
+// "weir-at-hand" has no plans, and shows what reading that record costs.
 var planContestants = []planContestant{
+	{"weir-at-hand", func(tb testing.TB, q quota, _ []string) allowFunc {
+		limiters := slices.Repeat([]*weir.Limiter{openWeir(tb, q.config(weir.Config{}))}, q.keys)
+		return func(key string) bool { return limiters[tenantOf(key)].Allow(key) }
+	}},
 	{"weir-plans", func(tb testing.TB, q quota, _ []string) allowFunc {
 		plans := newPlans(tb, q)
 		return func(key string) bool { return plans[tenantOf(key)].Allow(key) }
@@ -79,7 +84,7 @@ func tenantKeys(n int) []string {
 	return keys
 }
 
-// tenantOf returns the index of a key from tenantKeys, at next to no cost.
+// tenantOf returns the index of a key from tenantKeys.
 func tenantOf(key string) int { return int(key[10]-'0')<<6 | int(key[11]-'0') }
 
 // BenchmarkPlans times Allow for 1,000 tenants, each with one key and its own limit,

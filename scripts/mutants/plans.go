@@ -31,8 +31,8 @@ var planMutants = []mutant{
 		[]check{model, planParking},
 	},
 	{
-		"allow-reads-any-rate", "decide_fast.go",
-		" && e.rateID(column, old) == rateID", "",
+		"allow-reads-any-rate", "limiter.go",
+		" && e.rateID(column, old) == p.rateID", "",
 		[]check{model},
 	},
 	{
