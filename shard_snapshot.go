@@ -3,6 +3,7 @@ package weir
 import (
 	"fmt"
 	"slices"
+	"sync"
 
 	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/snapshot"
@@ -127,7 +128,8 @@ type loader struct {
 type loadingShard struct {
 	saved, kept int64 // keys in the snapshot, and those of them that are not idle
 	blocks      bool
-	array       *array // has room for the saved keys, even beyond maxKeys; nil until one is kept
+	array       *array        // has room for the saved keys, even beyond maxKeys; nil until one is kept
+	empty       func() *array // returns that array, which only the first call allocates
 }
 
 // newLoader returns a loader for sections, at a Unix time no earlier than theirs.
@@ -143,7 +145,26 @@ func (tb *table) newLoader(sections []snapshot.Section, now int64) *loader {
 			}
 		}
 	}
+	for i := range ld.shards {
+		saved, blocks := ld.shards[i].saved, ld.shards[i].blocks
+		ld.shards[i].empty = sync.OnceValue(func() *array { return ld.newArray(&tb.shards[i], saved, blocks) })
+	}
 	return ld
+}
+
+// allocateAhead allocates the shards' arrays on another goroutine, in the order in which a
+// snapshot has their keys. New memory is nearly half the cost of restoring. Call the result
+// to wait for that goroutine.
+func (ld *loader) allocateAhead() (wait func()) {
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		for i := range ld.shards {
+			if s := &ld.shards[i]; s.saved > 0 {
+				s.empty()
+			}
+		}
+	})
+	return wg.Wait
 }
 
 func (ld *loader) shard(tag uint64) *loadingShard {
@@ -185,7 +206,7 @@ func (ld *loader) add(s *snapshot.Section, states [][]state) error {
 		tag := s.Tag(k)
 		to := ld.shard(tag)
 		if to.array == nil {
-			to.array = ld.newArray(ld.tb.shard(tag), to.saved, to.blocks)
+			to.array = to.empty()
 		}
 		a := to.array
 		at, found := a.Probe(tag, a.Home(tag))

@@ -90,6 +90,8 @@ func (l *Limiter) restore(sections []snapshot.Section) error {
 	}
 
 	ld := l.newLoader(sections, now)
+	wait := ld.allocateAhead()
+	defer wait()
 	states := make([][]state, len(rules))
 	var rates []savedRate
 	for i, match := range matches {
