@@ -23,12 +23,7 @@ type planContestant struct {
 // "weir-plans-xsync" pays for a map of its own, as the peer does. "weir-plans" is
 // for a server that has the plan at hand, in a record that it reads anyway; the
 // peer's like for like is "rate-at-hand", which then needs no map at all.
-// "weir-at-hand" has no plans, and shows what reading that record costs.
 var planContestants = []planContestant{
-	{"weir-at-hand", func(tb testing.TB, q quota, _ []string) allowFunc {
-		limiters := slices.Repeat([]*weir.Limiter{openWeir(tb, q.config(weir.Config{}))}, q.keys)
-		return func(key string) bool { return limiters[tenantOf(key)].Allow(key) }
-	}},
 	{"weir-plans", func(tb testing.TB, q quota, _ []string) allowFunc {
 		plans := newPlans(tb, q)
 		return func(key string) bool { return plans[tenantOf(key)].Allow(key) }
@@ -98,7 +93,11 @@ func BenchmarkPlans(b *testing.B) {
 	w := workload{name: "1k-plans", quota: thousand.quota, text: tenantKeys}
 	keys, _ := w.generate()
 	calls := shuffled(keys) // or else the plans would be read in the order of their addresses
-	entrants := []contestant{contestants[0]}
+	// "weir-at-hand" has no plans, and shows what it costs just to fetch a tenant's limiter.
+	entrants := []contestant{contestants[0], {"weir-at-hand", func(tb testing.TB, q quota) allowFunc {
+		limiters := slices.Repeat([]*weir.Limiter{openWeir(tb, q.config(weir.Config{}))}, q.keys)
+		return func(key string) bool { return limiters[tenantOf(key)].Allow(key) }
+	}}}
 	for _, e := range planContestants {
 		entrants = append(entrants, contestant{e.name, func(tb testing.TB, q quota) allowFunc { return e.build(tb, q, keys) }})
 	}
