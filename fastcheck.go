@@ -18,7 +18,7 @@ import (
 // also pass slides. It can reject wrongly, so meter.step confirms each rejection,
 // unless refusesAgain shows that it is beyond doubt.
 type fastCheck struct {
-	// For a bucket, the mark is t×num + phase. For a window, it is that value divided
+	// For a bucket, the mark is t×num + phase. For a window, it is t + phase divided
 	// by period, rounded down, times oneWindow.
 	num, phase uint64
 	oneWindow  uint64 // window number 1 as a word; 0 for a bucket
@@ -56,11 +56,10 @@ func (fc *fastCheck) ticks(t int64) uint64 { return uint64(t)*fc.num + fc.phase 
 
 // mark returns the word from which a bucket's or window's level counts at time t.
 func (fc *fastCheck) mark(t int64) uint64 {
-	mark := fc.ticks(t)
 	if fc.oneWindow != 0 {
-		mark = fc.period.Into(mark) * fc.oneWindow
+		return fc.period.Into(uint64(t)+fc.phase) * fc.oneWindow
 	}
-	return mark
+	return fc.ticks(t)
 }
 
 // level returns how far above the mark a state word is with n units added. For a
