@@ -164,20 +164,15 @@ func (m *meter) restoreLevels(states []state, from *meter, d *snapshot.Decoder, 
 	}
 	mark, refilled := m.bucket.ticks(now-m.base), from.bucket.ticksOrEnd(now-from.base)-firstTick
 	unchanged := !from.planned && from.bucket.sameRate(&m.bucket)
-	var rate *savedRate
-	var isOwn bool // rate is m's, and so was the saved rule's
 	for i := range states {
 		level, index := d.Level(len(rates))
-		if rate != &rates[index] {
-			rate = &rates[index]
-			isOwn = unchanged && rate.bucket.sameRate(&m.bucket)
-		}
+		rate := &rates[index]
 		if rate.scale != rate.bucket.unit {
 			level = arith.MulDivUp(level, rate.bucket.unit, rate.scale)
 		}
 		switch {
 		case !d.Require(level <= rate.maxLevel):
-		case !isOwn:
+		case !unchanged || !rate.bucket.sameRate(&m.bucket):
 			states[i] = m.carry(from, state{word: firstTick + level, rate: rate.bucket}, now, !from.planned)
 		// The rest is what carry gives for an unchanged rate, without its two divisions.
 		case level > refilled:
