@@ -22,13 +22,14 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 		return nil, err
 	}
 	var pool *connPool
+	ctx, stop := context.WithCancel(context.Background())
 	one, single := client.(*redis.Client)
 	if single {
-		pool = &connPool{client: one}
+		pool = &connPool{client: one, ctx: ctx}
 	}
 	return newLimiter(conn{
 		sharded: !single,
-		close:   func() {},
+		close:   stop,
 		pool:    pool,
 		client:  addressOf(reflect.ValueOf(client)),
 		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {
@@ -50,25 +51,29 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 // timeout. It does not see the client's other users, so a call may still have to wait.
 type connPool struct {
 	client  *redis.Client
-	opening atomic.Int32 // pings under way, each of which found no idle connection
+	ctx     context.Context // of the pings; Close ends it
+	opening atomic.Int32    // pings under way, each of which found no idle connection
 }
 
 // hasRoom reports whether a command should be sent while busy others are in flight. If it
 // would need a new connection, hasRoom starts to open up to wanted of them instead.
-func (p *connPool) hasRoom(busy, wanted int) bool {
-	if p == nil || busy == 0 {
+//
+// settled means that each busy command has had time to take a connection, so an idle one
+// is spare. The totals may not show that, since they leave out a dial that hangs.
+func (p *connPool) hasRoom(busy, wanted int, settled bool) bool {
+	if p == nil || busy == 0 || p.ctx.Err() != nil { // after Close, a call fails without I/O
 		return true
 	}
 	opening, stats := int(p.opening.Load()), p.client.PoolStats()
 	open, size := int(stats.TotalConns)-opening, p.client.Options().PoolSize
-	if open > busy || busy >= size {
+	if open > busy || busy >= size || settled && stats.IdleConns > 0 {
 		return true
 	}
 	for ; stats.IdleConns == 0 && opening < min(wanted, size-busy); opening++ {
 		p.opening.Add(1)
 		go func() {
 			defer p.opening.Add(-1)
-			p.client.Ping(context.Background()) // a failure will show in the calls
+			p.client.Ping(p.ctx) // a failure will show in the calls
 		}()
 	}
 	return false

@@ -124,7 +124,7 @@ func (q *queue) dispatch(overdue bool) {
 	needed := overdue || q.senders < usualSenders || len(q.waiting) >= maxBatch*(q.starting+1)
 	switch {
 	case len(q.waiting) == 0 || q.senders == maxSenders:
-	case needed && q.conns.hasRoom(q.senders, min(1+len(q.waiting)/maxBatch, maxSenders-q.senders)):
+	case needed && q.conns.hasRoom(q.senders, min(1+len(q.waiting)/maxBatch, maxSenders-q.senders), overdue):
 		q.senders++
 		q.starting++
 		go q.drain()

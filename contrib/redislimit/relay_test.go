@@ -2,6 +2,7 @@ package redislimit_test
 
 import (
 	"bytes"
+	"context"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -14,6 +15,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/contrib/redislimit"
+	"github.com/weir/weir/internal/program"
 )
 
 // A switchboard is one address that leads each new connection to the server of
@@ -134,4 +136,61 @@ func TestCallsOnGoRedisDoNotWaitForNewConnections(t *testing.T) {
 	await(t, "more connections are being opened", func() bool { return b.accepted.Load() >= 4 })
 	require.NoError(t, s.ClientUnpause(t.Context()).Err())
 	wg.Wait()
+}
+
+// A stuckDialer lets one dial through, and holds the others until the test ends.
+type stuckDialer struct {
+	passes      int64 // the number of the dial that connects, from 1
+	dials, held atomic.Int64
+}
+
+func (d *stuckDialer) limiter(t *testing.T, addr string) *redislimit.Limiter {
+	client := redis.NewClient(&redis.Options{
+		Addr: addr, PoolSize: 10, DialTimeout: time.Hour, ReadTimeout: time.Hour,
+		Dialer: func(ctx context.Context, network, addr string) (net.Conn, error) {
+			if d.dials.Add(1) == d.passes {
+				return new(net.Dialer).DialContext(ctx, network, addr)
+			}
+			d.held.Add(1)
+			<-t.Context().Done()
+			return nil, t.Context().Err()
+		},
+	})
+	t.Cleanup(func() { client.Close() })
+	l, err := redislimit.NewGoRedis(client, threePerMinute())
+	require.NoError(t, err)
+	return l
+}
+
+func TestCallsOnGoRedisPassADialThatHangs(t *testing.T) {
+	t.Parallel()
+	d := &stuckDialer{passes: 2}
+	l := d.limiter(t, startRedis(t).addr)
+	go func() { _, _ = l.TakeContext(t.Context(), "stuck", 1) }()
+	await(t, "the first dial hangs", func() bool { return d.held.Load() == 1 })
+
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	got, err := l.TakeContext(ctx, "a", 1)
+	require.NoError(t, err)
+	require.EqualValues(t, 2, got.Remaining)
+}
+
+func TestCloseEndsCallsThatWaitForAGoRedisConnection(t *testing.T) {
+	t.Parallel()
+	d := new(stuckDialer)
+	l := d.limiter(t, program.FreeAddr(t))
+	go func() { _, _ = l.TakeContext(t.Context(), "stuck", 1) }()
+	await(t, "the first dial hangs", func() bool { return d.held.Load() == 1 })
+
+	ctx, cancel := context.WithTimeout(t.Context(), 20*time.Second)
+	defer cancel()
+	queued := make(chan error)
+	go func() {
+		_, err := l.TakeContext(ctx, "a", 1)
+		queued <- err
+	}()
+	await(t, "a ping dials for the queued call", func() bool { return d.held.Load() == 2 })
+	require.NoError(t, l.Close())
+	require.ErrorIs(t, <-queued, redislimit.ErrClosed)
 }
