@@ -1,7 +1,11 @@
 #!/bin/sh
 # Tests every module but Caddy's under the race detector, and the core packages without it.
-# It leaves go vet to lint.sh.
 . "$(dirname "$0")/lib.sh"
+
+# On a fresh clone, compiling is half of the work. So go vet is left to lint.sh, the compiler
+# collects garbage less often than the tests do, and gin is built without its MessagePack codec.
+GOFLAGS="$(go env GOFLAGS) -vet=off '-toolexec=env GOGC=400' -tags=nomsgpack"
+export GOFLAGS
 
 race=-race
 if ! why=$(go build -race runtime/race 2>&1); then
@@ -33,13 +37,13 @@ needs node "kvlimit's tests against Miniflare, in integration/kv"
 
 # These run one goroutine at a time, which leaves the detector nothing to find. They
 # depend on no timing, so they use the cores while other tests wait for their servers.
-sequential="./internal/calendar ./internal/refmodel ./internal/simulate/accesslog"
+sequential="./internal/calendar ./internal/refmodel ./internal/simulate/accesslog ./internal/structure"
 log=$(mktemp)
 # shellcheck disable=SC2086 # a list of packages
 (
-	check . nice go test -vet=off $sequential
-	check . nice go test -vet=off -tags purego ./internal/refmodel
-	check . nice go test -vet=off -tags weirhooks -run 'Parked|Interleave|NoHooks' .
+	check . nice go test $sequential
+	check . nice go test -tags purego ./internal/refmodel
+	check . nice go test -tags weirhooks -run 'Parked|Interleave|NoHooks' .
 	exit "$status"
 ) >"$log" 2>&1 &
 background=$!
@@ -59,20 +63,20 @@ for dir in $(modules | grep -vxF .); do
 	# module, where the test cache does not notice changes.
 	[ "$dir" != ./integration ] || uncached=-count=1
 	# shellcheck disable=SC2086 # each is one flag or none
-	check "$dir" go test -vet=off $race $uncached ./...
+	check "$dir" go test $race $uncached ./...
 done
 wait "$background" || status=1
 cat "$log"
 
 # shellcheck disable=SC2046,SC2086 # lists of flags and packages
-check . go test -vet=off $race ${skipped:+-count=1} $(concurrent ./...)
+check . go test $race ${skipped:+-count=1} $(concurrent ./...)
 # The race detector changes timing, inlining and allocation.
 for tags in "" purego; do
 	# shellcheck disable=SC2046,SC2086 # lists of packages
-	check . go test -vet=off -tags "$tags" $(concurrent $core_packages)
+	check . go test -tags "$tags" $(concurrent $core_packages)
 done
 # Only without the detector does the built-in clock take the assembly.
-check integration go test -vet=off -run 'BuiltInClock|RealTime' ./linearize
+check integration go test -run 'BuiltInClock|RealTime' ./linearize
 
 if [ -n "$skipped" ]; then
 	echo "SKIPPED, since these programs are missing:$skipped" >&2
