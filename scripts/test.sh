@@ -4,7 +4,7 @@
 
 # On a fresh clone, compiling is half of the work. So go vet is left to lint.sh, the compiler
 # collects garbage less often than the tests do, and gin is built without its MessagePack codec.
-GOFLAGS="$(go env GOFLAGS) -vet=off '-toolexec=env GOGC=400' -tags=nomsgpack"
+GOFLAGS="-vet=off '-toolexec=env GOGC=400' -tags=nomsgpack $(go env GOFLAGS)"
 export GOFLAGS
 
 race=-race
