@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/url"
+	"strings"
 	"time"
 
 	"github.com/weir/weir/httplimit"
@@ -46,11 +47,30 @@ func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.L
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// Otherwise the server discards the rest of an upload once the answer begins.
 		_ = http.NewResponseController(w).EnableFullDuplex() // the server's own writer cannot fail
-		proxy.ServeHTTP(w, r)
+		if r.Header.Get("Upgrade") == "" {
+			proxy.ServeHTTP(w, r)
+		} else {
+			upgrade(*proxy, w, r)
+		}
 		// In full duplex, net/http drops a connection whose body ends after its handler has,
 		// so read what is left now. A client that expects 100 Continue may never send it.
 		if r.Header.Get("Expect") == "" {
 			_ = r.Body.Close()
 		}
 	})
+}
+
+// upgrade forwards a request to switch protocols. The middleware merges the quota's headers
+// when the connection is hijacked, and a ReverseProxy would add the upstream's only afterwards.
+func upgrade(proxy httputil.ReverseProxy, w http.ResponseWriter, r *http.Request) {
+	proxy.ModifyResponse = func(res *http.Response) error {
+		for name, values := range res.Header {
+			if res.StatusCode == http.StatusSwitchingProtocols && strings.Contains(name, "Ratelimit") {
+				w.Header()[name] = values
+				delete(res.Header, name)
+			}
+		}
+		return nil
+	}
+	proxy.ServeHTTP(w, r)
 }

@@ -79,6 +79,24 @@ func TestProxyStatesTheTighterOfTwoQuotas(t *testing.T) {
 	assert.Equal(t, []string{"1"}, header.Values("X-RateLimit-Limit"))
 }
 
+func TestProxyStatesTheTighterOfTwoQuotasOnAnUpgrade(t *testing.T) {
+	const upgrade = "Connection: Upgrade\r\nUpgrade: echo\r\n\r\n"
+	upstream := startUpstream(t, func(w http.ResponseWriter, _ *http.Request) {
+		if conn, _, err := http.NewResponseController(w).Hijack(); assert.NoError(t, err) {
+			printf(conn, "HTTP/1.1 101 Switching Protocols\r\nX-RateLimit-Limit: 9\r\nX-RateLimit-Remaining: 5\r\n"+upgrade)
+			_ = conn.Close()
+		}
+	})
+	for rule, remaining := range map[string]string{"100/hour": "5", "2/hour": "1"} {
+		base, _ := startProxy(t, "--rule", rule, "--header-style", "legacy", "--upstream", upstream)
+		res, err := http.ReadResponse(bufio.NewReader(send(t, base, "GET / HTTP/1.1\r\nHost: test\r\n"+upgrade)), nil)
+		require.NoError(t, err)
+		require.NoError(t, res.Body.Close())
+		assert.Equal(t, http.StatusSwitchingProtocols, res.StatusCode)
+		assert.Equal(t, []string{remaining}, res.Header.Values("X-RateLimit-Remaining"), rule)
+	}
+}
+
 func TestProxyStatesTheQuotaAfterAContinue(t *testing.T) {
 	upstream := startUpstream(t, func(w http.ResponseWriter, r *http.Request) { _, _ = io.Copy(w, r.Body) })
 	base, _ := startProxy(t, "--rule", "9/hour", "--upstream", upstream)
