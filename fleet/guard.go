@@ -33,6 +33,7 @@ var ErrOutage = errors.New("fleet: the backend is unavailable")
 type Guard struct {
 	backend  weir.Backend
 	fallback *fallback
+	isPlan   bool
 	*guardFamily
 }
 
@@ -42,6 +43,7 @@ type guardFamily struct {
 	onError   func(error)
 	breaker   breaker
 	fallbacks atomic.Int64
+	kept      keptReleases
 }
 
 // NewGuard returns a Guard of backend, or an error that names what is wrong.
@@ -62,7 +64,7 @@ func NewGuard(backend weir.Backend, c GuardConfig) (*Guard, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Guard{backend, s, &guardFamily{
+	return &Guard{backend, s, false, &guardFamily{
 		timeout: c.Timeout, onError: c.OnError,
 		breaker: breaker{failures: uint32(c.Failures), interval: c.ProbeInterval, start: time.Now()},
 	}}, nil
@@ -80,7 +82,7 @@ func (g *Guard) WithRules(rules ...weir.Rule) (weir.Backend, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Guard{backend, s, g.guardFamily}, nil
+	return &Guard{backend, s, true, g.guardFamily}, nil
 }
 
 // guardedAlready reports whether b is or wraps a Guard. Guards cannot be nested:
@@ -143,7 +145,8 @@ func (g *Guard) ask(ctx context.Context, key string, n int64, charge bool) (d we
 }
 
 // SettleContext settles with whichever made taken, the backend or the fallback.
-// A correction that cannot reach the backend is lost, with [ErrOutage].
+// A correction that cannot reach the backend is lost, with [ErrOutage]. But during
+// an outage, a release under a concurrency rule is kept, and sent when that ends.
 func (g *Guard) SettleContext(ctx context.Context, key string, taken weir.Decision, delta int64) error {
 	switch {
 	case !taken.Allowed || delta == 0:
@@ -152,6 +155,8 @@ func (g *Guard) SettleContext(ctx context.Context, key string, taken weir.Decisi
 		if local := g.fallback.local; local != nil {
 			local.Settle(key, taken, delta)
 		}
+		return nil
+	case g.keep(key, &taken, delta):
 		return nil
 	}
 	_, err := g.call(ctx, func(ctx context.Context) error { return g.backend.SettleContext(ctx, key, taken, delta) })
@@ -232,10 +237,13 @@ func (g *Guard) Outage() (active bool, outages, fallbacks int64) {
 	return p.open(), (int64(p) + 1) / 2, g.fallbacks.Load()
 }
 
-// Close stops the fallback's sweeper and returns nil. It leaves the backend
-// open. It may be called twice, and calls made after it still decide correctly.
-// On a plan it does nothing.
+// Close stops the fallback's sweeper, drops the releases that wait for an outage to
+// end, and returns nil. It leaves the backend open. It may be called twice, and calls
+// made after it still decide correctly. On a plan it does nothing.
 func (g *Guard) Close() error {
+	if !g.isPlan {
+		g.kept.close()
+	}
 	if local := g.fallback.local; local != nil {
 		return local.Close()
 	}

@@ -45,6 +45,11 @@ func (b *breaker) admit() (breakerPhase, bool) {
 	return p, int64(now) >= due && b.nextProbe.CompareAndSwap(due, int64(now+b.interval))
 }
 
+// isIdle reports whether a probe has been due for a whole interval, with no call to make it.
+func (b *breaker) isIdle() bool {
+	return time.Since(b.start)-b.interval >= time.Duration(b.nextProbe.Load())
+}
+
 func (b *breaker) succeeded(p breakerPhase) {
 	if p.open() {
 		b.state.CompareAndSwap(p.word(), (p + 1).word())

@@ -52,7 +52,7 @@ func (g *Guard) SettleJointly(ctx context.Context, each []weir.Decision, claims 
 	for i, c := range inner {
 		if each[i].Fallback {
 			_ = guards[i].SettleContext(ctx, c.Key, each[i], c.N) // a fallback does not fail
-		} else if each[i].Allowed && c.N != 0 {
+		} else if each[i].Allowed && c.N != 0 && !guards[i].keep(c.Key, &each[i], c.N) {
 			remote, owed, taken = append(remote, c), append(owed, guards[i]), append(taken, each[i])
 		}
 	}

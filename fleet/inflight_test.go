@@ -52,10 +52,11 @@ func TestGuardReleasesUnitsWhereTheyWereAcquired(t *testing.T) {
 	withGuard(t, fleet.GuardConfig{Nodes: 3}, func(t *testing.T, g guardRig) {
 		require.NoError(t, g.backend.limiter.SetRules(weir.Concurrency(6, time.Hour)))
 		remote := g.take("k", 1)
+		g.take("k", 1)
 		g.backend.refuse.Store(true)
 		first, second := g.take("k", 1), g.take("k", 1)
 		assert.Zero(t, g.passes("k", 5), "the share is 2")
-		assert.ErrorIs(t, g.SettleContext(t.Context(), "k", remote, -1), fleet.ErrOutage)
+		require.NoError(t, g.SettleContext(t.Context(), "k", remote, -1))
 		assert.Zero(t, g.passes("k", 5), "the backend's unit frees none of the fallback's")
 		require.NoError(t, g.SettleContext(t.Context(), "k", first, -1))
 		assert.Equal(t, 1, g.passes("k", 5))
@@ -63,9 +64,82 @@ func TestGuardReleasesUnitsWhereTheyWereAcquired(t *testing.T) {
 		g.mend()
 		require.False(t, g.take("k", 0).Fallback)
 		require.NoError(t, g.SettleContext(t.Context(), "k", second, -1))
+		time.Sleep(time.Second) // for the release that was kept
 		assert.EqualValues(t, 5, g.take("k", 0).Remaining)
 		g.backend.refuse.Store(true)
 		assert.Equal(t, 1, g.passes("k", 5))
+	})
+}
+
+// releaseInAnOutage takes all 3 units of a key, begins an outage, and releases 2 of them.
+func (g guardRig) releaseInAnOutage() (third weir.Decision) {
+	require.NoError(g.t, g.backend.limiter.SetRules(weir.Concurrency(3, time.Hour)))
+	first, second, third := g.take("k", 1), g.take("k", 1), g.take("k", 1)
+	g.backend.refuse.Store(true)
+	g.passes("other", 5)
+	for _, d := range []weir.Decision{first, second} {
+		require.NoError(g.t, g.SettleContext(g.t.Context(), "k", d, -1))
+	}
+	return third
+}
+
+func TestReleasesInAnOutageAreSentOnceWhenItEnds(t *testing.T) {
+	for name, end := range map[string]func(guardRig){
+		"on a busy node": func(g guardRig) {
+			for g.take("other", 0).Fallback {
+				time.Sleep(time.Millisecond)
+			}
+			time.Sleep(51 * time.Millisecond)
+		},
+		"on an idle node": func(guardRig) { time.Sleep(2101 * time.Millisecond) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			withGuard(t, fleet.GuardConfig{}, func(t *testing.T, g guardRig) {
+				g.releaseInAnOutage()
+				time.Sleep(time.Minute)
+				assert.InDelta(t, 3+5+30, g.backend.calls.Load(), 1, "it probes once in two intervals")
+				g.backend.refuse.Store(false)
+				end(g)
+				assert.EqualValues(t, 2, g.backend.limiter.Peek("k", 0).Remaining)
+				time.Sleep(time.Minute)
+				assert.EqualValues(t, 2, g.backend.settlements.Load())
+			})
+		})
+	}
+}
+
+func TestKeptReleasesAreDroppedOnceTheyAreOfNoUse(t *testing.T) {
+	for name, change := range map[string]func(guardRig, weir.Decision){
+		"the units have lapsed": func(guardRig, weir.Decision) { time.Sleep(2*time.Hour + time.Second) },
+		"the rule is now a rate limit": func(g guardRig, _ weir.Decision) {
+			require.NoError(g.t, g.backend.limiter.SetRules(weir.PerSecond(1, 1)))
+		},
+		"the guard is closed": func(g guardRig, third weir.Decision) {
+			require.NoError(g.t, g.Close())
+			assert.ErrorIs(g.t, g.SettleContext(g.t.Context(), "k", third, -1), fleet.ErrOutage)
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			withGuard(t, fleet.GuardConfig{}, func(t *testing.T, g guardRig) {
+				change(g, g.releaseInAnOutage())
+				g.mend()
+				require.False(t, g.take("k", 0).Fallback)
+				time.Sleep(time.Minute)
+				assert.Zero(t, g.backend.settlements.Load())
+			})
+		})
+	}
+}
+
+func TestClosingAPlanKeepsTheGuardsReleases(t *testing.T) {
+	withGuard(t, fleet.GuardConfig{}, func(t *testing.T, g guardRig) {
+		g.releaseInAnOutage()
+		plan, err := g.WithRules(weir.Concurrency(9, time.Hour))
+		require.NoError(t, err)
+		require.NoError(t, plan.(*fleet.Guard).Close())
+		g.mend()
+		time.Sleep(time.Minute)
+		assert.EqualValues(t, 2, g.backend.settlements.Load())
 	})
 }
 

@@ -14,11 +14,14 @@ import (
 )
 
 // wrappedClaims returns gatewayClaims on one client, each behind a monitor and a guard.
-func wrappedClaims(t *testing.T, s *server) []weir.Claim {
+func wrappedClaims(t *testing.T, s *server) []weir.Claim { return probedClaims(t, s, time.Hour) }
+
+// probedClaims is wrappedClaims with a ProbeInterval.
+func probedClaims(t *testing.T, s *server, interval time.Duration) []weir.Claim {
 	dialed := s.dial(t, nil, hourly(0, 1))
 	take(t, dialed, "loads the script", 1)
 	return gatewayClaims(func(prefix string, rule weir.Rule) weir.Backend {
-		g, err := fleet.NewGuard(sibling(t, dialed, prefix, rule), fleet.GuardConfig{Timeout: time.Minute, Failures: 1, ProbeInterval: time.Hour})
+		g, err := fleet.NewGuard(sibling(t, dialed, prefix, rule), fleet.GuardConfig{Timeout: time.Minute, Failures: 1, ProbeInterval: interval})
 		require.NoError(t, err)
 		t.Cleanup(func() { _ = g.Close() })
 		m, err := monitor.New(g, monitor.Config{})
@@ -103,4 +106,23 @@ func TestAGuardInAnOutageKeepsNoOtherClaimFromBeingSettled(t *testing.T) {
 	claims[0].N, claims[1].N, claims[2].N = 0, -1, -15
 	require.NoError(t, weir.SettleEach(t.Context(), each, claims...))
 	assert.Equal(t, []int64{10, 75}, remaining(t, claims[1:]))
+}
+
+func TestAJointReleaseInAnOutageIsSentAfterIt(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	claims := probedClaims(t, s, 10*time.Millisecond)
+	each := make([]weir.Decision, len(claims))
+	_, err := weir.TakeEach(t.Context(), each, claims...)
+	require.NoError(t, err)
+	require.NoError(t, s.Do(t.Context(), "ACL", "SETUSER", "default", "-evalsha", "-eval").Err())
+	d, err := weir.TakeAll(t.Context(), claims...)
+	require.NoError(t, err)
+	require.True(t, d.Fallback)
+
+	claims[0].N, claims[1].N, claims[2].N = 0, -1, 0
+	require.NoError(t, weir.SettleEach(t.Context(), each, claims...))
+	require.NoError(t, s.Do(t.Context(), "ACL", "SETUSER", "default", "+evalsha", "+eval").Err())
+	direct := claims[1].Backend.(*monitor.Monitor).Unwrap().(*fleet.Guard).Unwrap()
+	await(t, "the unit is back", func() bool { return take(t, direct, claims[1].Key, 0).Remaining == 10 })
 }
