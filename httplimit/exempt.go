@@ -69,6 +69,9 @@ func (e *exemptions) coversPath(u *url.URL) bool {
 		return false
 	}
 	escaped := u.EscapedPath()
+	if escaped != u.RawPath && strings.Contains(strings.ToUpper(u.RawPath), "%2F") {
+		return false // the path has a byte such as "|", so EscapedPath has made that a slash
+	}
 	return slices.ContainsFunc(e.paths, func(path string) bool {
 		rest, ok := strings.CutPrefix(escaped, path)
 		return ok && (rest == "" || rest[0] == '/' || strings.HasSuffix(path, "/"))

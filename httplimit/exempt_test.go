@@ -35,7 +35,7 @@ func TestExemptPathsLeadNowhereElse(t *testing.T) {
 	for want, targets := range map[bool][]string{
 		true: {"/health", "/health/", "/health/db?x=../", "/static/a.css", "/caf%C3%A9/menu", "http://example.com/health"},
 		false: {
-			"/", "/healthy", "/Health", "/static", "/api/health", "/api?/health", "/api/../health", "//health", "/health%2Fdb",
+			"/", "/healthy", "/Health", "/static", "/api/health", "/api?/health", "/api/../health", "//health", "/health%2Fdb", "/health%2fdb|",
 			"/health/../api", "/health/%2e%2e/api", "/health/..%2fapi", "/health/..;/api", "/health/%252e%252e/api", `/health/.%5c..%5capi`,
 		},
 	} {

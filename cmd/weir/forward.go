@@ -16,9 +16,10 @@ import (
 // whatever HTTP_PROXY says, and replaces any forwarding headers a client sent.
 // From a trusted proxy it passes on the client's address and scheme.
 func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.Logger) http.Handler {
-	proxy := &httputil.ReverseProxy{
+	proxy := httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.RawQuery = r.In.URL.RawQuery // with what ReverseProxy could not parse, and dropped
+			keepEscapes(r.Out.URL)
 			r.SetURL(upstream)
 			r.SetXForwarded()
 			client := addresses.Key(r.In.RemoteAddr, r.In.Header[addresses.Header()])
@@ -47,11 +48,9 @@ func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.L
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// Otherwise the server discards the rest of an upload once the answer begins.
 		_ = http.NewResponseController(w).EnableFullDuplex() // the server's own writer cannot fail
-		if r.Header.Get("Upgrade") == "" {
-			proxy.ServeHTTP(w, r)
-		} else {
-			upgrade(*proxy, w, r)
-		}
+		own := proxy
+		own.ModifyResponse = func(res *http.Response) error { prepare(w.Header(), res); return nil }
+		own.ServeHTTP(w, r)
 		// In full duplex, net/http drops a connection whose body ends after its handler has,
 		// so read what is left now. A client that expects 100 Continue may never send it.
 		if r.Header.Get("Expect") == "" {
@@ -60,17 +59,25 @@ func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.L
 	})
 }
 
-// upgrade forwards a request to switch protocols. The middleware merges the quota's headers
-// when the connection is hijacked, and a ReverseProxy would add the upstream's only afterwards.
-func upgrade(proxy httputil.ReverseProxy, w http.ResponseWriter, r *http.Request) {
-	proxy.ModifyResponse = func(res *http.Response) error {
-		for name, values := range res.Header {
-			if res.StatusCode == http.StatusSwitchingProtocols && strings.Contains(name, "Ratelimit") {
-				w.Header()[name] = values
-				delete(res.Header, name)
-			}
-		}
-		return nil
+// keepEscapes escapes the bytes that a client should have, such as "|". A path that has any
+// would be encoded afresh, and "%2F" would become a slash.
+func keepEscapes(u *url.URL) {
+	if u.RawPath != "" && u.RawPath != u.EscapedPath() {
+		u.RawPath = strings.ReplaceAll((&url.URL{Path: u.RawPath}).EscapedPath(), "%25", "%")
 	}
-	proxy.ServeHTTP(w, r)
+}
+
+// prepare readies the client's header for the upstream's to be added to it.
+func prepare(h http.Header, res *http.Response) {
+	h["Content-Type"] = nil // or else net/http guesses one, if the upstream gives none
+	if res.StatusCode != http.StatusSwitchingProtocols {
+		return
+	}
+	// The quota's headers are merged when the connection is hijacked, which comes first.
+	for name, values := range res.Header {
+		if strings.Contains(name, "Ratelimit") {
+			h[name] = values
+			delete(res.Header, name)
+		}
+	}
 }

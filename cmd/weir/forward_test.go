@@ -71,6 +71,33 @@ func TestProxyAnswersWithoutAnUploadThatWaitsToBeAskedFor(t *testing.T) {
 	readUntil(t, conn, "502 Bad Gateway")
 }
 
+func TestProxyDecodesNoEscapeInThePath(t *testing.T) {
+	upstream := startUpstream(t, func(w http.ResponseWriter, r *http.Request) { _, _ = io.WriteString(w, "<"+r.RequestURI+">") })
+	base, _ := startProxy(t, "--rule", "9/hour", "--upstream", upstream)
+	for sent, want := range map[string]string{
+		"/a%2Fb(c)":        "/a%2Fb(c)",
+		"/a%2Fb|c":         "/a%2Fb%7Cc",
+		"/a%2f..%252F/{é}": "/a%2f..%252F/%7B%C3%A9%7D",
+	} {
+		answer, err := io.ReadAll(send(t, base, "GET "+sent+" HTTP/1.0\r\n\r\n"))
+		require.NoError(t, err)
+		assert.Contains(t, string(answer), "<"+want+">")
+	}
+}
+
+func TestProxyGuessesNoContentType(t *testing.T) {
+	upstream := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
+		w.WriteHeader(http.StatusEarlyHints)
+		w.Header()["Content-Type"] = r.URL.Query()["type"]
+		_, _ = io.WriteString(w, "<html>")
+	})
+	base, _ := startProxy(t, "--rule", "9/hour", "--upstream", upstream)
+	for query, want := range map[string][]string{"": nil, "type=text/plain": {"text/plain"}} {
+		_, header, _ := fetchWith(t, base+"/?"+query, nil)
+		assert.Equal(t, want, header["Content-Type"])
+	}
+}
+
 func TestProxyStatesTheTighterOfTwoQuotas(t *testing.T) {
 	upstream, _ := startProxy(t, "--rule", "1/hour", "--header-style", "legacy")
 	base, _ := startProxy(t, "--rule", "100/hour", "--header-style", "legacy", "--upstream", upstream)
