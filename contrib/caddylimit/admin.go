@@ -84,7 +84,7 @@ func serveKey(w http.ResponseWriter, r *http.Request) error {
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), adminTimeout)
 	defer cancel()
-	answer := keyUsage{Zone: name, Key: ls.masks.apply(r.URL.Query().Get("key"))}
+	answer := keyUsage{Zone: name, Key: ls.first.spell(r.URL.Query().Get("key"))}
 	for _, l := range ls.all {
 		if r.Method == http.MethodDelete {
 			if err := l.ResetContext(ctx, answer.Key); err != nil {

@@ -27,7 +27,7 @@ type app struct {
 // limiters are those of every zone with one name.
 type limiters struct {
 	all    []limiter // that of the concurrency rule first
-	masks  masks     // of the first such zone
+	first  *Zone     // which says how a key is spelt
 	logKey bool
 }
 
@@ -71,7 +71,7 @@ func (a *app) limitersOf(h *Handler, name string) (*limiters, error) {
 	}
 	ls := a.zones[name]
 	if ls == nil {
-		ls = &limiters{masks: h.Zones[name].masks()}
+		ls = &limiters{first: h.Zones[name]}
 		// A claim is undone if a later one is denied. A release always succeeds, where a
 		// refund can miss its window.
 		for _, rules := range [][]weir.Rule{def.concurrent, def.rates} {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"net/url"
 	"slices"
 	"strconv"
 	"strings"
@@ -60,6 +61,7 @@ type Redis struct {
 	// URL is as for [redislimit.Dial]. It may have placeholders such as {env.REDIS_URL}.
 	URL string `json:"url"`
 	// Prefix starts the name of every stored key, before the zone's. The default is "weir".
+	// It may have placeholders too.
 	Prefix string `json:"prefix,omitempty"`
 	// Fallback answers while Redis does not: "local" (the default), "allow" or "deny".
 	Fallback string `json:"fallback,omitempty"`
@@ -98,10 +100,10 @@ func (h *Handler) validate() error {
 
 func (r *Redis) validate() error {
 	_, known := r.fallback()
-	switch scheme, _, _ := strings.Cut(r.URL, "://"); {
-	case !slices.Contains([]string{"redis", "rediss", "unix"}, scheme) && !strings.HasPrefix(r.URL, "{"):
+	switch {
+	case !hasPlaceholder(r.URL) && !isRedisURL(r.URL):
 		// The URL is not quoted, since it may hold a password.
-		return errors.New("the Redis URL is not valid; write redis://HOST:PORT, rediss://HOST:PORT or unix:///PATH")
+		return errors.New("the Redis URL is not valid; write redis://HOST:PORT[/DB], rediss://HOST:PORT[/DB] or unix:///PATH, and percent-encode a password")
 	case !known:
 		return fmt.Errorf("fallback is %q; use local, allow or deny", r.Fallback)
 	case r.Nodes < 0 || r.Nodes > 1e6:
@@ -110,6 +112,11 @@ func (r *Redis) validate() error {
 		return fmt.Errorf("timeout is %v; use a time of up to 1h", time.Duration(r.Timeout))
 	}
 	return nil
+}
+
+func isRedisURL(text string) bool {
+	u, err := url.Parse(text)
+	return err == nil && (u.Scheme == "unix" || (u.Scheme == "redis" || u.Scheme == "rediss") && strings.Trim(u.Path, "/0123456789") == "")
 }
 
 func (r *Redis) fallback() (_ fleet.Fallback, known bool) {
@@ -170,10 +177,10 @@ func define(name string, z *Zone, redis *Redis) (def definition, err error) {
 	if len(def.concurrent) > 1 {
 		return def, fmt.Errorf("rules %q and %q both limit requests in flight; keep one", def.concurrent[0], def.concurrent[1])
 	}
-	def.nameRules()
 	if redis != nil {
 		def.redis = *redis
 	}
+	def.nameRules()
 	for _, rules := range [][]weir.Rule{def.rates, def.concurrent} {
 		if len(rules) == 0 {
 			continue
@@ -198,6 +205,8 @@ func (z *Zone) validate() error {
 		return fmt.Errorf("ipv4_prefix is %d; use 1 to 32", z.IPv4Prefix)
 	case z.IPv6Prefix < 0 || z.IPv6Prefix > 128:
 		return fmt.Errorf("ipv6_prefix is %d; use 1 to 128", z.IPv6Prefix)
+	case isUnclosed(z.Key), isUnclosed(z.Cost):
+		return fmt.Errorf("the key %.100q or the cost %.100q opens a placeholder; close it with }", z.Key, z.Cost)
 	case z.Ban < 0 || z.Wait < 0:
 		return fmt.Errorf("ban is %v and wait is %v; neither may be negative", time.Duration(z.Ban), time.Duration(z.Wait))
 	case z.Ban > 0 && (z.isShared() || z.Hidden):
@@ -206,8 +215,11 @@ func (z *Zone) validate() error {
 	return nil
 }
 
-// isShared reports whether all requests have one key.
-func (z *Zone) isShared() bool { return !hasPlaceholder(z.Key) }
+// isShared reports whether all requests have one key, as they do if its placeholders are
+// the likes of {env.NAME}.
+func (z *Zone) isShared() bool { return !hasPlaceholder(caddy.NewReplacer().ReplaceKnown(z.Key, "")) }
+
+func isUnclosed(text string) bool { return strings.LastIndex(text, "{") > strings.LastIndex(text, "}") }
 
 func hasPlaceholder(text string) bool { return strings.Contains(text, "{") }
 
@@ -234,12 +246,14 @@ func parseCost(text string) (int64, error) {
 }
 
 // nameRules names the unnamed rules after the zone. Headers show those names, and by them
-// Redis knows a rule whose numbers have changed. No name depends on the rules' order,
-// unless two have the same period and algorithm.
+// Redis knows a rule whose numbers have changed. So there a lone rule is named as it would be
+// among others. No name depends on the rules' order, unless two have the same period and
+// algorithm.
 func (def *definition) nameRules() {
+	onRedis := def.redis != Redis{}
 	for i := range def.concurrent {
 		if r := &def.concurrent[i]; r.Name == "" {
-			if r.Name = def.name; len(def.rates) > 0 {
+			if r.Name = def.name; onRedis || len(def.rates) > 0 {
 				r.Name += "-concurrent"
 			}
 		}
@@ -250,7 +264,7 @@ func (def *definition) nameRules() {
 			continue
 		}
 		name := def.name
-		if len(unnamed) > 1 {
+		if onRedis || len(unnamed) > 1 {
 			_, period, _ := strings.Cut(r.String(), "/")
 			period, _, _ = strings.Cut(period, " ")
 			name += "-" + period

@@ -105,6 +105,11 @@ func TestBadCaddyfileNamesItsLineAndTheRemedy(t *testing.T) {
 		directive(good, "redis #"):                                           "write one such as redis://",
 		directive(good, "redis :hunter2@a:1 #"):                              "write redis://HOST:PORT",
 		directive(good, "redis redis://a { #\nfallback open\n}"):             "use local, allow or deny",
+		directive(good, "redis redis://:hunter2@a:port #"):                   "write redis://HOST:PORT",
+		directive(good, "redis redis://a:1/first #"):                         "write redis://HOST:PORT",
+		directive("zone a { #\nrule 1/s\nkey {client_ip\n}"):                 "close it with }",
+		directive("zone a { #\nrule 1/s\ncost {header.Cost\n}"):              "close it with }",
+		directive("zone a { #\nrule 1/s\nkey {env.HOME}\nban 1m\n}"):         "would shut out every client",
 		directive(zone("a", "rule 10/fortnight #")):                          `rule "10/fortnight"`,
 		directive(zone("a", "rule #")):                                       "write [name=]LIMIT/PERIOD",
 		directive(zone("a", "key a b #")):                                    "in quotes if it has spaces",
@@ -141,7 +146,8 @@ func TestBadJSONNamesItsZoneAndTheRemedy(t *testing.T) {
 		`"rate_limits": {"a\n": {"rules": ["1/s"]}}`:                                          "printable text",
 		`"rate_limits": {"a": {"rules": ["1/s"]}}, "jitter": -1`:                              "such as 0.2",
 		`"rate_limits": {"a": {"rules": ["1/s"], "match": [{"x":1}]}}`:                        "unknown module",
-		`"rate_limits": {"a": {"rules": ["1/s"]}}, "redis": {"url": "{env.WEIR_TEST_UNSET}"}`: "use redis://",
+		`"rate_limits": {"a": {"rules": ["1/s"]}}, "redis": {"url": "{env.WEIR_TEST_UNSET}"}`: "comes out empty; set",
+		`"rate_limits": {"a": {"rules": ["1/s"]}}, "redis": {"url": "redis://127.0.0.1:1", "prefix": "a{env.WEIR_TEST_UNSET}"}`: "is empty; set",
 	} {
 		c := newInstance(t)
 		out, err := c.command("validate", "caddy.json", c.jsonConfig("127.0.0.1:1", `{"handler": "weir", `+settings+`}`)).CombinedOutput()

@@ -36,6 +36,7 @@ func init() {
 	caddy.RegisterModule(new(Handler))
 	caddy.RegisterModule(new(app))
 	caddy.RegisterModule(new(admin))
+	caddy.OnExit(holders.end)
 	httpcaddyfile.RegisterHandlerDirective("weir", parseDirective)
 	httpcaddyfile.RegisterDirectiveOrder("weir", httpcaddyfile.Before, "basic_auth")
 }
@@ -92,6 +93,9 @@ func (*Handler) CaddyModule() caddy.ModuleInfo {
 
 // Provision implements [caddy.Provisioner].
 func (h *Handler) Provision(ctx caddy.Context) error {
+	if err := h.Redis.expand(); err != nil {
+		return err
+	}
 	if err := h.validate(); err != nil {
 		return err
 	}
@@ -169,6 +173,7 @@ func (h *Handler) middleware(wait time.Duration) (http.Handler, error) {
 	}
 	return limit(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		c := callOf(r)
+		c.passed = true
 		c.err = c.next.ServeHTTP(w, r)
 	})), nil
 }

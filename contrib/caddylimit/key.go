@@ -30,12 +30,26 @@ func (z *zone) key(r *http.Request) string {
 		if name == clientIPName || name == caddyhttp.ClientIPVarKey {
 			return clientIP(r), nil
 		}
-		if header, ok := strings.CutPrefix(name, "http.request.header."); ok && clientkey.IsCredentials(header) {
+		if header, ok := credentialsHeader(name); ok {
 			return clientkey.Credentials(r.Header.Get(header)), nil
 		}
 		return value, nil
 	})
 	return z.masks.apply(key)
+}
+
+// credentialsHeader returns the header that a placeholder names, if it is one of credentials.
+func credentialsHeader(placeholder string) (name string, ok bool) {
+	name, ok = strings.CutPrefix(placeholder, "http.request.header.")
+	return name, ok && clientkey.IsCredentials(name)
+}
+
+// spell returns a key that someone has typed, as the zone would count it.
+func (z *Zone) spell(key string) string {
+	if _, ok := credentialsHeader(strings.Trim(z.Key, "{}")); ok {
+		key = clientkey.Credentials(key)
+	}
+	return z.masks().apply(key)
 }
 
 // masks are the leading bits of an address that make a client.

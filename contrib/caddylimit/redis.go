@@ -2,6 +2,7 @@ package caddylimit
 
 import (
 	"cmp"
+	"fmt"
 	"net/url"
 	"sync/atomic"
 	"time"
@@ -27,7 +28,7 @@ type connection struct {
 func (s *store) dial() (err error) {
 	r := s.id.redis
 	if s.connection = stores.connections[r]; s.connection == nil {
-		owner, err := redislimit.Dial(caddy.NewReplacer().ReplaceKnown(r.URL, ""), redislimit.Config{Rules: s.config.Rules, LazyConnect: true})
+		owner, err := redislimit.Dial(r.URL, redislimit.Config{Rules: s.config.Rules, LazyConnect: true})
 		if err != nil {
 			return err
 		}
@@ -62,6 +63,21 @@ func (c *connection) leave() {
 	if c.users.Add(-1) == 0 {
 		_ = c.owner.Close() // it does not fail
 	}
+}
+
+// expand replaces the placeholders in the URL and the prefix.
+func (r *Redis) expand() (err error) {
+	if r == nil {
+		return nil
+	}
+	written := r.URL
+	if r.URL = caddy.NewReplacer().ReplaceKnown(written, ""); r.URL == "" && written != "" {
+		return fmt.Errorf("the Redis URL %s comes out empty; set it where Caddy runs", written)
+	}
+	if r.Prefix, err = caddy.NewReplacer().ReplaceOrErr(r.Prefix, true, false); err != nil {
+		return fmt.Errorf("the Redis prefix: %w; set it where Caddy runs", err)
+	}
+	return nil
 }
 
 // prefix returns the prefix of a zone's keys. The name is escaped, so it has no colon.

@@ -23,6 +23,9 @@ type call struct {
 	one    [1]weir.Claim // room for claims
 	next   caddyhttp.Handler
 	err    error
+
+	earlier          *call // the request's call to another directive, if it made one
+	passed, returned bool
 }
 
 const callVar = "weir.call"
@@ -37,7 +40,9 @@ func replacerOf(r *http.Request) *caddy.Replacer {
 func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyhttp.Handler) error {
 	c := &call{next: next}
 	c.claims = c.one[:0]
+	c.earlier, _ = caddyhttp.GetVar(r.Context(), callVar).(*call)
 	var wait time.Duration
+	var holdsOnRedis bool
 	for _, z := range h.zones {
 		matches, err := z.matchers.AnyMatchWithError(r)
 		if err != nil {
@@ -53,11 +58,17 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 			if shared := l.store.connection; shared != nil {
 				shared.users.Add(1)
 				defer shared.leave()
+				holdsOnRedis = holdsOnRedis || l.store.id.concurrent
 			}
 		}
 		if !z.Shadow {
 			wait = max(wait, time.Duration(z.Wait))
 		}
+	}
+	if holdsOnRedis {
+		ctx, leave := holders.join(r.Context())
+		defer leave()
+		r = r.WithContext(ctx)
 	}
 	limited := h.limited
 	if wait > 0 && !h.exceedsShorterWait(r.Context(), c.claims, wait) {
@@ -65,6 +76,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	}
 	caddyhttp.SetVar(r.Context(), callVar, c)
 	limited.ServeHTTP(w, r)
+	c.returned = true
 	return c.err
 }
 
@@ -85,9 +97,24 @@ func (c *call) claim(z *zone, r *http.Request) error {
 		if l.store.id.concurrent {
 			claim.N = 1
 		}
-		c.claims = append(c.claims, claim)
+		if paid := c.paid(l, key); paid == 0 || claim.N > paid {
+			claim.N -= paid
+			c.claims = append(c.claims, claim)
+		}
 	}
 	return nil
+}
+
+// paid returns what the request has paid l for key in earlier directives, and not got back.
+func (c *call) paid(l limiter, key string) (n int64) {
+	for e := c.earlier; e != nil; e = e.earlier {
+		for _, claim := range e.claims {
+			if claim.Backend == l.Monitor && claim.Key == key && e.passed && (!e.returned || !l.store.id.concurrent) {
+				n += claim.N
+			}
+		}
+	}
+	return n
 }
 
 // exceedsShorterWait reports whether a zone that waits less than the longest would have to
@@ -108,10 +135,11 @@ func exceedsWait(ctx context.Context, c weir.Claim, wait time.Duration) bool {
 }
 
 // ban returns the length of the ban for a claim that was denied when its request could be
-// held for wait. There is none if the claim's own zone would have held it until it passed.
+// held for wait. There is none if the claim's own zone would have held it until it passed,
+// nor for the empty key, which is that of every client if a placeholder is misspelt.
 func (h *Handler) ban(c weir.Claim, wait time.Duration) time.Duration {
 	z := h.zoneOf(c)
-	if own := time.Duration(z.Wait); z.Ban > 0 && own > wait && !exceedsWait(context.Background(), c, own) {
+	if own := time.Duration(z.Wait); c.Key == "" || z.Ban > 0 && own > wait && !exceedsWait(context.Background(), c, own) {
 		return 0
 	}
 	return time.Duration(z.Ban)

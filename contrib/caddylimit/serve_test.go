@@ -134,6 +134,8 @@ func TestSpellingsOfOneCredentialShareABudget(t *testing.T) {
 	c := start(t, directive(zone("api", "key {header.Authorization}", "rule 1/day"))+"respond hello")
 	assert.Equal(t, 200, c.get("/", "Authorization", "Bearer abc").status)
 	assert.Equal(t, 429, c.get("/", "Authorization", "bearer abc", "Authorization", "padding").status)
+	c.askAdmin(http.MethodDelete, "/weir/zones/api?key=bearer+abc")
+	assert.Equal(t, 200, c.get("/", "Authorization", "Bearer abc").status)
 }
 
 func TestUploadPassesIntact(t *testing.T) {
@@ -232,4 +234,26 @@ func TestZoneThatWouldOnlyHaveWaitedBansNoOne(t *testing.T) {
 	assert.Equal(t, []int{200, 429}, c.statuses(2, "/", "X-Key", "k"))
 	assert.Contains(t, c.askAdmin(http.MethodGet, "/weir/zones/paced?key=k").body, `"banned":false`)
 	assert.Contains(t, c.askAdmin(http.MethodGet, "/weir/zones/spent?key=k").body, `"banned":true`)
+}
+
+func TestZoneMetTwiceChargesItsHighestCostOnce(t *testing.T) {
+	limit := func(cost string) string {
+		return directive(zone("api", byKey, "rule 20/day log", "rule 1/1h concurrent", "ban 1h", "cost "+cost))
+	}
+	c := start(t, limit("2")+"handle /same {\n"+limit("2")+"}\nhandle /dear {\n"+limit("5")+"}\nhandle /fails {\nerror 500\n}\n"+
+		"handle_errors {\n"+limit("1")+"respond {err.status_code} 418\n}")
+	for path, want := range map[string]struct{ status, left int }{"/same": {200, 18}, "/dear": {200, 15}, "/fails": {418, 18}} {
+		res := c.get(path, "X-Key", path)
+		assert.Equal(t, want.status, res.status, path)
+		assert.Regexp(t, fmt.Sprintf(`^\["api";r=%d;t=\d+ "api-concurrent";r=0\]$`, want.left), fmt.Sprint(res.header.Values("RateLimit")), path)
+		assert.Equal(t, map[string]int{"api": want.left, "api-concurrent": 1}, c.remaining("api", path), path)
+	}
+	c.statuses(10, "/", "X-Key", "spent")
+	assert.Equal(t, http.StatusTooManyRequests, c.get("/", "X-Key", "spent").status, "a denied request has not paid for its error route")
+}
+
+func TestEmptyKeyIsNeverBanned(t *testing.T) {
+	c := start(t, directive(zone("api", "key {misspelt}", "rule 1/hour", "ban 2d"))+"respond hello")
+	assert.Equal(t, []int{200, 429}, c.statuses(2, "/"))
+	assert.Contains(t, c.askAdmin(http.MethodGet, "/weir/zones/api?key=").body, `"banned":false`)
 }
