@@ -36,7 +36,7 @@ type release struct {
 	guard *Guard
 	key   string
 	taken weir.Decision
-	units int64
+	delta int64
 }
 
 // keep keeps a correction for later if it is a release during an outage, and reports whether
@@ -54,7 +54,7 @@ func (g *Guard) keep(key string, taken *weir.Decision, delta int64) bool {
 	if lapsed := time.Now().Add(rules[0].Period).Add(rules[0].Period); lapsed.After(k.lapsed) {
 		k.lapsed = lapsed
 	}
-	if k.all = append(k.all, release{g, strings.Clone(key), *taken, -delta}); len(k.all) == 1 {
+	if k.all = append(k.all, release{g, strings.Clone(key), *taken, delta}); len(k.all) == 1 {
 		g.lookLater()
 	}
 	return true
@@ -94,7 +94,10 @@ func sendReleases(all []release) {
 	senders.SetLimit(releaseSenders)
 	for _, r := range all {
 		senders.Go(func() error {
-			return inflight.Charges(nil).With(weir.Claim{Backend: r.guard, Key: r.key, N: r.units}, &r.taken).Release(context.Background())
+			if !inflight.IsConcurrency(r.guard.Rules()) {
+				return nil // a rate limit would take the release for a refund
+			}
+			return r.guard.SettleContext(context.Background(), r.key, r.taken, r.delta)
 		})
 	}
 	_ = senders.Wait() // OnError has been told of each failure

@@ -2,6 +2,7 @@ package fleet_test
 
 import (
 	"context"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -129,6 +130,18 @@ func TestKeptReleasesAreDroppedOnceTheyAreOfNoUse(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestKeptReleasesThatTimeOutAreReported(t *testing.T) {
+	var failures atomic.Int64
+	withGuard(t, fleet.GuardConfig{Timeout: time.Minute, OnError: func(error) { failures.Add(1) }}, func(t *testing.T, g guardRig) {
+		g.releaseInAnOutage()
+		g.mend()
+		require.False(t, g.take("k", 0).Fallback)
+		g.backend.hang.Store(true)
+		time.Sleep(2 * time.Minute)
+		assert.EqualValues(t, 5+2, failures.Load())
+	})
 }
 
 func TestClosingAPlanKeepsTheGuardsReleases(t *testing.T) {

@@ -37,8 +37,7 @@ func (g *requestGroup) join(parent context.Context) (_ context.Context, leave fu
 	}
 	stop := context.AfterFunc(g.ctx, cancel)
 	return ctx, func() {
-		stop()
-		cancel()
+		stop() // ctx lasts as long as parent, for the error routes
 		g.members.RUnlock()
 	}
 }

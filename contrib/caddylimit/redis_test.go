@@ -144,6 +144,15 @@ func TestExitReleasesTheUnitsOnRedis(t *testing.T) {
 	assert.Equal(t, map[string]int{"streams-concurrent": 5}, c.remaining("streams", ""))
 }
 
+// Caddy binds its placeholders to one request, so a copy of it would lose its body.
+func TestRequestThatHoldsUnitsOnRedisKeepsItsBody(t *testing.T) {
+	c := start(t, directive("redis redis://"+startRedis(t).Addr, zone("streams", "rule 5/1h concurrent"))+
+		"route {\nrequest_header Echo {http.request.body}\n"+proxyTo(t, func(w http.ResponseWriter, r *http.Request) {
+		_, _ = io.Copy(w, io.MultiReader(r.Body, strings.NewReader(" "+r.Header.Get("Echo"))))
+	})+"\n}")
+	assert.Equal(t, "hello hello", fetch(t, http.MethodPost, c.URL(), "hello").body)
+}
+
 func startRedis(t *testing.T) *program.Server {
 	return program.Serve(t, func(addr, dir string) *exec.Cmd {
 		_, port, _ := net.SplitHostPort(addr)

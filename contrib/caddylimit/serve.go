@@ -68,7 +68,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	if holdsOnRedis {
 		ctx, leave := holders.join(r.Context())
 		defer leave()
-		r = r.WithContext(ctx)
+		*r = *r.WithContext(ctx) // in place, since Caddy's placeholders read and change r
 	}
 	limited := h.limited
 	if wait > 0 && !h.exceedsShorterWait(r.Context(), c.claims, wait) {
