@@ -1,7 +1,9 @@
 package main
 
 import (
+	"io"
 	"log"
+	"maps"
 	"net"
 	"net/http"
 	"net/http/httputil"
@@ -22,6 +24,9 @@ func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.L
 			keepEscapes(r.Out.URL)
 			r.SetURL(upstream)
 			r.SetXForwarded()
+			if r.Out.Trailer != nil && r.Out.Body != nil {
+				r.Out.Body = trailedBody{r.Out.Body, r.In.Trailer, r.Out.Trailer}
+			}
 			client := addresses.Key(r.In.RemoteAddr, r.In.Header[addresses.Header()])
 			if client == addresses.Key(r.In.RemoteAddr, nil) {
 				return // no trusted proxy has spoken for it
@@ -44,6 +49,11 @@ func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.L
 		// For responses of known length; others are flushed at every write.
 		FlushInterval: 100 * time.Millisecond,
 		ErrorLog:      logger,
+		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) {
+			logger.Printf("http: proxy error: %v", err)
+			w.Header().Set("Content-Length", "0") // so that a flush completes the answer
+			w.WriteHeader(http.StatusBadGateway)
+		},
 	}
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		// Otherwise the server discards the rest of an upload once the answer begins.
@@ -53,10 +63,27 @@ func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.L
 		own.ServeHTTP(w, r)
 		// In full duplex, net/http drops a connection whose body ends after its handler has,
 		// so read what is left now. A client that expects 100 Continue may never send it.
-		if r.Header.Get("Expect") == "" {
+		if r.ContentLength != 0 && r.Header.Get("Expect") == "" {
+			if r.Header.Get("Upgrade") == "" { // or else the connection may have been hijacked
+				_ = http.NewResponseController(w).Flush() // the answer need not wait for that
+			}
 			_ = r.Body.Close()
 		}
 	})
+}
+
+// A trailedBody copies a request's trailer, whose values are known only at the body's end.
+type trailedBody struct {
+	io.ReadCloser
+	from, to http.Header
+}
+
+func (b trailedBody) Read(p []byte) (int, error) {
+	n, err := b.ReadCloser.Read(p)
+	if err == io.EOF {
+		maps.Copy(b.to, b.from)
+	}
+	return n, err
 }
 
 // keepEscapes escapes the bytes that a client should have, such as "|". A path that has any

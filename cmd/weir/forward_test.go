@@ -2,6 +2,7 @@ package main
 
 import (
 	"bufio"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -62,6 +63,35 @@ func TestProxyKeepsAConnectionWhoseUploadNobodyRead(t *testing.T) {
 		require.NoError(t, res.Body.Close())
 		require.Equal(t, http.StatusBadGateway, res.StatusCode)
 	}
+}
+
+func TestProxyGivesAnEarlyAnswerBeforeTheUploadEnds(t *testing.T) {
+	refusing := startUpstream(t, func(w http.ResponseWriter, _ *http.Request) {
+		w.Header().Set("Connection", "close")
+		http.Error(w, "who?", http.StatusUnauthorized)
+	})
+	for upstream, want := range map[string]int{refusing: http.StatusUnauthorized, brokenUpstream(t): http.StatusBadGateway} {
+		base, _ := startProxy(t, "--rule", "9/s", "--upstream", upstream)
+		conn := send(t, base, "POST / HTTP/1.1\r\nHost: test\r\nContent-Length: 100000\r\n\r\n"+strings.Repeat("x", 5000))
+		require.NoError(t, conn.SetDeadline(time.Now().Add(defaultLimits.stall/4)))
+		res, err := http.ReadResponse(bufio.NewReader(conn), nil)
+		require.NoError(t, err)
+		_, err = io.ReadAll(res.Body)
+		require.NoError(t, errors.Join(err, res.Body.Close(), conn.Close()))
+		assert.Equal(t, want, res.StatusCode)
+	}
+}
+
+func TestProxyForwardsAnUploadsTrailer(t *testing.T) {
+	upstream := startUpstream(t, func(w http.ResponseWriter, r *http.Request) {
+		body, err := io.ReadAll(r.Body)
+		_, _ = fmt.Fprintf(w, "%s %v %v", body, r.Trailer, err)
+	})
+	base, _ := startProxy(t, "--rule", "9/s", "--upstream", upstream)
+	answer, err := io.ReadAll(send(t, base, "POST / HTTP/1.1\r\nHost: test\r\nConnection: close\r\nTransfer-Encoding: chunked\r\nTrailer: X-Sum\r\n\r\n"+
+		"2\r\nhi\r\n0\r\nX-Sum: abc\r\n\r\n"))
+	require.NoError(t, err)
+	assert.Contains(t, string(answer), "hi map[X-Sum:[abc]] <nil>")
 }
 
 func TestProxyAnswersWithoutAnUploadThatWaitsToBeAskedFor(t *testing.T) {

@@ -82,6 +82,7 @@ func TestUsageErrors(t *testing.T) {
 		proxy + "--exempt health":                            `--exempt is "health"; write preflight, path:PREFIX or ip:NET`,
 		proxy + "--exempt path:health":                       `--exempt is "path:health"`,
 		proxy + "--exempt ip:10.0.0.0/33":                    `--exempt is "ip:10.0.0.0/33"`,
+		proxy + "--exempt path:/a,/b":                        "repeat the flag",
 		proxy + "--ban 10":                                   `--ban is "10"; write a time`,
 		proxy + "--drain -1s":                                `--drain is "-1s"; write a time`,
 		proxy + "--max-connections 0":                        "--max-connections is 0",

@@ -180,7 +180,7 @@ func parseExempt(values []string, ip httplimit.IPConfig) (exempt func(*http.Requ
 		switch {
 		case value == "preflight":
 			c.Preflights = true
-		case kind == "path":
+		case kind == "path" && !strings.Contains(rest, ",/"):
 			c.Paths = append(c.Paths, rest)
 		case kind == "ip":
 			c.Addresses = append(c.Addresses, rest)
@@ -188,7 +188,7 @@ func parseExempt(values []string, ip httplimit.IPConfig) (exempt func(*http.Requ
 			known = false
 		}
 		if exempt, err = httplimit.Exempt(c); err != nil || !known {
-			return nil, fmt.Errorf("--exempt is %q; write preflight, path:PREFIX or ip:NET, such as path:/health or ip:10.0.0.0/8", value)
+			return nil, fmt.Errorf("--exempt is %q; write preflight, path:PREFIX or ip:NET, such as path:/health or ip:10.0.0.0/8, and repeat the flag for more", value)
 		}
 	}
 	return exempt, nil
