@@ -3,6 +3,7 @@ package httplimit
 import (
 	"fmt"
 	"net/http"
+	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/inflight"
@@ -30,13 +31,16 @@ func (h *handler) deny(w http.ResponseWriter, r *http.Request, claims []weir.Cla
 }
 
 // ban blocks the key of each claim that exceeded a rule, and lengthens d's wait to match.
-// It spares a key that is banned already, and a claim that alone would only have waited.
+// It spares a key that is banned already, and a claim that would only have waited, but for
+// another claim or the request's deadline.
 func (h *handler) ban(r *http.Request, claims []weir.Claim, each []weir.Decision, d *weir.Decision) {
+	deadline, limited := r.Context().Deadline()
 	for i, c := range claims {
 		if own := &each[i]; own.Allowed || own.Reason != weir.ReasonLimited || own.Fallback || h.hides(c) {
 			continue
 		}
-		if i != int(d.Claim) && each[i].RetryAfter < h.MaxWait || isBanned(c.Key, claims, each) {
+		wait := each[i].RetryAfter
+		if wait < h.MaxWait && (i != int(d.Claim) || limited && wait >= time.Until(deadline)) || isBanned(c.Key, claims, each) {
 			continue
 		}
 		length := min(h.Ban(c), weir.Never)

@@ -91,8 +91,17 @@ func TestOnlyARefusedWaitIsBanned(t *testing.T) {
 			ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodGet, "/", nil))
 		assert.Equal(t, weir.ReasonLimited, l.Peek("192.0.2.1", 1).Reason)
 
-		w := record(limited(t, httplimit.Config{Backend: l, Ban: anHour, MaxWait: time.Second}), someone, "/")
-		assert.Equal(t, "3600", w.Header().Get("Retry-After"))
+		hurried, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		defer cancel()
+		for _, step := range []struct {
+			wait time.Duration
+			want string
+		}{{2 * time.Minute, "59"}, {time.Second, "3600"}} {
+			w := httptest.NewRecorder()
+			limited(t, httplimit.Config{Backend: l, Ban: anHour, MaxWait: step.wait}).
+				ServeHTTP(w, httptest.NewRequestWithContext(hurried, http.MethodGet, "/", nil))
+			assert.Equal(t, step.want, w.Header().Get("Retry-After"), "with a MaxWait of %v", step.wait)
+		}
 	})
 }
 

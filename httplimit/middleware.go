@@ -144,6 +144,8 @@ func (h *handler) pass(w http.ResponseWriter, r *http.Request, claims []weir.Cla
 	rc.claims, rc.each = append(rc.oneClaim[:0], claims...), append(rc.oneDecision[:0], each...)
 	if h.Receipts {
 		r = r.WithContext(context.WithValue(r.Context(), receiptKey{}, rc))
+		// The server removes the original's uploaded files, and outer middleware reads its pattern.
+		defer func(own *http.Request) { rc.request.MultipartForm, rc.request.Pattern = own.MultipartForm, own.Pattern }(r)
 	}
 	if !watch {
 		h.next.ServeHTTP(w, r)

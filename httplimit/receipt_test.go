@@ -5,6 +5,8 @@ import (
 	"io"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"strings"
 	"testing"
 	"time"
 
@@ -106,4 +108,31 @@ func TestEachClaimIsSettledOnceByItsOwnDecision(t *testing.T) {
 		}), someone, "/")
 	assert.EqualValues(t, 8, a.Peek("", 1).Remaining)
 	assert.EqualValues(t, 7, b.Peek("", 1).Remaining)
+}
+
+func TestReceiptsLeaveNoUploadedFileAndShowThePattern(t *testing.T) {
+	dir := t.TempDir()
+	t.Setenv("TMPDIR", dir)
+	files := func() int {
+		all, err := os.ReadDir(dir)
+		assert.NoError(t, err)
+		return len(all)
+	}
+	mux := http.NewServeMux()
+	mux.HandleFunc("/{name}", func(_ http.ResponseWriter, r *http.Request) {
+		assert.NoError(t, r.ParseMultipartForm(0))
+		assert.Equal(t, 1, files())
+	})
+	l, _ := limiterOf(t, "10/min")
+	h := guarding(t, httplimit.Config{Backend: l, Receipts: true}, mux.ServeHTTP)
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		h.ServeHTTP(w, r)
+		assert.Equal(t, "/{name}", r.Pattern)
+	}))
+	res, err := server.Client().Post(server.URL+"/a", "multipart/form-data; boundary=b",
+		strings.NewReader("--b\r\nContent-Disposition: form-data; name=f; filename=f\r\n\r\nhello\r\n--b--\r\n"))
+	require.NoError(t, err)
+	require.NoError(t, res.Body.Close())
+	server.Close() // waits for the request to be cleaned up
+	assert.Zero(t, files())
 }

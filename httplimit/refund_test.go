@@ -152,3 +152,27 @@ func TestPushReachesTheUnderlyingWriter(t *testing.T) {
 	record(h, someone, "/")
 	assert.ErrorIs(t, err, http.ErrNotSupported)
 }
+
+func TestRefundComesWithTheFirstByteOfACopy(t *testing.T) {
+	l, _ := limiterOf(t, "1/min")
+	source, feed := io.Pipe()
+	server := httptest.NewServer(guarding(t, httplimit.Config{Claims: claiming(weir.Claim{Backend: l, N: 1}), Refund: succeeded},
+		func(w http.ResponseWriter, _ *http.Request) {
+			n, err := io.Copy(w, source)
+			assert.NoError(t, err)
+			assert.EqualValues(t, 2, n)
+		}))
+	defer server.Close()
+	go func() {
+		_, _ = io.WriteString(feed, "a")
+		_, _ = io.WriteString(feed, "b") // is read once "a" has been written
+		assert.True(t, l.Peek("", 1).Allowed)
+		_ = feed.Close()
+	}()
+	res, err := server.Client().Get(server.URL)
+	require.NoError(t, err)
+	defer res.Body.Close()
+	body, err := io.ReadAll(res.Body)
+	require.NoError(t, err)
+	assert.Equal(t, "ab", string(body))
+}

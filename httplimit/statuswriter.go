@@ -56,19 +56,21 @@ func (w *statusWriter) WriteString(s string) (int, error) {
 	return io.WriteString(w.ResponseWriter, s)
 }
 
-// ReadFrom uses the wrapped writer's ReadFrom, if it has one, so that sendfile
-// still works. An empty source writes nothing, so it does not fix the status.
-func (w *statusWriter) ReadFrom(r io.Reader) (n int64, err error) {
+// ReadFrom writes the first byte as Write does, since that fixes the status. The rest goes
+// to the wrapped writer's ReadFrom, if it has one, so that sendfile still works.
+func (w *statusWriter) ReadFrom(r io.Reader) (first int64, err error) {
+	if !w.decided {
+		if first, err = io.Copy(struct{ io.Writer }{w}, io.LimitReader(r, 1)); first == 0 || err != nil {
+			return first, err
+		}
+	}
+	var rest int64
 	if to, ok := w.ResponseWriter.(io.ReaderFrom); ok {
-		w.announce()
-		n, err = to.ReadFrom(r)
+		rest, err = to.ReadFrom(r)
 	} else {
-		n, err = io.Copy(struct{ io.Writer }{w}, r)
+		rest, err = io.Copy(w.ResponseWriter, r)
 	}
-	if n > 0 {
-		w.answered(http.StatusOK)
-	}
-	return n, err
+	return first + rest, err
 }
 
 func (w *statusWriter) Flush() { _ = w.FlushError() }
