@@ -69,13 +69,13 @@ func (f *guardFamily) lookLater() {
 func (f *guardFamily) look() {
 	k := &f.kept
 	k.mu.Lock()
-	all, open := k.all, f.breaker.phase().open()
-	if k.closed || time.Now().After(k.lapsed) {
-		all = nil
-	}
-	if all == nil || !open {
+	if time.Now().After(k.lapsed) {
 		k.all = nil
-	} else {
+	}
+	all, open := k.all, f.breaker.phase().open()
+	if !open {
+		k.all = nil
+	} else if all != nil {
 		f.lookLater()
 	}
 	k.mu.Unlock()
@@ -106,5 +106,5 @@ func sendReleases(all []release) {
 func (k *keptReleases) close() {
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	k.closed = true
+	k.closed, k.all = true, nil
 }

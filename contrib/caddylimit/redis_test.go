@@ -19,11 +19,8 @@ import (
 )
 
 func TestInstancesShareALimitOnRedisAndOutliveIt(t *testing.T) {
-	redisCommand := func(addr, dir string) *exec.Cmd {
-		_, port, _ := net.SplitHostPort(addr)
-		return exec.Command(program.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", port, "--dir", dir, "--save", "", "--requirepass", "hunter2")
-	}
-	redis := program.Serve(t, redisCommand)
+	command := redisCommand(t, "--requirepass", "hunter2")
+	redis := program.Serve(t, command)
 	t.Setenv("REDIS_URL", "redis://:hunter2@"+redis.Addr)
 	site := func(limit int) string {
 		return directive("redis {env.REDIS_URL} {\nnodes 2\ntimeout 10s\n}", zone("api", byKey, fmt.Sprintf("rule %d/day log", limit), "rule 50/1h concurrent")) + "respond hello"
@@ -56,7 +53,7 @@ func TestInstancesShareALimitOnRedisAndOutliveIt(t *testing.T) {
 	both[1].restart(site(12))
 	assert.Equal(t, http.StatusOK, both[1].get("/", "X-Key", "d").status, "it starts without Redis")
 
-	redis.Restart(t, func() *exec.Cmd { return redisCommand(redis.Addr, t.TempDir()) })
+	redis.Restart(t, func() *exec.Cmd { return command(redis.Addr, t.TempDir()) })
 	require.Eventually(t, func() bool {
 		return both[0].get("/", "X-Key", "e").header.Get("RateLimit-Policy") == `"api-day";q=12;w=86400`
 	}, time.Minute, 50*time.Millisecond)
@@ -153,11 +150,13 @@ func TestRequestThatHoldsUnitsOnRedisKeepsItsBody(t *testing.T) {
 	assert.Equal(t, "hello hello", fetch(t, http.MethodPost, c.URL(), "hello").body)
 }
 
-func startRedis(t *testing.T) *program.Server {
-	return program.Serve(t, func(addr, dir string) *exec.Cmd {
+func startRedis(t *testing.T) *program.Server { return program.Serve(t, redisCommand(t)) }
+
+func redisCommand(t *testing.T, options ...string) func(addr, dir string) *exec.Cmd {
+	return func(addr, dir string) *exec.Cmd {
 		_, port, _ := net.SplitHostPort(addr)
-		return exec.Command(program.Find(t, "redis-server"), "--bind", "127.0.0.1", "--port", port, "--dir", dir, "--save", "")
-	})
+		return exec.Command(program.Find(t, "redis-server"), append([]string{"--bind", "127.0.0.1", "--port", port, "--dir", dir, "--save", ""}, options...)...)
+	}
 }
 
 // redisClients lists a server's connections, the oldest first.
