@@ -118,9 +118,6 @@ type booking struct {
 	rules    []meter
 	turns    [maxRules]int64 // by rule
 	booked   int64           // the turn that it last recorded
-	// found is each rule's word, and the units that were held when it was first seen.
-	// Counted again after a failed swap, those would include the booking's own turn.
-	found [maxRules]struct{ word, held int64 }
 }
 
 // forecast finds the turn, and reports whether it will do. It charges nothing.
@@ -144,10 +141,7 @@ func (b *booking) forecast(tx *keyTxn) (ok bool) {
 // that results. It reports whether that turn will do.
 func (b *booking) charge(tx *keyTxn, i int, m *meter, s state) (state, bool) {
 	g := &m.bucket
-	if found := &b.found[i]; found.word != s.word {
-		found.word, found.held = s.word, b.l.held(tx, m, s)
-	}
-	level := g.level(m.adopt(s, tx.t, b.found[i].held), tx.t)
+	level := g.level(m.atOwnRate(s, tx.t).word, tx.t)
 	b.turns[i] = max(turnOf(m, g.ticks(tx.t)+min(level+g.cost(b.n), g.maxLevel()), b.n, 0), tx.now)
 	if b.turn, b.delay = slices.Max(b.turns[:len(b.rules)]), 0; b.turn > tx.now {
 		b.delay = until(b.turn, tx.now, tx.lag)

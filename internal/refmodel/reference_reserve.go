@@ -62,7 +62,7 @@ func (m *reference) reserve(key string, n int64, maxDelay time.Duration) *refRes
 	res, paced := &refReservation{key: key, n: n, turn: m.now}, slices.ContainsFunc(m.rules, isLeaky)
 	next, turns := make([]*refUsage, len(m.rules)), make([]int64, len(m.rules))
 	for i, r := range m.rules {
-		next[i] = k.usage[i].adopted(r, m.now, k.booked, m.planned)
+		next[i] = k.usage[i].adopted(r, m.now, k.booked, false)
 		turns[i] = turnOf(r, plus(next[i].level, n), next[i].rate, m.now, n)
 	}
 	res.turn = slices.Max(turns)
