@@ -65,6 +65,11 @@ type Decision struct {
 	// Debt is the units in use beyond Limit, as after a Settle or a change to a smaller
 	// plan. Only [Limiter.Usage] sets it.
 	Debt int64 `json:",omitempty"`
+	// Level is the units, rounded up, that an allowed charge left in use in the bucket
+	// described. A refund gives back no more than that, less what has refilled since. If it
+	// is 0, as for other rules and in the combined Decision of [TakeAll], the capacity
+	// stands in.
+	Level int64 `json:",omitempty"`
 	// RetryAfter is 0 for an allowed call. Otherwise it is the shortest wait
 	// after which the same call passes, absent other calls, or [Never].
 	RetryAfter time.Duration

@@ -199,13 +199,3 @@ func (w *window) readWord(d *snapshot.Decoder, number, most int64) int64 {
 	}
 	return w.pack(number, count)
 }
-
-// resumeCalendar makes a saved window the one that m, which has no base yet, goes on
-// from, unless it has a later one. So if the wall clock is behind the saver's, the
-// window lasts until the clock has passed its end.
-func (m *meter) resumeCalendar(c *snapshot.Column, now, wallLead int64) {
-	if m.calendar == nil || m.calendar.start < c.Start {
-		zone := nextCalendarWindow(m.rule, nil, now, wallLead).zone
-		m.calendar = &calendarWindow{zone: zone, start: c.Start, end: c.End, from: min(c.Start-wallLead, now), to: c.End - wallLead}
-	}
-}
