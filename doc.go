@@ -32,7 +32,7 @@
 //
 // [ParseRule] reads a rule from text, for flags and configuration files:
 //
-//	rule, err := weir.ParseRule("daily=1000/day fixed")
+//	rule, err := weir.ParseRule("daily=1000/day")
 //
 // With several rules, a call passes only if all of them allow it, and a denied
 // call is charged to none. [Limiter.SetRules] replaces the rules under live

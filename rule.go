@@ -201,17 +201,17 @@ func (r Rule) Capacity() int64 {
 //
 // PERIOD is a unit (ns, us, ms, s, m, h, d or w, or its name), a multiple of
 // one ("10 minutes", "1.5s"), or a sum with the largest first ("1h30m").
-// It may also be "month", which makes a [Calendar] rule. Write years, and
-// several months, in days.
+// It may also be "month". Write years, and several months, in days.
 //
 // The algorithm is token, leaky, fixed, sliding, log, calendar or concurrent, or a
-// full name such as "sliding window". The default is a token bucket whose burst is its
-// limit, so "1000/day" admits up to 1,999 in its first day: a quota wants
-// "fixed" or "calendar". A calendar rule may end with its zone, as in
-// "1000/day calendar Europe/Paris" or "1000/month America/New_York".
+// full name such as "sliding window". With no algorithm and no burst, a period of a day
+// or more makes a quota: a [Calendar] rule for one day, week or month, however it is
+// spelt, and a [FixedWindow] for any other, such as "30d". Every other rule with no
+// algorithm is a token bucket. A calendar rule is in UTC unless it ends with a zone, as
+// in "1000/day Europe/Paris".
 //
-// A bucket's LIMIT may have a fraction: "0.5/s" is "1/2s". Its default burst is
-// then LIMIT rounded up.
+// A LIMIT with a fraction is a rate, so it makes a bucket at any period: "0.5/s" is
+// "1/2s". A bucket's default burst is its LIMIT, rounded up.
 //
 // Outside the name and the zone, letter case and spare spaces do not matter, and
 // "10r/s", "100 requests per minute", "burst=20" and "1_000" are understood. Put

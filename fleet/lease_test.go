@@ -204,7 +204,7 @@ func TestLeasesOnOneNodeDecideAsTheBackendWould(t *testing.T) {
 }
 
 func TestLeasesGiveBack(t *testing.T) {
-	for _, rule := range []string{"100000/365d", "100000/day fixed", "100000/day sliding", "100000/day log"} {
+	for _, rule := range []string{"100000/365d token", "100000/day fixed", "100000/day sliding", "100000/day log"} {
 		withLessee(t, rule, fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
 			n.warm("k")
 			leaseSleep(1250 * time.Millisecond)
@@ -324,7 +324,7 @@ func TestLeasesForgetDenialsOnRecheckOrNewRules(t *testing.T) {
 }
 
 func TestLeasesSettle(t *testing.T) {
-	for _, rule := range []string{"100000/365d", "100000/day fixed", "100000/day log"} {
+	for _, rule := range []string{"100000/365d token", "100000/day fixed", "100000/day log"} {
 		withLessee(t, rule, fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
 			n.warm("k")
 			leaseSleep(time.Millisecond)

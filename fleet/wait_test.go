@@ -223,7 +223,7 @@ func TestLeasesForgetDenialsThatACancelledWaiterCaused(t *testing.T) {
 }
 
 func TestLeasedWaitsSpendBatchesUnlessPaced(t *testing.T) {
-	withLessee(t, "100000/day", fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
+	withLessee(t, "100000/day token", fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
 		n.warm("k")
 		charged := n.charged("k")
 		_, err := n.WaitContext(t.Context(), "k", 1)

@@ -44,7 +44,7 @@ func TestShortBanKeepsTheRulesWait(t *testing.T) {
 
 func TestBanFallsOnlyOnClaimsThatExceedARule(t *testing.T) {
 	l, _ := limiterOf(t, "1/min")
-	slow, _ := limiterOf(t, "1/day")
+	slow, _ := limiterOf(t, "1/day token")
 	for _, key := range []string{"spent", "hidden", "spared"} {
 		require.True(t, l.Allow(key))
 	}
@@ -134,7 +134,7 @@ func TestBanOnOneClaimIsNotLengthenedByAnotherOfItsKey(t *testing.T) {
 func TestClaimThatWouldOnlyHaveWaitedIsNotBanned(t *testing.T) {
 	paced, _ := limiterOf(t, "1/s")
 	hourly, _ := limiterOf(t, "1/hour")
-	daily, _ := limiterOf(t, "1/day")
+	daily, _ := limiterOf(t, "1/day token")
 	claims := []weir.Claim{{Backend: paced, Key: "a", N: 1}, {Backend: hourly, Key: "b", N: 1}, {Backend: daily, Key: "c", N: 1}}
 	h := limited(t, httplimit.Config{Claims: claiming(claims...), Ban: anHour, MaxWait: time.Minute})
 	require.Equal(t, http.StatusOK, record(h, someone, "/").Code)

@@ -215,7 +215,7 @@ func TestTransportPacesEachRequestByItsPlan(t *testing.T) {
 	const tenants = 1000
 	upstream := httptest.NewServer(http.HandlerFunc(func(http.ResponseWriter, *http.Request) {}))
 	defer upstream.Close()
-	l, _ := limiterOf(t, "1/day")
+	l, _ := limiterOf(t, "1/day token")
 	plans := map[string]*weir.Limiter{}
 	for i := 2; i <= tenants; i++ {
 		plans["/"+strconv.Itoa(i)] = planOf(t, l, weir.TokenBucket(1, time.Duration(i)*24*time.Hour/10, 1)).(*weir.Limiter)

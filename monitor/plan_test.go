@@ -41,7 +41,7 @@ func TestPlansShareTheMonitorsFigures(t *testing.T) {
 
 		s := m.Snapshot()
 		assert.Equal(t, []monitor.RuleCounts{
-			{Rule: "api", Text: "1/day", Allowed: 2, Denied: monitor.Denials{Limited: 2}},
+			{Rule: "api", Text: "1/day token", Allowed: 2, Denied: monitor.Denials{Limited: 2}},
 			{Rule: "pro", Allowed: 1, Denied: monitor.Denials{Limited: 1}, Shadowed: monitor.Denials{Limited: 1}},
 		}, s.Rules)
 		assert.Equal(t, []monitor.KeyCount{{Key: "k", Denials: 4}}, s.Top.Keys)
@@ -57,7 +57,7 @@ func TestPlanNamesCannotCrowdOutTheMonitorsOwn(t *testing.T) {
 	}
 	rules := m.Snapshot().Rules
 	require.Len(t, rules, 65)
-	assert.Equal(t, monitor.RuleCounts{Rule: "api", Text: "1/day"}, rules[0])
+	assert.Equal(t, monitor.RuleCounts{Rule: "api", Text: "1/day token"}, rules[0])
 	assert.Equal(t, monitor.RuleCounts{Rule: "(other)", Allowed: 37}, rules[64])
 }
 

@@ -33,7 +33,7 @@ func TestWhichRequestsShareABudget(t *testing.T) {
 		{trust + "--key header:x-api-key", forwarded + "192.0.2.1", forwarded + "192.0.2.2", false},
 		{trust + "--key header:x-api-key", forwarded + "192.0.2.1 X-Api-Key a", forwarded + "192.0.2.2 X-Api-Key a", true},
 	} {
-		base, _ := startProxy(t, strings.Fields("--rule 1/day "+c.flags)...)
+		base, _ := startProxy(t, strings.Fields("--rule 1/day,token "+c.flags)...)
 		denied := func(request string) bool {
 			words, header := strings.Fields(request), http.Header{}
 			for i := 1; i < len(words); i += 2 {
@@ -55,7 +55,7 @@ func TestUpstreamHearsOnlyWhatIsTrusted(t *testing.T) {
 		"127.0.0.1": "[2001:db8::1] [https] [shop.example]",
 		"10.0.0.1":  "[127.0.0.1] [http] [shop.example]",
 	} {
-		base, _ := startProxy(t, "--rule", "1/day", "--upstream", upstream, "--trusted-proxy", trusted)
+		base, _ := startProxy(t, "--rule", "1/day token", "--upstream", upstream, "--trusted-proxy", trusted)
 		_, _, body := fetchWith(t, base, http.Header{
 			"Host":              {"shop.example"},
 			"X-Forwarded-For":   {"192.0.2.1, 2001:db8::1"},

@@ -43,7 +43,7 @@ const getStream = "GET /stream HTTP/1.1\r\nHost: test\r\n\r\n"
 
 func TestConcurrencyRuleBesideARate(t *testing.T) {
 	for _, shadow := range []bool{false, true} {
-		args := []string{"--rule=1/10m concurrent", "--rule=5/day", "--header-style=ietf", "--upstream", startStreamer(t), "--state", filepath.Join(t.TempDir(), "state")}
+		args := []string{"--rule=1/10m concurrent", "--rule=5/day token", "--header-style=ietf", "--upstream", startStreamer(t), "--state", filepath.Join(t.TempDir(), "state")}
 		want := http.StatusTooManyRequests
 		if shadow {
 			args, want = append(args, "--shadow"), http.StatusOK

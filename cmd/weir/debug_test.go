@@ -45,7 +45,7 @@ func TestDebugAddressMustBeLoopback(t *testing.T) {
 }
 
 func TestDebugPageRefusesForeignHosts(t *testing.T) {
-	_, debug := startWithDebugPage(t, io.Discard, "--rule", "1/day")
+	_, debug := startWithDebugPage(t, io.Discard, "--rule", "1/day token")
 	for want, hosts := range map[int][]string{
 		http.StatusOK:        {"localhost", "localhost:9", "127.0.0.1:9", "[::1]", "[::1]:9"},
 		http.StatusForbidden: {"evil.example", "localhost.evil.example", "127.0.0.1.evil.example:9", "0.0.0.0:9", "192.0.2.1"},
@@ -58,7 +58,7 @@ func TestDebugPageRefusesForeignHosts(t *testing.T) {
 }
 
 func TestDebugPageCountsDenials(t *testing.T) {
-	base, debug := startWithDebugPage(t, io.Discard, "--rule", "1/day")
+	base, debug := startWithDebugPage(t, io.Discard, "--rule", "1/day token")
 	for range 3 {
 		_, body := fetch(t, base+"?format=json")
 		assert.NotContains(t, body, "limiters", "the page is not on the public address")
@@ -72,7 +72,7 @@ func TestShadowCountsAndLogsButDeniesNothing(t *testing.T) {
 	stderr, err := os.Create(filepath.Join(t.TempDir(), "stderr"))
 	require.NoError(t, err)
 	defer stderr.Close()
-	base, debug := startWithDebugPage(t, stderr, "--rule", "1/day", "--shadow", "--key", "header:X-Api-Key")
+	base, debug := startWithDebugPage(t, stderr, "--rule", "1/day token", "--shadow", "--key", "header:X-Api-Key")
 	for range 3 {
 		status, header, _ := fetchWith(t, base, http.Header{"X-Api-Key": {"secret"}})
 		assert.Equal(t, http.StatusOK, status)
@@ -89,14 +89,14 @@ func TestShadowCountsAndLogsButDeniesNothing(t *testing.T) {
 }
 
 func TestShadowSendsHeadersOnRequest(t *testing.T) {
-	base, _ := startProxy(t, "--rule", "1/day", "--shadow", "--header-style", "legacy")
+	base, _ := startProxy(t, "--rule", "1/day token", "--shadow", "--header-style", "legacy")
 	_, header, _ := fetchWith(t, base, nil)
 	assert.Equal(t, "1", header.Get("X-RateLimit-Limit"))
 }
 
 // A scraper would take a 200 for success.
 func TestDebugPageDoesNotPassForMetrics(t *testing.T) {
-	_, debug := startWithDebugPage(t, io.Discard, "--rule", "1/day")
+	_, debug := startWithDebugPage(t, io.Discard, "--rule", "1/day token")
 	status, body := fetch(t, debug+"/metrics")
 	assert.Equal(t, http.StatusNotFound, status)
 	assert.Contains(t, body, "format=json")

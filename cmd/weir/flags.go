@@ -21,14 +21,15 @@ func newFlagSet() *flag.FlagSet {
 }
 
 const ruleHelp = `A RULE is [name=]LIMIT/PERIOD [algorithm] [burst N], such as 100/min or
-"10/s burst 20". A bucket's burst is its limit unless given. The algorithms:
-  token     token bucket, the default: a steady rate with room for bursts
+"10/s burst 20". With no algorithm and no burst, a day or more is a quota, as
+1000/day is. Less is a token bucket, whose burst is its limit. The algorithms:
+  token     token bucket: a steady rate with room for bursts
   leaky     leaky bucket: here it admits what a token bucket does
-  fixed     fixed window: a quota that renews at set times, as "1000/day fixed"
+  fixed     fixed window: a count that renews at set times, as "100/hour fixed"
   sliding   sliding window: a count with no fresh allowance at a window's edge
   log       sliding log: never more than LIMIT in any PERIOD, as "5/10m log"
   calendar  a quota for each day, week or month, in UTC or the zone that follows,
-            as "1000/day calendar Europe/Paris" or 1000/month
+            as "1000/day Europe/Paris" or 1000/month
 `
 
 // ruleFlag collects the values of a repeated --rule.

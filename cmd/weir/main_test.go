@@ -115,7 +115,7 @@ func TestProxySurvivesSIGHUPAndEndsWellOnSIGTERM(t *testing.T) {
 	}
 	self, err := os.Executable()
 	require.NoError(t, err)
-	cmd := exec.CommandContext(t.Context(), self, "proxy", "--listen", "127.0.0.1:0", "--rule", "1/day")
+	cmd := exec.CommandContext(t.Context(), self, "proxy", "--listen", "127.0.0.1:0", "--rule", "1/day token")
 	cmd.Env = append(os.Environ(), "WEIR_TEST_RUN_MAIN=1")
 	stdout, err := cmd.StdoutPipe()
 	require.NoError(t, err)

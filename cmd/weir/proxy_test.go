@@ -126,7 +126,7 @@ func TestProxyForwardsOnlyAllowedRequests(t *testing.T) {
 		w.WriteHeader(http.StatusTeapot)
 		printf(w, "%s for %s", r.RequestURI, r.Header["X-Forwarded-For"])
 	})
-	base, _ := startProxy(t, "--rule", "1/day", "--upstream", upstream+"/v1")
+	base, _ := startProxy(t, "--rule", "1/day token", "--upstream", upstream+"/v1")
 	status, body := fetch(t, base+"/a%2Fb?q=1")
 	assert.Equal(t, http.StatusTeapot, status)
 	assert.Equal(t, "/v1/a%2Fb?q=1 for [127.0.0.1]", body)
@@ -137,7 +137,7 @@ func TestProxyForwardsOnlyAllowedRequests(t *testing.T) {
 
 func TestProxyReportsBrokenUpstream(t *testing.T) {
 	upstream := startUpstream(t, func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) })
-	base, _ := startProxy(t, "--rule", "1/day", "--upstream", upstream)
+	base, _ := startProxy(t, "--rule", "1/day token", "--upstream", upstream)
 	status, _ := fetch(t, base)
 	assert.Equal(t, http.StatusBadGateway, status)
 }
@@ -166,7 +166,7 @@ func TestProxyStreamsThroughShutdown(t *testing.T) {
 		case <-r.Context().Done():
 		}
 	})
-	base, stop := startProxy(t, "--rule", "2/day", "--upstream", upstream)
+	base, stop := startProxy(t, "--rule", "2/day token", "--upstream", upstream)
 	stream, idle := send(t, base, getRoot), send(t, base, "HEAD / HTTP/1.1\r\nHost: test\r\n\r\n")
 	readUntil(t, stream, "first")
 	readUntil(t, idle, "200 OK")
@@ -187,7 +187,7 @@ func TestProxyUpgradesConnections(t *testing.T) {
 			_ = conn.Close()
 		}
 	})
-	base, _ := startProxy(t, "--rule", "1/day", "--upstream", upstream)
+	base, _ := startProxy(t, "--rule", "1/day token", "--upstream", upstream)
 	conn := send(t, base, "GET / HTTP/1.1\r\nHost: test\r\n"+upgrade)
 	readUntil(t, conn, "\r\n\r\n")
 	printf(conn, "ping")

@@ -19,7 +19,7 @@ import (
 )
 
 func runWithState(path string, flags ...string) (status int, stdout, stderr string) {
-	return runOnce(append([]string{"proxy", "--listen", "127.0.0.1:0", "--rule", "1/day", "--state", path}, flags...)...)
+	return runOnce(append([]string{"proxy", "--listen", "127.0.0.1:0", "--rule", "1/day token", "--state", path}, flags...)...)
 }
 
 func TestABadStateFileStopsTheProxyAndIsLeftAsItIs(t *testing.T) {

@@ -16,7 +16,7 @@ import (
 // The simulator's test is here because this module has a Caddy to write the log.
 func TestSimulateReadsCaddysLog(t *testing.T) {
 	weir := program.Build(t, "github.com/weir/weir/cmd/weir")
-	c := start(t, "log\n"+directive(zone("api", "key {path}", "rule 5/day"))+"respond ok")
+	c := start(t, "log\n"+directive(zone("api", "key {path}", "rule 5/day token"))+"respond ok")
 	denied := 0
 	for i, visitor := range []int{0, 0, 1, 0, 0, 2, 0, 0} {
 		res := c.get(fmt.Sprint("/page/", visitor), "Authorization", fmt.Sprint("Bearer ", visitor),
@@ -34,7 +34,7 @@ func TestSimulateReadsCaddysLog(t *testing.T) {
 		{"--key", "ip", "8 of 8 requests have the same key"},
 		{"--key", "header:Authorization", "log_credentials"},
 	} {
-		out, err := exec.CommandContext(t.Context(), weir, "simulate", "--json", "--rule", "5/day", c.flag, c.value, path).CombinedOutput()
+		out, err := exec.CommandContext(t.Context(), weir, "simulate", "--json", "--rule", "5/day token", c.flag, c.value, path).CombinedOutput()
 		assert.Equal(t, c.want == "log_credentials", err != nil, c.value)
 		assert.Contains(t, string(out), c.want)
 	}

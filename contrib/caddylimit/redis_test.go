@@ -88,7 +88,7 @@ func TestZonesOnRedisAreChargedInOneCall(t *testing.T) {
 	site := func(zones ...string) string {
 		return directive(append(zones, "redis redis://"+redis.Addr+" {\ntimeout 10s\n}")...) + "respond hello"
 	}
-	users, all := zone("users", byKey, "rule 5/day"), zone("all", "rule 3/day")
+	users, all := zone("users", byKey, "rule 5/day token"), zone("all", "rule 3/day token")
 	c := start(t, site(users, all))
 	c.get("/", "X-Key", "loads the script")
 	askRedis(t, redis.Addr, "CONFIG RESETSTAT")
@@ -110,9 +110,9 @@ func TestAddingARuleKeepsTheUsageOnRedis(t *testing.T) {
 	site := func(rules ...string) string {
 		return directive("redis redis://"+redis.Addr+" {\ntimeout 10s\nprefix {env.STAGE}\n}", zone("api", rules...)) + "respond hello"
 	}
-	c := start(t, site("rule 3/day"))
+	c := start(t, site("rule 3/day token"))
 	c.statuses(2, "/")
-	c.restart(site("rule 100/s", "rule 3/day"))
+	c.restart(site("rule 100/s", "rule 3/day token"))
 	assert.Equal(t, []int{200, 429}, c.statuses(2, "/"))
 	assert.Contains(t, askRedis(t, redis.Addr, "KEYS *"), "\ntest:api:")
 }

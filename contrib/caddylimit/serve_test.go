@@ -38,7 +38,7 @@ func TestDenialIsAHandlerErrorWithHeadersAndAnEvent(t *testing.T) {
 func TestZonesAreChargedAllOrNothing(t *testing.T) {
 	c := start(t, directive(
 		zone("a", byKey, "rule 10/day log"),
-		zone("login", "match {\npath /login\n}", "match path /signin", byKey, "rule 1/day", "rule 5/hour log"),
+		zone("login", "match {\npath /login\n}", "match path /signin", byKey, "rule 1/day token", "rule 5/hour log"),
 		zone("all", "rule 100/day log", "hidden"),
 	)+"respond hello")
 	res := c.get("/login", "X-Key", "k")
@@ -94,7 +94,7 @@ func TestEachZoneWaitsAsLongAsItSays(t *testing.T) {
 }
 
 func TestShadowZoneCountsButDeniesNothing(t *testing.T) {
-	c := start(t, directive(zone("trial", byKey, "rule 1/day", "shadow", "ban 1h", "cost {query.n}"), zone("real", "rule 4/day"), "log_key")+"respond hello")
+	c := start(t, directive(zone("trial", byKey, "rule 1/day token", "shadow", "ban 1h", "cost {query.n}"), zone("real", "rule 4/day token"), "log_key")+"respond hello")
 	assert.NotContains(t, fmt.Sprint(c.get("/", "X-Key", "someone").header), "trial")
 	assert.Equal(t, http.StatusOK, c.get("/?n=x").status, "a cost that is not a number")
 	assert.Equal(t, []int{200, 200, 429}, c.statuses(3, "/", "X-Key", "someone"))
@@ -108,7 +108,7 @@ func TestShadowZoneCountsButDeniesNothing(t *testing.T) {
 }
 
 func TestForgedForwardedForGainsNothing(t *testing.T) {
-	site := directive(zone("plain", "key {client_ip}", "rule 2/day"), zone("joined", "key {client_ip}|{method}", "rule 9/day")) + "respond hello"
+	site := directive(zone("plain", "key {client_ip}", "rule 2/day token"), zone("joined", "key {client_ip}|{method}", "rule 9/day token")) + "respond hello"
 	t.Run("from a client", func(t *testing.T) {
 		c := start(t, site)
 		for i, want := range []int{200, 200, 429} {
@@ -131,7 +131,7 @@ func TestForgedForwardedForGainsNothing(t *testing.T) {
 }
 
 func TestSpellingsOfOneCredentialShareABudget(t *testing.T) {
-	c := start(t, directive(zone("api", "key {header.Authorization}", "rule 1/day"))+"respond hello")
+	c := start(t, directive(zone("api", "key {header.Authorization}", "rule 1/day token"))+"respond hello")
 	assert.Equal(t, 200, c.get("/", "Authorization", "Bearer abc").status)
 	assert.Equal(t, 429, c.get("/", "Authorization", "bearer abc", "Authorization", "padding").status)
 	c.askAdmin(http.MethodDelete, "/weir/zones/api?key=bearer+abc")
@@ -159,7 +159,7 @@ func TestUploadPassesIntact(t *testing.T) {
 
 func TestEventsArriveOneByOneAndHoldTheirPlace(t *testing.T) {
 	next := make(chan struct{})
-	site := directive(zone("api", "rule 100/day", "rule 1/1h concurrent")) + "encode gzip\n" + proxyTo(t, func(w http.ResponseWriter, r *http.Request) {
+	site := directive(zone("api", "rule 100/day token", "rule 1/1h concurrent")) + "encode gzip\n" + proxyTo(t, func(w http.ResponseWriter, r *http.Request) {
 		w.Header().Set("Content-Type", "text/event-stream")
 		for i := 0; r.URL.Path == "/events"; i++ {
 			_, _ = fmt.Fprintf(w, "data: %d\n\n", i)
@@ -218,7 +218,7 @@ func TestWebSocketPassesIntact(t *testing.T) {
 }
 
 func TestErrorOfALaterHandlerIsKept(t *testing.T) {
-	c := start(t, directive(zone("outer", "rule 5/day"))+"route {\n"+directive(zone("inner", "rule 1/day"))+"error 418\n}")
+	c := start(t, directive(zone("outer", "rule 5/day token"))+"route {\n"+directive(zone("inner", "rule 1/day token"))+"error 418\n}")
 	res := c.get("/")
 	assert.Equal(t, http.StatusTeapot, res.status)
 	assert.Len(t, res.header.Values("RateLimit"), 2)
@@ -228,8 +228,8 @@ func TestErrorOfALaterHandlerIsKept(t *testing.T) {
 func TestZoneThatWouldOnlyHaveWaitedBansNoOne(t *testing.T) {
 	c := start(t, directive(
 		zone("paced", byKey, "rule 1/10m", "wait 1h", "ban 2d"),
-		zone("spent", byKey, "rule 1/day", "wait 1h", "ban 2d"),
-		zone("strict", "rule 1/day"),
+		zone("spent", byKey, "rule 1/day token", "wait 1h", "ban 2d"),
+		zone("strict", "rule 1/day token"),
 	)+"respond hello")
 	assert.Equal(t, []int{200, 429}, c.statuses(2, "/", "X-Key", "k"))
 	assert.Contains(t, c.askAdmin(http.MethodGet, "/weir/zones/paced?key=k").body, `"banned":false`)

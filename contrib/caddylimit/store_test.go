@@ -51,7 +51,7 @@ func TestCountsUnderWrkAreExact(t *testing.T) {
 }
 
 func TestFloodOfKeysIsBounded(t *testing.T) {
-	c := start(t, directive(zone("api", byKey, "rule 1/day", "max_keys 1000"))+"respond hello")
+	c := start(t, directive(zone("api", byKey, "rule 1/day token", "max_keys 1000"))+"respond hello")
 	assert.Equal(t, []int{200, 429}, c.statuses(2, "/", "X-Key", "spent"))
 	assert.Contains(t, sendFreshKeys(t, c, 20_000, 1), "passed 20000,")
 	assert.Regexp(t, `weir_table_keys\{limiter="api"\} (\d{3}|1000)\n`, c.askAdmin(http.MethodGet, "/metrics").body)
@@ -104,7 +104,7 @@ func TestReloadChangesRulesOnlyIfItSucceeds(t *testing.T) {
 	require.ErrorContains(t, c.reload(directive(zone("api", "rule 50/s"))+"}\n:"+port+" {"), "already in use")
 	assert.Equal(t, map[string]int{"api": 1}, c.remaining("api", ""))
 
-	require.NoError(t, c.reload(directive(zone("api", "rule 5/day log"), zone("new", "rule 9/day"))+"respond hello"))
+	require.NoError(t, c.reload(directive(zone("api", "rule 5/day log"), zone("new", "rule 9/day token"))+"respond hello"))
 	assert.Equal(t, []int{200, 200, 200, 429}, c.statuses(4, "/"))
 
 	require.NoError(t, c.reload("respond hello"))
@@ -114,7 +114,7 @@ func TestReloadChangesRulesOnlyIfItSucceeds(t *testing.T) {
 }
 
 func TestZonesOfOneNameShareTheirCounts(t *testing.T) {
-	limit := directive(zone("api", "rule 2/day"))
+	limit := directive(zone("api", "rule 2/day token"))
 	c := start(t, "handle /a {\n"+limit+"}\nhandle /b {\n"+limit+"}")
 	assert.Equal(t, []int{200, 200, 429}, []int{c.get("/a").status, c.get("/b").status, c.get("/a").status})
 }

@@ -18,9 +18,9 @@ func Example_json() {
 	var config struct {
 		Rules []weir.Rule `json:"rules"`
 	}
-	err := json.Unmarshal([]byte(`{"rules": ["10/s burst 20", "daily=1000/day fixed"]}`), &config)
+	err := json.Unmarshal([]byte(`{"rules": ["10/s burst 20", "daily=1000/day"]}`), &config)
 	fmt.Printf("%q %v\n", config.Rules, err)
-	// Output: ["10/s burst 20" "daily=1000/day fixed"] <nil>
+	// Output: ["10/s burst 20" "daily=1000/day calendar"] <nil>
 }
 
 func Example_yaml() {
@@ -32,10 +32,10 @@ plans:
   free: [60 per minute]
   paid:
     - 100/s burst 200
-    - daily=1_000_000/day fixed
+    - daily=1_000_000/day
 `), &config)
 	fmt.Printf("%q %v\n", config.Plans, err)
-	// Output: map["free":["60/min"] "paid":["100/s burst 200" "daily=1000000/day fixed"]] <nil>
+	// Output: map["free":["60/min"] "paid":["100/s burst 200" "daily=1000000/day calendar"]] <nil>
 }
 
 func Example_plan() {
@@ -73,14 +73,14 @@ func Example_environment() {
 }
 
 func Example_environmentLibrary() {
-	defer setenv("API_RULES", "10/s burst 20, daily=1000/day fixed")()
+	defer setenv("API_RULES", "10/s burst 20, daily=1000/day")()
 
 	var config struct {
 		Rules []weir.Rule `env:"API_RULES"` // separated by commas
 	}
 	err := env.Parse(&config)
 	fmt.Printf("%q %v\n", config.Rules, err)
-	// Output: ["10/s burst 20" "daily=1000/day fixed"] <nil>
+	// Output: ["10/s burst 20" "daily=1000/day calendar"] <nil>
 }
 
 func setenv(name, value string) (unset func()) {

@@ -19,7 +19,7 @@ func TestTwentyOfFortyFiveStreamsAreServed(t *testing.T) {
 		<-r.Context().Done()
 	}))
 	t.Cleanup(upstream.Close)
-	for name, rates := range map[string][]string{"alone": nil, "beside a rate": {"--rule", "21/day"}} {
+	for name, rates := range map[string][]string{"alone": nil, "beside a rate": {"--rule", "21/day token"}} {
 		t.Run(name, func(t *testing.T) {
 			server := binary.proxy(t, append(rates, "--rule", "20/10m concurrent", "--upstream", upstream.URL)...)
 			client := http.Client{Transport: &http.Transport{DisableKeepAlives: true}}

@@ -21,7 +21,7 @@ import (
 func TestStateOutlastsASignal(t *testing.T) {
 	binary := buildWeir(t)
 	for _, signal := range []os.Signal{syscall.SIGTERM, syscall.SIGINT} {
-		flags := []string{"--rule", "1/day", "--state", filepath.Join(t.TempDir(), "state"), "--state-interval", "1h"}
+		flags := []string{"--rule", "1/day token", "--state", filepath.Join(t.TempDir(), "state"), "--state-interval", "1h"}
 		server := binary.proxy(t, flags...)
 		require.Equal(t, http.StatusOK, get(t, "127.0.0.1", server.URL(), nil).status)
 		require.NoError(t, server.Process.Signal(signal))
@@ -49,7 +49,7 @@ func TestStateOpensAfterSIGKILL(t *testing.T) {
 
 	for kills, whileSaving := 0, 0; kills < 20 || whileSaving < 5; kills++ {
 		require.Less(t, kills, 500, "too few kills came during a save")
-		server := binary.proxy(t, "--rule", "1/day", "--state", path, "--state-interval", "1ms")
+		server := binary.proxy(t, "--rule", "1/day token", "--state", path, "--state-interval", "1ms")
 		time.Sleep(rand.N(30 * time.Millisecond)) // picks the moment; any will do
 		server.Stop()
 

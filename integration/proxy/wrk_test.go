@@ -34,7 +34,7 @@ func TestFreshKeysUnderWrkGetExactlyTheirBudget(t *testing.T) {
 	require.NotContains(t, build.Settings, debug.BuildSetting{Key: "-race", Value: "true"},
 		"the race detector replaces the assembly that users run; take -race out of GOFLAGS")
 
-	for rule, budget := range map[string]int{"1/day": 1, "3/day log": 3} {
+	for rule, budget := range map[string]int{"1/day token": 1, "3/day log": 3} {
 		t.Run(rule, func(t *testing.T) {
 			var mu sync.Mutex
 			admitted := map[string]int{}

@@ -22,7 +22,7 @@ import (
 var visitors = []int{0, 0, 1, 0, 0, 2, 0, 0}
 
 // A bucket, unlike a window, gives the same counts whenever the test runs.
-const oneVisitTooMany = "5/day"
+const oneVisitTooMany = "5/day token"
 
 // visit makes the visitors' requests. Each has an address, a path and an X-Forwarded-For
 // of its own, and the header begins with a forged entry.

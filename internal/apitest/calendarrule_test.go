@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/weirtest"
 )
 
 func zoneNamed(name string) *time.Location {
@@ -47,6 +48,43 @@ func TestCalendarRuleValues(t *testing.T) {
 		"only calendar rules have ": {Algorithm: weir.AlgorithmFixedWindow, Limit: 1, Period: day, Zone: "CET"},
 	} {
 		assert.ErrorContains(t, r.Validate(), want)
+	}
+}
+
+func TestBareRuleOfADayOrMoreAdmitsItsLimitInEachPeriod(t *testing.T) {
+	const day = 24 * time.Hour
+	for _, c := range []struct {
+		text   string
+		period time.Duration
+		want   int
+	}{
+		{"1000/day", day, 1000},
+		{"1000/week", 7 * day, 1000},
+		{"1000/30d", 30 * day, 1000},
+		{"1000/day Asia/Tokyo", day, 1000},
+		{"1000/day token", day, 1999},
+	} {
+		t.Run(c.text, func(t *testing.T) {
+			rule, err := weir.ParseRule(c.text)
+			require.NoError(t, err)
+			clock := new(weirtest.Clock)
+			l, err := weir.New(weir.Config{Rules: []weir.Rule{rule}, Clock: clock, SweepInterval: -1})
+			require.NoError(t, err)
+			defer l.Close()
+			// The count starts when the rule has just renewed.
+			clock.Advance(l.Take("other", 1).ResetAfter)
+
+			const visits = 2000
+			passed := 0
+			for range visits {
+				for l.Allow("k") {
+					passed++
+				}
+				clock.Advance(c.period / visits)
+			}
+			assert.Equal(t, c.want, passed)
+			assert.True(t, l.Allow("k"), "the next period has begun")
+		})
 	}
 }
 

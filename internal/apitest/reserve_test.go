@@ -99,7 +99,7 @@ func TestReservationsStopWhereTheBucketCannotCount(t *testing.T) {
 		require.False(t, res.OK())
 	})
 	// The second bucket cannot count as far as the turn that the third sets.
-	onBucketPaths(t, "1/s, 999999937/s leaky, 1/day", func(t *testing.T, r *testrig.Rig) {
+	onBucketPaths(t, "1/s, 999999937/s leaky, 1/day token", func(t *testing.T, r *testrig.Rig) {
 		reserved(t, r.Limiter, 1, 0)
 		before := r.Usage("k")
 		res := r.Reserve("k", 1, weir.Never)
@@ -330,7 +330,7 @@ func TestNoMixOfReservationsAndWaitsPassesABucket(t *testing.T) {
 // ships. At a unit a day, each turn is a whole number of days away.
 func TestRacingReservationsNeverShareATurn(t *testing.T) {
 	const day = 24 * time.Hour
-	for _, rules := range []string{"1/day", "1/day leaky", "1/day, 2/day burst 3"} {
+	for _, rules := range []string{"1/day token", "1/day leaky", "1/day token, 2/day burst 3"} {
 		l, err := weir.New(weir.Config{Rules: rulesOf(t, rules), SweepInterval: time.Millisecond})
 		require.NoError(t, err)
 		var mu sync.Mutex

@@ -153,7 +153,7 @@ func TestTakeAllTiesGoToTheFirst(t *testing.T) {
 
 func TestClaimsAreValidated(t *testing.T) {
 	for _, call := range []func(context.Context, ...weir.Claim) (weir.Decision, error){weir.TakeAll, weir.WaitAll} {
-		l := claimLimiter(t, "100/day", new(weirtest.Clock))
+		l := claimLimiter(t, "100/day token", new(weirtest.Clock))
 		many := slices.Repeat([]weir.Claim{claimOn(l, 1)}, 65)
 		for want, claims := range map[string][]weir.Claim{
 			"65 claims":           many,
@@ -174,7 +174,7 @@ func TestClaimsAreValidated(t *testing.T) {
 }
 
 func TestTakeAllWithIncomparableBackends(t *testing.T) {
-	l := claimLimiter(t, "5/day", new(weirtest.Clock))
+	l := claimLimiter(t, "5/day token", new(weirtest.Clock))
 	for _, b := range []weir.Backend{incomparable{Backend: l}, unwrapping{incomparable{Backend: l}}} {
 		l.Reset("k")
 		require.False(t, takeClaims(t, claimOn(b, 3), claimOn(b, 3)).Allowed)
@@ -221,7 +221,7 @@ func TestTakeAllUndoesWhenOvertaken(t *testing.T) {
 
 func TestTakeEachWithOneClaim(t *testing.T) {
 	each := make([]weir.Decision, 1)
-	d, err := weir.TakeEach(t.Context(), each, claimOn(claimLimiter(t, "5/day", nil), 2))
+	d, err := weir.TakeEach(t.Context(), each, claimOn(claimLimiter(t, "5/day token", nil), 2))
 	require.NoError(t, err)
 	require.EqualValues(t, 3, d.Remaining)
 	require.Equal(t, d, each[0])

@@ -46,12 +46,13 @@ type Rule struct {
 
 func (r Rule) isBucket() bool { return r.Algorithm == Token || r.Algorithm == Leaky }
 
-// String returns the canonical text of r.
+// String returns the canonical text of r. It leaves the algorithm out only for a month,
+// and for a token bucket of less than a day.
 func (r Rule) String() string {
 	s := fmt.Sprintf("%s%d/%s", formatName(r.Name), r.Limit, formatPeriod(r.Period))
 	if r.Algorithm == Calendar && r.Period == calendar.Month {
 		s = fmt.Sprintf("%s%d/month", formatName(r.Name), r.Limit)
-	} else if r.Algorithm != Token {
+	} else if r.Algorithm != Token || r.Period >= calendar.Day {
 		s += " " + r.Algorithm
 	}
 	if r.Burst != r.impliedBurst() {
@@ -61,6 +62,18 @@ func (r Rule) String() string {
 		s += " " + r.Zone
 	}
 	return s
+}
+
+// impliedAlgorithm returns the algorithm of a rule whose text gives only a whole limit and
+// a period. Whoever writes 1000/day means a quota, and a bucket would admit nearly twice that.
+func impliedAlgorithm(period time.Duration) string {
+	switch {
+	case period == calendar.Day, period == calendar.Week:
+		return Calendar
+	case period > calendar.Day:
+		return Fixed
+	}
+	return Token
 }
 
 // impliedBurst returns the Burst of a rule whose text gives none.
@@ -147,7 +160,15 @@ func Parse(s string) (r Rule, err error) {
 	if err != nil {
 		return r, err
 	}
-	hasBurst, err := t.options(&r, lastWord(s))
+	hasAlgorithm, hasBurst, err := t.options(&r)
+	if err != nil {
+		return r, err
+	}
+	// Only a bucket has a burst or a fraction, so either asks for one.
+	if !month && !hasAlgorithm && !hasBurst && periods == 1 {
+		r.Algorithm = impliedAlgorithm(r.Period)
+	}
+	err = t.zone(&r, lastWord(s), month || hasAlgorithm)
 	switch {
 	case err != nil:
 		return r, err
@@ -266,52 +287,66 @@ func scaleDecimal(number string, unit time.Duration) (time.Duration, bool) {
 	return time.Duration(total), rem == 0
 }
 
-// options consumes the rest: an algorithm and a burst, in either order, and
-// then a calendar rule's zone. last is the text's last word, as it was written.
-func (t *tokens) options(r *Rule, last string) (hasBurst bool, err error) {
-	hasAlgorithm := false
+// options consumes an algorithm and a burst, in either order, and reports which were there.
+func (t *tokens) options(r *Rule) (hasAlgorithm, hasBurst bool, err error) {
 	for len(*t) > 0 {
-		t.accept(",")
+		if t.accept(",") && len(*t) == 0 {
+			return false, false, errors.New("the text ends with a comma; drop it")
+		}
 		if t.accept("burst", "capacity") {
 			if hasBurst {
-				return false, errors.New("the burst is given twice; keep one")
+				return false, false, errors.New("the burst is given twice; keep one")
 			}
 			hasBurst = true
 			t.accept("=", ":", "of")
 			if r.Burst, err = t.count("burst"); err != nil {
-				return false, err
+				return false, false, err
 			}
 			continue
 		}
 		a, ok := t.algorithm()
 		if !ok {
-			return hasBurst, t.zone(r, last)
+			break
 		}
 		if hasAlgorithm {
-			return false, fmt.Errorf("two algorithms are given, %v and %v; keep one", r.Algorithm, a)
+			return false, false, fmt.Errorf("two algorithms are given, %v and %v; keep one", r.Algorithm, a)
 		}
 		r.Algorithm, hasAlgorithm = a, true
 	}
-	return hasBurst, nil
+	return hasAlgorithm, hasBurst, nil
 }
 
-// zone sets r.Zone to last, the text's last word, if nothing else is unread.
-func (t *tokens) zone(r *Rule, last string) error {
+// zone reads what is left of the text, which must be nothing or a calendar rule's zone.
+// last is the text's last word, as it was written. Unless the text has chosen its algorithm,
+// a word that does not look like a zone is reported as a misspelt algorithm.
+func (t *tokens) zone(r *Rule, last string, hasAlgorithm bool) error {
+	if len(*t) == 0 {
+		return nil
+	}
 	isWord := strings.IndexFunc(last, unicode.IsLetter) == 0 && slices.Equal(*t, split(last))
+	isZone := isWord && looksLikeZone(last)
 	switch {
-	case r.Algorithm == Calendar && isWord:
+	case r.Algorithm == Calendar && (isZone || isWord && hasAlgorithm):
 		if !strings.EqualFold(last, "UTC") {
 			r.Zone = last
 		}
 		return nil
-	case r.Algorithm == Calendar:
-		return t.unexpected("a zone or the end", "the zone comes last, as in 1000/day calendar Europe/Paris, and each rule has a text of its own")
-	case isWord:
-		if _, err := calendar.Load(last); err == nil {
-			return fmt.Errorf("only calendar rules have a zone; drop %.40q, or write the rule as in 1000/day calendar %.40s", last, last)
-		}
+	case r.Algorithm == Calendar && hasAlgorithm:
+		return t.unexpected("a zone or the end", "the zone comes last, as in 1000/day Europe/Paris, and each rule has a text of its own")
+	case isZone:
+		return fmt.Errorf("only calendar rules have a zone; drop %.40q, or write the rule as in 1000/day %.40s", last, last)
 	}
 	return t.unexpected("an algorithm or a burst", "use token, leaky, fixed, sliding, log, calendar, concurrent or burst N, and give each rule a text of its own")
+}
+
+// looksLikeZone reports whether word is a time zone, or has the form Area/Place of one that
+// this system may lack.
+func looksLikeZone(word string) bool {
+	if strings.EqualFold(word, "UTC") || strings.Contains(word, "/") && !isNumberToken(word) {
+		return true
+	}
+	_, err := calendar.Load(word)
+	return err == nil
 }
 
 func (t *tokens) algorithm() (string, bool) {

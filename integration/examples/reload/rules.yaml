@@ -1,3 +1,3 @@
 rules:
   - rate=10/s burst 20
-  - daily=1000/day fixed
+  - daily=1000/day
