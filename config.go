@@ -14,8 +14,9 @@ type FullPolicy uint8
 const (
 	// EvictLeastUsed makes room by forgetting the least used keys. A key that
 	// has been refused or is blocked stays, while such keys hold no more than
-	// three quarters of their shard. Beyond that share the least used of them go
-	// too, and blocked keys last. Newcomers are never locked out.
+	// three quarters of their shard. Beyond that share the least used of them go,
+	// and blocked keys only if they fill it alone. A full shard frees a sixteenth
+	// of its places at a time. Newcomers are never locked out.
 	EvictLeastUsed FullPolicy = iota
 	// DenyNewKeys forgets nothing, and denies a new key with [ReasonFull]
 	// until another key's usage has run out.

@@ -207,10 +207,10 @@ func (a *array) rank(at int, of evictionClass, now int64, salt uint64) uint64 {
 	return uint64(math.Float32bits(weight))<<32 | xxhash.Sum64(salted[:])>>32
 }
 
-// evict removes keys from keep: first the throttled keys beyond their share, then
-// ordinary keys until about an eighth of the kept keys, and at least one, are gone.
-// If more keys are used just as little, as in a flood, it removes up to three
-// eighths, which saves two rebuilds in three and their garbage.
+// evict removes keys from keep until a sixteenth of the shard's places are free. It
+// removes at least one. Freeing fewer would cost more, since each eviction copies the
+// whole shard: as it is, a newcomer pays for sixteen keys. Throttled keys go first while
+// they are beyond their share, and otherwise only ordinary keys do.
 func (r *rebuildResult) evict(a *array, keep slots.Set, now, kept int64, salt uint64) {
 	var keys [blocked + 1]slots.Set
 	for i := range keys {
@@ -219,57 +219,53 @@ func (r *rebuildResult) evict(a *array, keep slots.Set, now, kept int64, salt ui
 	for slot := keep.Next(0, a.Len()); slot < a.Len(); slot = keep.Next(slot+1, a.Len()) {
 		keys[a.evictionClass(slot*a.Stride(), now)].Add(slot)
 	}
-	drop := func(from evictionClass, least, most int64) {
-		r.evicted += dropLowest(keep, keys[from], least, most, func(slot int) uint64 { return a.rank(slot*a.Stride(), from, now, salt) })
+	drop := func(from evictionClass, n int64) {
+		r.evicted += dropLowest(keep, keys[from], n, func(slot int) uint64 { return a.rank(slot*a.Stride(), from, now, salt) })
 	}
 
-	others := keys[ordinary].Count()
-	excess := kept - others - a.maxKeys*3/4
-	if excess > 0 {
-		drop(refused, excess, excess)
-	}
-	if rest := excess - keys[refused].Count(); rest > 0 {
-		rest += a.maxKeys / 16 // or every key that is refused later would go at the next rebuild
-		drop(blocked, rest, rest)
+	room := a.maxKeys / 16
+	needed := max(kept-a.maxKeys+room, 1)
+	excessBlocked := keys[blocked].Count() - a.maxKeys*3/4
+	switch excess := excessBlocked + keys[refused].Count(); {
+	case excessBlocked > needed:
+		drop(blocked, needed)
+	case excessBlocked > 0:
+		// Leave room in the share, or every key that is refused later would be the next to go.
+		drop(blocked, excessBlocked+room)
+	case excess > 0:
+		drop(refused, min(excess, needed))
 	}
 	r.evictedThrottled = r.evicted
-	if rest := max(kept/8, 1) - r.evicted; rest > 0 {
-		least := max(min(rest, others/2), 1)
-		drop(ordinary, least, max(min(3*kept/8, 3*others/4), least))
+	if rest := needed - r.evicted; rest > 0 {
+		drop(ordinary, max(min(rest, keys[ordinary].Count()/2), 1))
 	}
 }
 
-// dropLowest removes about least of the candidates from keep, lowest rank first, and
-// returns how many it removed. It goes on, up to about most, while further
-// candidates weigh the same as the last of those.
-func dropLowest(keep, candidates slots.Set, least, most int64, rank func(slot int) uint64) (dropped int64) {
-	count, end := candidates.Count(), 64*len(candidates)
-	cutoff := uint64(math.MaxUint64)
-	if least < count {
-		// Estimate the cutoff from a sample. Slots are in the order of a secret hash, so
-		// the first few are a fair one. An exact number needs every rank.
-		sample := make([]uint64, 0, 128)
-		if least == most {
-			sample = slices.Grow(sample, int(count))
+// dropLowest removes from keep the n > 0 candidates of lowest rank, or all if there are
+// no more, and returns how many it removed.
+func dropLowest(keep, candidates slots.Set, n int64, rank func(slot int) uint64) int64 {
+	// A slot's number replaces the lowest bits of its rank, which only break ties.
+	end := 64 * len(candidates)
+	slotMask := uint64(1)<<bits.Len(uint(end)) - 1
+	lowest, cutoff := make([]uint64, 0, 2*n), uint64(math.MaxUint64)
+	trim := func() {
+		if int64(len(lowest)) > n {
+			slices.Sort(lowest)
+			lowest, cutoff = lowest[:n], lowest[n]
 		}
-		for slot := candidates.Next(0, end); slot < end && len(sample) < cap(sample); slot = candidates.Next(slot+1, end) {
-			sample = append(sample, rank(slot))
-		}
-		slices.Sort(sample)
-		quantile := func(victims int64) int64 { return max(victims*int64(len(sample))/count-1, 0) }
-		last := quantile(least)
-		for last < quantile(most) && sample[last+1]>>32 == sample[last]>>32 {
-			last++
-		}
-		cutoff = sample[last]
 	}
 	for slot := candidates.Next(0, end); slot < end; slot = candidates.Next(slot+1, end) {
-		if rank(slot) <= cutoff {
-			keep.Remove(slot)
-			dropped++
+		if ranked := rank(slot)&^slotMask | uint64(slot); ranked < cutoff {
+			if lowest = append(lowest, ranked); len(lowest) == cap(lowest) {
+				trim()
+			}
 		}
 	}
-	return dropped
+	trim()
+	for _, ranked := range lowest {
+		keep.Remove(int(ranked & slotMask))
+	}
+	return int64(len(lowest))
 }
 
 // A fullNote caches the finding that a full array under DenyNewKeys has no idle key.

@@ -23,7 +23,7 @@ func requireFirstEvicted(t *testing.T, r *testrig.Rig, prefix string, n int) {
 	require.NotEmpty(t, gone)
 	require.Len(t, gone, int(r.Stats().Evicted))
 	require.Equal(t, len(gone)-1, gone[len(gone)-1], "evicted %v", gone)
-	require.LessOrEqual(t, len(gone), n/4+n/16)
+	require.LessOrEqual(t, len(gone), n/16)
 }
 
 func TestHalfFullTableLosesNothing(t *testing.T) {
@@ -64,17 +64,39 @@ func TestThrottledKeysBeyondTheirShareGoLeastUsedFirst(t *testing.T) {
 		for i := range 5 {
 			require.True(t, r.Allow(testrig.Key("light", i)))
 		}
+		require.Equal(t, []int{0, 1, 2, 3}, r.Forgotten("refused", 40))
+		for i := 5; i < 16; i++ {
+			require.True(t, r.Allow(testrig.Key("light", i)))
+		}
 		require.Equal(t, []int{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11}, r.Forgotten("refused", 40), "48 may stay")
-		require.Empty(t, r.Forgotten("light", 5))
+		require.Empty(t, r.Forgotten("light", 16))
 		require.EqualValues(t, 12, r.Stats().EvictedThrottled)
 
 		// Newcomers are blocked, so that they displace the refused keys in turn.
-		for i := 0; len(r.Forgotten("blocked", 20)) == 0; i++ {
-			require.Less(t, i, 64)
-			require.NoError(t, r.Block(testrig.Key("new", i), time.Hour))
+		newcomers := 0
+		for ; len(r.Forgotten("blocked", 20)) == 0; newcomers++ {
+			require.Less(t, newcomers, 64)
+			require.NoError(t, r.Block(testrig.Key("new", newcomers), time.Hour))
 		}
-		require.Len(t, r.Forgotten("refused", 40), 40)
+		require.Greater(t, len(r.Forgotten("refused", 40)), 32)
+		require.Greater(t, 20+newcomers, 48, "no block is lifted until blocked keys fill the share")
 	})
+}
+
+func TestEvictionTakesFewKeysHoweverManyAreUsedAlike(t *testing.T) {
+	const maxKeys = 1600 // one shard
+	for name, arrive := range map[string]func(r *testrig.Rig, key string){
+		"spent":   func(r *testrig.Rig, key string) { r.Take(key, 5) },
+		"refused": func(r *testrig.Rig, key string) { r.Take(key, 5); r.Allow(key) },
+		"blocked": func(r *testrig.Rig, key string) { _ = r.Block(key, time.Hour) },
+	} {
+		r := cappedRig(t, testrig.NewFast, maxKeys, weir.EvictLeastUsed, weir.Calendar(5, weir.Month, nil))
+		for i := range 2 * maxKeys {
+			arrive(r, testrig.Key("k", i))
+			require.LessOrEqual(t, r.Stats().Evicted, int64(max(i-maxKeys, 0)+maxKeys/16), name)
+		}
+		require.GreaterOrEqual(t, r.Stats().Evicted, int64(maxKeys), name)
+	}
 }
 
 func TestKeysUnderTheirLimitKeepTheirCountsAmongThrottledKeys(t *testing.T) {
