@@ -17,51 +17,56 @@ var ErrFull = errors.New("weir: the table is full and denies new keys; raise Max
 // Settle corrects an allowed call by delta units, in every rule. For a denied
 // call it does nothing.
 //
-// A positive delta is charged now without asking, and may run the key into a debt of
-// at most one further capacity; a window's debt ends with that window. Units held
-// for waiters and reservations do not count as debt. A negative delta is
-// given back, but never takes usage below zero. A window or log gets it back only if
-// the window or entry that was charged is still current. Under a [Concurrency] rule
-// it releases units, unless they have lapsed.
+// A positive delta is charged now without asking, and may run the key into debt. Debts
+// add up, but one call adds at most two capacities to a bucket.
+//
+// A negative delta gives back only what of the call's own charge still counts. A window
+// or log gets it back for as long as the window or entry that was charged still weighs. A
+// bucket gets back no more than taken.Level, less what has refilled since or will have by
+// the last pending reservation. Under a [Concurrency] rule it releases units, unless they
+// have lapsed.
 func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	if !taken.Allowed || delta == 0 {
 		return
 	}
-	charged, back := min(max(taken.UnixNano, minTime), maxTime), -max(delta, -math.MaxInt64)
-	if delta < 0 && l.ruleSet.Load().concurrent && l.releaseFast(key, charged, taken.tolerance(), back) {
+	back := -max(delta, -math.MaxInt64)
+	if delta < 0 && l.ruleSet.Load().concurrent && l.releaseFast(key, &taken, back) {
 		return
 	}
 	tx := l.txn(key)
-	tx.open()
+	if tx.open(); delta < 0 {
+		tx.refund(&taken, back)
+		return
+	}
 	tx.update(tx.meters, func(_ int, m *meter, s state) state {
-		if delta > 0 {
-			return m.charge(s, tx.t, delta, l.held(&tx, m, s))
+		if m.kind == kindBucket {
+			return m.charge(s, tx.spend(min(delta, 2*m.capacity)))
 		}
-		return m.refund(s, tx.t, charged, taken.tolerance(), back)
+		return m.charge(s, tx.spend(delta))
 	})
-	if delta < 0 {
-		tx.a.markFreed(tx.at)
-		l.queues.refunded(tx.tag)
+	if tx.waiting.units > 0 && tx.a.rules().planned { // the key's rate may have risen
+		l.queues.notify(tx.tag)
 	}
 }
 
-// releaseFast is the fast path of Settle for n units of a concurrency rule, charged
-// within spread of a Unix time. It handles those that are in the key's first word.
-func (l *Limiter) releaseFast(key string, charged, spread, n int64) bool {
+// releaseFast is the fast path of Settle for n units of a concurrency rule. It handles
+// those that are in the key's first word.
+func (l *Limiter) releaseFast(key string, taken *Decision, n int64) bool {
 	e := lookup(l.table, key)
 	// Under DenyNewKeys the key's array has to be told, which the general path does.
 	if e.rules == nil || !e.rules.concurrent || l.denyNew {
 		return false
 	}
+	charged, spread, ok := e.rules.meters[0].find(taken)
 	w, word, t := &e.rules.meters[0].window, e.old&^slots.Refused, charged-e.rules.base
-	if word >= slots.PayloadEnd || word&closedBit != 0 || !w.covers(int64(word), t-spread, t+spread) {
+	if !ok || word >= slots.PayloadEnd || word&closedBit != 0 || !w.covers(int64(word), t-spread, t+spread) {
 		return false
 	}
 	hook.At(hook.Commit)
 	if !e.slot.Word(slots.First).CompareAndSwap(e.old, uint64(w.less(int64(word), n))|e.old&slots.Refused) {
 		return false
 	}
-	l.queues.refunded(e.tag())
+	l.queues.notify(e.tag())
 	return true
 }
 
@@ -70,10 +75,10 @@ func (l *Limiter) releaseFast(key string, charged, spread, n int64) bool {
 // and when it ends the key's usage is what it would have been.
 //
 // The error is [ErrFull] if the block could not be stored.
-func (l *Limiter) Block(key string, d time.Duration) (err error) {
+func (l *Limiter) Block(key string, d time.Duration) error {
 	tx := l.txn(key)
-	l.queues.interrupt(tx.tag, func() { err = tx.setBlock(d) })
-	return err
+	defer l.queues.serve(tx.tag)
+	return tx.setBlock(d)
 }
 
 // setBlock extends the key's block to d from now, or lifts it if d ≤ 0. If the array
@@ -107,7 +112,8 @@ func (tx *keyTxn) setBlock(d time.Duration) error {
 // Reset forgets key, and any block on it.
 func (l *Limiter) Reset(key string) {
 	tx := l.txn(key)
-	l.queues.interrupt(tx.tag, tx.reset)
+	tx.reset()
+	l.queues.serve(tx.tag)
 }
 
 // reset clears the key's state under every rule, and lifts its block.
@@ -149,10 +155,10 @@ func (tx *keyTxn) clear(i int) bool {
 }
 
 // Move transfers key's usage and block to another limiter, and forgets the key here.
-// Rules match as for [Limiter.SetRules], and the usage is added to any that the key
-// already has there, up to twice the capacity. It is best effort: a call on the key
-// that overlaps it may be lost, and if to has no room the key stays here. Plans share
-// their usage already, so between them it does nothing.
+// Rules pair and keep usage as for [Limiter.SetRules], and that is added to any that the
+// key already has there. It is best effort: a call on the key that overlaps it may be
+// lost, and if to has no room the key stays here. Plans share their usage already, so
+// between them it does nothing.
 func (l *Limiter) Move(key string, to *Limiter) {
 	if to == nil || to.table == l.table {
 		return
@@ -168,19 +174,22 @@ func (l *Limiter) Move(key string, to *Limiter) {
 			return s
 		}
 		from, had := &src.meters[match[j]], src.cells[match[j]].state()
-		used := from.used(had, src.t)
+		used := m.unitsFrom(from, had, src.now)
 		if used == 0 {
 			return s
 		}
 		// Usage keeps its age if there is none to merge with and the two
 		// clocks agree. Otherwise it counts from now.
 		skew := max(dst.now-src.now, src.now-dst.now)
-		if m.used(s, dst.t) > 0 || skew > int64(time.Millisecond) || !dst.served {
-			return m.charge(s, dst.t, used, to.held(&dst, m, s))
+		if m.used(s, dst.t) > 0 || !m.countsLike(from) || skew > int64(time.Millisecond) || !dst.served {
+			return m.charge(s, dst.spend(used))
 		}
-		next := m.carry(from, had, max(src.now, dst.now), true)
-		if m.kind == kindLog { // a log must never become nil; see shard.go
-			next.log = next.log.Rewrite(m.expired(dst.t), 2*m.capacity)
+		next := m.carry(from, had, max(src.now, dst.now), minTime)
+		switch m.kind {
+		case kindBucket:
+			next = m.atOwnRate(next, dst.t, dst.t, 0)
+		case kindLog: // a log must never become nil; see shard.go
+			next.log = next.log.Rewrite(m.expired(dst.t), maxCount(m.rule.Period))
 		}
 		if next.prev == 0 {
 			next.prev = s.prev

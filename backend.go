@@ -132,17 +132,6 @@ func sameBackend(a, b Backend) bool {
 	return a == b
 }
 
-// A prepaid stands for a backend that has been charged already, and that its maker
-// refunds.
-type prepaid struct {
-	Backend
-	taken Decision
-}
-
-func (p *prepaid) TakeContext(context.Context, string, int64) (Decision, error) { return p.taken, nil }
-
-func (*prepaid) SettleContext(context.Context, string, Decision, int64) error { return nil }
-
 // limiterOf returns the Limiter that b is or wraps, or nil.
 func limiterOf(b Backend) *Limiter {
 	for {

@@ -164,7 +164,9 @@ func (l *Limiter) takeCalls(p *plan, e entry, calls int64) int64 {
 func (l *Limiter) takeUpTo(tag uint64, calls int64) int64 {
 	tx := keyTxn{tb: l.table, tag: tag, plan: &l.plan, precise: true, batched: true}
 	for {
-		tx.open()
+		if tx.open(); !tx.speedUp(1) {
+			continue
+		}
 		d := tx.evaluate(1, allRules)
 		if !d.Allowed {
 			if tx.recordDenials(d.Reason, calls) {
@@ -172,7 +174,7 @@ func (l *Limiter) takeUpTo(tag uint64, calls int64) int64 {
 			}
 			continue
 		}
-		if n := min(calls, d.Remaining); tx.ensureSlot() && tx.commit(n, allRules) {
+		if n := min(calls, d.Remaining); tx.ensureSlot() && tx.commit(n) {
 			for n < calls && tx.at >= 0 && !tx.recordDenials(ReasonLimited, calls-n) {
 				tx.open()
 			}

@@ -1,7 +1,6 @@
 package weir
 
 import (
-	"cmp"
 	"sync/atomic"
 
 	"github.com/weir/weir/internal/hook"
@@ -17,8 +16,8 @@ import (
 //  3. commit charges each rule by compare-and-swap (CAS). If another caller or a
 //     rebuild got there first, the loop starts again.
 //
-// A denial charges nothing. The only change to the key is that its first denial by a
-// rule sets the Refused bit, which protects it from eviction. The fast path
+// A denial charges nothing. It may move the key to a faster rate, and a key's first
+// denial by a rule sets the Refused bit, which protects it from eviction. The fast path
 // (decide_fast.go) denies only keys that have that bit, so a key's first denial
 // always comes from evaluate.
 
@@ -29,12 +28,17 @@ import (
 type keyTxn struct {
 	tb  *table
 	tag uint64
-	// plan holds the caller's numbers, if the table has plans. Nil means tb.rootPlan.
+	// plan holds the caller's numbers, if the table has plans. Nil means the rule set's.
 	plan *atomic.Pointer[plan]
 
-	meters []meter // the caller's, on the base of a
+	meters []meter  // the caller's, on the base of a
+	under  *[]meter // where those are kept
 	a      *array
 	at     int // the key's slot, or -1; the cells are then zero
+
+	// waiting is what the key's waiters, who come first, have yet to be charged. It is
+	// loaded before the cells, so that a waiter who leaves meanwhile is not missed.
+	waiting backlog
 
 	read    reading
 	precise bool  // use clock.precise, never the TSC
@@ -85,10 +89,8 @@ func (tx *keyTxn) open() {
 // load finds the key in tx.a and loads its state. It reports false if that is
 // frozen.
 func (tx *keyTxn) load() bool {
-	a, meters := tx.a, tx.a.rules().meters
-	if rs := a.rules(); rs.planned {
-		meters = rs.metersFor(cmp.Or(tx.plan, tx.tb.rootPlan))
-	}
+	tx.under, tx.waiting = tx.a.rules().metersFor(tx.plan), tx.tb.backlog(tx.tag)
+	a, meters := tx.a, *tx.under
 	tx.meters = meters
 	tx.at, tx.block, tx.booked = a.Find(tx.tag), 0, 0
 	if tx.at < 0 {
@@ -111,6 +113,35 @@ func (tx *keyTxn) load() bool {
 
 // bookedUntil returns the Unix time of the key's last reservation, or one long past.
 func (tx *keyTxn) bookedUntil() int64 { return blockEnd(tx.booked) }
+
+// lastTurn returns the time of the key's last reservation from the base, or tx.t if that
+// is later.
+func (tx *keyTxn) lastTurn() int64 { return tx.t + max(tx.bookedUntil(), tx.now) - tx.now }
+
+// spend returns the charge for n units that leave now.
+func (tx *keyTxn) spend(n int64) spend {
+	return spend{n: n, t: tx.t, turn: tx.t, booked: tx.lastTurn()}
+}
+
+// spendAt returns the charge for n units that are queued to leave at a Unix time.
+func (tx *keyTxn) spendAt(n, turn int64) spend {
+	shift := tx.t - tx.now
+	return spend{n: n, t: tx.t, turn: turn + shift, queued: true, booked: max(tx.bookedUntil(), min(turn, tx.now)) + shift}
+}
+
+// counted returns the state of rule i as a caller finds it: in a bucket, the waiters' units
+// count as in use. Once the first of them is due they stop refilling, or a caller could
+// pass a waiter who is only slow to wake.
+func (tx *keyTxn) counted(i int) state {
+	m, s := &tx.meters[i], tx.cells[i].state()
+	if tx.waiting.units == 0 || m.kind != kindBucket {
+		return s
+	}
+	if tx.waiting.due <= tx.now {
+		s = m.asOf(s, tx.t)
+	}
+	return m.plus(s, tx.t, tx.waiting.units)
+}
 
 // fullUntil returns a Unix time before which the key cannot be stored. That is after
 // tx.now only for a new key in a full shard, under DenyNewKeys.
@@ -224,7 +255,9 @@ const (
 // decide is the general path of Allow, Take and Peek.
 func (tx *keyTxn) decide(n int64, want intent) Decision {
 	for {
-		tx.open()
+		if tx.open(); want != peek && !tx.speedUp(n) {
+			continue
+		}
 		d := tx.evaluate(n, allRules)
 		switch {
 		case !d.Allowed && int64(d.RetryAfter) <= tx.tb.clock.maxLag && !tx.precise:
@@ -235,10 +268,37 @@ func (tx *keyTxn) decide(n int64, want intent) Decision {
 			}
 		case want != take || n == 0:
 			return d
-		case tx.ensureSlot() && tx.commit(n, allRules):
-			return tx.evaluate(0, allRules)
+		case tx.ensureSlot() && tx.commit(n):
+			return tx.describeCharge()
 		}
 	}
+}
+
+// speedUp moves the key's buckets to the caller's rates where those are faster, unless a
+// cost of n is impossible. It reports false if the transaction must be opened again.
+func (tx *keyTxn) speedUp(n int64) bool {
+	if rs := tx.a.rules(); !rs.planned || n < 0 || n > rs.maxCostFor(tx.plan) {
+		return true
+	}
+	for i := range tx.meters {
+		s := tx.cells[i].state()
+		if next := tx.meters[i].spedUp(s, tx.t, tx.lastTurn()); next != s {
+			if !tx.store(i, next) {
+				return false
+			}
+			tx.tb.waiters.notify(tx.tag)
+		}
+	}
+	return true
+}
+
+// describeCharge returns the Decision for a charge that has just been made.
+func (tx *keyTxn) describeCharge() Decision {
+	d := tx.evaluate(0, allRules)
+	if m := &tx.meters[d.RuleIndex]; m.kind == kindBucket {
+		d.Level = m.used(tx.cells[d.RuleIndex].state(), tx.t)
+	}
+	return d
 }
 
 // recordDenials counts denials for a full table, and sets the Refused bit for a
@@ -265,7 +325,7 @@ func (tx *keyTxn) evaluate(n int64, rules ruleMask) (best Decision) {
 		if !rules.has(i) {
 			continue
 		}
-		m, s := &meters[i], tx.cells[i].state()
+		m, s := &meters[i], tx.counted(i)
 		d := Decision{RuleIndex: uint8(i)}
 		m.describe(&d, s, tx.t, tx.lag)
 		switch {
@@ -295,53 +355,49 @@ func (tx *keyTxn) evaluate(n int64, rules ruleMask) (best Decision) {
 	return best
 }
 
-// commit charges n units, which evaluate has allowed, to each of the given rules in
-// turn. If it cannot charge one, it undoes those already charged and reports false.
-func (tx *keyTxn) commit(n int64, rules ruleMask) bool {
-	meters := tx.meters
-	var done ruleMask
-	for i := range meters {
-		if !rules.has(i) {
-			continue
-		}
-		m, c := &meters[i], &tx.cells[i]
-		for !tx.store(i, m.charge(c.state(), tx.t, n, 0)) {
-			if done == 0 {
+// commit charges n units, which evaluate has allowed, to each rule in turn. If it cannot
+// charge one, it undoes those already charged and reports false.
+func (tx *keyTxn) commit(n int64) bool {
+	for i := range tx.meters {
+		m, c := &tx.meters[i], &tx.cells[i]
+		for !tx.store(i, m.charge(c.state(), tx.spend(n))) {
+			if i == 0 {
 				return false
 			}
 			// Retrying this rule is cheaper than undoing the others, provided that the
-			// cost still fits at the same time.
+			// cost still fits at the same time and needs no change of rate.
 			hook.At(hook.Load)
 			c.load(tx.a, tx.at, m)
-			if s := c.state(); c.isFrozen() || m.notBefore(s) > tx.t || n > m.capacity-m.used(s, tx.t) {
-				tx.tb.undoAfter(tx.bookedUntil(), tx.tag, meters, done, n, tx.now)
+			if c.isFrozen() || c.rate != nil || m.notBefore(c.state()) > tx.t || n > m.capacity-m.used(tx.counted(i), tx.t) {
+				tx.tb.undoAfter(tx.bookedUntil(), tx.tag, tx.meters, 1<<i-1, n, tx.now)
 				return false
 			}
 		}
-		done |= 1 << i
 	}
 	return true
 }
 
-// undo takes back n units that were charged at a Unix time to the given ones of
-// the meters was. Buckets keep them while a reservation is pending, as its turn may
-// rest on them.
-func (tb *table) undo(tag uint64, was []meter, rules ruleMask, n, charged int64) {
-	tb.undoAfter(minTime, tag, was, rules, n, charged)
+// commitInTurn charges c to each rule in turn, until it finds one changed. It returns those
+// that it has charged, which the caller must undo unless that is all of them.
+func (tx *keyTxn) commitInTurn(c spend) (done ruleMask, all bool) {
+	for i := range tx.meters {
+		if !tx.store(i, tx.meters[i].charge(tx.cells[i].state(), c)) {
+			return 1<<i - 1, false
+		}
+	}
+	return allRules, true
 }
 
-// undoAfter is undo for a caller that knows the key's booked time from before the
-// charge. The reservations up to then do not rest on it.
-func (tb *table) undoAfter(booked int64, tag uint64, was []meter, rules ruleMask, n, charged int64) {
-	hook.At(hook.Undo)
-	tx := keyTxn{tb: tb, tag: tag}
-	tx.open()
-	tx.update(was, func(i int, m *meter, s state) state {
-		if !rules.has(i) || m.kind == kindBucket && tx.bookedUntil() > max(booked, tx.now) {
-			return s
+// turn returns the Unix time from which the buckets, as they stand, let out a caller that
+// waits for n units, and the bucket that is the last to. It may be long past.
+func (tx *keyTxn) turn(n int64) (turn int64, rule int) {
+	turn = minTime
+	for i := range tx.meters {
+		if m := &tx.meters[i]; m.kind == kindBucket {
+			if at := m.base + m.turn(tx.cells[i].state(), n); at > turn {
+				turn, rule = at, i
+			}
 		}
-		return m.undo(s, tx.t, charged, n, &was[i])
-	})
-	tx.a.markFreed(tx.at)
-	tb.waiters.refunded(tag)
+	}
+	return turn, rule
 }

@@ -39,7 +39,7 @@ func newFastCheck(m *meter) fastCheck {
 	switch b, w := &m.bucket, &m.window; {
 	case m.kind != kindBucket:
 		fc.num, fc.phase, fc.period, fc.oneWindow = 1, uint64(w.offset), arith.NewDivisor(w.period), uint64(w.pack(1, 0))
-		fc.unit, fc.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|debtBit|closedBit|hasPrevBit)
+		fc.unit, fc.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|closedBit|hasPrevBit)
 		fc.sliding = m.kind == kindSliding
 	case b.den == 1:
 		fc.num, fc.phase = uint64(b.num), firstTick
@@ -90,6 +90,7 @@ func (fc *fastCheck) isBucket() bool { return fc.oneWindow == 0 && fc.depth != 0
 func (fc *fastCheck) describePass(d *Decision, m *meter, level uint64, t int64) {
 	d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, m.base+t
 	d.Remaining, d.ResetAfter = int64(fc.perUnit.Into(fc.depth-level)), time.Duration(fc.perNano.Into(level+fc.num-1))
+	d.Level = d.Limit - d.Remaining
 }
 
 // describeRefusal fills in d for a cost of n that would raise a rule where isBucket
@@ -144,11 +145,11 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 		if w.number(int64(prev)) != w.number(word)-1 { // prev belongs to a later window, or is frozen
 			return 0, unsure
 		}
-		previous = w.lasting(int64(prev))
+		previous = w.count(int64(prev))
 	}
 	switch {
 	case room >= 0 && w.fits(previous, left, room):
-		return old&^debtBit + uint64(w.pack(0, n)), pass
+		return old + uint64(w.pack(0, n)), pass
 	case left > tsc.MaxLag && (room < 0 || !w.fits(previous, left-tsc.MaxLag, room)):
 		return 0, refuse
 	}
@@ -164,7 +165,7 @@ func (m *meter) left(word, prev uint64, t int64) int64 {
 	w := &m.window
 	left := w.limit - w.count(s)
 	if s&hasPrevBit != 0 {
-		left = max(left-w.weigh(w.lasting(int64(prev)), w.number(s), t), 0)
+		left = max(left-w.weigh(w.count(int64(prev)), w.number(s), t), 0)
 	}
 	return left
 }
@@ -175,7 +176,7 @@ func (m *meter) describePass(d *Decision, word uint64, t, left int64) {
 	d.Allowed, d.Rule, d.Limit, d.Remaining, d.UnixNano = true, m.rule.Name, m.capacity, left, m.base+t
 	switch s, w := int64(word&^slots.Refused), &m.window; m.kind {
 	case kindBucket:
-		d.ResetAfter = time.Duration(m.bucket.when(s) - t)
+		d.Level, d.ResetAfter = m.capacity-left, time.Duration(m.bucket.when(s)-t)
 	case kindFixed:
 		d.ResetAfter = time.Duration(w.start(w.number(s)+1) - t)
 	default:

@@ -23,6 +23,9 @@ import (
 type gcra struct {
 	unit  int64 // ticks per unit
 	depth int64 // ticks per burst
+	// ceiling is the highest level that the timestamp can show. It is what refills in ten
+	// years, or twice maxDepth if that is less, and maxBacklog more.
+	ceiling int64
 
 	num, den int64 // ticks per nanosecond, at least 1
 	phase    int64 // keeps ticks aligned to the Unix epoch, whatever the base
@@ -36,7 +39,7 @@ const (
 	maxDepth = 1_600_000_000_000_000_000
 	// maxTickRate, in ticks per nanosecond, keeps a base good for over a day.
 	maxTickRate = 1 << 12
-	// maxBacklog is how far waiters and reservations may raise the level beyond a full debt: 19 hours
+	// maxBacklog is how far reservations may raise the level beyond the burst: 19 hours
 	// at the top tick rate, and nine years at the lowest.
 	maxBacklog = 1 << 58
 	// leastSpan is the span that every bucket has: about a day and a half.
@@ -53,6 +56,7 @@ func newGCRA(r Rule, base int64) gcra {
 	g.depth = g.unit * r.Burst
 	common = arith.GCD(g.unit, nanos)
 	g.num, g.den = g.unit/common*units, nanos/common
+	g.ceiling = min(g.gained(2*int64(maxPeriod)), 2*maxDepth) + maxBacklog
 	return g.rebased(base)
 }
 
@@ -66,6 +70,19 @@ func (g gcra) rebased(base int64) gcra {
 
 // sameRate reports whether a timestamp means the same to g and o, on one base.
 func (g *gcra) sameRate(o *gcra) bool { return g.unit == o.unit && g.num == o.num && g.den == o.den }
+
+// rate returns g's rate as a fraction in lowest terms.
+func (g *gcra) rate() (units, nanos int64) {
+	common := arith.GCD(g.num, g.unit)
+	return g.num / common, g.den * (g.unit / common)
+}
+
+// isSlowerThan reports whether g has a lower rate than o.
+func (g *gcra) isSlowerThan(o *gcra) bool {
+	units, nanos := g.rate()
+	otherUnits, otherNanos := o.rate()
+	return arith.ProductLess(uint64(units), uint64(otherNanos), uint64(otherUnits), uint64(nanos))
+}
 
 // rateID returns a payload, never 0, that tells apart the rates of which sameRate does not
 // hold. Usual rates fit in it whole. The rest get a hash of 57 bits, so the chance that
@@ -84,12 +101,9 @@ func (g *gcra) rateID() uint64 {
 
 // span returns for how long after the base every timestamp fits a payload.
 func (g *gcra) span() int64 {
-	span, _ := arith.MulDiv(slots.PayloadEnd-1-firstTick-g.maxLevel(), g.den, g.num)
+	span, _ := arith.MulDiv(slots.PayloadEnd-1-firstTick-g.ceiling, g.den, g.num)
 	return span
 }
-
-// maxLevel is the highest level that a bucket may ever have.
-func (g *gcra) maxLevel() int64 { return 2*g.depth + maxBacklog }
 
 // ticks returns the tick at time t. To avoid overflow, t must be within the span or
 // earlier than some stored timestamp.
@@ -119,16 +133,19 @@ func (g *gcra) level(tat, t int64) int64 { return max(tat-g.ticks(t), 0) }
 func (g *gcra) used(tat, t int64) int64 { return (g.level(tat, t) + g.unit - 1) / g.unit }
 
 // drainsAt returns the first time at which no more than n units are in use.
-func (g *gcra) drainsAt(tat, n int64) int64 { return g.when(tat - n*g.unit) }
+func (g *gcra) drainsAt(tat, n int64) int64 { return g.when(tat - g.cost(n)) }
 
-// ceiling returns the level of a debt of one burst. It includes held units, which are
-// charged in advance for waiters and reservations, and are not debt.
-func (g *gcra) ceiling(held int64) int64 { return min(2*g.depth+g.cost(held), g.maxLevel()) }
+// cost returns n units in ticks, or the ceiling if that is less.
+func (g *gcra) cost(n int64) int64 {
+	if arith.ProductLess(uint64(g.ceiling), 1, uint64(n), uint64(g.unit)) {
+		return g.ceiling
+	}
+	return n * g.unit
+}
 
-// charge adds n units at time t, stopping at the ceiling.
-func (g *gcra) charge(tat, t, n, held int64) int64 {
-	level := g.level(tat, t)
-	return g.ticks(t) + max(level, min(level+g.cost(n), g.ceiling(held)))
+// raise adds ticks to a timestamp, stopping where its level at time t is the ceiling.
+func (g *gcra) raise(tat, t, ticks int64) int64 {
+	return max(tat, min(tat+ticks, g.ticks(t)+g.ceiling))
 }
 
 // refund takes ticks off the level at time t, stopping at unused.
@@ -136,19 +153,26 @@ func (g *gcra) refund(tat, t, ticks int64) int64 {
 	return tat - min(max(ticks, 0), g.level(tat, t))
 }
 
-// cost returns n units in ticks, or maxLevel if that is less.
-func (g *gcra) cost(n int64) int64 {
-	if arith.ProductLess(uint64(g.maxLevel()), 1, uint64(n), uint64(g.unit)) {
-		return g.maxLevel()
-	}
-	return n * g.unit
+// convert returns the level at time t, in g's ticks, of a bucket that has counted in from
+// and now takes on g's rate. Times count from the base of from. The result may be above
+// g's ceiling.
+//
+// Turns are times, which no change of rate moves. So the old rate holds until the last
+// turn, booked, and only the units still in use then are converted, up to most ticks.
+func (g *gcra) convert(from *gcra, tat, t, booked, most int64) int64 {
+	booked = max(min(booked, from.when(tat)), t)
+	units := arith.MulDivUp(from.level(tat, booked), g.unit, from.unit)
+	return min(g.gained(booked-t), g.ceiling+1) + min(units, most, g.ceiling+1)
 }
 
-// carry converts a timestamp of from into one of g with as many units in use, but at
-// a level of at most ceiling ticks. The times ft and t are the same instant, counted
-// from the bases of from and of g.
-func (g *gcra) carry(from *gcra, tat, ft, t, ceiling int64) int64 {
-	return g.ticks(t) + min(arith.MulDivUp(from.level(tat, ft), g.unit, from.unit), ceiling)
+// shiftChange returns a timestamp of g, which took over from the rate was at time from, as
+// it would be had g taken over at the earlier time to. Neither is before t.
+func (g *gcra) shiftChange(was *gcra, tat, t, from, to int64) int64 {
+	if g.gained(from-t) > g.ceiling || g.ticks(from) > tat {
+		return tat
+	}
+	refilled := min(arith.MulDivUp(was.gained(from-to), g.unit, was.unit), g.ceiling)
+	return g.raise(g.ticks(to), t, min(g.level(tat, from)+refilled, g.ceiling))
 }
 
 // longAgo stands for any time before the base.

@@ -1,27 +1,19 @@
 package weir
 
 import (
-	"encoding/binary"
-	"errors"
-	"fmt"
-	"net/netip"
 	"reflect"
 	"slices"
-	"strconv"
-	"strings"
 	"sync"
 	"sync/atomic"
 
 	"github.com/weir/weir/internal/hook"
-	"github.com/weir/weir/internal/keyhash"
 	"github.com/weir/weir/internal/slots"
-	"github.com/weir/weir/internal/typednil"
 )
 
 // A Limiter applies its rules to each key separately. Make one with [New].
 // All its methods are safe for concurrent use, and none keeps the key string.
 //
-// Allow, Take, Peek, Reserve and Settle are lock-free. With one rule, calls on a key are
+// Allow, Take, Peek and Settle are lock-free. With one rule, calls on a key are
 // linearizable. With several nothing is over-admitted, but a call may be
 // refused while one that overlaps it undoes a partial charge.
 type Limiter struct {
@@ -33,6 +25,8 @@ type Limiter struct {
 	// plain is the table until plan is set, and then nil, so that one load gives Allow the
 	// table and tells it that there are no plans.
 	plain atomic.Pointer[table]
+	// isParent is set before a plan is made of this limiter.
+	isParent atomic.Bool
 }
 
 // A family is what a limiter shares with its plans, besides the table.
@@ -59,7 +53,7 @@ func New(c Config) (*Limiter, error) {
 // set, which needs a clock that never steps back.
 func newLimiter(c Config, fast bool) *Limiter {
 	l := &Limiter{table: newTable(c, fast), family: new(family)}
-	l.rootPlan, l.waiters, l.queues.tb = &l.plan, &l.queues, l.table
+	l.waiters, l.queues.tb = &l.queues, l.table
 	l.plain.Store(l.table)
 	return l
 }
@@ -198,56 +192,57 @@ func (l *Limiter) Usage(key string) []Decision {
 	for i := range usage {
 		usage[i] = tx.evaluate(1, 1<<i)
 		m, s := &tx.meters[i], tx.cells[i].state()
-		usage[i].Debt = max(m.used(s, tx.t)-l.held(&tx, m, s)-m.capacity, 0)
+		usage[i].Debt = max(m.used(s, tx.t)-m.reserved(s, tx.t, tx.lastTurn())-m.capacity, 0)
 	}
 	return usage
 }
 
-// held returns how many units of s are charged in advance, for waiters and reservations.
-func (l *Limiter) held(tx *keyTxn, m *meter, s state) int64 {
-	if m.kind != kindBucket {
-		return 0
-	}
-	return l.queues.heldUnits(tx.tag) + m.reserved(s, tx.now, tx.bookedUntil())
-}
-
 // Rules returns a copy of the rules in force.
-func (l *Limiter) Rules() []Rule {
-	rs := l.ruleSet.Load()
-	if rs.planned {
-		return rulesOf(l.plan.Load().meters)
-	}
-	return rs.rules()
-}
+func (l *Limiter) Rules() []Rule { return rulesOf(l.meters()) }
+
+func (l *Limiter) meters() []meter { return *l.ruleSet.Load().metersFor(&l.plan) }
 
 // SetRules replaces the rules, under live traffic. Calls begun after it returns
 // see the new ones. Invalid rules are an error and change nothing, and passing the
-// current rules does nothing. It rebuilds one shard at a time, and holds up a Wait
-// for no longer than that.
+// current rules does nothing. It rebuilds one shard at a time.
 //
-// Each key keeps its units in use, up to twice the new capacity, for each new
-// rule that matches an old one: by name, else as an identical rule, else by
-// position. The algorithm must be the same and, for a window, the period too.
-// Other rules start unused. Blocks are kept.
+// A new rule keeps the usage of the old one that it pairs with. Rules pair by name, then
+// as identical rules, then by period, and buckets then by the nearest period. Limits do not
+// matter, and position only breaks ties. A concurrency rule pairs only with another.
 //
-// Once there are plans, SetRules changes only the numbers of the limiter or plan that
-// it is called on, and refuses rules that [Limiter.WithRules] would. Keys then keep
-// their usage as they do when they change plan.
+// The whole usage is kept, with two exceptions. A window whose period shrinks starts unused.
+// A bucket that is made smaller or slower keeps twice its new capacity, unless there are
+// plans. If the algorithm, zone or period changes, the units in use count as just charged.
+// Blocks are kept, and so are the turns of reservations.
+//
+// Once there are plans, they follow what is added, dropped or reordered here, and a rule that
+// stays may change only as a plan may. On a plan, SetRules takes what [Limiter.WithRules] does.
 func (l *Limiter) SetRules(rules ...Rule) error {
 	if err := validateRules(rules); err != nil {
 		return err
 	}
 	l.setting.Lock()
 	defer l.setting.Unlock()
-	switch {
-	case slices.Equal(rules, l.Rules()):
-	case l.hasPlans.Load():
+	if l.isPlan() {
 		return l.setNumbers(rules)
-	default:
-		l.install(newRuleSet(rules, l.ruleSet.Load(), l.fast, false))
-		l.sweeper.watchWall(l.table)
 	}
+	own := l.Rules()
+	if slices.Equal(rules, own) {
+		return nil
+	}
+	if l.hasPlans.Load() {
+		if err := checkShapes(own, rules); err != nil {
+			return err
+		}
+	}
+	l.install(l.nextRuleSet(rules, l.hasPlans.Load()))
+	l.sweeper.watchWall(l.table)
 	return nil
+}
+
+// nextRuleSet returns the rule set that is to replace the table's. The caller holds l.setting.
+func (l *Limiter) nextRuleSet(rules []Rule, planned bool) *ruleSet {
+	return newRuleSet(rules, l.ruleSet.Load(), l.clock.precise().now, l.fast, planned)
 }
 
 // install makes rs the table's rule set, and rebuilds every shard under it. The caller
@@ -256,8 +251,9 @@ func (l *Limiter) install(rs *ruleSet) {
 	l.ruleSet.Store(rs)
 	var unused *array
 	for i := range l.shards {
-		l.queues.interruptShard(i, func() { unused = l.changeRules(&l.shards[i], rs, unused) })
+		unused = l.changeRules(&l.shards[i], rs, unused)
 	}
+	l.queues.reviewAll()
 }
 
 // Len returns how many keys are held, counting idle ones not yet swept.
@@ -305,161 +301,3 @@ func (l *Limiter) Close() error {
 	}
 	return nil
 }
-
-// JoinKey makes one key of several parts. Different parts never give the same
-// key, whatever bytes they hold: each is written as its length, a colon, itself
-// and a comma, so JoinKey("acme", "/login") is "4:acme,6:/login,".
-func JoinKey(parts ...string) string {
-	var digits [20]byte
-	size := 0
-	for _, part := range parts {
-		size += len(strconv.AppendInt(digits[:0], int64(len(part)), 10)) + len(part) + 2
-	}
-	var key strings.Builder
-	key.Grow(size)
-	for _, part := range parts {
-		key.Write(strconv.AppendInt(digits[:0], int64(len(part)), 10))
-		key.WriteByte(':')
-		key.WriteString(part)
-		key.WriteByte(',')
-	}
-	return key.String()
-}
-
-// IDKey returns the key that [Limiter.AllowID] and [Limiter.TakeID] use for id, to give
-// to other methods and backends. It is 16 bytes that are not valid UTF-8, so it equals
-// no key that is text. It is the same on every platform and in every release.
-func IDKey(id uint64) string { return keyhash.IDKey(id) }
-
-// AddrID returns the ID of a client's address: that of an IPv4 address, also if it is
-// mapped or under NAT64's prefix 64:ff9b::/96, or of an IPv6 address's /64, since one
-// client can use all of that. It ignores a zone.
-//
-// The IDs of IPv4 addresses and of the zero Addr lie in IPv6's multicast range, from
-// which no packet comes. Keep addresses and other numbers in separate limiters, since
-// ::1, for one, has the ID 0.
-func AddrID(a netip.Addr) uint64 {
-	b := a.As16()
-	switch {
-	case a.Is4() || a.Is4In6() || [12]byte(b[:12]) == [12]byte{1: 0x64, 2: 0xff, 3: 0x9b}:
-		return 0xffff_ffff<<32 | uint64(binary.BigEndian.Uint32(b[12:]))
-	case a.IsValid():
-		return binary.BigEndian.Uint64(b[:8])
-	}
-	return 0xffff_fffe << 32
-}
-
-// WithRules returns a plan: the same limiter with other numbers. It shares l's keys,
-// blocks, MaxKeys and sweeper, takes a few hundred bytes, and needs no Close.
-//
-// Its rules pair with l's by position. Each must have the same algorithm and, unless
-// it is a bucket, the same period and zone. An unnamed rule takes the name of l's.
-//
-// Usage belongs to the key, not to the plan. A key that is called under two plans has
-// one usage, which each call measures against its own numbers, so a change of plan
-// forgives nothing. A window, log or calendar rule keeps its whole count. A bucket
-// keeps its units in use, up to twice the capacity of a plan that charges it, and
-// refills at the rate of the plan that charged it last.
-//
-// The first plan rebuilds the table with wider slots, as SetRules would. After that, a
-// key changes between two bucket rates freely, but a third costs a rebuild of its
-// shard. So give a key that all tenants share a limiter of its own.
-func (l *Limiter) WithRules(rules ...Rule) (*Limiter, error) {
-	if !l.hasPlans.Load() {
-		l.setting.Lock()
-		defer l.setting.Unlock()
-	}
-	own := l.Rules()
-	rules = withNamesOf(own, rules)
-	if err := checkPairing(own, rules); err != nil {
-		return nil, err
-	}
-	if !l.hasPlans.Load() {
-		rs := newRuleSet(own, l.ruleSet.Load(), l.fast, true)
-		l.plan.Store(rs.newPlan(own))
-		l.plain.Store(nil)
-		l.install(rs)
-		l.hasPlans.Store(true)
-	}
-	p := &Limiter{table: l.table, family: l.family}
-	p.plan.Store(l.ruleSet.Load().newPlan(rules))
-	return p, nil
-}
-
-// WithRules is [Limiter.WithRules] for any backend that has plans. A backend other
-// than a Limiter has them if it has the method
-//
-//	WithRules(rules ...Rule) (Backend, error)
-func WithRules(b Backend, rules ...Rule) (Backend, error) {
-	if what := typednil.Describe(reflect.ValueOf(b)); what != "" {
-		return nil, fmt.Errorf("weir: the backend is %s; give the limiter to make a plan of", what)
-	}
-	switch b := b.(type) {
-	case *Limiter:
-		p, err := b.WithRules(rules...)
-		if err != nil {
-			return nil, err // and not a nil *Limiter
-		}
-		return p, nil
-	case interface {
-		WithRules(...Rule) (Backend, error)
-	}:
-		return b.WithRules(rules...)
-	}
-	return nil, fmt.Errorf("weir: a %T has no plans (%w); make a backend for each set of rules", b, errors.ErrUnsupported)
-}
-
-func (l *Limiter) isPlan() bool { return &l.plan != l.rootPlan }
-
-// setNumbers is SetRules once there are plans. The caller holds l.setting.
-func (l *Limiter) setNumbers(rules []Rule) error {
-	own := l.Rules()
-	if l.isPlan() {
-		rules = withNamesOf(own, rules)
-	}
-	if err := checkPairing(own, rules); err != nil {
-		return err
-	}
-	for j, i := range matchRules(own, rules) {
-		if i != j && !l.isPlan() {
-			return fmt.Errorf("weir: rule %d (%.200q) would take over the usage of another position; a limiter that has plans must keep its rules in order", j+1, rules[j].String())
-		}
-	}
-	l.plan.Store(l.ruleSet.Load().newPlan(rules))
-	l.queues.notifyAll()
-	return nil
-}
-
-// withNamesOf returns a copy of rules in which the unnamed have the names of parent's.
-func withNamesOf(parent, rules []Rule) []Rule {
-	rules = slices.Clone(rules)
-	for i := range min(len(parent), len(rules)) {
-		if rules[i].Name == "" {
-			rules[i].Name = parent[i].Name
-		}
-	}
-	return rules
-}
-
-// checkPairing reports the first of rules that is invalid, or cannot share its usage
-// with the rule of parent at its position.
-func checkPairing(parent, rules []Rule) error {
-	if err := validateRules(rules); err != nil {
-		return err
-	}
-	const remedy = "a plan changes only limits, bursts and the periods of buckets"
-	for i := range max(len(parent), len(rules)) {
-		switch {
-		case i >= len(rules):
-			return fmt.Errorf("weir: rule %d (%.200q) has no match among the %d given; %s", i+1, parent[i].String(), len(rules), remedy)
-		case i >= len(parent):
-			return fmt.Errorf("weir: rule %d (%.200q) is one more than the limiter has; %s", i+1, rules[i].String(), remedy)
-		case !parent[i].canShareUsage(rules[i]):
-			return fmt.Errorf("weir: rule %d (%.200q) does not pair with %.200q; %s", i+1, rules[i].String(), parent[i].String(), remedy)
-		}
-	}
-	return nil
-}
-
-// canShareUsage reports whether r and o count in the same way, whatever their numbers.
-func (r Rule) canShareUsage(o Rule) bool { return matchRules([]Rule{r}, []Rule{o})[0] == 0 }

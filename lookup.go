@@ -107,13 +107,13 @@ func hasBeenBlocked(slot slots.Ref, dir *slots.Directory) bool {
 
 // lookupInShard finds a key's entry through its shard, with a time read after the
 // state word. It resumes the probe recorded in missed, and gives a new key a slot if
-// insert is set. It returns a miss if the rules, or that new key's cost of n, need
-// the general path.
+// insert is set. It returns a miss if the rules, the key's waiters or that new key's cost
+// of n need the general path.
 func (tb *table) lookupInShard(missed entry, n int64, insert bool) entry {
 	tag := missed.old
 	a := tb.arrayOf(tag)
 	rs := a.rules()
-	if !rs.fast || insert && !rs.isFast(n) {
+	if !rs.fast || insert && !rs.isFast(n) || tb.backlog(tag).units != 0 {
 		return miss(tag)
 	}
 	at := int(missed.t)

@@ -4,7 +4,6 @@ import (
 	"math"
 	"time"
 
-	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/slidinglog"
 )
 
@@ -44,13 +43,6 @@ const (
 	kindLog
 )
 
-// A history identifies a rule across calls of SetRules.
-type history struct {
-	id   uint64 // equal for rules that share their usage
-	peak int64  // greatest capacity so far
-	cuts int    // changes of rule that may have capped usage at twice the new capacity
-}
-
 func newMeter(r Rule, h history, planned bool) meter {
 	m := meter{kind: kindBucket, planned: planned, history: h}
 	switch r.Algorithm {
@@ -68,7 +60,7 @@ func newMeter(r Rule, h history, planned bool) meter {
 // rebase prepares m's arithmetic for r, with times counted from base.
 func (m *meter) rebase(r Rule, base int64) {
 	if m.base = base; m.kind == kindFixed || m.kind == kindSliding {
-		m.window = newWindow(r, base, m.planned)
+		m.window = newWindow(r, base)
 	}
 	m.setNumbers(r)
 }
@@ -85,33 +77,6 @@ func (m *meter) setNumbers(r Rule) {
 // namesRate reports whether m's part of a slot says at which rate it refills.
 func (m *meter) namesRate() bool { return m.planned && m.kind == kindBucket }
 
-// bucketOf returns the arithmetic in which a bucket's state is written.
-func (m *meter) bucketOf(s state) gcra {
-	if s.rate == nil {
-		return m.bucket
-	}
-	return s.rate.rebased(m.base)
-}
-
-// rateOf is bucketOf without a copy in the usual case. It may use room for the result.
-func (m *meter) rateOf(s state, room *gcra) *gcra {
-	if s.rate == nil {
-		return &m.bucket
-	}
-	*room = s.rate.rebased(m.base)
-	return room
-}
-
-// atOwnRate returns a bucket's state with the same units in use at time t, refilling
-// at m's rate from then on.
-func (m *meter) atOwnRate(s state, t int64) state {
-	if s.rate == nil {
-		return s
-	}
-	from := m.bucketOf(s)
-	return state{word: m.bucket.carry(&from, s.word, t, t, m.bucket.maxLevel())}
-}
-
 // span returns for how long after base the meter can be used.
 func (m *meter) span() int64 {
 	if m.calendar != nil {
@@ -119,7 +84,7 @@ func (m *meter) span() int64 {
 	}
 	switch m.kind {
 	case kindBucket:
-		if m.planned {
+		if m.planned { // a key may count in any rate
 			return leastSpan
 		}
 		return m.bucket.span()
@@ -197,118 +162,56 @@ func (m *meter) idleAt(s state) int64 {
 // leastBusyWord returns the least payload of a bucket that is not idle at time t.
 func (m *meter) leastBusyWord(t int64) uint64 { return uint64(m.bucket.ticks(t)) + 1 }
 
-// adopt returns the timestamp, at m's rate, to which a bucket's charge at time t is
-// added. Under plans it keeps no more than twice the capacity and the held units, or a
-// larger plan's units could take ages to refill.
-func (m *meter) adopt(s state, t, held int64) int64 {
-	tat := m.atOwnRate(s, t).word
-	if m.planned {
-		tat = min(tat, m.bucket.ticks(t)+m.bucket.ceiling(held))
-	}
-	return tat
-}
-
-// reserved returns how many of a bucket's units, at the Unix time now, are for
-// reservations of which the last is at booked.
-func (m *meter) reserved(s state, now, booked int64) int64 {
-	if m.kind != kindBucket || booked <= now || m.idleAt(s) <= now-m.base { // ticks could overflow then
-		return 0
-	}
-	g := m.bucketOf(s)
-	return (min(g.gained(booked-now), g.level(s.word, now-m.base)) + g.unit - 1) / g.unit
-}
-
-// charge adds n > 0 units at time t, stopping at twice the capacity. A bucket may also
-// hold units that are charged in advance, for waiters and reservations. It takes on
-// m's rate.
-func (m *meter) charge(s state, t, n, held int64) state {
+// charge returns s with the units of c added, stopping at the most that it can count.
+func (m *meter) charge(s state, c spend) state {
 	switch m.kind {
 	case kindBucket:
-		s = state{word: m.bucket.charge(m.adopt(s, t, held), t, n, held)}
+		return m.chargeBucket(s, c)
 	case kindLog:
-		if n = min(n, 2*m.capacity-m.used(s, t)); n > 0 {
-			s.log = s.log.Add(m.base+t, n, m.expired(t))
+		if n := min(c.n, maxCount(m.rule.Period)-m.used(s, c.t)); n > 0 {
+			s.log = s.log.Add(m.base+c.t, n, m.expired(c.t))
 		}
 	default:
-		s.word, s.prev = m.window.charge(s.word, s.prev, t, n)
+		s.word, s.prev = m.window.charge(s.word, s.prev, c.t, c.n, maxCount(m.rule.Period))
 	}
 	return s
+}
+
+// A spend is a charge of n > 0 units that is made at time t.
+type spend struct {
+	n, t int64
+	// turn is when the units leave, which is t unless they have waited or will. Only a
+	// bucket can be charged for another time than t.
+	turn   int64
+	queued bool  // they are a waiter's, or those of a reservation that has a delay
+	booked int64 // the last turn that the key has promised, which may have passed
 }
 
 // reopened returns s at time t, and true, if s is a closed window that must advance
 // before it can be refunded.
 func (m *meter) reopened(s state, t int64) (state, bool) {
-	if !m.window.concurrent || s.word&closedBit == 0 {
+	if m.kind != kindSliding || s.word&closedBit == 0 {
 		return s, false
 	}
 	s.word, s.prev = m.window.advance(s.word, s.prev, m.window.at(t))
 	return s, true
 }
 
-// refund gives back, at time t, up to n units that were charged within spread
-// of a Unix time.
+// refund gives back, at time t, up to n units that a window or log was charged within
+// spread of a Unix time.
 func (m *meter) refund(s state, t, charged, spread, n int64) state {
-	switch m.kind {
-	case kindBucket:
-		g := m.bucketOf(s)
-		s.word = g.refund(s.word, t, g.cost(n))
-	case kindLog:
+	if m.kind == kindLog {
 		s.log = s.log.Refund(s.log.Nearest(charged, spread), n, m.expired(t))
-	default:
+	} else {
 		s.word, s.prev = m.window.refund(s.word, s.prev, t, charged-m.base-spread, charged-m.base+spread, n)
 	}
 	return s
 }
 
-// undo reverses a charge of n units made at Unix time charged under the meter was.
-// Unlike a refund, it must never create capacity. A bucket may since have refilled
-// and been spent by others, so it gets back only what cannot have refilled.
-func (m *meter) undo(s state, t, charged, n int64, was *meter) state {
-	if m.history.cuts != was.history.cuts {
-		return s // SetRules may have dropped the charge already
-	}
-	if m.kind != kindBucket {
-		return m.refund(s, t, charged, 0, n)
-	}
-	g, elapsed := m.bucketOf(s), m.base+t-charged
-	refilled := max(g.gained(elapsed), arith.MulDivUp(was.bucket.gained(elapsed), g.unit, was.bucket.unit))
-	s.word = g.refund(s.word, t, g.cost(n)-refilled)
-	return s
-}
-
-// carry converts a state of the meter from into a state of m, at a Unix time. If
-// capped is set, it keeps the units in use up to twice m's capacity, and a bucket
-// takes on m's rate. Otherwise the two have the same numbers, and it keeps everything.
-func (m *meter) carry(from *meter, s state, now int64, capped bool) state {
-	if m.calendar != nil {
-		return m.carryCalendar(from, s, capped)
-	}
-	ft := max(now-from.base, from.notBefore(s))
-	if from.idleAt(s) <= ft {
-		return state{}
-	}
-	t := from.base + ft - m.base
-	switch m.kind {
-	case kindBucket:
-		if capped {
-			return m.carryBucket(from, s, now, 0)
-		}
-		old, g := from.bucketOf(s), m.bucketOf(s)
-		s.word = g.ticks(t) + old.level(s.word, ft)
-	case kindLog:
-		if capped && m.used(s, t) > 2*m.capacity {
-			s.log = s.log.Rewrite(m.expired(t), 2*m.capacity)
-		}
-	default:
-		s.word, s.prev = m.window.carry(&from.window, s.word, s.prev, ft, t, capped)
-	}
-	return s
-}
-
-// carryBucket is a bucket's capped carry. Held units are kept besides the cap.
-func (m *meter) carryBucket(from *meter, s state, now, held int64) state {
-	old := from.bucketOf(s)
-	return state{word: m.bucket.carry(&old, s.word, now-from.base, now-m.base, m.bucket.ceiling(held))}
+// isInDoubt reports whether a refund by d could not tell which of m's windows was charged.
+func (m *meter) isInDoubt(d *Decision) bool {
+	t := d.UnixNano - m.base
+	return (m.kind == kindFixed || m.kind == kindSliding) && m.window.straddles(t-d.tolerance(), t+d.tolerance())
 }
 
 // describe fills in d's fields about this rule, for state s at time t.

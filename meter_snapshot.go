@@ -29,8 +29,8 @@ func (l *rateList) indexOf(g gcra) int {
 	i, ok := l.index[g]
 	if !ok {
 		i, l.index[g] = len(l.index), len(l.index)
-		common := arith.GCD(g.num, g.unit)
-		l.fresh = append(l.fresh, snapshot.Rate{Limit: g.num / common, Period: g.den * (g.unit / common), Burst: g.depth / g.unit, Scale: g.unit})
+		units, nanos := g.rate()
+		l.fresh = append(l.fresh, snapshot.Rate{Limit: units, Period: nanos, Burst: g.depth / g.unit, Scale: g.unit})
 	}
 	return i
 }
@@ -44,7 +44,7 @@ func (m *meter) saveColumn(r Rule, states []state, t int64, rates *rateList, usa
 	case m.calendar != nil: // whose count lasts by the wall clock, and not by t
 		c.Start, c.End = m.calendar.start, m.calendar.end
 		for _, s := range states {
-			usage = snapshot.AppendCount(usage, m.window.count(s.word), false)
+			usage = snapshot.AppendCount(usage, m.window.count(s.word))
 		}
 	case m.kind == kindBucket:
 		own, mark := rates.indexOf(m.bucket), m.bucket.ticksOrEnd(t)
@@ -70,9 +70,8 @@ func (m *meter) saveColumn(r Rule, states []state, t int64, rates *rateList, usa
 			if w.idleAt(s.word, s.prev) > t {
 				word, prev = w.advance(s.word, s.prev, number)
 			}
-			if usage = snapshot.AppendCount(usage, w.count(word), word&debtBit != 0); w.sliding {
-				prev *= word & hasPrevBit
-				usage = snapshot.AppendCount(usage, w.count(prev), prev&debtBit != 0)
+			if usage = snapshot.AppendCount(usage, w.count(word)); w.sliding {
+				usage = snapshot.AppendCount(usage, w.previous(word, prev))
 			}
 		}
 	}
@@ -89,9 +88,8 @@ func (g *gcra) ticksOrEnd(t int64) int64 {
 
 // A savedRate is a rate of a snapshot that is being read.
 type savedRate struct {
-	bucket   *gcra
-	scale    int64 // parts of a unit in which the snapshot counts
-	maxLevel int64 // in ticks: the most that any plan at this rate can reach
+	bucket *gcra
+	scale  int64 // parts of a unit in which the snapshot counts
 }
 
 // newSavedRate reports false if r is not that of a valid bucket.
@@ -101,7 +99,7 @@ func newSavedRate(r snapshot.Rate) (savedRate, bool) {
 		return savedRate{}, false
 	}
 	g := newGCRA(rule, 0)
-	return savedRate{&g, r.Scale, min(g.gained(2*int64(maxPeriod)), 2*maxDepth) + maxBacklog}, true
+	return savedRate{&g, r.Scale}, true
 }
 
 // savedRules returns the rules of a section, which need not be valid.
@@ -117,23 +115,24 @@ func savedRules(s *snapshot.Section) []Rule {
 // section s, which was saved under the valid rule r. It reports false if c is malformed.
 func (m *meter) restoreColumn(states []state, r Rule, s *snapshot.Section, c *snapshot.Column, rates []savedRate, now int64) bool {
 	from, d := newMeter(r, history{}, s.Planned), snapshot.NewDecoder(c.Usage)
-	if from.rebase(r, s.At); m.calendar != nil {
-		from.calendar = &calendarWindow{start: c.Start, end: c.End}
+	if from.rebase(r, s.At); r.Algorithm == AlgorithmCalendar {
+		from.calendar = &calendarWindow{start: c.Start, end: c.End, to: c.End}
 	}
-	if m.kind == kindBucket {
+	switch from.kind {
+	case kindBucket:
 		m.restoreLevels(states, &from, d, rates, now)
-		return d.Done()
-	}
-	most := 2 * r.Limit
-	if s.Planned {
-		most = 2 * min(maxPerNano*int64(r.Period), maxWindowLimit)
-	}
-	if m.kind == kindLog {
+	case kindLog:
 		for i := range states {
-			states[i] = m.carry(&from, state{log: from.readLog(d, most)}, now, !s.Planned)
+			states[i] = m.carry(&from, state{log: from.readLog(d)}, now, now)
 		}
-		return d.Done()
+	default:
+		m.restoreCounts(states, &from, d, now)
 	}
+	return d.Done()
+}
+
+// restoreCounts is restoreColumn for a window.
+func (m *meter) restoreCounts(states []state, from *meter, d *snapshot.Decoder, now int64) {
 	// Many keys have the same counts, so remember what carry gave for recent ones. The
 	// zero entry is true as it stands.
 	var recent [128]struct {
@@ -141,20 +140,28 @@ func (m *meter) restoreColumn(states []state, r Rule, s *snapshot.Section, c *sn
 		carried    state
 	}
 	w := &from.window
+	current := w.at(now - from.base)
+	read := func(number int64) int64 {
+		count, capped := d.Count(maxCount(from.rule.Period))
+		if capped && number < current && !from.planned {
+			count = min(count, from.capacity)
+		}
+		return w.pack(number, count)
+	}
 	for i := range states {
-		word, prev := w.readWord(d, firstWindow, most), int64(0)
+		word, prev := read(firstWindow), int64(0)
 		if w.sliding {
-			if prev = w.readWord(d, firstWindow-1, most); w.count(prev) > 0 {
+			if prev = read(firstWindow - 1); w.count(prev) > 0 {
 				word |= hasPrevBit
 			}
 		}
 		known := &recent[uint64(w.count(word)+11*w.count(prev))%uint64(len(recent))]
-		if known.word != word || known.prev != prev {
-			known.word, known.prev, known.carried = word, prev, m.carry(&from, state{word: word, prev: prev}, now, !s.Planned)
+		// A log must not be shared between keys.
+		if known.word != word || known.prev != prev || m.kind == kindLog {
+			known.word, known.prev, known.carried = word, prev, m.carry(from, state{word: word, prev: prev}, now, now)
 		}
 		states[i] = known.carried
 	}
-	return d.Done()
 }
 
 // restoreLevels is restoreColumn for a bucket.
@@ -162,8 +169,12 @@ func (m *meter) restoreLevels(states []state, from *meter, d *snapshot.Decoder, 
 	if !d.Require(len(rates) > 0) {
 		return
 	}
-	mark, refilled := m.bucket.ticks(now-m.base), from.bucket.ticksOrEnd(now-from.base)-firstTick
-	unchanged := !from.planned && from.bucket.sameRate(&m.bucket)
+	refilled := from.bucket.ticksOrEnd(now-from.base) - firstTick
+	unchanged := m.kind == kindBucket && from.bucket.sameRate(&m.bucket) && !m.lowers(from)
+	var mark int64
+	if unchanged {
+		mark = m.bucket.ticks(now - m.base)
+	}
 	for i := range states {
 		level, index := d.Level(len(rates))
 		rate := &rates[index]
@@ -171,31 +182,23 @@ func (m *meter) restoreLevels(states []state, from *meter, d *snapshot.Decoder, 
 			level = arith.MulDivUp(level, rate.bucket.unit, rate.scale)
 		}
 		switch {
-		case !d.Require(level <= rate.maxLevel):
+		case !d.Require(level <= rate.bucket.ceiling):
 		case !unchanged || !rate.bucket.sameRate(&m.bucket):
-			states[i] = m.carry(from, state{word: firstTick + level, rate: rate.bucket}, now, !from.planned)
+			states[i] = m.carry(from, state{word: firstTick + level, rate: rate.bucket}, now, now)
 		// The rest is what carry gives for an unchanged rate, without its two divisions.
 		case level > refilled:
-			states[i] = state{word: mark + min(level-refilled, 2*m.bucket.depth)}
+			states[i] = state{word: mark + level - refilled}
 		default:
 			states[i] = state{}
 		}
 	}
 }
 
-// readLog returns a log of at most most units, whose ages count back from m's base.
-func (m *meter) readLog(d *snapshot.Decoder, most int64) (log *slidinglog.Log) {
+// readLog returns a log whose ages count back from m's base.
+func (m *meter) readLog(d *snapshot.Decoder) (log *slidinglog.Log) {
+	most := maxCount(m.rule.Period)
 	for units, age := d.Call(most, int64(m.rule.Period)-1); units > 0; units, age = d.Call(most, age) {
 		log, most = log.Add(m.base-age, units, m.expired(0)), most-units
 	}
 	return log
-}
-
-// readWord returns the word for a count of at most most, in the window with that number.
-func (w *window) readWord(d *snapshot.Decoder, number, most int64) int64 {
-	count, debt := d.Count(most)
-	if debt {
-		return w.pack(number, count) | debtBit
-	}
-	return w.pack(number, count)
 }

@@ -1,7 +1,6 @@
 package weir
 
 import (
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -10,25 +9,35 @@ import (
 	"github.com/weir/weir/internal/tsc"
 )
 
-// A reservation is charged as a waiter's units are, beyond the burst, and gets its turn
-// from the same function, turnOf. Unlike a waiter it cannot be moved, so the key's booked
-// word records the last turn that has been promised.
+// A reservation is charged at once, beyond the burst, and its units count from its turn.
+// The turn is a promise, so the key's booked word records it; see book.
 
 // A Reservation is units that have been charged for use after a delay. The zero value
 // is one that could not be met. Do not cancel both a Reservation and a copy of it.
 type Reservation struct {
-	l   *Limiter // nil if it could not be met
-	tag uint64
-	n   int64
-	// turn is the Unix time at which to act, and before that of the key's last
-	// reservation when this one was made.
+	l     *Limiter // nil if it could not be met
+	under *[]meter // the numbers that it was charged by
+	tag   uint64
+	n     int64
+	// turn is the Unix time at which to act. If there is a delay, before is what the key's
+	// booked word held until then.
 	turn, before int64
 	delay        time.Duration
+	jumps        *jump
 	cancelled    uint32 // set atomically
 }
 
+// A jump records that a reservation moved a bucket by more than its units, as it does when
+// its turn is another bucket's. Cancel can then put the bucket back.
+type jump struct {
+	rule     int
+	from, to int64 // the Unix times at which the bucket was to be idle
+	next     *jump
+}
+
 // Reserve charges n units to key now, and says how long the caller must wait before
-// using them. It takes no lock, and allocates nothing for a known key.
+// using them. It takes no lock unless callers are waiting on key, and under one rule it
+// allocates nothing for a known key.
 //
 // Reservations take their turns in one order with [Limiter.Wait]. A leaky bucket paces
 // them as it does waiters, but does not bound their number. One is not OK, and charges
@@ -50,7 +59,7 @@ func (l *Limiter) Reserve(key string, n int64, maxDelay time.Duration) (r Reserv
 	fc := &rs.checks[0]
 	mark := fc.ticks(e.t)
 	level := fc.level(e.old, mark, n)
-	r.l, r.tag, r.n, r.turn, r.before = l, e.tag(), n, rs.base+e.t, minTime
+	r.l, r.under, r.tag, r.n, r.turn = l, &rs.meters, e.tag(), n, rs.base+e.t
 	if level > fc.depth {
 		if !fc.refusesAgain(e.old, level) {
 			return l.reserveSlow(key, e.tag(), n, maxDelay)
@@ -65,6 +74,9 @@ func (l *Limiter) Reserve(key string, n int64, maxDelay time.Duration) (r Reserv
 		r.before = book(e.slot.Word(rs.booked), r.turn)
 	}
 	if hook.At(hook.Commit); !e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) {
+		if r.delay > 0 {
+			unbook(e.slot.Word(rs.booked), r.turn, r.before)
+		}
 		return l.reserveSlow(key, e.tag(), n, maxDelay)
 	}
 	return r
@@ -79,137 +91,83 @@ func (l *Limiter) reserveSlow(key string, tag uint64, n int64, maxDelay time.Dur
 	if !rs.leaky && n > 0 {
 		var d Decision
 		if l.take(key, n, &d) {
-			return Reservation{l: l, tag: tag, n: n, turn: d.UnixNano, before: minTime}
+			return Reservation{l: l, under: rs.metersFor(&l.plan), tag: tag, n: n, turn: d.UnixNano}
 		}
 		if d.Reason != ReasonLimited {
 			return Reservation{}
 		}
 	}
-	tx := keyTxn{tb: l.table, tag: tag, plan: &l.plan, precise: true}
-	b := booking{Reservation: Reservation{l: l, tag: tag, n: n, before: minTime}, maxDelay: maxDelay, booked: minTime}
-	for {
-		tx.open()
+	if q := l.queues.lockIfAny(tag); q != nil {
+		defer q.unlock()
+		return q.reserve(l, n, maxDelay)
+	}
+	tx := keyTxn{tb: l.table, tag: tag, precise: true}
+	return tx.reserve(l, n, minTime, maxDelay)
+}
+
+// reserve makes a reservation under l's numbers, for a turn no earlier than a Unix time.
+func (tx *keyTxn) reserve(l *Limiter, n, notBefore int64, maxDelay time.Duration) Reservation {
+	for tx.plan = &l.plan; ; {
+		if tx.open(); !tx.speedUp(n) {
+			continue
+		}
 		if d := tx.evaluate(n, allRules); tx.a.rules().windows != 0 || !d.Allowed && d.Reason != ReasonLimited {
 			tx.recordDenials(d.Reason, 1)
 			return Reservation{}
 		}
-		ok := b.forecast(&tx)
+		turn, _ := tx.turn(n)
+		r := Reservation{l: l, under: tx.under, tag: tx.tag, n: n, turn: max(turn, notBefore, tx.now)}
+		c := tx.spend(n)
+		if r.turn > tx.now {
+			r.delay, c = until(r.turn, tx.now, tx.lag), tx.spendAt(n, r.turn)
+		}
 		switch {
-		case b.delay > 0 && !tx.recordDenials(ReasonLimited, 1): // which protects the key from eviction
-			continue
-		case !ok:
+		case r.delay > 0 && tx.at >= 0 && !tx.recordDenials(ReasonLimited, 1): // which protects the key from eviction
+		case r.delay > maxDelay || !tx.canBook(c):
 			return Reservation{}
 		case n == 0:
-			return b.Reservation
-		case tx.a.rules().booked == 0:
-			l.hasReservations.Store(true)
-			tx.open()
-		}
-		if r, moved := b.commit(&tx); !moved {
+			return r
+		case !tx.ensureSlot():
+		case r.delay > 0 && tx.a.rules().booked == 0:
+			tx.tb.hasReservations.Store(true)
+		case r.commit(tx, c):
 			return r
 		}
 	}
 }
 
-// A booking is a Reservation that the general path is making.
-type booking struct {
-	Reservation
-	maxDelay time.Duration
-	rules    []meter
-	turns    [maxRules]int64 // by rule
-	booked   int64           // the turn that it last recorded
-}
-
-// forecast finds the turn, and reports whether it will do. It charges nothing.
-func (b *booking) forecast(tx *keyTxn) (ok bool) {
-	b.rules, ok = tx.meters, true
-	for i := range b.rules {
-		b.turns[i] = minTime
-	}
-	// What a rule is charged depends on the turn, which any later rule may move.
-	for i := 1; i < len(b.rules); i++ {
-		b.charge(tx, i, &b.rules[i], tx.cells[i].state())
-	}
-	for i := range b.rules {
-		_, fits := b.charge(tx, i, &b.rules[i], tx.cells[i].state())
-		ok = ok && fits
-	}
-	return ok
-}
-
-// charge returns rule i's state with the units added, and moves the booking to the turn
-// that results. It reports whether that turn will do.
-func (b *booking) charge(tx *keyTxn, i int, m *meter, s state) (state, bool) {
-	g := &m.bucket
-	level := g.level(m.atOwnRate(s, tx.t).word, tx.t)
-	b.turns[i] = max(turnOf(m, g.ticks(tx.t)+min(level+g.cost(b.n), g.maxLevel()), b.n, 0), tx.now)
-	if b.turn, b.delay = slices.Max(b.turns[:len(b.rules)]), 0; b.turn > tx.now {
-		b.delay = until(b.turn, tx.now, tx.lag)
-	}
-	// The units count from the turn, unless a slower bucket paces those that follow. Take
-	// can pass a leaky bucket's queue, so beside one they always do.
-	if b.turns[i] < b.turn && (tx.a.rules().leaky || !b.waitsForSlower(m.rule)) {
-		level = max(level, min(g.gained(b.turn-tx.now), g.maxLevel()))
-	}
-	level += g.cost(b.n)
-	return state{word: g.ticks(tx.t) + level}, b.delay <= b.maxDelay && level-g.depth <= maxBacklog
-}
-
-// waitsForSlower reports whether the turn is that of a bucket with a lower rate than r's.
-func (b *booking) waitsForSlower(r Rule) bool {
-	for i := range b.rules {
-		if b.turns[i] == b.turn && b.rules[i].rule.isSlowerThan(r) {
-			return true
+// canBook reports whether every bucket has room for a reservation.
+func (tx *keyTxn) canBook(c spend) bool {
+	for i := range tx.meters {
+		if !tx.meters[i].canBook(tx.cells[i].state(), c) {
+			return false
 		}
 	}
-	return false
+	return true
 }
 
-// commit charges each rule in turn, all for the turn that was forecast. If another call
-// moves that turn meanwhile, commit gives back what has not been built on, and the
-// caller must start again. To go on could put two reservations in one order in one
-// bucket, and in the other order in the next.
-func (b *booking) commit(tx *keyTxn) (_ Reservation, moved bool) {
-	ok, charged, made := true, 0, b.Reservation
-	stored := tx.update(b.rules, func(i int, m *meter, s state) state {
-		next, fits := b.charge(tx, i, m, s)
-		moved = moved || b.turn != made.turn && max(b.turn, made.turn) > tx.now
-		if ok = ok && fits && !moved; !ok {
-			charged = min(charged, i)
-			return s
+// commit books r's turn and charges c. If another call has changed a bucket meanwhile, it
+// gives back what has not been built on, and reports false.
+func (r *Reservation) commit(tx *keyTxn, c spend) bool {
+	if r.delay > 0 {
+		for i := range tx.meters {
+			m, s := &tx.meters[i], tx.cells[i].state()
+			if next := m.charge(s, c); next.rate != nil || m.idleAt(s) < c.turn {
+				r.jumps = &jump{i, m.base + m.idleAt(s), m.base + m.idleAt(next), r.jumps}
+			}
 		}
-		if b.delay > 0 && tx.at >= 0 {
-			b.book(tx)
-		}
-		charged, made = i+1, b.Reservation
-		return next
-	})
-	switch {
-	case ok && stored:
-		return made, false
-	case charged == 0:
-	case made.delay == 0:
-		tx.tb.undo(tx.tag, b.rules, 1<<charged-1, b.n, made.turn)
-	default:
-		tx.cancel(b.rules[:charged], &made)
+		r.before = book(tx.bookedWord(), r.turn)
 	}
-	return Reservation{}, moved
+	done, all := tx.commitInTurn(c)
+	if !all && (done != 0 || r.delay > 0) {
+		tx.open()
+		r.giveBack(tx, done)
+	}
+	return all
 }
 
-// book records b's turn. An attempt that finds its own earlier record keeps the time
-// that it found then, or Cancel would leave the turn booked.
-func (b *booking) book(tx *keyTxn) {
-	if before := tx.book(b.turn); before != b.turn || b.booked != b.turn {
-		b.before = before
-	}
-	b.booked = b.turn
-}
-
-// book records a reservation for a Unix time, and returns the time of the last one so
-// far. The key must have a slot with a booked word.
-func (tx *keyTxn) book(turn int64) (before int64) {
-	return book(tx.a.Word(tx.at+tx.a.rules().booked), turn)
-}
+// bookedWord returns that of the key, which must have a slot with one.
+func (tx *keyTxn) bookedWord() *slots.Word { return tx.a.Word(tx.at + tx.a.rules().booked) }
 
 // OK reports whether the units were charged. If not, Cancel does nothing.
 func (r *Reservation) OK() bool { return r.l != nil }
@@ -223,9 +181,8 @@ func (r *Reservation) Delay() time.Duration {
 	return r.delay
 }
 
-// Cancel gives back, once, the units that later reservations and waiters have not built
-// on: all of them if this is the last. With a leaky bucket or several rules, only the last
-// gets any back.
+// Cancel gives back, once, the units that later reservations have not built on: those that
+// do not refill between its turn and the last. If it is the last, that is all of them.
 //
 // Once its time has passed a reservation counts as used, and Cancel does nothing. So on
 // a running clock it does nothing for one that had no delay. For units that you may
@@ -236,47 +193,83 @@ func (r *Reservation) Cancel() {
 	}
 	tx := keyTxn{tb: r.l.table, tag: r.tag, plan: &r.l.plan, precise: true}
 	if tx.open(); tx.now <= r.turn {
-		tx.cancel(tx.meters, r)
+		r.giveBack(&tx, allRules)
 	}
 }
 
-// cancel gives r's spare units back to the buckets among was. It stops if r's turn passes
-// meanwhile, since the units may then have refilled and been spent by others.
-func (tx *keyTxn) cancel(was []meter, r *Reservation) {
-	known := int64(minTime) // the last turn, in case this call has erased it from the key's words
-	tx.update(was, func(_ int, m *meter, s state) state {
-		last, held := tx.lastTurn(r)
-		if last = max(last, known); m.kind != kindBucket || !held && known < r.turn || tx.at < 0 || tx.now > r.turn {
+// isForgotten reports whether the key has been reset or evicted while r was pending.
+func (r *Reservation) isForgotten(tx *keyTxn) bool {
+	return r.delay > 0 && tx.now <= r.turn && tx.bookedUntil() < r.turn
+}
+
+// giveBack takes r's units off the given ones of the rules that it was charged by. The
+// transaction must be open.
+func (r *Reservation) giveBack(tx *keyTxn, rules ruleMask) {
+	if r.n == 0 || r.isForgotten(tx) {
+		return
+	}
+	was := *r.under
+	holds := func(i int, m *meter) bool {
+		return rules.has(i) && m.kind == kindBucket && m.history.since == was[i].history.since
+	}
+	if r.unbook(tx) {
+		// These states are from when r was the last. If one has changed, it may not be.
+		for i := range was {
+			j := tx.a.rules().index(&was[i])
+			if j >= 0 && holds(i, &tx.meters[j]) && !tx.store(j, r.undone(tx, i, &tx.meters[j], tx.cells[j].state())) {
+				tx.open()
+				break
+			}
+			rules &^= 1 << i
+		}
+	}
+	tx.update(was, func(i int, m *meter, s state) state {
+		if !holds(i, m) {
 			return s
 		}
-		g := m.bucketOf(s)
-		spare := tx.a.rules().spare(&g, r.n, r.turn, last)
-		switch column := tx.a.rules().booked; {
-		case column == 0 || spare == 0:
-		case last > r.turn: // which the timestamp will no longer show
-			tx.book(last)
-		case tx.bookedUntil() == last && r.before < last:
-			tx.a.Swap(tx.at, column, tx.booked, max(blockWord(r.before, 0), slots.Touched))
-		}
-		known, s.word = last, g.refund(s.word, tx.t, spare)
-		return s
+		return m.refundBucket(s, tx.t, r.credit(i, max(tx.bookedUntil(), tx.now)))
 	})
-	tx.a.markFreed(tx.at)
-	tx.tb.waiters.refunded(tx.tag)
+	tx.freed()
 }
 
-// lastTurn returns the Unix time at which the last of the units now charged may be used,
-// and at the least r's turn. It also reports whether r's units can still be among them,
-// which they cannot if the key has been forgotten since.
-func (tx *keyTxn) lastTurn(r *Reservation) (last int64, held bool) {
-	last, held = max(tx.bookedUntil(), r.turn), tx.bookedUntil() >= r.turn
-	for i := range tx.meters {
-		if m, s := tx.meters[i], tx.cells[i].state(); m.kind == kindBucket {
-			m.bucket = m.bucketOf(s)
-			m.bucket.depth = m.bucket.cost(m.capacity)
-			last = max(last, turnOf(&m, s.word, r.n, 0))
-			held = held || m.base+m.idleAt(s) > r.turn && m.used(s, max(r.turn-m.base, tx.t)) >= r.n
+// unbook reports whether r is pending and the key's last reservation, and has withdrawn its turn.
+func (r *Reservation) unbook(tx *keyTxn) bool {
+	for r.delay > 0 && tx.now <= r.turn && tx.booked == bookedWord(r.turn, r.before) {
+		if unbook(tx.bookedWord(), r.turn, r.before) {
+			return true
+		}
+		tx.open()
+	}
+	return false
+}
+
+// credit returns the refund of r's units to its rule i, when the last turn is at a Unix time.
+func (r *Reservation) credit(i int, last int64) credit {
+	m := &(*r.under)[i]
+	if last > r.turn && m.bucket.num > 1 { // both turns were rounded up
+		last++
+	}
+	return m.credit(r.n, last-r.turn)
+}
+
+// undone returns the state of r's rule i, whose meter is now m, as if r had not been made.
+// No later reservation may rest on it.
+func (r *Reservation) undone(tx *keyTxn, i int, m *meter, s state) state {
+	now, previous := m.bucketOf(s), max(r.before, tx.now)
+	plain := m.refundBucket(s, tx.t, r.credit(i, previous))
+	for j := r.jumps; j != nil; j = j.next {
+		if j.rule == i {
+			if m.base+m.idleAt(s) == j.to {
+				plain.word = min(plain.word, now.ticks(max(j.from-m.base, tx.t)))
+			}
+			return plain
 		}
 	}
-	return last, held
+	then := &(*r.under)[i].bucket
+	if now.sameRate(then) || previous >= r.turn {
+		return plain
+	}
+	// The rate has changed from r's turn on. Without r it would have from the turn before.
+	plain.word = now.shiftChange(then, plain.word, tx.t, r.turn-m.base, previous-m.base)
+	return plain
 }

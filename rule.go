@@ -1,7 +1,6 @@
 package weir
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"math"
@@ -12,7 +11,6 @@ import (
 
 	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/calendar"
-	"github.com/weir/weir/internal/rulematch"
 	"github.com/weir/weir/internal/ruletext"
 )
 
@@ -236,7 +234,12 @@ func (r Rule) String() string {
 	if rate, bad := r.badRate(); bad {
 		return fmt.Sprintf("%v/s burst %d", rate, r.Burst)
 	}
-	return ruletext.Rule{Name: r.Name, Algorithm: r.Algorithm.String(), Limit: r.Limit, Period: r.Period, Burst: r.Burst, Zone: r.Zone}.String()
+	return r.plain().String()
+}
+
+// plain returns r in the form that the internal packages use.
+func (r Rule) plain() ruletext.Rule {
+	return ruletext.Rule{Name: r.Name, Algorithm: r.Algorithm.String(), Limit: r.Limit, Period: r.Period, Burst: r.Burst, Zone: r.Zone}
 }
 
 // MarshalText returns what [Rule.String] does, or an error if r is out of range.
@@ -333,29 +336,6 @@ func validateRules(rules []Rule) error {
 		}
 	}
 	return nil
-}
-
-// matchRules returns, for each rule of to, the index of the rule of from whose
-// usage it takes over, or -1. Names match first, then identical rules, then
-// positions, and no rule of from is matched twice.
-func matchRules(from, to []Rule) []int {
-	match := rulematch.Pair(from, to, func(r Rule) string { return r.Name })
-	for j, i := range match {
-		if i < 0 {
-			continue
-		}
-		if !to[j].countsLike(from[i]) {
-			match[j] = -1
-		}
-	}
-	return match
-}
-
-// countsLike reports whether r can take over o's usage: they have the same
-// algorithm and, unless they are buckets, the same period and zone.
-func (r Rule) countsLike(o Rule) bool {
-	return r.Algorithm == o.Algorithm &&
-		(r.Algorithm.isBucket() || r.Period == o.Period && cmp.Or(r.Zone, "UTC") == cmp.Or(o.Zone, "UTC"))
 }
 
 // isSlowerThan reports whether r has a lower rate than o.

@@ -2,7 +2,6 @@ package weir
 
 import (
 	"slices"
-	"sync/atomic"
 
 	"github.com/weir/weir/internal/slots"
 )
@@ -40,14 +39,14 @@ type ruleSet struct {
 	hasCalendar bool
 	wallLead    int64
 
-	// planned is set, for good, once the limiter has plans. State is then written so
-	// that any plan can read it, and a caller's numbers come from its plan. The meters
-	// here serve only the table.
+	// planned is set, for good, once the limiter has plans. A bucket's state then names
+	// its rate, and a caller's numbers come from its plan.
 	planned bool
 
+	// madeAt is the Unix time at which the rules were set. No base is earlier.
+	madeAt int64
 	// version counts changes of the rules. The high half of generation is the version,
-	// and the low half counts its bases. Older rules may still take new bases, and must
-	// not reach a plan's generation by doing so.
+	// and the low half counts its bases.
 	version, generation uint64
 }
 
@@ -62,45 +61,6 @@ const (
 	rateBit        = 1 << rateShift // where the first state word has slots.Refused
 )
 
-// A plan is one caller's numbers for the rules of a planned ruleSet. It never changes.
-type plan struct {
-	// If the only rule is a bucket, these repeat generation and its meter's fields, so that
-	// Allow finds all that it needs in one place. Otherwise they are 0, which is no
-	// rule set's generation.
-	bucketGeneration, rateID uint64
-	bucket                   gcra
-
-	generation uint64 // of the ruleSet whose base the meters count from
-	meters     []meter
-	maxCost    int64
-}
-
-// newPlan returns the plan for valid rules that pair with those of rs.
-func (rs *ruleSet) newPlan(rules []Rule) *plan {
-	p := &plan{meters: slices.Clone(rs.meters), maxCost: rules[0].Capacity(), generation: rs.generation}
-	for i, r := range rules {
-		p.meters[i].setNumbers(r)
-		p.maxCost = min(p.maxCost, r.Capacity())
-	}
-	if m := &p.meters[0]; len(rules) == 1 && m.kind == kindBucket {
-		p.bucketGeneration, p.rateID, p.bucket = p.generation, m.rateID, m.bucket
-	}
-	return p
-}
-
-// metersFor returns the meters of the plan that numbers holds, on the base of rs.
-func (rs *ruleSet) metersFor(numbers *atomic.Pointer[plan]) []meter {
-	p := numbers.Load()
-	if p.generation == rs.generation {
-		return p.meters
-	}
-	next := rs.newPlan(rulesOf(p.meters))
-	if next.generation > p.generation {
-		numbers.CompareAndSwap(p, next)
-	}
-	return next.meters
-}
-
 // A ruleMask has a bit for each rule of a ruleSet.
 type ruleMask uint32
 
@@ -114,25 +74,18 @@ const maxFastRules = 4
 // maxSpan keeps sums of times and periods far from overflow.
 const maxSpan = 1 << 60
 
-// newRuleSet returns the rule set for valid rules, which inherit the history of the
-// rules of old that they match. It has no base yet; see rebased.
-func newRuleSet(rules []Rule, old *ruleSet, fast, planned bool) *ruleSet {
-	rs := &ruleSet{planned: planned, version: old.version + 1, maxCost: rules[0].Capacity()}
+// newRuleSet returns the rule set for valid rules that replace those of old at a Unix
+// time. It has no base yet; see rebased.
+func newRuleSet(rules []Rule, old *ruleSet, now int64, fast, planned bool) *ruleSet {
+	rs := &ruleSet{planned: planned, madeAt: now, version: old.version + 1, maxCost: rules[0].Capacity()}
 	rs.generation = rs.version << 32
 	rs.concurrent = rules[0].Algorithm == AlgorithmConcurrency
 	for j, i := range matchRules(old.rules(), rules) {
 		r := rules[j]
-		h := history{id: rs.version*maxRules + uint64(j)}
-		if i >= 0 {
-			h = old.meters[i].history
-			if r.Capacity() < old.meters[i].capacity && 2*r.Capacity() < h.peak && !rs.concurrent {
-				h.cuts++
-			}
-		}
-		h.peak = max(h.peak, r.Capacity())
+		h := history{id: rs.version*maxRules + uint64(j), since: now, carriedFrom: now, replacedOtherKind: rs.concurrent != old.concurrent}
 		m := newMeter(r, h, planned)
 		if rs.place(&m); i >= 0 {
-			m.calendar = old.meters[i].calendar
+			m.inherit(&old.meters[i], now)
 		}
 		rs.hasCalendar = rs.hasCalendar || r.Algorithm == AlgorithmCalendar
 		if m.kind != kindBucket {
@@ -204,20 +157,8 @@ func (rs *ruleSet) addBookedWord() {
 // time before the base is covered, since callers raise it to the base.
 func (rs *ruleSet) covers(now int64) bool { return rs.span > 0 && now-rs.base < rs.span }
 
-// spare returns the ticks of bucket g that can be given back for n units that were to be
-// used at turn, when others keep their turns until last. Under a single token bucket,
-// those have built on what refills in between. Otherwise their turns rest on all of it.
-func (rs *ruleSet) spare(g *gcra, n, turn, last int64) int64 {
-	switch {
-	case last <= turn:
-		return g.cost(n)
-	case rs.leaky || len(rs.meters) > 1:
-		return 0
-	case g.num > 1: // both times were rounded up
-		last++
-	}
-	return max(g.cost(n)-g.gained(last-turn), 0)
-}
+// hasBuckets reports whether some rule is a bucket.
+func (rs *ruleSet) hasBuckets() bool { return rs.windows != 1<<len(rs.meters)-1 }
 
 // isFast reports whether the fast path handles a cost of n.
 func (rs *ruleSet) isFast(n int64) bool { return uint64(n-1) < rs.maxFastCost }

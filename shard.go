@@ -51,20 +51,14 @@ type table struct {
 	// stores it; others replace it only by CAS, with the same rules on a new base.
 	ruleSet atomic.Pointer[ruleSet]
 
-	// rootPlan holds the numbers of the limiter that New returned, once it has plans.
-	// They are stored before a planned ruleSet is.
-	rootPlan *atomic.Pointer[plan]
-
 	// hasReservations is set, for good, by the first reservation that cannot act at once.
-	// Each shard then takes a new base, with a booked word in every slot. That word has
-	// the form of a block word, and holds the time of the key's last reservation. It
-	// changes before the state words do, so whoever has loaded a reservation's charge
-	// then finds its time. A time that is too late only makes refunds smaller.
+	// Each shard then takes a new base, with a booked word in every slot; see book.
 	hasReservations atomic.Bool
 
 	waiters interface {
-		refunded(tag uint64) // is called after a charge to a key is undone
-		notifyAll()          // is called after calendar edges have moved
+		backlog(tag uint64) backlog // says what a key's waiters have yet to be charged
+		notify(tag uint64)          // is called when a key's waiters may be able to leave sooner
+		notifyAll()                 // is called after calendar edges have moved
 	}
 
 	_ [cacheLine]byte // what follows is written; what precedes is mostly read
@@ -85,7 +79,31 @@ const (
 type shard struct {
 	current atomic.Pointer[array] // never nil; changed only by CAS, to a new array
 	number  int
-	_       [cacheLine - 2*bits.UintSize/8]byte
+	// queues counts the keys on whose buckets callers are waiting. The fast path knows
+	// nothing of waiters, so while there are any the directory does not lead to the shard.
+	queues atomic.Int32
+	_      [cacheLine - 2*bits.UintSize/8 - 4]byte
+}
+
+// A backlog is the units that a key's waiters have yet to be charged.
+type backlog struct {
+	units int64
+	due   int64 // the Unix time at which the first of them is to leave
+}
+
+// backlog returns that of a key, which is usually none.
+func (tb *table) backlog(tag uint64) backlog {
+	if tb.shard(tag).queues.Load() == 0 {
+		return backlog{}
+	}
+	return tb.waiters.backlog(tag)
+}
+
+// countQueue adds 1 or -1 to the queues of a key's shard.
+func (tb *table) countQueue(tag uint64, delta int32) {
+	s := tb.shard(tag)
+	s.queues.Add(delta)
+	s.refresh(s.current.Load().ruleSet.directory)
 }
 
 // An array is a shard's slots and the rules for them. The struct is three cache
@@ -116,7 +134,7 @@ func newTable(c Config, fast bool) *table {
 	// The runtime seeds this generator, ChaCha8, from the operating system.
 	tb := &table{hasher: keyhash.New(keyhash.NewSeed()), denyNew: c.WhenFull == DenyNewKeys, fast: fast, salt: rand.Uint64()}
 	tb.clock.init(c.Clock, c.DisableTSC)
-	rs := newRuleSet(c.Rules, new(ruleSet), fast, false)
+	rs := newRuleSet(c.Rules, new(ruleSet), minTime, fast, false)
 	tb.ruleSet.Store(rs)
 
 	maxKeys := cmp.Or(c.MaxKeys, defaultMaxKeys)
@@ -322,13 +340,30 @@ func (a *array) loadBooked(at int) uint64 {
 	return a.Word(at + a.ruleSet.booked).Load()
 }
 
-// book raises a booked word to a Unix time, and returns the time that it held. If the
-// word is frozen it does nothing: so are the state words then, which come before it.
-func book(word *slots.Word, until int64) (was int64) {
-	for next := blockWord(until, 0); ; {
+// book records a reservation's turn, a Unix time, in a booked word, and returns the time that
+// the word held. If the word is frozen it does nothing: so are the state words then, which
+// come before it.
+//
+// A booked word has the form of a block word, and is no earlier than any turn of its key that
+// is pending. It changes before the state words do, so whoever has loaded a reservation's
+// charge then finds its turn. Every booking raises it, if only by a nanosecond, so a
+// reservation can tell whether it is still the last. A time that is too late only makes
+// refunds smaller.
+func book(word *slots.Word, turn int64) (before int64) {
+	for {
 		hook.At(hook.Commit)
-		if old := word.Load(); old >= next || word.CompareAndSwap(old, next) {
-			return blockEnd(old)
+		old := word.Load()
+		if before = blockEnd(old); old&slots.Frozen != 0 || word.CompareAndSwap(old, bookedWord(turn, before)) {
+			return before
 		}
 	}
 }
+
+// unbook takes back what book did, and reports false if the word has changed since.
+func unbook(word *slots.Word, turn, before int64) bool {
+	hook.At(hook.Commit)
+	return word.CompareAndSwap(bookedWord(turn, before), max(blockWord(before, 0), slots.Touched))
+}
+
+// bookedWord returns the word that book writes for a turn, if it held before.
+func bookedWord(turn, before int64) uint64 { return blockWord(max(turn, before+1), 0) }

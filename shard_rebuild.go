@@ -6,7 +6,6 @@ import (
 	"runtime"
 	"sync/atomic"
 
-	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slidinglog"
 	"github.com/weir/weir/internal/slots"
@@ -30,8 +29,7 @@ import (
 //     the new array's builtAt, so none can use a dropped key at a time when it was
 //     not yet idle.
 //
-// SetRules also forgets usage, on purpose: it keeps only that of matching rules, up to
-// twice the new capacity.
+// A rebuild under new rules keeps what meter.carry does.
 
 // A rebuildRequest is what callers ask of an array's rebuild, before they freeze it.
 // A builder that started earlier misses the request, so callers check the new array
@@ -39,7 +37,6 @@ import (
 type rebuildRequest struct {
 	wantRoom   atomic.Bool   // for one more key
 	wantBlocks atomic.Bool   // a block word in every slot
-	wantRules  atomic.Bool   // the table's newest rules; see ruleSetFor
 	tickets    atomic.Uint32 // drawn by would-be builders; see backOff
 	// full is nil, or the last finding that no key is idle.
 	full atomic.Pointer[fullNote]
@@ -88,7 +85,6 @@ func (tb *table) changeRules(s *shard, rs *ruleSet, unused *array) *array {
 			s.current.CompareAndSwap(a, unused)
 			continue
 		}
-		a.request.wantRules.Store(true)
 		tb.rebuild(s, a, unread)
 	}
 	return unused
@@ -102,7 +98,7 @@ const unread = math.MinInt64
 func (tb *table) rebuild(s *shard, a *array, now int64) {
 	if a.shared { // nothing to freeze or copy
 		own := &array{ruleSet: a.ruleSet, builtAt: minTime, maxKeys: a.maxKeys}
-		if rs := tb.ruleSet.Load(); rs.version == a.ruleSet.version && rs.span > 0 {
+		if rs := tb.ruleSet.Load(); rs.span > 0 {
 			own.ruleSet, own.builtAt = rs, rs.base
 		}
 		s.current.CompareAndSwap(a, own)
@@ -144,16 +140,17 @@ func (a *array) freezeLogs(from, to int) {
 
 // refresh brings s's entry in a directory up to date, unless dir is nil. It must
 // follow every rebuild to or from dir's rules, or an old array would be kept alive.
-// The entry leads nowhere if the array has other rules. Block words make it wide.
+// The entry leads nowhere if the array has other rules, or the shard has queues. Block
+// words make it wide.
 func (s *shard) refresh(dir *slots.Directory) {
 	for dir != nil && dir.TryLock(s.number) {
-		a := s.current.Load()
-		if a.ruleSet.directory == dir {
+		a, hasQueues := s.current.Load(), s.queues.Load() != 0
+		if a.ruleSet.directory == dir && !hasQueues {
 			dir.Set(s.number, &a.Array, a.builtAt-a.ruleSet.base)
 		} else {
 			dir.Set(s.number, nil, 0)
 		}
-		if s.current.Load() == a {
+		if s.current.Load() == a && (s.queues.Load() != 0) == hasQueues {
 			return
 		}
 	}
@@ -174,17 +171,12 @@ func (a *array) backOff() {
 	}
 }
 
-// ruleSetFor returns the rule set for the array that replaces a, on a new base if
-// the old one has run out, and the later of now and that base. A shard keeps its
-// rules until SetRules asks it to change, which SetRules does only while no units
-// are held for the shard's waiters.
-func (tb *table) ruleSetFor(a *array, now int64) (*ruleSet, int64) {
+// ruleSetFor returns the rule set for a new array, on a new base if the old one has run
+// out, and the later of now and that base.
+func (tb *table) ruleSetFor(now int64) (*ruleSet, int64) {
 	for {
 		rs := tb.ruleSet.Load()
-		keepsRules := rs.version != a.ruleSet.version && !a.request.wantRules.Load()
-		if keepsRules {
-			rs = a.ruleSet
-		}
+		now = max(now, rs.madeAt)
 		if rs.span > 0 {
 			now = max(now, rs.base)
 		}
@@ -194,9 +186,6 @@ func (tb *table) ruleSetFor(a *array, now int64) (*ruleSet, int64) {
 		next := rs.rebased(now, tb.clock.wallLead.Load())
 		if tb.hasReservations.Load() {
 			next.addBookedWord()
-		}
-		if keepsRules {
-			return next, now
 		}
 		if slots.HasDirectory && rs.fast {
 			next.directory = slots.NewDirectory(len(tb.shards), slots.First+next.words)
@@ -214,13 +203,13 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	if now == unread {
 		now = tb.clock.precise().now
 	}
-	rs, now := tb.ruleSetFor(a, max(now, a.builtAt))
+	rs, now := tb.ruleSetFor(max(now, a.builtAt))
 	wantRoom := a.request.wantRoom.Load()
 	full := wantRoom && a.Count() >= a.maxKeys
 	if rs != a.ruleSet && a.Len() > 0 || full && tb.denyNew {
 		// Converting state, or finding that there is no room, needs a time no earlier
 		// than the last write. So read the clock again, now that the array is frozen.
-		rs, now = tb.ruleSetFor(a, max(now, tb.clock.precise().now))
+		rs, now = tb.ruleSetFor(max(now, tb.clock.precise().now))
 	}
 
 	// Growth keeps idle keys: under a fast refill a busy key is idle between
@@ -351,15 +340,22 @@ func (a *array) droppable(at int, now, sweepTo int64) bool {
 // convertSlot copies a frozen slot into a private array, whose rules, base and
 // columns may differ.
 func convertSlot(from *array, at int, to *array) {
-	toAt, booked := to.Place(from.Tag(at)), int64(minTime)
+	toAt, booked := to.Place(from.Tag(at)), blockEnd(from.loadBooked(at))
 	for i := range to.ruleSet.meters {
 		m := &to.ruleSet.meters[i]
-		s, reservedUntil := carried(from, at, m, to)
+		j := from.ruleSet.index(m)
+		if j < 0 {
+			continue
+		}
+		old := &from.ruleSet.meters[j]
+		s := from.state(at, old)
+		if old != m {
+			s = m.carry(old, s, to.builtAt, booked)
+		}
 		to.putState(toAt, m, s)
-		booked = max(booked, reservedUntil)
 	}
-	if end := max(booked, blockEnd(from.loadBooked(at))); end >= to.builtAt {
-		*to.Word(toAt + to.ruleSet.booked) = slots.Word(blockWord(end, 0))
+	if booked >= to.builtAt {
+		*to.Word(toAt + to.ruleSet.booked) = slots.Word(blockWord(booked, 0))
 	}
 	to.putMarks(toAt, from.IsRefused(at), from.blockEnd(at))
 }
@@ -391,29 +387,4 @@ func (a *array) putMarks(at int, refused bool, blockEnd int64) {
 	if blockEnd > a.builtAt {
 		*a.Word(at + int(a.block)) = slots.Word(blockWord(blockEnd, 0))
 	}
-}
-
-// carried returns the state of a slot of from, converted for meter m of the array to.
-// If m refills reserved units more slowly, it also returns when it will have done so.
-func carried(from *array, at int, m *meter, to *array) (_ state, reservedUntil int64) {
-	i := from.ruleSet.index(m)
-	if i < 0 {
-		return state{}, minTime
-	}
-	old := &from.ruleSet.meters[i]
-	s := from.state(at, old)
-	if old == m {
-		return s, minTime
-	}
-	// The change to a planned rule set keeps the numbers.
-	capped := to.ruleSet.version != from.ruleSet.version && !m.planned
-	reserved := old.reserved(s, to.builtAt, blockEnd(from.loadBooked(at)))
-	if !capped || reserved == 0 {
-		return m.carry(old, s, to.builtAt, capped), minTime
-	}
-	if reservedUntil = minTime; m.rule.isSlowerThan(old.rule) {
-		refill, _ := arith.MulDiv(reserved, int64(m.rule.Period), m.rule.Limit)
-		reservedUntil = to.builtAt + min(refill, maxBacklog)
-	}
-	return m.carryBucket(old, s, to.builtAt, reserved), reservedUntil
 }

@@ -103,9 +103,6 @@ func (sv *saver) flush() error {
 		s.Blocks[i] = min(end, never-lead) + lead
 	}
 	rules := rs.rules()
-	if rs.planned { // SetRules may have renamed them since
-		rules = rulesOf(sv.tb.rootPlan.Load().meters)
-	}
 	s.Columns = slices.Grow(s.Columns[:0], len(rules))[:len(rules)]
 	for i, r := range rules {
 		s.Columns[i] = rs.meters[i].saveColumn(r, sv.states[i], t, &sv.rates, s.Columns[i].Usage)
@@ -135,7 +132,7 @@ type loadingShard struct {
 // newLoader returns a loader for sections, at a Unix time no earlier than theirs.
 func (tb *table) newLoader(sections []snapshot.Section, now int64) *loader {
 	ld := &loader{tb: tb, now: now, shards: make([]loadingShard, len(tb.shards))}
-	ld.ruleSet, _ = tb.ruleSetFor(tb.shards[0].current.Load(), now)
+	ld.ruleSet, _ = tb.ruleSetFor(now)
 	for i := range sections {
 		s := &sections[i]
 		for k, mark := range s.Marks {

@@ -2,15 +2,11 @@ package weir
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"math"
 	"reflect"
-	"slices"
 
 	"github.com/weir/weir/internal/claimlimit"
-	"github.com/weir/weir/internal/hook"
-	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/typednil"
 )
 
@@ -34,7 +30,8 @@ const maxClaims = claimlimit.Max
 // likely to refuse first.
 //
 // The Decision will settle any of the claims if all are on Limiters whose
-// clocks agree. To settle others, use [TakeEach].
+// clocks agree. To settle others, or to bound a refund by each claim's own Level, use
+// [TakeEach].
 func TakeAll(ctx context.Context, claims ...Claim) (d Decision, err error) {
 	if len(claims) > 1 && takeAllFast(&d, nil, claims) {
 		return d, nil
@@ -107,19 +104,44 @@ func takeJointly(ctx context.Context, each []Decision, claims []Claim) (Decision
 		parts = append(parts, p)
 	}
 
-	allowed, err := chargeParts(ctx, parts, claims)
-	if !allowed {
+	for attempt := 1; ; attempt++ {
+		allowed, err := chargeParts(ctx, parts, claims)
+		if !allowed {
+			undoParts(ctx, parts, claims)
+		}
+		if err != nil {
+			return Decision{}, err
+		}
+		var best joint
+		for i := range parts {
+			d := parts[parts[i].first].Decision
+			best.add(i, &d, each)
+		}
+		// If the charges lie close to a window's edge, make them again, now that it has passed.
+		d := best.decision()
+		if !allowed || attempt == maxAttempts || !isInDoubt(parts, &d) {
+			return d, nil
+		}
 		undoParts(ctx, parts, claims)
 	}
-	if err != nil {
-		return Decision{}, err
-	}
-	var best joint
+}
+
+// maxAttempts bounds the work for limiters whose clocks stay on either side of an edge.
+const maxAttempts = 8
+
+// isInDoubt reports whether the parts are all local, and a refund by their combined
+// Decision could not tell which window one of them was charged to.
+func isInDoubt(parts []part, d *Decision) (doubt bool) {
 	for i := range parts {
-		d := parts[parts[i].first].Decision
-		best.add(i, &d, each)
+		p := &parts[i]
+		if p.local == nil {
+			return false
+		}
+		for j := range p.charged {
+			doubt = doubt || p.n > 0 && p.charged[j].isInDoubt(d)
+		}
 	}
-	return best.decision(), nil
+	return doubt
 }
 
 // chargeParts checks the local parts, charges the others, and then charges the local
@@ -205,260 +227,8 @@ func (j *joint) add(i int, d *Decision, each []Decision) {
 }
 
 func (j *joint) decision() Decision {
-	if j.best.Allowed {
+	if j.best.Level = 0; j.best.Allowed {
 		j.best.cover(j.first, j.last)
 	}
 	return j.best
-}
-
-// WaitAll sleeps until [TakeAll] would pass, and charges the claims. It fails
-// as [Limiter.Wait] does, with a [*WaitError], or with a backend's error.
-//
-// A single claim on a [Waiter] joins its queue, and so does a claim that has to wait
-// for a [Concurrency] rule. Otherwise the claims are tried again after each RetryAfter,
-// so callers are served in no particular order, and a leaky bucket acts as a token
-// bucket. No claim stays charged while another is waited for.
-func WaitAll(ctx context.Context, claims ...Claim) (Decision, error) {
-	return WaitEach(ctx, nil, claims...)
-}
-
-// WaitEach is like [WaitAll], but also sets each as [TakeEach] does.
-func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision, err error) {
-	if err := validateClaims(claims); err != nil {
-		return Decision{}, err
-	}
-	if len(claims) == 1 {
-		if waiter, ok := claims[0].Backend.(Waiter); ok {
-			if d, err = waiter.WaitContext(ctx, claims[0].Key, claims[0].N); len(each) > 0 {
-				each[0] = d
-			}
-			return d, err
-		}
-	}
-	for queue := slices.IndexFunc(claims, Claim.hasQueueForUnits); ; {
-		if err := ctx.Err(); err != nil {
-			return waitFailed(d, err)
-		}
-		if queue >= 0 {
-			d, err = takeInTurn(ctx, each, claims, queue)
-		} else {
-			d, err = TakeEach(ctx, each, claims...)
-		}
-		if err != nil || d.Allowed {
-			return d, err
-		}
-		denied := min(int(d.Claim), len(claims)-1)
-		b := claims[denied].Backend
-		if err := checkWaitable(ctx, d); err != nil {
-			return waitFailed(d, err)
-		}
-		// Two claims that reach one count by different backends could otherwise take
-		// turns without end.
-		if _, ok := b.(Waiter); ok && d.Concurrent && (queue < 0 || claims[queue].Key != claims[denied].Key || !sameTable(claims[queue].Backend, b)) {
-			queue = denied
-			continue
-		}
-		queue = -1
-		sleepUntilRetry(ctx, b, d)
-	}
-}
-
-// hasQueueForUnits reports whether others already wait for the units of a concurrency
-// rule that c asks for.
-func (c Claim) hasQueueForUnits() bool {
-	l := limiterOf(c.Backend)
-	if _, ok := c.Backend.(Waiter); !ok || l == nil {
-		return false
-	}
-	return l.ruleSet.Load().concurrent && l.queues.find(l.tag(c.Key)) != nil
-}
-
-// takeInTurn is TakeEach, except that it first waits for claims[i], which is on a
-// Waiter. It releases that claim again unless all pass.
-func takeInTurn(ctx context.Context, each []Decision, claims []Claim, i int) (Decision, error) {
-	c, n := claims[i], int64(0)
-	paid := &prepaid{Backend: c.Backend}
-	claims = slices.Clone(claims)
-	for j := range claims {
-		if claims[j].Key == c.Key && sameBackend(claims[j].Backend, c.Backend) {
-			claims[j].Backend, n = paid, addCosts(n, claims[j].N)
-		}
-	}
-	waiter, _ := c.Backend.(Waiter)
-	var err error
-	if paid.taken, err = waiter.WaitContext(ctx, c.Key, n); err != nil {
-		if failed := new(*WaitError); errors.As(err, failed) {
-			(*failed).Decision.Claim = uint8(i)
-		}
-		if paid.taken.Claim = uint8(i); i < len(each) {
-			each[i] = paid.taken
-		}
-		return paid.taken, err
-	}
-	d, err := TakeEach(ctx, each, claims...)
-	if err != nil || !d.Allowed {
-		giveBack(ctx, c.Backend, c.Key, paid.taken, n)
-	}
-	return d, err
-}
-
-// maxFastCharges is the most rules, over all claims, that takeAllFast handles.
-const maxFastCharges = 8
-
-// A fastCharge is the charge to one rule in takeAllFast, computed before any is
-// made. The entry's old field holds that rule's word.
-type fastCharge struct {
-	entry
-	next        uint64
-	left        int64 // whole units left after the charge
-	column      int32
-	claim, rule uint8
-}
-
-// takeAllFast is the fast path of TakeEach, for claims on Limiters that clearly
-// pass. If it reports false, nothing stays charged, d is of no use, and the claims
-// must take the general path.
-func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
-	var room [maxFastCharges]fastCharge
-	count, sharing := 0, false
-	for claim := range claims {
-		c := &claims[claim]
-		l, _ := c.Backend.(*Limiter)
-		if l == nil {
-			return false
-		}
-		e := lookup(l.table, c.Key)
-		if e.rules == nil {
-			e = l.lookupInShard(e, c.N, false)
-		}
-		if e.rules == nil || !e.rules.isFast(c.N) || count+len(e.rules.meters) > len(room) {
-			return false
-		}
-		// Duplicate claims are summed by the general path. If a rebuild hides one from
-		// this test, the first of them is frozen and cannot be charged.
-		for i := range count {
-			if room[i%maxFastCharges].slot.Word(0) == e.slot.Word(0) {
-				return false
-			}
-			sharing = sharing || room[i%maxFastCharges].rules == e.rules
-		}
-		ch := &room[count%maxFastCharges]
-		ch.entry, ch.claim = e, uint8(claim)
-		fc := &e.rules.checks[0]
-		mark := fc.ticks(e.t)
-		if level := fc.level(e.old, mark, c.N); e.rules.loneBucket && level <= fc.depth {
-			ch.column, ch.next, ch.left = slots.First, mark+level|e.old&slots.Refused, int64(fc.perUnit.Into(fc.depth-level))
-			count++
-		} else if count += len(e.rules.meters); !prepareCharges(room[count-len(e.rules.meters):count], c.N) {
-			return false
-		}
-	}
-
-	charges := room[:count]
-	if sharing && !shareTimes(charges, claims) {
-		return false
-	}
-	describeCharges(d, charges) // before the swaps, as in takeFast
-	for i := range charges {
-		ch := &charges[i]
-		if hook.At(hook.Commit); !ch.slot.Word(int(ch.column)).CompareAndSwap(ch.old, ch.next) {
-			if !ch.retry(charges[:i], claims) {
-				return false
-			}
-			describeCharges(d, charges)
-		}
-	}
-	for claim := range min(len(claims), len(each)) {
-		rules := len(charges[0].rules.meters)
-		each[claim] = Decision{}
-		describeCharges(&each[claim], charges[:rules])
-		charges = charges[rules:]
-	}
-	return true
-}
-
-// prepareCharges computes a charge for each rule of one claim, from the entry and
-// claim in charges[0], and reports whether all pass.
-func prepareCharges(charges []fastCharge, n int64) bool {
-	e, claim := charges[0].entry, charges[0].claim
-	for i := range charges {
-		fc, ch := &e.rules.checks[i%maxFastRules], &charges[i]
-		if i > 0 {
-			hook.At(hook.Load)
-			e.old = e.slot.Word(fc.column).Load()
-		}
-		ch.entry, ch.column, ch.claim, ch.rule = e, int32(fc.column), claim, uint8(i)
-		mark := fc.mark(e.t)
-		if level := fc.level(e.old, mark, n); level <= fc.depth && !fc.sliding {
-			ch.next, ch.left = mark+level|e.old&slots.Refused, int64(fc.perUnit.Into(fc.depth-level))
-		} else if next, v := e.step(i, e.old, n); v == pass {
-			ch.setNext(next)
-		} else {
-			return false
-		}
-	}
-	return true
-}
-
-// shareTimes recomputes the claims on each limiter at the latest of their times, so
-// that a refund can tell which window they were charged to. It reports whether all
-// still pass.
-func shareTimes(charges []fastCharge, claims []Claim) bool {
-	for first := 0; first < len(charges); first += len(charges[first].rules.meters) {
-		ch := &charges[first]
-		prepared := ch.t
-		for i := range charges {
-			if charges[i].rules == ch.rules {
-				ch.t = max(ch.t, charges[i].t)
-			}
-		}
-		if ch.t != prepared && !prepareCharges(charges[first:first+len(ch.rules.meters)], claims[ch.claim].N) {
-			return false
-		}
-	}
-	return true
-}
-
-func (ch *fastCharge) setNext(next uint64) {
-	ch.next, ch.left = next, ch.rules.meters[ch.rule].left(next, ch.prev(&ch.rules.checks[ch.rule]), ch.t)
-}
-
-// retry makes a charge whose word has changed. If it cannot, it undoes the charges
-// already made and reports false.
-func (ch *fastCharge) retry(made []fastCharge, claims []Claim) bool {
-	limiter := func(c *fastCharge) *Limiter {
-		l, _ := claims[c.claim].Backend.(*Limiter)
-		return l
-	}
-	if next := limiter(ch).recharge(ch.entry, int(ch.rule), claims[ch.claim].N); next != 0 {
-		ch.setNext(next)
-		return true
-	}
-	for i := range made {
-		if c := &made[i]; c.rule == 0 && c.claim != ch.claim {
-			limiter(c).undo(c.tag(), c.rules.meters, allRules, claims[c.claim].N, c.rules.base+c.t)
-		}
-	}
-	return false
-}
-
-// describeCharges fills in d with the decision for a call that makes all the
-// charges.
-func describeCharges(d *Decision, charges []fastCharge) {
-	best := &charges[0]
-	first, last := int64(maxTime), int64(minTime)
-	for i := range charges {
-		ch := &charges[i]
-		if ch.left < best.left {
-			best = ch
-		}
-		first, last = min(first, ch.rules.base+ch.t), max(last, ch.rules.base+ch.t)
-	}
-	if m, fc := &best.rules.meters[best.rule], &best.rules.checks[best.rule%maxFastRules]; fc.isBucket() {
-		fc.describePass(d, m, best.next&^slots.Refused-fc.ticks(best.t), best.t)
-	} else {
-		m.describePass(d, best.next, best.t, best.left)
-	}
-	d.Claim, d.RuleIndex = best.claim, best.rule
-	d.cover(first, last)
 }

@@ -10,12 +10,9 @@ import (
 
 // window is the arithmetic of fixed and sliding windows. Their state is one word:
 //
-//	| window number | count, up to 2×limit | debt | closed | hasPrev |
+//	| window number | count, up to maxCount | closed | hasPrev |
 //
-// Debt is set by a charge that takes the count above the caller's limit, and cleared by
-// a charge or refund that leaves it within that limit. Debt ends with its window, so
-// such a count weighs no more than the limit in the next one. Without the bit, a count
-// above the limit was spent under a larger plan, and weighs in full.
+// The count has room for any limit, so a word means the same under every plan.
 //
 // A sliding window has a second word of the same form for the previous window, which
 // counts only while hasPrev is set. So the first word alone decides a race, and one
@@ -24,9 +21,11 @@ import (
 // word; write the new first word. A caller that finds closed set knows that the
 // window is over, and can finish the steps.
 //
+// A refund lowers the word that holds its charge, be it the second, but never a closed
+// one, whose count is being copied.
+//
 // A concurrency rule is a sliding window in which the previous count weighs in full, so
-// a unit lapses with the window after its own. A release lowers the word that holds the
-// unit, be it the second, but never a closed one, whose count is being copied.
+// a unit lapses with the window after its own.
 type window struct {
 	limit, period int64
 	offset        int64 // makes the base fall in firstWindow, at its true phase
@@ -38,7 +37,6 @@ type window struct {
 const (
 	hasPrevBit = 1 << iota
 	closedBit
-	debtBit
 	countShift = iota
 
 	// firstWindow keeps window 0, that of a word never charged, from being the
@@ -49,21 +47,19 @@ const (
 	retryHint = time.Second
 )
 
+// maxCount returns the most that a window or log counts: twice the highest limit that its
+// period allows.
+func maxCount(period time.Duration) int64 { return 2 * min(maxPerNano*int64(period), maxWindowLimit) }
+
 // newWindow returns the arithmetic of a valid window rule, for times counted from
-// base, in Unix nanoseconds. If planned is set, its words can hold the count of any
-// valid limit, and so mean the same under every plan. Those of a concurrency rule
-// always can, since a lower limit does not bring back the units that are out.
-func newWindow(r Rule, base int64, planned bool) window {
-	period, largest := int64(r.Period), r.Limit
-	concurrent := r.Algorithm == AlgorithmConcurrency
-	if planned || concurrent {
-		largest = min(maxPerNano*period, maxWindowLimit)
-	}
+// base, in Unix nanoseconds.
+func newWindow(r Rule, base int64) window {
+	period, concurrent := int64(r.Period), r.Algorithm == AlgorithmConcurrency
 	return window{
 		limit:      r.Limit,
 		period:     period,
 		offset:     arith.FloorMod(base, period) + firstWindow*period,
-		shift:      uint8(countShift + bits.Len64(uint64(2*largest))),
+		shift:      uint8(countShift + bits.Len64(uint64(maxCount(r.Period)))),
 		sliding:    r.Algorithm == AlgorithmSlidingWindow || concurrent,
 		concurrent: concurrent,
 	}
@@ -107,16 +103,8 @@ func (w *window) advance(word, prev, number int64) (int64, int64) {
 	return w.pack(number, 0), prev
 }
 
-// lasting returns the part of a word's count that weighs in the next window.
-func (w *window) lasting(word int64) int64 {
-	if word&debtBit != 0 {
-		return min(w.count(word), w.limit)
-	}
-	return w.count(word)
-}
-
 // previous returns the count of the window before word's, which may be 0.
-func (w *window) previous(word, prev int64) int64 { return word & hasPrevBit * w.lasting(prev) }
+func (w *window) previous(word, prev int64) int64 { return word & hasPrevBit * w.count(prev) }
 
 // weigh returns the previous window's count, weighted for time t in the window with
 // that number, and rounded up.
@@ -153,7 +141,7 @@ func (w *window) fitsAt(word, prev, t, n int64) int64 {
 		if !w.sliding {
 			return w.start(number + 1)
 		}
-		number, current, previous = number+1, 0, w.lasting(word)
+		number, current, previous = number+1, 0, w.count(word)
 	}
 	if w.concurrent {
 		return min(w.start(number+1), t+int64(retryHint))
@@ -173,20 +161,10 @@ func (w *window) idleAt(word, prev int64) int64 {
 	return longAgo
 }
 
-// charge adds n units at time t, stopping at a debt of one limit.
-func (w *window) charge(word, prev, t, n int64) (int64, int64) {
+// charge adds n units at time t, stopping at a count of most.
+func (w *window) charge(word, prev, t, n, most int64) (int64, int64) {
 	word, prev = w.advance(word, prev, w.at(t))
-	if n = min(n, 2*w.limit-w.count(word)); n <= 0 {
-		return word, prev
-	}
-	return w.markDebt(word + w.pack(0, n)), prev
-}
-
-func (w *window) markDebt(word int64) int64 {
-	if w.count(word) > w.limit && !w.concurrent {
-		return word | debtBit
-	}
-	return word &^ debtBit
+	return word + w.pack(0, min(n, most-w.count(word))), prev
 }
 
 // covers reports whether word's window holds all of the times from first to last.
@@ -194,61 +172,44 @@ func (w *window) covers(word, first, last int64) bool {
 	return first >= w.start(w.number(word)) && last < w.start(w.number(word)+1)
 }
 
-// less returns word with up to n units off its count.
-func (w *window) less(word, n int64) int64 {
-	if word -= min(n, w.count(word)) << countShift; w.count(word) <= w.limit {
-		word &^= debtBit
-	}
-	return word
+// straddles reports whether an edge lies between two times that are close together.
+func (w *window) straddles(first, last int64) bool {
+	return last-first < w.period/4 && w.at(first) != w.at(last)
 }
 
-// refund gives back up to n units that were charged at some time from first to last.
-// They must surely lie in the window that is current at time t, or for a concurrency
-// rule surely not have lapsed. It changes only one of the words.
+// less returns word with up to n units off its count.
+func (w *window) less(word, n int64) int64 { return word - w.pack(0, min(n, w.count(word))) }
+
+// refund gives back up to n units that were charged at some time from first to last, if
+// their window surely still weighs at time t. It changes only one of the words.
 func (w *window) refund(word, prev, t, first, last, n int64) (int64, int64) {
-	mayHold := func(word int64) bool { return first < w.start(w.number(word)+1) && last >= w.start(w.number(word)) }
-	switch number := w.at(t); {
-	case !w.concurrent:
-		if w.number(word) == number && w.covers(word, first, last) {
-			word = w.less(word, n)
+	oldest := w.at(t)
+	if w.sliding {
+		oldest--
+	}
+	holds := func(word int64) bool {
+		if w.concurrent { // in doubt the older word is lowered, so that no unit lapses early
+			return first < w.start(w.number(word)+1) && last >= w.start(w.number(word))
 		}
-	case first < w.start(number-1):
-	case w.previous(word, prev) > 0 && mayHold(prev): // in doubt the older, so that no unit lapses early
+		return w.covers(word, first, last)
+	}
+	switch {
+	case first < w.start(oldest):
+	case w.previous(word, prev) > 0 && holds(prev):
 		prev = w.less(prev, n)
-	case mayHold(word):
+	case holds(word):
 		word = w.less(word, n)
 	}
 	return word, prev
 }
 
-// carry converts the words of from into words of w. If capped is set, neither count
-// stays above twice w's limit, except under a concurrency rule. The times ft and t are
-// the same instant, counted from the two bases.
-func (w *window) carry(from *window, word, prev, ft, t int64, capped bool) (nextWord, nextPrev int64) {
+// rebase converts the words of from, which differs from w only in its limit and its base,
+// into words of w. The times ft and t are the same instant, counted from the two bases.
+func (w *window) rebase(from *window, word, prev, ft, t int64) (nextWord, nextPrev int64) {
 	word, prev = from.advance(word, prev, from.at(ft))
 	number := w.at(t)
-	if capped && !w.concurrent {
-		nextWord = w.markDebt(w.pack(number, min(from.count(word), 2*w.limit)))
-		nextPrev = w.pack(number-1, min(from.lasting(prev), 2*w.limit))
-	} else {
-		nextWord = w.pack(number, from.count(word)) | word&debtBit
-		nextPrev = w.pack(number-1, from.count(prev)) | prev&debtBit
-	}
-	if word&hasPrevBit == 0 {
+	if nextWord = w.pack(number, from.count(word)); word&hasPrevBit == 0 {
 		return nextWord, 0
 	}
-	return nextWord | hasPrevBit, nextPrev
-}
-
-// carryCalendar is carry for a calendar rule. A count lasts until the wall clock has
-// reached a later window.
-func (m *meter) carryCalendar(from *meter, s state, capped bool) state {
-	count := from.window.count(s.word)
-	if count == 0 || from.calendar.start < m.calendar.start {
-		return state{}
-	}
-	if capped {
-		count = min(count, 2*m.capacity)
-	}
-	return state{word: m.window.pack(firstWindow, count)}
+	return nextWord | hasPrevBit, w.pack(number-1, from.count(prev))
 }

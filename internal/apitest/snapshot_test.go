@@ -443,7 +443,7 @@ func TestRestoreRefusesImpossibleState(t *testing.T) {
 		`rule "0/hour`:               func(s *snapshot.Section) { s.Columns[0].Limit = 0 },
 		"the window of rule":         func(s *snapshot.Section) { s.Columns[2].End = s.Columns[2].Start },
 		`the usage of rule "5/hour"`: func(s *snapshot.Section) { s.Columns[0].Usage = snapshot.AppendLevel(nil, math.MaxInt64, 0) },
-		`the usage of rule "5/day`:   func(s *snapshot.Section) { s.Columns[2].Usage = snapshot.AppendCount(nil, 11, false) },
+		`the usage of rule "5/day`:   func(s *snapshot.Section) { s.Columns[2].Usage = snapshot.AppendCount(nil, 1<<60) },
 		`the usage of rule "5/hour log`: func(s *snapshot.Section) { // out of order
 			s.Columns[1].Usage = snapshot.EndLog(snapshot.AppendCall(snapshot.AppendCall(nil, 1, 5), 1, 6))
 		},

@@ -26,8 +26,8 @@ type Directory struct {
 
 // An Entry leads to an array's words, or nowhere.
 type Entry struct {
-	// Words is nil while Len changes, and never returns to an earlier array. So a
-	// Len belongs to a pointer that was read both before and after it.
+	// Words is nil while Len changes, and never returns to an array once it has led to a
+	// later one. So a Len belongs to a pointer that was read both before and after it.
 	Words atomic.Pointer[Word]
 	Len   atomic.Uint32 // | wide: 1 bit | slots: 31 bits |
 	// Locked admits one writer. Nobody waits for it: other writers leave their

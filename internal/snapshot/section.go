@@ -59,13 +59,8 @@ func AppendLevel(usage []byte, level int64, rate int) []byte {
 	return binary.AppendUvarint(binary.LittleEndian.AppendUint64(usage, uint64(level)), uint64(rate))
 }
 
-// AppendCount adds the count of one window, and whether it was taken into debt.
-func AppendCount(usage []byte, count int64, debt bool) []byte {
-	if debt {
-		return appendNumber(usage, 2*count+1)
-	}
-	return appendNumber(usage, 2*count)
-}
+// AppendCount adds the count of one window.
+func AppendCount(usage []byte, count int64) []byte { return appendNumber(usage, 2*count) }
 
 // AppendCall adds a call to a log, which lists the oldest first. Units is not 0.
 func AppendCall(usage []byte, units, age int64) []byte {
@@ -181,8 +176,9 @@ func (d *Decoder) Level(rates int) (level int64, rate int) {
 	return level, rate
 }
 
-// Count reads what AppendCount wrote, which must be at most most.
-func (d *Decoder) Count(most int64) (count int64, debt bool) {
+// Count reads what AppendCount wrote, which must be at most most. The format also has a
+// mark for a count that weighs no more than its limit in the next window.
+func (d *Decoder) Count(most int64) (count int64, capped bool) {
 	n := d.number(2*most + 1)
 	return n >> 1, n&1 != 0
 }

@@ -1,0 +1,80 @@
+package weir
+
+import (
+	"cmp"
+	"slices"
+	"sync/atomic"
+)
+
+// A plan is one caller's numbers for the rules of a planned ruleSet. It never changes.
+// Its holder replaces it when the rule set gets a new generation.
+type plan struct {
+	// If the only rule is a bucket, these repeat generation and its meter's fields, so that
+	// Allow finds all that it needs in one place. Otherwise they are 0, which is no
+	// rule set's generation.
+	bucketGeneration, rateID uint64
+	bucket                   gcra
+
+	generation uint64 // of the ruleSet that the meters were made for
+	meters     []meter
+	maxCost    int64
+
+	// parent holds the numbers of the rules that are not given. It is nil for the limiter
+	// that New returned, whose numbers are the rule set's.
+	parent *atomic.Pointer[plan]
+	given  []givenRule
+}
+
+// A givenRule is a plan's numbers for the rule whose history has that id.
+type givenRule struct {
+	id   uint64
+	rule Rule
+}
+
+// newPlan returns the plan that has the given numbers, and those of parent for the rest.
+func (rs *ruleSet) newPlan(parent *atomic.Pointer[plan], given []givenRule) *plan {
+	p := &plan{generation: rs.generation, meters: rs.meters, maxCost: never, parent: parent, given: given}
+	if parent != nil {
+		p.meters = slices.Clone(rs.planIn(parent).meters)
+	}
+	for i := range p.meters {
+		m := &p.meters[i]
+		if k := slices.IndexFunc(given, func(g givenRule) bool { return g.id == m.history.id }); k >= 0 {
+			m.setNumbers(given[k].rule.Named(cmp.Or(given[k].rule.Name, m.rule.Name)))
+		}
+		p.maxCost = min(p.maxCost, m.capacity)
+	}
+	if m := &p.meters[0]; len(p.meters) == 1 && m.kind == kindBucket {
+		p.bucketGeneration, p.rateID, p.bucket = p.generation, m.rateID, m.bucket
+	}
+	return p
+}
+
+// planIn returns the plan that holder has, made for rs.
+func (rs *ruleSet) planIn(holder *atomic.Pointer[plan]) *plan {
+	p := holder.Load()
+	if p.generation == rs.generation {
+		return p
+	}
+	next := rs.newPlan(p.parent, p.given)
+	if next.generation > p.generation {
+		holder.CompareAndSwap(p, next)
+	}
+	return next
+}
+
+// metersFor returns the meters of the caller whose plan is in holder, which may be nil.
+func (rs *ruleSet) metersFor(holder *atomic.Pointer[plan]) *[]meter {
+	if !rs.planned || holder == nil {
+		return &rs.meters
+	}
+	return &rs.planIn(holder).meters
+}
+
+// maxCostFor returns the least capacity among the meters that metersFor does.
+func (rs *ruleSet) maxCostFor(holder *atomic.Pointer[plan]) int64 {
+	if !rs.planned || holder == nil {
+		return rs.maxCost
+	}
+	return rs.planIn(holder).maxCost
+}
