@@ -31,7 +31,7 @@ import (
 // provided that is no sooner than the state is due to lapse by the clock.
 func TestBackend(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
 	t.Helper()
-	runChecks(t, factory, slices.Concat(algorithmChecks(), stackChecks(), commonChecks(profiles()...), setRulesChecks()))
+	runChecks(t, factory, slices.Concat(algorithmChecks(), settleChecks(), stackChecks(), commonChecks(profiles()...), setRulesChecks()))
 }
 
 // TestPlans checks that a backend's plans, made by [weir.WithRules], mean what those
@@ -40,8 +40,8 @@ func TestBackend(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clo
 // plans. The factory is as for TestBackend.
 func TestPlans(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
 	t.Helper()
-	alike := without(slices.Concat(algorithmChecks(), stackChecks(), commonChecks(profiles()...)), "SetRules")
-	runChecks(t, factory, slices.Concat(planChecks(), onPlan(alike)))
+	alike := without(slices.Concat(algorithmChecks(), settleChecks(), stackChecks(), commonChecks(profiles()...)), "SetRules")
+	runChecks(t, factory, slices.Concat(planChecks(), planRuleChecks(), onPlan(alike)))
 }
 
 // TestCalendar checks a backend's [weir.Calendar] rules: the edges of days, weeks and
@@ -63,8 +63,9 @@ func TestConcurrency(t *testing.T, factory func(t *testing.T, rules []weir.Rule,
 
 // TestReservations checks a backend that makes reservations as [weir.Limiter.Reserve]
 // does. The factory is as for [TestBackend]. The function reserve makes one on a backend
-// from the factory, and returns its delay, which is [weir.Never] if it is not OK, and a
-// function that cancels it. It may be called from several goroutines at once.
+// from the factory, or on one of its plans, and returns its delay, which is [weir.Never] if
+// it is not OK, and a function that cancels it. It may be called from several goroutines at
+// once. Subtests that need plans or SetRules are skipped if the backend has none.
 func TestReservations(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend,
 	reserve func(b weir.Backend, key string, n int64, maxDelay time.Duration) (delay time.Duration, cancel func()),
 ) {
@@ -106,3 +107,7 @@ func without(checks []check, names ...string) []check {
 }
 
 func rules(r ...weir.Rule) []weir.Rule { return r }
+
+func isBucket(r weir.Rule) bool {
+	return r.Algorithm == weir.AlgorithmTokenBucket || r.Algorithm == weir.AlgorithmLeakyBucket
+}

@@ -132,15 +132,18 @@ func slidingTimeline(s *subject) {
 
 func slidingSettleLate(s *subject) {
 	old := s.take(10, passes(0, 20*minute))
-	s.settle(old, 10)
-	s.at(15 * minute) // the debt has ended, and the ten weigh five
-	fresh := s.take(2, passes(3, 15*minute))
-	s.settle(old, -2) // its window has passed
-	s.take(0, passes(3, 15*minute))
+	s.settle(old, 4)
+	s.at(15 * minute) // the debt weighs too, so the fourteen weigh seven
+	fresh := s.take(2, passes(1, 15*minute))
+	s.settle(old, -2) // comes off the previous window
+	s.take(0, passes(2, 15*minute))
 	s.settle(fresh, -5) // only two were charged to this window
-	s.take(0, passes(5, 5*minute))
-	s.settle(old, 1)
-	s.take(0, passes(4, 15*minute))
+	s.take(0, passes(4, 5*minute))
+	s.settle(old, 1) // charged now, not then
+	s.take(0, passes(3, 15*minute))
+	s.at(20 * minute)
+	s.settle(old, -5) // its window weighs no more
+	s.take(0, passes(9, 10*minute))
 }
 
 func logTimeline(s *subject) {

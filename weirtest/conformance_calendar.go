@@ -37,8 +37,19 @@ func calendarChecks(t *testing.T) []check {
 		{"calendar/NewZone", rules(daily), func(s *subject) {
 			s.take(4, passes(6, day))
 			s.setRules(weir.Calendar(10, weir.Day, paris).Named("main"))
-			s.take(1, passes(9, 23*time.Hour))
+			s.take(1, passes(5, 23*time.Hour))
 		}},
+		{"calendar/FromFixed", rules(weir.FixedWindow(10, day).Named("main")), func(s *subject) {
+			s.take(9, passes(1, day))
+			s.setRules(daily)
+			s.take(0, passes(1, day))
+		}},
+		{"calendar/RuleAddedInFront", rules(weir.Calendar(1000, weir.Month, nil)), func(s *subject) {
+			s.take(1000, passes(0, 31*day))
+			s.setRules(weir.TokenBucket(600, minute, 600), weir.Calendar(1200, weir.Month, nil))
+			s.take(0, passes(200, 31*day).by(1))
+		}},
+		{"calendar/LoweredAndRaised", rules(weir.Calendar(1_000_000, weir.Month, nil)), func(s *subject) { loweredAndRaised(s, 31*day) }},
 	}
 	// The common checks expect the first window to end after ten minutes. The two that
 	// are left out expect the same an hour later.

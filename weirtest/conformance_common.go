@@ -14,7 +14,7 @@ import (
 type profile struct {
 	rule weir.Rule
 	// retry is the wait for one unit once all ten are in use, and debtRetry
-	// once twenty are.
+	// once twenty-five are.
 	retry, debtRetry time.Duration
 	// lapse is how long any charge to a window lasts. It is 0 for a bucket.
 	lapse time.Duration
@@ -23,10 +23,10 @@ type profile struct {
 func profiles() []profile {
 	const period = 10 * minute
 	return []profile{
-		{weir.TokenBucket(10, period, 10).Named("main"), minute, 11 * minute, 0},
-		{weir.LeakyBucket(10, period, 10).Named("main"), minute, 11 * minute, 0},
+		{weir.TokenBucket(10, period, 10).Named("main"), minute, 16 * minute, 0},
+		{weir.LeakyBucket(10, period, 10).Named("main"), minute, 16 * minute, 0},
 		{weir.FixedWindow(10, period).Named("main"), period, period, period},
-		{weir.SlidingWindow(10, period).Named("main"), 11 * minute, 11 * minute, 2 * period},
+		{weir.SlidingWindow(10, period).Named("main"), 11 * minute, 984 * time.Second, 2 * period},
 		{weir.SlidingLog(10, period).Named("main"), period, period, period},
 	}
 }
@@ -153,23 +153,37 @@ func (p profile) settle(s *subject) {
 		s.take(0, p.using(10))
 	}
 
+	other := s.on("other")
 	for _, delta := range []int64{-25, math.MinInt64} { // never beyond unused
-		s.settle(taken, delta)
-		s.take(0, p.using(0))
-		taken = s.take(10, p.using(10))
-		s.take(1, p.spent())
+		taken = other.take(10, p.using(10))
+		other.take(1, p.spent())
+		other.settle(taken, delta)
+		other.take(0, p.using(0))
 	}
+	other.take(10, p.using(10))
+	other.take(1, p.spent())
 }
 
 func (p profile) debt(s *subject) {
 	taken := s.take(10, p.using(10))
-	for _, delta := range []int64{15, math.MaxInt64} { // at most one further limit
-		s.settle(taken, delta)
-		s.take(1, limited(0, p.debtRetry, p.resetAfter(20)))
+	s.settle(taken, 15)
+	s.take(1, limited(0, p.debtRetry, p.resetAfter(25)))
+	s.take(0, p.using(25))
+	if isBucket(p.rule) {
+		s.settle(taken, math.MaxInt64) // one Settle adds at most two capacities
+		s.take(1, limited(0, 36*minute, 45*minute))
+		return
 	}
-	s.take(0, p.using(20))
-	s.settle(taken, -11)
+	s.settle(taken, -16) // the whole count was kept
 	s.take(1, p.using(10))
+	for range 2 { // the count stops at a ceiling, and ends with its window
+		s.settle(taken, math.MaxInt64)
+		s.take(0, p.using(10))
+	}
+	s.at(p.lapse)
+	if d := s.try(10); !d.Allowed {
+		s.fail("got %+v; want a pass, since the debt has ended", d)
+	}
 }
 
 func (p profile) block(s *subject) {

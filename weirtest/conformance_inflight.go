@@ -18,13 +18,16 @@ func concurrencyChecks() []check {
 		{"concurrent/Lapse", rules(ten), lapse},
 		{"concurrent/ReleaseWhileBlocked", rules(ten), releaseWhileBlocked},
 		{"concurrent/LowerLimit", rules(ten), lowerLimit},
+		{"concurrent/LongerHold", rules(ten), func(s *subject) { newHold(s, time.Hour) }},
+		{"concurrent/ShorterHold", rules(ten), func(s *subject) { newHold(s, 2*minute) }},
+		{"concurrent/ReplacedByBucket", rules(ten), func(s *subject) { replacedByBucket(s, minute) }},
+		{"concurrent/ReplacedAtOnce", rules(ten), func(s *subject) { replacedByBucket(s, 0) }},
 		{"concurrent/StandsAlone", rules(ten), standsAlone},
 		{"concurrent/ConcurrentHolders", rules(ten), concurrentHolders},
 	}
-	// The checks that are left out expect an exact RetryAfter, or usage that is cut to
-	// the limit or twice that.
+	// The checks that are left out expect an exact RetryAfter.
 	common := commonChecks(profile{ten, time.Second, time.Second, 2 * hold})
-	return append(checks, without(common, "RetryAfter", "Block", "Debt", "SetRules")...)
+	return append(checks, without(common, "RetryAfter", "Block")...)
 }
 
 func release(s *subject) {
@@ -83,6 +86,26 @@ func lowerLimit(s *subject) {
 	s.take(1, limited(0, time.Second, 2*hold))
 	s.settle(taken, -1)
 	s.take(1, passes(0, 2*hold))
+}
+
+// Units stay out when the hold changes, and can still be released.
+func newHold(s *subject, changed time.Duration) {
+	taken := s.take(10, passes(0, 2*hold))
+	s.at(minute)
+	s.setRules(weir.Concurrency(10, changed))
+	s.take(1, limited(0, time.Second, 2*changed-minute))
+	s.settle(taken, -4)
+	s.take(0, passes(4, 2*changed-minute))
+}
+
+// A unit of a concurrency rule is no unit of the bucket that takes its place.
+func replacedByBucket(s *subject, after time.Duration) {
+	old := s.take(4, passes(6, 2*hold))
+	s.at(after)
+	s.setRules(weir.TokenBucket(1, minute, 10).Named("main"))
+	s.take(10, passes(0, 10*minute))
+	s.settle(old, -4)
+	s.take(1, limited(0, minute, 10*minute))
 }
 
 func standsAlone(s *subject) {

@@ -1,9 +1,10 @@
 package weirtest
 
 import (
+	"context"
+	"errors"
 	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/weir/weir"
@@ -11,12 +12,12 @@ import (
 
 // planChecks are about one key under several sets of numbers.
 func planChecks() []check {
-	hourly := weir.FixedWindow(10, time.Hour).Named("hour")
 	checks := []check{
-		{"plan/Pairing", rules(weir.TokenBucket(1, minute, 20).Named("burst"), hourly), pairing},
-		{"plan/ParentKeepsPairing", rules(hourly), parentKeepsPairing},
 		{"plan/token/LastRate", rules(weir.TokenBucket(1, time.Hour, 10)), lastRate},
 		{"plan/leaky/LastRate", rules(weir.LeakyBucket(1, time.Hour, 10)), lastRate},
+		{"plan/token/Upgrade", rules(weir.TokenBucket(100, time.Hour, 100)), upgrade},
+		{"plan/token/PeekMovesNothing", rules(weir.TokenBucket(100, time.Hour, 100)), peekMovesNothing},
+		{"plan/token/GivenUpWait", rules(weir.TokenBucket(1000, day, 1000)), givenUpWait},
 		{"plan/sliding/WholeCountWeighs", rules(weir.SlidingWindow(10, 10*minute)), wholeCountWeighs},
 	}
 	for _, p := range profiles() {
@@ -24,6 +25,7 @@ func planChecks() []check {
 			checks = append(checks, check{"plan/" + p.rule.Algorithm.String() + "/" + name, rules(p.rule), run})
 		}
 		add("OneUsage", p.oneUsage)
+		add("SettleUnderSmallPlan", p.settleUnderSmallPlan)
 		add("OneBlock", p.oneBlock)
 		add("OwnNumbers", p.ownNumbers)
 		add("ConcurrentPlans", p.concurrentPlans)
@@ -37,7 +39,7 @@ func onPlan(checks []check) (planned []check) {
 		parent := slices.Clone(c.rules)
 		for i, r := range parent {
 			parent[i] = resized(r, r.Capacity()/2+1)
-			if r.Burst > 0 {
+			if isBucket(r) {
 				parent[i].Limit *= 3
 			}
 		}
@@ -56,41 +58,17 @@ func (s *subject) plan(rules ...weir.Rule) *subject {
 	return &plan
 }
 
-func pairing(s *subject) {
-	bucket, hourly := s.rules[0], s.rules[1]
-	s.take(4, passes(6, time.Hour).by(1))
-	for _, c := range []struct {
-		named string // by the error
-		rules []weir.Rule
-	}{
-		{"hour", rules(bucket)},
-		{"extra", rules(bucket, hourly, hourly.Named("extra"))},
-		{"burst", rules(weir.LeakyBucket(1, minute, 20).Named("burst"), hourly)},
-		{"hour", rules(bucket, weir.SlidingWindow(10, time.Hour).Named("hour"))},
-		{"hour", rules(bucket, weir.FixedWindow(10, minute).Named("hour"))},
-		{"hour", rules(bucket, resized(hourly, 0))},
-	} {
-		if _, err := weir.WithRules(s.backend, c.rules...); err == nil || !strings.Contains(err.Error(), c.named+"=") {
-			s.fail("WithRules of %v returned %v; want an error that names %q", c.rules, err, c.named)
-		}
+// planIfAny is plan for a suite that a backend without plans may run too.
+func (s *subject) planIfAny(rules ...weir.Rule) *subject {
+	s.t.Helper()
+	switch s.backend.(type) {
+	case *weir.Limiter, interface {
+		WithRules(...weir.Rule) (weir.Backend, error)
+	}:
+	default:
+		s.t.Skipf("%T has no plans", s.backend)
 	}
-	s.expectRules()
-
-	plan := s.plan(weir.TokenBucket(1, time.Hour, 30), weir.FixedWindow(7, time.Hour))
-	plan.rules = rules(plan.rules[0].Named("burst"), plan.rules[1].Named("hour"))
-	plan.expectRules()
-	plan.take(1, passes(2, time.Hour).by(1))
-	plan.plan(bucket, resized(hourly, 8)).take(1, passes(2, time.Hour).by(1))
-}
-
-func parentKeepsPairing(s *subject) {
-	plan := s.plan(resized(s.rules[0], 20))
-	plan.take(4, passes(16, time.Hour))
-	if other := weir.FixedWindow(10, minute).Named("hour"); s.trySetRules(other) == nil {
-		s.fail("SetRules accepted %v, which does not pair with a plan", other)
-	}
-	s.expectRules()
-	plan.take(0, passes(16, time.Hour))
+	return s.plan(rules...)
 }
 
 // The parent's bucket holds 10, and gains one an hour.
@@ -102,16 +80,64 @@ func lastRate(s *subject) {
 	}
 	fast, middling := every(minute), every(10*minute)
 	s.take(10, passes(0, 10*time.Hour))
-	fast.take(91, limited(90, time.Hour, 10*time.Hour)) // a denial leaves the rate alone
-	fast.take(0, passes(90, 10*time.Hour))
-	middling.take(2, passes(88, 120*minute))
+	fast.takeFaster(91, limited(90, minute, 10*minute)) // even a denial speeds the key up
+	s.take(1, limited(0, minute, 10*minute))            // and none slows it down
+	middling.take(2, passes(88, 120*minute))            // but a charge does
 	s.at(20 * minute)
 	taken := fast.take(90, passes(0, 100*minute)) // units are kept, not time
 	s.take(1, limited(0, 91*minute, 100*minute))
-	s.settle(taken, -10) // so does a refund
+	s.settle(taken, -10) // a refund leaves the rate alone
 	s.take(0, passes(0, 90*minute))
-	s.settle(taken, 1) // a charge keeps twice the caller's capacity
-	fast.take(0, passes(80, 20*time.Hour))
+	s.settle(taken, 1)
+	s.take(0, passes(0, 91*time.Hour))
+	fast.takeFaster(0, passes(9, 91*minute))
+}
+
+// A key that has drained a slow plan waits only as long as its new one says.
+func upgrade(s *subject) {
+	s.take(100, passes(0, time.Hour))
+	fast := s.plan(weir.TokenBucket(100, minute, 100))
+	fast.takeFaster(50, limited(0, 30*time.Second, minute))
+	s.at(30 * time.Second)
+	fast.take(50, passes(0, minute))
+}
+
+func peekMovesNothing(s *subject) {
+	s.take(100, passes(0, time.Hour))
+	fast := s.plan(weir.TokenBucket(100, minute, 100))
+	fast.expect("PeekContext", 50, fast.peek(50), limited(0, 30*minute, time.Hour))
+	fast.take(101, impossible(0, time.Hour))
+	s.take(50, limited(0, 30*minute, time.Hour))
+}
+
+// A wait under a small plan that is given up forgives nothing, and does not slow the key.
+func givenUpWait(s *subject) {
+	small := s.plan(weir.TokenBucket(10, day, 10))
+	waiter, ok := small.backend.(weir.Waiter)
+	if !ok {
+		s.t.Skipf("%T is not a weir.Waiter", small.backend)
+	}
+	s.take(1000, passes(0, day))
+	ctx, giveUp := context.WithCancel(s.t.Context())
+	go func() {
+		defer giveUp()
+		asleep, stop := context.WithTimeout(ctx, time.Second) // in case it sleeps in real time
+		defer stop()
+		_ = s.clock.WaitForSleepers(asleep, 1)
+	}()
+	if d, err := waiter.WaitContext(ctx, s.key, 1); !errors.Is(err, context.Canceled) {
+		s.fail("WaitContext returned %+v, %v; want it to wait until it is cancelled", d, err)
+	}
+	s.take(1, limited(0, day/1000, day))
+}
+
+// A charge under a small plan does not cut what a large one has spent.
+func (p profile) settleUnderSmallPlan(s *subject) {
+	taken := s.take(1, p.using(1))
+	large := s.plan(resized(p.rule, 1000))
+	large.take(900, passes(99, p.resetAfter(901)))
+	s.settle(taken, 1)
+	large.take(0, passes(98, p.resetAfter(902)))
 }
 
 func wholeCountWeighs(s *subject) {
@@ -172,7 +198,7 @@ func (p profile) concurrentPlans(s *subject) {
 	callers := []*subject{s}
 	for i := range int64(2) {
 		r := resized(p.rule, 4+3*i)
-		if r.Burst > 0 {
+		if isBucket(r) {
 			r.Limit += 1 + i
 		}
 		callers = append(callers, s.plan(r))

@@ -13,11 +13,32 @@ type reserver func(b weir.Backend, key string, n int64, maxDelay time.Duration) 
 // reservationChecks are about the turns that Reserve gives, and what Cancel gives back.
 func reservationChecks() []check {
 	bucket := weir.TokenBucket(1, minute, 5).Named("main")
+	single, twiceAsFast := weir.TokenBucket(1, minute, 1), weir.TokenBucket(2, minute, 1)
 	return []check{
 		{"reserve/Queue", rules(bucket), reservationsQueue},
 		{"reserve/RefusalIsFree", rules(bucket), refusalIsFree},
 		{"reserve/Cancel", rules(bucket), cancel},
 		{"reserve/CancelLate", rules(bucket), cancelLate},
+		{"reserve/CancelStacked", rules(bucket, weir.TokenBucket(1, time.Hour, 6)), cancelStacked},
+		{"reserve/CancelUnderSmallPlan", rules(weir.TokenBucket(1000, day, 1000)), cancelUnderSmallPlan},
+		{"reserve/RefundKeepsTurns", rules(single), refundKeepsTurns},
+		{"reserve/FasterPlan", rules(single), func(s *subject) {
+			s.reserve(1, 0)
+			s.reserve(1, minute)
+			s.planIfAny(twiceAsFast).reserve(1, 90*time.Second)
+		}},
+		{"reserve/FasterRules", rules(single), func(s *subject) {
+			s.reserve(1, 0)
+			s.reserve(1, minute)
+			s.setRules(twiceAsFast)
+			s.reserve(1, 90*time.Second)
+		}},
+		{"reserve/SlowerPlan", rules(twiceAsFast), func(s *subject) {
+			s.reserve(1, 0)
+			s.reserve(1, 30*time.Second)
+			s.planIfAny(single).reserve(1, minute) // by the key's rate, which cannot fall yet
+			s.reserve(1, 2*minute)                 // the slower caller's unit lasts a minute
+		}},
 		{"reserve/ConcurrentReserves", rules(bucket), concurrentReserves},
 		{"reserve/Leaky", rules(weir.LeakyBucket(1, minute, 5)), func(s *subject) {
 			s.reserve(2, 0)
@@ -90,6 +111,35 @@ func cancelLate(s *subject) {
 	s.at(2*minute + tick)
 	cancel()
 	s.take(1, limited(0, minute-tick, 5*minute-tick))
+}
+
+// The last reservation is wholly undone, even in a bucket that was not what it waited for.
+func cancelStacked(s *subject) {
+	s.reserve(5, 0)
+	cancel := s.reserve(5, 4*time.Hour)
+	cancel()
+	s.at(minute)
+	s.take(1, passes(0, 5*minute))
+}
+
+// To reserve and cancel under a small plan forgives nothing, and does not slow the key.
+func cancelUnderSmallPlan(s *subject) {
+	const interval = day / 1000
+	small := s.planIfAny(weir.TokenBucket(10, day, 10))
+	s.take(1000, passes(0, day))
+	for range 5 {
+		cancel := small.reserve(1, 991*interval)
+		cancel()
+		s.take(1, limited(0, interval, day))
+	}
+}
+
+// A refund gives back nothing that a turn rests on.
+func refundKeepsTurns(s *subject) {
+	taken := s.take(1, passes(0, minute))
+	s.reserve(1, minute)
+	s.settle(taken, -1)
+	s.reserve(1, 2*minute)
 }
 
 func concurrentReserves(s *subject) {

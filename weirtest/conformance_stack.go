@@ -70,7 +70,7 @@ func everyAlgorithm(s *subject) {
 
 	s.at(time.Hour)
 	s.settle(s.take(10, passes(0, 5*minute).by(log)), 100)
-	s.take(10, limited(0, 46*minute, 52*minute).by(leaky))
+	s.take(10, limited(0, 66*minute, 72*minute).by(leaky)) // it was charged twice its 13
 	s.block(time.Hour)
 	if d := s.try(1); d.Reason != weir.ReasonBlocked || d.RetryAfter != time.Hour {
 		s.fail("got %+v; want a block of an hour", d)

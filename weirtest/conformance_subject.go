@@ -92,6 +92,9 @@ func (s *subject) expect(call string, n int64, got weir.Decision, o outcome) {
 		ResetAfter: o.reset,
 		UnixNano:   s.clock.Now().UnixNano(),
 	}
+	if call == "TakeContext" && want.Allowed && n > 0 && isBucket(s.rules[o.rule]) {
+		want.Level = want.Limit - want.Remaining
+	}
 	if got != want {
 		s.fail("%s of %d:\n got %+v\nwant %+v", call, n, got, want)
 	}
@@ -109,7 +112,7 @@ func (s *subject) try(n int64) weir.Decision {
 	d, err := s.backend.TakeContext(s.t.Context(), s.key, n)
 	s.must("TakeContext", err)
 	if d.Allowed && n > 0 {
-		seen.Remaining, seen.ResetAfter = seen.Remaining-n, d.ResetAfter
+		seen.Remaining, seen.ResetAfter, seen.Level = seen.Remaining-n, d.ResetAfter, d.Level
 	}
 	if peeks && seen != d {
 		s.fail("TakeContext of %d disagrees with PeekContext just before:\n     got %+v\nforetold %+v", n, d, seen)
@@ -133,6 +136,15 @@ func (s *subject) take(n int64, want outcome) weir.Decision {
 	d := s.try(n)
 	s.expect("TakeContext", n, d, want)
 	return d
+}
+
+// takeFaster is take for a call that moves the key to a faster rate. A peek does not
+// predict its waits, since a peek moves nothing.
+func (s *subject) takeFaster(n int64, want outcome) {
+	s.t.Helper()
+	d, err := s.backend.TakeContext(s.t.Context(), s.key, n)
+	s.must("TakeContext", err)
+	s.expect("TakeContext", n, d, want)
 }
 
 func (s *subject) settle(taken weir.Decision, delta int64) {

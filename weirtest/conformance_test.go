@@ -139,6 +139,47 @@ func (b refundsLate) SettleContext(ctx context.Context, key string, taken weir.D
 	return b.Limiter.SettleContext(ctx, key, taken, delta)
 }
 
+// withSettle replaces SettleContext.
+type withSettle struct {
+	*weir.Limiter
+	settle func(l *weir.Limiter, key string, taken weir.Decision, delta int64)
+}
+
+func (b withSettle) SettleContext(_ context.Context, key string, taken weir.Decision, delta int64) error {
+	b.settle(b.Limiter, key, taken, delta)
+	return nil
+}
+
+func settling(settle func(l *weir.Limiter, key string, taken weir.Decision, delta int64)) wrap {
+	return func(l *weir.Limiter) weir.Backend { return withSettle{l, settle} }
+}
+
+func ignoresLevel(l *weir.Limiter, key string, taken weir.Decision, delta int64) {
+	taken.Level = 0
+	l.Settle(key, taken, delta)
+}
+
+func capsDebt(l *weir.Limiter, key string, taken weir.Decision, delta int64) {
+	usage := l.Usage(key)[0]
+	l.Settle(key, taken, min(delta, usage.Limit+usage.Remaining-usage.Debt))
+}
+
+func refundsOnlyThisWindow(l *weir.Limiter, key string, taken weir.Decision, delta int64) {
+	if delta > 0 || !taken.Time().Before(l.Peek(key, 0).Time().Truncate(l.Rules()[0].Period)) {
+		l.Settle(key, taken, delta)
+	}
+}
+
+// refundsAsIfUnbooked dates a refund so late that no pending turn holds it back.
+func refundsAsIfUnbooked(l *weir.Limiter, key string, taken weir.Decision, delta int64) {
+	taken.UnixNano += int64(l.Peek(key, 0).ResetAfter - taken.ResetAfter)
+	l.Settle(key, taken, delta)
+}
+
+func releasesIntoAnyRule(l *weir.Limiter, key string, _ weir.Decision, delta int64) {
+	l.Settle(key, l.Peek(key, 0), delta)
+}
+
 type reservesWithoutBound struct{ *weir.Limiter }
 
 func (b reservesWithoutBound) Reserve(key string, n int64, _ time.Duration) weir.Reservation {
@@ -173,6 +214,28 @@ func (b setRulesForgets) SetRules(rules ...weir.Rule) error {
 	return b.Limiter.SetRules(rules...)
 }
 
+// setRulesByPosition forgets the key if the first rule changes its shape.
+type setRulesByPosition struct{ *weir.Limiter }
+
+func (b setRulesByPosition) SetRules(rules ...weir.Rule) error {
+	if old := b.Rules()[0]; old.Algorithm != rules[0].Algorithm || old.Period != rules[0].Period || old.Zone != rules[0].Zone {
+		b.Reset("key")
+	}
+	return b.Limiter.SetRules(rules...)
+}
+
+func byPosition(l *weir.Limiter) weir.Backend { return setRulesByPosition{l} }
+
+// setRulesCuts keeps no more than twice the new limit.
+type setRulesCuts struct{ *weir.Limiter }
+
+func (b setRulesCuts) SetRules(rules ...weir.Rule) error {
+	err := b.Limiter.SetRules(rules...)
+	usage := b.Usage("key")[0]
+	b.Settle("key", b.Peek("key", 0), min(usage.Limit-usage.Debt, 0))
+	return err
+}
+
 // withPlans makes its plans by a function, which gets the rules that were asked for.
 type withPlans struct {
 	*weir.Limiter
@@ -200,6 +263,38 @@ func planKeepsRate(l *weir.Limiter, rules []weir.Rule) (weir.Backend, error) {
 	kept := l.Rules()[0]
 	kept.Burst = rules[0].Burst
 	plan, err := weir.WithRules(l, kept)
+	return withRules{plan, rules}, err
+}
+
+// planWaitsOutOldRate lets only a call that passes move its key to the plan's rate.
+func planWaitsOutOldRate(l *weir.Limiter, rules []weir.Rule) (weir.Backend, error) {
+	plan, err := l.WithRules(rules...)
+	return withTake{plan, func(key string, n int64) weir.Decision {
+		if d := plan.Peek(key, n); !d.Allowed {
+			return d
+		}
+		return plan.Take(key, n)
+	}}, err
+}
+
+func planPairsByPosition(l *weir.Limiter, rules []weir.Rule) (weir.Backend, error) {
+	for i := range rules {
+		rules[i].Name = l.Rules()[i].Name
+	}
+	return weir.WithRules(l, rules...)
+}
+
+// planFreezesParent gives the parent's present numbers for the rules that it was not asked for.
+func planFreezesParent(l *weir.Limiter, rules []weir.Rule) (weir.Backend, error) {
+	plan, err := l.WithRules(rules...)
+	if err != nil {
+		return nil, err
+	}
+	return weir.WithRules(l, plan.Rules()...)
+}
+
+func planKeepsItsRules(l *weir.Limiter, rules []weir.Rule) (weir.Backend, error) {
+	plan, err := weir.WithRules(l, rules...)
 	return withRules{plan, rules}, err
 }
 
@@ -240,21 +335,37 @@ var faults = []struct {
 	})},
 	{"KeepsKeys", "token/KeyNotKept", keepsKeys},
 	{"RefundsLate", "fixed/SettleLate", func(l *weir.Limiter) weir.Backend { return refundsLate{l} }},
+	{"NoLevel", "token/Timeline", edited(func(d *weir.Decision) { d.Level = 0 })},
+	{"RefundsWhatRefilled", "token/RefundAfterRefill", func(l *weir.Limiter) weir.Backend { return refundsLate{l} }},
+	{"IgnoresLevel", "leaky/RefundByLevel", settling(ignoresLevel)},
+	{"CapsDebt", "token/DebtsAddUp", settling(capsDebt)},
+	{"CapsCount", "fixed/Debt", settling(capsDebt)},
+	{"RefundsOnlyThisWindow", "sliding/RefundAcrossEdge", settling(refundsOnlyThisWindow)},
 	{"ShortensBlocks", "token/Block", func(l *weir.Limiter) weir.Backend { return shortensBlocks{l} }},
 	{"ResetKeepsBlock", "token/Reset", func(l *weir.Limiter) weir.Backend { return resetKeepsBlock{l} }},
 	{"TypedNil", "token/Reset", func(*weir.Limiter) weir.Backend { return (*weir.Limiter)(nil) }},
 	{"PeekCharges", "token/Peek", func(l *weir.Limiter) weir.Backend { return peekCharges{l} }},
 	{"SetRulesForgets", "SetRules/ByName", func(l *weir.Limiter) weir.Backend { return setRulesForgets{l} }},
+	{"PairsByPosition", "calendar/RuleAddedInFront", byPosition},
+	{"NewShapeForgets", "calendar/FromFixed", byPosition},
+	{"NewHoldForgets", "concurrent/LongerHold", byPosition},
+	{"SetRulesCuts", "SetRules/LoweredAndRaised", func(l *weir.Limiter) weir.Backend { return setRulesCuts{l} }},
 	{"NoPlans", "plan/token/Timeline", edited(func(*weir.Decision) {})},
 	{"PlanForgets", "plan/fixed/OneUsage", planning(planForgets)},
 	{"PlanIsParent", "plan/log/OneUsage", planning(planIsParent)},
 	{"PlanKeepsRate", "plan/token/LastRate", planning(planKeepsRate)},
 	{"PlanNeedNotPair", "plan/Pairing", planning(planIsParent)},
+	{"PlanWaitsOutOldRate", "plan/token/Upgrade", planning(planWaitsOutOldRate)},
+	{"PlanPairsByPosition", "plan/NamesInAnyOrder", planning(planPairsByPosition)},
+	{"PlanFreezesParent", "plan/Partial", planning(planFreezesParent)},
+	{"PlanKeepsItsRules", "plan/ParentAddsRule", planning(planKeepsItsRules)},
 	{"NoZone", "calendar/ShortDay", editedRule(func(r *weir.Rule) { r.Zone = "" })},
 	{"NoSummerTime", "calendar/LongDay", editedRule(func(r *weir.Rule) { r.Zone = "UTC+01:00" })},
 	{"EpochWeeks", "calendar/Week", editedRule(func(r *weir.Rule) { *r = weir.FixedWindow(r.Limit, r.Period) })},
 	{"UnitsFade", "concurrent/ReleaseInNextWindow", editedRule(func(r *weir.Rule) { *r = weir.SlidingWindow(r.Limit, r.Period).Named(r.Name) })},
 	{"ReleasesLate", "concurrent/Lapse", func(l *weir.Limiter) weir.Backend { return refundsLate{l} }},
+	{"ReleasesIntoBucket", "concurrent/ReplacedByBucket", settling(releasesIntoAnyRule)},
+	{"RefundFreesTurn", "reserve/RefundKeepsTurns", settling(refundsAsIfUnbooked)},
 	{"NoReservations", "reserve/Queue", edited(func(*weir.Decision) {})},
 	{"NoMaxDelay", "reserve/RefusalIsFree", func(l *weir.Limiter) weir.Backend { return reservesWithoutBound{l} }},
 }
