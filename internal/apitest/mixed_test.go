@@ -58,7 +58,7 @@ func TestMixedCallsKeepToRateAndBurstInFakeTime(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				subject := localSubject(wrap)
 				subject.Precision, subject.Rest = time.Nanosecond, synctest.Wait
-				mixed.InFakeTime(t, subject, *firstMixedSeed, max(1000/uint64(testrig.SeedDivisor), 100))
+				mixed.InFakeTime(t, subject, *firstMixedSeed, 2800/testrig.SeedDivisor)
 			})
 		})
 	}

@@ -56,7 +56,7 @@ func InFakeTime(t *testing.T, subject Subject, first, seeds uint64) {
 
 // improvise plays a seed's scene in fake time, and returns the steps that it chose.
 func improvise(ctx context.Context, subject Subject, seed uint64) (scene, []step, *history) {
-	const length = 60
+	const length = 40
 	random := rand.New(rand.NewPCG(seed, 0))
 	sc := newScene(random, time.Minute, Changing)
 	var steps []step

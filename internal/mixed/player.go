@@ -17,6 +17,8 @@ type player struct {
 	calls   map[int][]*call // one for each claim; a wait's are its own until it is done
 	waiters map[int]*waiter
 	cancels map[int]func() error
+	// gaveBack says that the last step was one that may free units.
+	gaveBack bool
 }
 
 // A waiter is a goroutine in Wait or WaitAll.
@@ -67,6 +69,7 @@ func (p *player) play(ctx context.Context, s step) {
 	if slices.ContainsFunc(s.claims, func(c claim) bool { return c.limiter >= st.limiterCount() }) {
 		return
 	}
+	p.gaveBack = s.target >= 0 || s.op == opSetRules
 	switch s.op {
 	case opWait, opWaitAll:
 		p.startWaiter(ctx, s)

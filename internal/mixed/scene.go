@@ -92,8 +92,8 @@ func newScene(random *rand.Rand, unit time.Duration, plans Plans) scene {
 	for o := range sc.weights {
 		sc.weights[o] = oneOf(random, 0, 1, 2, 4)
 	}
-	sc.weights[oneOf(random, opWait, opReserve)] += 4
-	sc.weights[opPause]++
+	sc.weights[oneOf(random, opTake, opTakeAll, opWait, opWaitAll, opReserve)] += 2
+	sc.weights[opPause] = oneOf(random, 1, 2, 4, 8)
 
 	count := oneOf(random, 0, 0, 1, 2)
 	switch plans {
@@ -103,7 +103,7 @@ func newScene(random *rand.Rand, unit time.Duration, plans Plans) scene {
 		count, sc.weights[opPlan], sc.weights[opSetRules] = 1, 0, 0
 	case Changing:
 		sc.weights[opPlan] = oneOf(random, 0, 0, 1)
-		sc.weights[opSetRules] = oneOf(random, 0, 1, 2)
+		sc.weights[opSetRules] = oneOf(random, 0, 0, 1, 3)
 	}
 	for range count {
 		sc.plans = append(sc.plans, sc.planRules(random, sc.rules))
@@ -111,11 +111,14 @@ func newScene(random *rand.Rand, unit time.Duration, plans Plans) scene {
 	return sc
 }
 
-// renumbered returns a bucket with another rate and burst.
+// renumbered returns a bucket with another burst, and most often another rate.
 func (sc scene) renumbered(random *rand.Rand, r weir.Rule) weir.Rule {
+	r.Burst = oneOf[int64](random, 1, 1, 2, 3, 6, 8)
+	if r.Limit > 0 && random.IntN(4) == 0 {
+		return r
+	}
 	r.Limit = oneOf[int64](random, 1, 1, 1, 2, 2, 3, 7, 100)
 	r.Period = sc.unit * oneOf[time.Duration](random, 1, 1, 2, 5)
-	r.Burst = oneOf[int64](random, 1, 1, 2, 3, 6, 8)
 	return r
 }
 
@@ -164,14 +167,17 @@ func allBuckets(rules []weir.Rule) bool {
 // choose returns a step that suits what p has done so far.
 func (sc scene) choose(random *rand.Rand, p *player, id int) step {
 	s := step{id: id, op: sc.chooseOp(random), target: -1}
+	if p.gaveBack && random.IntN(3) > 0 {
+		s.op = oneOf(random, opReserve, opReserve, opWait, opTake) // to use any units that were not due
+	}
 	switch s.op {
 	case opTake, opWait:
-		s.claims = []claim{sc.chooseClaim(random, p, "k")}
+		s.claims = []claim{sc.chooseClaim(random, p, oneOf(random, "k", "k", "k", "k", "k", "other"))}
 	case opAllow:
 		s.claims = []claim{sc.chooseClaim(random, p, "k")}
 		s.claims[0].n = 1
 	case opReserve:
-		s.claims = []claim{sc.chooseClaim(random, p, oneOf(random, "k", "k", "k", "k", "k", "other"))}
+		s.claims = []claim{sc.chooseClaim(random, p, "k")}
 		s.duration = oneOf(random, weir.Never, weir.Never, weir.Never, 3*sc.unit)
 	case opTakeAll, opWaitAll:
 		s.claims, s.each = []claim{sc.chooseClaim(random, p, "k")}, random.IntN(2) == 0
