@@ -13,13 +13,13 @@
 //   - Buckets and sliding logs admit at most H more than the rule allows in
 //     any span of time. The excess does not add up.
 //   - The backend refuses a cost of n only if an exact limiter that had seen
-//     just the admitted calls would have less than n + H left, or n + 2H for a
-//     sliding window. The node repeats that refusal until its RetryAfter, for
-//     at most [LeaseConfig].Recheck.
+//     just the admitted calls would have less than n + H left. The node repeats
+//     that refusal until its RetryAfter, for at most [LeaseConfig].Recheck.
 //
 // For a key that is called under several plans, B is that of the largest.
 //
 // The nodes' clocks need not agree with the backend's, only run at its rate.
 // Units that a node cannot give back, because it or the backend has failed,
-// stay charged like any others.
+// stay charged like any others. So may those of a bucket that refills within about
+// a TTL, if it is beside a window or a log.
 package fleet

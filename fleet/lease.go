@@ -135,6 +135,7 @@ func (l *Leases) decide(d *weir.Decision, a *account, n int64) bool {
 	t := l.recentTerms(now)
 	if b, left := l.spend(a, t, n, now); b != nil {
 		a.describe(d, b, left, now)
+		restateLevel(d, n)
 		return true
 	}
 	ds := a.denied.Load()

@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"math"
+	"slices"
 	"sync/atomic"
 	"time"
 
@@ -133,6 +134,22 @@ func (b *batch) sameWindow(d *weir.Decision) bool {
 	return d.UnixNano >= b.taken.UnixNano && uint64(d.UnixNano-b.taken.UnixNano) < uint64(b.window)
 }
 
+// forReturn returns the Decision with which to give back unspent units at the time now.
+//
+// A bucket refunds only what has not refilled since the charge, because the call may have
+// done its work by then. These units did none, and a bucket that others keep busy still
+// counts them all. So the Decision has no Level, and the latest time that still names the
+// window that was charged. It keeps its time if a log needs that to find the entry, or if
+// the rules have changed, since a rule added meanwhile was not charged.
+func (b *batch) forReturn(now time.Duration) weir.Decision {
+	d := b.taken
+	d.Level = 0
+	if !b.pinned && slices.Equal(b.terms.backend.Rules(), b.terms.rules) {
+		ageDecision(&d, max(min(now-b.received, b.window-1), 0))
+	}
+	return d
+}
+
 // refund puts back n units, unless that is more than has been spent.
 func (b *batch) refund(n int64) bool {
 	for {
@@ -154,5 +171,15 @@ func ageDecision(d *weir.Decision, age time.Duration) {
 	}
 	if d.ResetAfter > 0 {
 		d.ResetAfter = max(d.ResetAfter-age, 0)
+	}
+}
+
+// restateLevel makes the Level of a call that cost n agree with its Remaining, which does
+// not count this node's unspent units as in use.
+func restateLevel(d *weir.Decision, n int64) {
+	if n == 0 {
+		d.Level = 0
+	} else if d.Level > 0 {
+		d.Level = max(d.Limit-d.Remaining, n)
 	}
 }

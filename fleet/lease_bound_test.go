@@ -45,13 +45,9 @@ func (a *leaseAudit) admit(n int64) {
 func (a *leaseAudit) refuse(n int64) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	bound := a.held
-	if a.exact.Rules()[0].Algorithm == weir.AlgorithmSlidingWindow {
-		bound *= 2
-	}
 	left := a.exact.Peek("k", 0).Remaining
-	if left >= n+bound {
-		a.t.Errorf("refused %d with %d left; the bound is %d", n, left, bound)
+	if left >= n+a.held {
+		a.t.Errorf("refused %d with %d left; the bound is %d", n, left, a.held)
 	}
 	if left >= n {
 		a.early++

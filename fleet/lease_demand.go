@@ -58,8 +58,7 @@ func (d *demand) size(n, maxBatch int64, now, horizon time.Duration, t *terms) i
 	if d.streak < busyStreak || n <= 0 || d.terms != t.id {
 		return 0
 	}
-	// Units left when a window ends cannot be given back, so take only what can
-	// be spent before then.
+	// A batch ends with its window, so take only what can be spent before then.
 	usable := min(windowLeft(t.rules, d.offset+int64(now))-d.latency, horizon)
 	wanted := max(d.units*float64(usable)/float64(horizon), 0)
 	units := min(maxBatch, d.remaining/batchShare)

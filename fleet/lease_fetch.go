@@ -109,6 +109,7 @@ func (l *Leases) takeDirect(ctx context.Context, a *account, t *terms, key strin
 			a.invalidateDenials()
 		}
 		d.Remaining = min(d.Remaining+a.unspentOn(t), max(d.Limit-n, d.Remaining))
+		restateLevel(&d, n)
 		return d, nil
 	}
 	a.demand.observe(&d, t, trip)

@@ -38,7 +38,7 @@ func (l *Leases) giveBack(a *account, which func(i int, b *batch, now time.Durat
 	defer cancel()
 	var failed error
 	for _, r := range rest {
-		if err := r.batch.terms.backend.SettleContext(ctx, a.key, r.batch.taken, -r.units); err != nil {
+		if err := r.batch.terms.backend.SettleContext(ctx, a.key, r.batch.forReturn(now), -r.units); err != nil {
 			failed = fmt.Errorf("fleet: giving back %d units: %w", r.units, err)
 		} else if kept != nil && now < r.batch.sent+r.batch.window {
 			kept.backendLeft.Add(r.units)
