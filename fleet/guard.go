@@ -152,10 +152,7 @@ func (g *Guard) SettleContext(ctx context.Context, key string, taken weir.Decisi
 	case !taken.Allowed || delta == 0:
 		return nil
 	case taken.Fallback:
-		if local := g.fallback.local; local != nil {
-			local.Settle(key, taken, delta)
-		}
-		return nil
+		return g.fallback.settle(key, taken, delta)
 	case g.keep(key, &taken, delta):
 		return nil
 	}
@@ -169,7 +166,7 @@ func (g *Guard) SettleContext(ctx context.Context, key string, taken weir.Decisi
 func (g *Guard) BlockContext(ctx context.Context, key string, d time.Duration) error {
 	down, err := g.call(ctx, func(ctx context.Context) error { return g.backend.BlockContext(ctx, key, d) })
 	if local := g.fallback.local; local != nil && (down || err == nil && d <= 0) {
-		return errors.Join(err, local.Block(key, d))
+		return errors.Join(err, local.limiter().Block(key, d))
 	}
 	return err
 }
@@ -179,7 +176,7 @@ func (g *Guard) BlockContext(ctx context.Context, key string, d time.Duration) e
 func (g *Guard) ResetContext(ctx context.Context, key string) error {
 	down, err := g.call(ctx, func(ctx context.Context) error { return g.backend.ResetContext(ctx, key) })
 	if local := g.fallback.local; local != nil && (down || err == nil) {
-		local.Reset(key)
+		local.limiter().Reset(key)
 	}
 	return err
 }
@@ -241,11 +238,12 @@ func (g *Guard) Outage() (active bool, outages, fallbacks int64) {
 // end, and returns nil. It leaves the backend open. It may be called twice, and calls
 // made after it still decide correctly. On a plan it does nothing.
 func (g *Guard) Close() error {
-	if !g.isPlan {
-		g.kept.close()
+	if g.isPlan {
+		return nil
 	}
+	g.kept.close()
 	if local := g.fallback.local; local != nil {
-		return local.Close()
+		return local.close()
 	}
 	return nil
 }

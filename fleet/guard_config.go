@@ -51,7 +51,7 @@ type GuardConfig struct {
 	// lowest numbers get one each of the units lost by rounding down, so that
 	// the shares add up to the rule.
 	Node int
-	// MaxKeys bounds the keys that FallbackLocal holds; 0 means 1<<20.
+	// MaxKeys bounds the keys that FallbackLocal holds; 0 means the default of [weir.Config].
 	MaxKeys int
 
 	// Timeout bounds each call to the backend, up to an hour; 0 means 100 ms.

@@ -3,7 +3,6 @@ package fleet
 import (
 	"fmt"
 	"slices"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -17,43 +16,33 @@ type fallback struct {
 	retry   time.Duration // the longest RetryAfter of a denial by a rule
 
 	// These are used only by FallbackLocal.
-	local        *weir.Limiter
-	share        nodeShare
-	rulesMu      sync.Mutex                  // held to change local's rules
-	backendRules atomic.Pointer[[]weir.Rule] // the rules that local has a share of; stored after local is updated
+	local  *localLimiter
+	isPlan bool
+	recent atomic.Pointer[localShare] // the one that currentShare last returned
 }
 
 func newFallback(backend weir.Backend, c GuardConfig) (*fallback, error) {
-	s := &fallback{backend: backend, mode: c.Fallback, retry: c.ProbeInterval, share: nodeShare{int64(c.Node), int64(c.Nodes)}}
-	rules := backend.Rules()
-	config := weir.Config{Rules: s.share.ofRules(rules), MaxKeys: c.MaxKeys}
-	err := config.Validate()
+	s := &fallback{backend: backend, mode: c.Fallback, retry: c.ProbeInterval}
+	err := weir.Config{Rules: backend.Rules(), MaxKeys: c.MaxKeys}.Validate()
 	if err == nil && c.Fallback == FallbackLocal {
-		s.local, err = weir.New(config)
+		s.local, err = newLocalLimiter(backend, nodeShare{int64(c.Node), int64(c.Nodes)}, c.MaxKeys)
 	}
 	if err != nil {
 		return nil, fmt.Errorf("fleet: making the fallback: %w", err)
 	}
-	s.backendRules.Store(&rules)
 	return s, nil
 }
 
 // forPlan returns the fallback for a plan of s's backend.
 func (s *fallback) forPlan(backend weir.Backend) (*fallback, error) {
-	plan := &fallback{backend: backend, mode: s.mode, retry: s.retry, share: s.share}
+	plan := &fallback{backend: backend, mode: s.mode, retry: s.retry, local: s.local, isPlan: true}
 	if s.local == nil {
 		return plan, nil
 	}
-	// The local limiter may still have rules that the plan's do not pair with.
-	err := s.syncRules(s.backend.Rules())
-	if err != nil {
+	// Make the local plan now, so that an outage brings no error that this call could give.
+	if _, err := plan.currentShare(backend.Rules()); err != nil {
 		return nil, err
 	}
-	rules := backend.Rules()
-	if plan.local, err = s.local.WithRules(s.share.ofRules(rules)...); err != nil {
-		return nil, fmt.Errorf("fleet: making the plan's fallback: %w", err)
-	}
-	plan.backendRules.Store(&rules)
 	return plan, nil
 }
 
@@ -67,10 +56,15 @@ func (s *fallback) decide(key string, n int64, charge bool) (weir.Decision, erro
 		d.Allowed, d.Reason = false, weir.ReasonLimited
 		d.Remaining, d.RetryAfter, d.ResetAfter = 0, s.retry, s.retry
 	case s.mode == FallbackLocal:
-		if err := s.syncRules(rules); err != nil {
+		share, err := s.currentShare(rules)
+		if err != nil {
 			return weir.Decision{}, err
 		}
-		d = s.decideLocally(key, n, charge)
+		// A cost above this node's share is reported as limited rather than
+		// impossible, since the backend can allow it once it is back.
+		if d = share.decide(key, n, charge); d.Reason == weir.ReasonLimited || d.Reason == weir.ReasonImpossible {
+			d.Reason, d.RetryAfter = weir.ReasonLimited, min(d.RetryAfter, s.retry)
+		}
 	case charge:
 		d.Remaining -= n
 	}
@@ -78,37 +72,32 @@ func (s *fallback) decide(key string, n int64, charge bool) (weir.Decision, erro
 	return d, nil
 }
 
-func (s *fallback) decideLocally(key string, n int64, charge bool) (d weir.Decision) {
-	if charge {
-		d = s.local.Take(key, n)
-	} else {
-		d = s.local.Peek(key, n)
+// settle corrects a call that decide allowed.
+func (s *fallback) settle(key string, taken weir.Decision, delta int64) error {
+	if s.local == nil {
+		return nil
 	}
-	// A cost above this node's share is reported as limited rather than
-	// impossible, since the backend can allow it once it is back.
-	if d.Reason == weir.ReasonLimited || d.Reason == weir.ReasonImpossible {
-		d.Reason, d.RetryAfter = weir.ReasonLimited, min(d.RetryAfter, s.retry)
+	share, err := s.currentShare(s.backend.Rules())
+	if err == nil {
+		share.settle(key, taken, delta)
 	}
-	return d
+	return err
 }
 
-// syncRules updates the local limiter's share if seen, the rules just read from
-// the backend, differ from those that the share was computed from.
-func (s *fallback) syncRules(seen []weir.Rule) error {
-	if slices.Equal(seen, *s.backendRules.Load()) {
-		return nil
+// currentShare returns this node's share of the backend's rules. seen are those rules, as
+// the caller has just read them.
+func (s *fallback) currentShare(seen []weir.Rule) (share *localShare, err error) {
+	share, root := s.recent.Load(), s.local.current.Load()
+	if share != nil && (share == root || share.parent == root) && slices.Equal(seen, share.rules) {
+		return share, nil
 	}
-	s.rulesMu.Lock()
-	defer s.rulesMu.Unlock()
-	rules := s.backend.Rules() // read again: another caller may have applied newer rules than seen
-	if slices.Equal(rules, *s.backendRules.Load()) {
-		return nil
+	if s.isPlan {
+		share, err = s.local.followPlan(s.backend)
+	} else {
+		share, err = s.local.follow()
 	}
-	if err := s.local.SetRules(s.share.ofRules(rules)...); err != nil {
-		return fmt.Errorf("fleet: the fallback cannot follow the backend's rules: %w", err)
-	}
-	s.backendRules.Store(&rules)
-	return nil
+	s.recent.Store(share)
+	return share, err
 }
 
 // decisionOnUnusedKey returns what a peek would for a key with no usage. The

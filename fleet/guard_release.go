@@ -93,12 +93,7 @@ func sendReleases(all []release) {
 	var senders errgroup.Group
 	senders.SetLimit(releaseSenders)
 	for _, r := range all {
-		senders.Go(func() error {
-			if !inflight.IsConcurrency(r.guard.Rules()) {
-				return nil // a rate limit would take the release for a refund
-			}
-			return r.guard.SettleContext(context.Background(), r.key, r.taken, r.delta)
-		})
+		senders.Go(func() error { return r.guard.SettleContext(context.Background(), r.key, r.taken, r.delta) })
 	}
 	_ = senders.Wait() // OnError has been told of each failure
 }

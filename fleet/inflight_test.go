@@ -112,9 +112,6 @@ func TestReleasesInAnOutageAreSentOnceWhenItEnds(t *testing.T) {
 func TestKeptReleasesAreDroppedOnceTheyAreOfNoUse(t *testing.T) {
 	for name, change := range map[string]func(guardRig, weir.Decision){
 		"the units have lapsed": func(guardRig, weir.Decision) { time.Sleep(2*time.Hour + time.Second) },
-		"the rule is now a rate limit": func(g guardRig, _ weir.Decision) {
-			require.NoError(g.t, g.backend.limiter.SetRules(weir.PerSecond(1, 1)))
-		},
 		"the guard is closed": func(g guardRig, third weir.Decision) {
 			require.NoError(g.t, g.Close())
 			assert.ErrorIs(g.t, g.SettleContext(g.t.Context(), "k", third, -1), fleet.ErrOutage)
@@ -130,6 +127,19 @@ func TestKeptReleasesAreDroppedOnceTheyAreOfNoUse(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestKeptReleasesRefundNoRateLimitThatHasReplacedTheirRule(t *testing.T) {
+	withGuard(t, fleet.GuardConfig{}, func(t *testing.T, g guardRig) {
+		g.releaseInAnOutage()
+		require.NoError(t, g.backend.limiter.SetRules(weir.TokenBucket(1, time.Hour, 5)))
+		require.True(t, g.backend.limiter.Take("k", 5).Allowed)
+		g.mend()
+		require.False(t, g.take("k", 0).Fallback)
+		time.Sleep(time.Minute)
+		require.EqualValues(t, 2, g.backend.settlements.Load())
+		assert.False(t, g.take("k", 1).Allowed)
+	})
 }
 
 func TestKeptReleasesThatTimeOutAreReported(t *testing.T) {

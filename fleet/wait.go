@@ -17,17 +17,17 @@ import (
 // each denial, in no order and unpaced.
 func (g *Guard) WaitContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	waiter, ok := g.backend.(weir.Waiter)
-	if !ok {
-		return retry(ctx, g, key, n, g.TakeContext)
-	}
 	return retry(ctx, g, key, n, func(ctx context.Context, key string, n int64) (weir.Decision, error) {
+		if !ok {
+			return g.TakeContext(forCalls(ctx), key, n)
+		}
 		// A wait cannot be given the Timeout, so a call that can comes first.
 		rules := g.Rules()
 		charge, cost := true, n
 		if everyCallQueues(rules) {
 			charge, cost = false, 0 // a backend that cannot peek would be charged any other cost
 		}
-		d, down, err := g.ask(ctx, key, cost, charge)
+		d, down, err := g.ask(forCalls(ctx), key, cost, charge)
 		if err == nil && (!charge || shouldQueue(ctx, rules, d)) {
 			d, down, err = g.queue(ctx, waiter, key, n)
 		}
@@ -37,6 +37,21 @@ func (g *Guard) WaitContext(ctx context.Context, key string, n int64) (weir.Deci
 		return d, err
 	})
 }
+
+// forCalls returns the context for a wait's calls to the backend. [weir.WaitAll] asks for a
+// turn only if it is now by giving a context that goes on although its deadline has come.
+// That deadline must not stand in for the Timeout, or be blamed for the backend's failure.
+func forCalls(ctx context.Context) context.Context {
+	if deadline, ok := ctx.Deadline(); ok && time.Until(deadline) <= 0 {
+		return withoutDeadline{ctx}
+	}
+	return ctx
+}
+
+// A withoutDeadline ends when the context in it does, but reports no deadline.
+type withoutDeadline struct{ context.Context }
+
+func (withoutDeadline) Deadline() (time.Time, bool) { return time.Time{}, false }
 
 // queue waits at the backend. It gives up if a check finds the backend down.
 func (g *Guard) queue(ctx context.Context, waiter weir.Waiter, key string, n int64) (d weir.Decision, down bool, err error) {
@@ -51,7 +66,7 @@ func (g *Guard) queue(ctx context.Context, waiter weir.Waiter, key string, n int
 			case <-waiting.Done():
 				return
 			}
-			if _, down, _ := g.ask(waiting, key, 0, false); down {
+			if _, down, _ := g.ask(forCalls(waiting), key, 0, false); down {
 				stop(ErrOutage)
 				return
 			}
@@ -67,7 +82,7 @@ func (g *Guard) queue(ctx context.Context, waiter weir.Waiter, key string, n int
 	case errors.As(err, new(*weir.WaitError)):
 		return d, false, err
 	}
-	down, err = g.report(ctx, phase, err)
+	down, err = g.report(forCalls(ctx), phase, err)
 	return d, down, err
 }
 

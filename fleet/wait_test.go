@@ -102,6 +102,35 @@ func TestWaitsArePacedByALeakyBucket(t *testing.T) {
 	})
 }
 
+func TestWaitAllPacesALeakyClaimBesideAnother(t *testing.T) {
+	withWaitRigs(t, "5/s leaky burst 10", func(t *testing.T, r waitRig) {
+		faster := weir.Claim{Backend: leaseLimiter(t, nil, weir.LeakyBucket(100, time.Second, 10)), Key: "k", N: 1}
+		for i := range time.Duration(5) {
+			_, err := weir.WaitAll(t.Context(), faster, weir.Claim{Backend: r.Backend, Key: "k", N: 1})
+			require.NoError(t, err)
+			assert.Equal(t, i*200*time.Millisecond, time.Since(r.start))
+		}
+		assert.Zero(t, r.outages())
+	})
+}
+
+func TestSecondLeakyClaimTurnsToTheFallback(t *testing.T) {
+	for _, fault := range []string{"refuses", "hangs"} {
+		withWaitRigs(t, "5/s leaky burst 10", func(t *testing.T, r waitRig) {
+			r.server.refuse.Store(fault == "refuses")
+			r.server.hang.Store(fault == "hangs")
+			ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+			defer cancel()
+			first := weir.Claim{Backend: leaseLimiter(t, nil, weir.LeakyBucket(100, time.Second, 10)), Key: "k", N: 1}
+			each := make([]weir.Decision, 2)
+			_, err := weir.WaitEach(ctx, each, first, weir.Claim{Backend: r.Backend, Key: "k", N: 1})
+			require.NoError(t, err, fault)
+			assert.True(t, each[1].Fallback, fault)
+			assert.LessOrEqual(t, time.Since(r.start), 100*time.Millisecond, fault)
+		})
+	}
+}
+
 func TestACostlyWaiterIsNotStarved(t *testing.T) {
 	withWaitRigs(t, "20/s burst 10", func(t *testing.T, r waitRig) {
 		r.pass(t, 10)

@@ -65,13 +65,10 @@ func canCompare(b weir.Backend) bool {
 }
 
 // Release gives back the units of concurrency rules, even if ctx has ended, and returns
-// the errors of the backends that failed. It passes over a backend whose rule has since
-// been replaced by a rate limit, which would take the release for a refund.
+// the errors of the backends that failed.
 func (cs Charges) Release(ctx context.Context) (err error) {
 	for i := range cs {
-		if c := &cs[i]; IsConcurrency(c.Backend.Rules()) {
-			err = errors.Join(err, c.giveBack(ctx))
-		}
+		err = errors.Join(err, cs[i].giveBack(ctx))
 	}
 	return err
 }
