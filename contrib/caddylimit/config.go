@@ -52,7 +52,7 @@ type Zone struct {
 	Shadow bool `json:"shadow,omitempty"`
 	// Hidden keeps the zone out of the quota headers, as a shadow zone is.
 	Hidden bool `json:"hidden,omitempty"`
-	// MaxKeys bounds the keys held in memory. The default is 1,048,576.
+	// MaxKeys bounds the keys held in memory. The default is that of [weir.Config].
 	MaxKeys int `json:"max_keys,omitempty"`
 }
 

@@ -184,7 +184,7 @@ func (z *zone) isHidden() bool { return z.Hidden || z.Shadow }
 func (h *Handler) zoneOf(c weir.Claim) *zone {
 	for _, z := range h.zones {
 		for _, l := range z.limiters {
-			if c.Backend == l.Monitor {
+			if monitorOf(c) == l.Monitor {
 				return z
 			}
 		}

@@ -236,6 +236,14 @@ func TestZoneThatWouldOnlyHaveWaitedBansNoOne(t *testing.T) {
 	assert.Contains(t, c.askAdmin(http.MethodGet, "/weir/zones/spent?key=k").body, `"banned":true`)
 }
 
+func TestLeakyZoneThatDoesNotWaitIsNotPacedBesideOneThatDoes(t *testing.T) {
+	c := start(t, directive(
+		zone("patient", byKey, "rule 1000/s", "wait 1s"),
+		zone("strict", byKey, "rule 1/hour leaky burst 3", "ban 2d"),
+	)+"respond hello")
+	assert.Equal(t, []int{200, 200, 200, 429}, c.statuses(4, "/", "X-Key", "k"))
+}
+
 func TestZoneMetTwiceChargesItsHighestCostOnce(t *testing.T) {
 	limit := func(cost string) string {
 		return directive(zone("api", byKey, "rule 20/day log", "rule 1/1h concurrent", "ban 1h", "cost "+cost))

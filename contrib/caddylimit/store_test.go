@@ -113,6 +113,17 @@ func TestReloadChangesRulesOnlyIfItSucceeds(t *testing.T) {
 	assert.Equal(t, http.StatusTooManyRequests, c.get("/").status, "a zone that comes back finds its usage")
 }
 
+func TestAQuotaSurvivesBeingRaisedBesideANewRule(t *testing.T) {
+	site := func(rules ...string) string { return directive(zone("api", rules...)) + "respond hello" }
+	c := start(t, site("rule 3/month"))
+	require.Equal(t, []int{200, 200, 200, 429}, c.statuses(4, "/"))
+	require.NoError(t, c.reload(site("rule 1000/s", "rule 5/month")))
+	assert.Equal(t, []int{200, 200, 429}, c.statuses(3, "/"), "after a reload")
+	c.Terminate(t)
+	c.restart(site("rule 6/month"))
+	assert.Equal(t, []int{200, 429}, c.statuses(2, "/"), "after a restart")
+}
+
 func TestZonesOfOneNameShareTheirCounts(t *testing.T) {
 	limit := directive(zone("api", "rule 2/day token"))
 	c := start(t, "handle /a {\n"+limit+"}\nhandle /b {\n"+limit+"}")
