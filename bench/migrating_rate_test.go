@@ -87,8 +87,8 @@ func TestChangingNumbersBesideRate(t *testing.T) {
 		perSecond, burst int
 		ours, peer       time.Duration // for the next unit
 	}{
-		{"faster", 1000, 20, 100, 45050 * time.Millisecond, 45050 * time.Millisecond},
-		{"slower", 1000, 5, 100, 180200 * time.Millisecond, 180200 * time.Millisecond},
+		{"faster", 1000, 20, 100, 90050 * time.Millisecond, 45050 * time.Millisecond},
+		{"slower", 1000, 5, 100, 90200 * time.Millisecond, 180200 * time.Millisecond},
 		{"larger burst", 100, 10, 500, 0, 100 * time.Millisecond},
 		{"smaller burst", 50, 10, 10, 1100 * time.Millisecond, 0},
 	} {

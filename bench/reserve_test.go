@@ -131,7 +131,7 @@ func TestWhereRateMisplacesItsLastReservation(t *testing.T) {
 		require.Equal(t, 3*time.Second, before.ours.Delay())
 		p.cancel(one)
 		after := p.reserve(0)
-		require.Equal(t, time.Second, before.ours.Delay()-after.ours.Delay())
+		require.InDelta(t, time.Second, before.ours.Delay()-after.ours.Delay(), 1, "a later booking costs a refund 1 ns")
 		require.Equal(t, 3*time.Second, before.turn.Sub(after.turn))
 	})
 	t.Run("it keeps what nothing is built on", func(t *testing.T) {

@@ -30,6 +30,19 @@ func planOf(t testing.TB, b weir.Backend, rules ...weir.Rule) weir.Backend {
 	return p
 }
 
+func TestHeadersOfAPlanFollowItsParentsRules(t *testing.T) {
+	l, _ := limiterOf(t, "day=10/day")
+	h := limited(t, httplimit.Config{Backend: planOf(t, l, weir.Calendar(50, weir.Day, nil))})
+	policy := func() string { return record(h, "192.0.2.1:1", "/").Header().Get("RateLimit-Policy") }
+	assert.Equal(t, `"day";q=50;w=86400`, policy())
+
+	day, hour := l.Rules()[0], weir.FixedWindow(99, time.Hour).Named("hour")
+	require.NoError(t, l.SetRules(hour, day))
+	assert.Equal(t, `"hour";q=99;w=3600, "day";q=50;w=86400`, policy())
+	require.NoError(t, l.SetRules(hour))
+	assert.Equal(t, `"hour";q=99;w=3600`, policy())
+}
+
 func TestEachCallerSeesItsOwnPlan(t *testing.T) {
 	const tenants, clients = 2000, 4
 	l, _ := limiterOf(t, "1/s")

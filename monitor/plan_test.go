@@ -49,6 +49,21 @@ func TestPlansShareTheMonitorsFigures(t *testing.T) {
 	})
 }
 
+func TestAPlanCountsUnderTheRulesThatItsParentGains(t *testing.T) {
+	l := limiter(t, daily(1).Named("api"))
+	m := watch(t, l, monitor.Config{})
+	plan := planOf(t, m, daily(5))
+	require.True(t, take(t, plan, "k", 1).Allowed)
+
+	require.NoError(t, l.SetRules(weir.SlidingLog(1, time.Hour).Named("hourly"), daily(1).Named("api")))
+	require.True(t, take(t, plan, "k", 1).Allowed)
+	require.False(t, take(t, plan, "k", 1).Allowed)
+	assert.Equal(t, []monitor.RuleCounts{
+		{Rule: "api", Text: "1/day token", Allowed: 1},
+		{Rule: "hourly", Text: "1/hour log", Allowed: 1, Denied: monitor.Denials{Limited: 1}},
+	}, m.Snapshot().Rules)
+}
+
 func TestPlanNamesCannotCrowdOutTheMonitorsOwn(t *testing.T) {
 	m := watch(t, limiter(t, daily(1).Named("api")), monitor.Config{})
 	for i := range 100 {
@@ -64,7 +79,7 @@ func TestPlanNamesCannotCrowdOutTheMonitorsOwn(t *testing.T) {
 func TestWithRulesReportsTheBackendsRefusal(t *testing.T) {
 	l := limiter(t, daily(1))
 	p, err := watch(t, l, monitor.Config{}).WithRules(weir.FixedWindow(1, time.Hour))
-	require.ErrorContains(t, err, "does not pair")
+	require.ErrorContains(t, err, "a plan changes only")
 	require.True(t, p == nil, "%#v", p)
 	_, err = watch(t, plain{l}, monitor.Config{}).WithRules(daily(2))
 	require.ErrorIs(t, err, errors.ErrUnsupported)
@@ -125,8 +140,11 @@ func TestPlansAreSmallAndCollected(t *testing.T) {
 
 	p := planOf(t, m, daily(1000))
 	assert.Zero(t, testing.AllocsPerRun(100, func() { _, _ = p.TakeContext(t.Context(), "k", 1) }))
-	dropped, child := weak.Make(p.Unwrap().(*weir.Limiter)), planOf(t, p, daily(3))
+	dropped, limiter, child := weak.Make(p), weak.Make(p.Unwrap().(*weir.Limiter)), planOf(t, p, daily(3))
 	runtime.GC()
 	assert.Nil(t, dropped.Value())
-	runtime.KeepAlive(child)
+	runtime.KeepAlive(child) // which follows the rules of p's limiter
+	runtime.GC()
+	assert.Nil(t, limiter.Value())
+	runtime.KeepAlive(m)
 }

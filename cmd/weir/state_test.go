@@ -4,6 +4,7 @@ import (
 	"io"
 	"log"
 	"net"
+	"net/http"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -109,4 +110,21 @@ func TestStateIsSavedOnATimerThatOutlastsAFailure(t *testing.T) {
 		assert.ErrorIs(t, err, io.EOF)
 		assert.ErrorContains(t, err, "cannot save")
 	})
+}
+
+func TestAQuotaSurvivesARestartThatRaisesItAndAddsARule(t *testing.T) {
+	state := "--state=" + filepath.Join(t.TempDir(), "state")
+	passes := func(name string, flags ...string) (passed int) {
+		t.Run(name, func(t *testing.T) { // its end waits for the proxy's last save
+			base, _ := startProxy(t, flags...)
+			for range 6 {
+				if status, _ := fetch(t, base); status == http.StatusOK {
+					passed++
+				}
+			}
+		})
+		return passed
+	}
+	require.Equal(t, 3, passes("before", state, "--rule=3/month"))
+	assert.Equal(t, 2, passes("after", state, "--rule=1000/s", "--rule=5/month"))
 }

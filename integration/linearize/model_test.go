@@ -24,10 +24,10 @@ const (
 // A call is the input of an operation. Its output is a weir.Decision, which is
 // zero for the methods that return none.
 type call struct {
-	method  method
-	n       int64     // the cost, or Settle's delta
-	charged int64     // when the call that Settle corrects was decided
-	rule    weir.Rule // for SetRules
+	method method
+	n      int64         // the cost, or Settle's delta
+	taken  weir.Decision // of the call that Settle corrects
+	rule   weir.Rule     // for SetRules
 	// The clock just before the call and just after it. The call takes effect
 	// at one of the times between, all of which are multiples of tick.
 	first, last int64
@@ -68,7 +68,7 @@ func (u usage) at(t int64) usage {
 		live, _ := slices.BinarySearch(u.log, t-u.period()+1)
 		u.log = u.log[live:]
 	case window == u.window+1 && u.rule.Algorithm == weir.AlgorithmSlidingWindow:
-		u.window, u.current, u.previous = window, 0, min(u.current, u.rule.Limit)
+		u.window, u.current, u.previous = window, 0, u.current
 	case window > u.window:
 		u.window, u.current, u.previous = window, 0, 0
 	}
@@ -88,25 +88,40 @@ func (u usage) wait(t, n int64) time.Duration {
 	return time.Duration(sort.Search(1<<20, func(d int) bool { return u.used(t+int64(d))+n <= u.rule.Capacity() }))
 }
 
-// charge adds n units at time t, and keeps no more than twice the capacity.
+// charge adds n units at time t, or two capacities of a bucket if that is less.
 func (u usage) charge(t, n int64) usage {
-	most := 2 * u.rule.Capacity()
 	switch u = u.at(t); {
 	case u.isBucket():
-		u.emptyAt = min(u.emptyAt+n*u.interval(), t+most*u.interval())
+		u.emptyAt += min(n, 2*u.rule.Capacity()) * u.interval()
 	case u.isLog():
-		u.log = slices.Concat(u.log, slices.Repeat([]int64{t}, int(min(n, most-u.used(t)))))
+		u.log = slices.Concat(u.log, slices.Repeat([]int64{t}, int(n)))
 	default:
-		u.current = min(u.current+n, most)
+		u.current += n
 	}
 	return u
 }
 
-// refund gives back, at time t, up to n units of an earlier charge.
-func (u usage) refund(t, charged, n int64) usage {
+// levelLeft returns how long a bucket takes to refill the level that a charge left, as far as
+// a refund of n units can tell from its Decision. ResetAfter is exact unless the rate has changed.
+func (u usage) levelLeft(taken weir.Decision, n int64) int64 {
+	level, exact := taken.Level*u.interval(), int64(taken.ResetAfter)
+	switch {
+	case taken.Level == 0:
+		return u.rule.Capacity() * u.interval()
+	case level-u.interval() < exact && exact <= level+1:
+		return min(exact, level)
+	}
+	return max(taken.Level-1, min(n, taken.Level)) * u.interval()
+}
+
+// refund gives back, at time t, what still counts of n units of an earlier charge.
+func (u usage) refund(t int64, taken weir.Decision, n int64) usage {
+	charged := taken.UnixNano
+	window, windowsAgo := charged/u.period(), t/u.period()-charged/u.period()
 	switch {
 	case u.isBucket():
-		u.emptyAt -= min(n*u.interval(), max(u.emptyAt-t, 0))
+		unrefilled := u.levelLeft(taken, n) - (t - charged)
+		u.emptyAt -= max(min(n*u.interval(), unrefilled, u.emptyAt-t), 0)
 	case u.isLog() && charged > t-u.period():
 		u.log = slices.DeleteFunc(slices.Clone(u.log), func(at int64) bool {
 			if at == charged {
@@ -114,24 +129,30 @@ func (u usage) refund(t, charged, n int64) usage {
 			}
 			return at == charged && n >= 0
 		})
-	case t/u.period() == u.window && charged/u.period() == u.window:
+	case windowsAgo > 1, windowsAgo == 1 && u.rule.Algorithm != weir.AlgorithmSlidingWindow:
+	case window == u.window:
 		u.current = max(u.current-n, 0)
+	case window == u.window-1:
+		u.previous = max(u.previous-n, 0)
 	}
 	return u
 }
 
-// under returns u after a change of rule at time t.
+// under returns u after a change of rule at time t. A bucket that is lowered keeps at most
+// twice its new capacity.
 func (u usage) under(r weir.Rule, t int64) usage {
 	if u.used(t) == 0 {
 		return usage{rule: r}
 	}
-	next, most := u.at(t), 2*r.Capacity()
+	next := u.at(t)
 	next.rule = r
 	if u.isBucket() {
-		next.emptyAt = t + min(divUp((next.emptyAt-t)*next.interval(), u.interval()), most*next.interval())
+		level := divUp((next.emptyAt-t)*next.interval(), u.interval())
+		if r.Burst < u.rule.Burst || r.Limit < u.rule.Limit {
+			level = min(level, 2*r.Capacity()*next.interval())
+		}
+		next.emptyAt = t + level
 	}
-	next.current, next.previous = min(next.current, most), min(next.previous, most)
-	next.log = next.log[max(len(next.log)-int(most), 0):]
 	return next
 }
 
@@ -144,6 +165,9 @@ func (u usage) decide(c call, t int64) (usage, weir.Decision) {
 		u = u.charge(t, c.n)
 	}
 	d.Remaining, d.ResetAfter = max(d.Limit-u.used(t), 0), u.wait(t, d.Limit)
+	if d.Allowed && c.method == take && u.isBucket() {
+		d.Level = u.used(t)
+	}
 	return u, d
 }
 
@@ -151,7 +175,7 @@ func (u usage) decide(c call, t int64) (usage, weir.Decision) {
 // may be one lower, if the call read the clock before the last charge did.
 func (u usage) countsAgree(got, want weir.Decision) bool {
 	if u.isBucket() && got.Remaining == want.Remaining-1 {
-		got.Remaining++
+		got.Remaining, got.Level = got.Remaining+1, max(got.Level-1, 0)
 	}
 	got.UnixNano, got.RetryAfter, got.ResetAfter = want.UnixNano, want.RetryAfter, want.ResetAfter
 	return got == want
@@ -160,7 +184,7 @@ func (u usage) countsAgree(got, want weir.Decision) bool {
 // step returns every state in which a call with that outcome can leave u.
 func (u usage) step(c call, got weir.Decision) (states []usage) {
 	if c.inRealTime {
-		c.charged = c.first
+		c.taken.UnixNano = c.first
 	}
 	for t := c.first; t <= c.last; t += int64(tick) {
 		switch {
@@ -172,7 +196,7 @@ func (u usage) step(c call, got weir.Decision) (states []usage) {
 		case c.method == settle && c.n > 0:
 			states = append(states, u.charge(t, c.n))
 		case c.method == settle:
-			states = append(states, u.refund(t, c.charged, -c.n))
+			states = append(states, u.refund(t, c.taken, -c.n))
 		case c.inRealTime:
 			if next, want := u.decide(c, t); u.countsAgree(got, want) {
 				states = append(states, next)

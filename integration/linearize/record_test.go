@@ -104,7 +104,10 @@ func (r *recorder) makeCalls(client int, rng *rand.Rand) {
 			if r.realPeriod != 0 && r.isLog {
 				delta = max(delta, -delta) // a refund names an entry by its time, which the model lacks
 			}
-			r.do(client, call{method: settle, n: delta, charged: taken.UnixNano}, func() (none weir.Decision) {
+			if r.realPeriod != 0 {
+				taken.Level = 0 // the exact level is read from ResetAfter, which the model lacks too
+			}
+			r.do(client, call{method: settle, n: delta, taken: taken}, func() (none weir.Decision) {
 				r.limiter.Settle(key, taken, delta)
 				return none
 			})

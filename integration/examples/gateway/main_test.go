@@ -161,7 +161,7 @@ func TestBadFilesStopTheGateway(t *testing.T) {
 		`unknown plan "gold"`:    {`"plan": "free"`, `"plan": "gold"`},
 		`"ann" has no secret`:    {`"secret": "s"`, `"secret": ""`},
 		`unknown field "quotas"`: {`"quota"`, `"quotas"`},
-		`customer "bob": weir: rule 2 ("quota=130/day calendar") does not pair`: {"130/month", "130/day"},
+		`customer "bob": weir: rule 2 ("130/day calendar") pairs with none`: {"130/month", "130/day"},
 	} {
 		assert.ErrorContains(t, open(writeConfig(t, strings.Replace(testCustomers, change[0], change[1], 1)), dir), want)
 	}
