@@ -1,8 +1,6 @@
 package weir
 
 import (
-	"sync/atomic"
-
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
 )
@@ -29,7 +27,7 @@ type keyTxn struct {
 	tb  *table
 	tag uint64
 	// plan holds the caller's numbers, if the table has plans. Nil means the rule set's.
-	plan *atomic.Pointer[plan]
+	plan *planHolder
 
 	meters []meter  // the caller's, on the base of a
 	under  *[]meter // where those are kept

@@ -2,7 +2,6 @@ package weir
 
 import (
 	"math"
-	"sync/atomic"
 
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
@@ -62,6 +61,7 @@ func (tb *table) takeFast(e entry, n int64, d *Decision) bool {
 		// Fill in d before the swap. Written after it, d would still be on its way to
 		// the cache when the caller copies it.
 		fc.describePass(d, &rs.meters[0], level, e.t)
+		d.Level = d.Limit - d.Remaining
 	default:
 		return tb.commitOne(e, next, n, d)
 	}
@@ -162,7 +162,7 @@ func (tb *table) takeSlow(tag uint64, n int64, d *Decision) bool {
 // takeSlowUnder is takeSlow with the numbers of a plan; see keyTxn.plan.
 //
 //go:noinline
-func (tb *table) takeSlowUnder(numbers *atomic.Pointer[plan], tag uint64, n int64, d *Decision) bool {
+func (tb *table) takeSlowUnder(numbers *planHolder, tag uint64, n int64, d *Decision) bool {
 	tx := keyTxn{tb: tb, tag: tag, plan: numbers}
 	decision := tx.decide(n, take)
 	if d != nil {
@@ -288,7 +288,7 @@ func (tb *table) recharge(e entry, i int, n int64) uint64 {
 
 // takePlanned is the fast path under plan p, which was loaded from numbers before the
 // lookup. It handles a known key whose buckets already refill at that plan's rates.
-func (tb *table) takePlanned(numbers *atomic.Pointer[plan], p *plan, e entry, n int64, d *Decision) bool {
+func (tb *table) takePlanned(numbers *planHolder, p *plan, e entry, n int64, d *Decision) bool {
 	if e.rules == nil {
 		e = tb.lookupInShard(e, n, false)
 	}

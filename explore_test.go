@@ -178,6 +178,8 @@ type world struct {
 	plans  [3]*Limiter // nil until made
 	clock  stageClock
 	arrays []*array // all that have been shared, oldest first
+	// refusing makes a call under a plan charge nothing. It still moves the key to its rate.
+	refusing bool
 
 	reservations [maxCalls]Reservation
 	uses         [maxCalls]use // by reservation, or by a call that is numbered like one
@@ -575,7 +577,10 @@ func (e *explorer) explains(order []int, placed uint8) bool {
 	w := e.newWorld()
 	for _, c := range order {
 		want := e.outcome.answers[c]
-		if want.denied && e.mayBeRefused(c) {
+		if w.refusing = want.denied && e.mayBeRefused(c); w.refusing {
+			if strings.Contains(e.calls[c].name, "under plan") {
+				e.calls[c].do(w)
+			}
 			continue
 		}
 		if got := e.calls[c].do(w); got.denied != want.denied || got != want && len(e.rules) == 1 {

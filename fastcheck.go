@@ -86,11 +86,10 @@ func (fc *fastCheck) refusesAgain(word, level uint64) bool {
 func (fc *fastCheck) isBucket() bool { return fc.oneWindow == 0 && fc.depth != 0 }
 
 // describePass is meter.describePass for a rule where isBucket holds, given the
-// level after the charge.
+// level after the charge. To stay small enough to inline, it leaves Level to its caller.
 func (fc *fastCheck) describePass(d *Decision, m *meter, level uint64, t int64) {
 	d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, m.base+t
 	d.Remaining, d.ResetAfter = int64(fc.perUnit.Into(fc.depth-level)), time.Duration(fc.perNano.Into(level+fc.num-1))
-	d.Level = d.Limit - d.Remaining
 }
 
 // describeRefusal fills in d for a cost of n that would raise a rule where isBucket

@@ -79,6 +79,10 @@ func callPlan(plan int) sceneCall {
 // callUnder is a Take on the first key, by a plan.
 func callUnder(plan int, n int64) sceneCall {
 	return sceneCall{fmt.Sprintf("Take(0, %d) under plan %d", n, plan), func(w *world) answer {
+		n := n
+		if w.refusing {
+			n = 0
+		}
 		d := w.plans[plan].Take(sceneKeys[0], n)
 		return answer{!d.Allowed, d.Remaining}
 	}}
@@ -209,7 +213,7 @@ func (s script) playScenes(t *testing.T, rules map[string][]Rule, inexact bool) 
 	s.preemptions = min(s.preemptions+*morePreemptions, unbounded)
 	for name, rules := range rules {
 		for path, fast := range stagePaths {
-			if rs := newRuleSet(rules, new(ruleSet), true, false); fast && rs.maxFastCost == 0 && !rs.loneLog {
+			if rs := newRuleSet(rules, new(ruleSet), minTime, true, false); fast && rs.maxFastCost == 0 && !rs.loneLog {
 				continue // stacked logs have only the general path
 			}
 			t.Run(s.name+"/"+name+"/"+path, func(t *testing.T) {
@@ -485,7 +489,9 @@ func TestInterleaveUndoUnderAReservation(t *testing.T) {
 	script{"Take", 1, unbounded, widened, apart(take, reserve(3, 1)), []string{"undo"}}.
 		playInexact(t, map[string][]Rule{"two buckets": {one, one.Named("second")}})
 
-	known := append(slices.Clone(widened), callTake(1, 1), callSettle(1, -1))
+	known := append(slices.Clone(widened), callTake(1, 1), callOf("a refund", func(w *world) {
+		w.l.Settle(sceneKeys[1], Decision{Allowed: true, UnixNano: w.clock.Now().UnixNano()}, -1)
+	}))
 	script{"TakeAll", 2, 3, known, [][]sceneCall{{asUse(2, 1, callTakeAll(0, 1))}, {callTake(1, 1), reserve(3, 1)}}, []string{"undo"}}.
 		playInexact(t, map[string][]Rule{"token": {one}})
 }

@@ -20,13 +20,11 @@ type Limiter struct {
 	// A limiter and its plans have the same table and family.
 	*table
 	*family
-	// plan is this limiter's numbers. It is nil while the family has no plans.
-	plan atomic.Pointer[plan]
+	// plan is this limiter's numbers.
+	plan planHolder
 	// plain is the table until plan is set, and then nil, so that one load gives Allow the
 	// table and tells it that there are no plans.
 	plain atomic.Pointer[table]
-	// isParent is set before a plan is made of this limiter.
-	isParent atomic.Bool
 }
 
 // A family is what a limiter shares with its plans, besides the table.
@@ -130,6 +128,7 @@ func (l *Limiter) take(key string, n int64, d *Decision) bool {
 		mark := fc.ticks(e.t)
 		if level := fc.level(e.old, mark, n); level <= fc.depth {
 			fc.describePass(d, &rs.meters[0], level, e.t)
+			d.Level = d.Limit - d.Remaining
 			hook.At(hook.Commit)
 			return e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) || l.takeSlow(e.tag(), n, d)
 		} else if fc.refusesAgain(e.old, level) {

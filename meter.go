@@ -31,7 +31,7 @@ type meter struct {
 	calendar *calendarWindow // of a calendar rule, once it has had a base
 	base     int64           // Unix nanoseconds
 	rule     Rule
-	history  history
+	history  *history
 }
 
 type meterKind uint8
@@ -43,7 +43,7 @@ const (
 	kindLog
 )
 
-func newMeter(r Rule, h history, planned bool) meter {
+func newMeter(r Rule, h *history, planned bool) meter {
 	m := meter{kind: kindBucket, planned: planned, history: h}
 	switch r.Algorithm {
 	case AlgorithmFixedWindow, AlgorithmCalendar:

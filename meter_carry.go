@@ -116,7 +116,7 @@ func (m *meter) carryCalendar(from *meter, s state) state {
 }
 
 // A history follows a rule's usage through calls of SetRules, so that what was charged under
-// earlier rules can be found.
+// earlier rules can be found. It never changes once its meter is shared.
 type history struct {
 	id uint64 // equal for rules that share their usage
 	// cuts counts the changes that may have dropped a charge, or moved it to another time.
@@ -132,7 +132,7 @@ type history struct {
 
 // inherit makes m go on from old, which it replaces at a Unix time.
 func (m *meter) inherit(old *meter, now int64) {
-	switch m.history = old.history; {
+	switch *m.history = *old.history; {
 	case !m.countsLike(old):
 		if from := old.countsFrom(now); from > old.history.since {
 			m.history.carriedFrom = from
@@ -172,7 +172,7 @@ const carriedSpread = 1<<maxSpread - 1
 // find returns the Unix time, give or take spread, under which m holds the charge that d
 // describes. It reports false if m does not hold it.
 func (m *meter) find(d *Decision) (charged, spread int64, ok bool) {
-	switch h, charged := &m.history, min(max(d.UnixNano, minTime), maxTime); {
+	switch h, charged := m.history, min(max(d.UnixNano, minTime), maxTime); {
 	case charged == h.since && h.replacedOtherKind && d.Concurrent != m.window.concurrent:
 		return 0, 0, false
 	case charged >= h.since:

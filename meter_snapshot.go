@@ -114,7 +114,7 @@ func savedRules(s *snapshot.Section) []Rule {
 // restoreColumn fills states with what m takes over, at a Unix time, from column c of
 // section s, which was saved under the valid rule r. It reports false if c is malformed.
 func (m *meter) restoreColumn(states []state, r Rule, s *snapshot.Section, c *snapshot.Column, rates []savedRate, now int64) bool {
-	from, d := newMeter(r, history{}, s.Planned), snapshot.NewDecoder(c.Usage)
+	from, d := newMeter(r, nil, s.Planned), snapshot.NewDecoder(c.Usage)
 	if from.rebase(r, s.At); r.Algorithm == AlgorithmCalendar {
 		from.calendar = &calendarWindow{start: c.Start, end: c.End, to: c.End}
 	}

@@ -44,8 +44,8 @@ func (l *Limiter) WithRules(rules ...Rule) (*Limiter, error) {
 		l.install(rs)
 		l.hasPlans.Store(true)
 	}
-	l.isParent.Store(true)
-	p := &Limiter{table: l.table, family: l.family}
+	l.plan.isParent.Store(true)
+	p := &Limiter{table: l.table, family: l.family, plan: planHolder{parent: &l.plan}}
 	p.plan.Store(l.ruleSet.Load().newPlan(&l.plan, given))
 	return p, nil
 }
@@ -73,10 +73,7 @@ func WithRules(b Backend, rules ...Rule) (Backend, error) {
 	return nil, fmt.Errorf("weir: a %T has no plans (%w); make a backend for each set of rules", b, errors.ErrUnsupported)
 }
 
-func (l *Limiter) isPlan() bool {
-	p := l.plan.Load()
-	return p != nil && p.parent != nil
-}
+func (l *Limiter) isPlan() bool { return l.plan.parent != nil }
 
 // setNumbers is SetRules on a plan. The caller holds l.setting.
 func (l *Limiter) setNumbers(rules []Rule) error {
@@ -86,8 +83,8 @@ func (l *Limiter) setNumbers(rules []Rule) error {
 		return err
 	}
 	rs := l.ruleSet.Load()
-	l.plan.Store(rs.newPlan(l.plan.Load().parent, given))
-	if l.isParent.Load() && !slices.Equal(l.Rules(), rulesOf(was)) {
+	l.plan.Store(rs.newPlan(l.plan.parent, given))
+	if l.plan.isParent.Load() && !slices.Equal(l.Rules(), rulesOf(was)) {
 		l.install(l.nextRuleSet(rs.rules(), true)) // a new generation makes l's plans look again
 	} else {
 		l.queues.reviewAll()
@@ -118,7 +115,7 @@ func pairPlan(meters []meter, rules []Rule) ([]givenRule, error) {
 		if !r.sameShape(parent[i]) {
 			return nil, fmt.Errorf("weir: rule %d (%.200q) does not pair with %.200q; %s", j+1, r.String(), parent[i].String(), planRemedy)
 		}
-		given[j] = givenRule{meters[i].history.id, r}
+		given[j] = givenRule{meters[i].history.id, r.Name, r.Limit, r.Burst, r.Period}
 	}
 	return given, nil
 }

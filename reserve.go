@@ -23,20 +23,29 @@ type Reservation struct {
 	// booked word held until then.
 	turn, before int64
 	delay        time.Duration
-	jumps        *jump
+	jump         jump   // the first, which is kept here so that two rules need no allocation
 	cancelled    uint32 // set atomically
 }
 
 // A jump records that a reservation moved a bucket by more than its units, as it does when
 // its turn is another bucket's. Cancel can then put the bucket back.
 type jump struct {
-	rule     int
-	from, to int64 // the Unix times at which the bucket was to be idle
+	rule     ruleMask // with one bit set, or none if there was no jump
+	from, to int64    // the Unix times at which the bucket was to be idle
 	next     *jump
 }
 
+// add adds a jump to the list that starts with j.
+func (j *jump) add(rule ruleMask, from, to int64) {
+	if j.rule != 0 {
+		earlier := *j
+		j.next = &earlier
+	}
+	j.rule, j.from, j.to = rule, from, to
+}
+
 // Reserve charges n units to key now, and says how long the caller must wait before
-// using them. It takes no lock unless callers are waiting on key, and under one rule it
+// using them. It takes no lock unless callers are waiting on key, and with up to two rules it
 // allocates nothing for a known key.
 //
 // Reservations take their turns in one order with [Limiter.Wait]. A leaky bucket paces
@@ -153,7 +162,7 @@ func (r *Reservation) commit(tx *keyTxn, c spend) bool {
 		for i := range tx.meters {
 			m, s := &tx.meters[i], tx.cells[i].state()
 			if next := m.charge(s, c); next.rate != nil || m.idleAt(s) < c.turn {
-				r.jumps = &jump{i, m.base + m.idleAt(s), m.base + m.idleAt(next), r.jumps}
+				r.jump.add(1<<i, m.base+m.idleAt(s), m.base+m.idleAt(next))
 			}
 		}
 		r.before = book(tx.bookedWord(), r.turn)
@@ -212,24 +221,25 @@ func (r *Reservation) giveBack(tx *keyTxn, rules ruleMask) {
 	holds := func(i int, m *meter) bool {
 		return rules.has(i) && m.kind == kindBucket && m.history.since == was[i].history.since
 	}
-	if r.unbook(tx) {
-		// These states are from when r was the last. If one has changed, it may not be.
-		for i := range was {
-			j := tx.a.rules().index(&was[i])
-			if j >= 0 && holds(i, &tx.meters[j]) && !tx.store(j, r.undone(tx, i, &tx.meters[j], tx.cells[j].state())) {
-				tx.open()
-				break
+	defer tx.freed()
+	if !r.unbook(tx) {
+		tx.update(was, func(i int, m *meter, s state) state {
+			if !holds(i, m) {
+				return s
 			}
-			rules &^= 1 << i
+			return m.refundBucket(s, tx.t, r.credit(i, max(tx.bookedUntil(), tx.now)))
+		})
+		return
+	}
+	for i := range was {
+		j := tx.a.rules().index(&was[i])
+		if j >= 0 && holds(i, &tx.meters[j]) && !tx.store(j, r.undone(tx, i, &tx.meters[j], tx.cells[j].state())) {
+			// Other calls have come between, and have not allowed for r's turn. All that is
+			// known of its units now is that they are no older than a charge made just now.
+			tx.tb.undoAfter(r.before, r.tag, was, rules>>i<<i, r.n, tx.now)
+			return
 		}
 	}
-	tx.update(was, func(i int, m *meter, s state) state {
-		if !holds(i, m) {
-			return s
-		}
-		return m.refundBucket(s, tx.t, r.credit(i, max(tx.bookedUntil(), tx.now)))
-	})
-	tx.freed()
 }
 
 // unbook reports whether r is pending and the key's last reservation, and has withdrawn its turn.
@@ -257,8 +267,8 @@ func (r *Reservation) credit(i int, last int64) credit {
 func (r *Reservation) undone(tx *keyTxn, i int, m *meter, s state) state {
 	now, previous := m.bucketOf(s), max(r.before, tx.now)
 	plain := m.refundBucket(s, tx.t, r.credit(i, previous))
-	for j := r.jumps; j != nil; j = j.next {
-		if j.rule == i {
+	for j := &r.jump; j != nil; j = j.next {
+		if j.rule.has(i) {
 			if m.base+m.idleAt(s) == j.to {
 				plain.word = min(plain.word, now.ticks(max(j.from-m.base, tx.t)))
 			}

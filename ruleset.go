@@ -82,7 +82,7 @@ func newRuleSet(rules []Rule, old *ruleSet, now int64, fast, planned bool) *rule
 	rs.concurrent = rules[0].Algorithm == AlgorithmConcurrency
 	for j, i := range matchRules(old.rules(), rules) {
 		r := rules[j]
-		h := history{id: rs.version*maxRules + uint64(j), since: now, carriedFrom: now, replacedOtherKind: rs.concurrent != old.concurrent}
+		h := &history{id: rs.version*maxRules + uint64(j), since: now, carriedFrom: now, replacedOtherKind: rs.concurrent != old.concurrent}
 		m := newMeter(r, h, planned)
 		if rs.place(&m); i >= 0 {
 			m.inherit(&old.meters[i], now)

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"slices"
 	"sync/atomic"
+	"time"
 )
 
 // A plan is one caller's numbers for the rules of a planned ruleSet. It never changes.
@@ -18,29 +19,41 @@ type plan struct {
 	generation uint64 // of the ruleSet that the meters were made for
 	meters     []meter
 	maxCost    int64
+	given      []givenRule
+}
 
-	// parent holds the numbers of the rules that are not given. It is nil for the limiter
+// A planHolder is where a Limiter keeps its plan.
+type planHolder struct {
+	// The plan is nil while the table has none.
+	atomic.Pointer[plan]
+	// parent has the numbers of the rules that are not given. It is nil for the limiter
 	// that New returned, whose numbers are the rule set's.
-	parent *atomic.Pointer[plan]
-	given  []givenRule
+	parent *planHolder
+	// isParent is set before another holder gets this one as its parent.
+	isParent atomic.Bool
 }
 
 // A givenRule is a plan's numbers for the rule whose history has that id.
 type givenRule struct {
-	id   uint64
-	rule Rule
+	id           uint64
+	name         string // or "" for the parent's
+	limit, burst int64
+	period       time.Duration
 }
 
 // newPlan returns the plan that has the given numbers, and those of parent for the rest.
-func (rs *ruleSet) newPlan(parent *atomic.Pointer[plan], given []givenRule) *plan {
-	p := &plan{generation: rs.generation, meters: rs.meters, maxCost: never, parent: parent, given: given}
+func (rs *ruleSet) newPlan(parent *planHolder, given []givenRule) *plan {
+	p := &plan{generation: rs.generation, meters: rs.meters, maxCost: never, given: given}
 	if parent != nil {
 		p.meters = slices.Clone(rs.planIn(parent).meters)
 	}
 	for i := range p.meters {
 		m := &p.meters[i]
-		if k := slices.IndexFunc(given, func(g givenRule) bool { return g.id == m.history.id }); k >= 0 {
-			m.setNumbers(given[k].rule.Named(cmp.Or(given[k].rule.Name, m.rule.Name)))
+		for _, g := range given {
+			if r := m.rule; g.id == m.history.id {
+				r.Name, r.Limit, r.Burst, r.Period = cmp.Or(g.name, r.Name), g.limit, g.burst, g.period
+				m.setNumbers(r)
+			}
 		}
 		p.maxCost = min(p.maxCost, m.capacity)
 	}
@@ -51,12 +64,12 @@ func (rs *ruleSet) newPlan(parent *atomic.Pointer[plan], given []givenRule) *pla
 }
 
 // planIn returns the plan that holder has, made for rs.
-func (rs *ruleSet) planIn(holder *atomic.Pointer[plan]) *plan {
+func (rs *ruleSet) planIn(holder *planHolder) *plan {
 	p := holder.Load()
 	if p.generation == rs.generation {
 		return p
 	}
-	next := rs.newPlan(p.parent, p.given)
+	next := rs.newPlan(holder.parent, p.given)
 	if next.generation > p.generation {
 		holder.CompareAndSwap(p, next)
 	}
@@ -64,7 +77,7 @@ func (rs *ruleSet) planIn(holder *atomic.Pointer[plan]) *plan {
 }
 
 // metersFor returns the meters of the caller whose plan is in holder, which may be nil.
-func (rs *ruleSet) metersFor(holder *atomic.Pointer[plan]) *[]meter {
+func (rs *ruleSet) metersFor(holder *planHolder) *[]meter {
 	if !rs.planned || holder == nil {
 		return &rs.meters
 	}
@@ -72,7 +85,7 @@ func (rs *ruleSet) metersFor(holder *atomic.Pointer[plan]) *[]meter {
 }
 
 // maxCostFor returns the least capacity among the meters that metersFor does.
-func (rs *ruleSet) maxCostFor(holder *atomic.Pointer[plan]) int64 {
+func (rs *ruleSet) maxCostFor(holder *planHolder) int64 {
 	if !rs.planned || holder == nil {
 		return rs.maxCost
 	}

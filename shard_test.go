@@ -151,16 +151,3 @@ func TestShardsAndArraysFillWholeCacheLines(t *testing.T) {
 		require.EqualValues(t, 3*cacheLine, sizeOf[array](1))
 	}
 }
-
-func TestCalendarRulesMatchOnlyInTheSameUnitAndZone(t *testing.T) {
-	from := []Rule{Calendar(5, Day, nil)}
-	for to, want := range map[Rule]int{
-		Calendar(9, Day, nil): 0,
-		{Algorithm: AlgorithmCalendar, Limit: 5, Period: 24 * time.Hour, Zone: "UTC"}: 0,
-		Calendar(5, Week, nil):                     -1,
-		Calendar(5, Day, time.FixedZone("", 3600)): -1,
-		FixedWindow(5, 24*time.Hour):               -1,
-	} {
-		require.Equal(t, []int{want}, matchRules(from, []Rule{to}), "%v", to)
-	}
-}

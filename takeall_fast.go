@@ -165,6 +165,7 @@ func describeCharges(d *Decision, charges []fastCharge) {
 	}
 	if m, fc := &best.rules.meters[best.rule], &best.rules.checks[best.rule%maxFastRules]; fc.isBucket() {
 		fc.describePass(d, m, best.next&^slots.Refused-fc.ticks(best.t), best.t)
+		d.Level = d.Limit - d.Remaining
 	} else {
 		m.describePass(d, best.next, best.t, best.left)
 	}

@@ -13,43 +13,24 @@ import (
 	"github.com/weir/weir/internal/testrig"
 )
 
-func TestSleepersDoNotCountAsDebt(t *testing.T) {
+func TestDebtDelaysWaitersAndTheyAreNoDebt(t *testing.T) {
 	for name, c := range map[string]struct {
-		delta int64
-		left  []int
+		delta, debt int64
+		left        []int
 	}{
-		"a delta is charged in full": {1, []int{200, 500, 700, 900}},
-		"debt still stops at a cap":  {1000, []int{200, 600, 800, 1000}},
+		"a delta is charged in full":     {1, 1, []int{300, 500, 700, 900}},
+		"one report adds two capacities": {1000, 4, []int{600, 800, 1000, 1200}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			inLobby(t, "10/s burst 2", func(t *testing.T, b *lobby) {
 				taken := b.Take("k", 2)
 				b.join(2, 2, 2, 2)
 				b.Settle("k", taken, c.delta)
+				require.Equal(t, c.debt, b.Usage("k")[0].Debt)
 				b.expect(c.left...)
 			})
 		})
 	}
-}
-
-func TestOnlyUnitsStillHeldRaiseTheDebtCap(t *testing.T) {
-	inLobby(t, "10/s burst 2", func(t *testing.T, b *lobby) {
-		taken := b.Take("k", 2)
-		b.join(2, 2, 2)
-		b.callers[2].cancel()
-		b.at(200)
-		require.Equal(t, 2, b.gone())
-		b.Settle("k", taken, 1000)
-		assert.Equal(t, 600*time.Millisecond, b.Peek("k", 1).ResetAfter, "a burst, its debt and one waiter")
-
-		// Enough keys that some are looked up beside the one with waiters.
-		for i := range 1000 {
-			key := testrig.Key("other", i)
-			b.Settle(key, taken, 1000)
-			require.Equal(t, 400*time.Millisecond, b.Peek(key, 1).ResetAfter)
-		}
-		b.expect(200, 400, -1) // the head keeps its turn
-	})
 }
 
 func TestTheEarliestInstantIsLikeAnyOther(t *testing.T) {
@@ -71,7 +52,7 @@ func TestTheEarliestInstantIsLikeAnyOther(t *testing.T) {
 	assert.True(t, l.Allow("new"), "an idle key makes room")
 }
 
-func TestEachKeyHasItsOwnDebtCapAsQueuesComeAndGo(t *testing.T) {
+func TestEachKeyCountsOnlyItsOwnWaitersAsQueuesComeAndGo(t *testing.T) {
 	inLobby(t, "10/s burst 2", func(t *testing.T, b *lobby) {
 		cancels := make([]context.CancelFunc, 500)
 		for i := range cancels {
@@ -88,11 +69,10 @@ func TestEachKeyHasItsOwnDebtCapAsQueuesComeAndGo(t *testing.T) {
 		}
 		synctest.Wait()
 		for i, cancel := range cancels {
-			key, want := testrig.Key("k", i), 400*time.Millisecond
+			key, want := testrig.Key("k", i), 200*time.Millisecond
 			if i%3 == 0 {
 				want += 100 * time.Millisecond
 			}
-			b.Settle(key, weir.Decision{Allowed: true}, 1000)
 			assert.Equal(t, want, b.Peek(key, 1).ResetAfter, key)
 			cancel()
 		}

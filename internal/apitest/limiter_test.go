@@ -210,9 +210,10 @@ func TestSetRulesMatchesOldRules(t *testing.T) {
 	}{
 		"by name":         {[]weir.Rule{weir.SlidingLog(9, time.Hour), weir.FixedWindow(20, time.Hour).Named("hourly")}, []int64{0, 5}},
 		"identical":       {[]weir.Rule{brief, hourly.Named("")}, []int64{2, 5}},
-		"by position":     {[]weir.Rule{weir.FixedWindow(7, time.Hour), weir.TokenBucket(1, time.Hour, 50)}, []int64{5, 2}},
-		"other period":    {[]weir.Rule{weir.FixedWindow(10, time.Minute).Named("hourly")}, []int64{0}},
-		"other algorithm": {[]weir.Rule{weir.SlidingWindow(10, time.Hour), weir.LeakyBucket(3, time.Second, 10)}, []int64{0, 0}},
+		"by period":       {[]weir.Rule{weir.FixedWindow(7, time.Hour), weir.TokenBucket(1, time.Hour, 50)}, []int64{5, 2}},
+		"longer period":   {[]weir.Rule{weir.FixedWindow(10, 2*time.Hour).Named("hourly")}, []int64{5}},
+		"shorter period":  {[]weir.Rule{weir.FixedWindow(10, time.Minute).Named("hourly")}, []int64{0}},
+		"other algorithm": {[]weir.Rule{weir.SlidingWindow(10, time.Hour), weir.LeakyBucket(3, time.Second, 10)}, []int64{5, 2}},
 		"added":           {[]weir.Rule{hourly, brief, weir.FixedWindow(11, time.Hour)}, []int64{5, 2, 0}},
 	} {
 		t.Run(name, func(t *testing.T) {
@@ -231,14 +232,18 @@ func TestSetRulesMatchesOldRules(t *testing.T) {
 	}
 }
 
-func TestSetRulesKeepsUpToTwiceTheNewLimit(t *testing.T) {
+func TestOnlyALoweredBucketIsCutToTwiceItsCapacity(t *testing.T) {
 	testrig.OnEveryAlgorithm(t, 100, time.Hour, func(t *testing.T, p testrig.Path, rule weir.Rule) {
 		r := p.Rules(t, rule)
 		require.True(t, r.Take("a", 90).Allowed)
 		require.NoError(t, r.SetRules(testrig.EveryAlgorithm(10, time.Hour)[rule.Algorithm]))
 		require.False(t, r.Allow("a"))
 		require.NoError(t, r.SetRules(rule))
-		testrig.RequireCharged(t, r.Limiter, "a", 20)
+		if rule.Burst > 0 {
+			testrig.RequireCharged(t, r.Limiter, "a", 20)
+		} else {
+			testrig.RequireCharged(t, r.Limiter, "a", 90)
+		}
 	})
 }
 

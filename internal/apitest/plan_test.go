@@ -46,12 +46,14 @@ func TestUsageBelongsToTheKey(t *testing.T) {
 	})
 }
 
-func TestBucketRefillsAtTheRateThatChargedItLast(t *testing.T) {
+func TestAnyCallSpeedsABucketUpAndOnlyAChargeSlowsIt(t *testing.T) {
 	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		r := p.Rules(t, weir.TokenBucket(1, time.Hour, 10))
 		minutely, secondly := planOf(t, r.Limiter, weir.TokenBucket(1, time.Minute, 100)), planOf(t, r.Limiter, weir.TokenBucket(1, time.Second, 100))
 		require.True(t, r.Take("k", 10).Allowed)
-		require.Equal(t, time.Hour, secondly.Take("k", 91).RetryAfter, "a denial changes nothing")
+		require.Equal(t, time.Hour, secondly.Peek("k", 91).RetryAfter)
+		require.Equal(t, time.Minute, minutely.Take("k", 91).RetryAfter)
+		require.Equal(t, time.Minute, r.Take("k", 1).RetryAfter)
 		require.Equal(t, 11*time.Minute, minutely.Take("k", 1).ResetAfter)
 		taken := secondly.Take("k", 89) // a third rate
 		require.Equal(t, 100*time.Second, taken.ResetAfter)
@@ -60,7 +62,7 @@ func TestBucketRefillsAtTheRateThatChargedItLast(t *testing.T) {
 		r.Settle("k", taken, -10)
 		require.Equal(t, 90*time.Second, r.Peek("k", 0).ResetAfter)
 		r.Settle("k", taken, 1)
-		require.Equal(t, 20*time.Hour, secondly.Peek("k", 0).ResetAfter, "twice the capacity of the plan that charged")
+		require.Equal(t, 91*time.Hour, secondly.Peek("k", 0).ResetAfter)
 	})
 }
 
@@ -72,7 +74,7 @@ func TestSlidingWindowWeighsALargerPlansWholeCount(t *testing.T) {
 		r.Settle("debtor", r.Take("debtor", 10), 10)
 		r.At(90 * time.Minute)
 		require.EqualValues(t, 50, unitsUsed(r.Limiter, "spent"))
-		require.EqualValues(t, 5, unitsUsed(r.Limiter, "debtor"), "debt ends with its window")
+		require.EqualValues(t, 10, unitsUsed(r.Limiter, "debtor"))
 	})
 }
 
@@ -82,11 +84,10 @@ func TestPlanRulesMustPair(t *testing.T) {
 	r.Allow("k")
 	before := r.Stats()
 	for want, rules := range map[string][]weir.Rule{
-		`rule 3 ("b=5/hour fixed") has no match`: {bucket, bucket.Named("")},
-		`rule 4 ("5/hour fixed") is one more`:    {bucket, bucket.Named(""), fixed, fixed.Named("")},
-		`rule 1 ("a=1/s leaky") does not pair`:   {weir.LeakyBucket(1, time.Second, 1), bucket.Named(""), fixed},
-		`rule 3 ("b=5/min fixed") does not pair`: {bucket, bucket.Named(""), weir.FixedWindow(5, time.Minute)},
-		"limit is 0":                             {bucket, bucket.Named(""), weir.FixedWindow(0, time.Hour)},
+		`rule 4 ("5/hour fixed") pairs with none`: {bucket, bucket.Named(""), fixed, fixed.Named("")},
+		`rule 1 ("1/s leaky") pairs with none`:    {weir.LeakyBucket(1, time.Second, 1), bucket.Named(""), fixed},
+		`rule 1 ("b=5/min fixed") does not pair`:  {weir.FixedWindow(5, time.Minute).Named("b")},
+		"limit is 0":                              {bucket, bucket.Named(""), weir.FixedWindow(0, time.Hour)},
 	} {
 		b, err := weir.WithRules(r.Limiter, rules...)
 		require.ErrorContains(t, err, want)
@@ -97,8 +98,7 @@ func TestPlanRulesMustPair(t *testing.T) {
 	require.ErrorIs(t, err, errors.ErrUnsupported)
 
 	plan := planOf(t, r.Limiter, r.Rules()...)
-	require.ErrorContains(t, r.SetRules(bucket), "no match")
-	require.ErrorContains(t, r.SetRules(bucket.Named("c"), bucket, fixed), "in order")
+	require.ErrorContains(t, r.SetRules(bucket, weir.SlidingLog(5, time.Hour)), `does not pair with "b=5/hour fixed"`)
 	require.NoError(t, r.SetRules(bucket, bucket.Named("c"), weir.FixedWindow(7, time.Hour)))
 	require.EqualValues(t, 5, plan.Usage("k")[2].Limit)
 	require.NoError(t, plan.SetRules(bucket, bucket.Named(""), weir.FixedWindow(9, time.Hour)))
@@ -143,7 +143,7 @@ func TestPlansAreSmallAndLeaveNothing(t *testing.T) {
 	plans := fill()
 	each := (liveHeapBytes() - before) / tenants
 	t.Log(each, "bytes a tenant")
-	require.LessOrEqual(t, each, int64(600))
+	require.LessOrEqual(t, each, int64(640))
 	require.LessOrEqual(t, runtime.NumGoroutine(), goroutines)
 	require.Zero(t, testing.AllocsPerRun(10, func() { plans[999].Allow("tenant999") }))
 

@@ -24,8 +24,8 @@ func reserved(t *testing.T, l *weir.Limiter, n int64, delay time.Duration) *weir
 	return &r
 }
 
-// onBucketPaths runs test on both paths, and on each also on a plan.
-func onBucketPaths(t *testing.T, rules string, test func(t *testing.T, r *testrig.Rig)) {
+// onRules runs test on both paths, and on each also on a plan.
+func onRules(t *testing.T, rules string, test func(t *testing.T, r *testrig.Rig)) {
 	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		test(t, p.Rules(t, rulesOf(t, rules)...))
 		t.Run("plan", func(t *testing.T) {
@@ -37,7 +37,7 @@ func onBucketPaths(t *testing.T, rules string, test func(t *testing.T, r *testri
 }
 
 func TestReservationsQueueWithoutBound(t *testing.T) {
-	onBucketPaths(t, "10/s burst 100", func(t *testing.T, r *testrig.Rig) {
+	onRules(t, "10/s burst 100", func(t *testing.T, r *testrig.Rig) {
 		for i := range 1000 {
 			reserved(t, r.Limiter, 1, max(time.Duration(i-99), 0)*100*time.Millisecond)
 			if i%100 == 0 {
@@ -51,7 +51,7 @@ func TestReservationsQueueWithoutBound(t *testing.T) {
 }
 
 func TestReservationThatCannotBeMetChargesNothing(t *testing.T) {
-	onBucketPaths(t, "1/s burst 3", func(t *testing.T, r *testrig.Rig) {
+	onRules(t, "1/s burst 3", func(t *testing.T, r *testrig.Rig) {
 		refused := func(n int64, maxDelay time.Duration) {
 			t.Helper()
 			before := r.Usage("k")
@@ -90,7 +90,7 @@ func TestReservationThatCannotBeMetChargesNothing(t *testing.T) {
 }
 
 func TestReservationsStopWhereTheBucketCannotCount(t *testing.T) {
-	onBucketPaths(t, "1/day burst 365", func(t *testing.T, r *testrig.Rig) {
+	onRules(t, "1/day burst 365", func(t *testing.T, r *testrig.Rig) {
 		const year = 365 * 24 * time.Hour
 		for years := range time.Duration(10) {
 			reserved(t, r.Limiter, 365, years*year)
@@ -99,7 +99,7 @@ func TestReservationsStopWhereTheBucketCannotCount(t *testing.T) {
 		require.False(t, res.OK())
 	})
 	// The second bucket cannot count as far as the turn that the third sets.
-	onBucketPaths(t, "1/s, 999999937/s leaky, 1/day token", func(t *testing.T, r *testrig.Rig) {
+	onRules(t, "1/s, 999999937/s leaky, 1/day token", func(t *testing.T, r *testrig.Rig) {
 		reserved(t, r.Limiter, 1, 0)
 		before := r.Usage("k")
 		res := r.Reserve("k", 1, weir.Never)
@@ -109,7 +109,7 @@ func TestReservationsStopWhereTheBucketCannotCount(t *testing.T) {
 }
 
 func TestCancelGivesBackWhatIsNotBuiltOn(t *testing.T) {
-	onBucketPaths(t, "1/s burst 5", func(t *testing.T, r *testrig.Rig) {
+	onRules(t, "1/s burst 5", func(t *testing.T, r *testrig.Rig) {
 		backlog := func(want time.Duration) { t.Helper(); reserved(t, r.Limiter, 0, want*time.Second) }
 		reserved(t, r.Limiter, 5, 0)
 		a, b, c := reserved(t, r.Limiter, 5, 5*time.Second), reserved(t, r.Limiter, 5, 10*time.Second), reserved(t, r.Limiter, 1, 11*time.Second)
@@ -130,7 +130,7 @@ func TestCancelGivesBackWhatIsNotBuiltOn(t *testing.T) {
 
 func TestCancellingFromTheLastLeavesNothing(t *testing.T) {
 	for _, rules := range []string{"1/s burst 2", "1/s leaky burst 2", "1/s burst 2, 2/s burst 3"} {
-		onBucketPaths(t, rules, func(t *testing.T, r *testrig.Rig) {
+		onRules(t, rules, func(t *testing.T, r *testrig.Rig) {
 			first, second := reserved(t, r.Limiter, 2, 0), reserved(t, r.Limiter, 2, 2*time.Second)
 			second.Cancel()
 			first.Cancel()
@@ -140,7 +140,7 @@ func TestCancellingFromTheLastLeavesNothing(t *testing.T) {
 }
 
 func TestCancelAfterResetFreesNothingOfLaterCalls(t *testing.T) {
-	onBucketPaths(t, "1/s burst 2", func(t *testing.T, r *testrig.Rig) {
+	onRules(t, "1/s burst 2", func(t *testing.T, r *testrig.Rig) {
 		reserved(t, r.Limiter, 2, 0)
 		old := reserved(t, r.Limiter, 2, 2*time.Second)
 		r.Reset("k")
@@ -156,16 +156,17 @@ func TestCancelAfterResetFreesNothingOfLaterCalls(t *testing.T) {
 	})
 }
 
-func TestReservedUnitsAreNotCappedAsDebt(t *testing.T) {
-	onBucketPaths(t, "1/s burst 2", func(t *testing.T, r *testrig.Rig) {
+func TestReservedUnitsAreNoDebtAndKeepTheirTurns(t *testing.T) {
+	onRules(t, "1/s burst 2", func(t *testing.T, r *testrig.Rig) {
 		taken := r.Take("k", 2)
 		for i := range time.Duration(100) {
 			reserved(t, r.Limiter, 1, (i+1)*time.Second)
 		}
 		r.Settle("k", taken, 50)
-		require.EqualValues(t, 2, r.Usage("k")[0].Debt)
+		require.EqualValues(t, 4, r.Usage("k")[0].Debt)
+		// The turns keep their times, and the six units left at the last refill at the new rate.
 		require.NoError(t, r.SetRules(weir.TokenBucket(2, time.Second, 4)))
-		reserved(t, r.Limiter, 1, 50500*time.Millisecond)
+		reserved(t, r.Limiter, 1, 101500*time.Millisecond)
 		for period := time.Second; period < 5*time.Second; period *= 2 {
 			require.NoError(t, r.SetRules(weir.TokenBucket(1, period, 4)))
 			require.Zero(t, r.Usage("k")[0].Debt)
@@ -197,33 +198,29 @@ func TestRuleAddedUnderReservationsHasNoRoomForTheirDebt(t *testing.T) {
 	require.Equal(t, 10*time.Second, r.Usage("k")[1].ResetAfter)
 }
 
-func TestFastRuleStaysEmptyWhenSetRulesComesLongAfterItsBase(t *testing.T) {
+func TestReservationIsRefusedIfAnyBucketCannotCountToItsTurn(t *testing.T) {
 	r := testrig.Path(weir.New).Rules(t, rulesOf(t, "999999937/s, 1/day burst 100")...)
-	const day = 24 * time.Hour
 	reserved(t, r.Limiter, 100, 0)
-	reserved(t, r.Limiter, 100, 100*day)
-	for _, at := range []time.Duration{30 * day, 70 * day} {
-		r.At(at)
-		require.NoError(t, testrig.Rebuild(r.Limiter))
-		require.Zero(t, r.Usage("k")[0].ResetAfter)
-	}
+	before := r.Usage("k")
+	far := r.Reserve("k", 100, weir.Never)
+	require.False(t, far.OK())
+	require.Equal(t, before, r.Usage("k"))
 }
 
-func TestReservationUnderASmallerPlanWaitsOutTwiceItsCapacity(t *testing.T) {
+func TestReservationUnderASmallerPlanWaitsAtTheStoredRateAndIsPacedAtItsOwn(t *testing.T) {
 	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		r := p.Rules(t, rulesOf(t, "2/s leaky burst 100")...)
 		small := planOf(t, r.Limiter, rulesOf(t, "1/s leaky burst 1")...)
 		small.Reserve("other", 1, weir.Never) // widens the table
 		require.True(t, r.Take("k", 50).Allowed)
 		require.True(t, planOf(t, r.Limiter, rulesOf(t, "3/s leaky burst 100")...).Take("k", 50).Allowed)
-		// This is the key's third rate, so the first attempt ends in a rebuild.
-		reserved(t, small, 1, 2*time.Second)
-		reserved(t, small, 1, 3*time.Second)
+		reserved(t, small, 1, 100*time.Second/3+1)
+		reserved(t, small, 1, 103*time.Second/3+1)
 	})
 }
 
 func TestReservationsTakeTheLatestTurnOfTheirBuckets(t *testing.T) {
-	onBucketPaths(t, "10/s leaky burst 2, 1/s burst 4", func(t *testing.T, r *testrig.Rig) {
+	onRules(t, "10/s leaky burst 2, 1/s burst 4", func(t *testing.T, r *testrig.Rig) {
 		for _, ms := range []time.Duration{0, 100, 200, 300, 1000, 2000} {
 			reserved(t, r.Limiter, 1, ms*time.Millisecond)
 		}

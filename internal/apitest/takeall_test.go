@@ -269,6 +269,8 @@ func TestWaitAll(t *testing.T) {
 			d, err := weir.WaitEach(t.Context(), each, claims...)
 			require.NoError(t, err)
 			require.Equal(t, want, time.Since(start))
+			require.Zero(t, d.Level)
+			d.Level = 2
 			require.Equal(t, d, each[0])
 			require.Equal(t, "y", each[1].Rule)
 		}

@@ -3,8 +3,10 @@ package apitest
 import (
 	"slices"
 	"testing"
+	"testing/synctest"
 	"time"
 
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
@@ -14,7 +16,7 @@ import (
 func TestRacingReservationsKeepTheirOwnTurnsBesideAnUnusedPlan(t *testing.T) {
 	const callers, each = 5, 40
 	for round := range 1000 / testrig.SeedDivisor {
-		l, err := weir.New(weir.Config{MaxKeys: 1, Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, 1), weir.TokenBucket(2, time.Hour, 1)}})
+		l, err := weir.New(weir.Config{MaxKeys: 100, Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, 1), weir.TokenBucket(2, time.Hour, 1)}})
 		require.NoError(t, err)
 		_, err = l.WithRules(weir.TokenBucket(5, time.Hour, 5), weir.TokenBucket(9, time.Hour, 5))
 		require.NoError(t, err)
@@ -47,4 +49,125 @@ func TestCancelledReservationUnderASmallPlanForgivesNothing(t *testing.T) {
 		}
 		require.EqualValues(t, 1000, passed)
 	})
+}
+
+// waitUnder is lobby.join under a plan.
+func (b *lobby) waitUnder(plan *weir.Limiter, costs ...int64) {
+	own := b.Limiter
+	b.Limiter = plan
+	b.join(costs...)
+	b.Limiter = own
+}
+
+func TestReservationBehindWaitersOfTwoPlansLetsNoneLeaveTogether(t *testing.T) {
+	inLobby(t, "1/s burst 1", func(t *testing.T, b *lobby) {
+		fast := planOf(t, b.Limiter, rulesOf(t, "100/s burst 1")...)
+		b.join(1, 1)
+		b.waitUnder(fast, slices.Repeat([]int64{1}, 50)...)
+		r := b.Reserve("k", 1, weir.Never)
+		require.True(t, r.OK())
+		last := -time.Second
+		for _, c := range b.callers {
+			<-c.done
+			require.NoError(t, c.err)
+			require.GreaterOrEqual(t, c.left-last, 10*time.Millisecond)
+			last = c.left
+		}
+		require.GreaterOrEqual(t, r.Delay()-last, 10*time.Millisecond)
+	})
+}
+
+func TestFasterRateBeginsAtTheLastTurn(t *testing.T) {
+	faster := weir.TokenBucket(2, time.Second, 1)
+	for name, change := range map[string]func(l *weir.Limiter) *weir.Limiter{
+		"plan":     func(l *weir.Limiter) *weir.Limiter { return planOf(t, l, faster) },
+		"SetRules": func(l *weir.Limiter) *weir.Limiter { require.NoError(t, l.SetRules(faster)); return l },
+	} {
+		t.Run(name, func(t *testing.T) {
+			onRules(t, "1/s burst 1", func(t *testing.T, r *testrig.Rig) {
+				reserved(t, r.Limiter, 1, 0)
+				second := r.Reserve("k", 1, weir.Never)
+				require.Equal(t, time.Second, second.Delay())
+				l := change(r.Limiter)
+				third := l.Reserve("k", 1, weir.Never)
+				require.Equal(t, 1500*time.Millisecond, third.Delay())
+
+				third.Cancel()
+				second.Cancel()
+				require.Equal(t, 500*time.Millisecond, l.Peek("k", 1).RetryAfter, "with no turn left, it begins now")
+			})
+		})
+	}
+}
+
+func TestRefundLeavesWhatAReservationRestsOn(t *testing.T) {
+	onRules(t, "1/s burst 1", func(t *testing.T, r *testrig.Rig) {
+		taken := r.Take("k", 1)
+		reserved(t, r.Limiter, 1, time.Second)
+		r.Settle("k", taken, -1)
+		reserved(t, r.Limiter, 1, 2*time.Second)
+	})
+}
+
+func TestReservationBehindWaitersAllowsForEveryBucket(t *testing.T) {
+	inLobby(t, "2/s leaky burst 6, 1/s burst 8", func(t *testing.T, b *lobby) {
+		b.join(2, 1, 5)
+		first := b.Reserve("k", 6, weir.Never)
+		first.Cancel()
+		second := b.Reserve("k", 6, weir.Never)
+		require.Equal(t, first.Delay(), second.Delay())
+		b.expect(0, 1000, 1500)
+		require.GreaterOrEqual(t, second.Delay()-b.callers[2].left, 3*time.Second, "11 units under a burst of 8")
+	})
+}
+
+func TestCancelPutsEveryBucketBack(t *testing.T) {
+	onRules(t, "100/s, 10/s, 1/hour burst 5", func(t *testing.T, r *testrig.Rig) {
+		require.True(t, r.Take("k", 5).Allowed)
+		before := r.Usage("k")
+		var made [4]weir.Reservation
+		for i := range made {
+			made[i] = r.Reserve("k", 1, weir.Never)
+			require.Equal(t, time.Duration(i+1)*time.Hour, made[i].Delay())
+		}
+		for i := range made {
+			made[len(made)-1-i].Cancel()
+		}
+		require.Equal(t, before, r.Usage("k"))
+	})
+}
+
+func TestGivenUpWaitUnderASmallPlanForgivesNothing(t *testing.T) {
+	inLobby(t, "1000/day token", func(t *testing.T, b *lobby) {
+		small := planOf(t, b.Limiter, rulesOf(t, "10/day token")...)
+		require.EqualValues(t, 1000, testrig.Drain(b.Limiter, "k"))
+		before := b.Usage("k")
+		b.waitUnder(small, 1)
+		b.callers[0].cancel()
+		b.expect(-1)
+		require.Equal(t, before, b.Usage("k"))
+	})
+}
+
+func TestWaitAllIsPacedByEveryLeakyClaim(t *testing.T) {
+	for _, rules := range [][]string{
+		{"10/s leaky burst 50", "1000/day"},
+		{"1000/day", "10/s leaky burst 50"},
+		{"40/s leaky burst 50", "10/s leaky burst 50"},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			claims := []weir.Claim{claimOn(claimLimiter(t, rules[0], nil), 1), claimOn(claimLimiter(t, rules[1], nil), 1)}
+			start, left := time.Now(), make([]time.Duration, 50)
+			testrig.AllAtOnce(len(left), func(i int) {
+				_, err := weir.WaitAll(t.Context(), claims...)
+				assert.NoError(t, err)
+				left[i] = time.Since(start)
+			})
+			slices.Sort(left)
+			for i := 1; i < len(left); i++ {
+				require.GreaterOrEqual(t, left[i]-left[i-1], 100*time.Millisecond, rules)
+			}
+			require.InDelta(t, 4900*time.Millisecond, left[49], float64(100*time.Millisecond), rules)
+		})
+	}
 }

@@ -360,8 +360,8 @@ func TestWaitAndSetRules(t *testing.T) {
 		"10/s burst 2":      {0, 550, 750, 850},
 		"1/10s burst 2":     {0, 5500, 25500, 35500},
 		"1/s burst 1":       {0, 2000, -1, 3000},
-		"2/s fixed":         {0, 500, 1000, 2000},
-		"1/s leaky burst 9": {0, 500, 1500, 3500},
+		"2/s fixed":         {0, 1000, 2000, 3000},
+		"1/s leaky burst 9": {0, 2000, 3000, 5000},
 	} {
 		inLobby(t, "1/s burst 2", func(t *testing.T, b *lobby) {
 			b.join(2, 1, 2, 1)
@@ -384,10 +384,8 @@ func TestWaitAndSetRules(t *testing.T) {
 
 func TestWaitQueueTooLongToCount(t *testing.T) {
 	const year = 365 * 24 * time.Hour
-	inLobby(t, "1/s burst 1", func(t *testing.T, b *lobby) {
+	inLobbyWith(t, weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, year, 1)}}, func(t *testing.T, b *lobby) {
 		b.join(slices.Repeat([]int64{1}, 30)...)
-		require.NoError(t, b.SetRules(weir.TokenBucket(1, year, 1)))
-		b.join(1)
 		refused := 0
 		for i, c := range b.callers {
 			if <-c.done; c.err != nil {
@@ -398,7 +396,7 @@ func TestWaitQueueTooLongToCount(t *testing.T) {
 				require.Equal(t, time.Duration(i)*year, c.left)
 			}
 		}
-		require.Equal(t, 20, refused)
+		require.Equal(t, 10, refused)
 	})
 }
 
