@@ -54,9 +54,12 @@ type keyTxn struct {
 // that is under way, and starts one if the key's base has run out.
 func (tx *keyTxn) open() {
 	for {
-		wasAbsent := tx.a != nil && tx.at < 0
+		wasAbsent, cancels := tx.a != nil && tx.at < 0, tx.tb.cancels(tx.tag).Load()
 		if tx.a = tx.tb.arrayOf(tx.tag); !tx.load() {
 			tx.tb.rebuild(tx.tb.shard(tx.tag), tx.a, unread)
+			continue
+		}
+		if tx.booked != 0 && tx.tb.cancels(tx.tag).Load() != cancels {
 			continue
 		}
 		switch {

@@ -248,6 +248,7 @@ func (d *digest) add(x uint64) {
 func (w *world) shared(keys int) (d digest) {
 	d.add(uint64(w.clock.Load()))
 	d.add(uint64(w.l.clock.latest.Load()))
+	d.add(uint64(w.l.shards[0].cancels.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.hasReservations.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.ruleSet.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.shards[0].current.Load()))

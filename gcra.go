@@ -165,15 +165,5 @@ func (g *gcra) convert(from *gcra, tat, t, booked, most int64) int64 {
 	return min(g.gained(booked-t), g.ceiling+1) + min(units, most, g.ceiling+1)
 }
 
-// shiftChange returns a timestamp of g, which took over from the rate was at time from, as
-// it would be had g taken over at the earlier time to. Neither is before t.
-func (g *gcra) shiftChange(was *gcra, tat, t, from, to int64) int64 {
-	if g.gained(from-t) > g.ceiling || g.ticks(from) > tat {
-		return tat
-	}
-	refilled := min(arith.MulDivUp(was.gained(from-to), g.unit, was.unit), g.ceiling)
-	return g.raise(g.ticks(to), t, min(g.level(tat, from)+refilled, g.ceiling))
-}
-
 // longAgo stands for any time before the base.
 const longAgo = math.MinInt64 / 8

@@ -154,9 +154,9 @@ var rareStates = map[string]func(e *explorer) bool{
 	"booked ahead": func(e *explorer) bool {
 		return e.stoppedAt(hook.Commit) > 1 && e.booked() > e.lastUse()
 	},
-	"unbooked ahead": func(e *explorer) bool {
+	"cancelled but booked": func(e *explorer) bool {
 		last := &e.reservations[1]
-		return last.cancelled != 0 && e.stoppedAt(hook.Commit) > 0 && e.booked() < last.turn
+		return last.cancelled != 0 && e.l.shards[0].cancels.Load() > 0 && e.booked() >= last.turn
 	},
 	"half a roll": func(e *explorer) bool {
 		return e.current().Len() > 0 && e.current().Word(slots.First).Load()&closedBit != 0 && e.stoppedAt(hook.Commit) > 1
@@ -464,12 +464,13 @@ func TestInterleaveReservations(t *testing.T) {
 }
 
 func TestInterleaveCancel(t *testing.T) {
-	unbooked, twoQueued := []string{"unbooked ahead"}, slices.Concat(oneQueued, inTurn(reserve(2, 1)))
+	unbooked, twoQueued := []string{"cancelled but booked"}, slices.Concat(oneQueued, inTurn(reserve(2, 1)))
 	for _, s := range []script{
 		{"Reserve", 1, unbounded, oneQueued, apart(callCancel(1), reserve(2, 1)), unbooked},
 		{"there and back", 1, 3, oneQueued, [][]sceneCall{{reserve(2, 1), callCancel(1)}, {reserve(3, 1), callCancel(3)}}, []string{"booked ahead"}},
 		{"past its time", 1, 3, inTurn(reserve(0, 3), reserve(1, 3)), [][]sceneCall{{callCancel(1)}, {callTick(100 * time.Minute), reserve(2, 1)}}, unbooked},
 		{"two and Reserve", 1, 2, twoQueued, apart(callCancel(1), callCancel(2), reserve(3, 3)), []string{"rival commits"}},
+		{"two and the same again", 1, 2, twoQueued, apart(callCancel(1), callCancel(2), reserve(3, 1)), []string{"rival commits"}},
 	} {
 		s.playInexact(t, bucketRules())
 	}

@@ -31,7 +31,7 @@ type meter struct {
 	calendar *calendarWindow // of a calendar rule, once it has had a base
 	base     int64           // Unix nanoseconds
 	rule     Rule
-	history  *history
+	history  *history // nil for the rule of a snapshot
 }
 
 type meterKind uint8

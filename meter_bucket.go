@@ -28,6 +28,9 @@ func (m *meter) rateOf(s state, room *gcra) *gcra {
 	return room
 }
 
+// level returns the ticks of s that are in use at time t.
+func (m *meter) level(s state, t int64) int64 { return m.rateOf(s, new(gcra)).level(s.word, t) }
+
 // atOwnRate returns s refilling at m's rate from time t on, or from the last turn if that
 // is later. If that rate could not count the units and n more, it returns s as it is.
 func (m *meter) atOwnRate(s state, t, booked, n int64) state {
@@ -143,14 +146,32 @@ func (m *meter) refundBucket(s state, t int64, c credit) state {
 	return s
 }
 
+// withdraw takes a reservation out of s at time t, when no later one rests on it. It had
+// added that many ticks at the rate then, and its turn came wait after the one before.
+func (m *meter) withdraw(s state, t int64, then *gcra, ticks, wait int64) state {
+	g := m.rateOf(s, new(gcra))
+	back, _ := arith.MulDiv(ticks, g.unit, then.unit)
+	// If the rate has risen, it has done so from this turn on. It now does from the one before.
+	if faster := g.gained(wait); !g.sameRate(then) && faster <= g.ceiling {
+		back = min(back, g.ceiling) + max(faster-arith.MulDivUp(then.gained(wait), g.unit, then.unit), 0)
+	}
+	s.word = g.refund(s.word, t, back)
+	return s
+}
+
 // levelLeft returns, in m's ticks, the level that was left by the charge that d describes,
-// of which n units are being refunded. Level has it in whole units, and ResetAfter gives
-// the fraction, unless the rate has changed since.
-func (m *meter) levelLeft(d *Decision, n int64) int64 {
-	g := &m.bucket
-	whole, exact := g.cost(d.Level), g.gained(int64(d.ResetAfter))
+// of which n units are being refunded that long afterwards. Level has it in whole units,
+// and ResetAfter gives the fraction, unless the charge was made at another rate.
+func (m *meter) levelLeft(d *Decision, n, elapsed int64) int64 {
+	g, life := &m.bucket, int64(d.ResetAfter)
+	whole, exact := g.cost(d.Level), g.gained(life)
 	if exact > whole-g.unit && exact <= whole+g.gained(1) {
 		return min(exact, whole)
 	}
-	return max(whole-g.unit, min(g.cost(n), whole))
+	left := max(whole-g.unit, min(g.cost(n), whole))
+	if life > 0 && exact < whole && elapsed > 0 { // that rate was faster, and may have held until now
+		lasting, _ := arith.MulDiv(left, max(life-elapsed, 0), life)
+		left = min(left, lasting+g.gained(min(elapsed, life)))
+	}
+	return left
 }

@@ -50,10 +50,7 @@ func (m *meter) lowers(from *meter) bool {
 // key's last turn is at the Unix time booked.
 func (m *meter) carry(from *meter, s state, now, booked int64) state {
 	if !m.countsLike(from) {
-		if n, t := m.unitsFrom(from, s, now), now-m.base; n > 0 {
-			return m.charge(state{}, spend{n: n, t: t, turn: t, booked: t})
-		}
-		return state{}
+		return m.recharge(from, s, now)
 	}
 	if m.calendar != nil {
 		return m.carryCalendar(from, s)
@@ -69,6 +66,18 @@ func (m *meter) carry(from *meter, s state, now, booked int64) state {
 		s.word, s.prev = m.window.rebase(&from.window, s.word, s.prev, ft, t)
 	}
 	return s
+}
+
+// recharge is carry between rules that count differently. The units in use count as just charged.
+func (m *meter) recharge(from *meter, s state, now int64) state {
+	n, t := m.unitsFrom(from, s, now), now-m.base
+	if n == 0 {
+		return state{}
+	}
+	if m.kind == kindLog && from.history != nil { // a refund finds the entry by its exact time
+		t = m.history.since - m.base
+	}
+	return m.charge(state{}, spend{n: n, t: t, turn: t, booked: t})
 }
 
 // unitsFrom returns the whole units that m keeps of a state of from, at a Unix time.
@@ -136,10 +145,10 @@ func (m *meter) inherit(old *meter, now int64) {
 	case !m.countsLike(old):
 		if from := old.countsFrom(now); from > old.history.since {
 			m.history.carriedFrom = from
-		} else {
-			m.history.carriedFrom = max(from, old.history.carriedFrom)
 		}
-		m.history.since = now
+		if now > old.history.since {
+			m.history.since, m.history.replacedOtherKind = now, false
+		}
 		m.history.cuts++
 	case m.lowers(old):
 		m.history.cuts++
@@ -166,9 +175,6 @@ func (m *meter) countsFrom(now int64) int64 {
 	}
 }
 
-// carriedSpread covers the time that SetRules takes to reach a key.
-const carriedSpread = 1<<maxSpread - 1
-
 // find returns the Unix time, give or take spread, under which m holds the charge that d
 // describes. It reports false if m does not hold it.
 func (m *meter) find(d *Decision) (charged, spread int64, ok bool) {
@@ -177,8 +183,6 @@ func (m *meter) find(d *Decision) (charged, spread int64, ok bool) {
 		return 0, 0, false
 	case charged >= h.since:
 		return charged, d.tolerance(), true
-	case m.kind == kindLog:
-		return h.since, carriedSpread, charged >= h.carriedFrom
 	default:
 		return h.since, 0, charged >= h.carriedFrom
 	}

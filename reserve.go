@@ -1,6 +1,7 @@
 package weir
 
 import (
+	"cmp"
 	"sync/atomic"
 	"time"
 
@@ -30,18 +31,20 @@ type Reservation struct {
 // A jump records that a reservation moved a bucket by more than its units, as it does when
 // its turn is another bucket's. Cancel can then put the bucket back.
 type jump struct {
-	rule     ruleMask // with one bit set, or none if there was no jump
-	from, to int64    // the Unix times at which the bucket was to be idle
-	next     *jump
+	rule  ruleMask // with one bit set, or none if there was no jump
+	from  int64    // the Unix time at which the bucket was to be idle
+	ticks int64    // by how much it was moved from there
+	rate  *gcra    // of those ticks, if it is not the reservation's own
+	next  *jump
 }
 
 // add adds a jump to the list that starts with j.
-func (j *jump) add(rule ruleMask, from, to int64) {
+func (j *jump) add(other jump) {
 	if j.rule != 0 {
 		earlier := *j
-		j.next = &earlier
+		other.next = &earlier
 	}
-	j.rule, j.from, j.to = rule, from, to
+	*j = other
 }
 
 // Reserve charges n units to key now, and says how long the caller must wait before
@@ -80,7 +83,7 @@ func (l *Limiter) Reserve(key string, n int64, maxDelay time.Duration) (r Reserv
 			return l.reserveSlow(key, e.tag(), n, maxDelay)
 		}
 		r.turn += int64(r.delay)
-		r.before = book(e.slot.Word(rs.booked), r.turn)
+		r.before, _ = book(e.slot.Word(rs.booked), r.turn)
 	}
 	if hook.At(hook.Commit); !e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) {
 		if r.delay > 0 {
@@ -162,10 +165,14 @@ func (r *Reservation) commit(tx *keyTxn, c spend) bool {
 		for i := range tx.meters {
 			m, s := &tx.meters[i], tx.cells[i].state()
 			if next := m.charge(s, c); next.rate != nil || m.idleAt(s) < c.turn {
-				r.jump.add(1<<i, m.base+m.idleAt(s), m.base+m.idleAt(next))
+				s = m.asOf(s, tx.t)
+				r.jump.add(jump{rule: 1 << i, from: m.base + m.idleAt(s), ticks: m.level(next, tx.t) - m.level(s, tx.t), rate: next.rate})
 			}
 		}
-		r.before = book(tx.bookedWord(), r.turn)
+		var ok bool
+		if r.before, ok = book(tx.bookedWord(), r.turn); !ok {
+			return false
+		}
 	}
 	done, all := tx.commitInTurn(c)
 	if !all && (done != 0 || r.delay > 0) {
@@ -191,7 +198,8 @@ func (r *Reservation) Delay() time.Duration {
 }
 
 // Cancel gives back, once, the units that later reservations have not built on: those that
-// do not refill between its turn and the last. If it is the last, that is all of them.
+// do not refill between its turn and the last. If it is the last, that is all of them. A
+// bucket that SetRules has lowered since gets none back.
 //
 // Once its time has passed a reservation counts as used, and Cancel does nothing. So on
 // a running clock it does nothing for one that had no delay. For units that you may
@@ -218,68 +226,46 @@ func (r *Reservation) giveBack(tx *keyTxn, rules ruleMask) {
 		return
 	}
 	was := *r.under
-	holds := func(i int, m *meter) bool {
-		return rules.has(i) && m.kind == kindBucket && m.history.since == was[i].history.since
-	}
-	defer tx.freed()
-	if !r.unbook(tx) {
-		tx.update(was, func(i int, m *meter, s state) state {
-			if !holds(i, m) {
-				return s
-			}
-			return m.refundBucket(s, tx.t, r.credit(i, max(tx.bookedUntil(), tx.now)))
-		})
-		return
-	}
-	for i := range was {
-		j := tx.a.rules().index(&was[i])
-		if j >= 0 && holds(i, &tx.meters[j]) && !tx.store(j, r.undone(tx, i, &tx.meters[j], tx.cells[j].state())) {
-			// Other calls have come between, and have not allowed for r's turn. All that is
-			// known of its units now is that they are no older than a charge made just now.
-			tx.tb.undoAfter(r.before, r.tag, was, rules>>i<<i, r.n, tx.now)
-			return
+	tx.update(was, func(i int, m *meter, s state) state {
+		last := max(tx.bookedUntil(), tx.now)
+		switch {
+		case !rules.has(i) || m.history.cuts != was[i].history.cuts:
+			return s
+		case r.isLast(tx) && r.before < r.turn:
+			return r.undone(tx, i, m, s)
+		case r.isLast(tx): // a reservation that was booked before r may have been charged after it
+			last = r.before
 		}
-	}
-}
-
-// unbook reports whether r is pending and the key's last reservation, and has withdrawn its turn.
-func (r *Reservation) unbook(tx *keyTxn) bool {
-	for r.delay > 0 && tx.now <= r.turn && tx.booked == bookedWord(r.turn, r.before) {
-		if unbook(tx.bookedWord(), r.turn, r.before) {
-			return true
+		if last > r.turn && was[i].bucket.num > 1 { // both turns were rounded up
+			last++
+		}
+		return m.refundBucket(s, tx.t, was[i].credit(r.n, last-r.turn))
+	})
+	// The turn stays booked until its units are gone, so that no other refund counts on them.
+	for r.isLast(tx) {
+		if tx.tb.cancels(r.tag).Add(1); unbook(tx.bookedWord(), r.turn, r.before) {
+			break
 		}
 		tx.open()
 	}
-	return false
+	tx.freed()
 }
 
-// credit returns the refund of r's units to its rule i, when the last turn is at a Unix time.
-func (r *Reservation) credit(i int, last int64) credit {
-	m := &(*r.under)[i]
-	if last > r.turn && m.bucket.num > 1 { // both turns were rounded up
-		last++
-	}
-	return m.credit(r.n, last-r.turn)
+// isLast reports whether r is pending, and no later reservation is.
+func (r *Reservation) isLast(tx *keyTxn) bool {
+	return r.delay > 0 && tx.now <= r.turn && tx.booked == bookedWord(r.turn, r.before)
 }
 
 // undone returns the state of r's rule i, whose meter is now m, as if r had not been made.
 // No later reservation may rest on it.
 func (r *Reservation) undone(tx *keyTxn, i int, m *meter, s state) state {
-	now, previous := m.bucketOf(s), max(r.before, tx.now)
-	plain := m.refundBucket(s, tx.t, r.credit(i, previous))
+	then, previous := &(*r.under)[i].bucket, max(r.before, tx.now)
+	ticks := then.cost(r.n)
 	for j := &r.jump; j != nil; j = j.next {
 		if j.rule.has(i) {
-			if m.base+m.idleAt(s) == j.to {
-				plain.word = min(plain.word, now.ticks(max(j.from-m.base, tx.t)))
-			}
-			return plain
+			then = cmp.Or(j.rate, then)
+			ticks = max(j.ticks-then.gained(previous-j.from), 0)
 		}
 	}
-	then := &(*r.under)[i].bucket
-	if now.sameRate(then) || previous >= r.turn {
-		return plain
-	}
-	// The rate has changed from r's turn on. Without r it would have from the turn before.
-	plain.word = now.shiftChange(then, plain.word, tx.t, r.turn-m.base, previous-m.base)
-	return plain
+	return m.withdraw(s, tx.t, then, ticks, r.turn-previous)
 }

@@ -82,7 +82,11 @@ type shard struct {
 	// queues counts the keys on whose buckets callers are waiting. The fast path knows
 	// nothing of waiters, so while there are any the directory does not lead to the shard.
 	queues atomic.Int32
-	_      [cacheLine - 2*bits.UintSize/8 - 4]byte
+	// cancels counts the reservations that have been cancelled. It rises after one's units are
+	// gone, and before its turn is unbooked. So while it stays the same, a key's state and its
+	// booked word can be loaded as a pair.
+	cancels atomic.Uint32
+	_       [cacheLine - 2*bits.UintSize/8 - 8]byte
 }
 
 // A backlog is the units that a key's waiters have yet to be charged.
@@ -98,6 +102,9 @@ func (tb *table) backlog(tag uint64) backlog {
 	}
 	return tb.waiters.backlog(tag)
 }
+
+// cancels returns that count of a key's shard.
+func (tb *table) cancels(tag uint64) *atomic.Uint32 { return &tb.shard(tag).cancels }
 
 // countQueue adds 1 or -1 to the queues of a key's shard.
 func (tb *table) countQueue(tag uint64, delta int32) {
@@ -341,7 +348,7 @@ func (a *array) loadBooked(at int) uint64 {
 }
 
 // book records a reservation's turn, a Unix time, in a booked word, and returns the time that
-// the word held. If the word is frozen it does nothing: so are the state words then, which
+// the word held. It reports false if the word is frozen: so are the state words then, which
 // come before it.
 //
 // A booked word has the form of a block word, and is no earlier than any turn of its key that
@@ -349,12 +356,13 @@ func (a *array) loadBooked(at int) uint64 {
 // charge then finds its turn. Every booking raises it, if only by a nanosecond, so a
 // reservation can tell whether it is still the last. A time that is too late only makes
 // refunds smaller.
-func book(word *slots.Word, turn int64) (before int64) {
+func book(word *slots.Word, turn int64) (before int64, ok bool) {
 	for {
 		hook.At(hook.Commit)
 		old := word.Load()
-		if before = blockEnd(old); old&slots.Frozen != 0 || word.CompareAndSwap(old, bookedWord(turn, before)) {
-			return before
+		before, ok = blockEnd(old), old&slots.Frozen == 0
+		if !ok || word.CompareAndSwap(old, bookedWord(turn, before)) {
+			return before, ok
 		}
 	}
 }

@@ -171,3 +171,24 @@ func TestWaitAllIsPacedByEveryLeakyClaim(t *testing.T) {
 		})
 	}
 }
+
+func TestCancelGivesBackItsGapAfterOtherCharges(t *testing.T) {
+	onRules(t, "1/min, 10/s", func(t *testing.T, r *testrig.Rig) {
+		taken := r.Take("k", 1)
+		res := r.Reserve("k", 1, weir.Never)
+		r.Settle("k", taken, 1)
+		res.Cancel()
+		require.EqualValues(t, 8, r.Usage("k")[1].Remaining)
+	})
+}
+
+func TestCancelAfterABucketIsLoweredChangesNoUsage(t *testing.T) {
+	onOwnRules(t, "100/s", func(t *testing.T, r *testrig.Rig) {
+		r.Take("k", 100)
+		res := r.Reserve("k", 100, weir.Never)
+		require.NoError(t, r.SetRules(rulesOf(t, "1/s burst 10")...))
+		before := r.Peek("k", 1)
+		res.Cancel()
+		require.Equal(t, before, r.Peek("k", 1))
+	})
+}

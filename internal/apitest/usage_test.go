@@ -12,6 +12,11 @@ import (
 	"github.com/weir/weir/internal/testrig"
 )
 
+// onOwnRules is onRules without the run under a plan.
+func onOwnRules(t *testing.T, rules string, test func(t *testing.T, r *testrig.Rig)) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) { test(t, p.Rules(t, rulesOf(t, rules)...)) })
+}
+
 // changesOfRules are the three ways in which the key "k" comes under other rules.
 var changesOfRules = map[string]func(t *testing.T, r *testrig.Rig, rules []weir.Rule) *weir.Limiter{
 	"SetRules": func(t *testing.T, r *testrig.Rig, rules []weir.Rule) *weir.Limiter {
@@ -54,7 +59,7 @@ func TestEveryChangeOfRulesKeepsTheSameUsage(t *testing.T) {
 	} {
 		for name, change := range changesOfRules {
 			t.Run(c.from+" to "+c.to[0]+" by "+name, func(t *testing.T) {
-				onRules(t, c.from, func(t *testing.T, r *testrig.Rig) {
+				onOwnRules(t, c.from, func(t *testing.T, r *testrig.Rig) {
 					require.True(t, r.Take("k", c.spend).Allowed)
 					for _, rules := range c.to {
 						r.Limiter = change(t, r, rulesOf(t, rules))
@@ -81,7 +86,7 @@ func TestLoweredBucketIsNotCutOnceThereArePlans(t *testing.T) {
 
 func TestUnitsStayOutAndCanBeReleasedWhenTheHoldChanges(t *testing.T) {
 	for _, hold := range []time.Duration{time.Minute, time.Hour} {
-		onRules(t, "20/10m concurrent", func(t *testing.T, r *testrig.Rig) {
+		onOwnRules(t, "20/10m concurrent", func(t *testing.T, r *testrig.Rig) {
 			taken := r.At(5*time.Minute).Take("k", 20)
 			require.NoError(t, r.At(12*time.Minute).SetRules(weir.Concurrency(20, hold)))
 			require.False(t, r.Allow("k"))
@@ -94,7 +99,7 @@ func TestUnitsStayOutAndCanBeReleasedWhenTheHoldChanges(t *testing.T) {
 func TestRefundSkipsARuleThatWasNotCharged(t *testing.T) {
 	for _, c := range [][2]string{{"5/1h concurrent", "5/hour"}, {"5/hour", "5/1h concurrent"}} {
 		for _, later := range []time.Duration{0, time.Second} {
-			onRules(t, c[0], func(t *testing.T, r *testrig.Rig) {
+			onOwnRules(t, c[0], func(t *testing.T, r *testrig.Rig) {
 				old := r.Take("k", 1)
 				require.NoError(t, r.At(later).SetRules(rulesOf(t, c[1])...))
 				fresh := r.Take("k", 5)
@@ -141,7 +146,7 @@ func TestUpgradedKeyWaitsAtItsNewRate(t *testing.T) {
 }
 
 func TestPlanGivesOnlyWhatDiffersAndFollowsItsParent(t *testing.T) {
-	onRules(t, "second=10/s, hour=1000/hour", func(t *testing.T, r *testrig.Rig) {
+	onOwnRules(t, "second=10/s, hour=1000/hour", func(t *testing.T, r *testrig.Rig) {
 		require.True(t, r.Take("k", 10).Allowed)
 		reordered := planOf(t, r.Limiter, rulesOf(t, "hour=5000/hour, second=50/s")...)
 		require.Equal(t, rulesOf(t, "second=50/s, hour=5000/hour"), reordered.Rules())
@@ -228,4 +233,26 @@ func TestTakeAllAcrossAnEdgeCanBeSettled(t *testing.T) {
 			require.True(t, straddled)
 		})
 	}
+}
+
+func TestRefundAllowsForWhatRefilledBeforeTheRateFell(t *testing.T) {
+	onRules(t, "10/s", func(t *testing.T, r *testrig.Rig) {
+		old := r.Take("k", 10)
+		require.NoError(t, r.At(900*time.Millisecond).SetRules(rulesOf(t, "1/s burst 10")...))
+		require.True(t, r.At(2*time.Second).Take("k", 10).Allowed)
+		r.Settle("k", old, -10)
+		require.False(t, r.Allow("k"))
+	})
+}
+
+func TestRefundOfCarriedUnitsLeavesALogsLaterEntries(t *testing.T) {
+	onOwnRules(t, "10/s fixed", func(t *testing.T, r *testrig.Rig) {
+		old := r.Take("k", 10)
+		require.NoError(t, r.At(1).SetRules(rulesOf(t, "10/s log")...))
+		r.Settle("k", old, -4)
+		require.EqualValues(t, 6, unitsUsed(r.Limiter, "k"))
+		require.True(t, r.At(1500*time.Millisecond).Take("k", 10).Allowed)
+		r.Settle("k", old, -6)
+		require.False(t, r.Allow("k"))
+	})
 }
