@@ -187,7 +187,9 @@ func (l *Limiter) Move(key string, to *Limiter) {
 		next := m.carry(from, had, max(src.now, dst.now), minTime)
 		switch m.kind {
 		case kindBucket:
-			next = m.atOwnRate(next, dst.t, dst.t, 0)
+			if next = m.atOwnRate(next, dst.t, dst.t, 0); next.rate != nil { // more than m can count
+				next = m.charge(state{}, dst.spend(used))
+			}
 		case kindLog: // a log must never become nil; see shard.go
 			next.log = next.log.Rewrite(m.expired(dst.t), maxCount(m.rule.Period))
 		}

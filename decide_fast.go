@@ -315,7 +315,7 @@ func (tb *table) takePlanned(numbers *planHolder, p *plan, e entry, n int64, d *
 			continue
 		}
 		// A denial needs a time that was read after the word.
-		if v == refuse && e.old&slots.Refused != 0 {
+		if v == refuse && e.old&slots.Refused != 0 && e.countsInRatesOf(meters[i+1:]) {
 			if t := tb.clock.read().now - m.base; t >= e.t && t < e.rules.span {
 				if _, v = m.step(w.old, w.prev, t, n); v == refuse && describeRefusal(d, meters, w.old, w.prev, t, n) {
 					return false
@@ -362,6 +362,17 @@ func (e entry) load(m *meter) (word, prev uint64) {
 // That is so unless m is a bucket, and the word may count in another rate.
 func (e entry) countsInRateOf(m *meter, word uint64) bool {
 	return m.kind != kindBucket || e.rateID(m.column, word) == m.rateID
+}
+
+// countsInRatesOf is countsInRateOf for several meters. Otherwise even a denial may have to
+// move a bucket to a faster rate.
+func (e entry) countsInRatesOf(meters []meter) bool {
+	for i := range meters {
+		if word, _ := e.load(&meters[i]); !e.countsInRateOf(&meters[i], word) {
+			return false
+		}
+	}
+	return true
 }
 
 // rateID returns the ID of the rate in which word, from a column of the slot, counts.

@@ -140,9 +140,15 @@ func (m *meter) credit(n, elapsed int64) credit {
 // less what has refilled since. More would be units that other calls have spent.
 func (m *meter) refundBucket(s state, t int64, c credit) state {
 	g := m.rateOf(s, new(gcra))
-	left, _ := arith.MulDiv(c.left, g.unit, c.rate.unit)
-	refilled := max(g.gained(c.elapsed), arith.MulDivUp(c.rate.gained(c.elapsed), g.unit, c.rate.unit))
-	s.word = g.refund(s.word, t, min(g.cost(c.n), left-refilled))
+	// The faster of the two rates is taken to have applied throughout.
+	var lasting int64
+	if !g.sameRate(c.rate) && c.rate.isSlowerThan(g) {
+		lasting, _ = arith.MulDiv(c.left, g.unit, c.rate.unit)
+		lasting -= g.gained(c.elapsed)
+	} else {
+		lasting, _ = arith.MulDiv(max(c.left-c.rate.gained(c.elapsed), 0), g.unit, c.rate.unit)
+	}
+	s.word = g.refund(s.word, t, min(g.cost(c.n), lasting))
 	return s
 }
 

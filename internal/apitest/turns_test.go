@@ -192,3 +192,21 @@ func TestCancelAfterABucketIsLoweredChangesNoUsage(t *testing.T) {
 		require.Equal(t, before, r.Peek("k", 1))
 	})
 }
+
+func TestWaitAllTakesANewTurnIfAnotherClaimHoldsItUp(t *testing.T) {
+	inLobby(t, "1/min leaky burst 8", func(t *testing.T, b *lobby) {
+		require.NoError(t, b.Wait(t.Context(), "x", 5))
+		b.at(180_000)
+		require.NoError(t, b.Wait(t.Context(), "y", 1))
+		left := make(chan time.Duration)
+		go func() {
+			_, err := weir.WaitAll(t.Context(), weir.Claim{Backend: b.Limiter, Key: "y", N: 1}, weir.Claim{Backend: b.Limiter, Key: "x", N: 1})
+			assert.NoError(t, err)
+			left <- time.Since(b.start)
+		}()
+		synctest.Wait()
+		r := b.Reserve("y", 1, weir.Never)
+		require.Equal(t, 2*time.Minute, r.Delay())
+		require.Equal(t, 6*time.Minute, <-left)
+	})
+}

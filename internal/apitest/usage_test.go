@@ -256,3 +256,22 @@ func TestRefundOfCarriedUnitsLeavesALogsLaterEntries(t *testing.T) {
 		require.False(t, r.Allow("k"))
 	})
 }
+
+func TestMoveStopsAtWhatTheNewRateCanCount(t *testing.T) {
+	onRules(t, "1/min", func(t *testing.T, r *testrig.Rig) {
+		from, err := weir.New(weir.Config{Rules: rulesOf(t, "1000000000/s"), Clock: r.Clock, SweepInterval: -1})
+		require.NoError(t, err)
+		require.True(t, from.Take("k", 1e9).Allowed)
+		from.Move("k", r.Limiter)
+		require.False(t, r.Allow("k"))
+	})
+}
+
+func TestDenialByOneRuleSpeedsUpTheOthers(t *testing.T) {
+	onOwnRules(t, "1/min, 1/day token", func(t *testing.T, r *testrig.Rig) {
+		fast := planOf(t, r.Limiter, rulesOf(t, "1/min, 1/s")...)
+		require.EqualValues(t, 1, testrig.Drain(r.Limiter, "k"))
+		require.False(t, fast.Allow("k"))
+		require.Equal(t, time.Second, fast.Usage("k")[1].ResetAfter)
+	})
+}
