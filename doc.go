@@ -36,7 +36,7 @@
 //
 // With several rules, a call passes only if all of them allow it, and a denied
 // call is charged to none. [Limiter.SetRules] replaces the rules under live
-// traffic, and keys keep their usage under the rules that match:
+// traffic, and keys keep their usage under the rules of the same name or period:
 //
 //	err := limiter.SetRules(
 //		weir.TokenBucket(10, time.Second, 20).Named("burst"),
@@ -46,7 +46,7 @@
 // # Plans
 //
 // [Limiter.WithRules] gives the same limiter with other numbers, for a tier or for
-// one tenant. A plan takes a few hundred bytes and needs no Close.
+// one tenant. A plan gives only the rules that differ, and needs no Close.
 //
 //	pro, err := free.WithRules(weir.TokenBucket(100, time.Second, 200))
 //
@@ -75,7 +75,7 @@
 //	}
 //
 // It fails at once, with a [*WaitError], if the cost can never fit or the
-// context's deadline cannot be met. A cancelled wait gives its units back.
+// context's deadline cannot be met. A wait that fails is not charged.
 //
 // [Limiter.Reserve] takes a turn in the same order, but leaves the waiting to its
 // caller.
@@ -131,8 +131,8 @@
 //
 // # Goroutines
 //
-// All methods of a Limiter are safe for concurrent use, and Allow, Take, Peek,
-// Reserve and Settle are lock-free. With one rule, calls on a key are linearizable.
+// All methods of a Limiter are safe for concurrent use, and Allow, Take, Peek
+// and Settle are lock-free. With one rule, calls on a key are linearizable.
 // With several nothing is over-admitted, but a call may be refused while one that
 // overlaps it undoes a partial charge.
 //

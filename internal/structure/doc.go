@@ -1,3 +1,3 @@
-// Package structure has no code. Its tests check how the root package is built:
-// what the compiler inlines, and which of its files may use which.
+// Package structure has no code. Its test checks what the compiler inlines into the
+// root package's fast path.
 package structure
