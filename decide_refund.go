@@ -21,8 +21,10 @@ func (tx *keyTxn) refund(taken *Decision, n int64) {
 		// Among several rules, the position alone may be from before SetRules reordered them.
 		if taken.Level > 0 && int(taken.RuleIndex) == i && taken.Rule == m.rule.Name && (rules == 1 || taken.Limit == m.capacity) {
 			c.left = m.levelLeft(taken, n, c.elapsed)
-		} else if tx.bookedUntil() <= tx.now { // else turns would rest on a guess
+		} else if tx.bookedUntil() <= tx.now {
 			c.left = m.bucket.depth
+		} else { // turns must not rest on a guess
+			c.left = min(c.left, m.bucket.depth)
 		}
 		if !m.planned { // more can only be from before the bucket was lowered
 			c.left = min(c.left, 2*m.bucket.depth)
