@@ -13,17 +13,30 @@ import (
 //
 // The limiter's time is monotonic, but the edges are the wall clock's. The rule set
 // records by how much the wall clock led, and gets a new base when that changes.
+//
+// If the wall clock is set back by a little, the window goes on until that clock has
+// passed its end. If it is found more than a window's length before the start, one of the
+// two dates is wrong, and the counts move into the window that it shows. They move again
+// if it jumps back to the window that they left. Any other jump forward is an edge.
 
 // A calendarWindow is the day, week or month that a meter counts in. It never changes.
 type calendarWindow struct {
 	zone       *time.Location
 	start, end int64 // by the wall clock, in Unix nanoseconds
-	from, to   int64 // by the limiter's
+	from, to   int64 // by the limiter's; from is when the counts began, in whichever window
+	wallLead   int64 // by how much the wall clock led the limiter's
+
+	left     dates // the window that the wall clock last stepped far back from, or zero
+	returned dates // the window from which it brought the counts back to this one, or zero
 }
 
+// dates are the start and end of a window by the wall clock, in Unix nanoseconds.
+type dates struct{ start, end int64 }
+
+func (w *calendarWindow) dates() dates { return dates{w.start, w.end} }
+
 // nextCalendarWindow returns the window of a valid rule at the Unix time now, when the
-// wall clock leads by wallLead. Last is the one before, or nil. If the wall clock has
-// stepped back, last goes on until the wall clock has passed its end.
+// wall clock leads by wallLead. Last is the one before, or nil.
 func nextCalendarWindow(r Rule, last *calendarWindow, now, wallLead int64) *calendarWindow {
 	var w calendarWindow
 	switch wall := now + wallLead; {
@@ -34,17 +47,35 @@ func nextCalendarWindow(r Rule, last *calendarWindow, now, wallLead int64) *cale
 		}
 		w.start, w.end = calendar.Window(r.Period, w.zone, wall)
 		w.from = w.start - wallLead
+	case last.start-wall > last.end-last.start: // far back
+		w = *last
+		w.start, w.end = calendar.Window(r.Period, w.zone, wall)
+		w.left = last.dates()
 	case wall < last.end:
 		w = *last
+	case last.left.start <= wall && wall < last.left.end && now+last.wallLead < last.left.start:
+		// The clock is back in the window that it left, and has not got there by running.
+		w = calendarWindow{zone: last.zone, start: last.left.start, end: last.left.end, from: last.from, returned: last.dates()}
 	default:
-		w.zone = last.zone
+		w.zone, w.left = last.zone, last.left
 		w.start, w.end = calendar.Window(r.Period, w.zone, wall)
 		// After a step forward, what was charged in the last window must not be refunded to this.
 		w.from = max(w.start-wallLead, min(last.to, now))
 	}
-	// These bounds keep the arithmetic in range after a step back of any size.
+	// These bounds keep the arithmetic in range after a step of any size.
 	w.from, w.to = max(w.from, now-int64(maxPeriod)), min(w.end-wallLead, now+int64(maxPeriod))
+	w.wallLead = wallLead
 	return &w
+}
+
+// keepsCountsOf reports whether the counts of from still hold under m. Both are meters of
+// calendar rules of one shape, and any number of windows may lie between them.
+func (m *meter) keepsCountsOf(from *meter) bool {
+	w, counted := m.calendar, from.calendar.dates()
+	if counted.start > w.start { // the wall clock has gone back; has there been an edge since?
+		return from.base >= w.from
+	}
+	return counted.start == w.start || counted == w.returned
 }
 
 // useCalendar makes c the firstWindow of m, whose base must lie within it.
@@ -53,12 +84,25 @@ func (m *meter) useCalendar(c *calendarWindow) {
 	m.window.offset = m.base - c.from + firstWindow*m.window.period
 }
 
-// resumeCalendar makes a saved window the one that m, which has no base yet, goes on
-// from, unless it has a later one. So if the wall clock is behind the saver's, the
-// window lasts until the clock has passed its end.
-func (m *meter) resumeCalendar(c *snapshot.Column, now, wallLead int64) {
-	if m.calendar == nil || m.calendar.start < c.Start {
-		zone := nextCalendarWindow(m.rule, nil, now, wallLead).zone
-		m.calendar = &calendarWindow{zone: zone, start: c.Start, end: c.End, from: min(c.Start-wallLead, now), to: c.End - wallLead}
+// resumeCalendar makes the window of column c the one that m, which has no base yet, goes
+// on from, unless it has a later one. The column was saved at savedAt by the saver's clock,
+// which is the Unix time at by this limiter's.
+func (m *meter) resumeCalendar(c *snapshot.Column, savedAt, at, wallLead int64) {
+	if m.calendar != nil && m.calendar.start >= c.Start {
+		return
 	}
+	saver := nextCalendarWindow(m.rule, nil, savedAt, 0)
+	w := &calendarWindow{zone: saver.zone, start: c.Start, end: c.End, from: min(c.Start-wallLead, at), to: c.End - wallLead}
+	if w.wallLead = c.Start - at; isLongOver(c.End, savedAt) {
+		w.left = saver.dates()
+	}
+	m.calendar = w
 }
+
+// isLongOver reports whether a window's end is more than a year before a Unix time.
+//
+// A snapshot has no field for the window that the wall clock left. But its time is the
+// limiter's if that is later, which lies in that window. So a saved window that is long
+// over means that the saver's wall clock had been set back, and Save writes no counts for
+// one that has simply run out.
+func isLongOver(end, at int64) bool { return at-end > int64(year) }

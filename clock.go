@@ -21,8 +21,12 @@ import (
 // Sleep runs on a goroutine of its own, so that a wait can still be cancelled.
 //
 // A clock that steps back creates no capacity: the limiter's time stands still
-// until the clock has caught up. Readings from 1950 to 2200 are taken as they
-// are. Others count from the first, as if that were in the first week of 1970.
+// until the clock has caught up. If the step is longer than the period of a quota
+// rule, a day or more, the limiter's time goes on from where it was instead, so
+// that nobody waits for a wrong date.
+//
+// Readings from 1950 to 2200 are taken as they are. Others count from the first,
+// as if that were in the first week of 1970.
 //
 // [weirtest.Clock]: https://pkg.go.dev/github.com/weir/weir/weirtest#Clock
 type Clock interface{ Now() time.Time }
@@ -40,11 +44,16 @@ type clock struct {
 	supplied  Clock
 	start     time.Time
 	startNano int64
-	// latest is the supplied clock's greatest reading. It only rises.
+	// latest is the greatest time that the supplied clock has given. It only rises.
 	latest atomic.Int64
+	// detour corrects the supplied clock's readings after a step back of more than
+	// longestStandstill nanoseconds. It is never nil.
+	detour            atomic.Pointer[detour]
+	longestStandstill func() int64
 	// wallLead is by how much the wall clock was ahead of this one at the last
 	// checkWall, give or take wallTolerance.
 	wallLead atomic.Int64
+	sleepers sleepers
 }
 
 // A reading is a time, and how far the supplied clock has fallen behind it.
@@ -52,6 +61,7 @@ type reading struct{ now, lag int64 }
 
 // init sets c up to use the supplied clock, or the built-in one if that is nil.
 func (c *clock) init(supplied Clock, disableTSC bool) {
+	c.detour.Store(noDetour)
 	if supplied != nil {
 		const week = 7 * 24 * 60 * 60
 		c.supplied, c.start = supplied, supplied.Now()
@@ -96,9 +106,15 @@ func (c *clock) precise() reading {
 	}
 	// Load latest before reading the clock, so that a concurrent caller's newer
 	// reading is not mistaken for a step back.
-	seen := c.latest.Load()
+	d, seen := c.detour.Load(), c.latest.Load()
 	t := c.supplied.Now()
 	now := c.nanos(t)
+	if c.isWallOnly(t) {
+		var ok bool
+		if now, ok = c.followSteps(d, seen, now); !ok {
+			return c.precise()
+		}
+	}
 	c.noteWall(t, now)
 	if now < seen {
 		return reading{now: seen, lag: seen - now}
@@ -127,21 +143,27 @@ func (c *clock) checkWall() {
 func (c *clock) noteWall(t time.Time, now int64) {
 	if lead := t.UnixNano() - now; inRange(t) && max(lead-c.wallLead.Load(), c.wallLead.Load()-lead) > wallTolerance {
 		c.wallLead.Store(lead)
+		c.sleepers.wakeAll()
 	}
 }
 
 // runtime returns the Unix time by the Go runtime's monotonic clock.
 func (c *clock) runtime() int64 { return c.startNano + int64(time.Since(c.start)) }
 
+// isWallOnly reports whether a reading of the supplied clock counts by its date.
+func (c *clock) isWallOnly(t time.Time) bool {
+	return inRange(t) && !(hasMonotonic(t) && hasMonotonic(c.start))
+}
+
 // nanos converts a reading of the supplied clock to Unix nanoseconds.
 func (c *clock) nanos(t time.Time) int64 {
-	if inRange(t) && !(hasMonotonic(t) && hasMonotonic(c.start)) {
+	if c.isWallOnly(t) {
 		return t.UnixNano()
 	}
 	return c.startNano + min(max(int64(t.Sub(c.start)), minTime-c.startNano), maxTime-c.startNano)
 }
 
-// raw returns the time that the clock itself reported, even if it has stepped back.
+// raw returns the time by the clock itself, which is earlier while the limiter's stands still.
 func (r reading) raw() int64 { return r.now - r.lag }
 
 type (
@@ -195,17 +217,21 @@ func (c *clock) alarm(at int64) (ready <-chan time.Time, stop func() bool) {
 	return ready, func() bool { return false }
 }
 
-// sleep waits until the clock reaches a time, wake is ready or ctx is done.
+// sleep waits until the clock reaches a time, wake is ready or ctx is done. It also
+// returns when the wall clock is found to have moved, so the caller must check again.
 func (c *clock) sleep(ctx context.Context, until int64, wake <-chan struct{}) {
 	select {
 	case <-wake:
 		return // with no alarm, which could advance a fake clock
 	default:
 	}
+	moved := c.sleepers.add()
+	defer c.sleepers.remove(moved)
 	ready, stop := c.alarm(until)
 	defer stop()
 	select {
 	case <-ready:
+	case <-moved:
 	case <-wake:
 	case <-ctx.Done():
 	}

@@ -3,8 +3,10 @@ package weir
 import (
 	"fmt"
 	"reflect"
+	"slices"
 	"time"
 
+	"github.com/weir/weir/internal/calendar"
 	"github.com/weir/weir/internal/typednil"
 )
 
@@ -25,6 +27,7 @@ const (
 
 const (
 	defaultMaxKeys       = 1 << 20
+	defaultQuotaMaxKeys  = 1 << 24 // which gives as many shards, so that a table can grow to it
 	maxMaxKeys           = 1 << 30
 	defaultSweepInterval = 10 * time.Second
 	minSweepInterval     = time.Millisecond
@@ -35,9 +38,12 @@ type Config struct {
 	// Rules, from 1 to 16 of them, apply to each key. A call passes only if
 	// every rule lets it.
 	Rules []Rule
-	// MaxKeys bounds the keys held, up to 1<<30; 0 means 1<<20. Memory is
-	// taken as keys arrive. The bound is shared out among shards, so one may
-	// fill a little before the table does, but never while it is half full.
+	// MaxKeys bounds the keys held, up to 1<<30. 0 means 1<<20, or 1<<24 once the
+	// limiter has had a quota rule: one whose period is a day or more, other than
+	// a concurrency rule. Such a rule must remember every visitor for that long.
+	//
+	// Memory is taken as keys arrive. The bound is shared out among shards, so one
+	// may fill a little before the table does, but never while it is half full.
 	//
 	// A lower bound makes a limiter cheap: with one key it takes about 90 kB by
 	// default, and under 3 kB if MaxKeys is 2,000 or less.
@@ -61,7 +67,7 @@ type Config struct {
 func (c Config) Validate() error {
 	switch {
 	case c.MaxKeys < 0 || c.MaxKeys > maxMaxKeys:
-		return fmt.Errorf("weir: MaxKeys is %d; it must be from 1 to %d, or 0 for %d", c.MaxKeys, maxMaxKeys, defaultMaxKeys)
+		return fmt.Errorf("weir: MaxKeys is %d; it must be from 1 to %d, or 0 for the default", c.MaxKeys, maxMaxKeys)
 	case c.WhenFull > DenyNewKeys:
 		return fmt.Errorf("weir: WhenFull is %d; use EvictLeastUsed or DenyNewKeys", c.WhenFull)
 	case c.SweepInterval > 0 && c.SweepInterval < minSweepInterval:
@@ -72,3 +78,17 @@ func (c Config) Validate() error {
 	}
 	return validateRules(c.Rules)
 }
+
+// maxKeysFor returns the bound on keys for a Config.MaxKeys, which may be 0, and rules.
+func maxKeysFor(configured int, rules []Rule) int {
+	switch {
+	case configured > 0:
+		return configured
+	case slices.ContainsFunc(rules, Rule.isQuota):
+		return defaultQuotaMaxKeys
+	}
+	return defaultMaxKeys
+}
+
+// isQuota reports whether r counts over a day or more.
+func (r Rule) isQuota() bool { return r.Period >= calendar.Day && r.Algorithm != AlgorithmConcurrency }

@@ -114,11 +114,10 @@ func (m *meter) carryBucket(from *meter, s state, ft, t, booked int64) state {
 	return state{word: g.ticks(t) + min(level, g.ceiling)}
 }
 
-// carryCalendar is carry between calendar rules. A count lasts until the wall clock has
-// reached a later window.
+// carryCalendar is carry between calendar rules.
 func (m *meter) carryCalendar(from *meter, s state) state {
 	count := from.window.count(s.word)
-	if count == 0 || from.calendar.start < m.calendar.start {
+	if count == 0 || !m.keepsCountsOf(from) {
 		return state{}
 	}
 	return state{word: m.window.pack(firstWindow, count)}

@@ -141,6 +141,7 @@ func newTable(c Config, fast bool) *table {
 	// The runtime seeds this generator, ChaCha8, from the operating system.
 	tb := &table{hasher: keyhash.New(keyhash.NewSeed()), denyNew: c.WhenFull == DenyNewKeys, fast: fast, salt: rand.Uint64()}
 	tb.clock.init(c.Clock, c.DisableTSC)
+	tb.clock.longestStandstill = tb.shortestQuota
 	rs := newRuleSet(c.Rules, new(ruleSet), minTime, fast, false)
 	tb.ruleSet.Store(rs)
 

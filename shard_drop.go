@@ -62,7 +62,9 @@ func (tb *table) renew() {
 		}
 	}
 	if lead := tb.clock.wallLead.Load(); tb.followedLead.Swap(lead) != lead {
+		// Those whom the clock woke may have seen the old edges.
 		tb.waiters.notifyAll()
+		tb.clock.sleepers.wakeAll()
 	}
 }
 

@@ -218,8 +218,8 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	if full || rs != a.ruleSet {
 		sweepTo = now
 	}
-	if old := a.ruleSet; old.hasCalendar && rs.wallLead < old.wallLead {
-		// The wall clock has stepped back, so counts outlast the edge that a knows of.
+	if old := a.ruleSet; old.hasCalendar && rs.wallLead != old.wallLead {
+		// The wall clock has been set, so counts may outlast the edge that a knows of.
 		sweepTo = min(sweepTo, old.base+old.span-1)
 	}
 	r := new(rebuildResult)

@@ -22,12 +22,14 @@ type saver struct {
 	states  [maxRules][]state // by rule, then by key
 }
 
-// save writes every key. It only loads, so no caller notices it.
+// save writes every key. Once the shards have followed the wall clock it only loads, so no
+// caller notices it.
 //
 // It reads the array that each shard has when its turn comes, to the end. That array
 // holds every charge that had finished by then. If a rebuild replaces it meanwhile,
 // its words are frozen and keep their values.
 func (tb *table) save(to *snapshot.Writer) error {
+	tb.renew()
 	sv := saver{tb: tb, to: to, rates: rateList{index: map[gcra]int{}}}
 	found := make([]int, snapshot.MaxKeys/2)
 	for i := range tb.shards {
@@ -97,7 +99,8 @@ func (sv *saver) flush() error {
 		}
 	}
 	// A snapshot's times are the wall clock's, unless that has stepped back.
-	lead := max(clock.wallLead.Load(), 0)
+	wallLead := clock.wallLead.Load()
+	lead := max(wallLead, 0)
 	s.At, s.Planned = min(rs.base+t+lead, maxTime), rs.planned
 	for i, end := range s.Blocks {
 		s.Blocks[i] = min(end, never-lead) + lead
@@ -105,6 +108,9 @@ func (sv *saver) flush() error {
 	rules := rs.rules()
 	s.Columns = slices.Grow(s.Columns[:0], len(rules))[:len(rules)]
 	for i, r := range rules {
+		if w := rs.meters[i].calendar; w != nil && w.wallLead == wallLead && isLongOver(w.end, rs.base+t+wallLead) {
+			clear(sv.states[i])
+		}
 		s.Columns[i] = rs.meters[i].saveColumn(r, sv.states[i], t, &sv.rates, s.Columns[i].Usage)
 		sv.states[i] = sv.states[i][:0]
 	}

@@ -1,6 +1,7 @@
 package weir
 
 import (
+	"cmp"
 	"fmt"
 	"io"
 	"reflect"
@@ -33,13 +34,16 @@ func (l *Limiter) Save(w io.Writer) error {
 // left in r. Input that is cut short, damaged, not a snapshot or of a later version gets
 // an error that says which.
 //
-// Time that has passed since the save counts, by the wall clock. A clock that has gone
-// back creates no capacity. The rules of c match the saved ones as for
-// [Limiter.SetRules], and blocks are kept.
+// The rules of c pair with the saved ones, and take over their usage, as for
+// [Limiter.SetRules]. Blocks are kept. Units that were out under a concurrency rule are not.
 //
-// If the saved limiter had plans, so has this one: usage is kept as in a change of plan,
-// whatever the numbers in c, and SetRules refuses rules that [Limiter.WithRules] would.
-// The plans' own numbers are not saved, so make them again.
+// Time that has passed since the save counts, by the wall clock. If that clock is behind
+// the snapshot, no time has passed. If it is behind by more than a rule's window, the counts
+// move into the current one, so that nobody waits for a wrong date.
+//
+// If the saved limiter had plans, so has this one: no usage is cut, whatever the numbers in
+// c, and SetRules may not change the shape of a rule. The plans' own numbers are not saved,
+// so make them again.
 //
 // If c.MaxKeys is too low for the keys in use, they are evicted as from any full table.
 // Under [DenyNewKeys] that is an error instead.
@@ -80,13 +84,16 @@ func (l *Limiter) restore(sections []snapshot.Section) error {
 			}
 		}
 	}
-	now := l.clock.resume(savedAt)
+	byPeriod := func(a, b Rule) int { return cmp.Compare(a.Period, b.Period) }
+	shortest, longest := slices.MinFunc(rules, byPeriod).Period, slices.MaxFunc(rules, byPeriod).Period
+	now, back := l.clock.resume(savedAt, int64(shortest), int64(longest))
 	matches := make([]sectionMatch, len(sections))
 	for i := range sections {
 		var err error
-		if matches[i], err = l.match(&sections[i], rules, now); err != nil {
+		if matches[i], err = l.match(&sections[i], rules, back); err != nil {
 			return err
 		}
+		putBack(&sections[i], back)
 	}
 
 	ld := l.newLoader(sections, now)
@@ -124,10 +131,10 @@ type sectionMatch struct {
 	columns []int  // by rule: the column whose usage it takes over, or -1
 }
 
-// match pairs l's rules with those of s, and has its calendar rules resume their
-// windows. A saved rule that nothing matches is not checked, as its zone or its
-// algorithm may be unknown here.
-func (l *Limiter) match(s *snapshot.Section, rules []Rule, now int64) (sectionMatch, error) {
+// match pairs l's rules with those of s, whose times are to be put back by that many
+// nanoseconds. A calendar rule resumes the window of a saved one of the same shape. A saved
+// rule that pairs with none is not checked, as its zone or its algorithm may be unknown here.
+func (l *Limiter) match(s *snapshot.Section, rules []Rule, back int64) (sectionMatch, error) {
 	saved := savedRules(s)
 	match := sectionMatch{saved, matchRules(saved, rules)}
 	for j, i := range match.columns {
@@ -138,27 +145,23 @@ func (l *Limiter) match(s *snapshot.Section, rules []Rule, now int64) (sectionMa
 		if err := saved[i].validate(); err != nil {
 			return match, snapshot.Damaged(fmt.Sprintf("rule %.200q is out of range", saved[i].String()))
 		}
-		if c := &s.Columns[i]; rules[j].Algorithm == AlgorithmCalendar {
+		if c := &s.Columns[i]; saved[i].Algorithm == AlgorithmCalendar {
 			if c.Start < minTime-int64(year) || c.End > maxTime+int64(year) || c.End <= c.Start || c.End-c.Start > int64(year) {
 				return match, snapshot.Damaged(fmt.Sprintf("the window of rule %.200q is out of range", saved[i].String()))
 			}
-			l.ruleSet.Load().meters[j].resumeCalendar(c, now, l.clock.wallLead.Load())
+			if rules[j].sameShape(saved[i]) {
+				l.ruleSet.Load().meters[j].resumeCalendar(c, s.At, max(s.At-back, minTime), l.clock.wallLead.Load())
+			}
 		}
 	}
 	return match, nil
 }
 
-// resume returns the Unix time, having made sure that it is no earlier than savedAt. A
-// clock that is behind is treated as if it had stepped back while the limiter ran: a
-// monotonic one goes on from savedAt, and time by any other stands still until it has
-// caught up. The clock must be new, and not yet shared.
-func (c *clock) resume(savedAt int64) int64 {
-	if behind := savedAt - c.precise().now; behind > 0 {
-		if c.supplied == nil || hasMonotonic(c.start) || !inRange(c.start) {
-			c.startNano += behind
-		}
-		c.latest.Store(savedAt)
+// putBack makes the times of s earlier by back nanoseconds. The dates of its calendar
+// windows stay, so that their counts can follow a wall clock that returns to them.
+func putBack(s *snapshot.Section, back int64) {
+	s.At = max(s.At-back, minTime)
+	for i, end := range s.Blocks {
+		s.Blocks[i] = max(end, minTime+back) - back
 	}
-	c.checkWall()
-	return max(c.precise().now, savedAt)
 }

@@ -96,9 +96,9 @@ func TestCalendarRulesFollowTheWallClock(t *testing.T) {
 	l.Settle("k", taken, -1)
 	require.Equal(t, 23*time.Hour-time.Second, l.Take("k", 1).RetryAfter, "yesterday's refund frees nothing")
 
-	now = withWallMoved(now, -2*day)
-	require.Equal(t, 2*day+23*time.Hour-time.Second, l.Take("k", 1).RetryAfter, "a step back creates no capacity")
-	now = now.Add(2*day + 23*time.Hour - time.Second - 1)
+	now = withWallMoved(now, -day)
+	require.Equal(t, day+23*time.Hour-time.Second, l.Take("k", 1).RetryAfter, "a step back creates no capacity")
+	now = now.Add(day + 23*time.Hour - time.Second - 1)
 	require.False(t, l.Allow("k"))
 	now = now.Add(1)
 	require.True(t, l.Allow("k"))

@@ -106,7 +106,7 @@ func TestSnapshotKeepsQueuedReservationsAsDebt(t *testing.T) {
 
 		l = restored(t, c, saved(t, l))
 		require.EqualValues(t, 8, inUse(l, "short")[0])
-		require.EqualValues(t, 10, inUse(l, "long")[0], "twice the capacity")
+		require.EqualValues(t, 1000, inUse(l, "long")[0])
 		require.Equal(t, time.Hour, l.Peek("blocked", 1).RetryAfter)
 		r := l.Reserve("short", 1, weir.Never)
 		require.Equal(t, 9*time.Minute, l.Peek("short", 0).ResetAfter)
@@ -191,9 +191,34 @@ func TestRestoreMatchesRulesAsSetRulesDoes(t *testing.T) {
 	l.Take("k", 30)
 	require.NoError(t, l.Block("blocked", time.Hour))
 	l = restored(t, configOf(t, clock, "50/hour log", "50/2h fixed", "a=50/hour burst 10", "50/day calendar Asia/Tokyo", "50/hour sliding"), saved(t, l))
-	require.Equal(t, []int64{30, 0, 20, 0, 0}, inUse(l, "k"))
+	require.Equal(t, []int64{30, 0, 20, 30, 30}, inUse(l, "k"))
 	require.Equal(t, time.Hour, l.Take("blocked", 1).RetryAfter)
 	require.NoError(t, l.SetRules(weir.FixedWindow(1, time.Second)), "there were no plans")
+}
+
+func TestRestoreCarriesUsageToARuleOfAnotherShape(t *testing.T) {
+	for _, c := range []struct {
+		from, to string
+		downtime time.Duration
+		used     int64
+		reset    time.Duration // after the save
+	}{
+		{"q=10/day fixed", "q=10/day calendar", time.Hour, 9, 12*time.Hour - 10*time.Second},
+		{"q=10/day calendar", "q=10/day calendar Asia/Tokyo", time.Hour, 9, 3*time.Hour - 10*time.Second},
+		{"q=10/day calendar", "q=10/month", time.Hour, 9, 26*oneDay + 12*time.Hour - 10*time.Second},
+		{"q=10/day calendar", "q=10/day log", time.Hour, 9, 25 * time.Hour},
+		{"q=10/day calendar", "q=10/month", oneDay, 0, oneDay},
+		{"q=10/month", "q=10/day calendar", time.Hour, 0, time.Hour},
+	} {
+		clock := weirtest.NewClock(savedAt)
+		l := limiterOf(t, configOf(t, clock, c.from))
+		l.Take("k", 9)
+		data := saved(t, l)
+		clock.Advance(c.downtime)
+		l = restored(t, configOf(t, clock, c.to), data)
+		require.Equal(t, []int64{c.used}, inUse(l, "k"), c)
+		require.Equal(t, c.reset-c.downtime, l.Peek("k", 0).ResetAfter, c)
+	}
 }
 
 func TestRestoreKeepsWhatPlansCharged(t *testing.T) {
@@ -213,6 +238,7 @@ func TestRestoreKeepsWhatPlansCharged(t *testing.T) {
 	require.EqualValues(t, 3000, inUse(l, "k")[0], "the bucket refills at the plan's rate")
 }
 
+// The clock is behind by less than a window.
 func TestRestoreUnderAClockThatWentBack(t *testing.T) {
 	for _, text := range []string{"5/hour", "5/hour fixed", "5/hour sliding", "5/hour log", "5/day calendar"} {
 		t.Run(text+"/supplied", func(t *testing.T) {
@@ -221,7 +247,7 @@ func TestRestoreUnderAClockThatWentBack(t *testing.T) {
 			l := limiterOf(t, c)
 			l.Take("k", 5)
 			data, free := saved(t, l), savedAt.Add(l.Take("k", 1).RetryAfter)
-			clock.Set(savedAt.Add(-49 * time.Hour))
+			clock.Set(savedAt.Add(-49 * time.Minute))
 			for l = restored(t, c, data); clock.Now().Before(free); clock.Advance(7 * time.Minute) {
 				require.Equal(t, free.Sub(clock.Now()), l.Take("k", 1).RetryAfter)
 			}
@@ -230,7 +256,7 @@ func TestRestoreUnderAClockThatWentBack(t *testing.T) {
 		// The built-in clock goes on from the time of the save, and a calendar by the wall.
 		t.Run(text+"/built in", func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
-				const ahead = 49*time.Hour + time.Second
+				const ahead = 49*time.Minute + time.Second
 				c := configOf(t, weirtest.NewClock(time.Now().Add(ahead)), text)
 				l := limiterOf(t, c)
 				l.Take("k", 5)
