@@ -39,8 +39,8 @@ type Config struct {
 	// every rule lets it.
 	Rules []Rule
 	// MaxKeys bounds the keys held, up to 1<<30. 0 means 1<<20, or 1<<24 once the
-	// limiter has had a quota rule: one whose period is a day or more, other than
-	// a concurrency rule. Such a rule must remember every visitor for that long.
+	// limiter or a plan has had a quota rule: one whose period is a day or more,
+	// other than a concurrency rule.
 	//
 	// Memory is taken as keys arrive. The bound is shared out among shards, so one
 	// may fill a little before the table does, but never while it is half full.
@@ -79,12 +79,10 @@ func (c Config) Validate() error {
 	return validateRules(c.Rules)
 }
 
-// maxKeysFor returns the bound on keys for a Config.MaxKeys, which may be 0, and rules.
-func maxKeysFor(configured int, rules []Rule) int {
-	switch {
-	case configured > 0:
-		return configured
-	case slices.ContainsFunc(rules, Rule.isQuota):
+// defaultMaxKeysFor returns what a MaxKeys of 0 means under rules. A quota must remember
+// every visitor of its period, since one that is evicted gets a new quota.
+func defaultMaxKeysFor(rules []Rule) int {
+	if slices.ContainsFunc(rules, Rule.isQuota) {
 		return defaultQuotaMaxKeys
 	}
 	return defaultMaxKeys

@@ -247,6 +247,7 @@ func (l *Limiter) nextRuleSet(rules []Rule, planned bool) *ruleSet {
 // install makes rs the table's rule set, and rebuilds every shard under it. The caller
 // holds l.setting.
 func (l *Limiter) install(rs *ruleSet) {
+	l.allowFor(rs.rules())
 	l.ruleSet.Store(rs)
 	var unused *array
 	for i := range l.shards {

@@ -45,6 +45,7 @@ func (l *Limiter) WithRules(rules ...Rule) (*Limiter, error) {
 		l.hasPlans.Store(true)
 	}
 	l.plan.isParent.Store(true)
+	l.allowFor(rules)
 	p := &Limiter{table: l.table, family: l.family, plan: planHolder{parent: &l.plan}}
 	p.plan.Store(l.ruleSet.Load().newPlan(&l.plan, given))
 	return p, nil
@@ -82,6 +83,7 @@ func (l *Limiter) setNumbers(rules []Rule) error {
 	if err != nil {
 		return err
 	}
+	l.allowFor(rules)
 	rs := l.ruleSet.Load()
 	l.plan.Store(rs.newPlan(l.plan.parent, given))
 	if l.plan.isParent.Load() && !slices.Equal(l.Rules(), rulesOf(was)) {

@@ -55,6 +55,10 @@ type table struct {
 	// Each shard then takes a new base, with a booked word in every slot; see book.
 	hasReservations atomic.Bool
 
+	// maxKeys is the bound on keys, which each new array takes its share of. It never falls.
+	maxKeys       atomic.Int64
+	maxKeysChosen bool // by the Config, so it does not follow the rules
+
 	waiters interface {
 		backlog(tag uint64) backlog // says what a key's waiters have yet to be charged
 		notify(tag uint64)          // is called when a key's waiters may be able to leave sooner
@@ -145,16 +149,30 @@ func newTable(c Config, fast bool) *table {
 	rs := newRuleSet(c.Rules, new(ruleSet), minTime, fast, false)
 	tb.ruleSet.Store(rs)
 
-	maxKeys := cmp.Or(c.MaxKeys, defaultMaxKeys)
-	n := shardCount(maxKeys)
-	tb.shards = make([]shard, n)
+	maxKeys := cmp.Or(c.MaxKeys, defaultMaxKeysFor(c.Rules))
+	tb.maxKeys.Store(int64(maxKeys))
+	tb.maxKeysChosen = c.MaxKeys > 0
+	tb.shards = make([]shard, shardCount(maxKeys))
 	var unused *array
 	for i := range tb.shards {
-		unused = placeholderArray(rs, int64((maxKeys+i)/n), unused)
-		tb.shards[i].current.Store(unused)
-		tb.shards[i].number = i
+		s := &tb.shards[i]
+		s.number = i
+		unused = placeholderArray(rs, tb.maxKeysOf(s), unused)
+		s.current.Store(unused)
 	}
 	return tb
+}
+
+// maxKeysOf returns a shard's share of the bound on keys.
+func (tb *table) maxKeysOf(s *shard) int64 {
+	return (tb.maxKeys.Load() + int64(s.number)) / int64(len(tb.shards))
+}
+
+// allowFor raises a default bound on keys to that for rules that are coming into force.
+func (tb *table) allowFor(rules []Rule) {
+	if n := int64(defaultMaxKeysFor(rules)); !tb.maxKeysChosen && n > tb.maxKeys.Load() {
+		tb.maxKeys.Store(n)
+	}
 }
 
 // placeholderArray returns the empty array for a shard that has never held a key. It

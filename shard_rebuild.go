@@ -81,7 +81,7 @@ func (tb *table) addBlocks(tag uint64, a *array, isNew bool, now int64) {
 func (tb *table) changeRules(s *shard, rs *ruleSet, unused *array) *array {
 	for a := s.current.Load(); a.ruleSet.version != rs.version; a = s.current.Load() {
 		if a.shared {
-			unused = placeholderArray(rs, a.maxKeys, unused)
+			unused = placeholderArray(rs, tb.maxKeysOf(s), unused)
 			s.current.CompareAndSwap(a, unused)
 			continue
 		}
@@ -97,7 +97,7 @@ const unread = math.MinInt64
 // joins the one under way, and depends on no other goroutine to finish it.
 func (tb *table) rebuild(s *shard, a *array, now int64) {
 	if a.shared { // nothing to freeze or copy
-		own := &array{ruleSet: a.ruleSet, builtAt: minTime, maxKeys: a.maxKeys}
+		own := &array{ruleSet: a.ruleSet, builtAt: minTime, maxKeys: tb.maxKeysOf(s)}
 		if rs := tb.ruleSet.Load(); rs.span > 0 {
 			own.ruleSet, own.builtAt = rs, rs.base
 		}
@@ -204,8 +204,8 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 		now = tb.clock.precise().now
 	}
 	rs, now := tb.ruleSetFor(max(now, a.builtAt))
-	wantRoom := a.request.wantRoom.Load()
-	full := wantRoom && a.Count() >= a.maxKeys
+	wantRoom, maxKeys := a.request.wantRoom.Load(), tb.maxKeysOf(s)
+	full := wantRoom && a.Count() >= maxKeys
 	if rs != a.ruleSet && a.Len() > 0 || full && tb.denyNew {
 		// Converting state, or finding that there is no room, needs a time no earlier
 		// than the last write. So read the clock again, now that the array is frozen.
@@ -226,7 +226,7 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	keep, blocks := r.selectLive(a, now, sweepTo)
 	kept := keep.Count()
 	// Evict only if sweeping frees too little to keep rebuilds infrequent.
-	if full && !tb.denyNew && kept > a.maxKeys-max(a.maxKeys/32, 1) {
+	if full && !tb.denyNew && kept > maxKeys-max(maxKeys/32, 1) {
 		// Vary the salt. With a fixed one, past survivors would win every tie against
 		// newer keys.
 		r.evict(a, keep, now, kept, tb.salt+uint64(tb.evicted.Load()))
@@ -236,21 +236,21 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	if a.result.Load() != nil {
 		return nil
 	}
-	r.to = &array{ruleSet: rs, builtAt: now, maxKeys: a.maxKeys}
+	r.to = &array{ruleSet: rs, builtAt: now, maxKeys: maxKeys}
 	var size slots.Size
 	switch {
 	case r.evicted > 0:
-		size = tb.sizeFor(s, a.maxKeys, a.maxKeys) // it will fill again
+		size = tb.sizeFor(s, maxKeys, maxKeys) // it will fill again
 	case wantRoom:
-		size = tb.sizeFor(s, withRoom(kept), a.maxKeys)
+		size = tb.sizeFor(s, withRoom(kept), maxKeys)
 	case kept > 0:
-		size = tb.sizeFor(s, kept+1, a.maxKeys)
+		size = tb.sizeFor(s, kept+1, maxKeys)
 	}
 	r.to.allocate(size, blocks || a.request.wantBlocks.Load(), a)
 	r.to.copyFrom(a, keep)
 	r.to.SetCount(kept)
 	r.sweptTo = sweepTo - minTime
-	if full && tb.denyNew && kept > a.maxKeys-a.maxKeys/8 {
+	if full && tb.denyNew && kept > maxKeys-maxKeys/8 {
 		r.to.request.full.Store(r.to.newFullNote(now + r.to.searchInterval()))
 	}
 	hook.At(hook.Offer)

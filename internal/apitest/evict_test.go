@@ -40,6 +40,46 @@ func TestHalfFullTableLosesNothing(t *testing.T) {
 	}
 }
 
+func TestDefaultTableRemembersEveryVisitorOfAQuota(t *testing.T) {
+	if testrig.RaceFlag == "-race" {
+		t.Skip("it has one goroutine, and millions of calls")
+	}
+	const visitors = 1_200_000
+	monthly, daily, minutely := weir.Calendar(5, weir.Month, nil), weir.TokenBucket(5, 24*time.Hour, 5), weir.TokenBucket(5, time.Minute, 5)
+	for name, c := range map[string]struct {
+		first     weir.Rule
+		then      []weir.Rule // by SetRules, in turn
+		plan      weir.Rule
+		maxKeys   int
+		remembers bool
+	}{
+		"from the start":     {first: monthly, remembers: true},
+		"by SetRules":        {first: minutely, then: []weir.Rule{monthly}, remembers: true},
+		"since taken away":   {first: monthly, then: []weir.Rule{minutely}, remembers: true},
+		"in a plan":          {first: minutely, plan: daily, remembers: true},
+		"no quota":           {first: minutely},
+		"a concurrency rule": {first: weir.Concurrency(5, 24*time.Hour)},
+		"a chosen bound":     {first: minutely, then: []weir.Rule{monthly}, maxKeys: 1 << 20},
+	} {
+		l := cappedRig(t, testrig.NewFast, c.maxKeys, weir.EvictLeastUsed, c.first).Limiter
+		for id := range uint64(1000) { // so that some shards have keys, and some none
+			l.AllowID(id)
+		}
+		for _, rule := range c.then {
+			require.NoError(t, l.SetRules(rule))
+		}
+		if c.plan != (weir.Rule{}) {
+			l = planOf(t, l, c.plan)
+		}
+		for id := uint64(0); id < visitors && (id%10_000 != 0 || l.Stats().Evicted == 0); id++ {
+			l.AllowID(id)
+		}
+		st := l.Stats()
+		require.Equal(t, c.remembers, st.Evicted == 0, name)
+		require.Equal(t, c.remembers, st.Keys == visitors, name)
+	}
+}
+
 func TestEvictsLeastUsedFirst(t *testing.T) {
 	testrig.OnEveryAlgorithm(t, 100, time.Hour, func(t *testing.T, p testrig.Path, rule weir.Rule) {
 		r := cappedRig(t, p, 64, weir.EvictLeastUsed, rule)

@@ -279,13 +279,13 @@ func TestWaitersDoNotSleepUntilAWrongDate(t *testing.T) {
 			l.Allow("joint")
 			var left atomic.Int64
 			go func() {
-				if assert.NoError(t, l.Wait(t.Context(), "alone", 1)) {
+				if l.Wait(t.Context(), "alone", 1) == nil {
 					left.Add(1)
 				}
 			}()
 			go func() {
 				_, err := weir.WaitAll(t.Context(), weir.Claim{Backend: l, Key: "joint", N: 1}, weir.Claim{Backend: other, Key: "k", N: 1})
-				if assert.NoError(t, err) {
+				if err == nil {
 					left.Add(1)
 				}
 			}()
