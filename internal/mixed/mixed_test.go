@@ -102,6 +102,15 @@ func TestARefundWithoutALevelIsAllowedWhatTheCapacityGives(t *testing.T) {
 	s.requireLimit(t, func() { s.take(root, 1, 3*second, 4) })
 }
 
+func TestTheCapacityDoesNotStandInUnderAPendingTurn(t *testing.T) {
+	s := newScript(slow)
+	old := s.take(root, 1, 0, 0)
+	s.take(root, 4, second, 4)
+	s.reserve(root, 1, second, 2*second)
+	s.undo(old, second)
+	s.requireLimit(t, func() { s.reserve(root, 1, second, 2*second) })
+}
+
 func TestOverlappingRefundsAreAllowedTheirOverlap(t *testing.T) {
 	s := newScript(slow)
 	first, later := s.take(root, 1, 0, 1), s.take(root, 1, 0, 2)

@@ -10,7 +10,8 @@ import (
 // A refund gives back the level that its charge left, less what has refilled since. That is
 // never more than what of the charge still counts, but for three reasons:
 //
-//   - the Decision has no level for this bucket, so that the capacity stands in;
+//   - the Decision has no level for this bucket, and no turn is pending, so that the capacity
+//     stands in;
 //   - a faster rate came and went, so that more has refilled than the key can tell;
 //   - units that the level included have been given back since.
 //
@@ -23,9 +24,20 @@ func (l *ledger) findExcesses() {
 	for _, e := range refunded {
 		lastTurn := l.pendingUntil(e.undone.ended)
 		if e.excess = l.excessOf(e, lastTurn); e.excess > 0 {
-			l.excesses = append(l.excesses, spell{e.excess, e.undone.began.at, lastTurn})
+			l.excesses = append(l.excesses, spell{e.excess, e.undone.began.at, l.reachOf(e.undone, lastTurn)})
 		}
 	}
+}
+
+// reachOf returns the last time at which a refund's excess can show. That is the last turn
+// then pending, unless the excess was the units of a reservation that is cancelled later.
+func (l *ledger) reachOf(refund *undoing, lastTurn time.Duration) time.Duration {
+	for _, e := range l.entries {
+		if e.op == opReserve && e.left() == 0 && e.undone != nil && e.began.before(refund.ended) && refund.began.before(e.undone.ended) {
+			lastTurn = max(lastTurn, l.pendingUntil(e.undone.ended))
+		}
+	}
+	return lastTurn
 }
 
 // excessOf returns by how much e's refund may have been too large, given the last turn that
@@ -38,16 +50,39 @@ func (l *ledger) excessOf(e *entry, lastTurn time.Duration) float64 {
 	overlap := l.overlapOf(e)
 	share := func(level float64) float64 { return min(max(level, 0), float64(u.units)) }
 
-	if !l.knowsLevel(e) {
+	if !l.knowsLevel(e) && !l.isReservedDuring(u) {
 		return max(share(float64(capacity)-leastRefill)-share(float64(e.n)-mostRefill-overlap), 0)
 	}
 	unseen := overlap
 	if l.mayHaveSlowed(e) {
 		unseen += mostRefill - rate*float64(lastTurn-e.earliest)
 	}
-	level := e.decision.Level // which is rounded up
-	given, due := share(float64(level)-leastRefill), share(float64(max(level-1, e.n))-mostRefill-overlap)
+	most, least := max(e.decision.Level, e.n), e.n
+	if l.wasLowered(e) {
+		least = 0
+	} else if l.knowsLevel(e) {
+		least = max(most-1, e.n) // the level is rounded up
+	}
+	given, due := share(float64(most)-leastRefill), share(float64(least)-mostRefill-overlap)
 	return max(min(unseen, given-due), 0)
+}
+
+// isReservedDuring reports whether a reservation's turn was sure to be pending throughout u.
+func (l *ledger) isReservedDuring(u *undoing) bool {
+	return slices.ContainsFunc(l.entries, func(e *entry) bool {
+		held := e.op == opReserve && e.passed && (e.undone == nil || u.ended.before(e.undone.began))
+		return held && e.ended.before(u.began) && e.earliest > u.ended.at+l.history.slack()
+	})
+}
+
+// overlaps reports whether something from began to ended came between e and its refund.
+func (e *entry) overlaps(began, ended moment) bool {
+	return e.began.before(ended) && began.before(e.undone.ended)
+}
+
+// wasLowered reports whether the bucket was lowered between e and its refund.
+func (l *ledger) wasLowered(e *entry) bool {
+	return slices.ContainsFunc(l.restarts, func(v *version) bool { return e.overlaps(v.began, v.ended) })
 }
 
 // knowsLevel reports whether e's Decision was sure to be taken for this bucket's at its refund.
@@ -66,34 +101,33 @@ func (l *ledger) knowsLevel(e *entry) bool {
 
 // mayHaveSlowed reports whether the key's rate can have fallen between e and its refund.
 func (l *ledger) mayHaveSlowed(e *entry) bool {
-	between := func(began, ended moment) bool { return e.began.before(ended) && began.before(e.undone.ended) }
-	if slices.ContainsFunc(l.restarts, func(v *version) bool { return between(v.began, v.ended) }) {
+	if l.wasLowered(e) {
 		return true
 	}
 	highest := l.highestRate(e.earliest, e.undone.ended.at)
 	return slices.ContainsFunc(l.entries, func(other *entry) bool {
 		charged := other.passed || other.op == opWaitAll // which may charge a claim and give it back
-		return other != e && charged && other.lowestRate < highest && between(other.began, other.ended)
+		return other != e && charged && other.lowestRate < highest && e.overlaps(other.began, other.ended)
 	})
 }
 
 // overlapOf returns how much of the level that e left may have been given back for other
 // calls before e's own refund.
 func (l *ledger) overlapOf(e *entry) (units float64) {
-	between := func(began, ended moment) bool { return e.began.before(ended) && began.before(e.undone.ended) }
+	lowered := l.wasLowered(e) // then all charges from before share the one level that was kept
 	for _, other := range l.entries {
-		undone := other.undone != nil && other.undone.units > 0 && between(other.undone.began, other.undone.ended)
+		undone := other.undone != nil && other.undone.units > 0 && e.overlaps(other.undone.began, other.undone.ended)
 		switch {
 		case other == e:
-		case e.ended.before(other.began): // so that the level did not include it
+		case e.ended.before(other.began) && !lowered: // so that the level did not include it
 			if undone {
 				units += other.excess
 			}
 		case undone && other.isRefunded():
 			units += float64(other.undone.units)
-		case undone, other.gaveUp && between(other.ended, other.ended):
+		case undone, other.gaveUp && e.overlaps(other.ended, other.ended):
 			return math.Inf(1) // a turn stands for the idle time before it too
-		case !other.passed && between(other.began, other.ended): // it may have undone a partial charge
+		case !other.passed && e.overlaps(other.began, other.ended): // it may have undone a partial charge
 			units += float64(other.n)
 		}
 	}
