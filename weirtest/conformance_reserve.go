@@ -22,6 +22,8 @@ func reservationChecks() []check {
 		{"reserve/CancelStacked", rules(bucket, weir.TokenBucket(1, time.Hour, 6)), cancelStacked},
 		{"reserve/CancelUnderSmallPlan", rules(weir.TokenBucket(1000, day, 1000)), cancelUnderSmallPlan},
 		{"reserve/RefundKeepsTurns", rules(single), refundKeepsTurns},
+		{"reserve/RefundWithoutLevel", rules(bucket), levellessRefundKeepsTurns},
+		{"reserve/CancelAfterLowering", rules(bucket), cancelAfterLowering},
 		{"reserve/FasterPlan", rules(single), func(s *subject) {
 			s.reserve(1, 0)
 			s.reserve(1, minute)
@@ -140,6 +142,23 @@ func refundKeepsTurns(s *subject) {
 	s.reserve(1, minute)
 	s.settle(taken, -1)
 	s.reserve(1, 2*minute)
+}
+
+// While a turn is pending, the capacity does not stand in for a missing level.
+func levellessRefundKeepsTurns(s *subject) {
+	taken := s.take(1, passes(4, minute))
+	s.reserve(5, minute)
+	s.settle(weir.Decision{Allowed: true, UnixNano: taken.UnixNano}, -1)
+	s.reserve(1, 2*minute)
+}
+
+// Lowering a bucket forgives most of a large reservation, so Cancel must not do so again.
+func cancelAfterLowering(s *subject) {
+	cancel := s.reserve(5, 0)
+	s.setRules(resized(s.rules[0], 1))
+	s.reserve(1, 2*minute)
+	cancel()
+	s.reserve(1, 3*minute)
 }
 
 func concurrentReserves(s *subject) {

@@ -63,6 +63,14 @@ func setRulesChecks() []check {
 			s.setRules(weir.LeakyBucket(1, minute, 10)) // part of a unit is kept too
 			s.take(1, passes(6, 210*time.Second))
 		}},
+		{"SetRules/RefundAfterLowering", rules(weir.TokenBucket(1, minute, 8)), func(s *subject) {
+			old := s.take(8, passes(0, 8*minute))
+			s.setRules(weir.TokenBucket(1, minute, 1))
+			s.at(2 * minute) // the two units that were kept have refilled
+			s.take(1, passes(0, minute))
+			s.settle(old, -8)
+			s.take(1, limited(0, minute, minute))
+		}},
 		{"SetRules/KeepsBlock", rules(hourly), func(s *subject) {
 			s.block(time.Hour)
 			s.setRules(weir.TokenBucket(1, minute, 3))
