@@ -27,8 +27,9 @@ var (
 
 // A host has a wall clock that can be set, and perhaps a monotonic one that cannot.
 type host struct {
-	t   *testing.T
-	now time.Time
+	t         *testing.T
+	now       time.Time
+	monotonic bool
 	// fast puts limiters on the fast path, as the built-in clock does. They then learn of
 	// a new date from a sweep.
 	fast     bool
@@ -39,8 +40,8 @@ type host struct {
 func onEveryHost(t *testing.T, test func(t *testing.T, h *host)) {
 	for _, kind := range []string{"wall only", "monotonic", "fast path"} {
 		t.Run(kind, func(t *testing.T) {
-			h := &host{t: t, now: trueNoon, fast: kind == "fast path"}
-			if kind != "wall only" {
+			h := &host{t: t, now: trueNoon, monotonic: kind != "wall only", fast: kind == "fast path"}
+			if h.monotonic {
 				now := time.Now()
 				h.now = now.Add(-time.Duration(now.Nanosecond()))
 				h.set(trueNoon)
@@ -74,7 +75,7 @@ func (h *host) pass(d time.Duration) { h.now = h.now.Add(d) }
 
 // set sets the wall clock, in no time.
 func (h *host) set(to time.Time) {
-	if h.now == h.now.Round(0) {
+	if !h.monotonic {
 		h.now = to
 	} else {
 		h.now = withWallMoved(h.now, to.Sub(h.now.Round(0)))
@@ -222,7 +223,7 @@ func TestBuiltInClockRestoresASnapshotThatIsAhead(t *testing.T) {
 			require.Equal(t, []int64{5, 5}, inUse(l, "k"))
 			time.Sleep(oneDay - 1)
 			require.Equal(t, []int64{5, 0}, inUse(l, "k"))
-			time.Sleep(1)
+			time.Sleep(time.Nanosecond)
 			require.True(t, l.Take("k", 5).Allowed)
 		})
 	}
