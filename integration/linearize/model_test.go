@@ -101,17 +101,24 @@ func (u usage) charge(t, n int64) usage {
 	return u
 }
 
-// levelLeft returns how long a bucket takes to refill the level that a charge left, as far as
-// a refund of n units can tell from its Decision. ResetAfter is exact unless the rate has changed.
-func (u usage) levelLeft(taken weir.Decision, n int64) int64 {
-	level, exact := taken.Level*u.interval(), int64(taken.ResetAfter)
+// unrefilled returns how much of the level that a charge left still counts at time t, as a
+// time to refill, for a refund of n units. ResetAfter gives that level exactly unless the rate
+// has changed, and if the rate was faster then, it may have held until now.
+func (u usage) unrefilled(t int64, taken weir.Decision, n int64) int64 {
+	level, life, elapsed := taken.Level*u.interval(), int64(taken.ResetAfter), t-taken.UnixNano
+	capacity := u.rule.Capacity() * u.interval()
 	switch {
 	case taken.Level == 0:
-		return u.rule.Capacity() * u.interval()
-	case level-u.interval() < exact && exact <= level+1:
-		return min(exact, level)
+		return capacity - elapsed
+	case level-u.interval() < life && life <= level+1:
+		return min(life, level, 2*capacity) - elapsed
 	}
-	return max(taken.Level-1, min(n, taken.Level)) * u.interval()
+	left := max(taken.Level-1, min(n, taken.Level)) * u.interval()
+	rest := min(left, 2*capacity) - elapsed
+	if life < level {
+		rest = min(rest, left*max(life-elapsed, 0)/life)
+	}
+	return rest
 }
 
 // refund gives back, at time t, what still counts of n units of an earlier charge.
@@ -120,8 +127,7 @@ func (u usage) refund(t int64, taken weir.Decision, n int64) usage {
 	window, windowsAgo := charged/u.period(), t/u.period()-charged/u.period()
 	switch {
 	case u.isBucket():
-		unrefilled := u.levelLeft(taken, n) - (t - charged)
-		u.emptyAt -= max(min(n*u.interval(), unrefilled, u.emptyAt-t), 0)
+		u.emptyAt -= max(min(n*u.interval(), u.unrefilled(t, taken, n), u.emptyAt-t), 0)
 	case u.isLog() && charged > t-u.period():
 		u.log = slices.DeleteFunc(slices.Clone(u.log), func(at int64) bool {
 			if at == charged {
