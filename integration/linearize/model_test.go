@@ -34,6 +34,10 @@ type call struct {
 	// inRealTime means that the limiter's times are not the model's, so that only
 	// verdicts and counts can be compared.
 	inRealTime bool
+	// besideLateRefund means that the call overlapped a refund to a sliding window's previous
+	// count. That count has a word of its own, which the call may have read at another moment
+	// than the current one. So all that it promises is that a Take passes only if it fits.
+	besideLateRefund bool
 }
 
 // usage is one key's state in the sequential model. A bucket's interval must be
@@ -203,12 +207,14 @@ func (u usage) step(c call, got weir.Decision) (states []usage) {
 			states = append(states, u.charge(t, c.n))
 		case c.method == settle:
 			states = append(states, u.refund(t, c.taken, -c.n))
+		case c.besideLateRefund && (c.method == peek || !got.Allowed):
+			return []usage{u}
 		case c.inRealTime:
 			if next, want := u.decide(c, t); u.countsAgree(got, want) {
 				states = append(states, next)
 			}
 		case t == got.UnixNano:
-			if next, want := u.decide(c, t); got == want {
+			if next, want := u.decide(c, t); got == want || c.besideLateRefund && want.Allowed {
 				states = append(states, next)
 			}
 		}
@@ -216,8 +222,30 @@ func (u usage) step(c call, got weir.Decision) (states []usage) {
 	return states
 }
 
+// markLateRefunds returns a copy of a sliding window's history with besideLateRefund set.
+func markLateRefunds(history []porcupine.Operation) []porcupine.Operation {
+	marked := slices.Clone(history)
+	for _, refund := range history {
+		r := refund.Input.(call)
+		if r.method != settle || r.n > 0 || r.inRealTime || r.taken.UnixNano/int64(period) == r.last/int64(period) {
+			continue
+		}
+		for i, op := range marked {
+			if op.Call < refund.Return && refund.Call < op.Return {
+				c := op.Input.(call)
+				c.besideLateRefund = true
+				marked[i].Input = c
+			}
+		}
+	}
+	return marked
+}
+
 // check judges the history of one key that starts unused under a rule.
 func check(r weir.Rule, history []porcupine.Operation) porcupine.CheckResult {
+	if r.Algorithm == weir.AlgorithmSlidingWindow {
+		history = markLateRefunds(history)
+	}
 	model := porcupine.NondeterministicModel{
 		Init: func() []any { return []any{usage{rule: r}} },
 		Step: func(state, input, output any) (states []any) {
