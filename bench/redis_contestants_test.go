@@ -84,7 +84,7 @@ func remotePlans(tb testing.TB, addr string, q quota) allowFunc {
 // remoteClaims charges three limiters for each call.
 func remoteClaims(tb testing.TB, addr string, q quota) allowFunc {
 	rules := []weir.Rule{weir.TokenBucket(int64(q.limit), q.period, int64(q.limit))}
-	first := dial(tb, addr, redislimit.Config{Rules: rules})
+	first := dial(tb, addr, redislimit.Config{Prefix: "weir", Rules: rules})
 	second, err := first.Sibling("second", rules...)
 	require.NoError(tb, err)
 	third, err := first.Sibling("third", rules...)
@@ -100,12 +100,12 @@ func remoteClaims(tb testing.TB, addr string, q quota) allowFunc {
 }
 
 func onValkeyGo(tb testing.TB, addr string, rules []weir.Rule) weir.Backend {
-	return dial(tb, addr, redislimit.Config{Rules: rules})
+	return dial(tb, addr, redislimit.Config{Prefix: "weir", Rules: rules})
 }
 
 // unbatched makes a script call for each decision, as a Cluster's client does.
 func unbatched(tb testing.TB, addr string, rules []weir.Rule) weir.Backend {
-	return dial(tb, addr, redislimit.Config{Rules: rules, DisableBatching: true})
+	return dial(tb, addr, redislimit.Config{Prefix: "weir", Rules: rules, DisableBatching: true})
 }
 
 func dial(tb testing.TB, addr string, c redislimit.Config) *redislimit.Limiter {
@@ -116,7 +116,7 @@ func dial(tb testing.TB, addr string, c redislimit.Config) *redislimit.Limiter {
 }
 
 func onGoRedis(tb testing.TB, addr string, rules []weir.Rule) weir.Backend {
-	l, err := redislimit.NewGoRedis(openGoRedis(tb, addr), redislimit.Config{Rules: rules})
+	l, err := redislimit.NewGoRedis(openGoRedis(tb, addr), redislimit.Config{Prefix: "weir", Rules: rules})
 	require.NoError(tb, err)
 	tb.Cleanup(func() { require.NoError(tb, l.Close()) })
 	return l

@@ -28,7 +28,7 @@ type connection struct {
 func (s *store) dial() (err error) {
 	r := s.id.redis
 	if s.connection = stores.connections[r]; s.connection == nil {
-		owner, err := redislimit.Dial(r.URL, redislimit.Config{Rules: s.config.Rules, LazyConnect: true})
+		owner, err := redislimit.Dial(r.URL, redislimit.Config{Prefix: r.base(), Rules: s.config.Rules, LazyConnect: true})
 		if err != nil {
 			return err
 		}
@@ -80,7 +80,10 @@ func (r *Redis) expand() (err error) {
 	return nil
 }
 
+// base returns what starts the prefix of every zone.
+func (r *Redis) base() string { return cmp.Or(r.Prefix, "weir") }
+
 // prefix returns the prefix of a zone's keys. The name is escaped, so it has no colon.
 func (r *Redis) prefix(zone string) string {
-	return cmp.Or(r.Prefix, "weir") + ":" + url.QueryEscape(zone)
+	return r.base() + ":" + url.QueryEscape(zone)
 }

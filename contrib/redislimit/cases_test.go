@@ -52,7 +52,7 @@ func TestKnownTraps(t *testing.T) {
 		} {
 			require.NoError(t, s.FlushAll(ctx).Err())
 			d := take(t, s.dial(t, nil, rule), "a", 1)
-			expiry, err := s.Do(ctx, "PEXPIRETIME", "weir:a:01").Int64()
+			expiry, err := s.Do(ctx, "PEXPIRETIME", nameOf("a")).Int64()
 			require.NoError(t, err)
 			lapse := d.Time().Add(d.ResetAfter)
 			if expiry != -2 || time.Now().Before(lapse) { // unless it is rightly gone
@@ -62,7 +62,7 @@ func TestKnownTraps(t *testing.T) {
 		clock := new(weirtest.Clock)
 		l := s.dial(t, clock, weir.TokenBucket(1, 1500*time.Millisecond, 1))
 		take(t, l, "b", 1)
-		require.Greater(t, s.PTTL(ctx, "weir:b:01").Val(), time.Duration(0))
+		require.Greater(t, s.PTTL(ctx, nameOf("b")).Val(), time.Duration(0))
 		clock.Advance(1200 * time.Millisecond)
 		require.Equal(t, 300*time.Millisecond, take(t, l, "b", 1).RetryAfter)
 	})
@@ -227,7 +227,7 @@ func TestKeysInDifferentClusterSlotsAreDecided(t *testing.T) {
 	rush(s.dial(t, new(weirtest.Clock), rules...), "")
 	require.Zero(t, s.stat(t, refusals))
 	for _, connect := range clients {
-		l := connect(t, s.addr, false).must(t, redislimit.Config{Rules: rules, Clock: new(weirtest.Clock)})
+		l := connect(t, s.addr, false).must(t, redislimit.Config{Prefix: "weir", Rules: rules, Clock: new(weirtest.Clock)})
 		for before, round := s.stat(t, refusals), 0; s.stat(t, refusals) == before; round++ {
 			require.Less(t, round, 1000, "no batch was formed")
 			rush(l, newPrefix())

@@ -12,12 +12,12 @@ import (
 // depends on the kind of rule:
 //
 //	bucket:   the time until it is unused is a + b/rate microseconds
-//	window:   it holds a units, of which c weigh in the next, and the one before it b
+//	window:   it holds a units, and the one before it b
 //	calendar: it holds a units, and ends in b microseconds
 //	log:      it holds a units; the cost fits in b microseconds, and it is unused in c
 //
-// A bucket regains rate units every span microseconds. That is the rate of the plan
-// that charged it last.
+// A bucket regains rate units every span microseconds. That is the key's stored
+// rate, which may be another plan's.
 type reading struct{ a, b, c, span, rate int64 }
 
 // retryHint is the longest RetryAfter of a concurrency rule, in microseconds.
@@ -25,7 +25,7 @@ const retryHint = 1e6
 
 func (m *meter) read(in *reader) reading {
 	r := reading{in.number(), in.number(), in.number(), m.span, m.rate}
-	if m.kind == kindBucket && r.c != 0 {
+	if isBucket(m.rule) && r.c != 0 {
 		r.span, r.rate = r.c, max(in.number(), 1)
 	}
 	return r
@@ -34,15 +34,15 @@ func (m *meter) read(in *reader) reading {
 // measure returns the units in use at time t, rounded up, and the microseconds
 // until the usage falls to zero.
 func (m *meter) measure(r reading, t int64) (used, reset int64) {
-	switch m.arithmetic {
-	case meterBucket:
+	switch m.rule.Algorithm {
+	case weir.AlgorithmTokenBucket, weir.AlgorithmLeakyBucket:
 		used, _ = mulAddDiv(r.a, r.rate, r.b+r.span-1, r.span)
 		return used, r.a + min(r.b, 1)
-	case meterLog:
+	case weir.AlgorithmSlidingLog:
 		return r.a, r.c
-	case meterCalendar:
+	case weir.AlgorithmCalendar:
 		return r.a, r.b
-	case meterConcurrency:
+	case weir.AlgorithmConcurrency:
 		return r.a + r.b, (1+min(r.a, 1))*m.span - t%m.span
 	}
 	weight, _ := mulAddDiv(r.b, m.span-t%m.span, m.span-1, m.span)
@@ -56,32 +56,54 @@ func (m *meter) measure(r reading, t int64) (used, reset int64) {
 // cost must be one that is denied at t.
 func (m *meter) wait(r reading, t, n int64) int64 {
 	room := m.rule.Capacity() - n
-	switch m.arithmetic {
-	case meterBucket:
+	switch m.rule.Algorithm {
+	case weir.AlgorithmTokenBucket, weir.AlgorithmLeakyBucket:
 		whole, part := mulAddDiv(room, r.span, 0, r.rate)
 		if r.b > part {
 			whole--
 		}
 		return r.a - whole
-	case meterLog, meterCalendar:
+	case weir.AlgorithmSlidingLog, weir.AlgorithmCalendar:
 		return r.b
 	}
 	left, weighing := m.span-t%m.span, r.b
-	if m.kind == kindFixed {
+	if m.rule.Algorithm == weir.AlgorithmFixedWindow {
 		return left
 	}
 	if r.a <= room {
 		room -= r.a
-	} else if weighing = r.c; weighing > room {
-		left += m.span
 	} else {
-		return left
+		left, weighing = left+m.span, r.a
 	}
-	if m.arithmetic == meterConcurrency {
+	if m.rule.Algorithm == weir.AlgorithmConcurrency {
 		return min(left, retryHint)
 	}
 	early, _ := mulAddDiv(room, m.span, 0, max(weighing, 1))
 	return left - early
+}
+
+// A level is what a bucket's charge left in use: some units, and what refills in some
+// microseconds. If life is not 0, they were to last only that many, at a faster rate.
+type level struct{ units, time, life int64 }
+
+// levelLeft returns the level of a charge of which n units are being refunded. The Decision's
+// Level has it rounded up, and its ResetAfter gives the fraction, unless the charge was made at
+// another rate.
+func (m *meter) levelLeft(taken weir.Decision, n int64) level {
+	whole, life := min(taken.Level, maxOperand), min(max(taken.ResetAfter.Microseconds(), 0), maxOperand)
+	exceeds := func(us, units int64) bool { // whether more than that refills in that time
+		return arith.ProductLess(uint64(units), uint64(m.span), uint64(us), uint64(m.rate))
+	}
+	guess := max(whole-1, min(n, whole))
+	switch {
+	case !exceeds(life, whole-1):
+		return level{units: guess, life: life}
+	case exceeds(life-1, whole):
+		return level{units: guess}
+	case exceeds(life, whole):
+		return level{units: whole}
+	}
+	return level{time: life}
 }
 
 // decodeDecision reads r's answer, after its status byte, at time now. The Decision
@@ -91,13 +113,14 @@ func (r *request) decodeDecision(in *reader, now int64, joint bool) {
 	// t is later than now only if the clock has stepped back.
 	t, blockEnd, n := in.number(), in.number(), r.n
 	if r.op == opReserve && r.rules.canHold(n) {
-		if r.turn, r.before = in.number(), in.number(); r.turn > t {
-			r.delay = duration(r.turn - now)
+		if r.turn, r.receipt = in.number(), in.counted(2); r.turn > t {
+			r.delay, r.levels = duration(r.turn-now), make([]int64, len(r.rules.meters))
 		}
 	}
+	var booked int64
 	switch {
-	case r.usage != nil:
-		n = 1
+	case r.op == opUsage:
+		booked = in.number()
 	case r.charged:
 		n = 0
 	case joint:
@@ -108,7 +131,7 @@ func (r *request) decodeDecision(in *reader, now int64, joint bool) {
 		state := m.read(in)
 		used, reset := m.measure(state, t)
 		d := weir.Decision{RuleIndex: uint8(i), Rule: m.rule.Name, Limit: m.rule.Capacity(), UnixNano: now * 1000}
-		d.Concurrent = m.arithmetic == meterConcurrency
+		d.Concurrent = m.rule.Algorithm == weir.AlgorithmConcurrency
 		d.Remaining = max(d.Limit-used, 0)
 		if used > 0 {
 			d.ResetAfter = duration(reset + t - now)
@@ -116,17 +139,24 @@ func (r *request) decodeDecision(in *reader, now int64, joint bool) {
 		switch {
 		case n < 0 || n > d.Limit:
 			d.Reason, d.RetryAfter = weir.ReasonImpossible, weir.Never
-		case n > d.Remaining && (r.y != waitersPart || joint || m.kind != kindBucket):
+		case n > d.Remaining && (r.y != waitersPart || joint || !isBucket(m.rule)):
 			d.Reason, d.RetryAfter = weir.ReasonLimited, duration(m.wait(state, t, n)+t-now)
 		default:
 			d.Allowed, d.UnixNano = true, t*1000 // Settle uses this time to find the charge
+		}
+		if isBucket(m.rule) && r.charged && r.n > 0 {
+			d.Level = d.Limit - d.Remaining
+			if r.levels != nil {
+				state.a = max(state.a-(r.turn-t), 0)
+				r.levels[i], _ = m.measure(state, r.turn)
+			}
 		}
 		if best := &r.decision; i == 0 || d.RetryAfter > best.RetryAfter || d.Allowed && best.Allowed && d.Remaining < best.Remaining {
 			*best = d
 		}
 		if r.usage != nil {
-			if m.kind == kindBucket && r.before > t {
-				reserved, _ := mulAddDiv(r.before-t, state.rate, state.span-1, state.span)
+			if isBucket(m.rule) && booked > t {
+				reserved, _ := mulAddDiv(booked-t, state.rate, state.span-1, state.span)
 				used -= reserved
 			}
 			d.Debt = max(used-d.Limit, 0)

@@ -245,7 +245,7 @@ func TestDocumentedACLIsEnough(t *testing.T) {
 			client := redis.NewClusterClient(&redis.ClusterOptions{Addrs: []string{nodes[0].addr}, Username: "weir", Password: "PASSWORD"})
 			defer client.Close()
 			for _, open := range []opener{dialURL(url), func(c redislimit.Config) (*redislimit.Limiter, error) { return redislimit.NewGoRedis(client, c) }} {
-				for _, c := range []redislimit.Config{{Rules: threePerMinute().Rules}, {Rules: threePerMinute().Rules, Clock: threePerMinute().Clock}} {
+				for _, c := range []redislimit.Config{{Prefix: "weir", Rules: threePerMinute().Rules}, {Prefix: "weir", Rules: threePerMinute().Rules, Clock: threePerMinute().Clock}} {
 					l := open.must(t, c)
 					for range 20 {
 						key := newPrefix()
@@ -267,7 +267,7 @@ func TestDocumentedACLIsEnough(t *testing.T) {
 				return
 			}
 			for _, url := range []string{url, url + "?addr=" + nodes[len(nodes)-1].addr} {
-				_, err := redislimit.Dial(url, redislimit.Config{Rules: threePerMinute().Rules})
+				_, err := redislimit.Dial(url, redislimit.Config{Prefix: "weir", Rules: threePerMinute().Rules})
 				require.ErrorContains(t, err, "add +cluster|slots +cluster|shards")
 			}
 		})
@@ -277,12 +277,12 @@ func TestDocumentedACLIsEnough(t *testing.T) {
 		s := startRedis(t)
 		s.must(t, acl...)
 		url := "redis://weir:PASSWORD@" + startSentinel(t, s, "").addr + "/1?master_set=limits"
-		take(t, dialURL(url).must(t, redislimit.Config{Rules: threePerMinute().Rules}), "a", 1)
+		take(t, dialURL(url).must(t, redislimit.Config{Prefix: "weir", Rules: threePerMinute().Rules}), "a", 1)
 	})
 	t.Run("one server needs no Cluster commands", func(t *testing.T) {
 		t.Parallel()
 		s := startRedis(t)
 		s.must(t, append(acl[:len(acl):len(acl)], "-cluster")...)
-		take(t, dialURL("redis://weir:PASSWORD@"+s.addr).must(t, redislimit.Config{Rules: threePerMinute().Rules}), "a", 1)
+		take(t, dialURL("redis://weir:PASSWORD@"+s.addr).must(t, redislimit.Config{Prefix: "weir", Rules: threePerMinute().Rules}), "a", 1)
 	})
 }

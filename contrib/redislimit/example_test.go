@@ -33,7 +33,8 @@ func ExampleNewGoRedis() {
 	defer client.Close()
 
 	limiter, err := redislimit.NewGoRedis(client, redislimit.Config{
-		Rules: []weir.Rule{weir.TokenBucket(10, time.Second, 20)},
+		Rules:  []weir.Rule{weir.TokenBucket(10, time.Second, 20)},
+		Prefix: "api",
 	})
 	if err != nil {
 		log.Print(err)

@@ -27,8 +27,10 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 	if single {
 		pool = &connPool{client: one, ctx: ctx}
 	}
+	_, cluster := client.(*redis.ClusterClient)
 	return newLimiter(conn{
 		sharded: !single,
+		ring:    !single && !cluster,
 		close:   stop,
 		pool:    pool,
 		client:  addressOf(reflect.ValueOf(client)),

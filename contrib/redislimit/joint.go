@@ -7,7 +7,6 @@ import (
 	"math"
 	"reflect"
 	"slices"
-	"strings"
 	"sync"
 
 	"github.com/weir/weir"
@@ -81,8 +80,9 @@ func (l *Limiter) SettleJointly(ctx context.Context, each []weir.Decision, claim
 	err = cmp.Or(via.together(ctx, requests), err)
 	for _, c := range claims {
 		// The call has woken only the waiters of the hub that sent it.
-		if o, _ := c.Backend.(*Limiter); o.hub != via.hub && c.N < 0 && o.rules.Load().isConcurrency() {
-			o.lines.wake(o.storedKey(c.Key))
+		if o, _ := c.Backend.(*Limiter); o.hub != via.hub && c.N < 0 && o.ruleSet().isConcurrency() {
+			stored, _ := o.names(c.Key)
+			o.lines.wake(stored)
 		}
 	}
 	return err
@@ -120,8 +120,6 @@ func (l *Limiter) together(ctx context.Context, requests []request) (err error) 
 		err = l.apart(ctx, apart)
 		copy(requests, apart)
 	}
-	// Even one call can charge in part, if a rule takes over the usage that an earlier
-	// claim has just added to the rule it replaced.
 	if slices.ContainsFunc(requests, func(r request) bool { return r.charged }) &&
 		(err != nil || slices.ContainsFunc(requests, func(r request) bool { return !r.decision.Allowed })) {
 		l.undo(ctx, requests)
@@ -134,7 +132,7 @@ func (h *hub) apart(ctx context.Context, requests []request) (err error) {
 	var wg sync.WaitGroup
 	for i := range requests {
 		wg.Go(func() {
-			if err := h.queue.do(ctx, requests[i:i+1]); err != nil {
+			if err := h.exchange(ctx, requests[i:i+1]); err != nil {
 				requests[i].err = err
 			}
 		})
@@ -154,15 +152,6 @@ func shareHashTag(requests []request) bool {
 		}
 	}
 	return true
-}
-
-// hashed returns the part of a key by which a Cluster places it.
-func hashed(key string) string {
-	_, rest, _ := strings.Cut(key, "{")
-	if tag, _, closed := strings.Cut(rest, "}"); closed && tag != "" {
-		return tag
-	}
-	return key
 }
 
 // addressOf returns what tells a client from others, or 0 if it is not a pointer.

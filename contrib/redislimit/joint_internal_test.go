@@ -19,8 +19,8 @@ func TestJointReleaseWakesEachLimitersWaiter(t *testing.T) {
 	var claims []weir.Claim
 	var waiting []*line
 	for _, prefix := range []string{"a", "b"} {
-		l := newLimiter(shared, Config{Prefix: prefix, Rules: []weir.Rule{weir.Concurrency(1, time.Hour)}})
-		ln, _ := l.lines.join(t.Context(), l.storedKey("k"))
+		l := newLimiter(shared, Config{Prefix: prefix, DisableMigration: true, Rules: []weir.Rule{weir.Concurrency(1, time.Hour)}})
+		ln, _ := l.lines.join(t.Context(), StoredName(l.prefix, "k"))
 		claims, waiting = append(claims, weir.Claim{Backend: l, Key: "k", N: -1}), append(waiting, ln)
 	}
 	require.NoError(t, weir.SettleEach(t.Context(), []weir.Decision{{Allowed: true}, {Allowed: true}}, claims...))

@@ -177,7 +177,7 @@ func TestCallerThatLeavesHoldsNoUnitsAndNoTurn(t *testing.T) {
 	t.Parallel()
 	s := startRedis(t)
 	// The pause may outlast the default timeout on a busy machine.
-	running, err := redislimit.Dial("redis://"+s.addr+"?write_timeout=1m", redislimit.Config{Rules: []weir.Rule{weir.Concurrency(5, time.Hour)}})
+	running, err := redislimit.Dial("redis://"+s.addr+"?write_timeout=1m", redislimit.Config{Prefix: "weir", Rules: []weir.Rule{weir.Concurrency(5, time.Hour)}})
 	require.NoError(t, err)
 	defer running.Close()
 	paced := sibling(t, running, "paced", weir.TokenBucket(1, time.Hour, 1))
@@ -233,12 +233,11 @@ func TestClosedSiblingKeepsNoOtherClaimFromBeingSettled(t *testing.T) {
 	}
 }
 
-// The second limiter starts from the first's usage, which the first claim has just raised.
 func TestClaimsOnARuleAndItsReplacementAreAllOrNothing(t *testing.T) {
 	t.Parallel()
 	s := startRedis(t)
 	open := clients["go-redis"](t, s.addr, false)
-	config := redislimit.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, 10)}}
+	config := redislimit.Config{Prefix: "weir", Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, 10)}}
 	old, next := open.must(t, config), open.must(t, config)
 	require.NoError(t, next.SetRules(weir.TokenBucket(1, time.Hour, 11)))
 	claims := []weir.Claim{{Backend: old, Key: "k", N: 6}, {Backend: next, Key: "k", N: 6}}

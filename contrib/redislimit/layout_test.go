@@ -21,15 +21,16 @@ func unhex(t *testing.T, text string) string {
 
 // These bytes are on users' servers. If this test fails, the code must change,
 // or the layout needs a new version.
-func TestLayoutVersion1(t *testing.T) {
+func TestLayoutVersion2(t *testing.T) {
 	t.Parallel()
 	stored := map[string]string{
-		"s": unhex(t, `01 0665172c3b4940
-			01 58ec5fc895a679 04950dae403e 066517c1dd62dc 06651728a7c240 066517a3360249 000000000003e8 00034630b8a000 00000000001b58
-			02 5f7a3e5ee87702 000000000000 066517ff2c2400 06651728a7c240 06651728988000 00000000000004 00000000000000 00000000000014
-			03 0d7d31cec50a07 000000000000 066518d5bfc800 06651728a7c240 06651728988000 00000000000004 00000000000000 0000000000001e
-			04 9db3f5ae2e51c6 000000000000 066517ff3b6640 06651728a7c240 00000000000001 00000000000000 00000000000000 00000000000000
-			05 00000000000001 000000000000 066517ff3b6640 06651728a7c240 00000000000001 00000000000002 00000000000005 00000000000001`),
+		"s": unhex(t, `02 04
+			00 14c2529eb4 428a3185c5000000 7e5f76 55d442 066517c1dd62dc 06651728a7c240 066517a3360249 000000000003e8 00034630b8a000 00000000001b58
+			02 0000000000 428a3185c5000000 7e5f76 a4d329 066517ff2c2400 06651728a7c240 06651728988000 00000000000004 00000000000000 00000000000000
+			03 0000000000 428a3185c5000000 7e5f76 1b73fa 066518d5bfc800 06651728a7c240 06651728988000 00000000000004 00000000000000 00000000000000
+			84 0000000000 428a3185c5000000 7e5f76 6addc4 066517ff3b6640 06651728a7c240 00000000000001 00000000000002 00000000000005 00000000000001
+				00000000000000 00000000000000 00000000000001
+			0665172c3b4940 00000000000000 00000000000000 06651728a7c240 00000000000000 00000000000000 00000000000000 00000000000000`),
 		unhex(t, "00000000000001 00000000000001"): unhex(t, "06651728988000 00000000000000 00000000000002 00000000000001"),
 		unhex(t, "00000000000001 00000000000002"): unhex(t, "06651728a7c240 00000000000003 00000000000002 00000000000000"),
 	}
@@ -45,14 +46,16 @@ func TestLayoutVersion1(t *testing.T) {
 	take(t, l, "written", 2)
 	require.NoError(t, l.SettleContext(ctx, "written", first, -1))
 	require.NoError(t, l.BlockContext(ctx, "written", time.Minute))
-	require.Equal(t, stored, s.HGetAll(ctx, "weir:written:07").Val())
+	require.Equal(t, stored, s.HGetAll(ctx, "weir:zMDo2muA4I6A11qJr-Eejy1c{ILIH}").Val())
+}
 
-	// A key of 129 bytes, under its digest.
-	require.NoError(t, s.HSet(ctx, "weir:9094034fb2d0ce2e407c9b260f2806ab2efb352e200722fd6296d9cf1cf7e6f5:##", stored).Err())
-	for _, rule := range append(rules, weir.TokenBucket(1, time.Hour, 50).Named("api")) {
-		d := take(t, s.dial(t, clock, rule), strings.Repeat("k", 129), 1)
-		require.Equal(t, rule.Capacity()-4, d.Remaining, rule)
-		require.Equal(t, time.Minute, d.RetryAfter, rule)
+// A longer value would make the server keep the key in a hash table, which takes more memory.
+func TestKeyWithOneRuleIsCompact(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	for _, rule := range rules(t, "api=10/min", "10/min sliding", "10/month", "10/1h concurrent") {
+		take(t, s.dial(t, nil, rule), rule.String(), 1)
+		require.Len(t, s.HGet(t.Context(), nameOf(rule.String()), "s").Val(), 64, rule)
 	}
 }
 
@@ -60,11 +63,11 @@ func TestUnknownDataIsLeftAlone(t *testing.T) {
 	t.Parallel()
 	s, ctx := startRedis(t), t.Context()
 	l := s.dial(t, nil, weir.TokenBucket(1, time.Hour, 1))
-	require.NoError(t, s.HSet(ctx, "weir:a:01", "s", "\x02"+strings.Repeat("\x00", 63)).Err())
-	require.NoError(t, s.HSet(ctx, "weir:b:01", "s", "\x01short").Err())
-	require.NoError(t, s.Set(ctx, "weir:c:01", "text", 0).Err())
-	for key, text := range map[string]string{"a": "has version 2", "b": "another program", "c": "another program"} {
-		before := s.Dump(ctx, "weir:"+key+":01").Val()
+	require.NoError(t, s.HSet(ctx, nameOf("a"), "s", "\x03"+strings.Repeat("\x00", 63)).Err())
+	require.NoError(t, s.HSet(ctx, nameOf("b"), "s", "\x02short").Err())
+	require.NoError(t, s.Set(ctx, nameOf("c"), "text", 0).Err())
+	for key, text := range map[string]string{"a": "has version 3", "b": "another program", "c": "another program"} {
+		before := s.Dump(ctx, nameOf(key)).Val()
 		_, err := l.TakeContext(ctx, key, 1)
 		for _, err := range []error{
 			err, l.SettleContext(ctx, key, weir.Decision{Allowed: true}, 1), l.BlockContext(ctx, key, time.Hour), l.ResetContext(ctx, key),
@@ -72,6 +75,10 @@ func TestUnknownDataIsLeftAlone(t *testing.T) {
 			require.ErrorIs(t, err, redislimit.ErrLayout)
 			require.ErrorContains(t, err, text)
 		}
-		require.Equal(t, before, s.Dump(ctx, "weir:"+key+":01").Val())
+		require.Equal(t, before, s.Dump(ctx, nameOf(key)).Val())
 	}
+
+	require.NoError(t, s.Set(ctx, "weir:d:01", "text", 0).Err())
+	require.True(t, take(t, l, "d", 1).Allowed, "under its name in layout 1, such data is ignored")
+	require.Equal(t, "text", s.Get(ctx, "weir:d:01").Val())
 }

@@ -9,8 +9,6 @@ package redislimit
 import (
 	"cmp"
 	"context"
-	"crypto/sha256"
-	"encoding/hex"
 	"errors"
 	"fmt"
 	"slices"
@@ -21,11 +19,7 @@ import (
 	"github.com/weir/weir"
 )
 
-const (
-	defaultPrefix = "weir"
-	maxPrefixLen  = 256
-	maxPlainKey   = 128 // a longer key is stored under its SHA-256
-)
+const maxPrefixLen = 256
 
 var (
 	// ErrClosed is the error of a call made after [Limiter.Close].
@@ -35,15 +29,23 @@ var (
 	ErrLayout = errors.New("redislimit: unknown stored layout")
 )
 
-// Config describes a [Limiter]. Only Rules is required.
+// Config describes a [Limiter]. Rules and Prefix are required.
 type Config struct {
 	// Rules must all let a call pass. Beyond the range that [weir.Rule] states,
 	// a window's period must be whole microseconds and a burst at most 10^15.
 	Rules []weir.Rule
-	// Prefix starts the name of every stored key: at most 256 bytes, and "weir"
-	// if empty. Give each limiter its own: those with one prefix share a key's block,
-	// and its usage of each rule that has one name or, if unnamed, the same numbers.
+	// Prefix starts the name of every stored key, and is at most 256 bytes. It is all
+	// that keeps two limiters apart, so give each its own, and the same on every node.
 	Prefix string
+	// MigrateFrom is for a limiter that had no Prefix, or shared one, when it stored
+	// layout 1. Set it to the old prefix, which was "weir" by default. A key then starts
+	// with its block and with the usage of the rules that this limiter had, and what is
+	// stored there stays for the other limiters. Without it, a key is moved from layout 1
+	// under Prefix itself.
+	MigrateFrom string
+	// DisableMigration stops the search for what layout 1 holds of each new key. Set it
+	// if there is none, or once it has lapsed. Keys' text is then never sent to the server.
+	DisableMigration bool
 	// Clock supplies the time in place of the server, for tests and for servers
 	// that refuse TIME in scripts. Nodes' clocks must then agree.
 	Clock weir.Clock
@@ -57,16 +59,21 @@ type Config struct {
 
 // Validate reports the first setting that is out of range.
 func (c Config) Validate() error {
-	if len(c.Prefix) > maxPrefixLen {
-		return fmt.Errorf("redislimit: Prefix is %d bytes long; use at most %d", len(c.Prefix), maxPrefixLen)
-	}
 	if err := (weir.Config{Rules: c.Rules, Clock: c.Clock}).Validate(); err != nil {
 		return err
 	}
-	for i, r := range c.Rules {
-		if _, err := newMeter(r); err != nil {
-			return fmt.Errorf("redislimit: rule %d (%q): %w", i+1, r.String(), err)
-		}
+	if err := validateRules(c.Rules); err != nil {
+		return err
+	}
+	switch {
+	case c.Prefix == "":
+		return errors.New(`redislimit: Prefix is empty; give each limiter its own, such as "api", and to keep what one stored without a Prefix, set MigrateFrom to "weir"`)
+	case len(c.Prefix) > maxPrefixLen:
+		return fmt.Errorf("redislimit: Prefix is %d bytes long; use at most %d", len(c.Prefix), maxPrefixLen)
+	case len(c.MigrateFrom) > maxPrefixLen:
+		return fmt.Errorf("redislimit: MigrateFrom is %d bytes long; a prefix has at most %d", len(c.MigrateFrom), maxPrefixLen)
+	case c.MigrateFrom != "" && c.DisableMigration:
+		return fmt.Errorf("redislimit: MigrateFrom is %q, but DisableMigration is set; remove one", c.MigrateFrom)
 	}
 	return nil
 }
@@ -75,20 +82,24 @@ func (c Config) Validate() error {
 // concurrent use. A call that returns an error was charged once or not at all.
 type Limiter struct {
 	*family // shared with its plans
-	rules   atomic.Pointer[ruleSet]
-	// pairing is nil until there are plans. It is a local limiter, or a plan of one, with
-	// the same rules and no keys. It checks that new rules pair with them.
-	pairing *weir.Limiter
-	isPlan  bool
+	cached  atomic.Pointer[ruleSet]
+	// local is nil until there are plans. It is a local limiter, or a plan of one, with
+	// the same rules and no keys, which works out what the rules of a plan are.
+	local  *weir.Limiter
+	isPlan bool
 }
 
 // A family is what a Limiter shares with its plans.
 type family struct {
 	*hub
 	prefix  string
+	old     oldKeys
 	ownsHub bool
 	closed  atomic.Bool
-	setting sync.Mutex // one change of rules at a time; guards each pairing
+
+	setting sync.Mutex    // one change of rules at a time; guards stored and each local
+	stored  []storedRule  // for the rules of the Limiter that is no plan
+	version atomic.Uint64 // counts the changes
 }
 
 // A hub is a connection, and the queue of calls for it.
@@ -113,14 +124,16 @@ func newLimiter(conn conn, c Config) *Limiter {
 	h := &hub{conn: conn, clock: c.Clock, singly: c.DisableBatching}
 	h.queue.send, h.queue.unwanted, h.queue.conns = h.send, h.takeBack, conn.pool
 	h.queue.unbatched.Store(c.DisableBatching || conn.sharded)
-	l := h.newLimiter(c.Prefix, c.Rules)
+	l := h.newLimiter(c)
 	l.ownsHub = true
 	return l
 }
 
-func (h *hub) newLimiter(prefix string, rules []weir.Rule) *Limiter {
-	l := &Limiter{family: &family{hub: h, prefix: cmp.Or(prefix, defaultPrefix)}}
-	l.rules.Store(new(ruleSet).next(rules, h.now()))
+func (h *hub) newLimiter(c Config) *Limiter {
+	l := &Limiter{family: &family{hub: h, prefix: c.Prefix}}
+	l.old.init(c, h.singly || h.conn.ring)
+	l.stored = l.storeAs(c.Rules)
+	l.cached.Store(newRuleSet(c.Rules, l.stored, 0))
 	return l
 }
 
@@ -135,42 +148,15 @@ func (h *hub) now() time.Time {
 // two share their batches and clock, and [weir.TakeAll] charges them in one atomic call.
 // Closing the limiter that made the connection ends both.
 func (l *Limiter) Sibling(prefix string, rules ...weir.Rule) (*Limiter, error) {
-	if err := (Config{Prefix: prefix, Rules: rules}).Validate(); err != nil {
+	c := Config{Prefix: prefix, Rules: rules, DisableMigration: l.old.isIgnored}
+	if err := c.Validate(); err != nil {
 		return nil, err
 	}
-	if cmp.Or(prefix, defaultPrefix) == l.prefix {
+	if prefix == l.prefix {
 		return nil, fmt.Errorf("redislimit: the prefix %q is this limiter's own; give the sibling another, or use WithRules", l.prefix)
 	}
-	return l.newLimiter(prefix, rules), nil
+	return l.newLimiter(c), nil
 }
-
-// WithRules is [weir.Limiter.WithRules]. The plan shares l's connection and batches,
-// and is a *Limiter. It does not talk to the server.
-func (l *Limiter) WithRules(rules ...weir.Rule) (weir.Backend, error) {
-	l.setting.Lock()
-	defer l.setting.Unlock()
-	pairing, err := l.pairing, error(nil)
-	if pairing == nil {
-		if pairing, err = weir.New(weir.Config{Rules: l.Rules(), MaxKeys: 1, SweepInterval: -1, Clock: stoppedClock{}}); err != nil {
-			return nil, err
-		}
-	}
-	plan := &Limiter{family: l.family, isPlan: true}
-	if plan.pairing, err = pairing.WithRules(rules...); err != nil {
-		return nil, err
-	}
-	if err := (Config{Rules: rules}).Validate(); err != nil {
-		return nil, err
-	}
-	l.pairing = pairing
-	plan.rules.Store(l.rules.Load().withNumbers(plan.pairing.Rules()))
-	return plan, nil
-}
-
-// stoppedClock spares a pairing the timer that would follow the wall clock.
-type stoppedClock struct{}
-
-func (stoppedClock) Now() time.Time { return time.Unix(0, 0) }
 
 // TakeContext is [weir.Limiter.Take]. Waits are rounded up to microseconds.
 func (l *Limiter) TakeContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
@@ -188,8 +174,8 @@ func (l *Limiter) PeekContext(ctx context.Context, key string, n int64) (weir.De
 
 // UsageContext is [weir.Limiter.Usage].
 func (l *Limiter) UsageContext(ctx context.Context, key string) ([]weir.Decision, error) {
-	r := l.request(key, opReserve, 1)
-	r.y, r.usage = lookOnly, make([]weir.Decision, len(r.rules.meters))
+	r := l.request(key, opUsage, 1)
+	r.usage = make([]weir.Decision, len(r.rules.meters))
 	if err := l.do(ctx, &r); err != nil {
 		return nil, err
 	}
@@ -207,14 +193,16 @@ func (l *Limiter) SettleContext(ctx context.Context, key string, taken weir.Deci
 
 // settling returns the request that corrects a charge by r.n units.
 func (r request) settling(taken weir.Decision) request {
-	if r.n < 0 {
-		return request{key: r.key, rules: r.rules, op: opRefund, n: -max(r.n, -maxOperand), x: max(taken.UnixNano/1000, 0)}
+	if r.n > 0 {
+		return r.then(opCharge, min(r.n, maxOperand))
 	}
-	return request{key: r.key, rules: r.rules, op: opCharge, n: min(r.n, maxOperand)}
+	refund := r.then(opRefund, -max(r.n, -maxOperand))
+	refund.x = min(max(taken.UnixNano/1000, 0), maxOperand)
+	refund.details = refund.rules.describeCharge(taken, refund.n)
+	return refund
 }
 
-// BlockContext is [weir.Limiter.Block]. The block holds for every limiter with
-// the same prefix.
+// BlockContext is [weir.Limiter.Block].
 func (l *Limiter) BlockContext(ctx context.Context, key string, d time.Duration) error {
 	r := l.request(key, opBlock, 0)
 	if d > 0 {
@@ -223,35 +211,10 @@ func (l *Limiter) BlockContext(ctx context.Context, key string, d time.Duration)
 	return l.do(ctx, &r)
 }
 
-// ResetContext is [weir.Limiter.Reset]. It forgets the key's block and its usage
-// of this limiter's rules, and leaves that of unrelated rules.
+// ResetContext is [weir.Limiter.Reset].
 func (l *Limiter) ResetContext(ctx context.Context, key string) error {
 	r := l.request(key, opReset, 0)
 	return l.do(ctx, &r)
-}
-
-// Rules returns a copy of the rules in force.
-func (l *Limiter) Rules() []weir.Rule { return l.rules.Load().rules() }
-
-// SetRules is [weir.Limiter.SetRules], for this Limiter alone. It does not talk
-// to the server: a key's usage is converted when the key is next used. So a key
-// that has expired under the old rules starts unused, and a rule that is dropped
-// and later restored still has its earlier usage.
-func (l *Limiter) SetRules(rules ...weir.Rule) error {
-	if err := (Config{Rules: rules}).Validate(); err != nil {
-		return err
-	}
-	l.setting.Lock()
-	defer l.setting.Unlock()
-	if l.pairing == nil {
-		l.rules.Store(l.rules.Load().next(rules, l.now()))
-		return nil
-	}
-	if err := l.pairing.SetRules(rules...); err != nil {
-		return err
-	}
-	l.rules.Store(l.rules.Load().withNumbers(l.pairing.Rules()))
-	return nil
 }
 
 // Close makes later calls fail with [ErrClosed], its plans' too, and closes the
@@ -268,7 +231,9 @@ func (l *Limiter) Close() error {
 }
 
 func (l *Limiter) request(key string, op byte, n int64) request {
-	return request{key: l.storedKey(key), rules: l.rules.Load(), op: op, n: n}
+	r := request{from: l, rules: l.ruleSet(), op: op, n: n}
+	r.key, r.old = l.names(key)
+	return r
 }
 
 // do sends one request. Its decision is zero if there is an error.
@@ -286,24 +251,11 @@ func (l *Limiter) doAll(ctx context.Context, requests []request) error {
 	if l.closed.Load() {
 		return ErrClosed
 	}
-	err := l.queue.do(ctx, requests)
+	err := l.exchange(ctx, requests)
 	for i := range requests {
 		err = cmp.Or(err, requests[i].err)
 	}
 	return err
-}
-
-// storedKey returns the name under which the server stores key. The result never
-// shares memory with key, so it can outlive the call. It ends with the key's
-// length so that different pairs of prefix and key cannot give the same name.
-func (l *Limiter) storedKey(key string) string {
-	if len(key) > maxPlainKey {
-		sum := sha256.Sum256([]byte(key))
-		return l.prefix + ":" + hex.EncodeToString(sum[:]) + ":##"
-	}
-	const digits = "0123456789abcdef"
-	high, low := len(key)>>4, len(key)&15
-	return l.prefix + ":" + key + ":" + digits[high:high+1] + digits[low:low+1]
 }
 
 // send runs a batch as one script call, and gives each request its answer.
@@ -322,7 +274,7 @@ func (h *hub) send(ctx context.Context, batch []*call) error {
 	}
 	for _, c := range batch {
 		for i := range c.requests {
-			if r := &c.requests[i]; r.op >= opRefund && r.rules.isConcurrency() {
+			if r := &c.requests[i]; r.op >= opRefund && r.op <= opReset && r.rules.isConcurrency() {
 				h.lines.wake(r.key)
 			}
 		}
@@ -349,7 +301,7 @@ func (h *hub) undo(ctx context.Context, requests []request) {
 	var undone []request
 	for _, r := range requests {
 		if r.charged && r.delay > 0 {
-			undone = append(undone, r.cancelling())
+			undone = append(undone, r.givingUp())
 		} else if r.charged {
 			r.n = -r.n
 			undone = append(undone, r.settling(r.decision))

@@ -61,6 +61,8 @@ func TestBadConfig(t *testing.T) {
 	valid := threePerMinute().Rules
 	for text, c := range map[string]redislimit.Config{
 		"no rules":           {},
+		"Prefix is empty":    {Rules: valid},
+		"remove one":         {Rules: valid, Prefix: "api", MigrateFrom: "weir", DisableMigration: true},
 		"at most 256":        {Rules: valid, Prefix: strings.Repeat("p", 257)},
 		"Clock is a nil":     {Rules: valid, Clock: (*weirtest.Clock)(nil)},
 		"whole microseconds": {Rules: []weir.Rule{weir.FixedWindow(1, 1500*time.Nanosecond)}},
@@ -79,7 +81,7 @@ func TestLargeRulesAreAccepted(t *testing.T) {
 	for _, period := range []time.Duration{time.Second, 24 * time.Hour, 365 * 24 * time.Hour} {
 		for _, n := range []int64{1, 7, 1_000_003, 1e9, 9_999_999_967} {
 			rules := []weir.Rule{weir.TokenBucket(n, period, n), weir.SlidingWindow(n, period), weir.SlidingLog(n, period)}
-			require.NoError(t, redislimit.Config{Rules: rules}.Validate())
+			require.NoError(t, redislimit.Config{Prefix: "weir", Rules: rules}.Validate())
 		}
 	}
 }

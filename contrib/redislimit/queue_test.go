@@ -26,7 +26,7 @@ func TestStalledServer(t *testing.T) {
 			defer mu.Unlock()
 			sent = append(sent, keys)
 			return "not the script's", nil
-		}}, Config{Rules: []weir.Rule{weir.FixedWindow(1, time.Hour)}})
+		}}, Config{Prefix: "weir", DisableMigration: true, Rules: []weir.Rule{weir.FixedWindow(1, time.Hour)}})
 
 		buffer := []byte("lent")
 		for range 1000 {
@@ -43,7 +43,7 @@ func TestStalledServer(t *testing.T) {
 		synctest.Wait()
 		close(resume)
 		synctest.Wait()
-		const lent, live = "weir:lent:04", "weir:live:04"
+		lent, live := StoredName(l.prefix, "lent"), StoredName(l.prefix, "live")
 		require.ElementsMatch(t, append(slices.Repeat([][]string{{lent}}, maxSenders), []string{live, live, live}), sent)
 	})
 }

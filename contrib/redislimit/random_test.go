@@ -28,7 +28,7 @@ func resized(r *rand.Rand, rule weir.Rule) weir.Rule {
 		if rule.Algorithm <= weir.AlgorithmLeakyBucket {
 			rule.Burst = pick(r, rule.Limit, rule.Limit, 5, 40)
 		}
-		if (redislimit.Config{Rules: []weir.Rule{rule}}).Validate() == nil {
+		if (redislimit.Config{Prefix: "weir", Rules: []weir.Rule{rule}}).Validate() == nil {
 			return rule
 		}
 	}
@@ -103,7 +103,7 @@ func compare(t *testing.T, s *server, seed uint64, seen map[weir.Reason]int) {
 			require.NoError(t, remote.SetRules(rules...))
 		}
 		// The key must not expire in real time while the clock stands still.
-		require.NoError(t, s.Expire(ctx, "weir:"+key+":04", time.Hour).Err())
+		require.NoError(t, s.Expire(ctx, nameOf(key), time.Hour).Err())
 	}
 }
 
@@ -147,7 +147,7 @@ func TestLongLog(t *testing.T) {
 	for range 80 {
 		agree(1)
 	}
-	require.Less(t, s.HLen(t.Context(), "weir:k:01").Val(), int64(150))
+	require.Less(t, s.HLen(t.Context(), nameOf("k")).Val(), int64(150))
 }
 
 func TestConcurrencyAgreesWithLocalLimiter(t *testing.T) {
@@ -208,7 +208,12 @@ func TestReservationsAgreeWithLocalLimiter(t *testing.T) {
 				}
 				cancels = append(cancels, func() error { want.Cancel(); return got.CancelContext(ctx) })
 			case op < 16 && len(cancels) > 0:
-				require.NoError(t, pick(r, cancels[max(len(cancels)-3, 0):]...)())
+				i := max(len(cancels)-pick(r, 1, 1, 2, 3), 0)
+				require.NoError(t, cancels[i]())
+				// If those after it were cancelled too, Redis alone would give back the rest of it.
+				if cancels = slices.Delete(cancels, i, i+1); i < len(cancels) {
+					cancels = nil
+				}
 			case op < 17:
 				local.Settle(key, weir.Decision{Allowed: true}, n)
 				require.NoError(t, remote.SettleContext(ctx, key, weir.Decision{Allowed: true}, n))
@@ -268,13 +273,13 @@ func comparePlans(t *testing.T, s *server, seed uint64) {
 		}
 	}
 	// The key must not expire in real time while the clock stands still. No call shortens this.
-	require.NoError(t, s.HSet(ctx, "weir:"+key+":04", "kept", 1).Err())
-	require.NoError(t, s.Expire(ctx, "weir:"+key+":04", time.Hour).Err())
+	require.NoError(t, s.HSet(ctx, nameOf(key), "kept", 1).Err())
+	require.NoError(t, s.Expire(ctx, nameOf(key), time.Hour).Err())
 
 	taken, last := []weir.Decision{{Allowed: true}}, weir.Decision{}
 	for step := range 150 {
 		pair, period := pick(r, pairs...), pick(r, rules...).Period
-		now := take(t, pair[0], key, 0)
+		now := pair[0].(*weir.Limiter).Peek(key, 0)
 		n := pick(r, 0, 1, 1, 2, 1+r.Int64N(now.Limit), 1+r.Int64N(now.Limit/8+1), now.Remaining, now.Remaining+1)
 		switch op := r.IntN(100); {
 		case op < 60:
@@ -287,9 +292,6 @@ func comparePlans(t *testing.T, s *server, seed uint64) {
 			}
 		case op < 75:
 			d, delta := pick(r, taken...), pick(r, n, -n, -n)
-			if slices.ContainsFunc(rules, func(rule weir.Rule) bool { return rule.Algorithm == weir.AlgorithmSlidingWindow }) {
-				delta = min(delta, now.Remaining) // its debt weighs differently under another plan
-			}
 			require.NoError(t, errors.Join(pair[0].SettleContext(ctx, key, d, delta), pair[1].SettleContext(ctx, key, d, delta)))
 		default:
 			d := pick(r, time.Microsecond, period/50, period/7, period, last.RetryAfter, last.RetryAfter-time.Microsecond)

@@ -3,27 +3,29 @@ package redislimit
 import (
 	"context"
 	"crypto/sha1"
-	_ "embed" // for the script
+	"embed"
 	"errors"
 	"fmt"
 	"strings"
 )
 
-var (
-	//go:embed lua/head.lua
-	luaHead string
-	//go:embed lua/log.lua
-	luaLog string
-	//go:embed lua/meters.lua
-	luaMeters string
-	//go:embed lua/general.lua
-	luaGeneral string
-	//go:embed lua/main.lua
-	luaMain string
+//go:embed lua
+var luaFiles embed.FS
 
-	script     = luaHead + luaLog + luaMeters + luaGeneral + luaMain
+var (
+	script     = joinLua("head", "log", "bucket", "meters", "pairing", "stored", "carry", "turns", "layout1", "general", "main")
 	scriptHash = fmt.Sprintf("%x", sha1.Sum([]byte(script)))
 )
+
+// joinLua returns the files of those names, of which each may use what is before it.
+func joinLua(names ...string) string {
+	var joined strings.Builder
+	for _, name := range names {
+		text, _ := luaFiles.ReadFile("lua/" + name + ".lua") // they are embedded
+		joined.Write(text)
+	}
+	return joined.String()
+}
 
 // A conn hides the differences between a go-redis and a valkey-go client.
 type conn struct {
@@ -32,6 +34,7 @@ type conn struct {
 	eval    func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error)
 	close   func()
 	sharded bool
+	ring    bool      // the client places keys by a hash of its own, and not by their slots
 	client  uintptr   // the address of the client, or 0
 	pool    *connPool // nil unless the client is a go-redis one for a single server
 }

@@ -122,12 +122,15 @@ func (o opener) must(t testing.TB, c redislimit.Config) *redislimit.Limiter {
 	return l
 }
 
-// dial returns a limiter with the default prefix. The clock may be nil.
+// dial returns a limiter with the prefix "weir". The clock may be nil.
 func (s *server) dial(t testing.TB, clock weir.Clock, rules ...weir.Rule) *redislimit.Limiter {
 	t.Helper()
 	dial := func(c redislimit.Config) (*redislimit.Limiter, error) { return redislimit.Dial("redis://"+s.addr, c) }
-	return opener(dial).must(t, redislimit.Config{Rules: rules, Clock: clock})
+	return opener(dial).must(t, redislimit.Config{Prefix: "weir", Rules: rules, Clock: clock})
 }
+
+// nameOf returns the name under which a limiter from dial stores a key.
+func nameOf(key string) string { return redislimit.StoredName("weir", key) }
 
 // stat returns the number that follows a label in INFO, or 0.
 func (s *server) stat(t testing.TB, label string) (n int) {

@@ -23,73 +23,36 @@ func hourly(a weir.Algorithm, n int64) weir.Rule {
 	return r
 }
 
-// alternate has two limiters take turns, and counts what each admits.
-func alternate(t *testing.T, a, b weir.Backend) (passed [2]int) {
-	for range 30 {
-		for i, l := range []weir.Backend{a, b} {
-			if take(t, l, t.Name(), 1).Allowed {
-				passed[i]++
-			}
-		}
-	}
-	return passed
-}
-
-func TestDifferentRulesOnOnePrefix(t *testing.T) {
+func TestRecordsOfOtherRules(t *testing.T) {
 	t.Parallel()
 	s, clock := startRedis(t), new(weirtest.Clock)
-	for a := range weir.AlgorithmSlidingLog + 1 {
-		t.Run(a.String()+"/Unrelated", func(t *testing.T) {
-			small, large := s.dial(t, clock, hourly(a, 3)), s.dial(t, clock, hourly(a, 20), hourly((a+1)%5, 25))
-			require.Equal(t, [2]int{3, 20}, alternate(t, small, large))
-			require.NoError(t, small.ResetContext(t.Context(), t.Name()))
-			require.Equal(t, [2]int{3, 0}, alternate(t, small, large))
-		})
-		// Of 6 units used, a new node that has the rule by name, or had the old rule, knows.
-		for _, name := range []string{"", "api"} {
-			t.Run(a.String()+"/Deploy/"+name, func(t *testing.T) {
-				before, after := hourly(a, 10).Named(name), hourly(a, 20).Named(name)
-				old, next := s.dial(t, clock, before), s.dial(t, clock, after)
-				if name == "" {
-					next = s.dial(t, clock, before)
-					require.NoError(t, next.SetRules(after))
-				}
-				take(t, old, t.Name(), 6)
-				want := [2]int{14, 4}
-				if a == weir.AlgorithmSlidingLog || name != "" {
-					want = [2]int{12, 2} // they have one usage
-				}
-				require.Equal(t, want, alternate(t, next, old))
-			})
-		}
-	}
-	t.Run("Expiry", func(t *testing.T) {
+	t.Run("KeepTheirExpiry", func(t *testing.T) {
 		for key, clock := range map[string]weir.Clock{"a": nil, "b": clock} {
-			slow, fast := s.dial(t, clock, weir.TokenBucket(1, time.Hour, 1)), s.dial(t, clock, weir.TokenBucket(100, time.Second, 5))
+			slow, fast := s.dial(t, clock, rules(t, "slow=1/hour")...), s.dial(t, clock, rules(t, "fast=100/s burst 5")...)
 			take(t, fast, key, 1)
 			take(t, slow, key, 1)
 			require.NoError(t, fast.SettleContext(t.Context(), key, take(t, fast, key, 1), -1))
-			require.NoError(t, fast.ResetContext(t.Context(), key))
-			require.Greater(t, s.PTTL(t.Context(), "weir:"+key+":01").Val(), 59*time.Minute)
+			require.Greater(t, s.PTTL(t.Context(), nameOf(key)).Val(), 59*time.Minute)
 		}
 	})
-	t.Run("OldUsageIsTakenOverOnce", func(t *testing.T) {
-		clock := new(weirtest.Clock)
-		take(t, s.dial(t, clock, weir.TokenBucket(1, time.Hour, 5).Named("api")), "once", 4)
-		fast := s.dial(t, clock, weir.TokenBucket(1, time.Second, 5).Named("api"))
-		require.Zero(t, take(t, fast, "once", 1).Remaining)
-		clock.Advance(time.Minute)
-		take(t, s.dial(t, clock, hourly(weir.AlgorithmFixedWindow, 1)), "once", 1) // drops what has lapsed
-		restarted := s.dial(t, clock, fast.Rules()...)
-		require.True(t, take(t, restarted, "once", 5).Allowed)
-	})
-	t.Run("RecordsAreBounded", func(t *testing.T) {
-		l := s.dial(t, clock, weir.FixedWindow(1000, time.Hour))
-		for i := range int64(150) {
-			require.EqualValues(t, 999, take(t, l, "many", 1).Remaining)
-			require.NoError(t, l.SetRules(weir.FixedWindow(1001+i, time.Hour)))
+	t.Run("GoOnceTheyLapse", func(t *testing.T) {
+		old, next := s.dial(t, clock, rules(t, "1000/hour log")...), s.dial(t, clock, rules(t, "10/day")...)
+		for range 100 {
+			take(t, old, "lapsed", 1)
+			clock.Advance(time.Second)
 		}
-		require.Len(t, s.HGet(t.Context(), "weir:many:04", "s").Val(), 8+128*56)
+		clock.Advance(time.Hour)
+		for range 2 {
+			take(t, next, "lapsed", 1)
+		}
+		require.EqualValues(t, 1, s.HLen(t.Context(), nameOf("lapsed")).Val())
+		require.EqualValues(t, 1, s.HGet(t.Context(), nameOf("lapsed"), "s").Val()[1])
+	})
+	t.Run("AreBounded", func(t *testing.T) {
+		for i := range 40 {
+			take(t, s.dial(t, clock, weir.FixedWindow(1, time.Hour).Named(strconv.Itoa(i))), "many", 1)
+		}
+		require.EqualValues(t, 32, s.HGet(t.Context(), nameOf("many"), "s").Val()[1])
 	})
 }
 

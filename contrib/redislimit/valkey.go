@@ -1,7 +1,6 @@
 package redislimit
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -33,7 +32,7 @@ func Dial(url string, c Config) (*Limiter, error) {
 	if err != nil {
 		return nil, err
 	}
-	target.prefix = cmp.Or(c.Prefix, defaultPrefix)
+	target.prefix = c.Prefix
 	link := newLink(target)
 	conn := conn{eval: link.eval, close: link.close}
 	if first := link.replace(nil); !c.LazyConnect {

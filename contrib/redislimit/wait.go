@@ -50,7 +50,8 @@ func (r *Reservation) Delay() time.Duration {
 	return r.made.delay
 }
 
-// CancelContext is [weir.Reservation.Cancel]. Only its first call is sent.
+// CancelContext is [weir.Reservation.Cancel]. Only its first call is sent. What later
+// reservations rest on comes back too, once they have all been cancelled.
 func (r *Reservation) CancelContext(ctx context.Context) error {
 	if !r.OK() || r.made.n == 0 || r.cancelled.Swap(true) {
 		return nil
@@ -61,7 +62,16 @@ func (r *Reservation) CancelContext(ctx context.Context) error {
 
 // cancelling returns the request that cancels a reservation.
 func (r request) cancelling() request {
-	return request{key: r.key, rules: r.rules, op: opCancel, n: r.n, x: r.turn, y: r.before}
+	cancel := r.then(opCancel, 0)
+	cancel.details = r.receipt
+	return cancel
+}
+
+// givingUp is cancelling for a reservation that nobody has used, even if its turn has come.
+func (r request) givingUp() request {
+	cancel := r.cancelling()
+	cancel.x = 1
+	return cancel
 }
 
 // WaitContext is [weir.Limiter.WaitContext]. A waiter reserves its turn in the buckets, so
@@ -72,9 +82,9 @@ func (r request) cancelling() request {
 // its own releases at once, and find those of others within 50 ms.
 func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
 	var wake <-chan struct{}
-	concurrent := l.rules.Load().isConcurrency()
-	if concurrent && n > 0 && l.rules.Load().canHold(n) {
-		stored := l.storedKey(key)
+	concurrent := l.ruleSet().isConcurrency()
+	if concurrent && n > 0 && l.ruleSet().canHold(n) {
+		stored, _ := l.names(key)
 		line, first := l.lines.join(ctx, stored)
 		defer l.lines.leave(stored, line, first)
 		if wake = line.wake; !first {
@@ -116,7 +126,7 @@ func (l *Limiter) tryTurn(ctx context.Context, key string, n int64) (weir.Decisi
 		return r.decision, err
 	}
 	d := r.decision
-	if d.Allowed {
+	if d.Level = 0; d.Allowed {
 		d.Allowed, d.Reason = false, weir.ReasonLimited
 	}
 	switch denial := d.RetryAfter; {
@@ -134,18 +144,31 @@ func (l *Limiter) tryTurn(ctx context.Context, key string, n int64) (weir.Decisi
 		l.undo(ctx, []request{r})
 		return waitFailed(d, ctx.Err())
 	}
+	return l.leave(ctx, r)
+}
 
-	// This also finds a block that was set meanwhile.
-	rest := request{key: r.key, rules: r.rules, op: opTake, n: n, y: waitersPart}
-	if r.rules.buckets == len(r.rules.meters) {
+// leave ends the wait of a reservation whose turn has come. It charges the rules that are not
+// buckets, and finds a block that was set meanwhile. If either stops it, the turn is given up.
+func (l *Limiter) leave(ctx context.Context, made request) (weir.Decision, error) {
+	rest := made.then(opTake, made.n)
+	onlyBuckets := rest.rules.buckets == len(rest.rules.meters)
+	if rest.y = waitersPart; onlyBuckets {
 		rest.n = 0
 	}
 	err := l.do(ctx, &rest)
-	if err == nil && !rest.decision.Allowed && rest.decision.Reason != weir.ReasonBlocked {
-		refund := request{key: r.key, rules: r.rules, op: opRefund, n: n, y: waitersPart}
-		err = l.do(ctx, &refund)
+	d := rest.decision
+	if err != nil || !d.Allowed {
+		l.undo(ctx, []request{made})
+		return d, err
 	}
-	return rest.decision, err
+	// The bucket's present level includes the waiters behind, whom a refund must not reach.
+	if d.Level = 0; rest.rules == made.rules && isBucket(made.rules.meters[d.RuleIndex].rule) {
+		d.Level = min(made.levels[d.RuleIndex], d.Limit)
+	}
+	if onlyBuckets {
+		d.UnixNano = min(d.UnixNano, made.turn*1000)
+	}
+	return d, nil
 }
 
 // longestQueue returns the longest delay at which a waiter for n units leaves no leaky

@@ -4,35 +4,34 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/calendar"
 )
 
-// The script takes one key for each request and two packed arguments, the rule sets
-// and the requests, and returns one packed string. Numbers are 7 bytes, big-endian.
+// The script takes one key for each request, followed by the keys of layout 1 that they
+// name. It has two packed arguments: the data, which is the time and whatever a request points
+// to, and the requests. It returns one packed string. Numbers are 7 bytes, big-endian.
 
 // The operations, with what a request's n, x and y mean to them. Those up to opReserve
 // are answered with a decision.
 const (
 	opTake    = 1 + iota // units; in a joint take, the units to check and 1 if the key is repeated
 	opPeek               // units
+	opUsage              // units
 	opReserve            // units, and the longest delay
 	opCharge             // units
-	opRefund             // units, and the time of the charge
-	opCancel             // units, their turn, and the key's last turn before that
+	opRefund             // units, the time of the charge, and where its description is
+	opCancel             // nothing, 1 if it is unused even though its turn may have passed, and where its receipt is
 	opBlock              // microseconds
 	opReset
+	opExport // reads a key of layout 1
 )
 
-// What the y of a request can ask for.
-const (
-	// waitersPart makes a lone take leave out the buckets, which a waiter has reserved, and
-	// a refund the other rules.
-	waitersPart = 1 + iota
-	lookOnly    // makes a reservation charge nothing
-)
+// waitersPart, as the y of a lone take, leaves out the buckets, which a waiter has reserved.
+const waitersPart = 1
 
 // The first byte of an answer.
 const (
@@ -42,23 +41,40 @@ const (
 	statusForeign
 	statusNoMemory
 	statusNoWindow
+	statusNeedsOld
 )
 
-const layoutVersion = 1
+const (
+	layoutVersion = 2
+	requestSize   = 32
+)
 
 // A request is one operation on one stored key, and then its answer.
 type request struct {
+	from    *Limiter
 	key     string
+	old     oldKey
 	rules   *ruleSet
 	op      byte
 	n, x, y int64
+	details string // if not empty, it is sent as data, and y says where
 
-	decision     weir.Decision
-	usage        []weir.Decision // if not nil, it is filled in for each rule
-	charged      bool
-	turn, before int64 // of a reservation, by the server's clock
-	delay        time.Duration
-	err          error
+	decision weir.Decision
+	usage    []weir.Decision // if not nil, it is filled in for each rule
+	charged  bool
+	needsOld bool // nothing was done, since what layout 1 holds must be fetched first
+	err      error
+
+	// These are for a reservation.
+	turn    int64 // by the server's clock
+	delay   time.Duration
+	receipt string  // with which the script can undo it
+	levels  []int64 // by rule, the units that it leaves in use at its turn
+}
+
+// then returns another request on r's key, under the rules that are now in force.
+func (r request) then(op byte, n int64) request {
+	return request{from: r.from, key: r.key, old: r.old, rules: r.from.ruleSet(), op: op, n: n}
 }
 
 func appendNumber(b []byte, n int64) []byte {
@@ -72,17 +88,23 @@ func appendFlag(b []byte, set bool) []byte {
 	return append(b, 0)
 }
 
-// append packs the rules. The time at which a rule came into force is sent as an age,
-// so that it is right even if the server's clock differs from ours.
-func (s *ruleSet) append(b []byte, now time.Time) []byte {
-	var shape byte // the kind of record, if the short path handles the set
-	if m := &s.meters[0]; len(s.meters) == 1 && m.arithmetic <= meterWindow {
-		shape = m.kind
+// appendAge packs a time as how long ago it was, so that it is right even if the server's
+// clock differs from ours. It adds 1, so that 0 can stand for the zero time.
+func appendAge(b []byte, t, now time.Time) []byte {
+	if t.IsZero() {
+		return appendNumber(b, 0)
 	}
-	b = append(b, shape, byte(len(s.meters)))
+	return appendNumber(b, max(now.Sub(t).Microseconds(), 0)+1)
+}
+
+// append packs the rules, after a flag that says whether the short path handles them.
+func (s *ruleSet) append(b []byte, now time.Time) []byte {
+	first := s.meters[0].rule.Algorithm
+	b = appendFlag(b, len(s.meters) == 1 && first != weir.AlgorithmSlidingLog && first != weir.AlgorithmConcurrency)
+	b = append(b, byte(len(s.meters)))
 	for i := range s.meters {
-		m := &s.meters[i]
-		b = appendNumber(append(append(append(b, m.kind), m.id[:]...), m.family[:]...), m.rule.Capacity())
+		m, stored := &s.meters[i], &s.stored[i]
+		b = appendNumber(append(b, stored.shape[:]...), m.rule.Capacity())
 		numbers := [...]int64{m.span, m.rate, m.depth, m.depthPart}
 		if m.zone != nil {
 			numbers = m.edges(now)
@@ -90,14 +112,32 @@ func (s *ruleSet) append(b []byte, now time.Time) []byte {
 		for _, n := range numbers {
 			b = appendNumber(b, n)
 		}
-		b = append(appendNumber(b, max(now.Sub(m.since).Microseconds(), 0)), m.arithmetic)
-		b = appendFlag(appendFlag(b, m.rule.Algorithm == weir.AlgorithmLeakyBucket), m.restored)
-		b = append(b, byte(len(m.predecessors)*len(ruleID{})))
-		for _, id := range m.predecessors {
-			b = append(b, id[:]...)
+		for _, t := range [...]time.Time{stored.began, stored.renamed, stored.changed} {
+			b = appendAge(b, t, now)
+		}
+		b = appendNumber(appendNumber(appendNumber(b, stored.span), stored.rate), stored.cut)
+		for _, text := range [...]string{stored.formerNames, stored.layout1} {
+			b = append(append(b, byte(len(text))), text...)
 		}
 	}
 	return b
+}
+
+// describeCharge packs what a refund of n units needs to know of the Decision of its charge:
+// whether it is a concurrency rule's, which of s's buckets it has the level of, counting
+// from 1, and that level.
+func (s *ruleSet) describeCharge(taken weir.Decision, n int64) string {
+	var described byte
+	var left level
+	if i := int(taken.RuleIndex); taken.Level > 0 && i < len(s.meters) {
+		// Among several rules, the position alone may be from before they were reordered.
+		if m := &s.meters[i]; isBucket(m.rule) && m.rule.Name == taken.Rule && (len(s.meters) == 1 || m.rule.Burst == taken.Limit) {
+			described = taken.RuleIndex + 1
+			left = m.levelLeft(taken, n)
+		}
+	}
+	b := append(appendFlag(make([]byte, 0, 24), taken.Concurrent), described)
+	return string(appendNumber(appendNumber(appendNumber(b, left.units), left.time), left.life))
 }
 
 // edges returns those of a calendar rule's window at now, and of the windows on either
@@ -110,30 +150,61 @@ func (m *meter) edges(now time.Time) [4]int64 {
 }
 
 // encode returns the script's keys and arguments for a batch.
-func encode(batch []*call, now time.Time, ownClock bool) (keys []string, sets, requests string) {
-	keys = make([]string, 0, len(batch))
-	s, b := appendFlag(appendNumber(make([]byte, 0, 256), now.UnixMicro()), ownClock), make([]byte, 0, 27*len(batch)+1)
-	offsets := map[*ruleSet]uint32{}
+func encode(batch []*call, now time.Time, ownClock bool) (keys []string, data, requests string) {
+	count := 0
+	for _, c := range batch {
+		count += len(c.requests)
+	}
+	e := encoder{now: now, keys: make([]string, count, 2*count), offsets: map[*ruleSet]uint32{}}
+	e.data = appendFlag(appendNumber(make([]byte, 0, 256), now.UnixMicro()), ownClock)
+	e.requests = make([]byte, 0, requestSize*count)
 	for _, c := range batch {
 		for i := range c.requests {
-			r := &c.requests[i]
-			at, ok := offsets[r.rules]
-			if !ok {
-				at = uint32(len(s)) + 1
-				offsets[r.rules], s = at, r.rules.append(s, now)
-			}
-			op, n, more := r.op, r.n, 0
-			if op <= opReserve && !r.rules.canHold(n) {
-				op, n = opPeek, 0
-			}
-			if op == opTake {
-				more = len(c.requests) - 1 - i
-			}
-			b = binary.BigEndian.AppendUint32(append(b, op, byte(more)), at)
-			keys, b = append(keys, r.key), appendNumber(appendNumber(appendNumber(b, n), r.x), r.y)
+			e.add(&c.requests[i], len(c.requests)-1-i)
 		}
 	}
-	return keys, string(s), string(b)
+	return e.keys, string(e.data), string(e.requests)
+}
+
+// An encoder gathers the requests of a batch. Its offsets count from 1, as Lua's do.
+type encoder struct {
+	now            time.Time
+	keys           []string
+	data, requests []byte
+	offsets        map[*ruleSet]uint32
+}
+
+func (e *encoder) offset() uint32 { return uint32(len(e.data)) + 1 }
+
+// add packs a request that has so many more after it in its call.
+func (e *encoder) add(r *request, more int) {
+	set, ok := e.offsets[r.rules]
+	if !ok {
+		set = e.offset()
+		e.offsets[r.rules], e.data = set, r.rules.append(e.data, e.now)
+	}
+	op, n, y := r.op, r.n, r.y
+	if op <= opReserve && !r.rules.canHold(n) {
+		op, n = opPeek, 0
+	}
+	if op != opTake {
+		more = 0
+	}
+	if r.details != "" {
+		y, e.data = int64(e.offset()), append(e.data, r.details...)
+	}
+	var oldAt uint32
+	switch r.old.place {
+	case oldInKeys:
+		e.keys = append(e.keys, r.old.name)
+		oldAt = uint32(len(e.keys))
+	case oldInData:
+		oldAt, e.data = e.offset(), append(e.data, r.old.exported...)
+	}
+	e.keys[len(e.requests)/requestSize] = r.key
+	b := binary.BigEndian.AppendUint32(append(e.requests, op, byte(more)), set)
+	b = appendNumber(appendNumber(appendNumber(b, n), r.x), y)
+	e.requests = binary.BigEndian.AppendUint32(append(b, r.old.place), oldAt)
 }
 
 // A reader consumes a reply. A read past the end returns zero and sets short.
@@ -156,6 +227,18 @@ func (r *reader) read(size int) (n int64) {
 
 func (r *reader) number() int64 { return r.read(7) }
 
+// counted returns a length of that size together with the bytes that it counts, as the script
+// wants them back, or "" if there are none.
+func (r *reader) counted(size int) string {
+	whole := r.rest
+	length := r.read(size)
+	if r.short = r.short || length > int64(len(r.rest)); r.short || length == 0 {
+		return ""
+	}
+	r.rest = r.rest[length:]
+	return strings.Clone(whole[:size+int(length)])
+}
+
 var (
 	errReply    = errors.New("redislimit: the server's reply is not the script's; use Redis or Valkey")
 	errNoMemory = errors.New("redislimit: OOM: the server is out of memory, and refuses to write; raise its maxmemory")
@@ -176,8 +259,12 @@ func decode(reply string, batch []*call) error {
 				r.err = errNoMemory
 			case status == statusNoWindow:
 				r.err = errNoWindow
+			case status == statusNeedsOld:
+				r.needsOld = true
 			case status >= statusForeign:
 				r.err = fmt.Errorf("%w: the key holds another program's data; use another Prefix", ErrLayout)
+			case r.op == opExport:
+				r.old.exported = in.counted(4)
 			case r.op <= opReserve:
 				r.charged = status == statusCharged
 				r.decodeDecision(&in, now, len(c.requests) > 1 && r.op == opTake)

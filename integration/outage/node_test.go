@@ -61,7 +61,7 @@ type node struct {
 func newNode(t *testing.T, url string, c choice) *node {
 	n := &node{choice: c, t: t}
 	var err error
-	n.redis, err = redislimit.Dial(url, redislimit.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, limit)}})
+	n.redis, err = redislimit.Dial(url, redislimit.Config{Prefix: "weir", Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, limit)}})
 	require.NoError(t, err)
 	guard, err := fleet.NewGuard(n.redis, fleet.GuardConfig{
 		Fallback: c.fallback, Nodes: nodes, Timeout: timeout, ProbeInterval: 250 * time.Millisecond,

@@ -90,7 +90,7 @@ func (n *node) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 }
 
 func (n *node) open(s settings) error {
-	l, err := redislimit.Dial(s.URL, redislimit.Config{Rules: []weir.Rule{s.Rule}})
+	l, err := redislimit.Dial(s.URL, redislimit.Config{Prefix: "weir", Rules: []weir.Rule{s.Rule}})
 	if err != nil {
 		return err
 	}

@@ -186,7 +186,7 @@ func (f *testFleet) tell(t *testing.T, n int, o order) (sum outcome) {
 
 // remaining asks the server how many units the key has left.
 func remaining(t *testing.T, s settings) int64 {
-	l, err := redislimit.Dial(s.URL, redislimit.Config{Rules: []weir.Rule{s.Rule}})
+	l, err := redislimit.Dial(s.URL, redislimit.Config{Prefix: "weir", Rules: []weir.Rule{s.Rule}})
 	require.NoError(t, err)
 	defer l.Close()
 	d, err := l.TakeContext(t.Context(), s.Key, 0)

@@ -1,16 +1,18 @@
--- The script is head.lua, log.lua, meters.lua, general.lua and main.lua, joined.
+-- The script is the files of this directory, joined in the order that script.go gives.
 -- docs/reference.md gives the stored layout, and wire.go the arguments and reply.
--- Times are Unix microseconds. Every number is an integer below 2^53.
+-- Times are Unix microseconds. Every stored number is an integer below 2^53.
 local spread = unpack
 local pack, unpack, call, pcall = struct.pack, struct.unpack, redis.call, redis.pcall
 
-local VERSION, HEADER, RECORD = 1, '>BI7', '>Bc7c6I7I7I7I7I7I7'
-local TAKE, PEEK, RESERVE, CHARGE, REFUND, CANCEL, BLOCK, RESET, CHECK = 1, 2, 3, 4, 5, 6, 7, 8, 9
-local UNCHARGED, CHARGED, LATER_VERSION, FOREIGN, NO_MEMORY, NO_WINDOW = 0, 1, 2, 3, 4, 5
+local TAKE, PEEK, USAGE, RESERVE, CHARGE, REFUND, CANCEL, BLOCK, RESET, EXPORT, CHECK = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
+local UNCHARGED, CHARGED, LATER_VERSION, FOREIGN, NO_MEMORY, NO_WINDOW, NEEDS_OLD = 0, 1, 2, 3, 4, 5, 6
+local TOKEN, LEAKY, FIXED, SLIDING, LOG, CALENDAR, CONCURRENCY = 0, 1, 2, 3, 4, 5, 6
+-- Where a call finds what layout 1 stored for its key.
+local OLD_NOWHERE, OLD_IN_KEYS, OLD_ELSEWHERE, OLD_IN_DATA = 0, 1, 2, 3
 local EXACT = 2^52
 
-local sets, calls = ARGV[1], ARGV[2]
-local now, ownClock = unpack('>I7B', sets)
+local data, calls = ARGV[1], ARGV[2]
+local now, ownClock = unpack('>I7B', data)
 if ownClock == 0 then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]

@@ -5,7 +5,7 @@
 -- An entry holds the units charged before it, so the sum from any entry on is a
 -- subtraction. Refunds to any entry but the last go into a Fenwick tree, whose
 -- node i covers the entries from i to just before i + lowbit(i). Running totals
--- are modulo 2^52.
+-- are modulo 2^52. Changes stay in memory until flush, so a call can try them out.
 local function newLogs()
   local ENTRY, TRIM = '>I7I7I7I7', 64
   local logs = {}
@@ -16,20 +16,22 @@ local function newLogs()
     return bit
   end
 
+  local function field(log, i) return pack('>I7I7', log.number, i) end
+
   local function entry(log, i)
     local e = log.entries[i]
     if not e then
-      local time, before, units, refunds = unpack(ENTRY, call('HGET', log.key, log.id .. pack('>I7', i)))
+      local time, before, units, refunds = unpack(ENTRY, call('HGET', log.key, field(log, i)))
       e = {time = time, before = before, units = units, refunds = refunds}
       log.entries[i] = e
     end
     return e
   end
 
-  local function store(log, i, e)
-    log.entries[i] = e
-    write('HSET', log.key, log.id .. pack('>I7', i), pack(ENTRY, e.time, e.before, e.units, e.refunds))
-  end
+  local function store(log, i, e) log.entries[i], log.changed[i] = e, e end
+
+  -- open readies a record for the functions below.
+  function logs.open(log, key) log.key, log.entries, log.changed = key, {}, {} end
 
   -- search returns the first entry from low on that passes a monotonic test, or
   -- the one after the last. It takes time logarithmic in the distance.
@@ -94,13 +96,14 @@ local function newLogs()
     end
   end
 
-  -- trim deletes up to TRIM of the entries before head. That bounds the work of
-  -- one call, and is more than a call can add, so trimming keeps up.
-  function logs.trim(log, head)
-    local fields = {}
-    for i = log.a, math.min(head, log.a + TRIM) - 1 do
-      fields[#fields + 1] = log.id .. pack('>I7', i)
+  -- flush writes the changed entries, and deletes up to TRIM of those before head. That
+  -- bounds the work of one call, and is more than a call adds, so trimming keeps up.
+  function logs.flush(log, head)
+    for i, e in pairs(log.changed) do
+      write('HSET', log.key, field(log, i), pack(ENTRY, e.time, e.before, e.units, e.refunds))
     end
+    local fields = {}
+    for i = log.a, math.min(head, log.a + TRIM) - 1 do fields[#fields + 1] = field(log, i) end
     if fields[1] then write('HDEL', log.key, spread(fields)) end
     log.a = log.a + #fields
   end

@@ -1,10 +1,9 @@
--- The short path covers a Take under one bucket or window, on a key that is new
--- or holds only that rule's record. These describe the last rule set that it met.
-local BUCKET, FIXED, SLIDING, NO_BLOCK = 1, 2, 3, '\1\0\0\0\0\0\0\0'
-local fmod, lastSet, shape, name, capacity, span, rate, depth, depthPart = math.fmod
+-- The short path covers a Take under one bucket, window or calendar rule, on a key that is
+-- new or holds only that rule's record. These describe the last rule set that it met.
+local fmod, lastSet, isShort, algorithm, head, capacity, span, rate, depth, depthPart = math.fmod
 
--- The arithmetic of each returns whether n units pass, and the three numbers to
--- report if not. If they do, it returns the record's expiry and numbers with them
+-- The arithmetic of each returns whether n units pass, and the two numbers to
+-- report. If they do, it returns the record's expiry and numbers with them
 -- charged. It returns nothing if the general path must decide.
 local function bucket(t, n, expires, a, b, c, d)
   if a < t then a, b = t, 0 elseif c ~= span or d ~= rate then return end
@@ -12,28 +11,37 @@ local function bucket(t, n, expires, a, b, c, d)
   if ticks >= EXACT then return end
   local part = ticks % rate
   local level, whole = a - t, a - t + (ticks - part) / rate
-  if whole > depth or whole == depth and part > depthPart then return false, level, b, 0 end
+  if whole > depth or whole == depth and part > depthPart then return false, level, b end
   if t + whole >= expires then
     -- If the key is in heavy use, extend its expiry by a further eighth of its
     -- refill time, so that the next few calls need not extend it again.
     expires = t + whole + 1 + (level > 8 * (whole - level) and (whole - whole % 8) / 8 or 0)
   end
-  return true, whole, part, 0, expires, t + whole, part, span, rate
+  return true, whole, part, expires, t + whole, part, span, rate
 end
 
-local function window(t, n, expires, a, b, c, d)
+local function window(t, n, expires, a, b, c)
+  if algorithm == CALENDAR then
+    -- The client's present window is from rate to depth.
+    if t >= c then
+      if t < rate or t >= depth then return end
+      a, b, c = rate, 0, depth
+    end
+    if b + n > capacity then return false, b, c - t end
+    return true, b + n, c - t, c > expires and c or expires, a, b + n, c, 0
+  end
   if t >= a + span then
     local start = t - fmod(t, span)
-    a, b, c = start, 0, shape == SLIDING and start == a + span and (b < d and b or d) or 0
+    a, b, c = start, 0, algorithm == SLIDING and start == a + span and b or 0
   end
   local room = capacity - b - n
   if c > room then
     local weight = c * (a + span - t)
     if weight >= EXACT then return end
-    if weight > room * span then return false, b, c, b < d and b or d end
+    if weight > room * span then return false, b, c end
   end
-  b, d = b + n, a + (shape - 1) * span
-  return true, b, c, b, d > expires and d or expires, a, b, c, capacity
+  local lapses = a + (algorithm == SLIDING and 2 or 1) * span
+  return true, b + n, c, lapses > expires and lapses or expires, a, b + n, c, 0
 end
 
 local function store(key, value, had, expires)
@@ -43,24 +51,38 @@ end
 
 local general
 
--- run does one call on a key whose field s holds value. It returns the answer, and
--- whether a cost passed. A CHECK writes nothing. If one passes on the short path, its
--- answer is that of the take, and the rest of its results are for store.
-local function run(key, value, op, set, n, x, y)
+-- run does one call on a key. It returns the answer, and whether a cost passed. A CHECK
+-- charges nothing. If one passes on the short path, its answer is that of the take, and
+-- the rest of its results are for store.
+local function run(key, op, set, n, x, y, oldPlace, oldAt)
   if set ~= lastSet then
-    lastSet, shape, name, capacity, span, rate, depth, depthPart = set, unpack('>Bxc14I7I7I7I7I7', sets, set)
+    lastSet, isShort, head, capacity, span, rate, depth, depthPart = set, unpack('>Bxc20I7I7I7I7I7', data, set)
+    algorithm, head = head:byte() % 64, '\2\1' .. head
   end
-  if shape > 0 and n > 0 and y == 0 and (op == TAKE or op == CHECK) and (not value or #value == 64) then
-    local header, own, had, t, a, b, c, d = NO_BLOCK, name, 0, 0, 0, 0, 0, 0
-    if value then header, own, had, t, a, b, c, d = unpack('>c8c14I7I7I7I7I7I7', value) end
-    if header == NO_BLOCK and own == name then
+  local value = pcall('HGET', key, 's')
+  if not value and oldPlace == OLD_IN_KEYS and not pcall('HGET', KEYS[oldAt], 's') then oldPlace = OLD_NOWHERE end
+
+  if isShort == 1 and n > 0 and y == 0 and (op == TAKE or op == CHECK) then
+    local own, had, t, a, b, c, d, block, kept, trailer = head, 0, 0, 0, 0, 0, 0, 0, 0, ''
+    if not value then
+      own = oldPlace == OLD_NOWHERE and head
+    elseif #value == 64 then
+      own, had, t, a, b, c, d = unpack('>c22I7I7I7I7I7I7', value)
+    elseif #value == 120 then
+      own, had, t, a, b, c, d, block, kept = unpack('>c22I7I7I7I7I7I7I7xxxxxxxI7', value)
+      trailer = value:sub(65)
+    else
+      own = false
+    end
+    if own == head and block <= now then
       if t < now then t = now end
-      local passes, r1, r2, r3, expires
-      passes, r1, r2, r3, expires, a, b, c, d = (shape == BUCKET and bucket or window)(t, n, had, a, b, c, d)
+      local passes, r1, r2, expires
+      passes, r1, r2, expires, a, b, c, d = (algorithm <= LEAKY and bucket or window)(t, n, had, a, b, c, d)
       if passes ~= nil then
-        local reply = pack('>BI7I7I7I7I7', passes and CHARGED or UNCHARGED, t, 0, r1, r2, r3)
+        local reply = pack('>BI7I7I7I7I7', passes and CHARGED or UNCHARGED, t, 0, r1, r2, 0)
         if not passes then return reply, false end
-        value = pack('>c8c14I7I7I7I7I7I7', NO_BLOCK, name, expires, t, a, b, c, d)
+        value = pack('>c22I7I7I7I7I7I7c0', head, expires, t, a, b, c, d, trailer)
+        if kept > had then had = kept end
         if op == CHECK then return reply, true, value, had, expires end
         store(key, value, had, expires)
         return reply, true
@@ -68,38 +90,39 @@ local function run(key, value, op, set, n, x, y)
     end
   end
   general = general or newGeneral()
-  return general(key, value, op == CHECK and PEEK or op, set, n, x, y)
+  return general(key, value, op, set, n, x, y, oldPlace, oldAt)
 end
 
-local CALL, SIZE = '>BBI4I7I7I7', 27
+local CALL, SIZE = '>BBI4I7I7I7BI4', 32
 local replies, i = {pack('>I7', now)}, 1
 
 -- takeJointly charges the takes from i to last, or none of them. The x of each is
 -- the cost to check, which includes any earlier ones on the same record.
-local values, nexts, hads, expiries = {}, {}, {}, {}
+local values, hads, expiries = {}, {}, {}
 local function takeJointly(last)
-  local all = true
+  local all, repeats = true, false
   for j = i, last do
-    local _, _, set, _, x, again = unpack(CALL, calls, SIZE * (j - 1) + 1)
-    values[j] = pcall('HGET', KEYS[j], 's')
-    if all then replies[j + 1], all, nexts[j], hads[j], expiries[j] = run(KEYS[j], values[j], CHECK, set, x, 0, 0) end
-    if again == 1 then nexts[j] = nil end
+    local _, _, set, _, x, again, oldPlace, oldAt = unpack(CALL, calls, SIZE * (j - 1) + 1)
+    local passes
+    replies[j + 1], passes, values[j], hads[j], expiries[j] = run(KEYS[j], CHECK, set, x, 0, 0, oldPlace, oldAt)
+    all, repeats = all and passes, repeats or again == 1
   end
   for j = i, last do
-    if all and nexts[j] then
-      store(KEYS[j], nexts[j], hads[j], expiries[j])
-    else
-      local _, _, set, n, x, again = unpack(CALL, calls, SIZE * (j - 1) + 1)
-      if again == 1 and all then values[j] = pcall('HGET', KEYS[j], 's') end
-      replies[j + 1] = run(KEYS[j], values[j], all and TAKE or PEEK, set, all and n or x, 0, 0)
+    if all and values[j] and not repeats then
+      store(KEYS[j], values[j], hads[j], expiries[j])
+    elseif all or values[j] then
+      local _, _, set, n, x, _, oldPlace, oldAt = unpack(CALL, calls, SIZE * (j - 1) + 1)
+      -- The check has found whatever layout 1 holds, or has asked for it.
+      if oldPlace == OLD_ELSEWHERE then oldPlace = OLD_NOWHERE end
+      replies[j + 1] = run(KEYS[j], all and TAKE or PEEK, set, all and n or x, 0, 0, oldPlace, oldAt)
     end
   end
 end
 
-while KEYS[i] do
-  local op, more, set, n, x, y = unpack(CALL, calls, SIZE * (i - 1) + 1)
+while i * SIZE <= #calls do
+  local op, more, set, n, x, y, oldPlace, oldAt = unpack(CALL, calls, SIZE * (i - 1) + 1)
   if more == 0 then
-    replies[i + 1] = run(KEYS[i], pcall('HGET', KEYS[i], 's'), op, set, n, x, y)
+    replies[i + 1] = run(KEYS[i], op, set, n, x, y, oldPlace, oldAt)
   else
     takeJointly(i + more)
   end

@@ -1,0 +1,23 @@
+package redislimit
+
+import "github.com/weir/weir"
+
+// StoredName returns the name under which the server stores a key.
+func StoredName(prefix, key string) string {
+	name, _ := (&family{prefix: prefix}).names(key)
+	return name
+}
+
+// PairingLua is the start of a script that can call parseShape and newPairing.
+var PairingLua = joinLua("head", "pairing")
+
+// Shape returns what a record says of a rule.
+func Shape(r weir.Rule) string {
+	s := shapeOf(r)
+	return string(s[:])
+}
+
+// PairRules is what the script's pairing must agree with.
+func PairRules(from, to []weir.Rule) []int {
+	return pairStored(new(family).storeAs(from), new(family).storeAs(to), namesAgree)
+}
