@@ -117,7 +117,7 @@
 // A limiter keeps only a secret 64-bit hash of each key, so a key's length does
 // not matter. Two keys with one hash would share a budget; the chance of that is
 // proven to be at most about 2^-63 for a pair. A limiter holds at most
-// [Config.MaxKeys] keys, about a million by default, and takes memory as they
+// [Config.MaxKeys] keys, by default 2^20 or, with a quota, 2^24. It takes memory as they
 // arrive. A background sweep drops the keys whose usage has run out.
 //
 // A full limiter forgets its least used keys, sparing those that it has refused

@@ -127,8 +127,10 @@ func (m *meter) carryCalendar(from *meter, s state) state {
 // earlier rules can be found. It never changes once its meter is shared.
 type history struct {
 	id uint64 // equal for rules that share their usage
-	// cuts counts the changes that may have dropped a charge, or moved it to another time.
-	cuts int
+	// setbacks counts the changes of shape, and those that lowered a bucket. Cuts counts the
+	// ones among them that may have dropped a charge, or moved it to another time.
+	setbacks, cuts int
+	peak           int64 // the greatest capacity among the rules that have been replaced
 	// since is the Unix time at which the rule began to count as it does now. What was
 	// charged from carriedFrom until then was charged again at that time. The rule holds
 	// nothing from before that.
@@ -140,7 +142,8 @@ type history struct {
 
 // inherit makes m go on from old, which it replaces at a Unix time.
 func (m *meter) inherit(old *meter, now int64) {
-	switch *m.history = *old.history; {
+	*m.history = *old.history
+	switch m.history.peak = max(old.history.peak, old.capacity); {
 	case !m.countsLike(old):
 		if from := old.countsFrom(now); from > old.history.since {
 			m.history.carriedFrom = from
@@ -148,9 +151,12 @@ func (m *meter) inherit(old *meter, now int64) {
 		if now > old.history.since {
 			m.history.since, m.history.replacedOtherKind = now, false
 		}
+		m.history.setbacks++
 		m.history.cuts++
 	case m.lowers(old):
-		m.history.cuts++
+		if m.history.setbacks++; 2*m.capacity < m.history.peak {
+			m.history.cuts++
+		}
 	default:
 		m.calendar = old.calendar
 	}

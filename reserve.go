@@ -166,7 +166,7 @@ func (r *Reservation) commit(tx *keyTxn, c spend) bool {
 			m, s := &tx.meters[i], tx.cells[i].state()
 			if next := m.charge(s, c); next.rate != nil || m.idleAt(s) < c.turn {
 				s = m.asOf(s, tx.t)
-				r.jump.add(jump{rule: 1 << i, from: m.base + m.idleAt(s), ticks: m.level(next, tx.t) - m.level(s, tx.t), rate: next.rate})
+				r.jump.add(jump{rule: 1 << i, from: m.base + max(m.idleAt(s), tx.t), ticks: m.level(next, tx.t) - m.level(s, tx.t), rate: next.rate})
 			}
 		}
 		var ok bool
@@ -229,7 +229,7 @@ func (r *Reservation) giveBack(tx *keyTxn, rules ruleMask) {
 	tx.update(was, func(i int, m *meter, s state) state {
 		last := max(tx.bookedUntil(), tx.now)
 		switch {
-		case !rules.has(i) || m.history.cuts != was[i].history.cuts:
+		case !rules.has(i) || m.history.setbacks != was[i].history.setbacks:
 			return s
 		case r.isLast(tx) && r.before < r.turn:
 			return r.undone(tx, i, m, s)

@@ -210,3 +210,12 @@ func TestWaitAllTakesANewTurnIfAnotherClaimHoldsItUp(t *testing.T) {
 		require.Equal(t, 6*time.Minute, <-left)
 	})
 }
+
+func TestCancelPutsBackABucketThatWasIdle(t *testing.T) {
+	onRules(t, "1/min, 10/s", func(t *testing.T, r *testrig.Rig) {
+		r.Take("k", 1)
+		res := r.At(time.Second).Reserve("k", 1, weir.Never)
+		res.Cancel()
+		require.Zero(t, r.Usage("k")[1].ResetAfter)
+	})
+}
