@@ -2,6 +2,7 @@ package weir
 
 import (
 	"cmp"
+	"context"
 	"flag"
 	"fmt"
 	"math/rand/v2"
@@ -661,6 +662,169 @@ func TestStressReservationsKeepTheirOwnTurns(t *testing.T) {
 		}
 		return reused && r.l.Stats().Swept > 0 && arrayOf(r.l, "first").Len() > before
 	}}.run(t)
+}
+
+// A bucket refills one unit a day, so waiters leave only as SetRules raises the burst. The
+// first key has no reservations, and must end with just what has passed.
+func TestStressWaitersShareABucketWithEveryOtherCall(t *testing.T) {
+	const capacity, calls, patience = 3, 1200, 45
+	sets := stressBuckets(capacity)
+	delete(sets, "leaky") // whose waiters would have to wait for the day
+	stressScene{keys: 3, maxKeys: 1 << 13, capacity: capacity, sets: sets, play: func(r *stressRound) bool {
+		r.takesAll, r.undoes = false, len(r.rules) > 1
+		if r.number%3 == 2 {
+			_, err := r.l.WithRules(r.rules...)
+			require.NoError(r, err)
+		}
+		c := newStressCrowd(r, calls)
+		var finished atomic.Int64
+		r.race(calls, func(i int) {
+			switch k := i / 2 % len(r.keys); {
+			case i%23 == 0:
+				c.raiseBurst()
+			case i%7 == 0 && i/100%2 == 0: // in bouts, so that queues come and go
+				c.wait(i, k)
+			case i%11 == 0 && k > 0:
+				c.reserve(i, k)
+			default:
+				c.take(k)
+			}
+			if i >= patience {
+				c.giveUp[i-patience]()
+			}
+			if finished.Add(1) == calls {
+				c.disperse()
+			}
+		})
+		c.requireNoQueue()
+		r.requireUsage(0, r.counts[0].passed.Load(), r.counts[0].passed.Load())
+		for k := range r.keys {
+			c.requireWithinBurst(k)
+		}
+		return c.served.Load() && c.gaveUp.Load() && c.reservedBehind.Load() && (c.tookFast.Load() || !slots.HasDirectory)
+	}}.run(t)
+}
+
+// A stressCrowd is the waiters and reservations of a round. Its slices are by call.
+type stressCrowd struct {
+	*stressRound
+	start   int64 // Unix time
+	raising sync.Mutex
+	waiters sync.WaitGroup
+	ctx     []context.Context
+	giveUp  []context.CancelFunc
+	kept    [][]int64 // for each key, the turns of reservations that have a delay, or 0
+
+	served, gaveUp, reservedBehind, tookFast atomic.Bool
+}
+
+func newStressCrowd(r *stressRound, calls int) *stressCrowd {
+	c := &stressCrowd{stressRound: r, start: stressNow(r.l)}
+	for range calls {
+		ctx, giveUp := context.WithCancel(context.Background())
+		c.ctx, c.giveUp = append(c.ctx, ctx), append(c.giveUp, giveUp)
+	}
+	for range r.keys {
+		c.kept = append(c.kept, make([]int64, calls))
+	}
+	return c
+}
+
+func (c *stressCrowd) raiseBurst() {
+	c.raising.Lock()
+	defer c.raising.Unlock()
+	rules := c.l.Rules()
+	for i := range rules {
+		rules[i].Burst++
+	}
+	assert.NoError(c, c.l.SetRules(rules...))
+}
+
+func (c *stressCrowd) take(k int) {
+	isFast := lookup(c.l.table, c.keys[k]).rules != nil
+	if c.call(k) && isFast && c.served.Load() {
+		c.tookFast.Store(true)
+	}
+}
+
+// A watchedContext records that a call has gone to sleep on it.
+type watchedContext struct {
+	context.Context
+	slept bool
+}
+
+func (w *watchedContext) Done() <-chan struct{} {
+	w.slept = true
+	return w.Context.Done()
+}
+
+// wait starts call i as a waiter on key k.
+func (c *stressCrowd) wait(i, k int) {
+	started := make(chan struct{})
+	c.waiters.Go(func() {
+		close(started)
+		ctx := &watchedContext{Context: c.ctx[i]}
+		if err := c.l.Wait(ctx, c.keys[k], 1); err != nil {
+			assert.ErrorIs(c, err, context.Canceled, "wrong count")
+			c.gaveUp.CompareAndSwap(false, ctx.slept)
+			return
+		}
+		c.counts[k].passed.Add(1)
+		c.served.CompareAndSwap(false, ctx.slept)
+	})
+	<-started
+}
+
+// reserve makes call i a reservation on key k. Most that have a delay are cancelled.
+func (c *stressCrowd) reserve(i, k int) {
+	behind := c.l.backlog(c.l.tag(c.keys[k])).units > 0
+	switch res := c.l.Reserve(c.keys[k], 1, Never); {
+	case !assert.True(c, res.OK(), "wrong count"):
+	case res.Delay() == 0:
+		c.counts[k].passed.Add(1)
+	case i%4 == 0:
+		c.kept[k][i] = res.turn
+		c.reservedBehind.CompareAndSwap(false, behind)
+	default:
+		res.Cancel()
+	}
+}
+
+// disperse returns once every waiter has left or given up.
+func (c *stressCrowd) disperse() {
+	for _, giveUp := range c.giveUp {
+		giveUp()
+	}
+	c.waiters.Wait()
+}
+
+func (c *stressCrowd) requireNoQueue() {
+	for i := range c.l.shards {
+		require.Zero(c, c.l.shards[i].queues.Load(), "wrong table: shard %d counts queues", i)
+	}
+	sets := c.l.queues.existing()
+	for i := range sets {
+		require.Zero(c, sets[i].count.Load(), "wrong table: set %d counts queues", i)
+		for tag := range sets[i].byTag.Range {
+			c.Fatalf("wrong table: the queue of tag %x is left", tag)
+		}
+	}
+}
+
+// requireWithinBurst checks that what has passed on key k, and what is to by each turn, fits
+// the daily bucket, and that the bucket still holds all of it.
+func (c *stressCrowd) requireWithinBurst(k int) {
+	usage := c.l.Usage(c.keys[k])
+	daily, units := usage[len(usage)-1], c.counts[k].passed.Load()
+	require.LessOrEqual(c, units, daily.Limit, "wrong count: key %d passed more than its burst", k)
+	turns := slices.DeleteFunc(c.kept[k], func(turn int64) bool { return turn == 0 })
+	slices.Sort(turns)
+	for _, turn := range turns {
+		units++
+		refilled := (turn - c.start + tsc.MaxLag) / int64(stressDay)
+		require.LessOrEqual(c, units, daily.Limit+refilled, "wrong count: key %d has a turn too soon", k)
+	}
+	require.Greater(c, daily.ResetAfter, time.Duration(units)*stressDay-time.Hour, "wrong count: key %d has lost a charge", k)
 }
 
 // The hold is about a year, and is chosen so that a window ends during the race. No unit
