@@ -6,6 +6,7 @@ import (
 	"context"
 	"fmt"
 	"reflect"
+	"runtime"
 	"slices"
 	"strconv"
 	"testing"
@@ -347,6 +348,61 @@ func TestParkedReservationStopsNobody(t *testing.T) {
 			})
 		}
 	}
+}
+
+// queueUp makes a waiter for all of "k", and returns a function that makes it give up.
+func (p *parking) queueUp() (giveUp func()) {
+	ctx, cancel := context.WithCancel(context.Background())
+	done := make(chan error)
+	go func() { done <- p.l.Wait(ctx, "k", parkLimit) }()
+	finishes(p.t, func() bool {
+		for p.l.shards[0].queues.Load() == 0 {
+			runtime.Gosched()
+		}
+		p.l.queues.serve(p.l.tag("k")) // which returns once the waiter has let go of the queue
+		return true
+	}, "Wait")
+	return func() { cancel(); <-done }
+}
+
+// A queue that comes or goes while a rebuild holds the shard's directory entry leaves the
+// entry to that rebuild.
+func TestParkedRebuildFollowsQueues(t *testing.T) {
+	needDirectory(t)
+	s := newStage(t)
+	a, parked := s.newActor(), map[hook.Point]int{}
+	for _, comes := range []bool{true, false} {
+		for skip, stopped := 0, true; stopped; skip++ {
+			config := Config{Rules: []Rule{stageRules(parkLimit)["token"]}, MaxKeys: 1000, Clock: new(stageClock)}
+			p := &parking{t: t, l: newLimiter(config, true), other: newLimiter(config, true)}
+			p.take(1)
+			p.addIdleKey()
+			var giveUp func()
+			change := func() { giveUp = p.queueUp() }
+			if !comes {
+				change()
+				change = giveUp
+			}
+			a.call = p.l.Sweep
+			stopped = false
+			for steps := 0; s.step(a) != pointIdle; steps++ {
+				if steps == skip {
+					stopped = true
+					parked[a.at]++
+					change()
+				}
+			}
+			if !stopped {
+				change()
+			}
+			if comes {
+				require.False(t, p.l.Allow("k"), "wrong total: Allow took a waiter's unit, after step %d", skip)
+				giveUp()
+			}
+			p.requireTotals()
+		}
+	}
+	requireParkedAt(t, parked, hook.Publish, hook.LockDirectory, hook.WriteDirectory)
 }
 
 func requireParkedAt(t *testing.T, parked map[hook.Point]int, points ...hook.Point) {

@@ -42,12 +42,12 @@ var mutants = []mutant{
 	},
 	{
 		"undo-twice", "decide.go",
-		"tx.tb.undoAfter(tx.bookedUntil(), tx.tag, meters, done, n, tx.now)", "for range 2 { tx.tb.undoAfter(tx.bookedUntil(), tx.tag, meters, done, n, tx.now) }",
+		"tx.tb.undoAfter(tx.bookedUntil(), tx.tag, tx.meters, 1<<i-1, n, tx.now)", "for range 2 { tx.tb.undoAfter(tx.bookedUntil(), tx.tag, tx.meters, 1<<i-1, n, tx.now) }",
 		[]check{parking, interleaving("StackedRules")},
 	},
 	{
 		"no-undo", "decide.go",
-		"tx.tb.undoAfter(tx.bookedUntil(), tx.tag, meters, done, n, tx.now)", "",
+		"tx.tb.undoAfter(tx.bookedUntil(), tx.tag, tx.meters, 1<<i-1, n, tx.now)", "",
 		[]check{parking, interleaving("StackedRules")},
 	},
 	{
@@ -56,7 +56,7 @@ var mutants = []mutant{
 		[]check{parking, interleaving("StackedRules")},
 	},
 	{
-		"no-claim-undo", "takeall.go",
+		"no-claim-undo", "takeall_fast.go",
 		"c.rule == 0 && c.claim != ch.claim", "false",
 		[]check{parking, interleaving("TakeAll")},
 	},
@@ -124,7 +124,7 @@ var mutants = []mutant{
 	},
 	{
 		"directory-left-stale", "shard_rebuild.go",
-		"s.current.Load() == a {", "true {",
+		"s.current.Load() == a && ", "",
 		[]check{parking},
 	},
 	{
@@ -154,7 +154,7 @@ var mutants = []mutant{
 	},
 	{
 		"batch-charges-once", "batch.go",
-		"tx.commit(n, allRules)", "tx.commit(1, allRules)",
+		"tx.commit(n)", "tx.commit(1)",
 		stress("Batches"),
 	},
 	{

@@ -87,28 +87,43 @@ var planMutants = []mutant{
 		[]check{model, conformance("Plans")},
 	},
 	{
-		"plan-keeps-any-debt", "meter.go",
-		"\tif m.planned {\n\t\ttat =", "\tif false {\n\t\ttat =",
-		[]check{model, conformance("Plans")},
+		"plan-ignores-parent", "ruleset_plan.go",
+		"slices.Clone(rs.planIn(parent).meters)", "slices.Clone(rs.meters)",
+		[]check{behaviour("PlanGivesOnlyWhatDiffers")},
 	},
 	{
-		"narrow-window-count", "window.go",
-		"if planned || concurrent {", "if concurrent {",
-		[]check{model, conformance("Plans")},
+		"plan-misses-new-parent", "plan.go",
+		"l.plan.isParent.Load() &&", "false &&",
+		[]check{behaviour("PlanGivesOnlyWhatDiffers")},
 	},
 	{
-		"debt-outlives-itself", "window.go",
-		"return word &^ debtBit", "return word",
-		[]check{behaviour("PastDebt")},
+		"plans-cut-usage", "meter_carry.go",
+		" && !m.planned && !from.planned", "",
+		[]check{behaviour("LoweredBucketIsNotCut")},
 	},
 	{
-		"calendar-never-resets", "window.go",
-		"count == 0 || from.calendar.start < m.calendar.start", "count == 0",
+		"denial-keeps-slow-rate", "decide.go",
+		"want != peek && !tx.speedUp(n)", "false",
+		[]check{model, behaviour("UpgradedKeyWaits")},
+	},
+	{
+		"rate-falls-before-turn", "meter_bucket.go",
+		"(!pending || ", "(true || ",
+		[]check{model, behaviour("CancelledReservationUnderASmallPlan")},
+	},
+	{
+		"rate-rises-before-turn", "gcra.go",
+		"booked = max(min(booked, from.when(tat)), t)", "booked = t",
+		[]check{model, behaviour("FasterRateBeginsAtTheLastTurn")},
+	},
+	{
+		"calendar-never-resets", "meter_carry.go",
+		"count == 0 || !m.keepsCountsOf(from)", "count == 0",
 		[]check{model, conformance("Calendar"), behaviour("CalendarRulesFollowTheWallClock")},
 	},
 	{
-		"calendar-always-resets", "window.go",
-		"from.calendar.start < m.calendar.start", "from.calendar.start <= m.calendar.start",
+		"calendar-always-resets", "calendar.go",
+		"counted.start == w.start || ", "",
 		append(stress("CalendarEdge"), model, conformance("Calendar")),
 	},
 	{
@@ -117,13 +132,13 @@ var planMutants = []mutant{
 		[]check{model, conformance("Calendar")},
 	},
 	{
-		"calendar-steps-back", "window.go",
+		"calendar-steps-back", "calendar.go",
 		"case wall < last.end:", "case wall < last.end && wall >= last.start:",
 		[]check{behaviour("CalendarRulesFollowTheWallClock")},
 	},
 	{
 		"calendar-swept-early", "shard_rebuild.go",
-		"old.hasCalendar && rs.wallLead < old.wallLead", "false",
+		"old.hasCalendar && rs.wallLead != old.wallLead", "false",
 		[]check{behaviour("StepBackNoticed")},
 	},
 	{

@@ -14,23 +14,43 @@ var reserveMutants = []mutant{
 	},
 	{
 		"reserve-books-nothing", "reserve.go",
-		"r.before = book(e.slot.Word(rs.booked), r.turn)", "",
+		"r.before, _ = book(e.slot.Word(rs.booked), r.turn)", "",
 		[]check{model},
 	},
 	{
-		"reserve-keeps-place", "reserve.go",
-		"moved = moved || b.turn != made.turn && max(b.turn, made.turn) > tx.now", "",
-		[]check{interleaving("StackedReservations")},
+		"reserve-counts-early", "meter_bucket.go",
+		"s.word = max(s.word, g.ticks(c.turn))", "s.word = max(s.word, g.ticks(t))",
+		[]check{model, interleaving("StackedReservations")},
 	},
 	{
-		"reserve-counts-early", "reserve.go",
-		"tx.a.rules().leaky || !b.waitsForSlower(m.rule)", "tx.a.rules().leaky",
-		[]check{interleaving("StackedReservations")},
+		"booking-raises-nothing", "shard.go",
+		"max(turn, before+1)", "max(turn, before)",
+		[]check{interleaving("Cancel")},
 	},
 	{
-		"reserve-books-twice", "reserve.go",
-		"before != b.turn || b.booked != b.turn", "true",
-		[]check{behaviour("CancellingFromTheLast")},
+		"cancel-unbooks-first", "reserve.go",
+		"\twas := *r.under\n", "was := *r.under\nif r.isLast(tx) {\ntx.tb.cancels(r.tag).Add(1)\nunbook(tx.bookedWord(), r.turn, r.before)\n}\n",
+		[]check{interleaving("Cancel")},
+	},
+	{
+		"cancel-unnoticed", "decide.go",
+		"tx.tb.cancels(tx.tag).Load() != cancels", "cancels != cancels",
+		[]check{interleaving("Cancel")},
+	},
+	{
+		"cancel-keeps-gap", "reserve.go",
+		"if j.rule.has(i) {", "if false {",
+		[]check{model, behaviour("CancelPutsEveryBucketBack")},
+	},
+	{
+		"refund-ignores-turns", "decide_refund.go",
+		"m.credit(n, max(tx.bookedUntil(), tx.now)-charged)", "m.credit(n, tx.now-charged)",
+		[]check{model, behaviour("RefundLeavesWhatAReservationRestsOn")},
+	},
+	{
+		"refund-ignores-level", "decide_refund.go",
+		"taken.Level > 0 &&", "false &&",
+		[]check{model, behaviour("RefundGivesABucketOnly")},
 	},
 	{
 		"cancel-twice", "reserve.go",
@@ -39,27 +59,27 @@ var reserveMutants = []mutant{
 	},
 	{
 		"cancel-late", "reserve.go",
-		" || tx.now > r.turn {", " {",
-		[]check{interleaving("Cancel/past_its_time")},
+		"tx.open(); tx.now <= r.turn {", "tx.open(); true {",
+		[]check{model},
 	},
 	{
-		"cancel-returns-all", "ruleset.go",
-		"case last <= turn:", "case true:",
+		"cancel-returns-all", "reserve.go",
+		"credit(r.n, last-r.turn)", "credit(r.n, 0)",
 		[]check{model, conformance("Reservations"), reserveParking, interleaving("Cancel")},
 	},
 	{
-		"undo-under-reservation", "decide.go",
-		" || m.kind == kindBucket && tx.bookedUntil() > max(booked, tx.now)", "",
+		"undo-under-reservation", "decide_refund.go",
+		"case tx.bookedUntil() == booked:", "case true:",
 		[]check{interleaving("UndoUnderAReservation")},
 	},
 	{
 		"booked-not-copied", "shard_rebuild.go",
-		"end >= to.builtAt {", "end >= to.builtAt && false {",
+		"booked >= to.builtAt {", "false {",
 		[]check{model},
 	},
 	{
 		"widening-loses-state", "shard_rebuild.go",
-		"if i < 0 {", "if i < 0 || from.ruleSet.booked != to.ruleSet.booked {",
+		"if j < 0 {", "if j < 0 || from.ruleSet.booked != to.ruleSet.booked {",
 		append(stress("FirstQueuedReservation"), behaviour("SnapshotKeepsQueued")),
 	},
 	{
@@ -74,7 +94,7 @@ var reserveMutants = []mutant{
 	},
 	{
 		"release-wakes-nobody", "adjust.go",
-		"\tl.queues.refunded(e.tag())\n" + also + "\t\tl.queues.refunded(tx.tag)\n", "" + also + "",
+		"l.queues.notify(e.tag())", "",
 		[]check{behaviour("ReleaseWakesWaiters")},
 	},
 	{
