@@ -35,6 +35,7 @@ type Subject struct {
 	Rest func()
 	// ReportsTurns says that a waiter's Decision.UnixNano is its turn if all the rules are
 	// buckets. Without that, a run in real time knows only that it left during its call.
+	// With it, some scenes in fake time wake their waiters late.
 	ReportsTurns bool
 }
 
@@ -59,6 +60,7 @@ func improvise(ctx context.Context, subject Subject, seed uint64) (scene, []step
 	const length = 40
 	random := rand.New(rand.NewPCG(seed, 0))
 	sc := newScene(random, time.Minute, Changing)
+	sc.late = subject.ReportsTurns && seed%4 == 3
 	var steps []step
 	h := playAlone(ctx, subject, sc, func(p *player) {
 		for id := range length {

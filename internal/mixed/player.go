@@ -74,7 +74,11 @@ func (p *player) play(ctx context.Context, s step) {
 	case opWait, opWaitAll:
 		p.startWaiter(ctx, s)
 	case opPause:
-		st.time.pause(s.duration)
+		if fake, ok := st.time.(*fakeTime); ok && s.oversleep {
+			fake.now.Add(int64(s.duration))
+		} else {
+			st.time.pause(s.duration)
+		}
 	default:
 		st.time.rouse(nil, func() { p.act(ctx, s) })
 	}
@@ -199,13 +203,13 @@ func (p *player) ask(ctx context.Context, s step, each []weir.Decision) (passed 
 	return d.Allowed, err
 }
 
-// leftBetween returns the times between which a call's units left. In fake time that is when
-// it returned. In real time a goroutine may return long after its turn.
+// leftBetween returns the times between which a call's units left. That is when it returned,
+// unless a goroutine may wake long after its turn, as in real time.
 func (p *player) leftBetween(c *call) (earliest, latest time.Duration) {
 	st := p.stage
 	decided := c.decision.Time().Sub(st.time.origin())
 	switch {
-	case st.isFake():
+	case st.isFake() && !st.late:
 		return c.ended.at, c.ended.at
 	case c.passed && c.op == opTake:
 		return decided, decided

@@ -44,6 +44,8 @@ type step struct {
 	each bool
 	// duration is the length of a pause, or the longest delay of a reservation.
 	duration time.Duration
+	// oversleep makes a pause in fake time wake nobody, as on a busy machine.
+	oversleep bool
 	// target is the step to cancel, give up or refund, and units the size of a refund.
 	target int
 	units  int64
@@ -73,6 +75,7 @@ type scene struct {
 	rules   []weir.Rule
 	plans   [][]weir.Rule // made before the first call
 	unused  bool          // nobody calls the plans
+	late    bool          // waiters may wake after their turns, even in fake time
 	weights [opCount]int
 }
 
@@ -206,6 +209,7 @@ func (sc scene) choose(random *rand.Rand, p *player, id int) step {
 		if p.stage.isFake() && random.IntN(8) == 0 {
 			s.duration *= 20 // so that queues run out
 		}
+		s.oversleep = sc.late && random.IntN(3) > 0
 	}
 	return s
 }

@@ -16,6 +16,7 @@ type stage struct {
 	history *history
 	order   atomic.Int64
 	quota   weir.Backend
+	late    bool // see scene
 
 	changing sync.Mutex                     // held while a plan is made or rules are set
 	limiters atomic.Pointer[[]weir.Backend] // the root, and then its plans
@@ -23,7 +24,7 @@ type stage struct {
 
 // newStage opens the scene's limiters. If it cannot, the history has the failure.
 func newStage(subject Subject, sc scene, t timeline, clock weir.Clock) *stage {
-	st := &stage{subject: subject, time: t}
+	st := &stage{subject: subject, time: t, late: sc.late}
 	st.history = &history{rules: sc.rules, precision: subject.Precision}
 	first, err := subject.Open(slices.Clone(sc.rules), clock)
 	if err == nil {
