@@ -89,7 +89,7 @@ func (u usage) used(t int64) int64 {
 
 // wait returns the time from t until n units fit.
 func (u usage) wait(t, n int64) time.Duration {
-	return time.Duration(sort.Search(1<<20, func(d int) bool { return u.used(t+int64(d))+n <= u.rule.Capacity() }))
+	return time.Duration(sort.Search(1<<30, func(d int) bool { return u.used(t+int64(d))+n <= u.rule.Capacity() }))
 }
 
 // charge adds n units at time t, or two capacities of a bucket if that is less.

@@ -96,15 +96,13 @@ func (b *exactBucket) add(now time.Duration, n int64) {
 	if b.emptyAt.Cmp(t) < 0 {
 		b.emptyAt = t
 	}
-	if b.emptyAt = b.after(b.emptyAt, n); b.emptyAt.Cmp(b.after(t, 2*b.rule.Burst)) > 0 {
-		b.emptyAt = b.after(t, 2*b.rule.Burst)
-	}
+	b.emptyAt = b.after(b.emptyAt, n)
 }
 
 // wait returns the nanoseconds from now until n units fit, rounded up. It is
 // negative if they have for some time.
 func (b *exactBucket) wait(now time.Duration, n int64) int64 {
-	return ceil(b.after(b.emptyAt, n-b.rule.Burst)).Int64() - int64(now)
+	return roundUp(b.after(b.emptyAt, n-b.rule.Burst)) - int64(now)
 }
 
 // follow checks a Take's decision to within tolerance nanoseconds, and charges
@@ -164,7 +162,10 @@ func TestBucketInstantsAreExact(t *testing.T) {
 					now += time.Duration(rng.Int64N(max(b.wait(now, rule.Burst), 1))/4 + 1)
 				case 2, 3:
 					delta := n * int64(rng.IntN(3)-1)
-					r.At(now).Settle("k", weir.Decision{Allowed: true}, delta)
+					if b.wait(now, 0) > 0 { // more debt could reach the ceiling
+						delta = -n
+					}
+					r.At(now).Settle("k", weir.Decision{Allowed: true, UnixNano: r.Start.Add(now).UnixNano()}, delta)
 					b.add(now, delta)
 				case 4, 5:
 					take(max(r.At(now).Peek("k", 0).Remaining, 1))
@@ -239,7 +240,7 @@ func TestBucketErrorDoesNotAccumulate(t *testing.T) {
 	})
 }
 
-// The deepest state there is: five years' burst and as much debt, run up at
+// Five years' burst and as much debt, which every bucket can count, are run up at
 // various ages of the limiter and repaid over ten years.
 func TestFullDebtOfFiveYearsIsExact(t *testing.T) {
 	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
@@ -250,8 +251,8 @@ func TestFullDebtOfFiveYearsIsExact(t *testing.T) {
 				r.Allow("first")
 				d := r.At(start).Take("k", rule.Burst)
 				b.follow(t, start, rule.Burst, d, 1)
-				r.Settle("k", d, math.MaxInt64)
-				b.add(start, math.MaxInt64)
+				r.Settle("k", d, rule.Burst)
+				b.add(start, rule.Burst)
 				end := start + r.Take("k", rule.Burst).RetryAfter
 				for now := start; now < end; now += leapYear - 1 {
 					d = r.At(now).Take("k", rule.Burst)
@@ -261,6 +262,28 @@ func TestFullDebtOfFiveYearsIsExact(t *testing.T) {
 				require.False(t, r.At(end-1).Take("k", rule.Burst).Allowed, rule)
 				require.True(t, r.At(end).Take("k", rule.Burst).Allowed, rule)
 			}
+		}
+	})
+}
+
+// The deepest state there is must not wrap round, and must end when it says it will.
+func TestDebtAtTheCeilingEndsOnTime(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		for _, rule := range exactRates {
+			rule.Burst = unitsIn(rule, fiveYears)
+			r := p.Rules(t, rule)
+			d := r.Take("k", rule.Burst)
+			for range 4 {
+				r.Settle("k", d, math.MaxInt64)
+			}
+			end := r.Peek("k", 0).ResetAfter
+			require.GreaterOrEqual(t, end, tenYears, rule)
+			r.Settle("k", d, math.MaxInt64)
+			for now := time.Duration(0); now < end; now += leapYear - 1 {
+				require.Equal(t, end, now+r.At(now).Take("k", rule.Burst).RetryAfter, rule)
+			}
+			require.False(t, r.At(end-1).Take("k", rule.Burst).Allowed, rule)
+			require.True(t, r.At(end).Take("k", rule.Burst).Allowed, rule)
 		}
 	})
 }

@@ -1,141 +1,112 @@
 package refmodel
 
 import (
-	"math/big"
 	"slices"
 	"time"
 
 	"github.com/weir/weir"
 )
 
-// A refReservation is n units of a key, to be used at turn. Before is the turn that the
-// key had last promised when it was made.
+// A refReservation is n units of a key, to be used at turn.
 type refReservation struct {
-	key          string
-	n            int64
-	turn, before int64
+	key     string
+	n, turn int64
+	before  int64 // the turn that the key had last promised when this one was made
+	delayed bool
+	charges map[*weir.Rule]reservedCharge // by each rule's lineage
 }
 
-func rateOf(r weir.Rule) *big.Rat { return big.NewRat(r.Limit, int64(r.Period)) }
-
-func isLeaky(r weir.Rule) bool { return r.Algorithm == weir.AlgorithmLeakyBucket }
-
-func plus(x *big.Rat, n int64) *big.Rat { return new(big.Rat).Add(x, rat(n)) }
-
-// refill returns the units that a rate gives in d nanoseconds.
-func refill(rate *big.Rat, d int64) *big.Rat { return new(big.Rat).Mul(rate, rat(d)) }
-
-// backlog returns the most units that a bucket of that rate can count beyond its debt.
-func backlog(rate *big.Rat) *big.Rat { return new(big.Rat).SetFrac(big.NewInt(1<<58), rate.Denom()) }
-
-// reserved returns the units of a bucket that refill before the key's last turn.
-func (u *refUsage) reserved(r weir.Rule, now, booked int64) int64 {
-	if !isBucket(r) || booked <= now {
-		return 0
-	}
-	return ceil(clamp(refill(u.rate, booked-now), u.used(r, now))).Int64()
+// A reservedCharge is what a reservation did to one bucket.
+type reservedCharge struct {
+	rule     weir.Rule
+	from, to bucket
 }
 
-// ceiling returns the most that a bucket keeps: twice its capacity, and what is reserved.
-func ceiling(r weir.Rule, reserved int64) *big.Rat {
-	return plus(clamp(rat(reserved), backlog(rateOf(r))), 2*r.Capacity())
-}
-
-// turnOf returns the time from which the last n units of a bucket's level may be used. A
-// leaky bucket waits until all before them have drained, and a token bucket until they fit.
-func turnOf(r weir.Rule, level, rate *big.Rat, now, n int64) int64 {
-	if !isLeaky(r) {
+// turnIn returns when one bucket lets n more units go: a token bucket once they fit, and
+// a leaky one once all before them have drained.
+func turnIn(u refUsage, r weir.Rule, now, n int64) int64 {
+	if r.Algorithm == weir.AlgorithmLeakyBucket {
 		n = r.Capacity()
 	}
-	if rate.Sign() == 0 || level.Cmp(rat(n)) <= 0 {
-		return now
-	}
-	return now + ceil(new(big.Rat).Quo(plus(level, -n), rate)).Int64()
+	return now + int64(u.wait(r, now, n))
 }
 
 // reserve returns nil if the reservation cannot be met.
 func (m *reference) reserve(key string, n int64, maxDelay time.Duration) *refReservation {
-	k := m.key(key)
-	if maxDelay < 0 || n < 0 || k.blockedUntil > m.now || slices.ContainsFunc(m.rules, func(r weir.Rule) bool { return !isBucket(r) || n > r.Capacity() }) {
+	if maxDelay < 0 || slices.ContainsFunc(m.rules, func(r weir.Rule) bool { return !isBucket(r) }) {
 		return nil
 	}
-	res, paced := &refReservation{key: key, n: n, turn: m.now}, slices.ContainsFunc(m.rules, isLeaky)
-	next, turns := make([]*refUsage, len(m.rules)), make([]int64, len(m.rules))
-	for i, r := range m.rules {
-		next[i] = k.usage[i].adopted(r, m.now, k.booked, false)
-		turns[i] = turnOf(r, plus(next[i].level, n), next[i].rate, m.now, n)
+	if d := m.check(key, n); !d.Allowed && d.Reason != weir.ReasonLimited {
+		return nil
 	}
-	res.turn = slices.Max(turns)
+	k := m.key(key)
+	res := &refReservation{key: key, n: n, turn: m.now, before: k.booked, charges: map[*weir.Rule]reservedCharge{}}
 	for i, r := range m.rules {
-		// The units count from the turn, unless a slower token bucket paces what follows.
-		u, fromTurn := next[i], turns[i] < res.turn
-		for j, o := range m.rules {
-			fromTurn = fromTurn && (paced || turns[j] < res.turn || rateOf(o).Cmp(u.rate) >= 0)
-		}
-		if idle := refill(u.rate, res.turn-m.now); fromTurn && idle.Cmp(u.level) > 0 {
-			u.level = idle
-		}
-		if u.level = plus(u.level, n); plus(u.level, -r.Capacity()).Cmp(backlog(u.rate)) > 0 {
-			return nil
-		}
+		res.turn = max(res.turn, turnIn(k.usage[i], r, m.now, n))
 	}
 	if time.Duration(res.turn-m.now) > maxDelay {
 		return nil
 	}
-	if n > 0 {
-		k.usage, m.books = next, m.books || paced || res.turn > m.now
+	next := slices.Clone(k.usage)
+	for i, r := range m.rules {
+		from := k.usage[i].bucket
+		to := from.charged(r, m.now, m.lastTurn(k), res.turn, n)
+		room := backlog(to.rate)
+		if to.rate.Cmp(rateOf(r)) == 0 {
+			room = add(room, rat(r.Capacity()))
+		}
+		if less(room, to.level(m.now)) || less(ceiling(rateOf(r)), mul(rat(res.turn-m.now), rateOf(r))) {
+			return nil
+		}
+		next[i].bucket, res.charges[m.origins[i].lineage] = to, reservedCharge{r, from, to}
 	}
-	if n > 0 && res.turn > m.now {
-		res.before, k.booked = k.booked, max(k.booked, res.turn)
+	if res.delayed = res.turn > m.now; n > 0 {
+		k.usage = next
+	}
+	if n > 0 && res.delayed {
+		k.booked = res.booked()
 	}
 	return res
 }
 
-// cancel gives back what later calls have not built on, and reports whether they had.
-func (m *reference) cancel(res *refReservation) (builtOn bool) {
+// booked returns the key's last turn just after res was made. Each reservation moves it on,
+// if only by a nanosecond, so that Cancel can tell whether another has come since.
+func (res *refReservation) booked() int64 { return max(res.turn, res.before+1) }
+
+// cancel gives back the units that no later turn rests on, and reports whether res was the last.
+func (m *reference) cancel(res *refReservation) (isLast bool) {
 	k := m.key(res.key)
-	if res.n == 0 || m.now > res.turn {
+	if forgotten := res.delayed && k.booked < res.turn; res.n == 0 || m.now > res.turn || forgotten {
 		return false
 	}
-	// A key that has been forgotten since no longer holds the units.
-	last, held := max(k.booked, res.turn), k.booked >= res.turn
-	for i, r := range m.rules {
-		if u := k.usage[i]; isBucket(r) {
-			last = max(last, turnOf(r, u.used(r, m.now), u.rate, m.now, res.n))
-			held = held || ceil(u.used(r, res.turn)).Int64() >= res.n
-		}
+	if isLast = res.delayed && k.booked == res.booked(); isLast {
+		k.booked = res.before
 	}
-	builtOn = last > res.turn
-	if !held || builtOn && (len(m.rules) > 1 || isLeaky(m.rules[0])) {
-		return builtOn
-	}
-	for i, r := range m.rules {
-		if !isBucket(r) {
-			continue
-		}
-		u, spare := k.usage[i], rat(res.n)
-		rate := u.rate
-		if u.used(r, m.now).Sign() == 0 {
-			rate = rateOf(r)
-		}
-		if gap := last - res.turn; builtOn {
-			if rate.Num().Int64() > 1 { // both turns were rounded up to a nanosecond
-				gap++
-			}
-			spare.Sub(spare, refill(rate, gap))
-		}
-		if spare.Sign() <= 0 {
-			continue
-		}
-		used := u.used(r, m.now)
-		u.level, u.at = clamp(new(big.Rat).Sub(used, spare), used), m.now
+	for i := range m.rules {
+		c, held := res.charges[m.origins[i].lineage]
+		b, last := &k.usage[i].bucket, m.lastTurn(k)
 		switch {
-		case !m.books:
-		case builtOn:
-			k.booked = last
-		case k.booked == last:
-			k.booked = min(res.before, last)
+		case !held || b.level(m.now).Sign() == 0:
+		case isLast && res.before < res.turn:
+			*b = c.undone(*b, m.now, last, res.turn)
+		case last > res.turn && rateOf(c.rule).Num().Int64() > 1: // both turns were rounded up
+			*b = b.refunded(c.rule, m.now, res.n, rat(res.n), last+1-res.turn)
+		default:
+			*b = b.refunded(c.rule, m.now, res.n, rat(res.n), last-res.turn)
 		}
 	}
-	return builtOn
+	return isLast
+}
+
+// undone returns b as if c, which was for the last turn, had not been made.
+func (c reservedCharge) undone(b bucket, now, previous, turn int64) bucket {
+	// It added its units and perhaps a gap before them, of which some may have passed.
+	passed := rat(max(previous-roundUp(c.from.emptyAt), 0))
+	b = b.lowered(mul(sub(sub(c.to.emptyAt, c.from.emptyAt), passed), c.to.rate), now)
+	// If the rate has risen since, it did so from this turn on, and now does from the one before.
+	// But a wait that the bucket could not count at that rate was cut short, and is left as it is.
+	if wait := rat(turn - previous); !less(ceiling(b.rate), mul(wait, b.rate)) {
+		b = b.lowered(mul(wait, sub(b.rate, c.to.rate)), now)
+	}
+	return b
 }

@@ -3,7 +3,6 @@ package refmodel
 import (
 	"context"
 	"fmt"
-	"math"
 	"slices"
 	"testing"
 	"time"
@@ -24,8 +23,7 @@ type trial struct {
 	clock    *weirtest.Clock
 	model    *reference
 	limiters [2]*weir.Limiter // the caller's
-	// plans is empty until the first is made. It then starts with the limiters that New
-	// returned, and the caller's are plans[on].
+	// plans starts with the limiters that New returned. The caller's are plans[on].
 	plans   []plan
 	on      int
 	mayPlan bool
@@ -47,7 +45,7 @@ const (
 
 // A plan is one set of numbers, on both paths.
 type plan struct {
-	rules    []weir.Rule
+	*refPlan
 	limiters [2]*weir.Limiter
 }
 
@@ -58,78 +56,31 @@ func newTrial(t *testing.T, pick func(int) int, seen map[string]int) *trial {
 	tr.kind = oneOf(tr, anyRules, anyRules, anyRules, onlyBuckets, onlyBuckets, concurrency)
 	start := time.Unix(1_700_000_000, int64(pick(250))*3_999_999)
 	tr.clock = weirtest.NewClock(start)
-	tr.model = &reference{now: start.UnixNano(), rules: tr.rules(), keys: map[string]*refKey{}}
+	tr.model = newReference(start.UnixNano(), tr.rules())
 	tr.mayPlan = pick(2) == 0
 	tr.note("rules %v", tr.model.rules)
-	tr.limiters = tr.newLimiters(tr.model.rules)
+	tr.useNewLimiters(tr.model.rules)
 	return tr
 }
 
-func (tr *trial) newLimiters(rules []weir.Rule) (pair [2]*weir.Limiter) {
+func (tr *trial) useNewLimiters(rules []weir.Rule) {
 	for i, build := range []func(weir.Config) (*weir.Limiter, error){weir.New, testrig.NewFast} {
 		var err error
-		pair[i], err = build(weir.Config{Rules: rules, Clock: tr.clock, MaxKeys: 1000, SweepInterval: -1})
+		tr.limiters[i], err = build(weir.Config{Rules: rules, Clock: tr.clock, MaxKeys: 1000, SweepInterval: -1})
 		require.NoError(tr.t, err)
 	}
-	return pair
+	tr.plans, tr.on, tr.pending = []plan{{&refPlan{given: rules}, tr.limiters}}, 0, nil
+}
+
+// count records that an event has happened, if it has.
+func (tr *trial) count(event string, happened bool) {
+	if happened {
+		tr.seen[event]++
+	}
 }
 
 func (tr *trial) note(format string, args ...any) {
 	tr.history = append(tr.history, fmt.Sprintf(format, args...))
-}
-
-// resized returns r with a new limit and burst.
-func (tr *trial) resized(r weir.Rule) weir.Rule {
-	r.Limit = oneOf[int64](tr, 1, 2, 3, 5, 7, 10, 60, 4093)
-	if r.Period >= time.Second && tr.pick(5) == 0 {
-		r.Limit = oneOf[int64](tr, 600_000_000, 1e9, 1e10)
-	}
-	if r.Algorithm <= weir.AlgorithmLeakyBucket {
-		r.Burst = oneOf(tr, 1, 2, 5, r.Limit, 3*r.Limit)
-	}
-	return r
-}
-
-func (tr *trial) period() time.Duration {
-	return oneOf(tr, time.Microsecond, time.Second, time.Second, 13*time.Second, time.Minute, day)
-}
-
-func (tr *trial) rules() []weir.Rule {
-	kind := oneOf(tr, tr.kind, tr.kind, tr.kind, tr.kind, anyRules)
-	if kind == concurrency {
-		return []weir.Rule{tr.resized(weir.Concurrency(1, tr.period()))}
-	}
-	rules := make([]weir.Rule, oneOf(tr, 1, 1, 1, 1, 2, 2, 3, 4, 8))
-	for i := range rules {
-		r := weir.Rule{Algorithm: weir.Algorithm(tr.pick(6)), Period: tr.period()}
-		if kind == onlyBuckets {
-			r.Algorithm = oneOf(tr, weir.AlgorithmTokenBucket, weir.AlgorithmTokenBucket, weir.AlgorithmLeakyBucket)
-		}
-		if r.Algorithm == weir.AlgorithmCalendar {
-			r = weir.Calendar(1, oneOf(tr, weir.Day, weir.Day, weir.Week, weir.Month), zones()[oneOf(tr, zoneNames...)])
-		}
-		if rules[i] = tr.resized(r); tr.pick(2) == 0 {
-			rules[i].Name = fmt.Sprint("r", i)
-		}
-	}
-	return rules
-}
-
-// changedRules mostly keeps enough of the rules for them to match.
-func (tr *trial) changedRules() []weir.Rule {
-	if tr.pick(5) == 0 {
-		return tr.rules()
-	}
-	rules := slices.Clone(tr.model.rules)
-	for i, r := range rules {
-		if tr.pick(2) == 0 {
-			rules[i] = tr.resized(r)
-		}
-	}
-	if tr.pick(3) == 0 {
-		slices.Reverse(rules)
-	}
-	return rules
 }
 
 func (tr *trial) key() string {
@@ -162,11 +113,19 @@ func (tr *trial) same(want weir.Decision, got func(l *weir.Limiter) weir.Decisio
 
 func (tr *trial) take(key string, n int64) weir.Decision {
 	tr.note("take %q %d", key, n)
-	tr.countPlanEvents(key)
+	before := slices.Clone(tr.model.key(key).usage)
 	d := tr.model.take(key, n)
+	tr.countRateEvents(key, before, d.Allowed && n > 0)
 	tr.same(d, func(l *weir.Limiter) weir.Decision { return l.Take(key, n) })
-	tr.taken[key] = append(tr.taken[key], d)
+	tr.remember(key, n, d)
 	return d
+}
+
+// remember keeps the Decision on a cost for a later Settle, unless there is no charge to correct.
+func (tr *trial) remember(key string, n int64, d weir.Decision) {
+	if n != 0 {
+		tr.taken[key] = append(tr.taken[key], d)
+	}
 }
 
 func (tr *trial) step() {
@@ -176,8 +135,8 @@ func (tr *trial) step() {
 	if tr.kind == onlyBuckets || tr.pick(20) == 0 {
 		tr.reserveStep()
 	}
-	if tr.kind == concurrency && tr.pick(8) == 0 {
-		tr.releaseStep()
+	if tr.pick(12) == 0 {
+		tr.lateRefundStep()
 	}
 	defer tr.forgetEmptied()
 	key, m := tr.key(), tr.model
@@ -225,6 +184,7 @@ func (tr *trial) step() {
 func (tr *trial) usage(key string) {
 	tr.note("usage %q", key)
 	for i, want := range tr.model.usage(key) {
+		tr.count("debts added up", isBucket(tr.model.rules[i]) && !tr.model.planned && want.Debt > 2*want.Limit)
 		tr.same(want, func(l *weir.Limiter) weir.Decision { return l.Usage(key)[i] })
 	}
 }
@@ -249,39 +209,12 @@ func (tr *trial) rareStep(key string) {
 		}
 	case op < 7:
 		tr.reset(key)
-	case op < 10 && len(tr.plans) > 0:
-		tr.setNumbers()
+	case op < 10 && tr.on > 0:
+		tr.setPlanRules()
 	case op < 10:
-		rules := tr.changedRules()
-		if tr.note("rules %v", rules); !slices.Equal(rules, m.rules) {
-			m.setRules(rules)
-		}
-		for _, l := range tr.limiters {
-			require.NoError(tr.t, l.SetRules(rules...))
-		}
+		tr.setRules()
 	case op < 11:
-		// Every key moves to another limiter, and the trial goes on there.
-		rules := tr.changedRules()
-		tr.note("move to %v", rules)
-		for _, k := range m.keys {
-			k.booked = 0 // reservations stay behind
-		}
-		m.setRules(rules)
-		next := tr.newLimiters(rules)
-		var plans []plan
-		if tr.mayPlan && tr.pick(2) == 0 {
-			tr.note("which has had a plan")
-			tr.withRules(next, rules)
-			plans = []plan{{rules, next}}
-		}
-		for i, l := range tr.limiters {
-			for key := range m.keys {
-				l.Move(key, next[i])
-			}
-			require.Zero(tr.t, l.Len(), tr.history)
-		}
-		tr.limiters, tr.plans, tr.on = next, plans, 0
-		tr.pending, m.books, m.planned = nil, false, len(plans) > 0
+		tr.move()
 	default:
 		base := testrig.Base(tr.limiters[0])
 		tr.advance(oneOf[time.Duration](tr, 30, 400, 4000) * 24 * time.Hour)
@@ -305,31 +238,6 @@ func (tr *trial) retry(key string, n int64) {
 	tr.seen["retried"]++
 }
 
-func (tr *trial) settle(key string) {
-	past := tr.taken[key]
-	if len(past) == 0 {
-		return
-	}
-	taken := past[len(past)-1-tr.pick(min(len(past), 6))]
-	delta := oneOf(tr, -1, -1, -1, -tr.cost(), tr.cost(), math.MaxInt64, -1<<62)
-	tr.note("settle %q %d by %d", key, taken.UnixNano, delta)
-	r, u, now := tr.model.rules[0], tr.model.key(key).usage[0], tr.model.now
-	before := u.used(r, now)
-	tr.model.settle(key, taken, delta)
-	for _, l := range tr.limiters {
-		l.Settle(key, taken, delta)
-	}
-	if r.Algorithm == weir.AlgorithmConcurrency && taken.Allowed && delta < 0 {
-		switch age := windowOf(r, now) - windowOf(r, taken.UnixNano); {
-		case age == 1 && u.used(r, now).Cmp(before) != 0:
-			tr.seen["released across an edge"]++
-		case age > 1 && before.Sign() > 0:
-			tr.seen["released too late"]++
-		}
-	}
-	tr.forgetEmptied()
-}
-
 func (tr *trial) takeAll() {
 	claims := make([]weir.Claim, 1+tr.pick(4))
 	for i := range claims {
@@ -338,14 +246,13 @@ func (tr *trial) takeAll() {
 	// Each key is claimed under one plan, since only claims on one backend are summed.
 	rulesOf, limitersOf := map[string][]weir.Rule{}, map[string][2]*weir.Limiter{}
 	for _, c := range claims {
-		p := plan{tr.model.rules, tr.limiters}
-		if len(tr.plans) > 0 {
-			p = oneOf(tr, tr.plans...)
-		}
-		rulesOf[c.Key], limitersOf[c.Key] = p.rules, p.limiters
+		p := oneOf(tr, tr.plans...)
+		rulesOf[c.Key], limitersOf[c.Key] = p.rules(), p.limiters
 	}
 	tr.note("take all %v under %v", claims, rulesOf)
-	tr.same(tr.model.takeAll(claims, rulesOf), func(l *weir.Limiter) weir.Decision {
+	d := tr.model.takeAll(claims, rulesOf)
+	tr.remember(claims[0].Key, claims[0].N, d)
+	tr.same(d, func(l *weir.Limiter) weir.Decision {
 		for i := range claims {
 			claims[i].Backend = limitersOf[claims[i].Key][slices.Index(tr.limiters[:], l)]
 		}

@@ -1,7 +1,6 @@
 package refmodel
 
 import (
-	"math/big"
 	"slices"
 
 	"github.com/stretchr/testify/require"
@@ -16,85 +15,105 @@ const maxPlans = 5
 func (tr *trial) planStep() {
 	switch op := tr.pick(20); {
 	case op == 0 && len(tr.plans) < maxPlans:
-		if len(tr.plans) == 0 {
-			tr.plans = []plan{{tr.model.rules, tr.limiters}}
-			tr.model.planned = true
-			tr.seen["first plan"]++
-		}
-		rules := tr.pairedRules()
-		tr.note("plan %d has %v", len(tr.plans), rules)
-		tr.plans = append(tr.plans, plan{rules, tr.withRules(tr.limiters, rules)})
-	case op == 1 && len(tr.plans) > 0:
+		tr.withRules(tr.planRules())
+	case op == 1 && len(tr.plans) > 1:
 		// One plan spends all that it can, and another settles the call.
 		key := tr.key()
 		tr.take(key, tr.model.peek(key, 0).Remaining)
-		tr.changePlan()
+		tr.usePlan(tr.pick(len(tr.plans)))
 		tr.settle(key)
 		tr.take(key, 0)
-	case op > 12 && len(tr.plans) > 0:
-		tr.changePlan()
+	case op == 2 && len(tr.plans) > 1 && tr.pick(2) == 0:
+		tr.usePlan(0)
+		tr.setRules()
+	case op > 12 && len(tr.plans) > 1:
+		tr.usePlan(tr.pick(len(tr.plans)))
 	}
 }
 
-func (tr *trial) changePlan() {
-	tr.on = tr.pick(len(tr.plans))
-	tr.note("under plan %d", tr.on)
-	tr.model.rules, tr.limiters = tr.plans[tr.on].rules, tr.plans[tr.on].limiters
+func (tr *trial) usePlan(i int) {
+	tr.note("under plan %d", i)
+	tr.on, tr.model.rules, tr.limiters = i, tr.plans[i].rules(), tr.plans[i].limiters
 }
 
-// pairedRules returns the caller's rules with other numbers.
-func (tr *trial) pairedRules() []weir.Rule {
-	rules := slices.Clone(tr.model.rules)
-	for i, r := range rules {
-		if isBucket(r) && tr.pick(3) == 0 {
-			r.Period = tr.period()
+// planRules returns some of the caller's rules with other numbers, and now and then one
+// that may be like none of them.
+func (tr *trial) planRules() (rules []weir.Rule) {
+	all, unnamed := tr.pick(2) == 0, tr.pick(2) == 0
+	for _, r := range tr.callersRules() {
+		if tr.pick(20) == 0 && !isConcurrency(r) {
+			r = tr.rule(anyRules, r.Period).Named(r.Name)
 		}
-		rules[i] = tr.resized(r)
+		if unnamed {
+			r.Name = ""
+		}
+		rules = append(rules, tr.renumbered(r))
+	}
+	if tr.pick(2) == 0 {
+		slices.Reverse(rules)
+	}
+	if !all {
+		rules = rules[tr.pick(len(rules)):]
 	}
 	return rules
 }
 
-// withRules makes a plan of each parent, and leaves it to inherit the rules' names.
-func (tr *trial) withRules(parents [2]*weir.Limiter, rules []weir.Rule) (pair [2]*weir.Limiter) {
-	var unnamed []weir.Rule
-	for _, r := range rules {
-		unnamed = append(unnamed, r.Named(""))
-	}
-	for i, parent := range parents {
+// withRules makes a plan of the caller's limiters, unless the rules are to be refused.
+func (tr *trial) withRules(rules []weir.Rule) {
+	tr.note("plan %d has %v", len(tr.plans), rules)
+	parent := tr.plans[tr.on]
+	p := plan{refPlan: &refPlan{parent.refPlan, place(parent.rules(), rules)}}
+	for i, l := range parent.limiters {
 		var err error
-		pair[i], err = parent.WithRules(unnamed...)
-		require.NoError(tr.t, err, tr.history)
+		p.limiters[i], err = l.WithRules(rules...)
+		require.Equal(tr.t, p.given != nil, err == nil, "%v after %q", err, tr.history)
 	}
-	return pair
+	if tr.count("plan refused", p.given == nil); p.given == nil {
+		return
+	}
+	tr.plans, tr.model.planned = append(tr.plans, p), true
+	tr.checkPlans()
+	tr.count("partial plan", len(rules) < len(p.given))
+	tr.count("plan in another order", len(rules) == len(p.given) && !slices.Equal(rules, p.given))
+	tr.count("plan of a plan", tr.on > 0)
 }
 
-// setNumbers is SetRules once there are plans, which leaves all usage as it is.
-func (tr *trial) setNumbers() {
-	rules, inOrder := tr.pairedRules(), true
-	tr.note("numbers %v", rules)
-	for j, i := range matches(tr.model.rules, rules) {
-		inOrder = inOrder && i == j
-	}
-	accepted := inOrder || tr.on > 0
+// setPlanRules is SetRules on the caller's plan, which leaves all usage as it is.
+func (tr *trial) setPlanRules() {
+	rules := tr.planRules()
+	tr.note("plan's rules %v", rules)
+	given := place(tr.model.rules, rules)
 	for _, l := range tr.limiters {
-		require.Equal(tr.t, accepted, l.SetRules(rules...) == nil, tr.history)
+		err := l.SetRules(rules...)
+		require.Equal(tr.t, given != nil, err == nil, "%v after %q", err, tr.history)
 	}
-	if accepted {
-		tr.model.rules, tr.plans[tr.on].rules = rules, rules
-		tr.seen["new numbers"]++
+	if given != nil {
+		tr.plans[tr.on].given = given
+		tr.model.rules = tr.plans[tr.on].rules()
+		tr.seen["plan's rules set"]++
+	}
+	tr.checkPlans()
+}
+
+func (tr *trial) checkPlans() {
+	for i, p := range tr.plans {
+		for _, l := range p.limiters {
+			require.Equal(tr.t, p.rules(), l.Rules(), "plan %d after %q", i, tr.history)
+		}
 	}
 }
 
-// countPlanEvents counts the states of key that only another plan can have left.
-func (tr *trial) countPlanEvents(key string) {
-	for i, r := range tr.model.rules {
-		u := tr.model.key(key).usage[i]
-		used := u.used(r, tr.model.now)
-		if isBucket(r) && used.Sign() > 0 && u.rate.Cmp(big.NewRat(r.Limit, int64(r.Period))) != 0 {
-			tr.seen["other rate"]++
-		}
-		if used.Cmp(rat(4*r.Capacity())) > 0 {
-			tr.seen["far above the limit"]++
+// countRateEvents counts what a call did to those of key's buckets that had another rate.
+func (tr *trial) countRateEvents(key string, before []refUsage, charged bool) {
+	m, k := tr.model, tr.model.key(key)
+	for i, r := range m.rules {
+		if old := before[i].bucket; old.level(m.now).Sign() > 0 {
+			moved, slower := k.usage[i].bucket.rate.Cmp(old.rate), less(rateOf(r), old.rate)
+			tr.count("sped up by a denial", moved > 0 && !charged)
+			tr.count("sped up before a turn", moved > 0 && !charged && k.booked > m.now)
+			tr.count("slowed", moved < 0)
+			tr.count("not slowed by a denial", slower && !charged)
+			tr.count("not slowed before a turn", slower && charged && moved == 0 && k.booked > m.now)
 		}
 	}
 }

@@ -26,6 +26,9 @@ func (tr *trial) reserveStep() {
 			tr.cancel(n - 2)
 		}
 	}
+	if tr.pick(12) == 0 {
+		tr.lateCancelStep(key)
+	}
 	for range tr.pick(4) {
 		if n := len(tr.pending); n > 0 && tr.pick(3) == 0 {
 			tr.cancel(n - 1 - tr.pick(min(n, 3)))
@@ -35,20 +38,23 @@ func (tr *trial) reserveStep() {
 	}
 }
 
-// releaseStep holds units over the edge of a window, or of two, and then releases them.
-func (tr *trial) releaseStep() {
-	key := tr.key()
-	tr.take(key, tr.cost())
-	for range 1 + tr.pick(2) {
-		tr.advance(toEdge(tr.model.rules[0], tr.model.now))
-		tr.take(key, int64(tr.pick(2)))
+// lateCancelStep lets the rules, the plan or the usage change before it cancels a reservation.
+func (tr *trial) lateCancelStep(key string) {
+	tr.take(key, tr.model.peek(key, 0).Remaining)
+	tr.reserve(key, tr.cost(), weir.Never)
+	if tr.usePlan(tr.pick(len(tr.plans))); tr.on == 0 && tr.pick(2) == 0 {
+		tr.setRules()
 	}
+	tr.take(key, 1)
 	tr.settle(key)
-	tr.take(key, 0)
+	if n := len(tr.pending); n > 0 {
+		tr.cancel(n - 1)
+	}
 }
 
 func (tr *trial) reserve(key string, n int64, maxDelay time.Duration) {
 	tr.note("reserve %q %d within %d", key, n, maxDelay)
+	before := slices.Clone(tr.model.key(key).usage)
 	p, delay := &pending{model: tr.model.reserve(key, n, maxDelay), plan: tr.on}, weir.Never
 	if p.model != nil {
 		delay = time.Duration(p.model.turn - tr.model.now)
@@ -60,35 +66,32 @@ func (tr *trial) reserve(key string, n int64, maxDelay time.Duration) {
 			tr.t.Fatalf("limiter %d: got a delay of %d, want %d\nafter %q", i, r.Delay(), delay, tr.history)
 		}
 	}
-	if p.model != nil && delay > 0 {
-		tr.seen["queued"]++
-	}
+	tr.count("queued", p.model != nil && delay > 0)
+	tr.countRateEvents(key, before, p.model != nil && n > 0)
 }
 
 func (tr *trial) cancel(i int) {
-	p, m := tr.pending[i], *tr.model
+	p := tr.pending[i]
 	tr.pending = slices.Delete(tr.pending, i, i+1)
-	tr.note("cancel %+v", *p.model)
-	if len(tr.plans) > 0 {
-		m.rules = tr.plans[p.plan].rules
-	}
-	u := m.key(p.model.key).usage[0]
-	before := u.used(m.rules[0], m.now)
-	builtOn := m.cancel(p.model)
-	switch same := before.Cmp(u.used(m.rules[0], m.now)) == 0; {
-	case !same && builtOn:
-		tr.seen["cancelled in part"]++
-	case !same:
-		tr.seen["cancelled"]++
-	}
+	tr.note("cancel %d of %q for %d", p.model.n, p.model.key, p.model.turn-tr.model.now)
+	m := tr.model.under(tr.plans[p.plan].rules())
+	k := m.key(p.model.key)
+	before := k.usage[0].used(m.rules[0], m.now)
+	isLast := m.cancel(p.model)
+	c, held := p.model.charges[m.origins[0].lineage]
+	tr.count("cancelled under other rules", isLast && !held)
+	tr.count("cancelled at another rate", isLast && held && before.Sign() > 0 && k.usage[0].bucket.rate.Cmp(c.to.rate) != 0)
+	back := sub(before, k.usage[0].used(m.rules[0], m.now))
+	tr.count("cancelled", isLast && back.Sign() > 0)
+	tr.count("cancelled with its gap", less(rat(p.model.n), back))
+	tr.count("cancelled in part", !isLast && back.Sign() > 0)
+	tr.count("cancelled in part under several rules", !isLast && back.Sign() > 0 && len(m.rules) > 1)
 	for i := range p.real {
 		p.real[i].Cancel()
 		p.real[i].Cancel()
 	}
 	tr.forgetEmptied()
-	if len(m.rules) == 1 { // more rules take long, and the next reservation will tell
-		tr.usage(p.model.key)
-	}
+	tr.usage(p.model.key)
 }
 
 // forgetEmptied resets each key whose buckets are empty before its last turn, as refunds

@@ -1,7 +1,9 @@
 package refmodel
 
 import (
+	"flag"
 	"math/rand/v2"
+	"slices"
 	"testing"
 	"time"
 
@@ -11,22 +13,40 @@ import (
 	"github.com/weir/weir/internal/testrig"
 )
 
+var trials = flag.Int("trials", 200/testrig.SeedDivisor, "least number of seeds to compare with the model")
+
+// events are what the trials must come across between them.
+var events = []string{
+	"none", "limited", "blocked", "impossible", "retried", "swept", "rebased", "calendar edge",
+
+	"paired across positions", "buckets paired across periods", "renamed", "token and leaky exchanged",
+	"shape changed", "hold changed", "period shrank", "bucket cut", "deep bucket not cut",
+	"whole count kept", "rules changed before a turn", "debts added up", "count at its ceiling",
+
+	"partial plan", "plan in another order", "plan of a plan", "plan refused", "plan's rules set",
+	"parent added a rule", "parent dropped a rule", "parent reordered", "parent refused",
+	"sped up by a denial", "sped up before a turn", "slowed", "not slowed by a denial", "not slowed before a turn",
+
+	"queued", "cancelled", "cancelled with its gap", "cancelled in part", "cancelled in part under several rules",
+	"cancelled under other rules", "cancelled at another rate",
+
+	"refund bounded by its level", "refund bounded by the capacity", "refund before a turn",
+	"refund withheld for a turn", "refunded across an edge", "released across an edge", "released too late",
+	"refunded to carried units", "refund from before the rule",
+}
+
 func TestAgreesWithReferenceModel(t *testing.T) {
-	seen := map[string]int{}
-	trials := uint64(modelTrials)
+	seen, seeds := map[string]int{}, *trials
 	if testing.Short() {
-		trials /= 8 // short runs are for emulators, which are slow
+		seeds /= 8 // short runs are for emulators, which are slow
 	}
-	for seed := range trials {
-		tr, steps := newTrial(t, rand.New(rand.NewPCG(seed, 1)).IntN, seen), 0
+	missing := slices.Clone(events)
+	for seed := 0; seed < seeds || len(missing) > 0; seed++ {
+		require.Less(t, seed, max(seeds, 200), "these never happened: %q", missing)
+		tr, steps := newTrial(t, rand.New(rand.NewPCG(uint64(seed), 1)).IntN, seen), 0
+		tr.note("seed %d", seed)
 		tr.run(func() bool { steps++; return steps <= 150 })
-	}
-	for _, event := range []string{
-		"none", "limited", "blocked", "impossible", "retried", "swept", "rebased", "calendar edge",
-		"first plan", "new numbers", "other rate", "far above the limit",
-		"queued", "cancelled", "cancelled in part", "released across an edge", "released too late",
-	} {
-		require.Positive(t, seen[event], event)
+		missing = slices.DeleteFunc(missing, func(event string) bool { return seen[event] > 0 })
 	}
 	t.Log(seen)
 }
@@ -34,8 +54,8 @@ func TestAgreesWithReferenceModel(t *testing.T) {
 // Many calls and refunds in one window take a log through growth and rewrites.
 func TestLongLogAgreesWithReferenceModel(t *testing.T) {
 	tr := newTrial(t, rand.New(rand.NewPCG(7, 7)).IntN, map[string]int{})
-	tr.model.rules = []weir.Rule{weir.SlidingLog(150, time.Second)}
-	tr.limiters = tr.newLimiters(tr.model.rules)
+	tr.model = newReference(tr.model.now, []weir.Rule{weir.SlidingLog(150, time.Second)})
+	tr.useNewLimiters(tr.model.rules)
 	for range 1200 {
 		tr.advance(time.Duration(tr.pick(3)*tr.pick(6)) * time.Millisecond)
 		tr.take("a", 1+int64(tr.pick(2)))
@@ -49,5 +69,3 @@ func TestLongLogAgreesWithReferenceModel(t *testing.T) {
 	}
 	require.Positive(t, tr.seen["limited"])
 }
-
-const modelTrials = 200 / testrig.SeedDivisor

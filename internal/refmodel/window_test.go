@@ -40,12 +40,12 @@ func exactWindows() (rules []weir.Rule) {
 type windowRun struct {
 	*testrig.Rig
 	t     *testing.T
-	model reference
+	model *reference
 }
 
 func newWindowRun(t *testing.T, p testrig.Path, rule weir.Rule) *windowRun {
 	r := p.Rules(t, rule)
-	return &windowRun{r, t, reference{now: r.Start.UnixNano(), rules: []weir.Rule{rule}, keys: map[string]*refKey{}}}
+	return &windowRun{r, t, newReference(r.Start.UnixNano(), []weir.Rule{rule})}
 }
 
 func (w *windowRun) pass(d time.Duration) {
