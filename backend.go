@@ -2,11 +2,10 @@ package weir
 
 import (
 	"context"
-	"errors"
-	"fmt"
 	"reflect"
-	"slices"
 	"time"
+
+	"github.com/weir/weir/internal/callctx"
 )
 
 // A Backend is a limiter wherever it lives: a [*Limiter], a Redis server, or a
@@ -14,8 +13,9 @@ import (
 // means that there is no answer; a denial is not an error. No backend keeps the
 // key string past the call. Package weirtest has a conformance suite.
 //
-// A Backend may also be a [Peeker] or a [Waiter]. A wrapper should have the
-// method
+// A Backend may also be a [Peeker], a [Waiter] or a [Store]. To write a wrapper that loses
+// nothing of the backend in it, use [Wrap]. Any other should hand on the context that it is
+// given, and have the method
 //
 //	Unwrap() Backend
 //
@@ -40,50 +40,13 @@ type Waiter interface {
 	WaitContext(ctx context.Context, key string, n int64) (Decision, error)
 }
 
-// A joiner is a Backend that can act on claims on several backends in one call, as
-// redislimit's can. A type that embeds one has these methods too, but does not join
-// itself, so that its own TakeContext is not passed over.
-type joiner interface {
-	Joins(b Backend) bool
-	TakeJointly(ctx context.Context, each []Decision, claims []Claim, charge bool) error
-	SettleJointly(ctx context.Context, each []Decision, claims []Claim) error
-}
-
-// SettleEach corrects the charges of a call of [TakeEach] or [WaitEach] that passed. It
-// settles each[i] on the backend and key of claims[i], whose N is here the correction.
-// Redis limiters that share a client are settled in one call. It tries every claim, and
-// returns their errors joined.
-func SettleEach(ctx context.Context, each []Decision, claims ...Claim) (err error) {
-	if err := validateClaims(claims); err != nil {
-		return err
+// TakeContext is [Limiter.Take] for a [Backend]. It never blocks and returns no error.
+func (l *Limiter) TakeContext(ctx context.Context, key string, n int64) (d Decision, _ error) {
+	if l.ruleSet.Load().needsTurns() && callctx.IsPaced(ctx) {
+		tx := l.txn(key)
+		tx.paced = true
+		return tx.decide(n, take), nil
 	}
-	if len(each) < len(claims) {
-		return fmt.Errorf("weir: %d decisions for %d claims; give the one that TakeEach set for each claim", len(each), len(claims))
-	}
-	var done [maxClaims]bool
-	for i, c := range claims {
-		j, ok := c.Backend.(joiner)
-		switch {
-		case done[i]:
-		case !ok || !j.Joins(c.Backend):
-			err = errors.Join(err, c.Backend.SettleContext(ctx, c.Key, each[i], c.N))
-		default:
-			var joined []Claim
-			var taken []Decision
-			for k := i; k < len(claims); k++ {
-				if !done[k] && j.Joins(claims[k].Backend) {
-					done[k], joined, taken = true, append(joined, claims[k]), append(taken, each[k])
-				}
-			}
-			err = errors.Join(err, j.SettleJointly(ctx, taken, joined))
-		}
-	}
-	return err
-}
-
-// TakeContext is [Limiter.Take] for a [Backend]. It never blocks, so it ignores
-// ctx and returns no error.
-func (l *Limiter) TakeContext(_ context.Context, key string, n int64) (d Decision, _ error) {
 	l.take(key, n, &d)
 	return d, nil
 }
@@ -92,6 +55,18 @@ func (l *Limiter) TakeContext(_ context.Context, key string, n int64) (d Decisio
 // error.
 func (l *Limiter) PeekContext(_ context.Context, key string, n int64) (Decision, error) {
 	return l.Peek(key, n), nil
+}
+
+// UsageContext is [Limiter.Usage], as other backends have it. It ignores ctx and returns no error.
+func (l *Limiter) UsageContext(_ context.Context, key string) ([]Decision, error) {
+	return l.Usage(key), nil
+}
+
+// ReserveContext is [Limiter.Reserve], as other backends have it. It ignores ctx and returns
+// no error.
+func (l *Limiter) ReserveContext(_ context.Context, key string, n int64, maxDelay time.Duration) (*Reservation, error) {
+	r := l.Reserve(key, n, maxDelay)
+	return &r, nil
 }
 
 // SettleContext is [Limiter.Settle] for a [Backend]. It ignores ctx and returns
@@ -111,17 +86,6 @@ func (l *Limiter) BlockContext(_ context.Context, key string, d time.Duration) e
 func (l *Limiter) ResetContext(_ context.Context, key string) error {
 	l.Reset(key)
 	return nil
-}
-
-// undoTimeout bounds giving back to a remote backend.
-const undoTimeout = time.Second
-
-// giveBack refunds n units, even if ctx has ended. It leaves a failure for the backend
-// to report, since the denial that it follows is right all the same.
-func giveBack(ctx context.Context, b Backend, key string, taken Decision, n int64) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
-	defer cancel()
-	_ = b.SettleContext(ctx, key, taken, -n)
 }
 
 // sameBackend is ==, without the panic for values that cannot be compared.
@@ -170,26 +134,4 @@ func sleepUntilRetry(ctx context.Context, b Backend, d Decision) {
 	case <-timer.C:
 	case <-ctx.Done():
 	}
-}
-
-// askJointly decides in one call the parts that j joins, and charges them if charge is
-// set and all pass. If the call fails they count as passed, and are not charged.
-func askJointly(ctx context.Context, j joiner, parts []part, claims []Claim, charge bool) error {
-	joined := make([]Claim, 0, len(claims))
-	var members []int
-	for i, c := range claims {
-		if p := &parts[i]; p.first == i && !p.asked && j.Joins(c.Backend) {
-			p.asked, p.Decision = true, Decision{Allowed: true}
-			joined, members = append(joined, Claim{c.Backend, c.Key, p.n}), append(members, i)
-		}
-	}
-	each := make([]Decision, len(joined))
-	if err := j.TakeJointly(ctx, each, joined, charge); err != nil {
-		return err
-	}
-	taken := charge && !slices.ContainsFunc(each, func(d Decision) bool { return !d.Allowed })
-	for k, i := range members {
-		parts[i].Decision, parts[i].taken = each[k], taken
-	}
-	return nil
 }

@@ -38,6 +38,10 @@ type keyTxn struct {
 	// loaded before the cells, so that a waiter who leaves meanwhile is not missed.
 	waiting backlog
 
+	// These are a Call's Leave and Paced, and matter only to decide.
+	leave int64
+	paced bool
+
 	read    reading
 	precise bool  // use clock.precise, never the TSC
 	batched bool  // the caller has read any supplied clock, whose latest reading will do
@@ -255,11 +259,14 @@ const (
 
 // decide is the general path of Allow, Take and Peek.
 func (tx *keyTxn) decide(n int64, want intent) Decision {
-	for {
-		if tx.open(); want != peek && !tx.speedUp(n) {
+	for needed := addCosts(n, tx.leave); ; {
+		if tx.open(); want != peek && !tx.speedUp(needed) {
 			continue
 		}
-		d := tx.evaluate(n, allRules)
+		d := tx.evaluate(needed, allRules)
+		if tx.paced && n > 0 && d.Reason != ReasonImpossible {
+			d = tx.inTurn(d)
+		}
 		switch {
 		case !d.Allowed && int64(d.RetryAfter) <= tx.tb.clock.maxLag && !tx.precise:
 			tx.precise = true // the TSC may trail by that much, so confirm the denial
@@ -273,6 +280,31 @@ func (tx *keyTxn) decide(n int64, want intent) Decision {
 			return tx.describeCharge()
 		}
 	}
+}
+
+// inTurn returns d, unless a waiter would have to sleep for longer than d says.
+func (tx *keyTxn) inTurn(d Decision) Decision {
+	if d.Allowed && d.Concurrent && tx.tb.waiters.has(tx.tag) {
+		return tx.denial(0, tx.now+int64(retryHint))
+	}
+	for i := range tx.meters {
+		if m := &tx.meters[i]; m.rule.Algorithm == AlgorithmLeakyBucket {
+			if drained := m.base + m.idleAt(tx.counted(i)); drained > tx.now && until(drained, tx.now, tx.lag) > d.RetryAfter {
+				d = tx.denial(i, drained)
+			}
+		}
+	}
+	return d
+}
+
+// denial returns a denial by rule i that lasts at least until a Unix time.
+func (tx *keyTxn) denial(i int, end int64) Decision {
+	d := tx.evaluate(0, 1<<i)
+	if d.Allowed {
+		d.Allowed, d.Reason = false, ReasonLimited
+	}
+	d.RetryAfter = max(d.RetryAfter, until(end, tx.now, tx.lag))
+	return d
 }
 
 // speedUp moves the key's buckets to the caller's rates where those are faster, unless a
@@ -308,7 +340,7 @@ func (tx *keyTxn) recordDenials(why Reason, calls int64) bool {
 	if why == ReasonFull {
 		tx.tb.refusedFull.Add(calls)
 	}
-	if why != ReasonLimited || tx.a.MarkRefused(tx.at) {
+	if why != ReasonLimited || tx.at < 0 || tx.a.MarkRefused(tx.at) {
 		return true
 	}
 	// Finish the rebuild here. If the first state word holds only flags, open does
@@ -369,7 +401,7 @@ func (tx *keyTxn) commit(n int64) bool {
 			// cost still fits at the same time and needs no change of rate.
 			hook.At(hook.Load)
 			c.load(tx.a, tx.at, m)
-			if c.isFrozen() || c.rate != nil || m.notBefore(c.state()) > tx.t || n > m.capacity-m.used(tx.counted(i), tx.t) {
+			if c.isFrozen() || c.rate != nil || tx.paced || m.notBefore(c.state()) > tx.t || n+tx.leave > m.capacity-m.used(tx.counted(i), tx.t) {
 				tx.tb.undoAfter(tx.bookedUntil(), tx.tag, tx.meters, 1<<i-1, n, tx.now)
 				return false
 			}

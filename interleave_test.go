@@ -42,7 +42,7 @@ func callBatch() sceneCall {
 
 func callTakeAll(first, second int) sceneCall {
 	return sceneCall{fmt.Sprintf("TakeAll(%d, %d)", first, second), func(w *world) answer {
-		d, _ := TakeAll(context.Background(), Claim{w.l, sceneKeys[first], 1}, Claim{w.l, sceneKeys[second], 1})
+		d, _ := TakeAll(context.Background(), Claim{Backend: w.l, Key: sceneKeys[first], N: 1}, Claim{Backend: w.l, Key: sceneKeys[second], N: 1})
 		return answer{denied: !d.Allowed}
 	}}
 }

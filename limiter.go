@@ -33,6 +33,8 @@ type family struct {
 	setting  sync.Mutex  // one change of rules at a time
 	hasPlans atomic.Bool // every shard is under a planned ruleSet
 	batches  sync.Pool   // of *batch
+	// renewers is nil until the first ticket with units of a concurrency rule.
+	renewers atomic.Pointer[[renewersPerLimiter]renewer]
 }
 
 // New returns a Limiter, or an error that names what is wrong with c.
@@ -254,6 +256,7 @@ func (l *Limiter) install(rs *ruleSet) {
 		unused = l.changeRules(&l.shards[i], rs, unused)
 	}
 	l.queues.reviewAll()
+	l.followHold()
 }
 
 // Len returns how many keys are held, counting idle ones not yet swept.

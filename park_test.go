@@ -67,7 +67,7 @@ func (p *parking) take(n int64) Decision {
 }
 
 func (p *parking) takeAll() bool {
-	d, err := TakeAll(context.Background(), Claim{p.other, "k", 1}, Claim{p.caller(), "k", 1})
+	d, err := TakeAll(context.Background(), Claim{Backend: p.other, Key: "k", N: 1}, Claim{Backend: p.caller(), Key: "k", N: 1})
 	if d.Allowed {
 		p.charged++
 		p.joint++

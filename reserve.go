@@ -2,9 +2,11 @@ package weir
 
 import (
 	"cmp"
+	"context"
 	"sync/atomic"
 	"time"
 
+	"github.com/weir/weir/internal/callctx"
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/tsc"
@@ -16,8 +18,9 @@ import (
 // A Reservation is units that have been charged for use after a delay. The zero value
 // is one that could not be met. Do not cancel both a Reservation and a copy of it.
 type Reservation struct {
-	l     *Limiter // nil if it could not be met
-	under *[]meter // the numbers that it was charged by
+	l     *Limiter                     // nil if it could not be met, or is another backend's
+	other *func(context.Context) error // cancels another backend's
+	under *[]meter                     // the numbers that it was charged by
 	tag   uint64
 	n     int64
 	// turn is the Unix time at which to act. If there is a delay, before is what the key's
@@ -185,13 +188,19 @@ func (r *Reservation) commit(tx *keyTxn, c spend) bool {
 // bookedWord returns that of the key, which must have a slot with one.
 func (tx *keyTxn) bookedWord() *slots.Word { return tx.a.Word(tx.at + tx.a.rules().booked) }
 
+// NewReservation returns one that is OK, for a backend other than a [Limiter] to give out.
+// The first Cancel calls cancel, which may be nil.
+func NewReservation(delay time.Duration, cancel func(context.Context) error) *Reservation {
+	return &Reservation{other: &cancel, delay: delay}
+}
+
 // OK reports whether the units were charged. If not, Cancel does nothing.
-func (r *Reservation) OK() bool { return r.l != nil }
+func (r *Reservation) OK() bool { return r.l != nil || r.other != nil }
 
 // Delay returns how long to wait before acting, counted from when the reservation was
 // made. It is [Never] if the reservation is not OK.
 func (r *Reservation) Delay() time.Duration {
-	if r.l == nil {
+	if !r.OK() {
 		return Never
 	}
 	return r.delay
@@ -205,13 +214,28 @@ func (r *Reservation) Delay() time.Duration {
 // a running clock it does nothing for one that had no delay. For units that you may
 // want back afterwards, use [Limiter.Take] and [Limiter.Settle].
 func (r *Reservation) Cancel() {
-	if r.l == nil || r.n == 0 || atomic.SwapUint32(&r.cancelled, 1) != 0 {
-		return
+	ctx := context.Background()
+	if r.other != nil {
+		var cancel context.CancelFunc
+		ctx, cancel = callctx.Detach(ctx, callctx.Timeout)
+		defer cancel()
 	}
-	tx := keyTxn{tb: r.l.table, tag: r.tag, plan: &r.l.plan, precise: true}
-	if tx.open(); tx.now <= r.turn {
-		r.giveBack(&tx, allRules)
+	_ = r.CancelContext(ctx) // units that stay charged admit nobody
+}
+
+// CancelContext is Cancel with the error of a remote backend. Only its first call is sent.
+func (r *Reservation) CancelContext(ctx context.Context) error {
+	switch {
+	case !r.OK() || atomic.SwapUint32(&r.cancelled, 1) != 0:
+	case r.other != nil && *r.other != nil:
+		return (*r.other)(ctx)
+	case r.n > 0:
+		tx := keyTxn{tb: r.l.table, tag: r.tag, plan: &r.l.plan, precise: true}
+		if tx.open(); tx.now <= r.turn {
+			r.giveBack(&tx, allRules)
+		}
 	}
+	return nil
 }
 
 // isForgotten reports whether the key has been reset or evicted while r was pending.

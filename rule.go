@@ -338,6 +338,11 @@ func validateRules(rules []Rule) error {
 	return nil
 }
 
+// needsTurns reports whether a waiter may have to sleep for r even though its cost fits.
+func (r Rule) needsTurns() bool {
+	return r.Algorithm == AlgorithmLeakyBucket || r.Algorithm == AlgorithmConcurrency
+}
+
 // isSlowerThan reports whether r has a lower rate than o.
 func (r Rule) isSlowerThan(o Rule) bool {
 	return arith.ProductLess(uint64(r.Limit), uint64(o.Period), uint64(o.Limit), uint64(r.Period))

@@ -157,6 +157,9 @@ func (rs *ruleSet) addBookedWord() {
 // time before the base is covered, since callers raise it to the base.
 func (rs *ruleSet) covers(now int64) bool { return rs.span > 0 && now-rs.base < rs.span }
 
+// needsTurns reports whether some rule does; see Rule.needsTurns.
+func (rs *ruleSet) needsTurns() bool { return rs.leaky || rs.concurrent }
+
 // hasBuckets reports whether some rule is a bucket.
 func (rs *ruleSet) hasBuckets() bool { return rs.windows != 1<<len(rs.meters)-1 }
 

@@ -61,6 +61,7 @@ type table struct {
 
 	waiters interface {
 		backlog(tag uint64) backlog // says what a key's waiters have yet to be charged
+		has(tag uint64) bool        // reports whether a key has any
 		notify(tag uint64)          // is called when a key's waiters may be able to leave sooner
 		notifyAll()                 // is called after calendar edges have moved
 	}

@@ -167,7 +167,7 @@ func (r *stressRound) call(k int) (allowed bool) {
 	key, nth := r.keys[k], r.counts[k].calls.Add(1)
 	switch l := r.caller(nth); {
 	case r.takesAll:
-		claims := []Claim{{l, key, 1}, {r.other, key, 1}}
+		claims := []Claim{{Backend: l, Key: key, N: 1}, {Backend: r.other, Key: key, N: 1}}
 		d, err := TakeAll(r.Context(), claims[nth%2], claims[1-nth%2])
 		allowed = assert.NoError(r, err) && d.Allowed
 	case r.number%3 == 1:

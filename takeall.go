@@ -2,12 +2,9 @@ package weir
 
 import (
 	"context"
+	"errors"
 	"fmt"
-	"math"
-	"reflect"
-
-	"github.com/weir/weir/internal/claimlimit"
-	"github.com/weir/weir/internal/typednil"
+	"time"
 )
 
 // A Claim is a cost of N units on one key of one backend.
@@ -15,23 +12,30 @@ type Claim struct {
 	Backend Backend
 	Key     string
 	N       int64
+	// Leave makes the claim pass only if every rule would have this much left. That gives
+	// priorities: work that can wait leaves part of a bucket for work that cannot, and still
+	// gets the whole rate when it is alone. A claim with Leave joins no queue when it waits.
+	Leave int64
 }
 
-const maxClaims = claimlimit.Max
+const maxClaims = 64
+
+// ErrInvalidClaims is wrapped by the error for claims that no backend was asked about, since
+// they are too many or one is malformed. It is a mistake in the program, not an outage.
+var ErrInvalidClaims = errors.New("weir: invalid claims")
 
 // TakeAll charges every claim or none, such as a user's limit and the ceilings above
 // it. Claims on the same backend and key are summed. It takes at most 64, and passes
 // when there are none. On an error nothing stays charged, as far as the backends can
 // still be reached.
 //
-// Claims on a [*Limiter] are checked before any is charged; with only those, TakeAll
-// is lock-free. Redis limiters that share a client are charged in one call. Other
-// backends are charged in order and refunded by Settle, so put the one that is most
-// likely to refuse first.
+// What matters is the store beneath a claim's wrappers. Claims on a [*Limiter] are checked
+// before any is charged; with only those, TakeAll is lock-free. Redis limiters that share a
+// client are charged in one call. Other backends are charged in order and refunded by
+// Settle, so put the one that is most likely to refuse first.
 //
 // The Decision will settle any of the claims if all are on Limiters whose
-// clocks agree. To settle others, or to bound a refund by each claim's own Level, use
-// [TakeEach].
+// clocks agree. To hold a charge on any backends, use [Acquire].
 func TakeAll(ctx context.Context, claims ...Claim) (d Decision, err error) {
 	if len(claims) > 1 && takeAllFast(&d, nil, claims) {
 		return d, nil
@@ -57,152 +61,85 @@ func takeClaims(ctx context.Context, each []Decision, claims []Claim) (d Decisio
 	switch {
 	case len(claims) == 0:
 		return Decision{Allowed: true}, nil
-	case len(claims) == 1:
+	case len(claims) == 1 && claims[0].Leave == 0:
 		if d, err = claims[0].Backend.TakeContext(ctx, claims[0].Key, claims[0].N); len(each) > 0 {
 			each[0] = d
 		}
 		return d, err
 	}
-	return takeJointly(ctx, each, claims)
+	r := newRequest(ctx)
+	for _, c := range claims {
+		r.add(Call{Op: OpTake, Claim: c})
+	}
+	r.run()
+	d, err = r.outcome(each)
+	r.free()
+	return d, err
 }
 
 func validateClaims(claims []Claim) error {
 	if len(claims) > maxClaims {
-		return fmt.Errorf("weir: %d claims; one call takes at most %d", len(claims), maxClaims)
+		return fmt.Errorf("%w: %d claims; one call takes at most %d", ErrInvalidClaims, len(claims), maxClaims)
 	}
-	for i := range claims {
-		if b := claims[i].Backend; b == nil || typednil.Is(reflect.ValueOf(b)) {
-			return fmt.Errorf("weir: claims[%d] has a nil Backend; give it one, or leave the claim out", i)
+	for i, c := range claims {
+		if l, local := c.Backend.(*Limiter); c.Backend == nil || local && l == nil {
+			return fmt.Errorf("%w: claims[%d] has a nil Backend; give it one, or leave the claim out", ErrInvalidClaims, i)
+		}
+		if c.Leave < 0 {
+			return fmt.Errorf("%w: claims[%d] has a Leave of %d; use 0 or more", ErrInvalidClaims, i, c.Leave)
 		}
 	}
 	return nil
 }
 
-// A part is one claim's progress through takeJointly.
-type part struct {
-	Decision
-	first        int      // index of the first claim on the same backend and key
-	n            int64    // the sum of those claims' costs, kept on the first
-	local        *Limiter // nil for other backends
-	charged      []meter  // the rule set that a local charge was made under
-	booked       int64    // the time of the key's last reservation before that charge
-	asked, taken bool
-}
-
-// takeJointly charges two or more claims on any backends, or none of them.
-func takeJointly(ctx context.Context, each []Decision, claims []Claim) (Decision, error) {
-	parts := make([]part, 0, 8)
+// SettleEach corrects the charges of a call of [TakeEach] or [WaitEach] that passed. It
+// settles each[i] on the backend and key of claims[i], whose N is here the correction.
+// Redis limiters that share a client are settled in one call. It tries every claim, and
+// returns their errors joined.
+func SettleEach(ctx context.Context, each []Decision, claims ...Claim) error {
+	if err := validateClaims(claims); err != nil {
+		return err
+	}
+	if len(each) < len(claims) {
+		return fmt.Errorf("weir: %d decisions for %d claims; give the one that TakeEach set for each claim", len(each), len(claims))
+	}
+	r := newRequest(ctx)
 	for i, c := range claims {
-		p := part{first: i, n: c.N}
-		p.local, _ = c.Backend.(*Limiter)
-		for j := range parts {
-			if claims[j].Key == c.Key && sameBackend(claims[j].Backend, c.Backend) {
-				p.first, parts[j].n = j, addCosts(parts[j].n, c.N)
-				break
-			}
-		}
-		parts = append(parts, p)
+		r.addCorrection(c, &each[i], 0)
 	}
-
-	for attempt := 1; ; attempt++ {
-		allowed, err := chargeParts(ctx, parts, claims)
-		if !allowed {
-			undoParts(ctx, parts, claims)
-		}
-		if err != nil {
-			return Decision{}, err
-		}
-		var best joint
-		for i := range parts {
-			d := parts[parts[i].first].Decision
-			best.add(i, &d, each)
-		}
-		// If the charges lie close to a window's edge, make them again, now that it has passed.
-		d := best.decision()
-		if !allowed || attempt == maxAttempts || !isInDoubt(parts, &d) {
-			return d, nil
-		}
-		undoParts(ctx, parts, claims)
-	}
+	return r.settle()
 }
 
-// maxAttempts bounds the work for limiters whose clocks stay on either side of an edge.
-const maxAttempts = 8
-
-// isInDoubt reports whether the parts are all local, and a refund by their combined
-// Decision could not tell which window one of them was charged to.
-func isInDoubt(parts []part, d *Decision) (doubt bool) {
-	for i := range parts {
-		p := &parts[i]
-		if p.local == nil {
-			return false
-		}
-		for j := range p.charged {
-			doubt = doubt || p.n > 0 && p.charged[j].isInDoubt(d)
+// addCorrection adds an OpSettle by c.N, unless that would do nothing. Refunds of one charge
+// are summed, so that together they give back no more than still counts of it.
+func (r *request) addCorrection(c Claim, taken *Decision, timeout time.Duration) {
+	if !taken.Allowed || c.N == 0 {
+		return
+	}
+	for i := range r.calls {
+		o := &r.calls[i]
+		if c.N < 0 && o.N < 0 && o.N+c.N < 0 && o.Key == c.Key && o.Decision.UnixNano == taken.UnixNano && sameBackend(o.Backend, c.Backend) {
+			o.N += c.N
+			return
 		}
 	}
-	return doubt
+	r.add(Call{Op: OpSettle, Claim: c, Decision: *taken, Timeout: timeout})
 }
 
-// chargeParts checks the local parts, charges the others, and then charges the local
-// ones. It reports whether all passed; if not, the caller must undo those taken.
-func chargeParts(ctx context.Context, parts []part, claims []Claim) (allowed bool, err error) {
-	allowed = true
-	locally := func(want intent) {
-		for i := range parts {
-			if p := &parts[i]; p.first == i && p.local != nil && (allowed || want == check) {
-				tx := p.local.txn(claims[i].Key)
-				p.Decision = tx.decide(p.n, want)
-				p.charged, p.booked, p.taken = tx.meters, tx.bookedUntil(), p.Allowed && want == take
-				allowed = allowed && p.Allowed
-			}
+// settle runs and frees a request of corrections, and returns their errors joined.
+func (r *request) settle() (err error) {
+	if len(r.calls) > 0 {
+		r.run()
+	}
+	for i := range r.calls {
+		if failure := r.calls[i].Err; err == nil {
+			err = failure
+		} else if failure != nil && !errors.Is(err, failure) { // calls on one store fail together
+			err = errors.Join(err, failure)
 		}
 	}
-	locally(check)
-	for i, c := range claims {
-		p := &parts[i]
-		if p.first != i || p.local != nil {
-			continue
-		}
-		// After a denial the rest are still asked, to find the longest wait.
-		if j, ok := c.Backend.(joiner); ok && !p.asked && j.Joins(c.Backend) {
-			err = askJointly(ctx, j, parts, claims, allowed)
-		} else if peeker, ok := c.Backend.(Peeker); ok && !p.asked && !allowed {
-			p.Decision, err = peeker.PeekContext(ctx, c.Key, p.n)
-		} else if !p.asked {
-			p.Decision, err = c.Backend.TakeContext(ctx, c.Key, p.n)
-			p.taken = err == nil && p.Allowed
-		}
-		if err != nil && allowed {
-			return false, err
-		} else if err != nil {
-			p.Decision, err = Decision{Allowed: true}, nil // the denial stands without it
-		}
-		allowed = allowed && p.Allowed
-	}
-	locally(take)
-	return allowed, nil
-}
-
-// undoParts refunds the parts that have been charged.
-func undoParts(ctx context.Context, parts []part, claims []Claim) {
-	for i := range parts {
-		switch p, c := &parts[i], &claims[i]; {
-		case !p.taken || p.n == 0:
-		case p.local != nil:
-			p.local.undoAfter(p.booked, p.local.tag(c.Key), p.charged, allRules, p.n, p.UnixNano)
-		default:
-			giveBack(ctx, c.Backend, c.Key, p.Decision, p.n)
-		}
-	}
-}
-
-// addCosts sums without overflow, and without hiding a negative cost.
-func addCosts(a, b int64) int64 {
-	if a < 0 || b < 0 {
-		return -1
-	}
-	return a + min(b, math.MaxInt64-a)
+	r.free()
+	return err
 }
 
 // A joint combines the decisions on several claims into one.

@@ -27,7 +27,7 @@ func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
 	for claim := range claims {
 		c := &claims[claim]
 		l, _ := c.Backend.(*Limiter)
-		if l == nil {
+		if l == nil || c.Leave != 0 {
 			return false
 		}
 		e := lookup(l.table, c.Key)

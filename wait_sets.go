@@ -131,6 +131,12 @@ func (qs *queues) backlog(tag uint64) backlog {
 	return backlog{}
 }
 
+// has reports whether callers are waiting on a key. It takes no lock.
+func (qs *queues) has(tag uint64) bool {
+	q := qs.find(tag)
+	return q != nil && q.head() != nil
+}
+
 // notify wakes a key's first waiter, whose turn may now come sooner. It takes no lock.
 func (qs *queues) notify(tag uint64) {
 	if q := qs.find(tag); q != nil {

@@ -83,16 +83,10 @@ func (tx *keyTxn) rates() (sum uint64) {
 	return sum
 }
 
-// denial returns a denial by rule i that lasts at least until a Unix time.
+// denial is keyTxn.denial, with the queue's units counted.
 func (q *queue) denial(i int, end int64) Decision {
-	tx := &q.tx
-	tx.waiting = backlog{units: q.loose, due: never}
-	d := tx.evaluate(0, 1<<i)
-	if d.Allowed {
-		d.Allowed, d.Reason = false, ReasonLimited
-	}
-	d.RetryAfter = max(d.RetryAfter, until(end, tx.now, tx.lag))
-	return d
+	q.tx.waiting = backlog{units: q.loose, due: never}
+	return q.tx.denial(i, end)
 }
 
 // departure returns the Decision for a head that has been charged for a turn, and has that

@@ -3,24 +3,30 @@ package monitor
 import (
 	"context"
 	"errors"
-	"fmt"
-	"reflect"
 	"slices"
 	"sync/atomic"
-	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/typednil"
 )
 
-// A Monitor is a [weir.Backend], [weir.Peeker] and [weir.Waiter] that watches
-// the calls it hands on to another backend. Make one with [New]. It is safe for
-// concurrent use, starts no goroutine, and needs no closing.
+// A Monitor is a [weir.Backend] that watches the calls it hands on to another, and can do
+// all that the other can. Make one with [New]. It is safe for concurrent use, starts no
+// goroutine, and needs no closing.
+//
+// It counts each take, wait and reservation once. A claim counts as allowed only if its whole
+// request is. A wait that is refused or abandoned counts as the denial that made it wait.
 type Monitor struct {
+	*weir.Wrapper
 	backend weir.Backend
-	local   *weir.Limiter // set if backend is a *weir.Limiter, to avoid copying each Decision
 	recent  *recentSeries
 	*family
+}
+
+func newMonitor(backend weir.Backend, recent *recentSeries, f *family) *Monitor {
+	m := &Monitor{backend: backend, recent: recent, family: f}
+	m.Wrapper = weir.Wrap(backend, m.observe)
+	m.Adopt(m)
+	return m
 }
 
 // A family is what a Monitor shares with its plans.
@@ -37,8 +43,8 @@ type family struct {
 // New returns a Monitor of backend, or an error that names what is wrong with c.
 // Only calls made through the Monitor are seen.
 func New(backend weir.Backend, c Config) (*Monitor, error) {
-	if what := typednil.Describe(reflect.ValueOf(backend)); what != "" {
-		return nil, fmt.Errorf("monitor: the backend is %s; give the limiter to watch", what)
+	if backend == nil || backend == (*weir.Limiter)(nil) {
+		return nil, errors.New("monitor: the backend is nil; give the limiter to watch")
 	}
 	if err := c.complete(); err != nil {
 		return nil, err
@@ -47,8 +53,7 @@ func New(backend weir.Backend, c Config) (*Monitor, error) {
 	if err != nil {
 		return nil, err
 	}
-	local, _ := backend.(*weir.Limiter)
-	m := &Monitor{backend, local, new(recentSeries), &family{root: backend, events: newCounters(), log: log, config: c}}
+	m := newMonitor(backend, new(recentSeries), &family{root: backend, events: newCounters(), log: log, config: c})
 	m.shadow.Store(c.Shadow)
 	if c.TopKeys > 0 {
 		m.top = newTopKeys(c.TopWindow)
@@ -68,8 +73,7 @@ func (m *Monitor) WithRules(rules ...weir.Rule) (weir.Backend, error) {
 	if err != nil {
 		return nil, err
 	}
-	local, _ := backend.(*weir.Limiter)
-	p := &Monitor{backend, local, m.recent, m.family}
+	p := newMonitor(backend, m.recent, m.family)
 	own := m.Rules()
 	for i, r := range own {
 		m.rules.find(r.Name, uint8(i)) // before the plans' names can fill the table
@@ -97,17 +101,10 @@ func (m *Monitor) SetShadow(on bool) { m.shadow.Store(on) }
 // Shadow reports whether shadow mode is on.
 func (m *Monitor) Shadow() bool { return m.shadow.Load() }
 
-// Unwrap returns the backend that m watches.
-func (m *Monitor) Unwrap() weir.Backend { return m.backend }
-
-// Rules returns the backend's rules.
-func (m *Monitor) Rules() []weir.Rule { return m.backend.Rules() }
-
 // TakeContext takes from the backend, and counts the outcome.
 func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
-	if m.local != nil {
-		m.local.TakeInto(&d, key, n)
-	} else if d, err = m.backend.TakeContext(ctx, key, n); err != nil {
+	// This is observe written out for a lone take, which is the hot path.
+	if d, err = m.backend.TakeContext(ctx, key, n); err != nil {
 		return m.unanswered(ctx, d, m.failed(ctx, "take", err))
 	}
 	if d.Allowed && d.Reason == weir.ReasonNone {
@@ -123,68 +120,73 @@ func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.
 	return d, nil
 }
 
-// WaitContext waits as [weir.WaitAll] does on the backend, whether or not that is
-// a [weir.Waiter], and counts the outcome once. A wait that is refused or
-// abandoned is counted as the denial that made it wait.
-func (m *Monitor) WaitContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
-	shadow := m.Shadow()
-	if shadow && ctx.Err() == nil {
-		// If shadow mode is turned off during this call, TakeContext can deny.
-		// The call then waits as usual.
-		if d, err := m.TakeContext(ctx, key, n); err != nil || d.Allowed {
-			return d, err
+// observe is m's [weir.Interceptor].
+func (m *Monitor) observe(ctx context.Context, c *weir.Call) {
+	switch op, refund := c.Op, c.Op == weir.OpSettle && c.N < 0; op {
+	case weir.OpTake, weir.OpWait, weir.OpPeek:
+		m.observeDecision(ctx, c, m.Shadow())
+	case weir.OpReserve:
+		m.observeReservation(ctx, c)
+	default:
+		if isShadowAllowed(&c.Decision) { // so nothing was charged
+			return
+		}
+		if c.Next(ctx); m.failed(ctx, op.String(), c.Err) == nil && refund {
+			m.events.add(countRefunds)
 		}
 	}
-	d, err := weir.WaitAll(ctx, weir.Claim{Backend: m.backend, Key: key, N: n})
-	if err == nil {
-		m.record(ctx, key, n, &d)
-		return d, nil
-	}
-	var refusal *weir.WaitError
-	if !errors.As(err, &refusal) {
-		return d, m.failed(ctx, "wait", err)
-	}
-	if refusal.Decision.Reason != weir.ReasonNone && !shadow {
-		m.record(ctx, key, n, &refusal.Decision)
-	}
-	return d, err
 }
 
-// PeekContext returns the Decision that TakeContext would, and counts nothing but
-// errors. If the backend is not a [weir.Peeker], it takes a cost of 0, and then
-// takes n only if that looks sure to be denied. In that case it cannot predict a
-// denial for a full table.
-func (m *Monitor) PeekContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
-	d, err := peek(ctx, m.backend, key, n)
-	if err != nil {
-		return m.unanswered(ctx, d, m.failed(ctx, "peek", err))
+func (m *Monitor) observeDecision(ctx context.Context, c *weir.Call, shadow bool) {
+	op, key, n := c.Op, c.Key, c.N
+	if c.Paced {
+		op = weir.OpWait
 	}
+	c.Shadow = c.Shadow || shadow
+	c.Next(ctx)
+	if c.Err != nil {
+		var refusal *weir.WaitError
+		if !errors.As(c.Err, &refusal) {
+			_ = m.failed(ctx, op.String(), c.Err)
+			if shadow {
+				c.Decision, c.Err = m.unanswered(ctx, c.Decision, c.Err)
+			}
+		} else if refusal.Decision.Reason != weir.ReasonNone && !shadow {
+			m.record(ctx, key, n, &refusal.Decision)
+		}
+		return
+	}
+	isCounted := c.Passed || !c.Decision.Allowed || isShadowAllowed(&c.Decision)
+	if shadow {
+		shadowAllow(&c.Decision)
+	}
+	if isCounted && !c.Retry && op != weir.OpPeek {
+		m.record(ctx, key, n, &c.Decision)
+	}
+}
+
+// observeReservation counts a reservation under the first rule, as it has no Decision to name
+// another. In shadow mode it is a take, and has no delay.
+func (m *Monitor) observeReservation(ctx context.Context, c *weir.Call) {
 	if m.Shadow() {
-		shadowAllow(&d)
+		c.Op = weir.OpTake
+		if m.observeDecision(ctx, c, true); c.Err == nil {
+			c.Reservation = weir.NewReservation(0, nil)
+		}
+		return
 	}
-	return d, nil
-}
-
-// SettleContext settles with the backend, unless taken passed only by shadow mode.
-func (m *Monitor) SettleContext(ctx context.Context, key string, taken weir.Decision, delta int64) error {
-	if isShadowAllowed(&taken) {
-		return nil
+	key, n := c.Key, c.N
+	if c.Next(ctx); m.failed(ctx, "reserve", c.Err) != nil {
+		return
 	}
-	err := m.backend.SettleContext(ctx, key, taken, delta)
-	if err == nil && taken.Allowed && delta < 0 {
-		m.events.add(countRefunds)
+	d := weir.Decision{Allowed: c.Reservation != nil && c.Reservation.OK()}
+	if rules := m.Rules(); len(rules) > 0 {
+		d.Rule = rules[0].Name
 	}
-	return m.failed(ctx, "settle", err)
-}
-
-// BlockContext blocks key in the backend. Shadow mode lets a blocked key through too.
-func (m *Monitor) BlockContext(ctx context.Context, key string, d time.Duration) error {
-	return m.failed(ctx, "block", m.backend.BlockContext(ctx, key, d))
-}
-
-// ResetContext resets key in the backend. The counts stay.
-func (m *Monitor) ResetContext(ctx context.Context, key string) error {
-	return m.failed(ctx, "reset", m.backend.ResetContext(ctx, key))
+	if !d.Allowed {
+		d.Reason = weir.ReasonLimited
+	}
+	m.record(ctx, key, n, &d)
 }
 
 // record counts the Decision that a caller is about to get.

@@ -233,7 +233,7 @@ func TestInsideTakeAll(t *testing.T) {
 		require.EqualValues(t, 3, d.Claim, "the longest wait that is enforced")
 
 		// Allowed, refunds, shadowed, denied.
-		for i, want := range [][4]int64{{2, 1, 0, 0}, {1, 0, 1, 0}, {1, 0, 0, 1}, {1, 0, 0, 0}, {1, 0, 0, 0}} {
+		for i, want := range [][4]int64{{1, 0, 0, 0}, {1, 0, 1, 0}, {1, 0, 0, 1}, {1, 0, 0, 1}, {1, 0, 1, 0}} {
 			s := monitors[i].Snapshot()
 			require.Equal(t, want, [4]int64{s.Rules[0].Allowed, s.Refunds, s.Rules[0].Shadowed.Total(), s.Rules[0].Denied.Total()}, "claim %d", i)
 		}

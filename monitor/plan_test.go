@@ -97,8 +97,8 @@ func TestTakeAllAndWaitOnMonitoredPlans(t *testing.T) {
 			require.NoError(t, err)
 			require.Equal(t, want, d.Allowed)
 		}
-		assert.EqualValues(t, 4, take(t, claims[0].Backend, "k", 0).Remaining, "the denied call was undone")
-		assert.EqualValues(t, 1, requests.Snapshot().Refunds)
+		assert.EqualValues(t, 4, take(t, claims[0].Backend, "k", 0).Remaining, "the denied call was not charged")
+		assert.Zero(t, requests.Snapshot().Refunds)
 		assert.EqualValues(t, 1, tokens.Snapshot().Rules[0].Denied.Limited)
 
 		start := time.Now()
@@ -135,7 +135,7 @@ func TestPlansAreSmallAndCollected(t *testing.T) {
 	goroutines := runtime.NumGoroutine()
 	added := bytesEach(m) - bytesEach(l)
 	t.Log(added, "bytes more than a bare plan")
-	assert.LessOrEqual(t, added, int64(64))
+	assert.LessOrEqual(t, added, int64(128))
 	assert.LessOrEqual(t, runtime.NumGoroutine(), goroutines)
 
 	p := planOf(t, m, daily(1000))

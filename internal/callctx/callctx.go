@@ -1,0 +1,33 @@
+// Package callctx holds what weir's packages need of the context of a call to a backend.
+package callctx
+
+import (
+	"context"
+	"time"
+)
+
+// Timeout bounds a call that goes on after its caller has gone, such as a refund.
+const Timeout = time.Second
+
+// Detach returns a context with the values of ctx that ends after timeout, and not with ctx.
+func Detach(ctx context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(ctx), timeout)
+}
+
+// Ended is like ctx.Err, but also compares the deadline with the clock. A socket with the
+// same deadline can time out just before the context does.
+func Ended(ctx context.Context) error {
+	if deadline, ok := ctx.Deadline(); ok && ctx.Err() == nil && time.Until(deadline) <= 0 {
+		return context.DeadlineExceeded
+	}
+	return ctx.Err()
+}
+
+type pacedKey struct{}
+
+// Paced returns a context that asks TakeContext to pass only if a waiter would not have to
+// sleep. It is how a waiting caller is paced through a wrapper that has no WaitContext.
+func Paced(ctx context.Context) context.Context { return context.WithValue(ctx, pacedKey{}, true) }
+
+// IsPaced reports whether ctx comes from Paced.
+func IsPaced(ctx context.Context) bool { return ctx != nil && ctx.Value(pacedKey{}) != nil }
