@@ -7,13 +7,11 @@ import (
 	"fmt"
 	"net/http"
 	"net/url"
-	"reflect"
 	"regexp"
 	"strings"
 	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/typednil"
 )
 
 const (
@@ -96,8 +94,6 @@ func (c CloudflareConfig) resolved() (CloudflareConfig, error) {
 		problem = fmt.Sprintf("Timeout is %v; use a positive time, or 0 for %v", c.Timeout, cfDefaultTimeout)
 	case c.CallsPer5Minutes < 0 || c.CallsPer5Minutes > cfMaxBudget:
 		problem = fmt.Sprintf("CallsPer5Minutes is %d; use 1 to %d, or 0 for %d", c.CallsPer5Minutes, cfMaxBudget, cfDefaultBudget)
-	case typednil.Is(reflect.ValueOf(c.Clock)):
-		problem = fmt.Sprintf("Clock is a nil %T; leave it unset to use the system's", c.Clock)
 	default:
 		return c, nil
 	}

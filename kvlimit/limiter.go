@@ -14,10 +14,6 @@ package kvlimit
 import (
 	"context"
 	"errors"
-	"fmt"
-	"reflect"
-
-	"github.com/weir/weir/internal/typednil"
 )
 
 // A Result is the answer to one call of [Limiter.Check].
@@ -52,12 +48,6 @@ type Limiter struct {
 
 // New returns a Limiter, or an error that names what is wrong with c.
 func New(c Config) (*Limiter, error) {
-	if typednil.Is(reflect.ValueOf(c.Store)) {
-		return nil, fmt.Errorf("kvlimit: Store is a nil %T; leave it unset to count in process", c.Store)
-	}
-	if typednil.Is(reflect.ValueOf(c.Clock)) {
-		return nil, fmt.Errorf("kvlimit: Clock is a nil %T; leave it unset to use the system's", c.Clock)
-	}
 	if c.Store != nil {
 		return &Limiter{stored: newStoredCounts(c.Store, c.limits(), c.Clock)}, nil
 	}

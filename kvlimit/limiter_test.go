@@ -154,10 +154,6 @@ func TestBadInput(t *testing.T) {
 	_, err := l.Check(t.Context(), ip, ua)
 	require.NoError(t, err)
 
-	_, err = New(Config{Store: (*mapStore)(nil)})
-	require.ErrorContains(t, err, "Store is a nil")
-	_, err = New(Config{Store: store, Clock: (*weirtest.Clock)(nil)})
-	require.ErrorContains(t, err, "Clock is a nil")
 	_, err = new(Limiter).Check(t.Context(), "", "")
 	require.ErrorIs(t, err, errNotMade)
 }

@@ -3,15 +3,12 @@ package kvlimit
 import (
 	"context"
 	"errors"
-	"fmt"
 	"net/http"
-	"reflect"
 	"strings"
 	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/httplimit"
-	"github.com/weir/weir/internal/typednil"
 )
 
 // MiddlewareConfig describes a [Limiter.Middleware]. Every field is optional.
@@ -49,9 +46,6 @@ type MiddlewareConfig struct {
 func (l *Limiter) Middleware(c MiddlewareConfig) (func(http.Handler) http.Handler, error) {
 	if l == nil || *l == (Limiter{}) {
 		return nil, errNotMade
-	}
-	if typednil.Is(reflect.ValueOf(c.Ceiling)) {
-		return nil, fmt.Errorf("kvlimit: Ceiling is a nil %T; give a limiter, or leave the field unset", c.Ceiling)
 	}
 	if c.IP == nil {
 		c.IP = httplimit.RemoteIP

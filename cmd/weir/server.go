@@ -8,6 +8,8 @@ import (
 	"net"
 	"net/http"
 	"time"
+
+	"github.com/weir/weir/internal/callctx"
 )
 
 // limits bound what clients can make the server hold. No timeout bounds a whole request
@@ -44,7 +46,7 @@ func serve(ctx context.Context, listener net.Listener, h http.Handler, t limits,
 		return err
 	case <-ctx.Done():
 	}
-	drain, cancel := context.WithTimeout(context.WithoutCancel(ctx), t.drain)
+	drain, cancel := callctx.Detach(ctx, t.drain)
 	defer cancel()
 	err := server.Shutdown(drain)
 	if errors.Is(err, context.DeadlineExceeded) {

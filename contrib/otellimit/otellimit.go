@@ -7,12 +7,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"reflect"
 
 	"go.opentelemetry.io/otel/attribute"
 	"go.opentelemetry.io/otel/metric"
 
-	"github.com/weir/weir/internal/typednil"
 	"github.com/weir/weir/monitor"
 )
 
@@ -26,8 +24,8 @@ const scope = "github.com/weir/weir/contrib/otellimit"
 // weir.refunds and weir.shadow; and weir.table.* and weir.outage.* if the
 // backend has such figures.
 func Register(provider metric.MeterProvider, monitors ...*monitor.Monitor) (metric.Registration, error) {
-	if what := typednil.Describe(reflect.ValueOf(provider)); what != "" {
-		return nil, fmt.Errorf("otellimit: the provider is %s; give one, such as otel.GetMeterProvider()", what)
+	if provider == nil {
+		return nil, errors.New("otellimit: the provider is nil; give one, such as otel.GetMeterProvider()")
 	}
 	named := map[string]*monitor.Monitor{}
 	for i, m := range monitors {
