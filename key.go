@@ -6,6 +6,7 @@ import (
 	"strconv"
 	"strings"
 
+	"github.com/weir/weir/internal/clientkey"
 	"github.com/weir/weir/internal/keyhash"
 )
 
@@ -44,7 +45,7 @@ func IDKey(id uint64) string { return keyhash.IDKey(id) }
 func AddrID(a netip.Addr) uint64 {
 	b := a.As16()
 	switch {
-	case a.Is4() || a.Is4In6() || [12]byte(b[:12]) == [12]byte{1: 0x64, 2: 0xff, 3: 0x9b}:
+	case clientkey.IsIPv4(&b):
 		return 0xffff_ffff<<32 | uint64(binary.BigEndian.Uint32(b[12:]))
 	case a.IsValid():
 		return binary.BigEndian.Uint64(b[:8])

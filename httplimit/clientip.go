@@ -41,15 +41,12 @@ type IPResolver struct {
 	trusted   []netip.Prefix
 	trustUnix bool
 	header    string // canonical
-	syntax    syntax
+	syntax    clientkey.Syntax
 	bits      int
 }
 
 const (
 	defaultIPHeader = "X-Forwarded-For"
-	defaultIPv6Bits = 64
-	unixKey         = "unix"
-	unknownKey      = "unknown"
 	tokenBytes      = "!#$%&'*+-.^_`|~0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 )
 
@@ -64,12 +61,12 @@ func NewIPResolver(c IPConfig) (*IPResolver, error) {
 	p := &IPResolver{header: http.CanonicalHeaderKey(cmp.Or(c.Header, defaultIPHeader)), bits: c.IPv6Prefix}
 	switch {
 	case p.header == "Forwarded":
-		p.syntax = rfc7239
+		p.syntax = clientkey.RFC7239
 	case !strings.HasSuffix(p.header, "Forwarded-For"):
-		p.syntax = oneAddress
+		p.syntax = clientkey.OneAddress
 	}
 	for _, text := range c.TrustedProxies {
-		if text = strings.TrimSpace(text); text == unixKey {
+		if text = strings.TrimSpace(text); text == clientkey.Unix {
 			p.trustUnix = true
 		} else if network, ok := parseNetwork(text); ok {
 			p.trusted = append(p.trusted, network)
@@ -109,49 +106,20 @@ func (p *IPResolver) Header() string { return cmp.Or(p.header, defaultIPHeader) 
 // may be a substring of an argument.
 func (p *IPResolver) Key(remoteAddr string, lines []string) string {
 	client, _ := p.client(remoteAddr, lines)
-	if client.key != "" {
-		return client.key
-	}
-	var text [48]byte
-	addr, bits := clientkey.Addr(client.addr), cmp.Or(p.bits, defaultIPv6Bits)
-	if addr.Is4() || bits == 128 {
-		return string(addr.AppendTo(text[:0]))
-	}
-	return string(netip.PrefixFrom(addr, bits).Masked().AppendTo(text[:0]))
+	return client.Key(cmp.Or(p.bits, clientkey.IPv6Bits))
 }
 
-// client returns the hop that Key describes. It is not certain to be the client if the
-// rest of the header could not be read.
-func (p *IPResolver) client(remoteAddr string, lines []string) (client hop, certain bool) {
-	client, ok := parseHop(remoteAddr)
-	switch {
-	case ok:
-	case remoteAddr == "" || remoteAddr[0] == '@' || remoteAddr[0] == '/':
-		client.key = unixKey
-	default:
-		return hop{key: unknownKey}, false
-	}
-	for entries := newEntries(lines, p.syntax); p.trusts(&client); {
-		if entries.ended() {
-			break
-		}
-		next, ok := entries.previous()
-		if !ok {
-			return client, false
-		}
-		if client = next; p.syntax == oneAddress {
-			break
-		}
-	}
-	return client, true
+// client returns the hop that Key describes, and whether it is certain to be the client.
+func (p *IPResolver) client(remoteAddr string, lines []string) (client clientkey.Hop, certain bool) {
+	return clientkey.Walk(remoteAddr, lines, p.syntax, p.trusts)
 }
 
-func (p *IPResolver) trusts(h *hop) bool {
-	if !h.addr.IsValid() {
+func (p *IPResolver) trusts(addr netip.Addr) bool {
+	if !addr.IsValid() {
 		return p.trustUnix
 	}
 	for _, network := range p.trusted {
-		if network.Contains(h.addr) {
+		if network.Contains(addr) {
 			return true
 		}
 	}

@@ -90,6 +90,6 @@ func (e *exemptions) coversClient(r *http.Request) bool {
 	}
 	client, certain := e.resolver.client(r.RemoteAddr, r.Header[e.resolver.header])
 	return certain && slices.ContainsFunc(e.networks, func(network netip.Prefix) bool {
-		return network.Contains(client.addr) || network.Contains(clientkey.Addr(client.addr))
+		return network.Contains(client.Addr) || network.Contains(clientkey.Addr(client.Addr))
 	})
 }

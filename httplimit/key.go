@@ -19,8 +19,8 @@ type KeyFunc func(*http.Request) (string, error)
 // "203.0.113.7", or for IPv6 its network, such as "2001:db8::/64". It trusts no
 // header; behind a proxy, use [ClientIP].
 func RemoteIP(r *http.Request) (string, error) {
-	if _, n := scanIPv4(r.RemoteAddr); n > 0 && isPort(r.RemoteAddr[n:]) {
-		return r.RemoteAddr[:n], nil
+	if key, ok := clientkey.IPv4Key(r.RemoteAddr); ok {
+		return key, nil
 	}
 	var direct IPResolver
 	return direct.Key(r.RemoteAddr, nil), nil

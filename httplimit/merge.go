@@ -93,7 +93,7 @@ func (it item) before(o item) bool {
 // units returns the units that an item says remain, or more than any if it does not say.
 func units(text string) int64 {
 	for parameter := range strings.SplitSeq(text[len(nameOf(text)):], ";") {
-		if name, value, _ := strings.Cut(trimSpace(parameter), "="); name == "r" || name == "a" {
+		if name, value, _ := strings.Cut(strings.Trim(parameter, " \t"), "="); name == "r" || name == "a" {
 			if n, err := strconv.ParseInt(value, 10, 64); err == nil {
 				return n
 			}
@@ -107,7 +107,7 @@ func members(lines ...string) (all []string) {
 	for _, line := range lines {
 		for line != "" {
 			end := indexUnquoted(line, ',')
-			if member := trimSpace(line[:end]); member != "" {
+			if member := strings.Trim(line[:end], " \t"); member != "" {
 				all = append(all, member)
 			}
 			line = line[min(end+1, len(line)):]

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"crypto/sha256"
 	"errors"
 	"flag"
 	"fmt"
@@ -9,6 +8,8 @@ import (
 	"strings"
 
 	"github.com/weir/weir/httplimit"
+	"github.com/weir/weir/internal/clientkey"
+	"github.com/weir/weir/internal/show"
 )
 
 const maxKeyParts = 8
@@ -32,7 +33,7 @@ func (f *clientFlags) define(flags *flag.FlagSet) {
 		f.ip.TrustedProxies = append(f.ip.TrustedProxies, strings.Split(s, ",")...)
 		return nil
 	})
-	flags.IntVar(&f.ip.IPv6Prefix, "ipv6-prefix", 64, "")
+	flags.IntVar(&f.ip.IPv6Prefix, "ipv6-prefix", clientkey.IPv6Bits, "")
 }
 
 func (f *clientFlags) parse() (c clients, err error) {
@@ -108,8 +109,7 @@ func (c clients) redact(key string) string {
 	if shown == len(key) {
 		return key
 	}
-	sum := sha256.Sum256([]byte(key[shown:]))
-	return fmt.Sprintf("%ssha256:%x", key[:shown], sum[:6])
+	return key[:shown] + show.Redacted(key[shown:])
 }
 
 func isHeaderName(s string) bool {

@@ -1,7 +1,6 @@
 package caddylimit
 
 import (
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"time"
@@ -10,6 +9,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/contrib/promlimit"
+	"github.com/weir/weir/internal/show"
 	"github.com/weir/weir/monitor"
 )
 
@@ -115,6 +115,5 @@ func (ls *limiters) redact(key string) string {
 	if ls.logKey {
 		return key
 	}
-	sum := sha256.Sum256([]byte(key))
-	return fmt.Sprintf("sha256:%x", sum[:6])
+	return show.Redacted(key)
 }

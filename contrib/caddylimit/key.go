@@ -5,21 +5,16 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
-	"slices"
 	"strings"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
-	"github.com/weir/weir/httplimit"
 	"github.com/weir/weir/internal/clientkey"
 )
 
 // clientIPName is the placeholder that a Caddyfile shortens to {client_ip}.
 const clientIPName = "http.vars." + caddyhttp.ClientIPVarKey
-
-// maxHops bounds the entries of a forwarding header that are read.
-const maxHops = 64
 
 // key returns the key that a request is counted under.
 func (z *zone) key(r *http.Request) string {
@@ -56,7 +51,7 @@ func (z *Zone) spell(key string) string {
 type masks struct{ v4, v6 int }
 
 func (z *Zone) masks() masks {
-	m := masks{cmp.Or(z.IPv4Prefix, 32), cmp.Or(z.IPv6Prefix, 64)}
+	m := masks{cmp.Or(z.IPv4Prefix, 32), cmp.Or(z.IPv6Prefix, clientkey.IPv6Bits)}
 	if len(z.Rules) == 0 { // as in caddy-ratelimit, whose configurations have no rules
 		m.v6 = cmp.Or(z.IPv6Prefix, 128)
 	}
@@ -72,14 +67,7 @@ func (m masks) apply(key string) string {
 	if err != nil {
 		return key
 	}
-	bits := m.v6
-	if addr = clientkey.Addr(addr); addr.Is4() {
-		bits = m.v4
-	}
-	if bits == addr.BitLen() {
-		return addr.String()
-	}
-	return netip.PrefixFrom(addr, bits).Masked().String()
+	return clientkey.AddrKey(addr, m.v4, m.v6)
 }
 
 // clientIP returns {client_ip} as it is under trusted_proxies_strict. Without that setting
@@ -95,7 +83,7 @@ func clientIP(r *http.Request) string {
 	}
 	for _, name := range server.ClientIPHeaders {
 		if lines := r.Header.Values(name); len(lines) > 1 || len(lines) == 1 && strings.Contains(lines[0], ",") {
-			return lastUntrusted(r, server, strings.Join(lines, ","))
+			return lastUntrusted(r, server, lines)
 		} else if len(lines) == 1 {
 			break
 		}
@@ -103,20 +91,14 @@ func clientIP(r *http.Request) string {
 	return client
 }
 
-// lastUntrusted reads a list of hops from the right, as [httplimit.IPResolver] does.
-func lastUntrusted(r *http.Request, server *caddyhttp.Server, list string) string {
-	whole, _ := httplimit.NewIPResolver(httplimit.IPConfig{IPv6Prefix: 128}) // that is valid
-	client, hops := whole.Key(r.RemoteAddr, nil), strings.Split(list, ",")
-	for _, hop := range slices.Backward(hops[max(0, len(hops)-maxHops):]) {
-		addr, err := netip.ParseAddr(whole.Key(strings.TrimSpace(hop), nil))
-		if err != nil {
-			break
-		}
-		if client = addr.String(); !trusts(r, server, addr) {
-			break
-		}
-	}
-	return client
+// lastUntrusted returns the client in the lines of a header that a trusted peer has sent.
+func lastUntrusted(r *http.Request, server *caddyhttp.Server, lines []string) string {
+	hops := 0
+	client, _ := clientkey.Walk(r.RemoteAddr, lines, clientkey.StrictList, func(addr netip.Addr) bool {
+		hops++
+		return hops == 1 || trusts(r, server, clientkey.Addr(addr)) // the first is the peer
+	})
+	return client.Key(128)
 }
 
 // trusts reports whether addr is one of the server's trusted proxies. Caddy does not export

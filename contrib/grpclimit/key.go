@@ -15,10 +15,7 @@ import (
 	"github.com/weir/weir/internal/clientkey"
 )
 
-const (
-	ipv6Prefix       = 64
-	maxMetadataValue = 8 << 10
-)
+const maxMetadataValue = 8 << 10
 
 // A KeyFunc names the budget that a call is charged to.
 type KeyFunc func(context.Context, Call) (string, error)
@@ -29,17 +26,13 @@ type KeyFunc func(context.Context, Call) (string, error)
 func Peer(ctx context.Context, _ Call) (string, error) {
 	p, ok := peer.FromContext(ctx)
 	if !ok || p == nil || p.Addr == nil || p.Addr.Network() == "unix" { // a client picks its own socket's name
-		return "unknown", nil
+		return clientkey.Unknown, nil
 	}
 	addrPort, err := netip.ParseAddrPort(p.Addr.String())
 	if err != nil {
-		return "unknown", nil
+		return clientkey.Unknown, nil
 	}
-	addr := clientkey.Addr(addrPort.Addr())
-	if addr.Is4() {
-		return addr.String(), nil
-	}
-	return netip.PrefixFrom(addr, ipv6Prefix).Masked().String(), nil
+	return clientkey.AddrKey(addrPort.Addr(), 32, clientkey.IPv6Bits), nil
 }
 
 // Method keys by the method's full name, so that all its callers share a budget.

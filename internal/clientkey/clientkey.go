@@ -1,5 +1,5 @@
-// Package clientkey gives one form to the different spellings of a client's address or
-// credentials, so that the client has one key. The HTTP and gRPC adapters share it.
+// Package clientkey finds a client behind its proxies, and gives one form to the different
+// spellings of its address or credentials, so that it has the same key in every front end.
 package clientkey
 
 import (
@@ -7,18 +7,36 @@ import (
 	"strings"
 )
 
-// nat64 is the prefix under which a translator shows IPv4 clients to IPv6 servers
-// (RFC 6052).
-var nat64 = netip.MustParsePrefix("64:ff9b::/96")
+// IPv6Bits is how many leading bits of an IPv6 address usually make a client.
+const IPv6Bits = 64
 
-// Addr returns addr without its zone, or the IPv4 address that it stands for if it is
-// IPv4-mapped or from NAT64.
+// IsIPv4 reports whether the 16 bytes of an address stand for the IPv4 address in their last
+// four: it is IPv4-mapped, or under 64:ff9b::/96, where NAT64 shows IPv4 clients (RFC 6052).
+func IsIPv4(b *[16]byte) bool {
+	prefix := [12]byte(b[:12])
+	return prefix == [12]byte{10: 0xff, 11: 0xff} || prefix == [12]byte{1: 0x64, 2: 0xff, 3: 0x9b}
+}
+
+// Addr returns addr without its zone, or the IPv4 address that it stands for.
 func Addr(addr netip.Addr) netip.Addr {
-	if addr = addr.WithZone("").Unmap(); nat64.Contains(addr) {
-		b := addr.As16()
+	if b := addr.As16(); IsIPv4(&b) {
 		return netip.AddrFrom4([4]byte(b[12:]))
 	}
-	return addr
+	return addr.WithZone("")
+}
+
+// AddrKey returns the key of the client at addr: its network of v4 or v6 leading bits, such
+// as "2001:db8::/64", or the address alone if that is all of them.
+func AddrKey(addr netip.Addr, v4, v6 int) string {
+	bits := v6
+	if addr = Addr(addr); addr.Is4() {
+		bits = v4
+	}
+	var text [48]byte
+	if bits == addr.BitLen() {
+		return string(addr.AppendTo(text[:0]))
+	}
+	return string(netip.PrefixFrom(addr, bits).Masked().AppendTo(text[:0]))
 }
 
 // IsCredentials reports whether a header of this name holds a scheme and credentials.

@@ -1,4 +1,4 @@
-package httplimit
+package clientkey
 
 import (
 	"net/netip"
@@ -11,39 +11,87 @@ const (
 	maxHeaderBytes = 4096
 )
 
-// A syntax is the form of a forwarding header.
-type syntax uint8
+// A Syntax is the form of a forwarding header.
+type Syntax uint8
 
+// The forms.
 const (
-	addressList syntax = iota
-	oneAddress
-	rfc7239
+	List       Syntax = iota // as X-Forwarded-For
+	StrictList               // the same, but even an empty entry or "unix:" ends the walk
+	OneAddress               // as X-Real-IP
+	RFC7239                  // as Forwarded
 )
 
-// A hop is a client or a proxy.
-type hop struct {
-	addr netip.Addr // unmapped and without a zone; invalid for a Unix socket
-	key  string     // the hop's key, if it is known without formatting addr
+// The keys of peers that have no IP address.
+const (
+	Unix    = "unix"
+	Unknown = "unknown"
+)
+
+// A Hop is a client or a proxy.
+type Hop struct {
+	Addr netip.Addr // unmapped and without a zone; invalid for a Unix socket
+	key  string     // the hop's key, if it is known without formatting Addr
+}
+
+// Key returns the key of the client at h, of which v6 leading bits count if it uses IPv6.
+func (h Hop) Key(v6 int) string {
+	if h.key != "" {
+		return h.key
+	}
+	return AddrKey(h.Addr, 32, v6)
+}
+
+// Walk returns the client behind a connection's remote address. It reads the lines of a
+// forwarding header from the right, for as long as the hop that it has reached is trusted.
+// That hop is not certain to be the client if the rest of the header could not be read.
+func Walk(remoteAddr string, lines []string, syntax Syntax, trusts func(netip.Addr) bool) (client Hop, certain bool) {
+	client, ok := parseHop(remoteAddr)
+	switch {
+	case ok:
+	case remoteAddr == "" || remoteAddr[0] == '@' || remoteAddr[0] == '/':
+		client = Hop{key: Unix}
+	default:
+		return Hop{key: Unknown}, false
+	}
+	rest := entries{lines: lines, syntax: syntax, count: maxEntries, bytes: maxHeaderBytes}
+	for !rest.ended() && trusts(client.Addr) {
+		next, ok := rest.previous()
+		if !ok {
+			return client, false
+		}
+		if client = next; syntax == OneAddress {
+			break
+		}
+	}
+	return client, true
+}
+
+// IPv4Key returns the key of a remote address that is an IPv4 address and a port. It is a
+// shortcut for the commonest case of [Walk].
+func IPv4Key(remoteAddr string) (key string, ok bool) {
+	_, n := scanIPv4(remoteAddr)
+	return remoteAddr[:n], n > 0 && isPort(remoteAddr[n:])
 }
 
 // parseHop reads an IP address, with or without a port.
-func parseHop(s string) (hop, bool) {
+func parseHop(s string) (Hop, bool) {
 	if bits, n := scanIPv4(s); n > 0 {
 		addr := netip.AddrFrom4([4]byte{byte(bits >> 24), byte(bits >> 16), byte(bits >> 8), byte(bits)})
-		return hop{addr, s[:n]}, n == len(s) || isPort(s[n:])
+		return Hop{addr, s[:n]}, n == len(s) || isPort(s[n:])
 	}
 	host, port := s, ""
 	if strings.HasPrefix(s, "[") {
 		var closed bool
 		if host, port, closed = strings.Cut(s[1:], "]"); !closed {
-			return hop{}, false
+			return Hop{}, false
 		}
 	}
 	if host == "" || port != "" && !isPort(port) {
-		return hop{}, false
+		return Hop{}, false
 	}
 	addr, err := netip.ParseAddr(host)
-	return hop{addr: addr.WithZone("").Unmap()}, err == nil
+	return Hop{Addr: addr.WithZone("").Unmap()}, err == nil
 }
 
 // scanIPv4 returns the IPv4 address that s begins with and the length of its
@@ -87,42 +135,38 @@ func isPort(s string) bool {
 type entries struct {
 	lines        []string // header lines still to be read
 	line         string   // the unread part of the current line
-	syntax       syntax
+	syntax       Syntax
 	count, bytes int // how many more entries and bytes may be read
-}
-
-func newEntries(lines []string, s syntax) entries {
-	return entries{lines: lines, syntax: s, count: maxEntries, bytes: maxHeaderBytes}
 }
 
 func (e *entries) ended() bool { return e.line == "" && len(e.lines) == 0 }
 
 // previous returns the next hop to the left. Once it has returned false, it must
 // not be called again.
-func (e *entries) previous() (hop, bool) {
+func (e *entries) previous() (Hop, bool) {
 	for e.count > 0 && !e.ended() {
 		if e.count--; e.line == "" {
 			last := len(e.lines) - 1
 			e.lines, e.line = e.lines[:last], e.lines[last]
 		}
 		window := e.line[max(0, len(e.line)-e.bytes-1):]
-		entry, ok := lastItem(window, ',', e.syntax == rfc7239)
+		entry, ok := lastItem(window, ',', e.syntax == RFC7239)
 		if e.bytes -= len(entry); !ok || e.bytes < 0 {
 			break
 		}
 		e.line = e.line[:max(0, len(e.line)-len(entry)-1)]
-		if entry = trimSpace(entry); entry == "" && e.syntax != oneAddress {
+		if entry = trimSpace(entry); entry == "" && (e.syntax == List || e.syntax == RFC7239) {
 			continue
 		}
-		if e.syntax == rfc7239 {
+		if e.syntax == RFC7239 {
 			entry = forParameter(entry)
 		}
-		if entry == "unix:" { // nginx's word for a peer on a Unix socket
-			return hop{key: unixKey}, true
+		if entry == "unix:" && e.syntax != StrictList { // nginx's word for a peer on a Unix socket
+			return Hop{key: Unix}, true
 		}
 		return parseHop(entry)
 	}
-	return hop{}, false
+	return Hop{}, false
 }
 
 // lastItem returns what follows the last separator in s. If quotes is set, it
