@@ -44,7 +44,7 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 		}
 		return m.charge(s, tx.spend(delta))
 	})
-	if tx.waiting.units > 0 && tx.a.rules().planned { // the key's rate may have risen
+	if tx.a.rules().planned { // the key's rate may have risen
 		l.queues.notify(tx.tag)
 	}
 }

@@ -142,7 +142,7 @@ func (tx *keyTxn) reserve(l *Limiter, n, notBefore int64, maxDelay time.Duration
 		case !tx.ensureSlot():
 		case r.delay > 0 && tx.a.rules().booked == 0:
 			tx.tb.hasReservations.Store(true)
-		case r.commit(tx, c):
+		case tx.makeRoomForRates(c) && r.commit(tx, c):
 			return r
 		}
 	}
@@ -152,6 +152,22 @@ func (tx *keyTxn) reserve(l *Limiter, n, notBefore int64, maxDelay time.Duration
 func (tx *keyTxn) canBook(c spend) bool {
 	for i := range tx.meters {
 		if !tx.meters[i].canBook(tx.cells[i].state(), c) {
+			return false
+		}
+	}
+	return true
+}
+
+// makeRoomForRates gives the key's slot each rate that c will move a bucket to, so that no
+// turn is booked only to be given back. It reports false if that took a rebuild.
+func (tx *keyTxn) makeRoomForRates(c spend) bool {
+	for i := range tx.meters {
+		m, s := &tx.meters[i], tx.cells[i].state()
+		if s.rate == nil || m.charge(s, c).rate != nil {
+			continue
+		}
+		if _, ok := tx.a.addRate(tx.at, m); !ok {
+			tx.tb.rebuild(tx.tb.shard(tx.tag), tx.a, tx.now)
 			return false
 		}
 	}

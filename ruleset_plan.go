@@ -1,7 +1,6 @@
 package weir
 
 import (
-	"cmp"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -51,7 +50,11 @@ func (rs *ruleSet) newPlan(parent *planHolder, given []givenRule) *plan {
 		m := &p.meters[i]
 		for _, g := range given {
 			if r := m.rule; g.id == m.history.id {
-				r.Name, r.Limit, r.Burst, r.Period = cmp.Or(g.name, r.Name), g.limit, g.burst, g.period
+				// The parent may since have given the name to another rule.
+				if g.name != "" && !slices.ContainsFunc(p.meters, func(o meter) bool { return o.rule.Name == g.name }) {
+					r.Name = g.name
+				}
+				r.Limit, r.Burst, r.Period = g.limit, g.burst, g.period
 				m.setNumbers(r)
 			}
 		}

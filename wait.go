@@ -85,7 +85,8 @@ func (l *Limiter) Wait(ctx context.Context, key string, n int64) error {
 }
 
 // WaitContext is [Limiter.Wait] for a [Waiter]: it returns the Decision too,
-// which [Limiter.Settle] needs. If the rules are all buckets, its time is the waiter's turn.
+// which [Limiter.Settle] needs. Under a bucket its time is the waiter's turn, even if
+// the caller wakes later.
 func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decision, error) {
 	if err := ctx.Err(); err != nil {
 		return waitFailed(l.Peek(key, n), err)

@@ -31,17 +31,30 @@ func (q *queue) admit(w *waiter) (_ Decision, stalled bool) {
 			return q.denial(rule, turn), false
 		case !tx.ensureSlot():
 			continue
+		case !tx.canChargeAt(turn):
+			turn = tx.now
 		}
 		done, all := tx.commitInTurn(tx.spendAt(w.n, turn))
 		if all {
 			q.rates = tx.rates()
 			return q.departure(turn, q.loose-w.n), false
 		}
-		if windows := tx.a.rules().windows; done != 0 {
-			tx.tb.undoAfter(tx.bookedUntil(), tx.tag, tx.meters, done&^windows, w.n, turn)
-			tx.tb.undo(tx.tag, tx.meters, done&windows, w.n, tx.now)
+		if done != 0 {
+			tx.tb.undoAfter(tx.bookedUntil(), tx.tag, tx.meters, done, w.n, turn)
 		}
 	}
+}
+
+// canChargeAt reports whether a charge may count from a turn that has passed. There must be a
+// bucket to gain by that, and no other rule that can tell the two times apart.
+func (tx *keyTxn) canChargeAt(turn int64) bool {
+	for i := range tx.meters {
+		m := &tx.meters[i]
+		if m.kind == kindLog || m.kind != kindBucket && m.window.at(turn-m.base) != m.window.at(tx.t) {
+			return false
+		}
+	}
+	return tx.a.rules().hasBuckets()
 }
 
 // turn returns the Unix time at which the buckets let the head out, and which is the last to.
@@ -67,8 +80,12 @@ func (q *queue) turn(w *waiter) (turn int64, rule int) {
 			drained, leaky = at, i
 		}
 	}
-	if w.paced = min(w.paced, drained); w.paced > turn {
-		return w.paced, leaky
+	// Only a time that the head sleeps until is kept. Another call may yet win one that has come.
+	if drained = min(w.paced, drained); drained > tx.now {
+		w.paced = drained
+	}
+	if drained > turn {
+		return drained, leaky
 	}
 	return turn, rule
 }
@@ -96,13 +113,10 @@ func (q *queue) denial(i int, end int64) Decision {
 }
 
 // departure returns the Decision for a head that has been charged for a turn, and has that
-// many units behind it. Windows were charged for now, so beside one that is its time.
+// many units behind it.
 func (q *queue) departure(turn, behind int64) Decision {
-	tx := &q.tx
-	if q.since = max(q.since, turn); tx.a.rules().windows == 0 {
-		at := max(turn, tx.a.notBefore())
-		tx.t, tx.now = tx.t+at-tx.now, at
-	}
+	tx, at := &q.tx, max(turn, q.tx.a.notBefore())
+	q.since, tx.t, tx.now = max(q.since, turn), tx.t+at-tx.now, at
 	tx.waiting = backlog{units: behind, due: never}
 	d := tx.describeCharge()
 	d.Allowed, d.Reason, d.RetryAfter = true, ReasonNone, 0
@@ -121,7 +135,9 @@ func (q *queue) admitFixed(w *waiter) (_ Decision, stands bool) {
 		return q.denial(rule, r.turn), true
 	}
 	d := q.departure(r.turn, q.loose)
-	d.Level = w.n // the rest may be the units of later turns
+	if d.Level = w.n; w.n > 0 { // the rest of the level may be the units of later turns
+		d.UnixNano = r.turn
+	}
 	return d, true
 }
 
@@ -144,6 +160,9 @@ func (q *queue) reserve(l *Limiter, n int64, maxDelay time.Duration) Reservation
 	d := q.forecast(l, n)
 	if !d.Allowed && (d.Reason != ReasonLimited || d.RetryAfter > maxDelay) {
 		return Reservation{}
+	}
+	if n == 0 { // which needs no turn of its own
+		return q.tx.reserve(l, 0, minTime, maxDelay)
 	}
 	last, next := int64(minTime), q.waiters.Front()
 	for place := q.waiters.Back(); place != nil; place = place.Prev() {

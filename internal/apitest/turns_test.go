@@ -219,3 +219,13 @@ func TestCancelPutsBackABucketThatWasIdle(t *testing.T) {
 		require.Zero(t, r.Usage("k")[1].ResetAfter)
 	})
 }
+
+func TestReservationOfNothingFixesNoWaitersTurn(t *testing.T) {
+	inLobby(t, "1/s", func(t *testing.T, b *lobby) {
+		b.join(1, 1, 1, 1)
+		r := b.Reserve("k", 0, weir.Never)
+		require.True(t, r.OK())
+		b.callers[1].cancel()
+		b.expect(0, -1, 1000, 2000)
+	})
+}

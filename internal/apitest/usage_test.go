@@ -275,3 +275,11 @@ func TestDenialByOneRuleSpeedsUpTheOthers(t *testing.T) {
 		require.Equal(t, time.Second, fast.Usage("k")[1].ResetAfter)
 	})
 }
+
+func TestPlanGivesUpANameThatItsParentTakes(t *testing.T) {
+	onOwnRules(t, "1/s, 1/min", func(t *testing.T, r *testrig.Rig) {
+		plan := planOf(t, r.Limiter, rulesOf(t, "a=2/s")...)
+		require.NoError(t, r.SetRules(rulesOf(t, "1/s, a=1/min")...))
+		require.Equal(t, rulesOf(t, "2/s, a=1/min"), plan.Rules())
+	})
+}

@@ -73,7 +73,7 @@ func (p *refPlan) rules() []weir.Rule {
 	}
 	rules := p.parent.rules()
 	for i, r := range p.given {
-		if r.Name == "" {
+		if r.Name == "" || hasName(rules, r.Name) {
 			r.Name = rules[i].Name
 		}
 		if r.Limit > 0 {
