@@ -41,6 +41,7 @@ type keyTxn struct {
 	// These are a Call's Leave and Paced, and matter only to decide.
 	leave int64
 	paced bool
+	first bool // the caller is ahead of the key's waiters
 
 	read    reading
 	precise bool  // use clock.precise, never the TSC
@@ -95,6 +96,9 @@ func (tx *keyTxn) open() {
 // frozen.
 func (tx *keyTxn) load() bool {
 	tx.under, tx.waiting = tx.a.rules().metersFor(tx.plan), tx.tb.backlog(tx.tag)
+	if tx.first {
+		tx.waiting = backlog{}
+	}
 	a, meters := tx.a, *tx.under
 	tx.meters = meters
 	tx.at, tx.block, tx.booked = a.Find(tx.tag), 0, 0

@@ -1,6 +1,7 @@
 package weir
 
 import (
+	"math"
 	"reflect"
 	"slices"
 	"sync"
@@ -33,6 +34,8 @@ type family struct {
 	setting  sync.Mutex  // one change of rules at a time
 	hasPlans atomic.Bool // every shard is under a planned ruleSet
 	batches  sync.Pool   // of *batch
+	// pace is the rate of the slowest leaky bucket that New was given. It only orders limiters, and never changes.
+	pace float64
 	// renewers is nil until the first ticket with units of a concurrency rule.
 	renewers atomic.Pointer[[renewersPerLimiter]renewer]
 }
@@ -52,7 +55,12 @@ func New(c Config) (*Limiter, error) {
 // newLimiter returns a Limiter with no sweeper. It uses the fast path if fast is
 // set, which needs a clock that never steps back.
 func newLimiter(c Config, fast bool) *Limiter {
-	l := &Limiter{table: newTable(c, fast), family: new(family)}
+	l := &Limiter{table: newTable(c, fast), family: &family{pace: math.Inf(1)}}
+	for _, r := range c.Rules {
+		if r.Algorithm == AlgorithmLeakyBucket {
+			l.pace = min(l.pace, float64(r.Limit)/r.Period.Seconds())
+		}
+	}
 	l.waiters, l.queues.tb = &l.queues, l.table
 	l.plain.Store(l.table)
 	return l

@@ -23,6 +23,7 @@ type request struct {
 
 	waiting bool     // the caller will try again if it is denied
 	denial  Decision // the one that it has been waiting out
+	patient bool     // it has waited already, so a full queue only makes it wait longer
 
 	// Room that is reused, so that a request allocates nothing.
 	group  []*Call
@@ -36,17 +37,22 @@ type progress struct {
 	index   int
 	ctx     context.Context
 
-	answered bool  // by an interceptor
-	asked    bool  // its store has been
-	rescued  bool  // its Fallback has answered
-	held     bool  // its store has been charged
-	summedIn *Call // an earlier call on the same store and key, which stands for both
+	answered bool    // by an interceptor
+	asked    bool    // its store has been
+	rescued  bool    // its Fallback has answered
+	held     bool    // its store has been charged
+	holder   *waiter // keeps its turn in a Limiter's queue
+	summedIn *Call   // an earlier call on the same store and key, which stands for both
 
+	taken Decision // its store's answer, if it is held
 	// For undoing a charge to a Limiter: the rules that it was made under, and the time of the
 	// key's last reservation before it.
 	under  []meter
 	booked int64
 }
+
+// setHeld notes whether c's store has just been charged. Wrappers may yet change its Decision.
+func (c *Call) setHeld(held bool) { c.held, c.taken = held, c.Decision }
 
 var requests = sync.Pool{New: func() any { return new(request) }}
 
@@ -123,7 +129,8 @@ func (r *request) ask(c *Call, op Op) {
 	err := r.send(store, op)
 	allowed := err == nil && !slices.ContainsFunc(r.group, func(c *Call) bool { return !c.Decision.Allowed })
 	for _, c := range r.group {
-		c.asked, c.Err, c.held = true, err, allowed && (op == OpTake || op == OpWait)
+		c.asked, c.Err = true, err
+		c.setHeld(allowed && (op == OpTake || op == OpWait))
 	}
 	for _, c := range r.group {
 		if err != nil && r.rescue(c, op) && op == OpTake && !c.Decision.Allowed {
@@ -165,7 +172,7 @@ func (r *request) rescue(c *Call, op Op) bool {
 	was := c.Op
 	c.Backend, c.Op = c.Fallback, op
 	if c.rescued = doPlainly(r.ctx, c) == nil; c.rescued {
-		c.held = op == OpTake && c.Decision.Allowed
+		c.setHeld(op == OpTake && c.Decision.Allowed)
 	}
 	c.Op = was
 	return c.rescued

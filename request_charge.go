@@ -21,6 +21,10 @@ func (r *request) charge() {
 		return
 	}
 	r.sum()
+	if r.waiting {
+		defer r.letGo()
+		r.wait()
+	}
 	passed := r.chargeAll()
 	// Charges that lie close to an edge are made again once it has passed, so that a refund
 	// can tell their window.
@@ -63,7 +67,8 @@ func (r *request) chargeFast() bool {
 	}
 	for i := range r.calls {
 		c := &r.calls[i]
-		c.Decision, c.Passed, c.asked, c.held = r.each[i], true, true, true
+		c.Decision, c.Passed, c.asked = r.each[i], true, true
+		c.setHeld(true)
 	}
 	return true
 }
@@ -100,15 +105,13 @@ func (c *Call) allows() bool { return !c.hasFailed() && c.Decision.Allowed }
 
 // chargeAll reports whether the request passes. If not, the caller must undo it.
 //
-// The call that waits goes first. Limiters are checked before any other store is asked, and
-// are charged last. After a denial the rest are still asked, to find the longest wait.
+// Limiters are checked before any other store is asked, and are charged last. After a denial
+// the rest are still asked, to find the longest wait.
 func (r *request) chargeAll() bool {
 	passed := true
 	for i := range r.calls {
 		c := &r.calls[i]
-		if c.Op == OpWait && !c.asked && !c.Shadow {
-			r.ask(c, OpWait)
-		} else if c.answered && c.Err != nil {
+		if c.answered && c.Err != nil {
 			r.rescue(c, OpTake)
 		}
 		if c.asked && c.summedIn == nil && !c.Shadow {
@@ -176,11 +179,9 @@ func (r *request) undo() {
 		switch l, _ := c.Backend.(*Limiter); {
 		case !c.held || c.N == 0:
 		case c.under != nil:
-			l.undoAfter(c.booked, l.tag(c.Key), c.under, allRules, c.N, c.Decision.UnixNano)
+			l.undoAfter(c.booked, l.tag(c.Key), c.under, allRules, c.N, c.taken.UnixNano)
 		default:
-			taken := c.Decision
-			taken.Allowed = true // a wrapper may have changed that
-			giveBack(c.ctx, c.Backend, c.Key, taken, c.N)
+			giveBack(c.ctx, c.Backend, c.Key, c.taken, c.N)
 		}
 		c.held = false
 	}
@@ -218,25 +219,4 @@ func (r *request) combined() Decision {
 		best.add(i, &d, nil)
 	}
 	return best.decision()
-}
-
-// retryOrRefuse tells the wrappers of a waiting request that has not passed whether that is final.
-func (r *request) retryOrRefuse() {
-	d := r.combined()
-	if d.Allowed { // so it has failed
-		return
-	}
-	if err := checkWaitable(r.ctx, d); err != nil {
-		r.refuse(d, err)
-		return
-	}
-	for i := range r.calls {
-		r.calls[i].Retry = true
-	}
-}
-
-// refuse ends a wait, whose last denial is d.
-func (r *request) refuse(d Decision, why error) {
-	c := &r.calls[d.Claim]
-	c.Decision, c.Err = waitFailed(d, why)
 }

@@ -16,7 +16,8 @@ func (l *Limiter) do(c *Call, op Op) {
 	switch op {
 	case OpTake:
 		if len(c.request.calls) == 1 && c.Leave == 0 && !(c.Paced && l.ruleSet.Load().needsTurns()) {
-			c.held = l.TakeInto(&c.Decision, c.Key, c.N)
+			c.Decision = l.Take(c.Key, c.N)
+			c.setHeld(c.Decision.Allowed)
 		} else {
 			l.decideCall(c, take)
 		}
@@ -26,16 +27,17 @@ func (l *Limiter) do(c *Call, op Op) {
 		c.Err = l.renew(c.Key, &c.Decision, c.N)
 	default:
 		c.Err = doPlainly(c.ctx, c)
-		c.held = op == OpWait && c.Err == nil
+		c.setHeld(op == OpWait && c.Err == nil)
 	}
 }
 
 // decideCall decides c on the general path.
 func (l *Limiter) decideCall(c *Call, want intent) {
 	tx := l.txn(c.Key)
-	tx.leave, tx.paced = c.Leave, c.Paced
+	tx.leave, tx.paced, tx.first = c.Leave, c.Paced, c.holder != nil
 	if c.Decision = tx.decide(c.N, want); want == take {
-		c.held, c.under, c.booked = c.Decision.Allowed, tx.meters, tx.bookedUntil()
+		c.under, c.booked = tx.meters, tx.bookedUntil()
+		c.setHeld(c.Decision.Allowed)
 	}
 }
 

@@ -100,10 +100,20 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 		}
 	}
 
+	_, d, err := l.queue(ctx, key, tag, n, false)
+	if err != nil {
+		return waitFailed(d, err)
+	}
+	return d, nil
+}
+
+// queue joins a key's queue, and returns once its waiter has left or, if it holds, is ready.
+// The waiter is nil if it could not join.
+func (l *Limiter) queue(ctx context.Context, key string, tag uint64, n int64, holds bool) (*waiter, Decision, error) {
 	q := l.queues.lock(tag)
 	defer q.unlock()
 	if err := ctx.Err(); err != nil { // it may have ended while the lock was taken
-		return waitFailed(l.Peek(key, n), err)
+		return nil, l.Peek(key, n), err
 	}
 	q.serve(nil)
 	d, err := q.checkRoom(n, q.forecast(l, n))
@@ -111,10 +121,11 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 		err = checkWaitable(ctx, d)
 	}
 	if err != nil {
-		return waitFailed(d, err)
+		return nil, d, err
 	}
 	w := q.add(ctx, l, n, d)
-	for q.serve(w); w.place != nil; q.serve(w) {
+	w.holds = holds
+	for q.serve(w); w.place != nil && !w.ready; q.serve(w) {
 		// A waiter that is not the head is woken when it becomes the head. It sets an
 		// alarm all the same, so that a fake clock can count it as asleep, unless that
 		// might advance the clock.
@@ -127,8 +138,5 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 			q.fail(w, ctx.Err())
 		}
 	}
-	if w.err != nil {
-		return waitFailed(w.d, w.err)
-	}
-	return w.d, nil
+	return w, w.d, w.err
 }

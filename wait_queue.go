@@ -50,6 +50,10 @@ type waiter struct {
 	n       int64
 	arrived int64       // Unix time
 	fixed   Reservation // OK if its turn has been fixed
+	// A waiter that holds is not charged. At its turn it becomes ready, and stays the head
+	// until its caller, who has other claims to wait for, lets go.
+	holds, ready bool
+	queue        *queue
 
 	// These are for the head, and are otherwise never. Until is the Unix time at which it was
 	// last told to try again. Paced is the earliest at which the leaky buckets were found to
@@ -104,7 +108,7 @@ func (tx *keyTxn) alarmFor(d Decision) int64 {
 
 // add puts a waiter at the back, just after forecast has returned d for it.
 func (q *queue) add(ctx context.Context, l *Limiter, n int64, d Decision) *waiter {
-	w := &waiter{ctx: ctx, l: l, n: n, arrived: q.tx.now, until: never, paced: never, alarm: q.tx.alarmFor(d), wake: make(chan struct{}, 1), d: d}
+	w := &waiter{queue: q, ctx: ctx, l: l, n: n, arrived: q.tx.now, until: never, paced: never, alarm: q.tx.alarmFor(d), wake: make(chan struct{}, 1), d: d}
 	w.place = q.waiters.PushBack(w)
 	q.first.CompareAndSwap(nil, w)
 	q.units += n
@@ -145,7 +149,7 @@ func (q *queue) remove(w *waiter) {
 	w.notify()
 }
 
-// fail ends a waiter's call with an error.
+// fail takes a waiter out uncharged, and gives it an error.
 func (q *queue) fail(w *waiter, why error) {
 	tx := &q.tx
 	tx.plan = &w.l.plan
@@ -157,6 +161,17 @@ func (q *queue) fail(w *waiter, why error) {
 	}
 	w.err = why
 	q.remove(w)
+}
+
+// letGo takes a waiter that holds out of its queue, unless it has left.
+func (w *waiter) letGo() {
+	q := w.queue
+	q.mu.Lock()
+	defer q.unlock()
+	if w.place != nil {
+		q.fail(w, nil)
+		q.serve(nil)
+	}
 }
 
 // failImpossible fails the waiters whose cost no longer fits their rules.
@@ -178,8 +193,17 @@ func (q *queue) serve(awake *waiter) {
 			q.fail(head, err)
 			continue
 		}
+		if head.ready {
+			return
+		}
 		d, stalled := q.admit(head)
-		if head.d = d; d.Allowed {
+		if head.d = d; d.Allowed && head.holds {
+			head.ready, head.until = true, q.tx.now
+			q.due.Store(head.until)
+			q.setCounted(true)
+			head.notify()
+			return
+		} else if d.Allowed {
 			q.remove(head)
 			continue
 		}

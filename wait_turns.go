@@ -29,6 +29,8 @@ func (q *queue) admit(w *waiter) (_ Decision, stalled bool) {
 			return d, true
 		case turn > tx.now:
 			return q.denial(rule, turn), false
+		case w.holds:
+			return d, false
 		case !tx.ensureSlot():
 			continue
 		case !tx.canChargeAt(turn):
@@ -165,8 +167,12 @@ func (q *queue) reserve(l *Limiter, n int64, maxDelay time.Duration) Reservation
 			break
 		}
 	}
-	for ; next != nil; next = next.Next() {
+	for next != nil {
 		w := waiterAt(next)
+		if next = next.Next(); w.holds { // it cannot promise to leave at any one time
+			q.fail(w, nil)
+			continue
+		}
 		if w.fixed = (Reservation{l: w.l, turn: last}); w.n > 0 {
 			w.fixed = q.tx.reserve(w.l, w.n, last, Never)
 		}
@@ -230,7 +236,7 @@ func (q *queue) checkRoom(n int64, d Decision) (Decision, error) {
 			return q.denial(i, q.shrinksTo(m.capacity-n)), ErrQueueFull
 		}
 		if m.bucket.cost(q.units+n) == m.bucket.ceiling {
-			return q.denial(i, q.head().until), ErrQueueFull
+			return q.denial(i, q.shrinksTo(q.units-1)), ErrQueueFull
 		}
 	}
 	return d, nil
@@ -247,11 +253,14 @@ func (q *queue) shrinksTo(target int64) int64 {
 		last = waiterAt(last.place.Next())
 	}
 	turn := q.head().until
+	if q.head().ready { // it leaves when its other claims let it, which is not known
+		turn, ahead = tx.now+1, max(ahead, 1)
+	}
 	if last.fixed.OK() {
 		return max(turn, last.fixed.turn)
 	}
 	for i := range tx.meters {
-		if m := &tx.meters[i]; m.kind == kindBucket && last != q.head() {
+		if m := &tx.meters[i]; m.kind == kindBucket && (last != q.head() || last.ready) {
 			turn = max(turn, q.turnBehind(m, tx.cells[i].state(), ahead, min(last.n, m.capacity)))
 		}
 	}

@@ -32,8 +32,8 @@ func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 			return d, err
 		}
 	}
-	for queue := -1; ; {
-		if d, err = attempt(ctx, each, claims, queue, d); err != nil || d.Allowed {
+	for queue, patient := -1, false; ; {
+		if d, err = attempt(ctx, each, claims, queue, d, patient); err != nil || d.Allowed {
 			return d, err
 		}
 		if err := checkWaitable(ctx, d); err != nil { // a wrapper's own denial
@@ -43,19 +43,20 @@ func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 		// turns without end.
 		c := claims[d.Claim]
 		if c.shouldQueue(d, len(claims) == 1) && (queue < 0 || c.Key != claims[queue].Key || !sameTable(c.Backend, claims[queue].Backend)) {
-			queue = int(d.Claim)
+			queue, patient = int(d.Claim), patient || queue >= 0
 			continue
 		}
-		queue = -1
+		queue, patient = -1, true
 		sleepUntilRetry(ctx, c.Backend, d)
 	}
 }
 
 // attempt waits in the queue of claims[queue], if that is not -1, and then takes the claims
-// if it is their turn. Last is the denial of the attempt before.
-func attempt(ctx context.Context, each []Decision, claims []Claim, queue int, last Decision) (Decision, error) {
+// if it is their turn. Last is the denial of the attempt before, and patient says that the
+// caller has waited already.
+func attempt(ctx context.Context, each []Decision, claims []Claim, queue int, last Decision, patient bool) (Decision, error) {
 	r := newRequest(ctx)
-	r.waiting, r.denial = true, last
+	r.waiting, r.denial, r.patient = true, last, patient
 	for _, c := range claims {
 		r.add(Call{Op: OpTake, Claim: c, Paced: true})
 	}
@@ -71,5 +72,5 @@ func attempt(ctx context.Context, each []Decision, claims []Claim, queue int, la
 // shouldQueue reports whether a claim that got the denial d is to join its backend's queue.
 func (c Claim) shouldQueue(d Decision, alone bool) bool {
 	_, ok := c.Backend.(Waiter)
-	return ok && c.Leave == 0 && !d.Fallback && (alone || slices.ContainsFunc(c.Backend.Rules(), Rule.needsTurns))
+	return ok && c.Leave == 0 && !d.Fallback && (alone || d.Reason != ReasonFull && slices.ContainsFunc(c.Backend.Rules(), Rule.needsTurns))
 }

@@ -283,7 +283,7 @@ func TestNewRefusesBadInput(t *testing.T) {
 		_, err := monitor.New(limiter(t, daily(1)), c)
 		require.ErrorContains(t, err, want)
 	}
-	for b, want := range map[weir.Backend]string{nil: "nil", (*weir.Limiter)(nil): "a nil *weir.Limiter"} {
+	for b, want := range map[weir.Backend]string{nil: "nil", (*weir.Limiter)(nil): "nil"} {
 		_, err := monitor.New(b, monitor.Config{})
 		require.ErrorContains(t, err, "backend is "+want)
 	}

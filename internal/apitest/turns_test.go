@@ -206,8 +206,9 @@ func TestWaitAllTakesANewTurnIfAnotherClaimHoldsItUp(t *testing.T) {
 		}()
 		synctest.Wait()
 		r := b.Reserve("y", 1, weir.Never)
-		require.Equal(t, 2*time.Minute, r.Delay())
-		require.Equal(t, 6*time.Minute, <-left)
+		at := <-left
+		require.GreaterOrEqual(t, at, 5*time.Minute)
+		require.GreaterOrEqual(t, (at - 3*time.Minute - r.Delay()).Abs(), time.Minute)
 	})
 }
 

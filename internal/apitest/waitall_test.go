@@ -1,0 +1,97 @@
+package apitest
+
+import (
+	"context"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/internal/testrig"
+)
+
+func TestWaitAllGetsItsTurnInTwoBusyLeakyBuckets(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := claimLimiter(t, "10/s leaky burst 50", nil)
+		ctx, stop := context.WithTimeout(t.Context(), time.Minute)
+		var mu sync.Mutex
+		left := map[string][]time.Time{}
+		leave := func(keys ...string) {
+			mu.Lock()
+			defer mu.Unlock()
+			for _, key := range keys {
+				left[key] = append(left[key], time.Now())
+			}
+		}
+		var others sync.WaitGroup
+		for _, key := range []string{"a", "b"} {
+			others.Go(func() {
+				for l.Wait(ctx, key, 1) == nil {
+					leave(key)
+				}
+			})
+			time.Sleep(30 * time.Millisecond)
+		}
+		testrig.AllAtOnce(2, func(caller int) { // in both orders, which must not deadlock
+			keys := []string{"a", "b", "a"}[caller:]
+			for range 10 {
+				_, err := weir.WaitAll(ctx, weir.Claim{Backend: l, Key: keys[0], N: 1}, weir.Claim{Backend: l, Key: keys[1], N: 1})
+				if assert.NoError(t, err) {
+					leave("a", "b")
+				}
+			}
+		})
+		stop()
+		others.Wait()
+		for key, times := range left {
+			slices.SortFunc(times, time.Time.Compare)
+			for i := range times[1:] {
+				require.GreaterOrEqual(t, times[i+1].Sub(times[i]), 100*time.Millisecond, key)
+			}
+		}
+		held, counted := testrig.Queues(l)
+		require.Zero(t, held+counted)
+	})
+}
+
+func TestWaitAllOnTwoLeakyBucketsAsksEachAFewTimes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var calls atomic.Int64
+		counted := func(rules string) weir.Claim {
+			return claimOn(weir.Wrap(claimLimiter(t, rules, nil), func(ctx context.Context, c *weir.Call) {
+				calls.Add(1)
+				c.Next(ctx)
+			}), 1)
+		}
+		claims := []weir.Claim{counted("200/s leaky"), counted("199/s leaky")}
+		testrig.AllAtOnce(100, func(int) {
+			_, err := weir.WaitAll(t.Context(), claims...)
+			assert.NoError(t, err)
+		})
+		require.LessOrEqual(t, calls.Load(), int64(500))
+	})
+}
+
+func TestWaitAllThatHasWaitedIsNotRefusedForAFullQueue(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		claims := []weir.Claim{claimOn(claimLimiter(t, "10/s leaky burst 5", nil), 1), claimOn(claimLimiter(t, "1/s", nil), 1)}
+		testrig.AllAtOnce(20, func(i int) {
+			time.Sleep(time.Duration(i) * 150 * time.Millisecond)
+			_, err := weir.WaitAll(t.Context(), claims...)
+			assert.NoError(t, err)
+		})
+	})
+}
+
+func TestWaitAllSleepsWhileTheTableHasRoomForOnlyOneOfItsKeys(t *testing.T) {
+	inLobbyWith(t, weir.Config{Rules: rulesOf(t, "1/s leaky"), MaxKeys: 1, WhenFull: weir.DenyNewKeys}, func(t *testing.T, b *lobby) {
+		_, err := weir.WaitAll(endingIn(t, 5*time.Second), weir.Claim{Backend: b.Limiter, Key: "a", N: 1}, weir.Claim{Backend: b.Limiter, Key: "b", N: 1})
+		require.Equal(t, weir.ReasonFull, waitDenial(t, err, context.DeadlineExceeded).Reason)
+	})
+}
