@@ -39,9 +39,9 @@ type keyTxn struct {
 	waiting backlog
 
 	// These are a Call's Leave and Paced, and matter only to decide.
-	leave int64
-	paced bool
-	first bool // the caller is ahead of the key's waiters
+	leave  int64
+	paced  bool
+	holder *waiter // the caller's place among the key's waiters, if it has held one
 
 	read    reading
 	precise bool  // use clock.precise, never the TSC
@@ -96,7 +96,7 @@ func (tx *keyTxn) open() {
 // frozen.
 func (tx *keyTxn) load() bool {
 	tx.under, tx.waiting = tx.a.rules().metersFor(tx.plan), tx.tb.backlog(tx.tag)
-	if tx.first {
+	if tx.holder != nil && tx.tb.waiters.first(tx.tag) == tx.holder {
 		tx.waiting = backlog{}
 	}
 	a, meters := tx.a, *tx.under
@@ -288,15 +288,15 @@ func (tx *keyTxn) decide(n int64, want intent) Decision {
 
 // inTurn returns d, unless a waiter would have to sleep for longer than d says.
 func (tx *keyTxn) inTurn(d Decision) Decision {
-	if d.Allowed && d.Concurrent && tx.tb.waiters.has(tx.tag) {
-		return tx.denial(0, tx.now+int64(retryHint))
-	}
 	for i := range tx.meters {
 		if m := &tx.meters[i]; m.rule.Algorithm == AlgorithmLeakyBucket {
 			if drained := m.base + m.idleAt(tx.counted(i)); drained > tx.now && until(drained, tx.now, tx.lag) > d.RetryAfter {
 				d = tx.denial(i, drained)
 			}
 		}
+	}
+	if first := tx.tb.waiters.first(tx.tag); d.Allowed && tx.a.rules().needsTurns() && first != nil && first != tx.holder {
+		return tx.denial(0, tx.now+int64(retryHint))
 	}
 	return d
 }

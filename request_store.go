@@ -34,7 +34,7 @@ func (l *Limiter) do(c *Call, op Op) {
 // decideCall decides c on the general path.
 func (l *Limiter) decideCall(c *Call, want intent) {
 	tx := l.txn(c.Key)
-	tx.leave, tx.paced, tx.first = c.Leave, c.Paced, c.holder != nil
+	tx.leave, tx.paced, tx.holder = c.Leave, c.Paced, c.holder
 	if c.Decision = tx.decide(c.N, want); want == take {
 		c.under, c.booked = tx.meters, tx.bookedUntil()
 		c.setHeld(c.Decision.Allowed)

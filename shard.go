@@ -61,7 +61,7 @@ type table struct {
 
 	waiters interface {
 		backlog(tag uint64) backlog // says what a key's waiters have yet to be charged
-		has(tag uint64) bool        // reports whether a key has any
+		first(tag uint64) *waiter   // returns the head of a key's queue, or nil
 		notify(tag uint64)          // is called when a key's waiters may be able to leave sooner
 		notifyAll()                 // is called after calendar edges have moved
 	}

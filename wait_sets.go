@@ -131,10 +131,12 @@ func (qs *queues) backlog(tag uint64) backlog {
 	return backlog{}
 }
 
-// has reports whether callers are waiting on a key. It takes no lock.
-func (qs *queues) has(tag uint64) bool {
-	q := qs.find(tag)
-	return q != nil && q.head() != nil
+// first returns the head of a key's queue, or nil. It takes no lock.
+func (qs *queues) first(tag uint64) *waiter {
+	if q := qs.find(tag); q != nil {
+		return q.head()
+	}
+	return nil
 }
 
 // notify wakes a key's first waiter, whose turn may now come sooner. It takes no lock.
