@@ -29,3 +29,27 @@ func (l *Limiter) SlotStats() Stats {
 	}
 	return st
 }
+
+// BaseEnd returns the first Unix time at which l needs a new base.
+func (l *Limiter) BaseEnd() int64 { return l.Base() + l.ruleSet.Load().span }
+
+// TicksDivide reports whether a nanosecond is a whole number of a bucket's ticks.
+func TicksDivide(r Rule) bool { return newGCRA(r, 0).den == 1 }
+
+// IsCalibrated reports whether l's clock has measured the TSC's rate.
+func (l *Limiter) IsCalibrated() bool { return l.clock.tsc.Calibration.Load() != nil }
+
+// CanCalibrate reports whether this machine has a TSC, and is quick enough to measure it.
+func CanCalibrate() bool { return newStressClock().hasCounter }
+
+// Queues returns how many keys have a queue of waiters, by the maps and by their counts.
+func (l *Limiter) Queues() (held, counted int) {
+	sets := l.queues.existing()
+	for i := range sets {
+		for range sets[i].byTag.Range {
+			held++
+		}
+		counted += int(sets[i].count.Load())
+	}
+	return held, counted
+}

@@ -36,6 +36,18 @@ func FuzzOperations(f *testing.F) {
 	})
 }
 
+// Only this package can see that the model's trials take a limiter to a new base.
+func TestTheModelsTrialsOutliveABase(t *testing.T) {
+	for seed, rebased := 0, false; !rebased; seed++ {
+		require.Less(t, seed, 25, "no trial took a new base")
+		refmodel.WatchLeaps(t, seed, func(l *weir.Limiter, leap func()) {
+			base := l.Base()
+			leap()
+			rebased = rebased || l.Base() != base
+		})
+	}
+}
+
 // FuzzRestore gives Restore its input, and then that input with true checksums. Each
 // must be refused, or give a limiter that works and whose own snapshot opens.
 func FuzzRestore(f *testing.F) {

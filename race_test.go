@@ -215,6 +215,20 @@ func TestTenThousandGoroutines(t *testing.T) {
 	})
 }
 
+// Tests in other packages rely on this to reach the assembly.
+func TestCalibrateLeavesALimiterOnTheCounter(t *testing.T) {
+	if !weir.CanCalibrate() {
+		t.Skip("this machine has no time-stamp counter that can be measured")
+	}
+	for _, rule := range testrig.EveryAlgorithm(5, time.Hour) {
+		l, err := weir.New(weir.Config{Rules: []weir.Rule{rule}, MaxKeys: 1000, SweepInterval: -1})
+		require.NoError(t, err)
+		require.False(t, l.IsCalibrated())
+		testrig.Calibrate(l)
+		require.True(t, l.IsCalibrated(), rule)
+	}
+}
+
 // Without the race detector this takes the assembly, where there is any. Keys
 // are of both kinds of hash, and the collector frees the arrays left behind.
 func TestCountsAreExactOnTheBuiltInClock(t *testing.T) {

@@ -58,14 +58,6 @@ func (tm timing) forLimiter(r weir.Rule) weir.Rule {
 	return r
 }
 
-// awaitCalibration returns once l reads the time-stamp counter, if it ever will.
-// Only then does it run its assembly.
-func awaitCalibration(t *testing.T, l *weir.Limiter) {
-	for start := time.Now(); l.Stats().TSC && !testrig.IsCalibrated(l); l.Peek(key, 1) {
-		require.Less(t, time.Since(start), time.Minute, "the counter was never calibrated")
-	}
-}
-
 // A recorder makes calls on one key of a limiter, and keeps their history.
 type recorder struct {
 	timing
@@ -147,7 +139,7 @@ func record(t *testing.T, rules [2]weir.Rule, tm timing, seed uint64, sum *tally
 	// So few keys make one shard: every move carries the contended key.
 	l, err := weir.New(weir.Config{Rules: []weir.Rule{tm.forLimiter(rules[0])}, Clock: tm.clock, MaxKeys: 1000, SweepInterval: -1})
 	require.NoError(t, err)
-	awaitCalibration(t, l)
+	testrig.Calibrate(l)
 	r := &recorder{timing: tm, limiter: l, isLog: rules[0].Algorithm == weir.AlgorithmSlidingLog}
 	for round := range rounds {
 		var wg sync.WaitGroup

@@ -16,27 +16,6 @@ import (
 	"github.com/weir/weir/internal/testrig"
 )
 
-func TestRefundBesideSleepersAllocatesNothing(t *testing.T) {
-	inLobby(t, "1/h burst 2", func(t *testing.T, b *lobby) {
-		for i := range 300 {
-			key := testrig.Key("asleep", i)
-			require.True(t, b.Take(key, 2).Allowed)
-			go func() { assert.ErrorIs(t, b.Wait(ctxOf(t, time.Minute), key, 2), context.Canceled) }()
-		}
-		synctest.Wait()
-		held, _ := testrig.Queues(b.Limiter)
-		require.Equal(t, 300, held)
-
-		keys := []string{"a", "b", "c", "d", "e", "f", "g", "h"}
-		require.Zero(t, testing.AllocsPerRun(20, func() {
-			for _, key := range keys {
-				b.Settle(key, b.Take(key, 1), -1)
-			}
-		}))
-		time.Sleep(time.Minute)
-	})
-}
-
 // ctxOf returns a context with no deadline that is cancelled after d.
 func ctxOf(t *testing.T, d time.Duration) context.Context {
 	ctx, cancel := context.WithCancel(t.Context())

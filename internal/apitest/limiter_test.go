@@ -99,7 +99,7 @@ func TestPeekAndZeroCostStoreNothing(t *testing.T) {
 		require.NoError(t, r.Block("a", 0))
 		r.Settle("a", weir.Decision{}, 1)
 		r.Reset("a")
-		require.Equal(t, weir.Stats{}, testrig.SlotStats(r.Limiter))
+		require.Equal(t, p.Rules(t, rule).Stats(), r.Stats())
 	})
 }
 

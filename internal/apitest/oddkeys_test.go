@@ -72,7 +72,9 @@ func keyLife(t *testing.T, p testrig.Path, rule weir.Rule, keys []string) (seen 
 		r.Sweep()
 	}
 	require.Equal(t, len(keys), r.Len())
-	require.Less(t, testrig.SlotStats(r.Limiter).Bytes, int64(1<<14))
+	short := p.Rules(t, rule)
+	short.Allow("k")
+	require.Less(t, r.Stats().Bytes-short.Stats().Bytes, int64(1<<14), "the keys' text is kept")
 	r.At(2 * rule.Period).Sweep()
 	require.Zero(t, r.Len())
 	return seen

@@ -9,7 +9,6 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/testrig"
 )
 
 func hourlyLimiter(t *testing.T) *weir.Limiter {
@@ -36,17 +35,6 @@ func TestSweepThatDropsNothingAllocatesNothing(t *testing.T) {
 	}
 	require.Zero(t, testing.AllocsPerRun(5, l.Sweep))
 	require.Equal(t, 5000, l.Len())
-}
-
-// The rest of the 32 bytes that a key may take is the shards' own.
-func TestBytesPerKeyStayLevel(t *testing.T) {
-	l := hourlyLimiter(t)
-	for i := range 300_000 {
-		if l.Allow(strconv.Itoa(i)); i >= 100_000 && i%2000 == 0 {
-			st := testrig.SlotStats(l)
-			require.InDelta(t, 27, float64(st.Bytes)/float64(st.Keys), 2, "at %d keys", i)
-		}
-	}
 }
 
 func TestBytesCountALimiterWithOneKey(t *testing.T) {

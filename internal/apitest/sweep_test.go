@@ -14,19 +14,6 @@ import (
 	"github.com/weir/weir/internal/testrig"
 )
 
-func TestSweepDropsAKeyOnlyOnceItIsUnused(t *testing.T) {
-	testrig.OnEveryAlgorithm(t, 3, time.Second, func(t *testing.T, p testrig.Path, rule weir.Rule) {
-		r := p.Rules(t, rule)
-		idle := r.Take("a", 2).ResetAfter
-		before := r.At(idle-1).Peek("a", 3)
-		r.Sweep()
-		require.Equal(t, 1, r.Len())
-		require.Equal(t, before, r.Peek("a", 3))
-		r.At(idle).Sweep()
-		require.Equal(t, weir.Stats{Swept: 1}, testrig.SlotStats(r.Limiter))
-	})
-}
-
 func TestSweepKeepsWhatAnyRuleOrBlockNeeds(t *testing.T) {
 	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
 		r := p.Rules(t, weir.TokenBucket(1, time.Second, 1), weir.FixedWindow(5, time.Minute))
@@ -40,22 +27,6 @@ func TestSweepKeepsWhatAnyRuleOrBlockNeeds(t *testing.T) {
 			require.Equal(t, step.keys, r.Len(), "at %v", step.at)
 		}
 	})
-}
-
-func TestSweepShrinksTheTable(t *testing.T) {
-	r := cappedRig(t, testrig.NewFast, 1<<14, weir.EvictLeastUsed, weir.TokenBucket(1, time.Second, 10))
-	for i := range 5000 {
-		r.Allow(testrig.Key("brief", i))
-	}
-	for i := range 50 {
-		r.Take(testrig.Key("lasting", i), 10)
-	}
-	before := testrig.SlotStats(r.Limiter)
-	r.At(time.Second).Sweep()
-	after := testrig.SlotStats(r.Limiter)
-	require.Equal(t, weir.Stats{Keys: 50, Bytes: after.Bytes, Swept: 5000}, after)
-	require.Less(t, after.Bytes, before.Bytes/10)
-	require.Empty(t, r.Forgotten("lasting", 50))
 }
 
 func TestBackgroundSweeps(t *testing.T) {

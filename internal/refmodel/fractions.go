@@ -30,5 +30,5 @@ func ceil(x *big.Rat) *big.Rat {
 	return new(big.Rat).SetInt(n.Div(n.Sub(n, big.NewInt(1)), x.Denom()))
 }
 
-// roundUp is ceil for a number that an int64 holds.
-func roundUp(x *big.Rat) int64 { return ceil(x).Num().Int64() }
+// RoundUp is ceil for a number that an int64 holds.
+func RoundUp(x *big.Rat) int64 { return ceil(x).Num().Int64() }

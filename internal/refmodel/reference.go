@@ -77,7 +77,7 @@ func (u refUsage) wait(r weir.Rule, now, n int64) time.Duration {
 	case fitsAfter(0):
 		return 0
 	case isBucket(r):
-		return time.Duration(roundUp(sub(u.bucket.emptyAt, quo(rat(r.Capacity()-n), u.bucket.rate))) - now)
+		return time.Duration(RoundUp(sub(u.bucket.emptyAt, quo(rat(r.Capacity()-n), u.bucket.rate))) - now)
 	}
 	return firstWhen(fitsAfter)
 }
@@ -87,7 +87,7 @@ func (m *reference) verdict(k *refKey, i int, n int64) weir.Decision {
 	r, u := m.rules[i], k.usage[i]
 	d := weir.Decision{
 		Allowed: true, RuleIndex: uint8(i), Rule: r.Name, Limit: r.Capacity(), UnixNano: m.now,
-		Remaining:  max(r.Capacity()-roundUp(u.used(r, m.now)), 0),
+		Remaining:  max(r.Capacity()-RoundUp(u.used(r, m.now)), 0),
 		ResetAfter: u.wait(r, m.now, r.Capacity()),
 		Concurrent: isConcurrency(r),
 	}
@@ -137,7 +137,7 @@ func (m *reference) usage(key string) (all []weir.Decision) {
 	for i, r := range m.rules {
 		d, u := m.withBlock(k, m.verdict(k, i, 1)), k.usage[i]
 		reserved := sub(u.bucket.level(m.now), u.bucket.level(m.lastTurn(k)))
-		d.Debt = max(roundUp(u.used(r, m.now))-roundUp(reserved)-d.Limit, 0)
+		d.Debt = max(RoundUp(u.used(r, m.now))-RoundUp(reserved)-d.Limit, 0)
 		all = append(all, d)
 	}
 	return all
@@ -167,7 +167,7 @@ func (m *reference) take(key string, n int64) weir.Decision {
 		m.charge(m.key(key), i, n)
 	}
 	d := m.peek(key, 0)
-	d.Level = roundUp(m.key(key).usage[d.RuleIndex].bucket.level(m.now))
+	d.Level = RoundUp(m.key(key).usage[d.RuleIndex].bucket.level(m.now))
 	return d
 }
 

@@ -48,7 +48,7 @@ func (b bucket) at(rate *big.Rat, now, lastTurn int64) bucket {
 	if b.level(now).Sign() == 0 {
 		return bucket{rat(now), rate}
 	}
-	from := min(lastTurn, roundUp(b.emptyAt))
+	from := min(lastTurn, RoundUp(b.emptyAt))
 	return bucketWith(b.level(from), rate, from)
 }
 
@@ -79,7 +79,7 @@ func (b bucket) charged(r weir.Rule, now, lastTurn, turn, n int64) bucket {
 	if max(lastTurn, turn) > now && less(rateOf(r), b.rate) {
 		lasts = ceil(quo(rat(n), rateOf(r)))
 	}
-	if roundUp(b.emptyAt) < turn { // a turn that is only rounded up leaves no gap
+	if RoundUp(b.emptyAt) < turn { // a turn that is only rounded up leaves no gap
 		b.emptyAt = rat(turn)
 	}
 	return bucket{add(b.emptyAt, lasts), b.rate}

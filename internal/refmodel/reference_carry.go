@@ -48,7 +48,7 @@ func (m *reference) carryAll(rules []weir.Rule, mayCut, keepRates bool) {
 				continue
 			}
 			u, from, to := k.usage[i], m.rules[i], rules[j]
-			used, cuts := roundUp(u.used(from, m.now)), mayCut && isLowered(from, to)
+			used, cuts := RoundUp(u.used(from, m.now)), mayCut && isLowered(from, to)
 			switch {
 			case used == 0:
 			case !countsAlike(from, to) && cuts:

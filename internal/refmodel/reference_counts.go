@@ -44,7 +44,7 @@ func countCeiling(r weir.Rule) int64 { return 2 * min(10*int64(r.Period), 1e15) 
 func (c counts) charge(r weir.Rule, now, n int64) {
 	counted := c[entryOf(r, now)]
 	if r.Algorithm == weir.AlgorithmSlidingLog {
-		counted = roundUp(c.used(r, now))
+		counted = RoundUp(c.used(r, now))
 	}
 	c[entryOf(r, now)] += min(n, countCeiling(r)-counted)
 }

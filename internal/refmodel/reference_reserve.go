@@ -101,7 +101,7 @@ func (m *reference) cancel(res *refReservation) (isLast bool) {
 // undone returns b as if c, which was for the last turn, had not been made.
 func (c reservedCharge) undone(b bucket, now, previous, turn int64) bucket {
 	// It added its units and perhaps a gap before them, of which some may have passed.
-	passed := rat(max(previous-roundUp(c.from.emptyAt), 0))
+	passed := rat(max(previous-RoundUp(c.from.emptyAt), 0))
 	b = b.lowered(mul(sub(sub(c.to.emptyAt, c.from.emptyAt), passed), c.to.rate), now)
 	// If the rate has risen since, it did so from this turn on, and now does from the one before.
 	// But a wait that the bucket could not count at that rate was cut short, and is left as it is.

@@ -3,6 +3,7 @@ package refmodel
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"slices"
 	"testing"
 	"time"
@@ -33,6 +34,8 @@ type trial struct {
 	taken   map[string][]weir.Decision
 	history []string
 	seen    map[string]int // how often each kind of event has happened
+	// aroundLeap runs leap, which makes a call on l after months or years.
+	aroundLeap func(l *weir.Limiter, leap func())
 }
 
 type trialKind int
@@ -53,6 +56,7 @@ func oneOf[T any](tr *trial, options ...T) T { return options[tr.pick(len(option
 
 func newTrial(t *testing.T, pick func(int) int, seen map[string]int) *trial {
 	tr := &trial{t: t, pick: pick, seen: seen, taken: map[string][]weir.Decision{}}
+	tr.aroundLeap = func(_ *weir.Limiter, leap func()) { leap() }
 	tr.kind = oneOf(tr, anyRules, anyRules, anyRules, onlyBuckets, onlyBuckets, concurrency)
 	start := time.Unix(1_700_000_000, int64(pick(250))*3_999_999)
 	tr.clock = weirtest.NewClock(start)
@@ -216,11 +220,10 @@ func (tr *trial) rareStep(key string) {
 	case op < 11:
 		tr.move()
 	default:
-		base := testrig.Base(tr.limiters[0])
-		tr.advance(oneOf[time.Duration](tr, 30, 400, 4000) * 24 * time.Hour)
-		if tr.take(key, 1); testrig.Base(tr.limiters[0]) != base {
-			tr.seen["rebased"]++
-		}
+		tr.aroundLeap(tr.limiters[0], func() {
+			tr.advance(oneOf[time.Duration](tr, 30, 400, 4000) * 24 * time.Hour)
+			tr.take(key, 1)
+		})
 	}
 }
 
@@ -273,4 +276,19 @@ func (tr *trial) run(more func() bool) {
 // while more says so. Pick returns a number from 0 to n-1.
 func Run(t *testing.T, pick func(n int) int, more func() bool) {
 	newTrial(t, pick, map[string]int{}).run(more)
+}
+
+// seededTrial returns the trial of one seed, and a function that runs it.
+func seededTrial(t *testing.T, seed int, seen map[string]int) (tr *trial, run func()) {
+	tr, steps := newTrial(t, rand.New(rand.NewPCG(uint64(seed), 1)).IntN, seen), 0
+	tr.note("seed %d", seed)
+	return tr, func() { tr.run(func() bool { steps++; return steps <= 150 }) }
+}
+
+// WatchLeaps runs the trial of one seed. Each call that the trial makes on a limiter after
+// months or years goes through around, which must call leap.
+func WatchLeaps(t *testing.T, seed int, around func(l *weir.Limiter, leap func())) {
+	tr, run := seededTrial(t, seed, map[string]int{})
+	tr.aroundLeap = around
+	run()
 }

@@ -17,7 +17,7 @@ var trials = flag.Int("trials", 200/testrig.SeedDivisor, "least number of seeds 
 
 // events are what the trials must come across between them.
 var events = []string{
-	"none", "limited", "blocked", "impossible", "retried", "swept", "rebased", "calendar edge",
+	"none", "limited", "blocked", "impossible", "retried", "swept", "calendar edge",
 
 	"paired across positions", "buckets paired across periods", "renamed", "token and leaky exchanged",
 	"shape changed", "hold changed", "period shrank", "bucket cut", "deep bucket not cut",
@@ -43,9 +43,8 @@ func TestAgreesWithReferenceModel(t *testing.T) {
 	missing := slices.Clone(events)
 	for seed := 0; seed < seeds || len(missing) > 0; seed++ {
 		require.Less(t, seed, max(seeds, 200), "these never happened: %q", missing)
-		tr, steps := newTrial(t, rand.New(rand.NewPCG(uint64(seed), 1)).IntN, seen), 0
-		tr.note("seed %d", seed)
-		tr.run(func() bool { steps++; return steps <= 150 })
+		_, run := seededTrial(t, seed, seen)
+		run()
 		missing = slices.DeleteFunc(missing, func(event string) bool { return seen[event] > 0 })
 	}
 	t.Log(seen)

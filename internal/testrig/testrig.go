@@ -1,5 +1,5 @@
 // Package testrig is what the tests of package weir share: a limiter on a manual
-// clock, on either of its two paths, and a few facts about its insides.
+// clock, on either of its two paths.
 package testrig
 
 import (
@@ -14,6 +14,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/tsc"
 	"github.com/weir/weir/weirtest"
 )
 
@@ -160,6 +161,20 @@ func NewFast(c weir.Config) (*weir.Limiter, error) {
 type steadyClock struct {
 	weir.Clock
 	hook.Steady
+}
+
+// Calibrate uses l until it reads the time-stamp counter, if it ever will. Only then does it
+// run its assembly. A reading that is interrupted does not count, so it takes many.
+func Calibrate(l *weir.Limiter) {
+	if !l.Stats().TSC {
+		return
+	}
+	for _, pause := range []time.Duration{0, tsc.CalibrateFor} {
+		time.Sleep(pause)
+		for range 1000 {
+			l.Peek("", 0)
+		}
+	}
 }
 
 // Rebuild has SetRules rebuild every shard, with the same rules but for the first

@@ -1,4 +1,4 @@
-package refmodel
+package weir_test
 
 import (
 	"math"
@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/refmodel"
 	"github.com/weir/weir/internal/testrig"
 )
 
@@ -88,11 +89,11 @@ type exactBucket struct {
 // after returns the time at which n units have refilled since another.
 func (b *exactBucket) after(from *big.Rat, n int64) *big.Rat {
 	d := big.NewRat(int64(b.rule.Period), b.rule.Limit)
-	return d.Add(from, d.Mul(d, rat(n)))
+	return d.Add(from, d.Mul(d, big.NewRat(n, 1)))
 }
 
 func (b *exactBucket) add(now time.Duration, n int64) {
-	t := rat(int64(now))
+	t := big.NewRat(int64(now), 1)
 	if b.emptyAt.Cmp(t) < 0 {
 		b.emptyAt = t
 	}
@@ -102,7 +103,7 @@ func (b *exactBucket) add(now time.Duration, n int64) {
 // wait returns the nanoseconds from now until n units fit, rounded up. It is
 // negative if they have for some time.
 func (b *exactBucket) wait(now time.Duration, n int64) int64 {
-	return roundUp(b.after(b.emptyAt, n-b.rule.Burst)) - int64(now)
+	return refmodel.RoundUp(b.after(b.emptyAt, n-b.rule.Burst)) - int64(now)
 }
 
 // follow checks a Take's decision to within tolerance nanoseconds, and charges
@@ -131,7 +132,7 @@ func (b *exactBucket) follow(t *testing.T, now time.Duration, n int64, d weir.De
 func TestExactBucketsCoverBothKindsOfTick(t *testing.T) {
 	kinds := map[bool]int{}
 	for _, rule := range exactBuckets() {
-		kinds[testrig.TicksDivide(rule)]++
+		kinds[weir.TicksDivide(rule)]++
 	}
 	require.GreaterOrEqual(t, min(kinds[true], kinds[false]), 25, kinds)
 }
@@ -144,7 +145,7 @@ func TestBucketInstantsAreExact(t *testing.T) {
 		for i, rule := range exactBuckets() {
 			rng, r := rand.New(rand.NewPCG(uint64(i), 2)), p.Rules(t, rule)
 			b, tolerance := &exactBucket{rule, new(big.Rat)}, int64(1)
-			if testrig.TicksDivide(rule) {
+			if weir.TicksDivide(rule) {
 				tolerance = 0
 			}
 			var now time.Duration
@@ -222,7 +223,7 @@ func TestBucketErrorDoesNotAccumulate(t *testing.T) {
 			rule.Burst = unitsIn(rule, gap) + 2
 			rng, r := rand.New(rand.NewPCG(uint64(i), 4)), p.Rules(t, rule)
 			require.True(t, r.Take("k", rule.Burst).Allowed)
-			base, total, end := testrig.Base(r.Limiter), int64(0), tenYears/rule.Period*rule.Period
+			base, total, end := r.Base(), int64(0), tenYears/rule.Period*rule.Period
 			for now := time.Duration(0); now < end; {
 				now = min(now+1+time.Duration(rng.Int64N(int64(gap))), end)
 				n := r.At(now).Peek("k", 0).Remaining
@@ -232,8 +233,8 @@ func TestBucketErrorDoesNotAccumulate(t *testing.T) {
 				}
 			}
 			require.Equal(t, unitsIn(rule, end), total, rule)
-			if testrig.Base(r.Limiter) != base {
-				rebased[testrig.TicksDivide(rule)]++
+			if r.Base() != base {
+				rebased[weir.TicksDivide(rule)]++
 			}
 		}
 		require.GreaterOrEqual(t, min(rebased[true], rebased[false]), 2, "rules that took a new base: %v", rebased)
