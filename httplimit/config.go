@@ -4,12 +4,10 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"reflect"
 	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/claimlimit"
-	"github.com/weir/weir/internal/typednil"
+	"github.com/weir/weir/internal/admit"
 )
 
 // Config describes a [Middleware]. It needs either Backend or Claims. Its
@@ -50,7 +48,7 @@ type Config struct {
 	// charge back. To count only failures, return status < 400. A hijacked
 	// connection counts as 101. A handler that panics before it answers keeps
 	// the charge. The units of a concurrency rule are not refunded: they stay out
-	// until the handler returns.
+	// until the request ends.
 	Refund func(status int) bool
 	// MaxWait is how long a request may be held until it can pass. One that
 	// would need longer is denied at once, but one that waits for the units of a
@@ -79,33 +77,15 @@ type Config struct {
 }
 
 func (c *Config) validate() error {
-	switch what := typednil.Describe(reflect.ValueOf(c.Backend)); {
-	case c.Claims == nil && what != "":
-		return fmt.Errorf("httplimit: Backend is %s; give a limiter, such as one from weir.New, or set Claims", what)
+	switch {
+	case c.Claims == nil && admit.IsMissing(c.Backend):
+		return errors.New("httplimit: Backend is nil; give a limiter, such as one from weir.New, or set Claims")
 	case c.Claims != nil && (c.Backend != nil || c.Key != nil || c.Cost != nil):
 		return errors.New("httplimit: Claims is set together with Backend, Key or Cost; leave those nil, since each claim has its own")
 	case c.MaxWait < 0:
 		return fmt.Errorf("httplimit: MaxWait is %v; use a positive time, or 0 not to wait", c.MaxWait)
 	case c.Headers > HeadersNone:
 		return unknownStyle(c.Headers.String())
-	}
-	return nil
-}
-
-// validateClaims catches invalid claims before they reach weir.TakeEach. Its
-// error would look like a backend failure, and FailOpen would let the request
-// through.
-func validateClaims(claims []weir.Claim) error {
-	if len(claims) > claimlimit.Max {
-		return fmt.Errorf("httplimit: Claims returned %d claims; return at most %d", len(claims), claimlimit.Max)
-	}
-	for i := range claims {
-		switch b := claims[i].Backend; {
-		case b == nil:
-			return fmt.Errorf("httplimit: claim %d has a nil Backend; give it one, or leave the claim out", i)
-		case typednil.Is(reflect.ValueOf(b)):
-			return fmt.Errorf("httplimit: claim %d has a nil Backend (%T); give it one, or leave the claim out", i, b)
-		}
 	}
 	return nil
 }

@@ -3,13 +3,12 @@ package httplimit
 import (
 	"context"
 	"net/http"
-	"reflect"
 	"strconv"
 	"time"
 	"unsafe"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/typednil"
+	"github.com/weir/weir/internal/admit"
 )
 
 // Header names in net/http's canonical form, so that they can index an
@@ -52,7 +51,7 @@ type Reporter struct {
 // The backend is the one that made d. If it is nil, RateLimit-Policy describes
 // only the rule in d, without its window.
 func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name, value string)) {
-	if typednil.Is(reflect.ValueOf(backend)) {
+	if admit.IsMissing(backend) {
 		backend = nil
 	}
 	if p.reports(&d) {

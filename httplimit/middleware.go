@@ -15,9 +15,10 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
+	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/inflight"
+	"github.com/weir/weir/internal/admit"
 )
 
 // Middleware returns a wrapper that lets a request through to its handler only
@@ -34,8 +35,8 @@ import (
 // are stacked, the headers describe the one that denies, or else all of them, as
 // they do several claims.
 //
-// The units of a [weir.Concurrency] rule are released when the handler returns or
-// panics, whether or not the client is still there.
+// A request keeps its units of a [weir.Concurrency] rule, however long it runs, until the
+// handler has returned or panicked and any connection that it hijacked has been closed.
 func Middleware(c Config) (func(http.Handler) http.Handler, error) {
 	if err := c.validate(); err != nil {
 		return nil, err
@@ -44,7 +45,16 @@ func Middleware(c Config) (func(http.Handler) http.Handler, error) {
 		c.Key = RemoteIP
 	}
 	reporter := &Reporter{Style: c.Headers, policies: policyCache{single: c.Claims == nil}, relays: c.ReverseProxy}
-	return func(next http.Handler) http.Handler { return &handler{c, reporter, next} }, nil
+	gate := admit.Gate{MaxWait: c.MaxWait, FailOpen: c.FailOpen, Ban: c.Ban}
+	if c.Ban != nil && c.Hidden != nil {
+		gate.Ban = func(claim weir.Claim) time.Duration {
+			if c.Hidden(claim) {
+				return 0
+			}
+			return c.Ban(claim)
+		}
+	}
+	return func(next http.Handler) http.Handler { return &handler{c, gate, reporter, next} }, nil
 }
 
 // fewClaims is how many claims a request can have without an allocation.
@@ -52,6 +62,7 @@ const fewClaims = 4
 
 type handler struct {
 	Config
+	gate     admit.Gate
 	reporter *Reporter
 	next     http.Handler
 }
@@ -67,7 +78,7 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	key, err := h.Key(r)
 	if err != nil {
-		h.fail(w, r, http.StatusBadRequest, fmt.Errorf("httplimit: finding the key: %w", err))
+		h.fail(w, r, http.StatusBadRequest, fmt.Errorf("finding the key: %w", err))
 		return
 	}
 	claims, each := [1]weir.Claim{{Backend: h.Backend, Key: key, N: 1}}, [1]weir.Decision{}
@@ -80,11 +91,7 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 func (h *handler) serveClaims(w http.ResponseWriter, r *http.Request) {
 	claims, err := h.Claims(r)
 	if err != nil {
-		h.fail(w, r, http.StatusBadRequest, fmt.Errorf("httplimit: finding the claims: %w", err))
-		return
-	}
-	if err := validateClaims(claims); err != nil {
-		h.fail(w, r, http.StatusInternalServerError, err)
+		h.fail(w, r, http.StatusBadRequest, fmt.Errorf("finding the claims: %w", err))
 		return
 	}
 	var few [fewClaims]weir.Decision
@@ -100,65 +107,68 @@ func (h *handler) serveClaims(w http.ResponseWriter, r *http.Request) {
 
 // serve charges the claims and answers. each has room for their decisions.
 func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Claim, each []weir.Decision) {
-	var joint weir.Decision
-	var err error
-	d := &joint
-	switch c := &claims[0]; {
-	case h.MaxWait > 0:
-		joint, err = h.wait(r, claims, each)
-	case len(claims) == 1: // as TakeEach would, with fewer copies of the Decision
-		d = &each[0]
-		if local, ok := c.Backend.(*weir.Limiter); ok {
-			local.TakeInto(d, c.Key, c.N)
-		} else {
-			*d, err = c.Backend.TakeContext(r.Context(), c.Key, c.N)
-		}
-	default:
-		joint, err = weir.TakeEach(r.Context(), each, claims...)
-	}
-	switch {
-	case err != nil:
-		h.undecided(w, r, err)
-	case !d.Allowed:
-		h.deny(w, r, claims, each, *d)
-	default:
+	var denial weir.Decision
+	switch verdict, err := h.decide(r, claims, each, &denial); verdict {
+	case admit.Allowed:
 		h.pass(w, r, claims, each)
+	case admit.Denied:
+		h.report(r, err)
+		h.deny(w, r, claims, denial)
+	case admit.FailedOpen:
+		h.report(r, err)
+		h.pass(w, r, nil, nil)
+	case admit.Invalid:
+		h.fail(w, r, http.StatusInternalServerError, err)
+	case admit.Unavailable, admit.Ended:
+		if errors.Is(r.Context().Err(), context.Canceled) {
+			err = nil // the client has gone, which is no fault of the backend's
+		}
+		h.fail(w, r, http.StatusServiceUnavailable, err)
 	}
+}
+
+// decide asks the gate, and meanwhile watches for the hang-up of a client that may be held.
+func (h *handler) decide(r *http.Request, claims []weir.Claim, each []weir.Decision, denial *weir.Decision) (admit.Verdict, error) {
+	if h.MaxWait > 0 {
+		defer readAhead(r)()
+	}
+	return h.gate.Admit(r.Context(), claims, each, denial)
 }
 
 // pass hands on a request that has been charged its claims, if it has any.
 func (h *handler) pass(w http.ResponseWriter, r *http.Request, claims []weir.Claim, each []weir.Decision) {
-	if held := inflight.Held(claims, each); held != nil {
-		defer h.release(r, held)
+	if h.Receipts || h.needsStatus(claims) || admit.HasPlace(each) {
+		h.passWithReceipt(w, r, claims, each)
+		return
 	}
+	h.announce(r.Context(), w.Header(), claims, each)
+	h.next.ServeHTTP(w, r)
+}
+
+// needsStatus reports whether something has to wait for the response to begin.
+func (h *handler) needsStatus(claims []weir.Claim) bool {
+	return len(claims) > 0 && (h.Refund != nil || h.ReverseProxy)
+}
+
+// passWithReceipt is pass for a request whose charge is needed once its handler has begun.
+func (h *handler) passWithReceipt(w http.ResponseWriter, r *http.Request, claims []weir.Claim, each []weir.Decision) {
+	watched := &statusWriter{ResponseWriter: w, decided: !h.needsStatus(claims)}
+	rc := &watched.receipt
+	rc.open(h, r, claims, each)
+	defer rc.leave()
 	if !h.ReverseProxy {
 		h.announce(r.Context(), w.Header(), claims, each)
 	}
-	watch := len(claims) > 0 && (h.Refund != nil || h.ReverseProxy)
-	if !watch && !h.Receipts {
-		h.next.ServeHTTP(w, r)
-		return
-	}
-	watched := &statusWriter{ResponseWriter: w, receipt: receipt{handler: h, request: r}}
-	rc := &watched.receipt
-	rc.claims, rc.each = append(rc.oneClaim[:0], claims...), append(rc.oneDecision[:0], each...)
 	if h.Receipts {
 		r = r.WithContext(context.WithValue(r.Context(), receiptKey{}, rc))
 		// The server removes the original's uploaded files, and outer middleware reads its pattern.
 		defer func(own *http.Request) { rc.request.MultipartForm, rc.request.Pattern = own.MultipartForm, own.Pattern }(r)
 	}
-	if !watch {
-		h.next.ServeHTTP(w, r)
-		return
+	if mayHijack := r.ProtoMajor == 1; h.needsStatus(claims) || mayHijack && admit.HasPlace(each) {
+		w = watched
 	}
-	h.next.ServeHTTP(watched, r)
+	h.next.ServeHTTP(w, r)
 	watched.answered(http.StatusOK)
-}
-
-func (h *handler) release(r *http.Request, held inflight.Charges) {
-	if err := held.Release(r.Context()); err != nil {
-		h.report(r, fmt.Errorf("httplimit: releasing: %w", err))
-	}
 }
 
 // announce writes the quota's headers for the claims of an allowed request.
@@ -181,22 +191,8 @@ func (h *handler) hides(c weir.Claim) bool { return h.Hidden != nil && h.Hidden(
 // that is told of a rate in the legacy headers would take them for that.
 func (h *handler) showsConcurrency(claims []weir.Claim) bool {
 	return h.Headers != HeadersLegacy || !slices.ContainsFunc(claims, func(c weir.Claim) bool {
-		return !h.hides(c) && !inflight.IsConcurrency(c.Backend.Rules())
+		return !h.hides(c) && !admit.IsConcurrency(c)
 	})
-}
-
-// undecided answers a request for which the backend gave no decision. A request
-// whose context has ended never fails open; otherwise a client could bypass the
-// limit by disconnecting.
-func (h *handler) undecided(w http.ResponseWriter, r *http.Request, err error) {
-	if !errors.Is(r.Context().Err(), context.Canceled) {
-		h.report(r, fmt.Errorf("httplimit: deciding: %w", err))
-	}
-	if h.FailOpen && r.Context().Err() == nil {
-		h.pass(w, r, nil, nil)
-		return
-	}
-	refuse(w, http.StatusServiceUnavailable)
 }
 
 func (h *handler) fail(w http.ResponseWriter, r *http.Request, status int, err error) {
@@ -204,8 +200,9 @@ func (h *handler) fail(w http.ResponseWriter, r *http.Request, status int, err e
 	refuse(w, status)
 }
 
+// report tells OnError of err, unless that is nil.
 func (h *handler) report(r *http.Request, err error) {
-	if h.OnError != nil {
-		h.OnError(r, err)
+	if err != nil && h.OnError != nil {
+		h.OnError(r, fmt.Errorf("httplimit: %w", err))
 	}
 }

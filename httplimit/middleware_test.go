@@ -317,3 +317,36 @@ func TestShortWaitDoesNotFailOpen(t *testing.T) {
 		assert.Equal(t, http.StatusTooManyRequests, record(h, someone, "/").Code)
 	})
 }
+
+func TestInvalidClaimsNeverFailOpen(t *testing.T) {
+	l, _ := limiterOf(t, "100/min fixed")
+	for _, claim := range []weir.Claim{{N: 1}, {Backend: (*weir.Limiter)(nil), N: 1}, {Backend: l, N: 1, Leave: -1}} {
+		for _, wait := range []time.Duration{0, time.Second} {
+			var seen error
+			w := record(limited(t, httplimit.Config{
+				Claims: claiming(claim), FailOpen: true, MaxWait: wait, OnError: func(_ *http.Request, err error) { seen = err },
+			}), someone, "/")
+			assert.Equal(t, http.StatusInternalServerError, w.Code)
+			assert.ErrorIs(t, seen, weir.ErrInvalidClaims)
+		}
+	}
+}
+
+func TestLoneClaimLeavesWhatItIsToldTo(t *testing.T) {
+	l, _ := limiterOf(t, "3/min")
+	h := limited(t, httplimit.Config{Claims: claiming(weir.Claim{Backend: l, N: 1, Leave: 2})})
+	assert.Equal(t, http.StatusOK, record(h, someone, "/").Code)
+	assert.Equal(t, http.StatusTooManyRequests, record(h, someone, "/").Code)
+}
+
+// An overdue context is past its deadline but has not noticed, as when a socket times out first.
+type overdue struct{ context.Context }
+
+func (overdue) Deadline() (time.Time, bool) { return time.Unix(1, 0), true }
+
+func TestRequestPastItsDeadlineDoesNotFailOpen(t *testing.T) {
+	w := httptest.NewRecorder()
+	limited(t, httplimit.Config{Backend: cannedBackend{err: io.EOF}, FailOpen: true}).
+		ServeHTTP(w, httptest.NewRequestWithContext(overdue{t.Context()}, http.MethodGet, "/", nil))
+	assert.Equal(t, http.StatusServiceUnavailable, w.Code)
+}

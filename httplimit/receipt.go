@@ -7,9 +7,10 @@ import (
 	"net/http"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/inflight"
+	"github.com/weir/weir/internal/admit"
 )
 
 // Decisions returns the Decision on each claim of the request whose context is ctx, in the
@@ -40,9 +41,9 @@ func Settle(ctx context.Context, claim int, cost int64) error {
 	case claim < 0 || claim >= len(rc.claims):
 		return fmt.Errorf("httplimit: there is no claim %d; give an index from 0 to %d", claim, len(rc.claims)-1)
 	case rc.each[claim].Concurrent:
-		return fmt.Errorf("httplimit: claim %d is on a concurrency rule, whose units are released when the handler returns; do not settle it", claim)
+		return fmt.Errorf("httplimit: claim %d is on a concurrency rule, whose units are released when the request ends; do not settle it", claim)
 	}
-	return rc.settle(ctx, claim, cost)
+	return rc.settle(claim, cost)
 }
 
 type receiptKey struct{}
@@ -57,46 +58,60 @@ type receipt struct {
 	oneClaim    [1]weir.Claim
 	oneDecision [1]weir.Decision
 
-	mu       sync.Mutex
+	ticket  *weir.Ticket // nil if the receipt is only for the headers
+	holders atomic.Int32 // of the request's place: the handler, and a hijacked connection
+
+	mu       sync.Mutex // guards the rest, and is held while the ticket is corrected
 	settled  claimSet
 	refunded bool // every rate claim that was not settled by then
 }
 
-func (rc *receipt) settle(ctx context.Context, i int, cost int64) error {
+// open fills in a receipt, whose one holder is the handler.
+func (rc *receipt) open(h *handler, r *http.Request, claims []weir.Claim, each []weir.Decision) {
+	rc.handler, rc.request = h, r
+	rc.claims, rc.each = append(rc.oneClaim[:0], claims...), append(rc.oneDecision[:0], each...)
+	rc.holders.Store(1)
+	if len(claims) > 0 && (h.Refund != nil || h.Receipts || admit.HasPlace(each)) {
+		rc.ticket = admit.Hold(r.Context(), claims, each)
+	}
+}
+
+// leave is called once by each holder. The last releases the request's place.
+func (rc *receipt) leave() {
+	if rc.holders.Add(-1) == 0 {
+		rc.handler.report(rc.request, admit.Release(rc.ticket))
+	}
+}
+
+func (rc *receipt) settle(i int, cost int64) (err error) {
 	rc.mu.Lock()
-	again, refunded := rc.settled.has(i), rc.refunded
-	rc.settled |= 1 << i
-	rc.mu.Unlock()
-	if again {
+	defer rc.mu.Unlock()
+	if rc.settled.has(i) {
 		return fmt.Errorf("httplimit: claim %d is settled already; settle it once, with its whole cost", i)
 	}
-	if !refunded {
-		cost -= rc.claims[i].N
+	rc.settled |= 1 << i
+	if rc.refunded {
+		// The ticket is done with the claim, which now stands as if it had been free.
+		free := weir.Claim{Backend: rc.claims[i].Backend, Key: rc.claims[i].Key}
+		err = admit.Hold(rc.request.Context(), []weir.Claim{free}, rc.each[i:i+1]).Settle(0, cost)
+	} else {
+		err = rc.ticket.Settle(i, cost)
 	}
-	if err := inflight.Settle(ctx, rc.claims[i], &rc.each[i], cost); err != nil {
+	if err != nil {
 		return fmt.Errorf("httplimit: settling claim %d: %w", i, err)
 	}
 	return nil
 }
 
-// refund gives back the rate claims that the handler has not settled, if Config.Refund
-// returns true for status. It is called once.
-func (rc *receipt) refund(status int) {
-	if rc.handler.Refund == nil || !rc.handler.Refund(status) {
-		return
-	}
-	var charges inflight.Charges
+// refund gives back the rate claims that the handler has not settled.
+func (rc *receipt) refund() error {
 	rc.mu.Lock()
+	defer rc.mu.Unlock()
 	rc.refunded = true
-	for i, c := range rc.claims {
-		if !rc.settled.has(i) && !rc.each[i].Concurrent {
-			charges = charges.With(c, &rc.each[i])
-		}
+	if err := rc.ticket.Refund(); err != nil {
+		return fmt.Errorf("refunding: %w", err)
 	}
-	rc.mu.Unlock()
-	charges.Refund(rc.request.Context(), func(err error) {
-		rc.handler.report(rc.request, fmt.Errorf("httplimit: refunding: %w", err))
-	})
+	return nil
 }
 
 // A claimSet has a bit for each of a request's claims.

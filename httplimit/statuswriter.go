@@ -7,12 +7,15 @@ import (
 	"io"
 	"net"
 	"net/http"
+
+	"github.com/weir/weir/internal/admit"
 )
 
 // A statusWriter does what has to wait for the response to begin. It adds the quota's
 // headers to an upstream's, and it makes a refund as soon as the status is known, so
-// that a long stream does not hold its charge. Operations that the wrapped writer
-// does not support fail with http.ErrNotSupported.
+// that a long stream does not hold its charge. It also lets a hijacked connection keep
+// its request's place. Operations that the wrapped writer does not support fail with
+// http.ErrNotSupported.
 type statusWriter struct {
 	http.ResponseWriter
 	receipt            receipt
@@ -29,10 +32,13 @@ func (w *statusWriter) announce() {
 
 // answered decides on the refund by status. Only the first call has any effect.
 func (w *statusWriter) answered(status int) {
-	if !w.decided {
-		w.decided = true
-		w.announce()
-		w.receipt.refund(status)
+	if w.decided {
+		return
+	}
+	w.decided = true
+	w.announce()
+	if rc := &w.receipt; rc.handler.Refund != nil && rc.handler.Refund(status) {
+		rc.handler.report(rc.request, rc.refund())
 	}
 }
 
@@ -86,10 +92,15 @@ func (w *statusWriter) FlushError() error {
 
 func (w *statusWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
 	conn, buffered, err := http.NewResponseController(w.ResponseWriter).Hijack()
-	if err == nil {
-		w.answered(http.StatusSwitchingProtocols)
+	if err != nil {
+		return nil, nil, err
 	}
-	return conn, buffered, err
+	w.answered(http.StatusSwitchingProtocols)
+	if rc := &w.receipt; admit.HasPlace(rc.each) {
+		rc.holders.Add(1)
+		conn = &hijackedConn{Conn: conn, receipt: rc}
+	}
+	return conn, buffered, nil
 }
 
 func (w *statusWriter) Push(target string, options *http.PushOptions) error {

@@ -9,8 +9,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/inflight"
-	"github.com/weir/weir/internal/typednil"
+	"github.com/weir/weir/internal/admit"
 )
 
 const defaultMaxPause = 5 * time.Minute
@@ -47,11 +46,8 @@ type Transport struct{ config TransportConfig }
 
 // NewTransport returns a Transport, or an error that names what is wrong with c.
 func NewTransport(c TransportConfig) (*Transport, error) {
-	if what := typednil.Describe(reflect.ValueOf(c.Backend)); what != "" {
-		return nil, fmt.Errorf("httplimit: TransportConfig.Backend is %s; give it a limiter from weir.New", what)
-	}
-	if typednil.Is(reflect.ValueOf(c.Base)) {
-		return nil, fmt.Errorf("httplimit: TransportConfig.Base is a nil %T; give a transport, or leave the field unset", c.Base)
+	if admit.IsMissing(c.Backend) {
+		return nil, errors.New("httplimit: TransportConfig.Backend is nil; give it a limiter from weir.New")
 	}
 	if c.Key == nil {
 		c.Key = outboundKey
@@ -67,8 +63,9 @@ func NewTransport(c TransportConfig) (*Transport, error) {
 // [*weir.WaitError], as it does when a wait is cancelled. If the backend fails,
 // the request is not sent and the error wraps the backend's.
 //
-// Under a [weir.Concurrency] rule the request holds its units until the response's
-// body is closed, ends or fails, or until RoundTrip fails.
+// Under a [weir.Concurrency] rule the request holds its units, however long it runs, until
+// the response's body is closed, ends or fails, or the request's context ends, or RoundTrip
+// fails. The connection of a 101 Switching Protocols outlives the context, and so do its units.
 func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	claim, taken, err := t.await(r)
 	if err != nil {
@@ -77,22 +74,25 @@ func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 		}
 		return nil, unsentError{err}
 	}
-	held := inflight.Held([]weir.Claim{claim}, []weir.Decision{taken})
-	defer func() { t.release(r, held) }()
+	var ticket *weir.Ticket
+	if taken.Concurrent {
+		ticket = weir.Hold(r.Context(), taken, []weir.Decision{taken}, claim)
+	}
+	defer func() { t.release(r, ticket) }()
 	resp, err := t.base().RoundTrip(r)
 	if err != nil || resp == nil {
 		return resp, err
 	}
 	t.pause(r, claim, resp) // first, or the release would let a waiter through
-	if units := held; units != nil && releaseWith(resp, func() { t.release(r, units) }) {
-		held = nil
+	if ticket != nil && resp.Body != nil && resp.Body != http.NoBody {
+		resp, ticket = t.holdUntilDone(r, resp, ticket), nil
 	}
 	return resp, nil
 }
 
-func (t *Transport) release(r *http.Request, held inflight.Charges) {
-	if err := held.Release(r.Context()); err != nil && t.config.OnPauseError != nil {
-		t.config.OnPauseError(r, fmt.Errorf("httplimit: releasing: %w", err))
+func (t *Transport) release(r *http.Request, ticket *weir.Ticket) {
+	if err := admit.Release(ticket); err != nil && t.config.OnPauseError != nil {
+		t.config.OnPauseError(r, fmt.Errorf("httplimit: %w", err))
 	}
 }
 
@@ -122,7 +122,7 @@ func (t *Transport) await(r *http.Request) (weir.Claim, weir.Decision, error) {
 	}
 	claim := weir.Claim{Backend: t.config.Backend, Key: key, N: 1}
 	if t.config.Plan != nil {
-		if plan := t.config.Plan(r); plan != nil && !typednil.Is(reflect.ValueOf(plan)) {
+		if plan := t.config.Plan(r); plan != nil && !isNilPointer(plan) {
 			claim.Backend = plan
 		}
 	}
@@ -131,6 +131,11 @@ func (t *Transport) await(r *http.Request) (weir.Claim, weir.Decision, error) {
 	}
 	taken, err := weir.WaitAll(r.Context(), claim)
 	return claim, taken, err
+}
+
+func isNilPointer(b weir.Backend) bool {
+	v := reflect.ValueOf(b)
+	return v.Kind() == reflect.Pointer && v.IsNil()
 }
 
 // pause blocks c's key for the time in resp's Retry-After, if resp is a 429 or 503,
@@ -144,7 +149,7 @@ func (t *Transport) pause(r *http.Request, c weir.Claim, resp *http.Response) {
 		return // Block would lift an earlier pause
 	}
 	// The pause matters to the host's other callers, even if this one has gone.
-	if err := inflight.Block(r.Context(), c, d); err != nil && t.config.OnPauseError != nil {
+	if err := admit.Block(r.Context(), c, d); err != nil && t.config.OnPauseError != nil {
 		t.config.OnPauseError(r, fmt.Errorf("httplimit: pausing for %v: %w", d, err))
 	}
 }

@@ -1,57 +1,63 @@
 package httplimit
 
 import (
-	"fmt"
+	"context"
 	"io"
 	"net/http"
-	"sync"
+	"weak"
+
+	"github.com/weir/weir"
 )
 
-// releaseWith arranges for release to be called once, when resp's body is done with. It
-// reports false if there is no body to wait for.
-func releaseWith(resp *http.Response, release func()) bool {
-	if resp.Body == nil || resp.Body == http.NoBody {
-		return false
-	}
-	body := &heldBody{ReadCloser: resp.Body, release: release}
+// holdUntilDone returns resp with a body that releases the ticket once it is done with.
+//
+// A body that is dropped must stop renewing its place, so nothing else may keep the ticket
+// alive. The response is therefore a copy, since the base transport may keep its own, and
+// the request's context holds the ticket only weakly.
+func (t *Transport) holdUntilDone(r *http.Request, resp *http.Response, ticket *weir.Ticket) *http.Response {
+	given := *resp
+	body := &heldBody{ReadCloser: resp.Body, original: resp, given: &given, release: func() { t.release(r, ticket) }}
 	if w, ok := resp.Body.(io.Writer); ok {
-		resp.Body = heldConn{body, w}
-	} else {
-		resp.Body = body
+		given.Body = upgradedBody{body, w} // which the end of the context does not close
+		return &given
 	}
-	return true
+	weakly := weak.Make(ticket)
+	stop := context.AfterFunc(r.Context(), func() { t.release(r, weakly.Value()) })
+	body.release = func() {
+		stop()
+		t.release(r, ticket)
+	}
+	given.Body = body
+	return &given
 }
 
-// A heldBody releases its request's units when it ends, fails or is closed.
+// A heldBody releases its request's place when it ends, fails or is closed.
 type heldBody struct {
 	io.ReadCloser
-	once    sync.Once
-	release func()
+	original, given *http.Response
+	release         func()
 }
 
 func (b *heldBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
+	if err == io.EOF {
+		b.given.Trailer = b.original.Trailer // the base transport may have made it only now
+	}
 	if err != nil {
-		b.once.Do(b.release)
+		b.release()
 	}
 	return n, err
 }
 
 func (b *heldBody) Close() error {
-	defer b.once.Do(b.release)
+	defer b.release()
 	return b.ReadCloser.Close()
 }
 
-// A heldConn is the heldBody of a 101 Switching Protocols, which can be written to.
-type heldConn struct {
+// An upgradedBody is the heldBody of a 101 Switching Protocols, which can be written to.
+type upgradedBody struct {
 	*heldBody
 	io.Writer
 }
 
-// CloseWrite lets httputil.ReverseProxy pass on a half-close, as net/http's own body does.
-func (c heldConn) CloseWrite() error {
-	if conn, ok := c.Writer.(interface{ CloseWrite() error }); ok {
-		return conn.CloseWrite()
-	}
-	return fmt.Errorf("httplimit: CloseWrite: %w", http.ErrNotSupported)
-}
+func (b upgradedBody) CloseWrite() error { return closeWrite(b.Writer) }

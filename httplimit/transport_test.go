@@ -209,9 +209,9 @@ func TestTransportClosesAnUnsentBody(t *testing.T) {
 }
 
 func TestTransportNeedsABackend(t *testing.T) {
-	for b, want := range map[weir.Backend]string{nil: "nil", (*weir.Limiter)(nil): "a nil *weir.Limiter"} {
+	for _, b := range []weir.Backend{nil, (*weir.Limiter)(nil)} {
 		_, err := httplimit.NewTransport(httplimit.TransportConfig{Backend: b})
-		assert.ErrorContains(t, err, "Backend is "+want)
+		assert.ErrorContains(t, err, "Backend is nil")
 	}
 	_, err := new(httplimit.Transport).RoundTrip(&http.Request{}) //nolint:bodyclose // there is no response
 	assert.ErrorContains(t, err, "NewTransport")

@@ -11,11 +11,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"reflect"
 	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/typednil"
+	"github.com/weir/weir/internal/admit"
 )
 
 // maxPiece bounds a piece, so that streams on one key take turns.
@@ -34,16 +33,19 @@ type budget struct {
 
 // newBudget checks the arguments of the named constructor. The constructors
 // return no error, so it saves any error for Read or Write to return.
-func newBudget(ctx context.Context, stream reflect.Value, backend weir.Backend, key, constructor string) budget {
-	for _, argument := range []struct {
-		name  string
-		value reflect.Value
-	}{{"context", reflect.ValueOf(ctx)}, {"stream", stream}, {"backend", reflect.ValueOf(backend)}} {
-		if what := typednil.Describe(argument.value); what != "" {
-			return budget{invalid: fmt.Errorf("iolimit: the %s is %s; pass one to %s", argument.name, what, constructor)}
-		}
+func newBudget(ctx context.Context, hasStream bool, backend weir.Backend, key, constructor string) budget {
+	var missing string
+	switch {
+	case ctx == nil:
+		missing = "context"
+	case !hasStream:
+		missing = "stream"
+	case admit.IsMissing(backend):
+		missing = "backend"
+	default:
+		return budget{ctx: ctx, backend: backend, key: key}
 	}
-	return budget{ctx: ctx, backend: backend, key: key}
+	return budget{invalid: fmt.Errorf("iolimit: the %s is nil; pass one to %s", missing, constructor)}
 }
 
 // check returns the reason why b cannot be used, or nil.
@@ -112,10 +114,9 @@ func (b *budget) sleep(d weir.Decision) error {
 	}
 }
 
-// giveBack returns n bytes of a charge, even if the context has ended. If that
-// fails the key stays charged, which errs on the side of the limit.
-func (b *budget) giveBack(taken weir.Decision, n int) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(b.ctx), time.Second)
-	defer cancel()
-	_ = b.backend.SettleContext(ctx, b.key, taken, -int64(n))
+// settle corrects a charge of paid bytes to those that were used, even if the context has
+// ended. If that fails the key stays charged, which errs on the side of the limit.
+func (b *budget) settle(taken weir.Decision, paid, used int) {
+	claim := weir.Claim{Backend: b.backend, Key: b.key, N: int64(paid)}
+	_ = weir.Hold(b.ctx, taken, []weir.Decision{taken}, claim).Settle(0, int64(used))
 }

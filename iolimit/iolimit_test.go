@@ -217,9 +217,9 @@ func TestShortWritesAreGivenBack(t *testing.T) {
 
 func TestNoBackendIsAnError(t *testing.T) {
 	bothWays(t, func(t *testing.T, move mover) {
-		for b, want := range map[weir.Backend]string{nil: "nil", (*weir.Limiter)(nil): "a nil *weir.Limiter"} {
+		for _, b := range []weir.Backend{nil, (*weir.Limiter)(nil)} {
 			_, err := move(t.Context(), b, "k", noise(1))
-			assert.ErrorContains(t, err, "backend is "+want)
+			assert.ErrorContains(t, err, "backend is nil")
 		}
 	})
 }

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"context"
 	"io"
-	"reflect"
 
 	"github.com/weir/weir"
 )
@@ -26,7 +25,7 @@ type Reader struct {
 // so does any wait for the budget, but not a Read that is blocked in r.
 // If an argument is nil, every Read returns an error that says which.
 func NewReader(ctx context.Context, r io.Reader, backend weir.Backend, key string) *Reader {
-	return &Reader{budget: newBudget(ctx, reflect.ValueOf(r), backend, key, "NewReader"), source: r}
+	return &Reader{budget: newBudget(ctx, r != nil, backend, key, "NewReader"), source: r}
 }
 
 // Read reads at most one piece, and returns it once it has been charged.

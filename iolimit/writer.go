@@ -3,7 +3,6 @@ package iolimit
 import (
 	"context"
 	"io"
-	"reflect"
 
 	"github.com/weir/weir"
 )
@@ -20,7 +19,7 @@ type Writer struct {
 // ctx ends so does any wait for the budget, but not a Write that is blocked in w.
 // If an argument is nil, every Write returns an error that says which.
 func NewWriter(ctx context.Context, w io.Writer, backend weir.Backend, key string) *Writer {
-	return &Writer{budget: newBudget(ctx, reflect.ValueOf(w), backend, key, "NewWriter"), dest: w}
+	return &Writer{budget: newBudget(ctx, w != nil, backend, key, "NewWriter"), dest: w}
 }
 
 // Write writes all of p, piece by piece, waiting for each to be charged. What
@@ -42,7 +41,7 @@ func (w *Writer) Write(p []byte) (written int, err error) {
 		n, err := w.dest.Write(p[written : written+paid])
 		n = min(max(n, 0), paid)
 		if written += n; n < paid {
-			w.budget.giveBack(taken, paid-n)
+			w.budget.settle(taken, paid, n)
 			if err == nil {
 				err = io.ErrShortWrite
 			}

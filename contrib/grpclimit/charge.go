@@ -2,9 +2,7 @@ package grpclimit
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"reflect"
 	"slices"
 	"time"
 
@@ -12,112 +10,102 @@ import (
 	"google.golang.org/grpc/status"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/claimlimit"
-	"github.com/weir/weir/internal/inflight"
-	"github.com/weir/weir/internal/typednil"
+	"github.com/weir/weir/internal/admit"
+	"github.com/weir/weir/internal/callctx"
 )
 
-// A decider is like [weir.TakeEach].
-type decider func(context.Context, []weir.Decision, ...weir.Claim) (weir.Decision, error)
-
-// ratesOnly returns a decider that passes over the claims on concurrency rules. A stream
-// holds its place from its opening, and a message that needed another could wait for
-// its own stream to end. The decider leaves each as it is, so nothing is held.
-func ratesOnly(decide func(context.Context, ...weir.Claim) (weir.Decision, error)) decider {
-	concurrent := func(c weir.Claim) bool { return inflight.IsConcurrency(c.Backend.Rules()) }
-	return func(ctx context.Context, _ []weir.Decision, claims ...weir.Claim) (weir.Decision, error) {
-		if slices.ContainsFunc(claims, concurrent) {
-			claims = slices.DeleteFunc(slices.Clone(claims), concurrent)
-		}
-		return decide(ctx, claims...)
+// begin charges a unary call, or the opening of a stream. It returns no refusal if that may
+// go on, and then the ticket to release at its end, if it needs one.
+func (c *Config) begin(ctx context.Context, call Call) (*weir.Ticket, *refusal) {
+	claims, r := c.claims(ctx, call)
+	if r != nil {
+		return nil, r
 	}
+	each, r := c.charge(ctx, call, claims, 0)
+	if !admit.HasPlace(each) {
+		return nil, r
+	}
+	return admit.Hold(ctx, claims, each), nil
 }
 
-// charge returns no refusal if call may go on, and then the units to release at its end.
-func (c *Config) charge(ctx context.Context, call Call, decide decider) (inflight.Charges, *refusal) {
-	claims, err := c.claims(ctx, call)
-	if err != nil {
-		if s, ok := status.FromError(err); ok && s.Code() != codes.OK {
-			return nil, &refusal{err: err}
-		}
-		c.report(ctx, call, err)
-		return nil, &refusal{err: status.Error(codes.Internal, "the rate limit for this call could not be determined")}
+func (c *Config) release(ctx context.Context, call Call, ticket *weir.Ticket) {
+	c.report(ctx, call, admit.Release(ticket))
+}
+
+// chargeMessage passes over the claims on concurrency rules. A stream holds its place from
+// its opening, and a message that needed another could wait for its own stream to end.
+func (c *Config) chargeMessage(ctx context.Context, call Call) *refusal {
+	claims, r := c.claims(ctx, call)
+	if r != nil {
+		return r
 	}
+	if slices.ContainsFunc(claims, admit.IsConcurrency) {
+		claims = slices.DeleteFunc(slices.Clone(claims), admit.IsConcurrency)
+	}
+	var maxWait time.Duration
+	if c.Messages == MessagesWait {
+		maxWait = weir.Never
+	}
+	_, r = c.charge(ctx, call, claims, maxWait)
+	return r
+}
+
+// charge returns no refusal if call may go on, and the decision on each claim if it was charged.
+func (c *Config) charge(ctx context.Context, call Call, claims []weir.Claim, maxWait time.Duration) ([]weir.Decision, *refusal) {
+	gate := admit.Gate{MaxWait: maxWait, FailOpen: c.FailOpen, Ban: c.Ban}
 	each := make([]weir.Decision, len(claims))
-	switch d, err := decide(ctx, each, claims...); {
-	case err != nil:
-		return nil, c.undecided(ctx, call, err)
-	case !d.Allowed:
-		return nil, denied(d)
-	}
-	return inflight.Held(claims, each), nil
-}
-
-func (c *Config) release(ctx context.Context, call Call, held inflight.Charges) {
-	if err := held.Release(ctx); err != nil {
-		c.report(ctx, call, fmt.Errorf("grpclimit: releasing: %w", err))
-	}
-}
-
-// undecided returns the refusal of a call whose claims ended in err, or nil to fail open.
-func (c *Config) undecided(ctx context.Context, call Call, err error) *refusal {
-	// A client must not be able to fail open by ending its own call.
-	if err := ended(ctx); err != nil {
-		return &refusal{err: status.FromContextError(err).Err()}
-	}
-	if wait := (*weir.WaitError)(nil); errors.As(err, &wait) {
-		return denied(wait.Decision)
+	var denial weir.Decision
+	verdict, err := gate.Admit(ctx, claims, each, &denial)
+	if verdict == admit.Ended || verdict == admit.Denied && maxWait > 0 && callctx.Ended(ctx) != nil {
+		return nil, &refusal{err: status.FromContextError(callctx.Ended(ctx)).Err()}
 	}
 	c.report(ctx, call, err)
-	if c.FailOpen {
-		return nil
+	switch verdict {
+	case admit.Allowed:
+		return each, nil
+	case admit.FailedOpen:
+		return nil, nil
+	case admit.Denied:
+		return nil, denied(denial)
+	case admit.Invalid:
+		return nil, undetermined()
 	}
-	return &refusal{err: status.Error(codes.Unavailable, "the rate limiter is unavailable; try again later")}
+	return nil, &refusal{err: status.Error(codes.Unavailable, "the rate limiter is unavailable; try again later")}
 }
 
-// claims returns what call costs. It checks them itself, as an error from
-// TakeAll would be taken for an outage and might fail open.
-func (c *Config) claims(ctx context.Context, call Call) ([]weir.Claim, error) {
-	if c.Claims == nil {
-		key, err := c.Key.orPeer()(ctx, call)
-		if err != nil {
-			return nil, err
-		}
-		claim := weir.Claim{Backend: c.Backend, Key: key, N: 1}
-		if c.Cost != nil {
-			claim.N = c.Cost(ctx, call)
-		}
-		return []weir.Claim{claim}, nil
+// claims returns what call costs, or its refusal if Key or Claims fails.
+func (c *Config) claims(ctx context.Context, call Call) ([]weir.Claim, *refusal) {
+	find := c.Claims
+	if find == nil {
+		find = c.loneClaim
 	}
-	claims, err := c.Claims(ctx, call)
+	claims, err := find(ctx, call)
+	if err == nil {
+		return claims, nil
+	}
+	if s, ok := status.FromError(err); ok && s.Code() != codes.OK {
+		return nil, &refusal{err: err}
+	}
+	c.report(ctx, call, fmt.Errorf("finding the claims: %w", err))
+	return nil, undetermined()
+}
+
+// loneClaim returns the claim that Backend, Key and Cost describe.
+func (c *Config) loneClaim(ctx context.Context, call Call) ([]weir.Claim, error) {
+	key, err := c.Key.orPeer()(ctx, call)
 	if err != nil {
 		return nil, err
 	}
-	if len(claims) > claimlimit.Max {
-		return nil, fmt.Errorf("grpclimit: Claims returned %d claims; return at most %d", len(claims), claimlimit.Max)
+	claim := weir.Claim{Backend: c.Backend, Key: key, N: 1}
+	if c.Cost != nil {
+		claim.N = c.Cost(ctx, call)
 	}
-	for i, claim := range claims {
-		switch b := claim.Backend; {
-		case b == nil:
-			return nil, fmt.Errorf("grpclimit: claim %d has a nil Backend; give it one, or leave the claim out", i)
-		case typednil.Is(reflect.ValueOf(b)):
-			return nil, fmt.Errorf("grpclimit: claim %d has a nil Backend (%T); give it one, or leave the claim out", i, b)
-		}
-	}
-	return claims, nil
+	return []weir.Claim{claim}, nil
 }
 
+// report tells OnError of err, unless that is nil.
 func (c *Config) report(ctx context.Context, call Call, err error) {
-	if c.OnError != nil {
-		c.OnError(ctx, call, err)
+	if err != nil && c.OnError != nil {
+		c.OnError(ctx, call, fmt.Errorf("grpclimit: %w", err))
 	}
-}
-
-// ended is like ctx.Err, but also compares the deadline with the clock. A socket
-// with the same deadline can time out just before the context does.
-func ended(ctx context.Context) error {
-	if deadline, ok := ctx.Deadline(); ok && ctx.Err() == nil && time.Until(deadline) <= 0 {
-		return context.DeadlineExceeded
-	}
-	return ctx.Err()
 }

@@ -176,3 +176,22 @@ func TestMessagesNeedNoPlaceOfTheirOwn(t *testing.T) {
 		assert.Same(t, l, claims[0].Backend, "the caller's claims are left as they were")
 	}
 }
+
+func TestStreamKeepsItsPlaceBeyondTheHold(t *testing.T) {
+	l, clock := newLimiter(t, weir.Concurrency(1, time.Minute))
+	client, ended := serveScripted(t, grpclimit.Config{Backend: l}, func() {})
+	ctx, hangUp := context.WithCancel(bounded(t))
+	defer hangUp()
+	require.NoError(t, callStream(ctx, client))
+	patience, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+	defer cancel()
+	for range 40 {
+		clock.Advance(15 * time.Second)
+		_ = clock.WaitForSleepers(patience, 1) // the next call finds out if nothing renews
+	}
+	require.Equal(t, codes.ResourceExhausted, status.Code(callStream(bounded(t), client)))
+	hangUp()
+	<-ended
+	<-ended
+	assert.Zero(t, unitsOut(l))
+}

@@ -10,10 +10,10 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"reflect"
+	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/typednil"
+	"github.com/weir/weir/internal/admit"
 )
 
 // A Call is what is about to be charged.
@@ -40,13 +40,17 @@ type Config struct {
 	// charged, all or none, and a call with no claims is exempt.
 	Claims func(context.Context, Call) ([]weir.Claim, error)
 
+	// Ban returns how long to block the key of a claim that has exceeded a rule, or 0
+	// not to. Calls during a ban do not lengthen it. It is not called for a denial by a
+	// fallback. Ban no key that clients share.
+	Ban func(weir.Claim) time.Duration
 	// Messages says whether the messages that a client streams are charged too.
 	Messages MessagePolicy
 	// FailOpen lets a call through, uncharged, when a backend fails. Otherwise
 	// it ends with UNAVAILABLE.
 	FailOpen bool
 	// OnError, if set, is given the errors that clients are not shown: those of
-	// a backend, releases included, and those of Key and Claims that are not a status.
+	// a backend, bans and releases included, and those of Key and Claims that are not a status.
 	OnError func(context.Context, Call, error)
 }
 
@@ -69,9 +73,7 @@ const (
 
 func (c *Config) validate() error {
 	switch {
-	case c.Claims == nil && typednil.Is(reflect.ValueOf(c.Backend)):
-		return fmt.Errorf("grpclimit: Config.Backend is a nil %T; give a limiter, such as one from weir.New", c.Backend)
-	case c.Claims == nil && c.Backend == nil:
+	case c.Claims == nil && admit.IsMissing(c.Backend):
 		return errors.New("grpclimit: Config has neither Backend nor Claims; set one")
 	case c.Claims != nil && (c.Backend != nil || c.Key != nil || c.Cost != nil):
 		return errors.New("grpclimit: Config has Claims as well as Backend, Key or Cost; put those in the claims")

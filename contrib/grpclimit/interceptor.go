@@ -6,8 +6,6 @@ import (
 
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/metadata"
-
-	"github.com/weir/weir"
 )
 
 // UnaryServerInterceptor returns an interceptor that charges each unary call
@@ -19,12 +17,12 @@ func UnaryServerInterceptor(c Config) (grpc.UnaryServerInterceptor, error) {
 	}
 	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 		call := Call{Method: info.FullMethod, Message: req}
-		held, r := c.charge(ctx, call, weir.TakeEach)
+		ticket, r := c.begin(ctx, call)
 		if r != nil {
 			_ = grpc.SetTrailer(ctx, r.trailer) // fails only if there is no client to tell
 			return nil, r.err
 		}
-		defer c.release(ctx, call, held)
+		defer c.release(ctx, call, ticket)
 		return handler(ctx, req)
 	}, nil
 }
@@ -34,7 +32,7 @@ func UnaryServerInterceptor(c Config) (grpc.UnaryServerInterceptor, error) {
 // is wrong with c.
 //
 // A stream holds the units of a [weir.Concurrency] rule from its opening until its
-// handler returns or panics. Its messages are not charged to such a rule.
+// handler returns or panics, however long that is. Its messages are not charged to such a rule.
 //
 // Once a message is refused, every RecvMsg fails and the stream ends with that
 // status, whatever the handler returns. The pushback then forbids an automatic
@@ -43,22 +41,18 @@ func StreamServerInterceptor(c Config) (grpc.StreamServerInterceptor, error) {
 	if err := c.validate(); err != nil {
 		return nil, err
 	}
-	decide := ratesOnly(weir.TakeAll)
-	if c.Messages == MessagesWait {
-		decide = ratesOnly(weir.WaitAll)
-	}
 	return func(srv any, ss grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 		opening := Call{Method: info.FullMethod}
-		held, r := c.charge(ss.Context(), opening, weir.TakeEach)
+		ticket, r := c.begin(ss.Context(), opening)
 		if r != nil {
 			ss.SetTrailer(r.trailer)
 			return r.err
 		}
-		defer c.release(ss.Context(), opening, held)
+		defer c.release(ss.Context(), opening, ticket)
 		if c.Messages == MessagesFree || !info.IsClientStream {
 			return handler(srv, ss)
 		}
-		s := &chargedStream{ServerStream: ss, config: &c, method: info.FullMethod, decide: decide}
+		s := &chargedStream{ServerStream: ss, config: &c, method: info.FullMethod}
 		err := handler(srv, s)
 		if r := s.refused.Load(); r != nil {
 			ss.SetTrailer(metadata.Pairs(pushbackTrailer, noRetry))
@@ -73,7 +67,6 @@ type chargedStream struct {
 	grpc.ServerStream
 	config *Config
 	method string
-	decide decider
 	// refused is set once. It is atomic because a handler may return while
 	// another goroutine is still receiving.
 	refused atomic.Pointer[refusal]
@@ -86,7 +79,7 @@ func (s *chargedStream) RecvMsg(m any) error {
 	if err := s.ServerStream.RecvMsg(m); err != nil {
 		return err
 	}
-	if _, r := s.config.charge(s.Context(), Call{Method: s.method, Message: m}, s.decide); r != nil {
+	if r := s.config.chargeMessage(s.Context(), Call{Method: s.method, Message: m}); r != nil {
 		s.refused.Store(r)
 		return r.err
 	}

@@ -207,3 +207,19 @@ func TestBadConfig(t *testing.T) {
 		assert.ErrorContains(t, err, "Config")
 	}
 }
+
+func TestMessageWithInvalidClaimsDoesNotFailOpen(t *testing.T) {
+	for _, policy := range []grpclimit.MessagePolicy{grpclimit.MessagesRefuse, grpclimit.MessagesWait} {
+		client, s := serve(t, grpclimit.Config{
+			Messages: policy, FailOpen: true,
+			Claims: func(_ context.Context, call grpclimit.Call) ([]weir.Claim, error) {
+				if call.Message == nil {
+					return nil, nil
+				}
+				return []weir.Claim{{N: 1}}, nil
+			},
+		}, noRetry)
+		assert.Equal(t, codes.Internal, status.Code(upload(bounded(t), client, []int{1})))
+		assert.Zero(t, s.seen.Load())
+	}
+}

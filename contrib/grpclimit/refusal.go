@@ -28,6 +28,11 @@ type refusal struct {
 	trailer metadata.MD
 }
 
+// undetermined is the refusal for a mistake in the program, which clients are not shown.
+func undetermined() *refusal {
+	return &refusal{err: status.Error(codes.Internal, "the rate limit for this call could not be determined")}
+}
+
 func denied(d weir.Decision) *refusal {
 	what := "rate limit"
 	if d.Rule != "" {

@@ -1,6 +1,8 @@
 package frameworks_test
 
 import (
+	"bufio"
+	"net"
 	"net/http"
 
 	"github.com/gin-gonic/gin"
@@ -10,7 +12,7 @@ func limitGin(limit func(http.Handler) http.Handler) gin.HandlerFunc {
 	return func(c *gin.Context) {
 		passed := false
 		limit(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-			c.Request, passed = r, true
+			c.Request, c.Writer, passed = r, ginWriter{c.Writer, w}, true
 			c.Next()
 			w.WriteHeader(c.Writer.Status()) // tells Config.Refund the status
 		})).ServeHTTP(c.Writer, c.Request)
@@ -19,6 +21,18 @@ func limitGin(limit func(http.Handler) http.Handler) gin.HandlerFunc {
 		}
 	}
 }
+
+// A ginWriter hijacks through the middleware, so that the connection keeps its place.
+type ginWriter struct {
+	gin.ResponseWriter
+	limited http.ResponseWriter
+}
+
+func (w ginWriter) Hijack() (net.Conn, *bufio.ReadWriter, error) {
+	return http.NewResponseController(w.limited).Hijack()
+}
+
+func (w ginWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 func Example_gin() {
 	limiter := newLimiter()

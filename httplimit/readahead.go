@@ -2,40 +2,11 @@ package httplimit
 
 import (
 	"bytes"
-	"context"
-	"errors"
 	"io"
 	"net/http"
 	"sync"
 	"time"
-
-	"github.com/weir/weir"
 )
-
-// wait calls weir.WaitEach for at most MaxWait. If the wait fails because the
-// claims are denied, it returns that denial and no error.
-func (h *handler) wait(r *http.Request, claims []weir.Claim, each []weir.Decision) (weir.Decision, error) {
-	if r.ProtoMajor == 1 && r.ContentLength > 0 && r.Body != nil {
-		defer readAhead(r)()
-	}
-	ctx := r.Context()
-	bounded, cancel := context.WithTimeout(ctx, h.MaxWait)
-	defer cancel()
-	d, err := weir.WaitEach(bounded, each, claims...)
-	if err == nil {
-		return d, nil
-	}
-	var failed *weir.WaitError
-	if errors.As(err, &failed) && failed.Decision.Reason != weir.ReasonNone {
-		return failed.Decision, nil
-	}
-	if deadline, _ := bounded.Deadline(); ctx.Err() == nil && (failed != nil || !time.Now().Before(deadline)) {
-		// MaxWait ran out before the backend answered. That is not a backend
-		// failure, so ask once more without waiting.
-		return weir.TakeEach(ctx, each, claims...)
-	}
-	return d, err
-}
 
 const (
 	// readAheadDelay spares the requests that are not really held.
@@ -51,7 +22,7 @@ const (
 // handler may be using. And once r.Body is replaced, the server does not see that it gave
 // up on a long body, and takes the rest for the next request.
 func readAhead(r *http.Request) (stop func()) {
-	if r.ContentLength > maxReadAhead {
+	if r.ProtoMajor != 1 || r.Body == nil || r.ContentLength <= 0 || r.ContentLength > maxReadAhead {
 		return func() {}
 	}
 	b := &aheadBody{ReadCloser: r.Body, filling: true}

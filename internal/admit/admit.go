@@ -1,0 +1,107 @@
+// Package admit decides what becomes of a request to a server, whatever its protocol. It
+// charges the claims, waits, bans and fails open. The HTTP and gRPC front ends only turn a
+// request into claims, and a Verdict into an answer.
+package admit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/internal/callctx"
+)
+
+// A Verdict is what becomes of a request.
+type Verdict uint8
+
+// The verdicts. Only under Allowed has anything been charged.
+const (
+	Allowed     Verdict = iota
+	Denied              // by a backend
+	FailedOpen          // a backend failed, and the request goes on
+	Unavailable         // a backend failed, and the request is refused
+	Ended               // its context ended before there was a decision
+	Invalid             // its claims are a mistake in the program
+)
+
+// A Gate is how a front end treats its requests.
+type Gate struct {
+	// MaxWait is how long a request may be held until it can pass.
+	MaxWait time.Duration
+	// FailOpen lets a request go on when a backend fails.
+	FailOpen bool
+	// Ban, if set, returns how long to block the key of a claim that has exceeded a rule.
+	Ban func(weir.Claim) time.Duration
+}
+
+// Admit charges all the claims or none, and sets each[i] to the decision on claims[i]. If the
+// request is denied, it sets *denial as well. The error is for the program's log: it is the
+// cause of any verdict but Allowed and Denied, or else that of a ban that was not stored.
+func (g *Gate) Admit(ctx context.Context, claims []weir.Claim, each []weir.Decision, denial *weir.Decision) (Verdict, error) {
+	var err error
+	switch local := loneLimiter(claims); {
+	case g.MaxWait > 0:
+		*denial, err = g.wait(ctx, claims, each)
+	case local == nil:
+		*denial, err = weir.TakeEach(ctx, each, claims...)
+	case local.TakeInto(&each[0], claims[0].Key, claims[0].N): // as TakeEach would, with no copy of the Decision
+		return Allowed, nil
+	default:
+		*denial = each[0]
+	}
+	switch {
+	case err != nil:
+		return g.undecided(ctx, err), fmt.Errorf("deciding: %w", err)
+	case denial.Allowed:
+		return Allowed, nil
+	case g.Ban == nil, g.MaxWait > 0 && callctx.Ended(ctx) != nil: // a client that gave up waiting was not refused
+		return Denied, nil
+	}
+	return Denied, g.ban(ctx, claims, each, denial)
+}
+
+// loneLimiter returns the Limiter of a request that is just one plain claim on it, or nil.
+func loneLimiter(claims []weir.Claim) *weir.Limiter {
+	if len(claims) != 1 || claims[0].Leave != 0 {
+		return nil
+	}
+	local, _ := claims[0].Backend.(*weir.Limiter)
+	return local
+}
+
+// wait calls weir.WaitEach for at most MaxWait. If the wait fails because the
+// claims are denied, it returns that denial and no error.
+func (g *Gate) wait(ctx context.Context, claims []weir.Claim, each []weir.Decision) (weir.Decision, error) {
+	bounded, cancel := context.WithTimeout(ctx, g.MaxWait)
+	defer cancel()
+	d, err := weir.WaitEach(bounded, each, claims...)
+	if err == nil {
+		return d, nil
+	}
+	var failed *weir.WaitError
+	if errors.As(err, &failed) && failed.Decision.Reason != weir.ReasonNone {
+		return failed.Decision, nil
+	}
+	if callctx.Ended(ctx) == nil && (failed != nil || callctx.Ended(bounded) != nil) {
+		// MaxWait ran out before the backend answered. That is not a backend
+		// failure, so ask once more without waiting.
+		return weir.TakeEach(ctx, each, claims...)
+	}
+	return d, err
+}
+
+// undecided returns the verdict on a request whose claims ended in err. One whose context
+// has ended never fails open, or a client could bypass the limit by disconnecting.
+func (g *Gate) undecided(ctx context.Context, err error) Verdict {
+	switch {
+	case errors.Is(err, weir.ErrInvalidClaims):
+		return Invalid
+	case callctx.Ended(ctx) != nil:
+		return Ended
+	case g.FailOpen:
+		return FailedOpen
+	}
+	return Unavailable
+}
