@@ -165,29 +165,34 @@ func ExampleLimiter_Reserve() {
 	// f may start in 4s
 }
 
-// Take acquires a unit, and Settle releases it.
+// A ticket holds a unit until it is released, and renews it meanwhile.
 func ExampleConcurrency() {
-	clock := new(weirtest.Clock) // leave it out in real use
-	uploads, err := weir.New(weir.Config{Rules: []weir.Rule{weir.Concurrency(2, 10*time.Minute)}, Clock: clock})
+	uploads, err := weir.New(weir.Config{Rules: []weir.Rule{weir.Concurrency(2, time.Minute)}})
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer uploads.Close()
 
-	first := uploads.Take("alice", 1)
-	uploads.Take("alice", 1)
-	fmt.Println("a third at once:", uploads.Take("alice", 1).Allowed)
+	begin := func(user string) *weir.Ticket {
+		ticket, err := weir.Acquire(context.Background(), weir.Claim{Backend: uploads, Key: user, N: 1})
+		if err != nil {
+			log.Fatal(err)
+		}
+		return ticket
+	}
+	first, second, third := begin("alice"), begin("alice"), begin("alice")
+	defer second.Release()
+	fmt.Println("a third at once:", third.Allowed)
 
-	uploads.Settle("alice", first, -1) // usually deferred
-	fmt.Println("after a release:", uploads.Take("alice", 1).Allowed)
-
-	// The other two are never released, so they lapse by twice the hold.
-	clock.Advance(20 * time.Minute)
-	fmt.Println("free again:", uploads.Peek("alice", 0).Remaining)
+	if err := first.Release(); err != nil {
+		log.Print(err)
+	}
+	fourth := begin("alice")
+	defer fourth.Release()
+	fmt.Println("after a release:", fourth.Allowed)
 	// Output:
 	// a third at once: false
 	// after a release: true
-	// free again: 2
 }
 
 func ExampleLimiter_SetRules() {
@@ -312,7 +317,7 @@ func Example_plans() {
 }
 
 // A language model's cost is known only afterwards, so charge an estimate and
-// settle the difference. Requests and tokens are different units, so each has a
+// settle the real cost. Requests and tokens are different units, so each has a
 // limiter of its own.
 func Example_tokenBudget() {
 	clock := new(weirtest.Clock) // stands still, for steady output; leave it out in real use
@@ -328,19 +333,21 @@ func Example_tokenBudget() {
 	defer tokens.Close()
 
 	complete := func(user string, estimate int64, callModel func() (used int64)) {
-		d, err := weir.TakeAll(context.Background(),
+		ticket, err := weir.Acquire(context.Background(),
 			weir.Claim{Backend: requests, Key: user, N: 1},
 			weir.Claim{Backend: tokens, Key: user, N: estimate},
 		)
 		if err != nil {
 			log.Fatal(err)
 		}
-		if !d.Allowed {
-			fmt.Printf("out of %s; retry in %v\n", d.Rule, d.RetryAfter)
+		if !ticket.Allowed {
+			fmt.Printf("out of %s; retry in %v\n", ticket.Rule, ticket.RetryAfter)
 			return
 		}
 		used := callModel()
-		tokens.Settle(user, d, used-estimate)
+		if err := ticket.Settle(1, used); err != nil { // claim 1 is the tokens
+			log.Print(err)
+		}
 		fmt.Printf("used %d, %d left\n", used, tokens.Peek(user, 0).Remaining)
 	}
 	complete("alice", 4000, func() int64 { return 1500 }) // 2,500 are given back
@@ -364,20 +371,25 @@ func Example_loginGuard() {
 	defer failures.Close()
 
 	login := func(account string, passwordIsRight func() bool) string {
-		d := failures.Take(account, 1)
-		if !d.Allowed {
-			return fmt.Sprint("locked for ", d.RetryAfter)
+		ticket, err := weir.Acquire(context.Background(), weir.Claim{Backend: failures, Key: account, N: 1})
+		if err != nil {
+			log.Fatal(err)
+		}
+		if !ticket.Allowed {
+			return fmt.Sprint("locked for ", ticket.RetryAfter)
 		}
 		if passwordIsRight() {
-			failures.Settle(account, d, -1)
+			if err := ticket.Cancel(); err != nil {
+				log.Print(err)
+			}
 			return "welcome"
 		}
-		if d.Remaining == 0 {
+		if ticket.Remaining == 0 {
 			if err := failures.Block(account, time.Hour); err != nil {
 				log.Print(err)
 			}
 		}
-		return fmt.Sprint("wrong password; tries left: ", d.Remaining)
+		return fmt.Sprint("wrong password; tries left: ", ticket.Remaining)
 	}
 	right, wrong := func() bool { return true }, func() bool { return false }
 	for _, attempt := range []func() bool{wrong, right, wrong, wrong, right} {

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"log"
 	"net/http"
 
 	"github.com/weir/weir"
@@ -58,13 +59,15 @@ func newGateway(c config, dir string, clock weir.Clock) (g *gateway, err error) 
 func (g *gateway) spend(w http.ResponseWriter, r *http.Request, name string, estimate int64, work func() (used int64)) {
 	c := g.customers[name]
 	claims := []weir.Claim{{Backend: c.requests, Key: name, N: 1}, {Backend: c.tokens, Key: name, N: estimate}}
-	d, _ := weir.TakeAll(r.Context(), claims...) // local limiters do not fail
-	g.reporter.Headers(claims[d.Claim].Backend, d, w.Header().Set)
-	if !d.Allowed {
-		httplimit.Deny(w, d)
+	ticket, _ := weir.Acquire(r.Context(), claims...) // local limiters do not fail
+	g.reporter.Headers(claims[ticket.Claim].Backend, ticket.Decision, w.Header().Set)
+	if !ticket.Allowed {
+		httplimit.Deny(w, ticket.Decision)
 		return
 	}
-	c.tokens.Settle(name, d, work()-estimate)
+	if err := ticket.Settle(1, work()); err != nil { // claim 1 is the tokens
+		log.Print(err)
+	}
 }
 
 type usage struct{ Limit, Used, Debt int64 }
