@@ -166,7 +166,7 @@ func (r *request) send(store Store, op Op) error {
 
 // rescue has the Fallback of a failed call do op, and reports whether it has.
 func (r *request) rescue(c *Call, op Op) bool {
-	if c.Fallback == nil || op > OpReserve || op == OpWait || callctx.Ended(r.ctx) != nil {
+	if c.Fallback == nil || op > OpReserve || op == OpWait || callctx.Ended(r.ctx) != nil || errors.Is(c.Err, errors.ErrUnsupported) {
 		return false
 	}
 	was := c.Op

@@ -41,6 +41,7 @@ func (r *request) charge() {
 	for i := range r.calls {
 		c := &r.calls[i]
 		if first := c.summedIn; first != nil {
+			c.N, c.Leave = first.N, first.Leave // which are what its Decision answers
 			c.Decision, c.Err, c.Skipped, c.rescued = first.Decision, first.Err, first.Skipped, first.rescued
 		}
 		c.Passed = passed && c.allows()
