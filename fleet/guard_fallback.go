@@ -1,6 +1,7 @@
 package fleet
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"sync/atomic"
@@ -9,15 +10,15 @@ import (
 	"github.com/weir/weir"
 )
 
-// A fallback answers a Guard's calls while its backend is unavailable.
+// A fallback is the [weir.Backend] that answers a Guard's calls while its own is unavailable.
 type fallback struct {
 	backend weir.Backend
 	mode    Fallback
 	retry   time.Duration // the longest RetryAfter of a denial by a rule
+	isPlan  bool
 
 	// These are used only by FallbackLocal.
 	local  *localLimiter
-	isPlan bool
 	recent atomic.Pointer[localShare] // the one that currentShare last returned
 }
 
@@ -46,15 +47,24 @@ func (s *fallback) forPlan(backend weir.Backend) (*fallback, error) {
 	return plan, nil
 }
 
+func (s *fallback) Rules() []weir.Rule { return s.backend.Rules() }
+
+func (s *fallback) TakeContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
+	return s.decide(ctx, key, n, true)
+}
+
+func (s *fallback) PeekContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
+	return s.decide(ctx, key, n, false)
+}
+
 // decide answers a take, or a peek if charge is false.
-func (s *fallback) decide(key string, n int64, charge bool) (weir.Decision, error) {
+func (s *fallback) decide(ctx context.Context, key string, n int64, charge bool) (weir.Decision, error) {
 	rules := s.backend.Rules()
 	d := decisionOnUnusedKey(rules, n)
 	switch {
 	case !d.Allowed:
 	case s.mode == FallbackDeny:
-		d.Allowed, d.Reason = false, weir.ReasonLimited
-		d.Remaining, d.RetryAfter, d.ResetAfter = 0, s.retry, s.retry
+		s.deny(&d)
 	case s.mode == FallbackLocal:
 		share, err := s.currentShare(rules)
 		if err != nil {
@@ -62,7 +72,7 @@ func (s *fallback) decide(key string, n int64, charge bool) (weir.Decision, erro
 		}
 		// A cost above this node's share is reported as limited rather than
 		// impossible, since the backend can allow it once it is back.
-		if d = share.decide(key, n, charge); d.Reason == weir.ReasonLimited || d.Reason == weir.ReasonImpossible {
+		if d = share.decide(ctx, key, n, charge); d.Reason == weir.ReasonLimited || d.Reason == weir.ReasonImpossible {
 			d.Reason, d.RetryAfter = weir.ReasonLimited, min(d.RetryAfter, s.retry)
 		}
 	case charge:
@@ -72,8 +82,68 @@ func (s *fallback) decide(key string, n int64, charge bool) (weir.Decision, erro
 	return d, nil
 }
 
-// settle corrects a call that decide allowed.
-func (s *fallback) settle(key string, taken weir.Decision, delta int64) error {
+// deny makes d the answer of FallbackDeny.
+func (s *fallback) deny(d *weir.Decision) {
+	d.Allowed, d.Reason = false, weir.ReasonLimited
+	d.Remaining, d.RetryAfter, d.ResetAfter = 0, s.retry, s.retry
+}
+
+func (s *fallback) UsageContext(_ context.Context, key string) ([]weir.Decision, error) {
+	rules := s.backend.Rules()
+	var usage []weir.Decision
+	if s.local != nil {
+		share, err := s.currentShare(rules)
+		if err != nil {
+			return nil, err
+		}
+		usage = share.limiter.Usage(key)
+		for i := range usage {
+			share.rename(&usage[i])
+			usage[i].Fallback = true
+		}
+		return usage, nil
+	}
+	for i := range rules {
+		d := decisionOnUnusedKey(rules[i:i+1], 0)
+		if d.RuleIndex, d.Fallback = uint8(i), true; s.mode == FallbackDeny {
+			s.deny(&d)
+		}
+		usage = append(usage, d)
+	}
+	return usage, nil
+}
+
+func (s *fallback) ReserveContext(ctx context.Context, key string, n int64, maxDelay time.Duration) (*weir.Reservation, error) {
+	rules := s.backend.Rules()
+	if s.local != nil {
+		share, err := s.currentShare(rules)
+		if err != nil {
+			return nil, err
+		}
+		return share.limiter.ReserveContext(ctx, key, n, maxDelay)
+	}
+	onlyBuckets := !slices.ContainsFunc(rules, func(r weir.Rule) bool { return r.Burst == 0 })
+	if s.mode == FallbackAllow && onlyBuckets && maxDelay >= 0 && decisionOnUnusedKey(rules, n).Allowed {
+		return weir.NewReservation(0, nil), nil
+	}
+	return new(weir.Reservation), nil
+}
+
+func (s *fallback) BlockContext(_ context.Context, key string, d time.Duration) error {
+	if s.local == nil {
+		return nil
+	}
+	return s.local.limiter().Block(key, d)
+}
+
+func (s *fallback) ResetContext(_ context.Context, key string) error {
+	if s.local != nil {
+		s.local.limiter().Reset(key)
+	}
+	return nil
+}
+
+func (s *fallback) SettleContext(_ context.Context, key string, taken weir.Decision, delta int64) error {
 	if s.local == nil {
 		return nil
 	}

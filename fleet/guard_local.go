@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"slices"
 	"strconv"
@@ -24,19 +25,23 @@ type localShare struct {
 	parent  *localShare // the one that a plan's was made from, and otherwise nil
 }
 
-// decide answers a take, or a peek if charge is false, and describes the rule as the
-// backend would.
-func (l *localShare) decide(key string, n int64, charge bool) (d weir.Decision) {
+// decide answers a take, or a peek if charge is false.
+func (l *localShare) decide(ctx context.Context, key string, n int64, charge bool) (d weir.Decision) {
 	if charge {
-		d = l.limiter.Take(key, n)
+		d, _ = l.limiter.TakeContext(ctx, key, n) // it does not fail, and ctx says whether to pace
 	} else {
 		d = l.limiter.Peek(key, n)
 	}
+	l.rename(&d)
+	return d
+}
+
+// rename makes d, which describes a share, name its rule as the backend would.
+func (l *localShare) rename(d *weir.Decision) {
 	i := slices.Index(l.names, d.Rule)
 	if d.Rule = ""; i >= 0 { // it is not there if the rules have just changed
 		d.RuleIndex, d.Rule = uint8(i), l.rules[i].Name
 	}
-	return d
 }
 
 // settle corrects a call that decide allowed.

@@ -10,7 +10,6 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/inflight"
 )
 
 const (
@@ -48,7 +47,7 @@ func (g *Guard) keep(key string, taken *weir.Decision, delta int64) bool {
 	k, rules := &g.kept, g.Rules()
 	k.mu.Lock()
 	defer k.mu.Unlock()
-	if k.closed || len(k.all) == maxKeptReleases || !inflight.IsConcurrency(rules) {
+	if k.closed || len(k.all) == maxKeptReleases || len(rules) != 1 || rules[0].Algorithm != weir.AlgorithmConcurrency {
 		return false
 	}
 	if lapsed := time.Now().Add(rules[0].Period).Add(rules[0].Period); lapsed.After(k.lapsed) {
@@ -84,7 +83,7 @@ func (f *guardFamily) look() {
 		sendReleases(all)
 	} else if all != nil && f.breaker.isIdle() {
 		r := &all[rand.IntN(len(all))] // any one key may be on a server that stays down
-		_, _, _ = r.guard.ask(context.Background(), r.key, 0, false)
+		r.guard.isDown(context.Background(), r.key)
 	}
 }
 

@@ -52,7 +52,7 @@ func (b *outageBackend) TakeContext(ctx context.Context, key string, n int64) (w
 	if err := b.reach(ctx); err != nil {
 		return weir.Decision{}, err
 	}
-	return b.limiter.Take(key, n), nil
+	return b.limiter.TakeContext(ctx, key, n)
 }
 
 func (b *outageBackend) SettleContext(ctx context.Context, key string, taken weir.Decision, delta int64) error {
@@ -136,7 +136,7 @@ func TestGuardConformsWhenHealthy(t *testing.T) {
 		guard, err := fleet.NewGuard(limiter, fleet.GuardConfig{Nodes: 3})
 		require.NoError(t, err)
 		t.Cleanup(func() { assert.NoError(t, errors.Join(guard.Close(), limiter.Close())) })
-		return settableGuard{guard}
+		return guard
 	})
 }
 
@@ -381,7 +381,7 @@ func TestNewGuardRefusesBadInput(t *testing.T) {
 		}
 		watched, err := monitor.New(g.Guard, monitor.Config{})
 		require.NoError(t, err)
-		for backend, want := range map[weir.Backend]string{nil: "is nil", (*weir.Limiter)(nil): "is a nil *weir.Limiter", watched: "Guard already"} {
+		for backend, want := range map[weir.Backend]string{nil: "is nil", (*weir.Limiter)(nil): "is nil", watched: "Guard already"} {
 			_, err := fleet.NewGuard(backend, fleet.GuardConfig{})
 			assert.ErrorContains(t, err, want)
 		}

@@ -2,10 +2,9 @@ package fleet
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"hash/maphash"
-	"math"
-	"reflect"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -13,20 +12,35 @@ import (
 	"golang.org/x/sync/singleflight"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/typednil"
+	"github.com/weir/weir/internal/callctx"
 )
 
 // Leases is a [weir.Backend] that saves calls to the backend it wraps. It takes a
 // busy key's units in batches and spends them in memory, and it caches denials.
 // For a quiet key, or one with little left, each call takes exactly its cost from
 // the backend, as does every call under a concurrency rule. The package comment says
-// how exact the result is. It is safe for concurrent use.
+// how exact the result is. It can do all that the backend can, and is safe for concurrent use.
+//
+// Only the backend can keep a queue or a reserve, so these go to it too: a reservation, a wait
+// that was denied or is under a leaky bucket, and a claim with Leave.
+//
+// A block or a reset holds on this node at once, and on others when their batches or denials end.
 type Leases struct {
+	*weir.Wrapper
 	backend  weir.Backend
+	batches  *batches
 	current  atomic.Pointer[terms]
 	termsDue atomic.Int64 // when a plan next reads its backend's rules
 	isPlan   bool
 	*leaseFamily
+}
+
+func newLeases(backend weir.Backend, isPlan bool, f *leaseFamily) *Leases {
+	l := &Leases{backend: backend, isPlan: isPlan, leaseFamily: f}
+	l.Wrapper, l.batches = weir.Wrap(backend, l.intercept), &batches{l, l}
+	l.Adopt(l)
+	l.readTerms()
+	return l
 }
 
 // A leaseFamily is what Leases share with their plans.
@@ -46,20 +60,20 @@ type leaseFamily struct {
 
 // NewLeases wraps a backend. Call [Leases.Close] when done with it.
 func NewLeases(backend weir.Backend, config LeaseConfig) (*Leases, error) {
-	if what := typednil.Describe(reflect.ValueOf(backend)); what != "" {
-		return nil, fmt.Errorf("fleet: the backend is %s; give NewLeases the one that the nodes share", what)
+	if backend == nil || backend == (*weir.Limiter)(nil) {
+		return nil, errors.New("fleet: the backend is nil; give NewLeases the one that the nodes share")
 	}
 	config, err := config.resolved()
 	if err != nil {
 		return nil, err
 	}
-	l := &Leases{backend: backend, leaseFamily: &leaseFamily{
+	l := newLeases(backend, false, &leaseFamily{
 		config: config, start: time.Now(), seed: maphash.MakeSeed(), closing: make(chan struct{}),
-	}}
+	})
 	if config.Clock != nil {
 		l.start = config.Clock.Now()
 	}
-	t := l.readTerms()
+	t := l.current.Load()
 	for i, r := range t.rules {
 		if !leasable(r.Algorithm) && r.Algorithm != weir.AlgorithmConcurrency {
 			return nil, fmt.Errorf("fleet: rule %d has the algorithm %v, which Leases does not support; use the backend without Leases", i+1, r.Algorithm)
@@ -82,16 +96,24 @@ func (l *Leases) WithRules(rules ...weir.Rule) (weir.Backend, error) {
 	if err != nil {
 		return nil, err
 	}
-	plan := &Leases{backend: backend, isPlan: true, leaseFamily: l.leaseFamily}
-	plan.readTerms()
-	return plan, nil
+	return newLeases(backend, true, l.leaseFamily), nil
 }
 
-// Unwrap returns the backend.
-func (l *Leases) Unwrap() weir.Backend { return l.backend }
-
-// Rules returns the backend's rules.
-func (l *Leases) Rules() []weir.Rule { return l.backend.Rules() }
+// SetRules changes the backend's rules. No batch or denial got under the old ones answers
+// another call. A change made to the backend itself is noticed within a quarter of the TTL.
+func (l *Leases) SetRules(rules ...weir.Rule) error {
+	was := l.current.Load()
+	err := l.Wrapper.SetRules(rules...)
+	if l.readTerms().id != was.id && !l.isPlan { // its plans may have changed too, and do not know yet
+		for _, a := range l.table.all {
+			a.mu.Lock()
+			a.invalidateDenials()
+			a.stop()
+			a.mu.Unlock()
+		}
+	}
+	return err
+}
 
 // Close waits for refills under way, gives back every unspent unit and ends
 // its goroutines. It leaves the backend open, and later calls go straight to
@@ -113,16 +135,15 @@ func (l *Leases) Close() error {
 // used. It does not reflect what other nodes have taken since this node last
 // heard from the backend.
 func (l *Leases) TakeContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
-	tag := maphash.String(l.seed, key)
-	a := l.table.find(tag)
-	if a != nil && n >= 0 && l.decide(&d, a, n) {
+	if l.current.Load().leaky && callctx.IsPaced(ctx) {
+		return l.Wrapper.TakeContext(ctx, key, n)
+	}
+	if a := l.account(key); a != nil && n >= 0 && l.decide(&d, a, n) {
 		return d, nil
 	}
 	t := l.readTerms()
-	if a == nil && !t.concurrent && !l.closed() {
-		a = l.table.open(tag, l.now())
-	}
-	if a == nil || t.concurrent {
+	a := l.openAccount(key, t)
+	if a == nil {
 		return l.backend.TakeContext(ctx, key, n)
 	}
 	return l.fetch(ctx, a, t, key, n)
@@ -138,8 +159,7 @@ func (l *Leases) decide(d *weir.Decision, a *account, n int64) bool {
 		restateLevel(d, n)
 		return true
 	}
-	ds := a.denied.Load()
-	return ds != nil && ds.terms == t.id && ds.lookup(d, n, now)
+	return a.denied.Load().lookup(d, t, n, now)
 }
 
 // spend takes n units from the oldest batch on those terms that has them, if any does.
@@ -160,90 +180,20 @@ func (l *Leases) spend(a *account, t *terms, n int64, now time.Duration) (b *bat
 	return nil, 0
 }
 
-// SettleContext corrects an allowed call by delta units: in a batch if one can
-// take the correction, and otherwise at the backend.
-func (l *Leases) SettleContext(ctx context.Context, key string, taken weir.Decision, delta int64) error {
-	if !taken.Allowed || delta == 0 {
-		return nil
-	}
-	if a := l.account(key); a != nil && a.denied.Load() == nil && l.settle(a, &taken, delta) {
-		return nil
-	}
-	err := l.backend.SettleContext(ctx, key, taken, delta)
-	if a := l.account(key); a != nil {
-		now := l.now()
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		a.invalidateDenials()
-		if delta > 0 {
-			a.noteDirectCharge(delta)
-			a.recordDemand(min(delta, max(a.demand.remaining, 0)), now, l.horizon())
-			a.demand.remaining = max(max(a.demand.remaining, 0)-delta, 0)
-		}
-	}
-	return err
-}
-
-// settle applies a correction to a batch, and reports whether it could.
-func (l *Leases) settle(a *account, taken *weir.Decision, delta int64) bool {
-	now := l.now()
-	t := l.recentTerms(now)
-	if delta > 0 {
-		for i := range a.held { // a Guard's fallback and its backend keep separate counts
-			if b := a.held[i].Load(); b != nil && b.taken.Fallback != taken.Fallback {
-				return false
-			}
-		}
-		b, _ := l.spend(a, t, delta, now)
-		return b != nil
-	}
-	for i := range a.held {
-		if b := a.held[i].Load(); b.serves(t, now) && b.sameWindow(taken) && b.refund(-max(delta, -math.MaxInt64)) {
-			return true
-		}
-	}
-	return false
-}
-
-// BlockContext blocks key at the backend, or lifts its block. That holds on
-// this node at once, and on others when their batches or denials end.
-func (l *Leases) BlockContext(ctx context.Context, key string, d time.Duration) error {
-	err := l.backend.BlockContext(ctx, key, d)
-	if a := l.account(key); a != nil { // a call that failed may still have taken effect
-		a.mu.Lock()
-		a.invalidateDenials()
-		if d > 0 {
-			a.stop()
-		}
-		a.mu.Unlock()
-		if d > 0 && a.unspent() > 0 {
-			l.release(ctx, a)
-		}
-	}
-	return err
-}
-
-// ResetContext forgets key, at the backend and on this node. Other nodes keep
-// their batches and denials until those end.
-func (l *Leases) ResetContext(ctx context.Context, key string) error {
-	err := l.backend.ResetContext(ctx, key)
-	if a := l.account(key); a != nil {
-		a.mu.Lock()
-		defer a.mu.Unlock()
-		a.invalidateDenials()
-		if err == nil {
-			// Discard the batches. The reset erased their charges, so giving
-			// their units back would refund charges made after it.
-			a.resets++
-			a.seal(nil, 0)
-			a.seal(nil, 1)
-		}
-		a.stop()
-	}
-	return err
-}
-
 func (l *Leases) account(key string) *account { return l.table.find(maphash.String(l.seed, key)) }
+
+// openAccount finds or adds the account of key. It returns nil if calls on those terms are to
+// go straight to the backend.
+func (l *Leases) openAccount(key string, t *terms) *account {
+	if t.concurrent {
+		return nil
+	}
+	a := l.account(key)
+	if a == nil && !l.closed() {
+		a = l.table.open(maphash.String(l.seed, key), l.now())
+	}
+	return a
+}
 
 // horizon returns how long a batch is sized to last.
 func (l *Leases) horizon() time.Duration { return l.config.TTL / 2 }

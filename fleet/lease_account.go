@@ -98,6 +98,18 @@ func (a *account) describe(d *weir.Decision, b *batch, left int64, now time.Dura
 	}
 }
 
+// foretell sets d to the answer to a peek, and reports true, if a batch could pay n units.
+func (a *account) foretell(d *weir.Decision, t *terms, n int64, now time.Duration) bool {
+	for i := range a.held {
+		if b := a.held[i].Load(); b.serves(t, now) && b.left.Load() >= n {
+			a.describe(d, b, max(b.left.Load(), 0), now)
+			d.Level = 0
+			return true
+		}
+	}
+	return false
+}
+
 // hasEnough reports whether the newer batch has n units and is not running low.
 func (a *account) hasEnough(n int64, now time.Duration) bool {
 	b := a.held[1].Load()

@@ -2,14 +2,11 @@ package fleet
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"math"
-	"reflect"
 	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/typednil"
 )
 
 // LeaseConfig tunes [Leases]. The zero value suits most uses.
@@ -51,8 +48,6 @@ func (c LeaseConfig) resolved() (LeaseConfig, error) {
 		return c, fmt.Errorf("fleet: Timeout is %v; use a positive duration, or 0 for 1s", c.Timeout)
 	case c.MaxKeys < 0 || c.MaxKeys > 1<<24:
 		return c, fmt.Errorf("fleet: MaxKeys is %d; use 1 to %d, or 0 for %d", c.MaxKeys, 1<<24, 1<<16)
-	case typednil.Is(reflect.ValueOf(c.Clock)):
-		return c, errors.New("fleet: Clock holds a nil pointer; give a clock, or leave it out")
 	}
 	c.TTL = cmp.Or(c.TTL, time.Second)
 	c.MaxBatch = cmp.Or(c.MaxBatch, math.MaxInt64)

@@ -10,10 +10,9 @@ import (
 // denials caches the backend's denials of one key, with one entry for each cost,
 // sorted by cost. It is immutable once published.
 type denials struct {
-	terms    uint64 // the id of the terms that they were got on
-	costs    [4]deniedCost
-	count    int
-	capacity int64 // a cost above this is impossible rather than limited
+	terms uint64 // the id of the terms that they were got on
+	costs [4]deniedCost
+	count int
 }
 
 type deniedCost struct {
@@ -23,14 +22,17 @@ type deniedCost struct {
 	perUnit         float64 // extra wait in nanoseconds for each unit above n, if a bucket denied
 }
 
-// lookup sets d to a cached denial of a cost of n, and reports whether there is
-// one.
+// lookup sets d to a cached denial of a cost of n on those terms, and reports whether ds,
+// which may be nil, has one.
 //
 // If a cost is denied then so is any higher one, but only the backend knows the
 // higher cost's RetryAfter. So a new cost goes to the backend while the cache has
 // a free entry. Once the cache is full, the answer is derived from the nearest
 // lower cost; otherwise a client could bypass the cache by varying its cost.
-func (ds *denials) lookup(d *weir.Decision, n int64, now time.Duration) bool {
+func (ds *denials) lookup(d *weir.Decision, t *terms, n int64, now time.Duration) bool {
+	if ds == nil || ds.terms != t.id {
+		return false
+	}
 	var nearest *deniedCost
 	live := 0
 	for i := range ds.count {
@@ -41,7 +43,7 @@ func (ds *denials) lookup(d *weir.Decision, n int64, now time.Duration) bool {
 			}
 		}
 	}
-	if nearest == nil || nearest.n != n && (live < len(ds.costs) || n > ds.capacity) {
+	if nearest == nil || nearest.n != n && (live < len(ds.costs) || n > t.capacity) {
 		return false
 	}
 	*d = nearest.decision
@@ -57,10 +59,7 @@ func (ds *denials) lookup(d *weir.Decision, n int64, now time.Duration) bool {
 // are all dropped.
 func (ds *denials) with(c deniedCost, t *terms) *denials {
 	rules := t.rules
-	next := &denials{terms: t.id, capacity: int64(weir.Never)}
-	for _, r := range rules {
-		next.capacity = min(next.capacity, r.Capacity())
-	}
+	next := &denials{terms: t.id}
 	if i := int(c.decision.RuleIndex); c.decision.Reason == weir.ReasonLimited && i < len(rules) && rules[i].Burst > 0 {
 		c.perUnit = float64(rules[i].Period) / float64(rules[i].Limit)
 	}

@@ -81,51 +81,66 @@ func (l *Leases) batchSize(a *account, t *terms, n int64, now time.Duration) int
 	return a.demand.size(n, l.config.MaxBatch, now, l.horizon(), t)
 }
 
-// takeDirect asks the backend for exactly n units, and updates the account's
-// demand and cached denials from the answer.
+// takeDirect asks the backend for exactly n units.
 func (l *Leases) takeDirect(ctx context.Context, a *account, t *terms, key string, n int64) (weir.Decision, error) {
-	a.mu.Lock()
-	changes := a.changes
-	a.mu.Unlock()
-
-	sent := l.now()
+	take := l.beginTake(a, t, n)
 	d, err := l.backend.TakeContext(ctx, key, n)
-	if err != nil {
-		return d, err
+	if err == nil {
+		l.endTake(take, &d)
 	}
-	trip := roundTrip{sent, l.now()}
+	return d, err
+}
 
+// A directTake is a call to the backend for exactly its cost.
+type directTake struct {
+	account *account
+	terms   *terms
+	n       int64
+	sent    time.Duration
+	changes uint64 // the account's, when it was sent
+}
+
+func (l *Leases) beginTake(a *account, t *terms, n int64) directTake {
+	sent := l.now()
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return directTake{a, t, n, sent, a.changes}
+}
+
+// endTake updates the account's demand and cached denials from the backend's answer d, and
+// makes d count this node's unspent units as available.
+func (l *Leases) endTake(take directTake, d *weir.Decision) {
+	a, t, n, trip := take.account, take.terms, take.n, roundTrip{take.sent, l.now()}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if d.Reason == weir.ReasonImpossible {
 		d.Remaining = min(d.Remaining+a.unspentOn(t), d.Limit)
-		return d, nil
+		return
 	}
 	if d.Allowed {
 		a.recordDemand(n, trip.received, l.horizon())
 		a.noteDirectCharge(n)
 		if n > 0 {
-			a.demand.observe(&d, t, trip)
+			a.demand.observe(d, t, trip)
 			a.invalidateDenials()
 		}
 		d.Remaining = min(d.Remaining+a.unspentOn(t), max(d.Limit-n, d.Remaining))
-		restateLevel(&d, n)
-		return d, nil
+		restateLevel(d, n)
+		return
 	}
-	a.demand.observe(&d, t, trip)
+	a.demand.observe(d, t, trip)
 	if d.Reason == weir.ReasonBlocked {
 		a.stop()
 	}
 	// Do not cache a rule's denial while this node holds units, since giving them
 	// back may let the call pass.
 	lasting := d.Reason == weir.ReasonBlocked || d.Reason == weir.ReasonLimited && a.unspent() == 0
-	if lasting && changes == a.changes {
-		c := deniedCost{n: n, decision: d, received: trip.received, until: sent + min(d.RetryAfter, l.config.Recheck)}
+	if lasting && take.changes == a.changes {
+		c := deniedCost{n: n, decision: *d, received: trip.received, until: trip.sent + min(d.RetryAfter, l.config.Recheck)}
 		if now := l.now(); now < c.until && now >= a.demand.at { // the second test fails if the clock has stepped back
 			a.denied.Store(a.denied.Load().with(c, t))
 		}
 	}
-	return d, nil
 }
 
 // refillAhead fetches the next batch before the current one runs out. It ignores

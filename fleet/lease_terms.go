@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"hash/maphash"
+	"math"
 	"slices"
 	"time"
 
@@ -19,6 +20,9 @@ type terms struct {
 	// concurrent is set for a concurrency rule. Its units must not idle in a batch, and a
 	// release can end its denials at any time, so its calls go straight to the backend.
 	concurrent bool
+	// leaky is set if a rule is a leaky bucket, whose waiters only the backend can pace.
+	leaky    bool
+	capacity int64 // a cost above this is impossible rather than limited
 }
 
 // readTerms returns l's terms, as the backend has them now.
@@ -27,12 +31,14 @@ func (l *Leases) readTerms() *terms {
 	if t := l.current.Load(); t != nil && slices.Equal(rules, t.rules) {
 		return t
 	}
-	t := &terms{rules: rules, backend: l.backend}
+	t := &terms{rules: rules, backend: l.backend, capacity: math.MaxInt64}
 	var h maphash.Hash
 	h.SetSeed(l.seed)
 	for _, r := range rules {
 		maphash.WriteComparable(&h, r)
 		t.concurrent = t.concurrent || r.Algorithm == weir.AlgorithmConcurrency
+		t.leaky = t.leaky || r.Algorithm == weir.AlgorithmLeakyBucket
+		t.capacity = min(t.capacity, r.Capacity())
 	}
 	t.id = h.Sum64()
 	l.current.Store(t)

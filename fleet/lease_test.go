@@ -148,14 +148,14 @@ func TestLeasesRefuseBadConfig(t *testing.T) {
 	for want, c := range map[string]fleet.LeaseConfig{
 		"TTL is 1ms": {TTL: time.Millisecond}, "TTL is 2h": {TTL: 2 * time.Hour}, "MaxBatch is -1": {MaxBatch: -1},
 		"Recheck is -1ns": {Recheck: -1}, "Timeout is -1ns": {Timeout: -1}, "MaxKeys is -1": {MaxKeys: -1},
-		"MaxKeys is 1073741824": {MaxKeys: 1 << 30}, "Clock": {Clock: (*weirtest.Clock)(nil)},
+		"MaxKeys is 1073741824": {MaxKeys: 1 << 30},
 	} {
 		_, err := fleet.NewLeases(shared, c)
 		assert.ErrorContains(t, err, want)
 	}
-	for b, want := range map[weir.Backend]string{nil: "nil", (*weir.Limiter)(nil): "a nil *weir.Limiter"} {
+	for _, b := range []weir.Backend{nil, (*weir.Limiter)(nil)} {
 		_, err := fleet.NewLeases(b, fleet.LeaseConfig{})
-		assert.ErrorContains(t, err, "backend is "+want)
+		assert.ErrorContains(t, err, "backend is nil")
 	}
 }
 

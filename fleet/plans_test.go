@@ -53,20 +53,6 @@ func (g guardRig) plan(rules ...weir.Rule) guardRig {
 
 func daily(limit int64) weir.Rule { return weir.FixedWindow(limit, 24*time.Hour) }
 
-// A settableGuard and its plans have the SetRules of their limiters.
-type settableGuard struct{ *fleet.Guard }
-
-func (g settableGuard) SetRules(rules ...weir.Rule) error {
-	limiter, _ := g.Unwrap().(*weir.Limiter)
-	return limiter.SetRules(rules...)
-}
-
-func (g settableGuard) WithRules(rules ...weir.Rule) (weir.Backend, error) {
-	plan, err := g.Guard.WithRules(rules...)
-	guard, _ := plan.(*fleet.Guard)
-	return settableGuard{guard}, err
-}
-
 func TestGuardPlansShareTheBreakerAndTheFallbacksUsage(t *testing.T) {
 	withGuard(t, fleet.GuardConfig{Nodes: 3}, func(t *testing.T, g guardRig) {
 		large := g.plan(daily(30))
@@ -238,8 +224,7 @@ func TestDroppedPlansAreCollected(t *testing.T) {
 func TestWrappersConform(t *testing.T) {
 	for name, wrap := range map[string]func(*weir.Limiter, weir.Clock) (weir.Backend, error){
 		"Guard": func(l *weir.Limiter, _ weir.Clock) (weir.Backend, error) {
-			guard, err := fleet.NewGuard(l, fleet.GuardConfig{Nodes: 3})
-			return settableGuard{guard}, err
+			return fleet.NewGuard(l, fleet.GuardConfig{Nodes: 3})
 		},
 		"Leases": func(l *weir.Limiter, clock weir.Clock) (weir.Backend, error) {
 			return fleet.NewLeases(l, fleet.LeaseConfig{Clock: clock, MaxBatch: 1, MaxKeys: 64})

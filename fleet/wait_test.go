@@ -207,7 +207,7 @@ func TestWaitsFallBackWhenTheBackendStallsMeanwhile(t *testing.T) {
 		time.AfterFunc(time.Millisecond, func() { r.server.hang.Store(true) })
 		d, at := r.pass(t, 1)
 		assert.True(t, d.Fallback)
-		assert.Equal(t, 1100*time.Millisecond, at, "a ProbeInterval and a Timeout")
+		assert.Equal(t, 1110*time.Millisecond, at, "a ProbeInterval, a Timeout and a pause")
 		assert.EqualValues(t, 1, r.outages())
 	})
 }
@@ -218,7 +218,7 @@ func TestWaitsFallBackWhenTheBackendFailsMeanwhile(t *testing.T) {
 		time.AfterFunc(time.Millisecond, func() { r.server.refuse.Store(true) })
 		d, at := r.pass(t, 1)
 		assert.True(t, d.Fallback)
-		assert.Equal(t, 500*time.Millisecond, at)
+		assert.Equal(t, 510*time.Millisecond, at, "its turn and a pause")
 		assert.EqualValues(t, 1, r.outages())
 	})
 }
@@ -270,7 +270,7 @@ func TestLeasedWaitsSpendBatchesUnlessPaced(t *testing.T) {
 	})
 }
 
-// withGuardOutside runs test on a Guard round Leases, which queue but cannot peek.
+// withGuardOutside runs test on a Guard round Leases.
 func withGuardOutside(t *testing.T, rule string, test func(*testing.T, *fleet.Guard, *lessee)) {
 	withLessee(t, rule, fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
 		guard, err := fleet.NewGuard(n.Leases, fleet.GuardConfig{Failures: 1})
