@@ -302,6 +302,16 @@ func TestSettleCorrectsOnlyItsOwnCharge(t *testing.T) {
 		s.settle(l, taken, -7900)
 		s.inUse(l, 100)
 	})
+	run("the Decision of claims that were charged apart finds a log's entry", func(_ *testing.T, s site) {
+		l := s.deploy("10/hour log")
+		combined := s.spend(l, 6)
+		combined.UnixNano, combined.Spread = combined.UnixNano+int64(time.Millisecond), 19
+		s.settle(l, combined, -4)
+		s.inUse(l, 6)
+		combined.Spread = 20
+		s.settle(l, combined, -4)
+		s.inUse(l, 2)
+	})
 	for way, change := range changes {
 		for _, pause := range []time.Duration{0, time.Second} {
 			run("a release does not refund the bucket that came by "+way, func(_ *testing.T, s site) {

@@ -47,6 +47,7 @@ const (
 const (
 	layoutVersion = 2
 	requestSize   = 32
+	maxSpread     = 32 // of a Decision
 )
 
 // A request is one operation on one stored key, and then its answer.
@@ -124,8 +125,8 @@ func (s *ruleSet) append(b []byte, now time.Time) []byte {
 }
 
 // describeCharge packs what a refund of n units needs to know of the Decision of its charge:
-// whether it is a concurrency rule's, which of s's buckets it has the level of, counting
-// from 1, and that level.
+// whether it is a concurrency rule's, how far from its time the charge may lie, which of s's
+// buckets it has the level of, counting from 1, and that level.
 func (s *ruleSet) describeCharge(taken weir.Decision, n int64) string {
 	var described byte
 	var left level
@@ -136,7 +137,8 @@ func (s *ruleSet) describeCharge(taken weir.Decision, n int64) string {
 			left = m.levelLeft(taken, n)
 		}
 	}
-	b := append(appendFlag(make([]byte, 0, 24), taken.Concurrent), described)
+	spread := (int64(1)<<min(taken.Spread, maxSpread) - 1) / 1000
+	b := append(appendNumber(appendFlag(make([]byte, 0, 32), taken.Concurrent), spread), described)
 	return string(appendNumber(appendNumber(appendNumber(b, left.units), left.time), left.life))
 }
 

@@ -72,7 +72,7 @@ local function newGeneral()
   -- Decision has, and what that was. For other buckets the capacity stands in, but turns must
   -- not rest on a guess.
   local function refund(state, rules, t, n, charged, details)
-    local concurrent, described, units, time, life = unpack('>BBI7I7I7', data, details)
+    local concurrent, tolerance, described, units, time, life = unpack('>BI7BI7I7I7', data, details)
     for i, rule in ipairs(rules) do
       local s = state[i]
       local at = chargedAt(state, s, rule, charged, concurrent == 1)
@@ -85,7 +85,7 @@ local function newGeneral()
           bucket.refund(s, t, n, rule, elapsed, bucket.left(rule, guess, 0, 0, elapsed))
         end
       elseif at then
-        rule.meter.refund(s, t, n, at)
+        rule.meter.refund(s, t, n, at, at == charged and tolerance or 0)
       end
     end
     if rules[1].shape.isConcurrency then releaseElsewhere(state, t, n, charged) end

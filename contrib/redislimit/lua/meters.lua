@@ -93,9 +93,12 @@ local function newMeters(logs, bucket)
     if n > 0 then logs.append(s, t, n) end
   end
 
-  function log.refund(s, _, n, charged)
+  -- The entry is the one nearest in time, if that is within the tolerance.
+  function log.refund(s, _, n, charged, tolerance)
+    local function distance(i) return i >= s.head and i <= s.b and math.abs(logs.entry(s, i).time - charged) or EXACT end
     local i = logs.after(s, charged - 1)
-    if i < s.head or i > s.b or logs.entry(s, i).time ~= charged then return end
+    if distance(i - 1) < distance(i) then i = i - 1 end
+    if distance(i) > tolerance then return end
     n = min(n, logs.entry(s, i).units)
     if n > 0 then logs.refund(s, i, n) end
   end
