@@ -91,6 +91,13 @@ func (o *oldKeys) describe(r weir.Rule, earlier []weir.Rule) string {
 	return string(b)
 }
 
+// withEarlier adds to a description the ways of a rule that SetRules has replaced. It keeps
+// the first few that the limiter had, which are those that it had before the upgrade.
+func withEarlier(description, earlier string) string {
+	const identitySize, most = 7 + 6 + len(shape{}), 4
+	return description + earlier[max(1, len(earlier)-most*identitySize):]
+}
+
 // appendIdentity packs the two digests by which layout 1 knew a rule, and its shape. Twins is
 // how many identical rules come before it.
 func appendIdentity(b []byte, r weir.Rule, twins int) []byte {

@@ -155,6 +155,11 @@ func TestLayout1IsFoundUnderNewNumbers(t *testing.T) {
 		}
 		c := redislimit.Config{Prefix: "own", MigrateFrom: f.Prefix, Rules: []weir.Rule{raised}, Clock: f.load(t, s)}
 		require.EqualValues(t, 130, take(t, open.must(t, c), f.Key, 0).Remaining, "under a shared prefix, that is another limiter's")
+		reloaded := open.must(t, redislimit.Config{Prefix: "reloaded", MigrateFrom: f.Prefix, Rules: f.Rules, Clock: c.Clock})
+		for range 10 {
+			require.NoError(t, reloaded.SetRules(raised))
+		}
+		require.Equal(t, left+100, take(t, reloaded, f.Key, 0).Remaining, f.Name)
 		c.Prefix, c.MigrateFrom = f.Prefix, ""
 		require.Equal(t, left+100, take(t, open.must(t, c), f.Key, 0).Remaining, f.Name)
 	}

@@ -92,7 +92,7 @@ func (f *family) replace(rules []weir.Rule) []storedRule {
 
 // inherit records that s takes over from old.
 func (s *storedRule) inherit(old *storedRule, now time.Time) {
-	s.history = old.history
+	s.history, s.layout1 = old.history, withEarlier(s.layout1, old.layout1)
 	from, to := old.rule, s.rule
 	if from.Name != to.Name && from.Name != "" {
 		s.renamed = now

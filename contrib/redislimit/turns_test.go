@@ -123,6 +123,27 @@ func TestNoTurnIsGivenTwice(t *testing.T) {
 		s.settle(l, first.d, -1)
 		s.reserve(l, 1, 2*time.Second)
 	})
+	run("after refunds that overlap", func(_ *testing.T, s site) {
+		l := s.deploy("1/s burst 3")
+		first, second := s.spend(l, 1), s.spend(l, 2)
+		s.settle(l, first, -1)
+		s.reserve(l, 3, 2*time.Second)
+		s.settle(l, second, -2) // Its Level still counts the first.
+		s.reserve(l, 3, 5*time.Second)
+	})
+	run("after the refund of a waiter that woke late", func(t *testing.T, s site) {
+		l := s.deploy("1/min", "5/hour log")
+		s.spend(l, 1)
+		late, turn := s.queue(l, 1)[0], s.clock.Now().Add(time.Minute)
+		s.clock.Advance(time.Minute + 3*time.Second)
+		<-late.done
+		require.Equal(t, turn.UnixNano(), late.d.UnixNano, "its unit has been refilling since")
+		s.clock.Advance(57 * time.Second)
+		s.spend(l, 1)
+		s.settle(l, late.d, -1)
+		require.Equal(t, time.Minute, take(t, l, "k", 1).RetryAfter)
+		s.inUse(l, 1, 2)
+	})
 	run("after a cancel in two buckets", func(t *testing.T, s site) {
 		l := s.deploy("2/s leaky burst 6", "1/s burst 8")
 		s.reserve(l, 2, 0)

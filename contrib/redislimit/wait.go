@@ -2,6 +2,7 @@ package redislimit
 
 import (
 	"context"
+	"math/bits"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -151,8 +152,7 @@ func (l *Limiter) tryTurn(ctx context.Context, key string, n int64) (weir.Decisi
 // buckets, and finds a block that was set meanwhile. If either stops it, the turn is given up.
 func (l *Limiter) leave(ctx context.Context, made request) (weir.Decision, error) {
 	rest := made.then(opTake, made.n)
-	onlyBuckets := rest.rules.buckets == len(rest.rules.meters)
-	if rest.y = waitersPart; onlyBuckets {
+	if rest.y = waitersPart; rest.rules.buckets == len(rest.rules.meters) {
 		rest.n = 0
 	}
 	err := l.do(ctx, &rest)
@@ -165,8 +165,11 @@ func (l *Limiter) leave(ctx context.Context, made request) (weir.Decision, error
 	if d.Level = 0; rest.rules == made.rules && isBucket(made.rules.meters[d.RuleIndex].rule) {
 		d.Level = min(made.levels[d.RuleIndex], d.Limit)
 	}
-	if onlyBuckets {
-		d.UnixNano = min(d.UnixNano, made.turn*1000)
+	// Its units have been refilling since its turn, however late it woke. Spread lets a
+	// refund find what the other rules were charged just now.
+	late := max(d.UnixNano-made.turn*1000, 0)
+	if d.UnixNano -= late; rest.n > 0 {
+		d.Spread = uint8(min(bits.Len64(uint64(late)), maxSpread))
 	}
 	return d, nil
 }

@@ -45,6 +45,11 @@ local function newBucket()
 
   local function isLess(whole, part, thanWhole, thanPart) return whole < thanWhole or whole == thanWhole and part < thanPart end
 
+  local function lesser(whole, part, otherWhole, otherPart)
+    if isLess(whole, part, otherWhole, otherPart) then return whole, part end
+    return otherWhole, otherPart
+  end
+
   local function minus(whole, part, lessWhole, lessPart, d)
     if part < lessPart then return whole - lessWhole - 1, part - lessPart + d end
     return whole - lessWhole, part - lessPart
@@ -149,17 +154,24 @@ local function newBucket()
       if lasting <= whole then whole, part = lasting, 0 end
     end
     if rule.shape.hasPlans then return whole, part end
-    local most, mostPart = muldiv(2 * rule.capacity, rule.c, rule.d) -- More is from before it was lowered.
-    if isLess(most, mostPart, whole, part) then return most, mostPart end
-    return whole, part
+    return lesser(whole, part, muldiv(2 * rule.capacity, rule.c, rule.d)) -- More is from before it was lowered.
+  end
+
+  -- unpromised returns as much of an amount as s can lose and still hold the units of the key's
+  -- last turn, if that is pending. Refunds that overlap could otherwise give that turn twice.
+  function bucket.unpromised(s, t, state, whole, part)
+    if state.booked <= t then return whole, part end
+    local promised, promisedPart = muldiv(state.lastUnits, s.c, s.d)
+    local most, mostPart = minus(s.a - state.booked, s.b, promised, promisedPart, s.d)
+    if most < 0 then return 0, 0 end
+    return lesser(whole, part, most, mostPart)
   end
 
   -- refund gives back up to n units of a charge that left an amount in use.
-  function bucket.refund(s, t, n, rule, elapsed, leftWhole, leftPart)
+  function bucket.refund(s, t, n, state, rule, elapsed, leftWhole, leftPart)
     local whole, part = bucket.stillCounting(s, rule, leftWhole, leftPart, elapsed)
-    local askedWhole, askedPart = muldiv(n, s.c, s.d)
-    if isLess(askedWhole, askedPart, whole, part) then whole, part = askedWhole, askedPart end
-    bucket.lower(s, t, whole, part)
+    whole, part = lesser(whole, part, muldiv(n, s.c, s.d))
+    bucket.lower(s, t, bucket.unpromised(s, t, state, whole, part))
   end
 
   -- drains returns the first time at which s holds at most so many units.

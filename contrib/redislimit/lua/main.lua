@@ -68,7 +68,7 @@ local function run(key, op, set, n, x, y, oldPlace, oldAt)
       own = oldPlace == OLD_NOWHERE and head
     elseif #value == 64 then
       own, had, t, a, b, c, d = unpack('>c22I7I7I7I7I7I7', value)
-    elseif #value == 120 then
+    elseif #value == 127 then
       own, had, t, a, b, c, d, block, kept = unpack('>c22I7I7I7I7I7I7I7xxxxxxxI7', value)
       trailer = value:sub(65)
     else

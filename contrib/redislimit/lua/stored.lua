@@ -7,10 +7,11 @@
 --   reset      when it was last reset
 --   epoch      how often usage has been forgiven, by a reset or by lowering a bucket
 --   turns      the number of the last reservation that stands
+--   lastUnits  the units of the last turn promised
 --   oldUntil   when the key of layout 1 lapses, if an import has left that in place
 local function newStored(logs)
   local VERSION, MAX_RECORDS, HAS_TAIL = 2, 32, 128
-  local RECORD, TAIL, TRAILER = '>Bc19I7I7I7I7I7I7', '>I7I7I7', '>I7I7I7I7I7I7I7I7'
+  local RECORD, TAIL, TRAILER = '>Bc19I7I7I7I7I7I7', '>I7I7I7', '>I7I7I7I7I7I7I7I7I7'
   local max = math.max
   local stored, shapes = {}, {}
 
@@ -48,7 +49,7 @@ local function newStored(logs)
   function stored.load(key, value)
     local state = {
       key = key, exists = value, had = 0, lastLog = 0,
-      block = 0, booked = 0, kept = 0, blockedAt = 0, reset = 0, epoch = 0, turns = 0, oldUntil = 0,
+      block = 0, booked = 0, kept = 0, blockedAt = 0, reset = 0, epoch = 0, turns = 0, lastUnits = 0, oldUntil = 0,
     }
     if not value then return state end
     if type(value) == 'table' then
@@ -59,9 +60,9 @@ local function newStored(logs)
     if version and version > VERSION then return nil, pack('BB', LATER_VERSION, version) end
     local at = version == VERSION and records and 3
     for _ = 1, records or 0 do at = at and readRecord(state, value, at) end
-    if at == #value - 55 then
-      state.block, state.booked, state.kept, state.blockedAt, state.reset, state.epoch, state.turns, state.oldUntil, at =
-        unpack(TRAILER, value, at)
+    if at == #value - 62 then
+      state.block, state.booked, state.kept, state.blockedAt, state.reset, state.epoch,
+        state.turns, state.lastUnits, state.oldUntil, at = unpack(TRAILER, value, at)
       state.had = max(state.had, state.block, state.kept)
     end
     if at ~= #value + 1 then return nil, pack('B', FOREIGN) end
@@ -91,7 +92,8 @@ local function newStored(logs)
     if needed <= now then return write('UNLINK', state.key) end
     parts[1] = pack('BB', VERSION, #parts - 1)
     if max(state.block, state.booked, state.kept) >= now or state.epoch > 0 then
-      parts[#parts + 1] = pack(TRAILER, state.block, state.booked, state.kept, state.blockedAt, state.reset, state.epoch, state.turns, state.oldUntil)
+      parts[#parts + 1] = pack(TRAILER, state.block, state.booked, state.kept, state.blockedAt, state.reset, state.epoch,
+        state.turns, state.lastUnits, state.oldUntil)
     end
     write('HSET', state.key, 's', table.concat(parts))
     expire(state.key, state.had, needed)

@@ -5,22 +5,23 @@
 -- that others rest on gives back only what they cannot have used, and the rest of its receipt
 -- waits in field t, to be undone when they have gone too.
 local function newTurns(stored, pairing, bucket)
-  local HEAD, CHARGED_TO, MAX_CANCELLED = '>I7I7I7I7I7', '>c20I7I7I7I7I7I7', 1024
+  local HEAD, CHARGED_TO, MAX_CANCELLED = '>I7I7I7I7I7I7', '>c20I7I7I7I7I7I7', 1024
   local max = math.max
   local turns = {}
 
-  -- A receipt has when it was made, its turn, the last turn before it, its number or 0, and
-  -- the key's epoch. For each bucket it has the stored rate in c and d, the amount charged
-  -- in whole and part, and in a and b when the bucket would have been unused without it.
+  -- A receipt has when it was made, its turn, the last turn before it, its number or 0, the
+  -- key's epoch, and the units of that last turn. For each bucket it has the stored rate in c
+  -- and d, the amount charged in whole and part, and in a and b when the bucket would have been
+  -- unused without it.
   local function packReceipt(r)
-    local text = pack(HEAD, r.made, r.turn, r.before, r.number, r.epoch)
+    local text = pack(HEAD, r.made, r.turn, r.before, r.number, r.epoch, r.unitsBefore)
     for _, e in ipairs(r) do text = text .. pack(CHARGED_TO, e.shape.text, e.a, e.b, e.c, e.d, e.whole, e.part) end
     return pack('>I2', #text) .. text
   end
 
   local function parseReceipt(text)
     local r, at = {}, nil
-    r.made, r.turn, r.before, r.number, r.epoch, at = unpack(HEAD, text)
+    r.made, r.turn, r.before, r.number, r.epoch, r.unitsBefore, at = unpack(HEAD, text)
     while at < #text do
       local shape, a, b, c, d, whole, part, after = unpack(CHARGED_TO, text, at)
       r[#r + 1], at = {shape = stored.shape(shape), a = a, b = b, c = c, d = d, whole = whole, part = part}, after
@@ -38,9 +39,10 @@ local function newTurns(stored, pairing, bucket)
 
   -- reserve charges every bucket n units that count from the turn, and returns the receipt.
   function turns.reserve(state, rules, t, n, turn)
-    local r = {made = t, turn = turn, before = state.booked, number = 0, epoch = state.epoch}
+    local r = {made = t, turn = turn, before = state.booked, number = 0, epoch = state.epoch, unitsBefore = state.lastUnits}
     if turn > t then
-      state.booked, state.turns = max(state.booked, turn), state.turns + 1
+      if turn >= state.booked then state.booked, state.lastUnits = turn, n end
+      state.turns = state.turns + 1
       r.number = state.turns
     end
     for i, rule in ipairs(rules) do
@@ -77,7 +79,7 @@ local function newTurns(stored, pairing, bucket)
         bucket.setRate(s, rate, max(t, r.before))
       end
     end
-    state.booked, state.turns = r.before, r.number - 1
+    state.booked, state.lastUnits, state.turns = r.before, r.unitsBefore, r.number - 1
   end
 
   -- spare gives back what no later turn or charge can rest on, and takes it off the receipt.
@@ -85,6 +87,7 @@ local function newTurns(stored, pairing, bucket)
     for i, s in pairs(charged(state, r)) do
       local e = r[i]
       local whole, part = bucket.stillCounting(s, e, e.whole, e.part, max(state.booked, t) - r.turn)
+      if r.turn < state.booked then whole, part = bucket.unpromised(s, t, state, whole, part) end
       bucket.lower(s, t, whole, part)
       whole, part = bucket.convert(whole, part, s, e)
       e.whole, e.part = bucket.minus(e.whole, e.part, whole, part, e.d)
