@@ -74,13 +74,21 @@ func (p *player) play(ctx context.Context, s step) {
 	case opWait, opWaitAll:
 		p.startWaiter(ctx, s)
 	case opPause:
-		if fake, ok := st.time.(*fakeTime); ok && s.oversleep {
-			fake.now.Add(int64(s.duration))
-		} else {
-			st.time.pause(s.duration)
-		}
+		p.pause(s)
 	default:
 		st.time.rouse(nil, func() { p.act(ctx, s) })
+	}
+}
+
+func (p *player) pause(s step) {
+	st := p.stage
+	if fake, ok := st.time.(*fakeTime); ok && s.oversleep {
+		fake.now.Add(int64(s.duration))
+	} else {
+		st.time.pause(s.duration)
+	}
+	if l, ok := st.limiter(root).(*weir.Limiter); ok && s.sweep {
+		st.time.rouse(nil, l.Sweep)
 	}
 }
 

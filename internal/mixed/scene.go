@@ -46,6 +46,8 @@ type step struct {
 	duration time.Duration
 	// oversleep makes a pause in fake time wake nobody, as on a busy machine.
 	oversleep bool
+	// sweep has a local limiter drop its idle keys after a pause.
+	sweep bool
 	// target is the step to cancel, give up or refund, and units the size of a refund.
 	target int
 	units  int64
@@ -210,6 +212,7 @@ func (sc scene) choose(random *rand.Rand, p *player, id int) step {
 			s.duration *= 20 // so that queues run out
 		}
 		s.oversleep = sc.late && random.IntN(3) > 0
+		s.sweep = s.id%3 == 0
 	}
 	return s
 }
