@@ -308,7 +308,7 @@ func (tx *keyTxn) recordDenials(why Reason, calls int64) bool {
 	if why == ReasonFull {
 		tx.tb.refusedFull.Add(calls)
 	}
-	if why != ReasonLimited || tx.a.MarkRefused(tx.at) {
+	if why != ReasonLimited || tx.at < 0 || tx.a.MarkRefused(tx.at) {
 		return true
 	}
 	// Finish the rebuild here. If the first state word holds only flags, open does
