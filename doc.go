@@ -106,6 +106,18 @@
 // A denial is not an error: err is nil, and d.Claim is the index of the claim
 // that was refused. [WaitAll] sleeps until all the claims fit.
 //
+// # Tickets
+//
+// [Acquire] and [Await] are those two with a [Ticket] for the charge, on any backends. It
+// settles each claim once, and keeps the units of concurrency rules until it is released:
+//
+//	ticket, err := weir.Acquire(ctx, tokens, place)
+//	if err != nil || !ticket.Allowed {
+//		return errBusy
+//	}
+//	defer ticket.Release()
+//	return ticket.Settle(0, doWork())
+//
 // # Numbers and batches
 //
 // [Limiter.AllowID] and [Limiter.TakeID] take a key that is a number, such as the
@@ -158,7 +170,7 @@
 // # Backends and other packages
 //
 // A [Backend] is a limiter wherever it lives: a *Limiter, a Redis server, or a
-// wrapper round either. Other packages build on it: httplimit and iolimit limit
+// wrapper round either, such as [Wrap] makes. Other packages build on it: httplimit and iolimit limit
 // HTTP requests and bandwidth, monitor shows what a limiter does, and fleet adds
 // leases and outage handling to a shared one. The modules under contrib add
 // Redis, gRPC, Prometheus and OpenTelemetry.

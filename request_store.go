@@ -25,9 +25,12 @@ func (l *Limiter) do(c *Call, op Op) {
 		l.decideCall(c, peek)
 	case OpRenew:
 		c.Err = l.renew(c.Key, &c.Decision, c.N)
+	case OpWait:
+		c.Decision, c.Err = l.WaitContext(c.ctx, c.Key, c.N)
+		c.under, c.booked = l.meters(), minTime
+		c.setHeld(c.Err == nil)
 	default:
 		c.Err = doPlainly(c.ctx, c)
-		c.setHeld(op == OpWait && c.Err == nil)
 	}
 }
 
@@ -86,13 +89,17 @@ func doPlainly(ctx context.Context, c *Call) (err error) {
 func takePlainly(ctx context.Context, c *Call) (Decision, error) {
 	b := c.Backend
 	if c.Paced && c.N > 0 {
-		if _, ok := b.(Waiter); ok && c.Leave == 0 && c.request.mayQueue() && slices.ContainsFunc(b.Rules(), Rule.needsTurns) {
-			// Only its own queue is sure to pace the call. A denial sends the caller there.
+		// Only a Waiter's own queue is sure to pace the call.
+		switch waiter, ok := b.(Waiter); {
+		case !ok || c.Leave != 0 || !c.request.waiting || !slices.ContainsFunc(b.Rules(), Rule.needsTurns):
+		case !c.request.hasQueued(): // a denial sends the caller there
 			d, err := peekPlainly(ctx, b, c.Key, 0)
 			if d.Allowed {
 				d.Allowed, d.Reason = false, ReasonLimited
 			}
 			return d, err
+		case c.Timeout == 0 && b.Rules()[0].Algorithm != AlgorithmConcurrency:
+			return waiter.WaitContext(ctx, c.Key, c.N)
 		}
 		ctx = callctx.Paced(ctx)
 	}
@@ -110,9 +117,9 @@ func takePlainly(ctx context.Context, c *Call) (Decision, error) {
 	return d, err
 }
 
-// mayQueue reports whether the caller will join the queue of a claim that is denied.
-func (r *request) mayQueue() bool {
-	return r.waiting && !slices.ContainsFunc(r.calls, func(c Call) bool { return c.Op == OpWait })
+// hasQueued reports whether one of the request's calls has waited in a queue.
+func (r *request) hasQueued() bool {
+	return slices.ContainsFunc(r.calls, func(c Call) bool { return c.Op == OpWait })
 }
 
 // peekPlainly decides without charging. Without a Peeker it relies on two things: a cost of 0

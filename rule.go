@@ -167,7 +167,8 @@ func Calendar(limit int64, unit CalendarUnit, zone *time.Location) Rule {
 // Concurrency lets at most limit units be out at once, as a semaphore for each key
 // does. [Limiter.Take] acquires them, and [Limiter.Settle] with the negated cost
 // releases them. A unit that is never released lapses, not before hold and by twice
-// hold, so make hold longer than the longest call.
+// hold, so make hold longer than the longest call. A [Ticket] renews its units, and
+// then hold needs to cover only a crash.
 //
 // Such a rule stands alone in its limiter, and joins rate limits as a claim of
 // [TakeAll]. A release can come at any time, so the RetryAfter of its denials is only

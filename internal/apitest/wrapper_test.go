@@ -119,6 +119,19 @@ func TestEveryWrapperKeepsALeakyBucketsPace(t *testing.T) {
 	}
 }
 
+func TestSecondLeakyClaimIsPacedByItsOwnWaiter(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		slow := claimLimiter(t, "5/s leaky burst 50", nil)
+		claims := []weir.Claim{claimOn(claimLimiter(t, "100/s leaky", nil), 1), claimOn(foreignWaiter{slow, slow}, 1)}
+		start := time.Now()
+		testrig.AllAtOnce(10, func(int) {
+			_, err := weir.WaitAll(t.Context(), claims...)
+			assert.NoError(t, err)
+		})
+		require.GreaterOrEqual(t, time.Since(start), 9*200*time.Millisecond)
+	})
+}
+
 func TestInterceptorSeesEveryOperation(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var seen []string
