@@ -17,7 +17,6 @@ import (
 	"github.com/weir/weir"
 	"github.com/weir/weir/contrib/redislimit"
 	"github.com/weir/weir/fleet"
-	"github.com/weir/weir/internal/claimlimit"
 )
 
 // A Zone is one limit: which requests it counts, under which key, and by which rules.
@@ -74,7 +73,7 @@ type Redis struct {
 
 const (
 	maxZoneName = 100
-	maxZones    = claimlimit.Max / 2 // a zone makes two claims if it has both kinds of rule
+	maxZones    = 32 // a request takes at most 64 claims, and a zone with both kinds of rule makes two
 )
 
 var errDistributed = errors.New(`"distributed" is not supported; to share zones exactly between instances, replace it with "redis URL"`)
