@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"math/rand/v2"
+	"slices"
 	"sync"
 	"testing"
 	"testing/synctest"
@@ -152,6 +153,50 @@ func TestWaitUnderContention(t *testing.T) {
 		requireQueues(t, l, 0)
 		require.NoError(t, l.Close())
 	}
+}
+
+func TestWaitAllGetsItsTurnInTwoBusyLeakyBuckets(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.LeakyBucket(10, time.Second, 50)}, SweepInterval: -1})
+		require.NoError(t, err)
+		ctx, stop := context.WithTimeout(t.Context(), time.Minute)
+		var mu sync.Mutex
+		left := map[string][]time.Time{}
+		leave := func(keys ...string) {
+			mu.Lock()
+			defer mu.Unlock()
+			for _, key := range keys {
+				left[key] = append(left[key], time.Now())
+			}
+		}
+		var others sync.WaitGroup
+		for _, key := range []string{"a", "b"} {
+			others.Go(func() {
+				for l.Wait(ctx, key, 1) == nil {
+					leave(key)
+				}
+			})
+			time.Sleep(30 * time.Millisecond)
+		}
+		testrig.AllAtOnce(2, func(caller int) { // in both orders, which must not deadlock
+			keys := []string{"a", "b", "a"}[caller:]
+			for range 10 {
+				_, err := weir.WaitAll(ctx, weir.Claim{Backend: l, Key: keys[0], N: 1}, weir.Claim{Backend: l, Key: keys[1], N: 1})
+				if assert.NoError(t, err) {
+					leave("a", "b")
+				}
+			}
+		})
+		stop()
+		others.Wait()
+		for key, times := range left {
+			slices.SortFunc(times, time.Time.Compare)
+			for i := range times[1:] {
+				require.GreaterOrEqual(t, times[i+1].Sub(times[i]), 100*time.Millisecond, key)
+			}
+		}
+		requireQueues(t, l, 0)
+	})
 }
 
 func TestRefundBesideSleepersAllocatesNothing(t *testing.T) {
