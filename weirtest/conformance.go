@@ -2,19 +2,17 @@ package weirtest
 
 import (
 	"path"
-	"reflect"
 	"slices"
 	"testing"
 	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/typednil"
 )
 
 // TestBackend checks that a [weir.Backend] means what a [weir.Limiter] does: for
 // every algorithm and for stacked rules, in every field of a Decision, through
-// Settle, Block and Reset, with odd costs and keys, and under concurrency. If
-// the backend is a [weir.Peeker], or has the method
+// Settle, Block and Reset, with odd costs and keys, with a claim's Leave, and under
+// concurrency. If the backend is a [weir.Peeker], or has the method
 //
 //	SetRules(...weir.Rule) error
 //
@@ -53,8 +51,8 @@ func TestCalendar(t *testing.T, factory func(t *testing.T, rules []weir.Rule, cl
 	runChecks(t, factory, calendarChecks(t))
 }
 
-// TestConcurrency checks a backend's [weir.Concurrency] rules: when units are released
-// and when they lapse, and most of what [TestBackend] checks of every algorithm. The
+// TestConcurrency checks a backend's [weir.Concurrency] rules: when units are released,
+// renewed or lapse, and most of what [TestBackend] checks of every algorithm. The
 // factory is as for TestBackend.
 func TestConcurrency(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
 	t.Helper()
@@ -86,8 +84,8 @@ func runChecks(t *testing.T, factory func(*testing.T, []weir.Rule, *Clock) weir.
 		t.Run(c.name, func(t *testing.T) {
 			s := &subject{t: t, clock: new(Clock), rules: c.rules, key: "key"}
 			s.backend = factory(t, slices.Clone(c.rules), s.clock)
-			if what := typednil.Describe(reflect.ValueOf(s.backend)); what != "" {
-				t.Fatalf("the factory's Backend is %s; return the one to test", what)
+			if s.backend == nil {
+				t.Fatal("the factory's Backend is nil; return the one to test")
 			}
 			c.run(s)
 		})

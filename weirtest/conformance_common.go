@@ -56,6 +56,7 @@ func commonChecks(profiles ...profile) (checks []check) {
 		add("OddCosts", p.oddCosts)
 		add("ClockStepsBack", p.clockStepsBack)
 		add("Peek", p.peek)
+		add("Leave", p.leave)
 		add("Settle", p.settle)
 		add("Debt", p.debt)
 		add("Block", p.block)
@@ -79,6 +80,25 @@ func (p profile) denialIsFree(s *subject) {
 	}
 	s.take(1, p.using(10))
 	s.take(1, p.spent())
+}
+
+// A claim with Leave passes only if that much is left after it, and is charged only its cost.
+func (p profile) leave(s *subject) {
+	leaving := func(n, leave int64) weir.Decision {
+		d, err := weir.TakeAll(s.t.Context(), weir.Claim{Backend: s.backend, Key: s.key, N: n, Leave: leave})
+		s.must("TakeAll", err)
+		return d
+	}
+	s.expect("TakeContext", 6, leaving(6, 4), p.using(6))
+	if d := leaving(1, 4); d.Reason != weir.ReasonLimited || d.Remaining != 4 || d.RetryAfter <= 0 {
+		s.fail("a cost of 1 that is to leave 4 got %+v; want a denial with 4 remaining", d)
+	}
+	if d := leaving(1, 10); d.Reason != weir.ReasonImpossible {
+		s.fail("a cost of 1 that is to leave 10 got %+v; want it to be impossible", d)
+	}
+	s.take(1, p.using(7)) // the denial holds for no other call
+	s.expect("TakeContext", 1, leaving(1, 2), p.using(8))
+	s.take(2, p.using(10))
 }
 
 // retryAfter waits out each denial, and tries again one tick too soon and then

@@ -1,6 +1,7 @@
 package weirtest
 
 import (
+	"context"
 	"sync/atomic"
 	"time"
 
@@ -16,6 +17,7 @@ func concurrencyChecks() []check {
 		{"concurrent/Release", rules(ten), release},
 		{"concurrent/ReleaseInNextWindow", rules(ten), releaseInNextWindow},
 		{"concurrent/Lapse", rules(ten), lapse},
+		{"concurrent/Renewal", rules(ten), renewal},
 		{"concurrent/ReleaseWhileBlocked", rules(ten), releaseWhileBlocked},
 		{"concurrent/LowerLimit", rules(ten), lowerLimit},
 		{"concurrent/LongerHold", rules(ten), func(s *subject) { newHold(s, time.Hour) }},
@@ -67,6 +69,35 @@ func lapse(s *subject) {
 	s.at(3 * hold)
 	s.settle(leaked, -10)
 	s.take(0, passes(6, hold))
+}
+
+// renew renews n units as an open ticket would. A ticket chooses its own time for that, so
+// this turns a correction into the call that it sends.
+func (s *subject) renew(taken *weir.Decision, n int64) {
+	s.t.Helper()
+	renewer := weir.Wrap(s.backend, func(ctx context.Context, c *weir.Call) {
+		c.Op = weir.OpRenew
+		c.Next(ctx)
+		*taken = c.Decision
+	})
+	s.must("renewing", renewer.SettleContext(s.t.Context(), s.key, *taken, n))
+}
+
+// Units that are renewed outlast their hold tenfold, count once, and can still be released.
+func renewal(s *subject) {
+	kept := s.take(6, passes(4, 2*hold))
+	s.take(3, passes(1, 2*hold)) // these lapse
+	for at := hold / 2; at <= 10*hold; at += hold / 2 {
+		s.at(at)
+		s.renew(&kept, 6)
+		if at < 2*hold {
+			s.take(0, passes(1, 2*hold-at%hold))
+		} else {
+			s.take(0, passes(4, 2*hold-at%hold))
+		}
+	}
+	s.settle(kept, -6)
+	s.take(0, passes(10, 0))
 }
 
 func releaseWhileBlocked(s *subject) {

@@ -343,7 +343,7 @@ var faults = []struct {
 	{"RefundsOnlyThisWindow", "sliding/RefundAcrossEdge", settling(refundsOnlyThisWindow)},
 	{"ShortensBlocks", "token/Block", func(l *weir.Limiter) weir.Backend { return shortensBlocks{l} }},
 	{"ResetKeepsBlock", "token/Reset", func(l *weir.Limiter) weir.Backend { return resetKeepsBlock{l} }},
-	{"TypedNil", "token/Reset", func(*weir.Limiter) weir.Backend { return (*weir.Limiter)(nil) }},
+	{"Nil", "token/Reset", func(*weir.Limiter) weir.Backend { return nil }},
 	{"PeekCharges", "token/Peek", func(l *weir.Limiter) weir.Backend { return peekCharges{l} }},
 	{"SetRulesForgets", "SetRules/ByName", func(l *weir.Limiter) weir.Backend { return setRulesForgets{l} }},
 	{"PairsByPosition", "calendar/RuleAddedInFront", byPosition},
