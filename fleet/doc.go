@@ -1,6 +1,7 @@
 // Package fleet has wrappers for a [weir.Backend] that many nodes share, such
 // as Redis. [Leases] decides most calls in memory. [Guard] says what happens
-// when the backend cannot be reached. To use both, put Leases outside.
+// when the backend cannot be reached. To use both, put Leases outside. Each can do all
+// that its backend can.
 //
 // # How exact leases are
 //

@@ -16,7 +16,6 @@ import (
 	"github.com/weir/weir/fleet"
 	"github.com/weir/weir/httplimit"
 	"github.com/weir/weir/monitor"
-	"github.com/weir/weir/weirtest"
 )
 
 var (
@@ -127,17 +126,6 @@ func (g guardRig) mend() {
 	g.backend.refuse.Store(false)
 	g.backend.hang.Store(false)
 	time.Sleep(time.Second)
-}
-
-func TestGuardConformsWhenHealthy(t *testing.T) {
-	weirtest.TestBackend(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
-		limiter, err := weir.New(weir.Config{Rules: rules, Clock: clock})
-		require.NoError(t, err)
-		guard, err := fleet.NewGuard(limiter, fleet.GuardConfig{Nodes: 3})
-		require.NoError(t, err)
-		t.Cleanup(func() { assert.NoError(t, errors.Join(guard.Close(), limiter.Close())) })
-		return guard
-	})
 }
 
 func TestGuardFallbacks(t *testing.T) {

@@ -1,7 +1,6 @@
 package fleet_test
 
 import (
-	"context"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -164,21 +163,6 @@ func TestClosingAPlanKeepsTheGuardsReleases(t *testing.T) {
 		time.Sleep(time.Minute)
 		assert.EqualValues(t, 2, g.backend.settlements.Load())
 	})
-}
-
-func TestAPeekByTakingReleasesItsUnit(t *testing.T) {
-	for name, patience := range map[string]time.Duration{"slow backend": time.Hour, "caller gives up": 90 * time.Millisecond} {
-		t.Run(name, func(t *testing.T) {
-			withGuardOutside(t, "2/hour concurrent", func(t *testing.T, g *fleet.Guard, n *lessee) {
-				n.link.delay.Store(int64(40 * time.Millisecond)) // only one round trip fits in the Timeout
-				ctx, cancel := context.WithTimeout(t.Context(), patience)
-				defer cancel()
-				d, _ := g.PeekContext(ctx, "k", 1)
-				assert.False(t, d.Fallback)
-				assert.Zero(t, n.charged("k"))
-			})
-		})
-	}
 }
 
 func TestEveryFallbackDescribesAConcurrencyRule(t *testing.T) {

@@ -62,21 +62,23 @@ func (l *Leases) take(ctx context.Context, c *weir.Call) {
 
 // passOn hands on a take, a wait or a reservation that no batch can pay.
 func (l *Leases) passOn(ctx context.Context, c *weir.Call) {
-	tag, n := maphash.String(l.seed, c.Key), c.N
+	op, tag, n := c.Op, maphash.String(l.seed, c.Key), c.N
 	if a := l.table.find(tag); a != nil && a.unspent() > 0 && (c.Leave == 0 || c.Paced && l.current.Load().leaky) {
 		l.release(ctx, a) // the caller's turn would come after those units
 	}
 	c.Next(ctx)
-	r := c.Reservation
-	if r != nil && r.OK() {
+	switch r := c.Reservation; {
+	case c.Passed:
+		l.noteChange(tag, n)
+	case op == weir.OpWait: // it may have caused denials while it lasted
+		l.noteChange(tag, 0)
+	case r != nil && r.OK():
+		l.noteChange(tag, n)
 		c.Reservation = weir.NewReservation(r.Delay(), func(ctx context.Context) error {
 			defer l.noteChange(tag, 0)
 			return r.CancelContext(ctx)
 		})
-	} else if !c.Passed {
-		n = 0
 	}
-	l.noteChange(tag, n) // even a wait that failed may have caused denials while it lasted
 }
 
 // noteChange records that a key's usage at the backend has changed, by a charge of n if that

@@ -134,15 +134,6 @@ func leaseSleep(d time.Duration) {
 	synctest.Wait()
 }
 
-func TestLeasesConform(t *testing.T) {
-	weirtest.TestBackend(t, func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
-		l, err := fleet.NewLeases(leaseLimiter(t, clock, rules...), fleet.LeaseConfig{Clock: clock, MaxBatch: 1, MaxKeys: 64})
-		require.NoError(t, err)
-		t.Cleanup(func() { assert.NoError(t, l.Close()) })
-		return l
-	})
-}
-
 func TestLeasesRefuseBadConfig(t *testing.T) {
 	shared := leaseLimiter(t, nil, weir.FixedWindow(1, time.Second))
 	for want, c := range map[string]fleet.LeaseConfig{

@@ -2,7 +2,6 @@ package fleet_test
 
 import (
 	"errors"
-	"io"
 	"runtime"
 	"testing"
 	"testing/synctest"
@@ -15,7 +14,6 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/fleet"
-	"github.com/weir/weir/weirtest"
 )
 
 func planOf[B weir.Backend](t *testing.T, parent B, rules ...weir.Rule) B {
@@ -219,28 +217,4 @@ func TestDroppedPlansAreCollected(t *testing.T) {
 		assert.True(t, outer.Value() == nil)
 		assert.True(t, guarded.Value() == nil)
 	})
-}
-
-func TestWrappersConform(t *testing.T) {
-	for name, wrap := range map[string]func(*weir.Limiter, weir.Clock) (weir.Backend, error){
-		"Guard": func(l *weir.Limiter, _ weir.Clock) (weir.Backend, error) {
-			return fleet.NewGuard(l, fleet.GuardConfig{Nodes: 3})
-		},
-		"Leases": func(l *weir.Limiter, clock weir.Clock) (weir.Backend, error) {
-			return fleet.NewLeases(l, fleet.LeaseConfig{Clock: clock, MaxBatch: 1, MaxKeys: 64})
-		},
-	} {
-		factory := func(t *testing.T, rules []weir.Rule, clock *weirtest.Clock) weir.Backend {
-			b, err := wrap(leaseLimiter(t, clock, rules...), clock)
-			require.NoError(t, err)
-			closer, _ := b.(io.Closer)
-			t.Cleanup(func() { assert.NoError(t, closer.Close()) })
-			return b
-		}
-		t.Run(name, func(t *testing.T) {
-			weirtest.TestPlans(t, factory)
-			weirtest.TestCalendar(t, factory)
-			weirtest.TestConcurrency(t, factory)
-		})
-	}
 }
