@@ -51,11 +51,7 @@ func (m *reference) reserve(key string, n int64, maxDelay time.Duration) *refRes
 	for i, r := range m.rules {
 		from := k.usage[i].bucket
 		to := from.charged(r, m.now, m.lastTurn(k), res.turn, n)
-		room := backlog(to.rate)
-		if to.rate.Cmp(rateOf(r)) == 0 {
-			room = add(room, rat(r.Capacity()))
-		}
-		if less(room, to.level(m.now)) || less(ceiling(rateOf(r)), mul(rat(res.turn-m.now), rateOf(r))) {
+		if !canBook(to, r, m.now, res.turn) {
 			return nil
 		}
 		next[i].bucket, res.charges[m.origins[i].lineage] = to, reservedCharge{r, from, to}
@@ -67,6 +63,15 @@ func (m *reference) reserve(key string, n int64, maxDelay time.Duration) *refRes
 		k.booked = res.booked()
 	}
 	return res
+}
+
+// canBook reports whether a bucket can count b, which a reservation under r would leave.
+func canBook(b bucket, r weir.Rule, now, turn int64) bool {
+	room := backlog(b.rate)
+	if b.rate.Cmp(rateOf(r)) == 0 {
+		room = add(room, rat(r.Capacity()))
+	}
+	return !less(room, b.level(now)) && !less(ceiling(rateOf(r)), mul(rat(turn-now), rateOf(r)))
 }
 
 // booked returns the key's last turn just after res was made. Each reservation moves it on,

@@ -144,11 +144,7 @@ func (tr *trial) step() {
 	case op < 11:
 		tr.take(key, tr.cost())
 	case op < 15:
-		tr.note("allow %q", key)
-		want := m.take(key, 1).Allowed
-		for _, l := range tr.limiters {
-			require.Equal(tr.t, want, l.Allow(key), tr.history)
-		}
+		tr.allow(key)
 	case op < 17:
 		n := tr.cost()
 		tr.note("peek %q %d", key, n)
@@ -178,6 +174,14 @@ func (tr *trial) step() {
 		tr.usage(key)
 	default:
 		tr.rareStep(key)
+	}
+}
+
+func (tr *trial) allow(key string) {
+	tr.note("allow %q", key)
+	want := tr.model.take(key, 1).Allowed
+	for _, l := range tr.limiters {
+		require.Equal(tr.t, want, l.Allow(key), tr.history)
 	}
 }
 

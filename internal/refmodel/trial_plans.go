@@ -26,6 +26,14 @@ func (tr *trial) planStep() {
 	case op == 2 && len(tr.plans) > 1 && tr.pick(2) == 0:
 		tr.usePlan(0)
 		tr.setRules()
+	case op == 3 && len(tr.plans) > 1:
+		// The fast path denies a key that has been denied before, and must still speed it up.
+		key := tr.key()
+		tr.take(key, tr.model.peek(key, 0).Remaining)
+		tr.allow(key)
+		tr.usePlan(tr.pick(len(tr.plans)))
+		tr.allow(key)
+		tr.usage(key)
 	case op > 12 && len(tr.plans) > 1:
 		tr.usePlan(tr.pick(len(tr.plans)))
 	}
