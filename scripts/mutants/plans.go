@@ -109,7 +109,7 @@ var planMutants = []mutant{
 	{
 		"rate-falls-before-turn", "meter_bucket.go",
 		"(!pending || ", "(true || ",
-		[]check{model, behaviour("CancelledReservationUnderASmallPlan")},
+		[]check{model, behaviour("ReservationUnderASmallerPlanWaits")},
 	},
 	{
 		"rate-rises-before-turn", "gcra.go",
