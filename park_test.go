@@ -362,7 +362,10 @@ func (p *parking) queueUp() (giveUp func()) {
 		p.l.queues.serve(p.l.tag("k")) // which returns once the waiter has let go of the queue
 		return true
 	}, "Wait")
-	return func() { cancel(); <-done }
+	return func() {
+		cancel()
+		require.ErrorIs(p.t, <-done, context.Canceled, "wrong total: the waiter did not give up")
+	}
 }
 
 // A queue that comes or goes while a rebuild holds the shard's directory entry leaves the
