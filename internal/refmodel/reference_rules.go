@@ -11,6 +11,10 @@ func isBucket(r weir.Rule) bool { return r.Burst > 0 }
 
 func isConcurrency(r weir.Rule) bool { return r.Algorithm == weir.AlgorithmConcurrency }
 
+func hasName(rules []weir.Rule, name string) bool {
+	return slices.ContainsFunc(rules, func(r weir.Rule) bool { return r.Name == name })
+}
+
 // sameShape reports whether a plan could have b where its parent has a.
 func sameShape(a, b weir.Rule) bool {
 	return a.Algorithm == b.Algorithm && (isBucket(a) || a.Period == b.Period && a.Zone == b.Zone)

@@ -48,7 +48,7 @@ func (tr *trial) usePlan(i int) {
 // that may be like none of them.
 func (tr *trial) planRules() (rules []weir.Rule) {
 	all, unnamed := tr.pick(2) == 0, tr.pick(2) == 0
-	for _, r := range tr.callersRules() {
+	for _, r := range tr.model.rules {
 		if tr.pick(20) == 0 && !isConcurrency(r) {
 			r = tr.rule(anyRules, r.Period).Named(r.Name)
 		}

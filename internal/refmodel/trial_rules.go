@@ -49,10 +49,6 @@ func (tr *trial) rule(kind trialKind, period time.Duration) weir.Rule {
 	return tr.resized(r)
 }
 
-func hasName(rules []weir.Rule, name string) bool {
-	return slices.ContainsFunc(rules, func(r weir.Rule) bool { return r.Name == name })
-}
-
 // name returns none, or one that is not among rules.
 func (tr *trial) name(rules []weir.Rule) string {
 	name := fmt.Sprint("r", tr.pick(6))
@@ -73,24 +69,12 @@ func (tr *trial) rules() (rules []weir.Rule) {
 	return rules
 }
 
-// callersRules returns a copy of them with no name twice. A plan can have that, if its parent
-// has since given one of the plan's names to another rule.
-func (tr *trial) callersRules() (rules []weir.Rule) {
-	for _, r := range tr.model.rules {
-		if hasName(rules, r.Name) {
-			r.Name = ""
-		}
-		rules = append(rules, r)
-	}
-	return rules
-}
-
 // changedRules mostly keeps enough of the rules for them to pair.
 func (tr *trial) changedRules() []weir.Rule {
 	if tr.pick(8) == 0 {
 		return tr.rules()
 	}
-	rules, kind := tr.callersRules(), tr.kind
+	rules, kind := slices.Clone(tr.model.rules), tr.kind
 	if kind == concurrency && !isConcurrency(rules[0]) {
 		kind = anyRules
 	}
