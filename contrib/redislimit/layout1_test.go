@@ -162,6 +162,7 @@ func TestLayout1IsFoundUnderNewNumbers(t *testing.T) {
 		require.Equal(t, left+100, take(t, reloaded, f.Key, 0).Remaining, f.Name)
 		c.Prefix, c.MigrateFrom = f.Prefix, ""
 		require.Equal(t, left+100, take(t, open.must(t, c), f.Key, 0).Remaining, f.Name)
+		require.EqualValues(t, 1, s.Exists(t.Context(), f.StoredAs).Val(), "a guess destroys nothing")
 	}
 	require.Equal(t, 8, seen)
 }

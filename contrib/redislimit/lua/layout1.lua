@@ -93,7 +93,7 @@ local function newLayout1(stored, logs)
         if not found or distance < nearest then found, nearest = o, distance end
       end
     end
-    if found then found.isTaken = true end
+    if found then found.isTaken, found.isGuess = true, true end
     return found, rule.shape
   end
 
@@ -113,11 +113,12 @@ local function newLayout1(stored, logs)
     return s
   end
 
-  -- remove deletes what was taken from an old key, and returns whether the key has gone.
+  -- remove deletes what was taken from an old key, and returns whether the key has gone. What
+  -- only resembled a rule stays, in case it is another limiter's after all.
   local function remove(key, old)
     local parts, isEmpty = {pack('>BI7', 1, old.block)}, true
     for _, o in ipairs(old) do
-      if not o.isTaken then parts[#parts + 1], isEmpty = o.text, isEmpty and o.kind == ENTRIES end
+      if not o.isTaken or o.isGuess then parts[#parts + 1], isEmpty = o.text, isEmpty and o.kind == ENTRIES end
     end
     if isEmpty then write('UNLINK', key) else write('HSET', key, 's', table.concat(parts)) end
     return isEmpty
