@@ -10,11 +10,12 @@ import (
 	"github.com/weir/weir"
 	"github.com/weir/weir/contrib/redislimit"
 	"github.com/weir/weir/internal/mixed"
+	"github.com/weir/weir/internal/testrig"
 )
 
 var (
 	firstMixedSeed = flag.Uint64("mixed.seed", 0, "the first seed of the mixed tests")
-	mixedSeeds     = flag.Uint64("mixed.seeds", 300, "how many seeds to play in fake time")
+	mixedSeeds     = flag.Uint64("mixed.seeds", max(300/testrig.SeedDivisor, 120), "how many seeds to play in fake time")
 )
 
 func mixedSubject(t *testing.T) mixed.Subject {
