@@ -109,9 +109,9 @@ func (m *meter) levelLeft(taken weir.Decision, n int64) level {
 // decodeDecision reads r's answer, after its status byte, at time now. The Decision
 // describes the rule with the longest wait or, if every rule allows the cost, the one
 // with the least remaining.
-func (r *request) decodeDecision(in *reader, now int64, joint bool) {
+func (r *request) decodeDecision(in *reader, now int64) {
 	// t is later than now only if the clock has stepped back.
-	t, blockEnd, n := in.number(), in.number(), r.n
+	t, blockEnd, n := in.number(), in.number(), r.needed()
 	if r.op == opReserve && r.rules.canHold(n) {
 		if r.turn, r.receipt = in.number(), in.counted(2); r.turn > t {
 			r.delay, r.levels = duration(r.turn-now), make([]int64, len(r.rules.meters))
@@ -123,8 +123,6 @@ func (r *request) decodeDecision(in *reader, now int64, joint bool) {
 		booked = in.number()
 	case r.charged:
 		n = 0
-	case joint:
-		n = r.x
 	}
 	for i := range r.rules.meters {
 		m := &r.rules.meters[i]
@@ -139,7 +137,9 @@ func (r *request) decodeDecision(in *reader, now int64, joint bool) {
 		switch {
 		case n < 0 || n > d.Limit:
 			d.Reason, d.RetryAfter = weir.ReasonImpossible, weir.Never
-		case n > d.Remaining && (r.y != waitersPart || joint || !isBucket(m.rule)):
+		case r.y&paced != 0 && !r.charged && m.rule.Algorithm == weir.AlgorithmLeakyBucket && used > 0:
+			d.Reason, d.RetryAfter = weir.ReasonLimited, d.ResetAfter
+		case n > d.Remaining && (r.y != waitersPart || !isBucket(m.rule)):
 			d.Reason, d.RetryAfter = weir.ReasonLimited, duration(m.wait(state, t, n)+t-now)
 		default:
 			d.Allowed, d.UnixNano = true, t*1000 // Settle uses this time to find the charge

@@ -2,21 +2,18 @@ package redislimit
 
 import (
 	"context"
-	"fmt"
 	"reflect"
 	"sync/atomic"
 
 	"github.com/redis/go-redis/v9"
-
-	"github.com/weir/weir/internal/typednil"
 )
 
 // NewGoRedis returns a Limiter on a go-redis client, which Close leaves open.
 // Whatever the client's options, a command that may have run is not sent again,
 // and calls return when their context ends.
 func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
-	if err := checkClient(reflect.ValueOf(client)); err != nil {
-		return nil, err
+	if client == nil {
+		return nil, errNoClient
 	}
 	if err := c.Validate(); err != nil {
 		return nil, err
@@ -100,10 +97,3 @@ func evalGoRedis(ctx context.Context, client redis.UniversalClient, command, bod
 type sentOnce struct{ *redis.Cmd }
 
 func (sentOnce) NoRetry() bool { return true }
-
-func checkClient(client reflect.Value) error {
-	if what := typednil.Describe(client); what != "" {
-		return fmt.Errorf("redislimit: the client is %s; give one, or use Dial", what)
-	}
-	return nil
-}

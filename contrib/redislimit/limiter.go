@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/callctx"
 )
 
 const maxPrefixLen = 256
@@ -27,6 +28,8 @@ var (
 	// ErrLayout is wrapped by the error of a call on a key that holds data of a
 	// later release, or of another program. The data is left as it is.
 	ErrLayout = errors.New("redislimit: unknown stored layout")
+
+	errNoClient = errors.New("redislimit: the client is nil; give one, or use Dial")
 )
 
 // Config describes a [Limiter]. Rules and Prefix are required.
@@ -114,9 +117,9 @@ type hub struct {
 }
 
 var (
-	_ weir.Backend = (*Limiter)(nil)
-	_ weir.Peeker  = (*Limiter)(nil)
-	_ weir.Waiter  = (*Limiter)(nil)
+	_ weir.Store  = (*Limiter)(nil)
+	_ weir.Peeker = (*Limiter)(nil)
+	_ weir.Waiter = (*Limiter)(nil)
 )
 
 // newLimiter returns a Limiter that uses conn. c must be valid.
@@ -160,6 +163,16 @@ func (l *Limiter) Sibling(prefix string, rules ...weir.Rule) (*Limiter, error) {
 
 // TakeContext is [weir.Limiter.Take]. Waits are rounded up to microseconds.
 func (l *Limiter) TakeContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
+	if !callctx.IsPaced(ctx) {
+		return l.take(ctx, key, n)
+	}
+	c := weir.Call{Op: weir.OpTake, Claim: weir.Claim{Backend: l, Key: key, N: n}, Paced: true}
+	err := l.Do(ctx, []*weir.Call{&c})
+	return c.Decision, err
+}
+
+// take is TakeContext without pacing.
+func (l *Limiter) take(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	r := l.request(key, opTake, n)
 	err := l.do(ctx, &r)
 	return r.decision, err
@@ -196,10 +209,15 @@ func (r request) settling(taken weir.Decision) request {
 	if r.n > 0 {
 		return r.then(opCharge, min(r.n, maxOperand))
 	}
-	refund := r.then(opRefund, -max(r.n, -maxOperand))
-	refund.x = min(max(taken.UnixNano/1000, 0), maxOperand)
-	refund.details = refund.rules.describeCharge(taken, refund.n)
-	return refund
+	return r.about(opRefund, -max(r.n, -maxOperand), taken)
+}
+
+// about returns a request on n units of the charge that taken describes.
+func (r request) about(op byte, n int64, taken weir.Decision) request {
+	next := r.then(op, n)
+	next.x = min(max(taken.UnixNano/1000, 0), maxOperand)
+	next.details = next.rules.describeCharge(taken, n)
+	return next
 }
 
 // BlockContext is [weir.Limiter.Block].
@@ -275,15 +293,12 @@ func (h *hub) send(ctx context.Context, batch []*call) error {
 	for _, c := range batch {
 		for i := range c.requests {
 			if r := &c.requests[i]; r.op >= opRefund && r.op <= opReset && r.rules.isConcurrency() {
-				h.lines.wake(r.key)
+				r.from.lines.wake(r.key)
 			}
 		}
 	}
 	return decode(reply, batch)
 }
-
-// undoTimeout bounds giving back, which goes on after its caller's context has ended.
-const undoTimeout = time.Second
 
 // takeBack undoes the answered requests of a caller that has left, if they hold a turn or
 // the units of a concurrency rule, which nobody else would give back.
@@ -296,8 +311,6 @@ func (h *hub) takeBack(requests []request) {
 // undo gives back what requests have charged. If it fails they stay charged, which
 // admits nobody.
 func (h *hub) undo(ctx context.Context, requests []request) {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), undoTimeout)
-	defer cancel()
 	var undone []request
 	for _, r := range requests {
 		if r.charged && r.delay > 0 {
@@ -307,5 +320,10 @@ func (h *hub) undo(ctx context.Context, requests []request) {
 			undone = append(undone, r.settling(r.decision))
 		}
 	}
+	if len(undone) == 0 {
+		return
+	}
+	ctx, cancel := callctx.Detach(ctx, callctx.Timeout)
+	defer cancel()
 	_ = h.apart(ctx, undone)
 }

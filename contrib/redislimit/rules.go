@@ -92,6 +92,7 @@ type ruleSet struct {
 	stored  []storedRule
 	maxCost int64  // the greatest cost that every rule can hold
 	buckets int    // how many of the rules are buckets
+	leaky   bool   // one of them is a leaky bucket
 	version uint64 // of the family, when the set was made
 }
 
@@ -101,6 +102,7 @@ func newRuleSet(rules []weir.Rule, stored []storedRule, version uint64) *ruleSet
 	for i, r := range rules {
 		s.meters[i], _ = newMeter(r)
 		s.maxCost = min(s.maxCost, r.Capacity())
+		s.leaky = s.leaky || r.Algorithm == weir.AlgorithmLeakyBucket
 		if isBucket(r) {
 			s.buckets++
 		}

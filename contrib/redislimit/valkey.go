@@ -50,8 +50,8 @@ func Dial(url string, c Config) (*Limiter, error) {
 // that may have run. Unlike [Dial]'s, the client stays with a demoted primary
 // until that closes the connection.
 func NewValkey(client valkey.Client, c Config) (*Limiter, error) {
-	if err := checkClient(reflect.ValueOf(client)); err != nil {
-		return nil, err
+	if client == nil {
+		return nil, errNoClient
 	}
 	if err := c.Validate(); err != nil {
 		return nil, err

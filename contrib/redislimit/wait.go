@@ -4,7 +4,6 @@ import (
 	"context"
 	"math/bits"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/weir/weir"
@@ -18,47 +17,30 @@ const (
 	pollInterval = 50 * time.Millisecond
 )
 
-// A Reservation is a [weir.Reservation] that is stored on the server.
-type Reservation struct {
-	l         *Limiter
-	made      request
-	cancelled atomic.Bool
-}
+// A Reservation is what [Limiter.ReserveContext] returns.
+type Reservation = weir.Reservation
 
-// ReserveContext is [weir.Limiter.Reserve]. A reservation is never nil without an error,
-// and its delay is at most nine years.
+// ReserveContext is [weir.Limiter.Reserve]. A reservation is never nil without an error. Its
+// delay counts from when the server made it, and is at most nine years. Cancelling it also gives
+// back what later reservations rest on, once they have all been cancelled.
 func (l *Limiter) ReserveContext(ctx context.Context, key string, n int64, maxDelay time.Duration) (*Reservation, error) {
-	r := &Reservation{l: l, made: l.request(key, opReserve, n)}
-	if maxDelay < 0 || r.made.rules.buckets < len(r.made.rules.meters) {
-		return r, nil
+	made := l.request(key, opReserve, n)
+	if maxDelay < 0 || made.rules.buckets < len(made.rules.meters) {
+		return new(Reservation), nil
 	}
-	r.made.x = min(maxDelay, longestDelay).Microseconds()
-	if err := l.do(ctx, &r.made); err != nil {
+	made.x = min(maxDelay, longestDelay).Microseconds()
+	switch err := l.do(ctx, &made); {
+	case err != nil:
 		return nil, err
+	case !made.charged:
+		return new(Reservation), nil
+	case n == 0:
+		return weir.NewReservation(made.delay, nil), nil
 	}
-	return r, nil
-}
-
-// OK reports whether the units were charged.
-func (r *Reservation) OK() bool { return r.made.charged }
-
-// Delay returns how long to wait before acting, counted from when the server made the
-// reservation. It is [weir.Never] if the reservation is not OK.
-func (r *Reservation) Delay() time.Duration {
-	if !r.OK() {
-		return weir.Never
-	}
-	return r.made.delay
-}
-
-// CancelContext is [weir.Reservation.Cancel]. Only its first call is sent. What later
-// reservations rest on comes back too, once they have all been cancelled.
-func (r *Reservation) CancelContext(ctx context.Context) error {
-	if !r.OK() || r.made.n == 0 || r.cancelled.Swap(true) {
-		return nil
-	}
-	cancel := r.made.cancelling()
-	return r.l.do(ctx, &cancel)
+	return weir.NewReservation(made.delay, func(ctx context.Context) error {
+		cancel := made.cancelling()
+		return l.do(ctx, &cancel)
+	}), nil
 }
 
 // cancelling returns the request that cancels a reservation.
@@ -77,7 +59,7 @@ func (r request) givingUp() request {
 
 // WaitContext is [weir.Limiter.WaitContext]. A waiter reserves its turn in the buckets, so
 // those of all processes are served in order and paced. It keeps that turn: a wait that is
-// cancelled gives back what [Reservation.CancelContext] would.
+// cancelled gives back what [weir.Reservation.Cancel] would.
 //
 // Under a concurrency rule, one process's waiters are served in order. They are woken by
 // its own releases at once, and find those of others within 50 ms.
@@ -119,7 +101,7 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (d weir.
 func (l *Limiter) tryTurn(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	r := l.request(key, opReserve, n)
 	if r.rules.buckets == 0 || n == 0 {
-		return l.TakeContext(ctx, key, n)
+		return l.take(ctx, key, n)
 	}
 	longest, left := r.rules.longestQueue(n), timeLeft(ctx)
 	r.x = max(min(longest, left), 0).Microseconds()
@@ -258,6 +240,13 @@ func (ls *lines) leave(key string, ln *line, first bool) {
 	if ln.waiters--; ln.waiters == 0 {
 		delete(ls.byKey, key)
 	}
+}
+
+// has reports whether anyone is waiting for key.
+func (ls *lines) has(key string) bool {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	return ls.byKey[key] != nil
 }
 
 func (ls *lines) wake(key string) {

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"errors"
 	"fmt"
+	"math"
 	"strings"
 	"time"
 
@@ -18,8 +19,8 @@ import (
 // The operations, with what a request's n, x and y mean to them. Those up to opReserve
 // are answered with a decision.
 const (
-	opTake    = 1 + iota // units; in a joint take, the units to check and 1 if the key is repeated
-	opPeek               // units
+	opTake    = 1 + iota // units, how many more must fit, and flags
+	opPeek               // likewise
 	opUsage              // units
 	opReserve            // units, and the longest delay
 	opCharge             // units
@@ -28,10 +29,15 @@ const (
 	opBlock              // microseconds
 	opReset
 	opExport // reads a key of layout 1
+	opRenew  // as for opRefund; it is answered with the time at which the units now count
 )
 
-// waitersPart, as the y of a lone take, leaves out the buckets, which a waiter has reserved.
-const waitersPart = 1
+// The flags of a take or a peek.
+const (
+	waitersPart = 1 << iota // leave out the buckets, which a waiter has reserved; it stands alone
+	paced                   // every leaky bucket must have drained
+	repeated                // an earlier request of the call has the same key
+)
 
 // The first byte of an answer.
 const (
@@ -76,6 +82,14 @@ type request struct {
 // then returns another request on r's key, under the rules that are now in force.
 func (r request) then(op byte, n int64) request {
 	return request{from: r.from, key: r.key, old: r.old, rules: r.from.ruleSet(), op: op, n: n}
+}
+
+// needed returns the units for which a request that is answered with a decision needs room.
+func (r *request) needed() int64 {
+	if r.op == opReserve || r.n < 0 {
+		return r.n
+	}
+	return r.n + min(r.x, math.MaxInt64-r.n)
 }
 
 func appendNumber(b []byte, n int64) []byte {
@@ -185,9 +199,9 @@ func (e *encoder) add(r *request, more int) {
 		set = e.offset()
 		e.offsets[r.rules], e.data = set, r.rules.append(e.data, e.now)
 	}
-	op, n, y := r.op, r.n, r.y
-	if op <= opReserve && !r.rules.canHold(n) {
-		op, n = opPeek, 0
+	op, n, x, y := r.op, r.n, r.x, r.y
+	if op <= opReserve && !r.rules.canHold(r.needed()) {
+		op, n, x = opPeek, 0, 0
 	}
 	if op != opTake {
 		more = 0
@@ -205,7 +219,7 @@ func (e *encoder) add(r *request, more int) {
 	}
 	e.keys[len(e.requests)/requestSize] = r.key
 	b := binary.BigEndian.AppendUint32(append(e.requests, op, byte(more)), set)
-	b = appendNumber(appendNumber(appendNumber(b, n), r.x), y)
+	b = appendNumber(appendNumber(appendNumber(b, n), x), y)
 	e.requests = binary.BigEndian.AppendUint32(append(b, r.old.place), oldAt)
 }
 
@@ -267,9 +281,11 @@ func decode(reply string, batch []*call) error {
 				r.err = fmt.Errorf("%w: the key holds another program's data; use another Prefix", ErrLayout)
 			case r.op == opExport:
 				r.old.exported = in.counted(4)
+			case r.op == opRenew:
+				r.decision.UnixNano = in.number() * 1000
 			case r.op <= opReserve:
 				r.charged = status == statusCharged
-				r.decodeDecision(&in, now, len(c.requests) > 1 && r.op == opTake)
+				r.decodeDecision(&in, now)
 			}
 		}
 	}

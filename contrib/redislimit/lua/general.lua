@@ -2,7 +2,6 @@
 -- is called only when needed, so a batch that the short path in main.lua can
 -- handle does not pay for creating these functions.
 local function newGeneral()
-  local WAITERS_PART = 1
   local min, max = math.min, math.max
   local logs, bucket, pairing = newLogs(), newBucket(), newPairing()
   local meters, stored = newMeters(logs, bucket), newStored(logs)
@@ -109,6 +108,13 @@ local function newGeneral()
     return state.block <= now
   end
 
+  local function hasDrained(state, rules, t)
+    for i, rule in ipairs(rules) do
+      if rule.shape.algorithm == LEAKY and bucket.drains(state[i], 0) > t then return false end
+    end
+    return true
+  end
+
   -- reserve takes a turn that is at most longest away. Rules other than buckets must have room
   -- now, and are charged only if the turn is now. It returns whether it did, and its reply.
   local function reserve(state, rules, t, n, longest)
@@ -143,13 +149,17 @@ local function newGeneral()
     end
     if op == RESERVE or op == CANCEL then turns = turns or newTurns(stored, pairing, bucket) end
 
-    local passes, charged, extra = false, false, ''
+    local passes, charged, extra, needed = false, false, '', n
     if op == CHARGE then
       charge(state, rules, t, n, true)
       changed = true
     elseif op == REFUND then
       refund(state, rules, t, n, x, y)
       changed = changed or state.exists
+    elseif op == RENEW then
+      refund(state, rules, t, n, x, y)
+      charge(state, rules, t, n, false)
+      changed, extra = true, pack('>I7', t)
     elseif op == CANCEL then
       changed = state.exists and turns.cancel(state, t, unpack('>I2c0', data, y), x == 1) or changed
     elseif op == RESERVE then
@@ -157,15 +167,16 @@ local function newGeneral()
     elseif op == USAGE then
       extra = pack('>I7', state.booked)
     else
-      passes = fits(state, rules, t, n, y ~= WAITERS_PART)
+      needed = n + x
+      passes = fits(state, rules, t, needed, y ~= WAITERS_PART) and (y ~= PACED or hasDrained(state, rules, t))
       charged = passes and op == TAKE and n > 0
       if charged then charge(state, rules, t, n, y ~= WAITERS_PART) end
     end
 
-    local reply = '\0'
+    local reply = '\0' .. extra
     if op <= RESERVE or op == CHECK then
       reply = pack('>BI7I7', charged and CHARGED or UNCHARGED, t, state.block) .. extra
-      for i, rule in ipairs(rules) do reply = reply .. rule.meter.report(state[i], t, charged and 0 or n, rule) end
+      for i, rule in ipairs(rules) do reply = reply .. rule.meter.report(state[i], t, charged and 0 or needed, rule) end
     end
     if changed or charged and n > 0 then save(state, rules, t) end
     return reply, passes

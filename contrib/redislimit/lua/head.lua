@@ -4,7 +4,8 @@
 local spread = unpack
 local pack, unpack, call, pcall = struct.pack, struct.unpack, redis.call, redis.pcall
 
-local TAKE, PEEK, USAGE, RESERVE, CHARGE, REFUND, CANCEL, BLOCK, RESET, EXPORT, CHECK = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11
+local TAKE, PEEK, USAGE, RESERVE, CHARGE, REFUND, CANCEL, BLOCK, RESET, EXPORT, RENEW, CHECK = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12
+local WAITERS_PART, PACED, REPEATED = 1, 2, 4
 local UNCHARGED, CHARGED, LATER_VERSION, FOREIGN, NO_MEMORY, NO_WINDOW, NEEDS_OLD = 0, 1, 2, 3, 4, 5, 6
 local TOKEN, LEAKY, FIXED, SLIDING, LOG, CALENDAR, CONCURRENCY = 0, 1, 2, 3, 4, 5, 6
 -- Where a call finds what layout 1 stored for its key.

@@ -76,8 +76,9 @@ local function run(key, op, set, n, x, y, oldPlace, oldAt)
     end
     if own == head and block <= now then
       if t < now then t = now end
-      local passes, r1, r2, expires
-      passes, r1, r2, expires, a, b, c, d = (algorithm <= LEAKY and bucket or window)(t, n, had, a, b, c, d)
+      local meter, passes, r1, r2, expires = algorithm <= LEAKY and bucket or window, true
+      if x > 0 then passes, r1, r2 = meter(t, n + x, had, a, b, c, d) end
+      if passes then passes, r1, r2, expires, a, b, c, d = meter(t, n, had, a, b, c, d) end
       if passes ~= nil then
         local reply = pack('>BI7I7I7I7I7', passes and CHARGED or UNCHARGED, t, 0, r1, r2, 0)
         if not passes then return reply, false end
@@ -96,16 +97,16 @@ end
 local CALL, SIZE = '>BBI4I7I7I7BI4', 32
 local replies, i = {pack('>I7', now)}, 1
 
--- takeJointly charges the takes from i to last, or none of them. The x of each is
--- the cost to check, which includes any earlier ones on the same record.
+-- takeJointly charges the takes from i to last, or none of them. The x of each
+-- includes the units of any earlier ones on the same record.
 local values, hads, expiries = {}, {}, {}
 local function takeJointly(last)
   local all, repeats = true, false
   for j = i, last do
-    local _, _, set, _, x, again, oldPlace, oldAt = unpack(CALL, calls, SIZE * (j - 1) + 1)
+    local _, _, set, n, x, y, oldPlace, oldAt = unpack(CALL, calls, SIZE * (j - 1) + 1)
     local passes
-    replies[j + 1], passes, values[j], hads[j], expiries[j] = run(KEYS[j], CHECK, set, x, 0, 0, oldPlace, oldAt)
-    all, repeats = all and passes, repeats or again == 1
+    replies[j + 1], passes, values[j], hads[j], expiries[j] = run(KEYS[j], CHECK, set, n, x, y % REPEATED, oldPlace, oldAt)
+    all, repeats = all and passes, repeats or y >= REPEATED
   end
   for j = i, last do
     if all and values[j] and not repeats then
@@ -114,7 +115,7 @@ local function takeJointly(last)
       local _, _, set, n, x, _, oldPlace, oldAt = unpack(CALL, calls, SIZE * (j - 1) + 1)
       -- The check has found whatever layout 1 holds, or has asked for it.
       if oldPlace == OLD_ELSEWHERE then oldPlace = OLD_NOWHERE end
-      replies[j + 1] = run(KEYS[j], all and TAKE or PEEK, set, all and n or x, 0, 0, oldPlace, oldAt)
+      replies[j + 1] = run(KEYS[j], all and TAKE or PEEK, set, n, all and 0 or x, 0, oldPlace, oldAt)
     end
   end
 end
