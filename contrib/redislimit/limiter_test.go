@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
@@ -73,8 +72,8 @@ func TestBadConfig(t *testing.T) {
 	}
 	_, err := redislimit.NewValkey(nil, threePerMinute())
 	require.ErrorContains(t, err, "client is nil")
-	_, err = redislimit.NewGoRedis((*redis.Client)(nil), threePerMinute())
-	require.ErrorContains(t, err, "client is a nil *redis.Client")
+	_, err = redislimit.NewGoRedis(nil, threePerMinute())
+	require.ErrorContains(t, err, "client is nil")
 }
 
 func TestLargeRulesAreAccepted(t *testing.T) {
