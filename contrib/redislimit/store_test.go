@@ -246,3 +246,25 @@ func TestClaimsOnARuleAndItsReplacementAreAllOrNothing(t *testing.T) {
 	require.False(t, d.Allowed)
 	require.Equal(t, []int64{10, 11}, remaining(t, claims))
 }
+
+func TestDoRefusesCallsThatItCannotDoTogether(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	l, stranger := s.dial(t, nil, hourly(0, 5)), s.dial(t, nil, hourly(0, 5))
+	closed := sibling(t, l, "closed", hourly(0, 5))
+	require.NoError(t, closed.Close())
+	call := func(op weir.Op, b weir.Backend) *weir.Call {
+		return &weir.Call{Op: op, Claim: weir.Claim{Backend: b, Key: "k", N: 1}}
+	}
+	own := call(weir.OpTake, l)
+	for _, b := range []weir.Backend{stranger, struct{ *redislimit.Limiter }{l}, nil} {
+		require.False(t, l.Shares(b))
+		require.ErrorContains(t, l.Do(t.Context(), []*weir.Call{own, call(weir.OpTake, b)}), "calls[1] has another client")
+	}
+	require.ErrorContains(t, l.Do(t.Context(), []*weir.Call{own, call(weir.OpPeek, l)}), "calls[1] has another client or operation")
+	require.ErrorIs(t, l.Do(t.Context(), []*weir.Call{own, call(weir.OpTake, closed)}), redislimit.ErrClosed)
+	require.ErrorContains(t, l.Do(t.Context(), []*weir.Call{call(weir.OpBlock, l)}), "Do cannot block")
+	require.ErrorContains(t, l.Do(t.Context(), slices.Repeat([]*weir.Call{own}, 65)), "65 calls; give at most 64")
+	require.NoError(t, l.Do(t.Context(), nil))
+	require.Zero(t, s.DBSize(t.Context()).Val())
+}

@@ -1,6 +1,8 @@
 package redislimit_test
 
 import (
+	"fmt"
+	"sync"
 	"testing"
 	"time"
 
@@ -10,6 +12,7 @@ import (
 	"github.com/weir/weir"
 	"github.com/weir/weir/contrib/redislimit"
 	"github.com/weir/weir/fleet"
+	"github.com/weir/weir/internal/stacks"
 	"github.com/weir/weir/monitor"
 )
 
@@ -125,4 +128,83 @@ func TestAJointReleaseInAnOutageIsSentAfterIt(t *testing.T) {
 	require.NoError(t, s.Do(t.Context(), "ACL", "SETUSER", "default", "+evalsha", "+eval").Err())
 	direct := claims[1].Backend.(*monitor.Monitor).Unwrap().(*fleet.Guard).Unwrap()
 	await(t, "the unit is back", func() bool { return take(t, direct, claims[1].Key, 0).Remaining == 10 })
+}
+
+func monitored(t *testing.T, b weir.Backend) weir.Backend {
+	return stacks.Stack{stacks.Monitor}.Wrap(t, b, fleet.LeaseConfig{})
+}
+
+func TestClaimsThatAreWrappedDifferentlyTakeOneCall(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	dialed := s.dial(t, nil, hourly(0, 1))
+	take(t, dialed, "loads the script", 1)
+	for _, wrapping := range [][]stacks.Stack{
+		{{stacks.Guard}, nil, nil},
+		{nil, {stacks.Guard}, {stacks.Guard}},
+		{{stacks.Monitor, stacks.Guard}, {stacks.Monitor}, {stacks.Monitor}},
+		{nil, {stacks.Monitor}, {stacks.Guard, stacks.Monitor}},
+	} {
+		claims := gatewayClaims(func(_ string, rule weir.Rule) weir.Backend { return sibling(t, dialed, newPrefix(), rule) })
+		for i, stack := range wrapping {
+			claims[i].Backend = stack.Wrap(t, claims[i].Backend, fleet.LeaseConfig{})
+		}
+		before := s.scriptCalls(t)
+		spendAndSettle(t, claims, false)
+		assert.Equal(t, before+4, s.scriptCalls(t), wrapping)
+		assert.Equal(t, []int64{8, 9, 35}, remaining(t, claims), wrapping)
+	}
+}
+
+func TestDeniedCallsBehindMonitorsLeaveNoTrace(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	users := s.dial(t, nil, weir.TokenBucket(1, time.Hour, 1))
+	first, spent := monitored(t, users), monitored(t, sibling(t, users, "spent", users.Rules()...))
+	take(t, spent, "k", 1)
+	var wg sync.WaitGroup
+	for i := range 50 {
+		key := fmt.Sprint(i)
+		wg.Go(func() {
+			d, err := weir.TakeAll(t.Context(), weir.Claim{Backend: first, Key: key, N: 1}, weir.Claim{Backend: spent, Key: "k", N: 1})
+			assert.NoError(t, err)
+			assert.False(t, d.Allowed)
+		})
+		wg.Go(func() {
+			for range 10 {
+				d, err := users.PeekContext(t.Context(), key, 1)
+				assert.NoError(t, err)
+				assert.True(t, d.Allowed)
+			}
+		})
+	}
+	wg.Wait()
+	assert.EqualValues(t, 1, s.DBSize(t.Context()).Val())
+}
+
+func TestAMonitorCountsOnlyTheCallsThatPassed(t *testing.T) {
+	t.Parallel()
+	wide := startRedis(t).dial(t, nil, weir.TokenBucket(1, time.Hour, 1000))
+	narrow := sibling(t, wide, "narrow", weir.TokenBucket(1, time.Hour, 5))
+	claims := []weir.Claim{{Backend: monitored(t, wide), Key: "k", N: 1}, {Backend: monitored(t, narrow), Key: "k", N: 1}}
+	for range 100 {
+		_, err := weir.TakeAll(t.Context(), claims...)
+		require.NoError(t, err)
+	}
+	for i, denied := range []int64{0, 95} {
+		got := snapshotOf(claims[i])
+		assert.Equal(t, []int64{5, denied, 0}, []int64{got.Rules[0].Allowed, got.Rules[0].Denied.Total(), got.Refunds}, "claim %d", i)
+	}
+}
+
+func TestAPeekThroughWrappersFindsAnUnusedKeyUnused(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	stack := stacks.Stack{stacks.Guard, stacks.Leases}.Wrap(t, s.dial(t, nil, weir.TokenBucket(1, 3*time.Hour, 1000)), fleet.LeaseConfig{})
+	d, err := stack.(weir.Peeker).PeekContext(t.Context(), "k", 1)
+	require.NoError(t, err)
+	assert.True(t, d.Allowed)
+	assert.Zero(t, d.ResetAfter)
+	assert.EqualValues(t, 1000, d.Remaining)
+	assert.Zero(t, s.DBSize(t.Context()).Val())
 }
