@@ -6,6 +6,7 @@ import (
 	"net/http"
 	"path/filepath"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -65,4 +66,45 @@ func TestConcurrencyRuleBesideARate(t *testing.T) {
 		assert.EqualValues(t, 2, inFlight.Rules[0].Denied.Total()+inFlight.Rules[0].Shadowed.Total())
 		assert.Equal(t, shadow, rates.Rules[0].Allowed > 1, "a request that is turned away spends none of the rate")
 	}
+}
+
+// This takes real time, since the proxy has real connections. A place lapses within two holds.
+func TestStreamThatOutlivesItsHoldKeepsItsPlace(t *testing.T) {
+	const hold = time.Second
+	for name, rules := range map[string][]string{
+		"alone":         {"--rule=1/1s concurrent"},
+		"beside a rate": {"--rule=1/1s concurrent", "--rule=5/day token"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			base, _ := startProxy(t, append(rules, "--upstream", startStreamer(t))...)
+			stream := send(t, base, getStream)
+			readUntil(t, stream, "200 OK")
+			for began := time.Now(); time.Since(began) < 3*hold; time.Sleep(hold / 10) {
+				status, _ := fetch(t, base)
+				require.Equal(t, http.StatusTooManyRequests, status, "after %v", time.Since(began))
+			}
+			require.NoError(t, stream.Close())
+			require.Eventually(t, func() bool {
+				status, _ := fetch(t, base)
+				return status == http.StatusOK
+			}, time.Minute, 5*time.Millisecond)
+		})
+	}
+}
+
+func TestRequestThatTheRateDeniesIsNotCountedInFlight(t *testing.T) {
+	base, debug := startWithDebugPage(t, io.Discard, "--rule=9/10m concurrent", "--rule=2/day token", "--upstream", startStreamer(t))
+	for range 20 {
+		fetch(t, base)
+	}
+	_, body := fetch(t, debug+"?format=json")
+	var page struct{ Limiters []monitor.Snapshot }
+	require.NoError(t, json.Unmarshal([]byte(body), &page))
+	rates, inFlight := page.Limiters[0], page.Limiters[1]
+	assert.EqualValues(t, 2, rates.Rules[0].Allowed)
+	assert.EqualValues(t, 18, rates.Rules[0].Denied.Total())
+	assert.EqualValues(t, 2, inFlight.Rules[0].Allowed)
+	assert.Zero(t, inFlight.Rules[0].Denied.Total())
+	assert.LessOrEqual(t, int(inFlight.Refunds), 2, "only a request that passed has a place to release")
 }

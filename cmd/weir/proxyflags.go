@@ -56,9 +56,9 @@ Flags:
   --max-header-bytes N     the most for a request's headers (default 32768)
 
 ` + ruleHelp + `  concurrent
-            at most LIMIT requests under way at once, as "20/10m concurrent";
-            make PERIOD longer than the longest request. One such rule may stand
-            beside the others, and it needs --upstream
+            at most LIMIT requests under way at once, as "20/min concurrent",
+            however long they take. One such rule may stand beside the others,
+            and it needs --upstream
 
 A client gets a new budget with each path, user-agent or header value that it
 invents. Only ip is beyond its choice.
