@@ -91,7 +91,10 @@ func serveKey(w http.ResponseWriter, r *http.Request) error {
 				return caddy.APIError{HTTPStatus: http.StatusBadGateway, Err: err}
 			}
 		}
-		usage, err := l.store.usage(ctx, answer.Key)
+		usage, err := l.UsageContext(ctx, answer.Key)
+		if err == nil && usage[0].Fallback {
+			err = errors.New("no answer came from Redis, which has the key's usage; the log says why")
+		}
 		if err != nil {
 			return caddy.APIError{HTTPStatus: http.StatusBadGateway, Err: err}
 		}

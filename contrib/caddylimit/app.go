@@ -1,6 +1,7 @@
 package caddylimit
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -33,7 +34,20 @@ type limiters struct {
 
 type limiter struct {
 	*monitor.Monitor
-	store *store
+	unpaced *weir.Wrapper // of the monitor
+	store   *store
+}
+
+// has reports whether a claim is on l.
+func (l limiter) has(c weir.Claim) bool { return c.Backend == l.Monitor || c.Backend == l.unpaced }
+
+// skipQueue keeps the leaky buckets of a zone that does not wait from holding a request that
+// waits for another zone.
+func skipQueue(ctx context.Context, c *weir.Call) {
+	if c.Paced = false; c.Op == weir.OpWait {
+		c.Op = weir.OpTake
+	}
+	c.Next(ctx)
 }
 
 func (*app) CaddyModule() caddy.ModuleInfo {
@@ -72,8 +86,8 @@ func (a *app) limitersOf(h *Handler, name string) (*limiters, error) {
 	ls := a.zones[name]
 	if ls == nil {
 		ls = &limiters{first: h.Zones[name]}
-		// A claim is undone if a later one is denied. A release always succeeds, where a
-		// refund can miss its window.
+		// On a Cluster a claim is undone if a later one is denied. A release always
+		// succeeds, where a refund can miss its window.
 		for _, rules := range [][]weir.Rule{def.concurrent, def.rates} {
 			if err := a.addLimiter(ls, h, def, rules); err != nil {
 				return nil, fmt.Errorf("zone %q: %w", name, err)
@@ -103,7 +117,7 @@ func (a *app) addLimiter(ls *limiters, h *Handler, def definition, rules []weir.
 	if err != nil {
 		return err
 	}
-	ls.all = append(ls.all, limiter{m, held.store})
+	ls.all = append(ls.all, limiter{m, weir.Wrap(m, skipQueue), held.store})
 	if h.DisableMetrics {
 		return nil
 	}

@@ -84,6 +84,7 @@ type zone struct {
 	masks    masks
 	cost     int64 // negative if it depends on the request
 	limiters []limiter
+	unpaced  bool // it has a leaky bucket, and does not wait
 }
 
 // CaddyModule implements [caddy.Module].
@@ -113,8 +114,8 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 			return err
 		}
 	}
-	// Zones are charged in turn, and refunded if a later one denies. Those that all clients
-	// share come last, so that one client's denied requests never hold the others' quota.
+	// On a Cluster zones are charged in turn, and refunded if a later one denies. Those that all
+	// clients share come last, so that one client's denied requests never hold the others' quota.
 	rank := map[bool]int{true: 1}
 	slices.SortStableFunc(h.zones, func(a, b *zone) int { return cmp.Compare(rank[a.isShared()], rank[b.isShared()]) })
 	for _, z := range h.zones {
@@ -134,6 +135,7 @@ func (h *Handler) addZone(shared *app, name string) error {
 		return err
 	}
 	z := &zone{Zone: h.Zones[name], name: name, masks: h.Zones[name].masks(), limiters: ls.all}
+	z.unpaced = z.Wait == 0 && slices.ContainsFunc(z.Rules, func(r weir.Rule) bool { return r.Algorithm == weir.AlgorithmLeakyBucket })
 	if len(z.Match) > 0 {
 		sets, err := h.ctx.LoadModule(z.Zone, "Match")
 		if err == nil {
@@ -184,7 +186,7 @@ func (z *zone) isHidden() bool { return z.Hidden || z.Shadow }
 func (h *Handler) zoneOf(c weir.Claim) *zone {
 	for _, z := range h.zones {
 		for _, l := range z.limiters {
-			if monitorOf(c) == l.Monitor {
+			if l.has(c) {
 				return z
 			}
 		}

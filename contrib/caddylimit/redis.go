@@ -25,7 +25,7 @@ type connection struct {
 }
 
 // dial gives s a guarded limiter on Redis. The caller holds the lock of stores.
-func (s *store) dial() (err error) {
+func (s *store) dial() error {
 	r := s.id.redis
 	if s.connection = stores.connections[r]; s.connection == nil {
 		owner, err := redislimit.Dial(r.URL, redislimit.Config{Prefix: r.base(), Rules: s.config.Rules, LazyConnect: true})
@@ -37,14 +37,15 @@ func (s *store) dial() (err error) {
 		stores.connections[r] = s.connection
 	}
 	s.connection.stores++
-	if s.remote, err = s.connection.owner.Sibling(r.prefix(s.id.zone), s.config.Rules...); err == nil {
+	remote, err := s.connection.owner.Sibling(r.prefix(s.id.zone), s.config.Rules...)
+	if err == nil {
 		fallback, _ := r.fallback()
-		s.guard, err = fleet.NewGuard(s.remote, fleet.GuardConfig{
+		s.backend, err = fleet.NewGuard(remote, fleet.GuardConfig{
 			Fallback: fallback, Nodes: r.Nodes, MaxKeys: s.config.MaxKeys, Timeout: time.Duration(r.Timeout),
 			OnError: func(err error) { s.logger().Error("Redis did not answer, so the fallback did", zap.Error(err)) },
 		})
 	}
-	if s.backend = s.guard; err != nil {
+	if err != nil {
 		s.hangUp()
 	}
 	return err

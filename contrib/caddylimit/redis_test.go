@@ -60,6 +60,21 @@ func TestInstancesShareALimitOnRedisAndOutliveIt(t *testing.T) {
 	assert.NotContains(t, both[0].Output()+both[1].Output(), "hunter2")
 }
 
+func TestAdminRouteDoesNotPassOffAFallbackAsAKeysUsage(t *testing.T) {
+	redis, site := startRedis(t), ""
+	redis.Stop()
+	fallbacks := []string{"local", "allow", "deny"}
+	for _, fallback := range fallbacks {
+		site += directive("redis redis://"+redis.Addr+" {\nfallback "+fallback+"\n}", zone(fallback, "rule 5/day token"))
+	}
+	c := start(t, site)
+	for _, fallback := range fallbacks {
+		res := c.askAdmin(http.MethodGet, "/weir/zones/"+fallback+"?key=a")
+		assert.Equal(t, http.StatusBadGateway, res.status, fallback)
+		assert.Contains(t, res.body, "no answer came from Redis", fallback)
+	}
+}
+
 func TestRequestReleasesItsUnitsAfterTheRedisSettingsChange(t *testing.T) {
 	redis := startRedis(t)
 	forward := proxyTo(t, func(w http.ResponseWriter, r *http.Request) {

@@ -7,7 +7,6 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/http"
-	"slices"
 	"strconv"
 	"time"
 
@@ -15,7 +14,6 @@ import (
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/monitor"
 )
 
 // A call is one request's way through the middleware, which knows nothing of Caddy's
@@ -75,7 +73,6 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	limited := h.limited
 	if wait > 0 && !h.exceedsShorterWait(r.Context(), c.claims, wait) {
 		limited = h.waiting[wait]
-		h.exemptFromPacing(c.claims)
 	}
 	caddyhttp.SetVar(r.Context(), callVar, c)
 	limited.ServeHTTP(w, r)
@@ -97,6 +94,9 @@ func (c *call) claim(z *zone, r *http.Request) error {
 	key := z.key(r)
 	for _, l := range z.limiters {
 		claim := weir.Claim{Backend: l.Monitor, Key: key, N: cost}
+		if z.unpaced {
+			claim.Backend = l.unpaced
+		}
 		if l.store.id.concurrent {
 			claim.N = 1
 		}
@@ -112,38 +112,12 @@ func (c *call) claim(z *zone, r *http.Request) error {
 func (c *call) paid(l limiter, key string) (n int64) {
 	for e := c.earlier; e != nil; e = e.earlier {
 		for _, claim := range e.claims {
-			if monitorOf(claim) == l.Monitor && claim.Key == key && e.passed && (!e.returned || !l.store.id.concurrent) {
+			if l.has(claim) && claim.Key == key && e.passed && (!e.returned || !l.store.id.concurrent) {
 				n += claim.N
 			}
 		}
 	}
 	return n
-}
-
-// exemptFromPacing keeps the leaky buckets of zones that do not wait from holding a request
-// that waits for another zone.
-func (h *Handler) exemptFromPacing(claims []weir.Claim) {
-	for i, c := range claims {
-		if z, m := h.zoneOf(c), monitorOf(c); z.Wait == 0 && slices.ContainsFunc(z.Rules, isLeaky) {
-			claims[i].Backend = unpaced{m, m}
-		}
-	}
-}
-
-func isLeaky(r weir.Rule) bool { return r.Algorithm == weir.AlgorithmLeakyBucket }
-
-// An unpaced is a monitor that is no [weir.Waiter], so nothing joins its queue.
-type unpaced struct {
-	weir.Backend
-	weir.Peeker
-}
-
-// monitorOf returns the monitor that a claim is on.
-func monitorOf(c weir.Claim) *monitor.Monitor {
-	if u, ok := c.Backend.(unpaced); ok {
-		return u.Backend.(*monitor.Monitor)
-	}
-	return c.Backend.(*monitor.Monitor)
 }
 
 // exceedsShorterWait reports whether a zone that waits less than the longest would have to
@@ -159,7 +133,7 @@ func (h *Handler) exceedsShorterWait(ctx context.Context, claims []weir.Claim, l
 
 // exceedsWait reports whether a claim would have to be held for more than wait.
 func exceedsWait(ctx context.Context, c weir.Claim, wait time.Duration) bool {
-	d, err := monitorOf(c).PeekContext(ctx, c.Key, c.N)
+	d, err := c.Backend.(weir.Peeker).PeekContext(ctx, c.Key, c.N)
 	return err == nil && !d.Allowed && d.RetryAfter > wait
 }
 

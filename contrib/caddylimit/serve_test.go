@@ -3,6 +3,8 @@ package caddylimit_test
 import (
 	"bufio"
 	"crypto/sha256"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -14,6 +16,8 @@ import (
 	"github.com/coder/websocket"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/weir/weir/monitor"
 )
 
 func TestDenialIsAHandlerErrorWithHeadersAndAnEvent(t *testing.T) {
@@ -191,6 +195,71 @@ func TestEventsArriveOneByOneAndHoldTheirPlace(t *testing.T) {
 	require.NoError(t, res.Body.Close())
 	require.Eventually(t, func() bool { return c.remaining("api", "")["api-concurrent"] == 1 }, time.Minute, 5*time.Millisecond)
 	assert.Equal(t, 99, c.remaining("api", "")["api"])
+}
+
+// inMemoryAndOnRedis runs test with each setting for where a directive keeps its counts.
+func inMemoryAndOnRedis(t *testing.T, test func(t *testing.T, store string)) {
+	t.Run("memory", func(t *testing.T) { test(t, "") })
+	t.Run("redis", func(t *testing.T) { test(t, "redis redis://"+startRedis(t).Addr+" {\ntimeout 10s\n}") })
+}
+
+// This takes real time, since Caddy is another process. A place lapses within two holds.
+func TestStreamThatOutlivesItsHoldKeepsItsPlace(t *testing.T) {
+	const hold = time.Second
+	inMemoryAndOnRedis(t, func(t *testing.T, store string) {
+		t.Parallel()
+		site := directive(store, zone("api", byKey, "rule streams=1/1s concurrent", "rule daily=100/day token")) +
+			proxyTo(t, func(w http.ResponseWriter, r *http.Request) {
+				if r.Header.Get("Upgrade") != "" {
+					if conn, err := websocket.Accept(w, r, nil); assert.NoError(t, err) {
+						<-conn.CloseRead(t.Context()).Done()
+					}
+				} else if r.URL.Path == "/stream" {
+					_ = http.NewResponseController(w).Flush()
+					<-r.Context().Done()
+				}
+			})
+		c := start(t, site)
+		res, err := client.Get(c.URL() + "/stream")
+		require.NoError(t, err)
+		defer res.Body.Close()
+		require.NoError(t, c.reload(site+"\nheader Reloaded yes"))
+		conn, _, err := websocket.Dial(t.Context(), c.URL(), &websocket.DialOptions{HTTPHeader: http.Header{"X-Key": {"socket"}}}) //nolint:bodyclose // the connection has taken the body
+		require.NoError(t, err)
+
+		for began := time.Now(); time.Since(began) < 3*hold; time.Sleep(hold / 10) {
+			require.Equal(t, http.StatusTooManyRequests, c.get("/").status, "the stream, after %v", time.Since(began))
+			require.Equal(t, http.StatusTooManyRequests, c.get("/", "X-Key", "socket").status, "the WebSocket, after %v", time.Since(began))
+		}
+		require.NoError(t, errors.Join(res.Body.Close(), conn.Close(websocket.StatusNormalClosure, "")))
+		for _, key := range []string{"", "socket"} {
+			require.Eventually(t, func() bool { return c.remaining("api", key)["streams"] == 1 }, time.Minute, 5*time.Millisecond)
+			assert.Equal(t, 99, c.remaining("api", key)["daily"])
+		}
+	})
+}
+
+func TestRequestThatOneZoneDeniesIsNotCountedByAnother(t *testing.T) {
+	inMemoryAndOnRedis(t, func(t *testing.T, store string) {
+		c := start(t, directive(store,
+			zone("ample", byKey, "rule ample=100/day token", "rule places=9/1h concurrent"),
+			zone("strict", "rule strict=2/day token"),
+		)+"respond hello")
+		assert.Equal(t, []int{200, 200}, c.statuses(2, "/", "X-Key", "first"))
+		for i := range 20 {
+			require.Equal(t, http.StatusTooManyRequests, c.get("/", "X-Key", fmt.Sprint(i)).status)
+		}
+
+		var page struct{ Limiters []monitor.Snapshot }
+		require.NoError(t, json.Unmarshal([]byte(c.askAdmin(http.MethodGet, "/weir/zones?format=json").body), &page))
+		require.Len(t, page.Limiters, 3)
+		for _, l := range page.Limiters {
+			assert.EqualValues(t, 2, l.Rules[0].Allowed, l.Name)
+			assert.EqualValues(t, map[string]int{"strict": 20}[l.Name], l.Rules[0].Denied.Total(), l.Name)
+			assert.EqualValues(t, map[string]int{"ample (concurrent)": 2}[l.Name], l.Refunds, l.Name)
+		}
+		assert.Equal(t, map[string]int{"ample": 100, "places": 9}, c.remaining("ample", "0"))
+	})
 }
 
 func TestWebSocketPassesIntact(t *testing.T) {

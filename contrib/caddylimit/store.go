@@ -1,7 +1,6 @@
 package caddylimit
 
 import (
-	"context"
 	"crypto/sha256"
 	"fmt"
 	"net/url"
@@ -15,8 +14,6 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/contrib/redislimit"
-	"github.com/weir/weir/fleet"
 	"github.com/weir/weir/internal/statefile"
 )
 
@@ -48,14 +45,19 @@ type storeID struct {
 type store struct {
 	id         storeID
 	config     weir.Config // that it was opened with
-	backend    weir.Backend
-	local      *weir.Limiter       // nil with Redis
-	remote     *redislimit.Limiter // nil without
-	guard      *fleet.Guard
-	connection *connection
+	backend    backend
+	saved      *weir.Limiter // the backend, if it has a file
+	connection *connection   // nil without Redis
 
 	holds  []*hold
 	saving func() // nil until a configuration has started; it makes a last save, and stops
+}
+
+// A backend is a limiter in memory, or a guard of one on Redis.
+type backend interface {
+	weir.Backend
+	SetRules(...weir.Rule) error
+	Close() error
 }
 
 // A hold is one configuration's use of a store.
@@ -88,13 +90,13 @@ func (s *store) open() (err error) {
 	case s.id.redis != Redis{}:
 		return s.dial()
 	case s.id.concurrent: // its requests end with the process, so it has no file
-		s.local, err = weir.New(s.config)
+		s.backend, err = weir.New(s.config)
 	default:
-		if s.local, err = statefile.Open(s.config, s.path()); err != nil {
+		if s.saved, err = statefile.Open(s.config, s.path()); err != nil {
 			return fmt.Errorf("%s was left as it is; mend it, or remove it to start afresh: %w", s.path(), err)
 		}
+		s.backend = s.saved
 	}
-	s.backend = s.local
 	return err
 }
 
@@ -116,7 +118,7 @@ func (s *store) logger() *zap.Logger {
 func (s *store) startSaving() {
 	stores.Lock()
 	defer stores.Unlock()
-	if s.saving != nil || s.local == nil || s.id.concurrent {
+	if s.saving != nil || s.saved == nil {
 		return
 	}
 	statefile.RemoveLeftovers(s.path())
@@ -130,7 +132,7 @@ func (s *store) startSaving() {
 			case <-stop:
 				last = true
 			}
-			if empty := s.local.Len() == 0; !empty || !wasEmpty {
+			if empty := s.saved.Len() == 0; !empty || !wasEmpty {
 				wasEmpty = s.save() && empty
 			}
 		}
@@ -140,7 +142,7 @@ func (s *store) startSaving() {
 func (s *store) save() bool {
 	err := os.MkdirAll(filepath.Dir(s.path()), 0o700)
 	if err == nil {
-		err = statefile.Save(s.local, s.path())
+		err = statefile.Save(s.saved, s.path())
 	}
 	if err != nil {
 		s.logger().Error("cannot save the counts, so a restart will lose them", zap.Error(err))
@@ -153,26 +155,14 @@ func (h *hold) release() error {
 	stores.Lock()
 	defer stores.Unlock()
 	if h.holds = slices.DeleteFunc(h.holds, func(o *hold) bool { return o == h }); len(h.holds) > 0 {
-		if h.local != nil {
-			return h.local.SetRules(h.holds[0].rules...)
-		}
-		return h.remote.SetRules(h.holds[0].rules...)
+		return h.backend.SetRules(h.holds[0].rules...)
 	}
 	delete(stores.byID, h.id)
 	if h.saving != nil {
 		h.saving()
 	}
-	if h.local != nil {
-		return h.local.Close()
+	if h.connection != nil {
+		h.hangUp()
 	}
-	h.hangUp()
-	return h.guard.Close() // it still decides for requests under way
-}
-
-// usage returns how a key stands under each rule.
-func (s *store) usage(ctx context.Context, key string) ([]weir.Decision, error) {
-	if s.local != nil {
-		return s.local.Usage(key), nil
-	}
-	return s.remote.UsageContext(ctx, key)
+	return h.backend.Close() // it still decides for requests under way
 }
