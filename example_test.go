@@ -180,15 +180,18 @@ func ExampleConcurrency() {
 		}
 		return ticket
 	}
+	end := func(ticket *weir.Ticket) {
+		if err := ticket.Release(); err != nil {
+			log.Print(err)
+		}
+	}
 	first, second, third := begin("alice"), begin("alice"), begin("alice")
-	defer second.Release()
+	defer end(second)
 	fmt.Println("a third at once:", third.Allowed)
 
-	if err := first.Release(); err != nil {
-		log.Print(err)
-	}
+	end(first)
 	fourth := begin("alice")
-	defer fourth.Release()
+	defer end(fourth)
 	fmt.Println("after a release:", fourth.Allowed)
 	// Output:
 	// a third at once: false
