@@ -276,3 +276,32 @@ func TestLeasesDoNotRememberASumsDenialForItsParts(t *testing.T) {
 		assert.True(t, n.take("k", 2).Allowed)
 	})
 }
+
+func TestLeasesForgetDenialsThatACancelledReservationCaused(t *testing.T) {
+	withLessee(t, "1/s burst 10", fleet.LeaseConfig{}, func(t *testing.T, n *lessee) {
+		n.take("k", 5)
+		r, err := n.ReserveContext(t.Context(), "k", 10, time.Minute)
+		require.NoError(t, err)
+		require.False(t, n.take("k", 1).Allowed)
+		r.Cancel()
+		assert.True(t, n.take("k", 1).Allowed)
+	})
+}
+
+func TestSetRulesHoldsAtOnceForPlansOfLeases(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		hourly := weir.FixedWindow(100, time.Hour)
+		leases, err := fleet.NewLeases(leaseLimiter(t, nil, hourly, daily(1)), fleet.LeaseConfig{})
+		require.NoError(t, err)
+		defer leases.Close()
+		plan := planOf(t, leases, weir.FixedWindow(200, time.Hour))
+		passes := func() bool {
+			d, err := plan.TakeContext(t.Context(), "k", 1)
+			require.NoError(t, err)
+			return d.Allowed
+		}
+		require.Equal(t, []bool{true, false, false}, []bool{passes(), passes(), passes()})
+		require.NoError(t, leases.SetRules(hourly, daily(2)))
+		assert.True(t, passes())
+	})
+}
