@@ -19,7 +19,12 @@ import (
 func (l *Limiter) Shares(b weir.Backend) bool {
 	o, ok := b.(*Limiter)
 	return ok && o != nil && l.isOpen() && o.isOpen() && (o.hub == l.hub ||
-		o.conn.client == l.conn.client && o.conn.client != 0 && o.clock == nil && l.clock == nil && o.singly == l.singly)
+		o.conn.client == l.conn.client && o.conn.client != 0 && sameClock(l.clock, o.clock) && o.singly == l.singly)
+}
+
+// sameClock compares only pointers, since comparing other values may panic.
+func sameClock(a, b weir.Clock) bool {
+	return (a == nil || addressOf(reflect.ValueOf(a)) != 0) && a == b
 }
 
 func (l *Limiter) isOpen() bool { return !l.closed.Load() && !l.dropped.Load() }

@@ -268,3 +268,21 @@ func TestDoRefusesCallsThatItCannotDoTogether(t *testing.T) {
 	require.NoError(t, l.Do(t.Context(), nil))
 	require.Zero(t, s.DBSize(t.Context()).Val())
 }
+
+// A listClock cannot be compared.
+type listClock []time.Time
+
+func (c listClock) Now() time.Time { return c[0] }
+
+func TestLimitersOnOneClientShareOnlyUnderOneClock(t *testing.T) {
+	t.Parallel()
+	open := clients["valkey-go"](t, startRedis(t).addr, false)
+	on := func(clock weir.Clock) *redislimit.Limiter {
+		return open.must(t, redislimit.Config{Prefix: newPrefix(), Rules: []weir.Rule{hourly(0, 1)}, Clock: clock})
+	}
+	clock, list := new(weirtest.Clock), listClock{time.Now()}
+	require.True(t, on(clock).Shares(on(clock)))
+	require.False(t, on(clock).Shares(on(new(weirtest.Clock))))
+	require.False(t, on(nil).Shares(on(clock)))
+	require.False(t, on(list).Shares(on(list)))
+}
