@@ -28,10 +28,11 @@ func TestMain(m *testing.M) {
 	m.Run()
 }
 
-// An order tells a node to do, in this order, whichever of three things it names.
+// An order tells a node to do, in this order, whichever of four things it names.
 type order struct {
 	Open  *settings // a new backend
 	Calls int       // of cost 1, by each caller
+	Hold  int64     // units to acquire, and never release
 	Close bool
 }
 
@@ -54,6 +55,7 @@ type node struct {
 	shared  *counted
 	leases  *fleet.Leases
 	backend weir.Backend
+	ticket  *weir.Ticket // which is renewed for as long as it is kept
 }
 
 // counted counts the takes that go to the server.
@@ -78,6 +80,9 @@ func (n *node) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	if err == nil {
 		admitted, err = n.call(r.Context(), o.Calls)
+	}
+	if err == nil && o.Hold > 0 {
+		n.ticket, err = weir.Acquire(r.Context(), weir.Claim{Backend: n.shared.Limiter, Key: n.key, N: o.Hold})
 	}
 	if err == nil && o.Close {
 		err = n.close()

@@ -106,6 +106,24 @@ func (f *testFleet) testRefill(t *testing.T) {
 	assert.GreaterOrEqual(t, got.Admitted, int64(burst-held))
 }
 
+func TestOnlyAKilledProcessLosesItsPlaces(t *testing.T) {
+	const hold, each = time.Second, 2
+	f := startFleet(t)
+	s := f.open(t, settings{Rule: weir.Concurrency(nodes*each, hold)})
+	f.tell(t, nodes, order{Hold: each})
+	staysAt := func(free int64) {
+		for end := time.Now().Add(3 * hold); time.Now().Before(end); time.Sleep(hold / 10) {
+			require.Equal(t, free, remaining(t, s))
+		}
+	}
+	staysAt(0)
+
+	f.nodes[0].Stop()
+	// The server is on this machine, so it has the same clock.
+	time.Sleep(2*hold + hold/10)
+	staysAt(each)
+}
+
 // A testFleet is a server and the processes that share it.
 type testFleet struct {
 	url   string
