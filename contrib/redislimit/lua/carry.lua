@@ -91,7 +91,13 @@ local function newOpener(stored, pairing, meters, logs)
   -- time of the call, which never runs backwards for a record. It also returns whether usage
   -- was carried over, which the caller should save so that it happens once.
   function opener.open(state, rules, match)
-    local t, paired, lastWrite = now, {}, 0
+    local t = now
+    if match == state and state[1] then -- The last writer had these very rules.
+      for i = 1, #rules do t = max(t, state[i].written) end
+      return t, false
+    end
+
+    local paired, lastWrite = {}, 0
     for i in ipairs(rules) do
       if match[i] then t, paired[match[i]] = max(t, match[i].written), true end
     end

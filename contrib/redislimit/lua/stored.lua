@@ -11,7 +11,7 @@
 --   oldUntil   when the key of layout 1 lapses, if an import has left that in place
 local function newStored(logs)
   local VERSION, MAX_RECORDS, HAS_TAIL = 2, 32, 128
-  local RECORD, TAIL, TRAILER = '>Bc19I7I7I7I7I7I7', '>I7I7I7', '>I7I7I7I7I7I7I7I7I7'
+  local RECORD, TAIL, TRAILER = '>c20I7I7I7I7I7I7', '>I7I7I7', '>I7I7I7I7I7I7I7I7I7'
   local max = math.max
   local stored, shapes = {}, {}
 
@@ -34,8 +34,9 @@ local function newStored(logs)
 
   local function readRecord(state, value, at)
     if #value - at < 61 then return nil end
-    local first, rest, expires, written, a, b, c, d, after = unpack(RECORD, value, at)
-    local shape = stored.shape(string.char(first % HAS_TAIL) .. rest)
+    local text, expires, written, a, b, c, d, after = unpack(RECORD, value, at)
+    local first = text:byte()
+    local shape = stored.shape(first < HAS_TAIL and text or string.char(first - HAS_TAIL) .. text:sub(2))
     local s = {shape = shape, expires = expires, written = written, a = a, b = b, c = c, d = d, since = 0, first = 0, number = 0}
     if shape.algorithm > CONCURRENCY or first >= HAS_TAIL and #value - after < 20 then return nil end
     if first >= HAS_TAIL then s.since, s.first, s.number, after = unpack(TAIL, value, after) end
@@ -71,9 +72,9 @@ local function newStored(logs)
 
   local function packRecord(s)
     local text = s.shape.text
-    local numbers = pack('>I7I7I7I7I7I7', s.expires, s.written, s.a, s.b, s.c, s.d)
-    if s.since == 0 and s.number == 0 then return text .. numbers end
-    return string.char(text:byte() + HAS_TAIL) .. text:sub(2) .. numbers .. pack(TAIL, s.since, s.first, s.number)
+    if s.since == 0 and s.number == 0 then return pack(RECORD, text, s.expires, s.written, s.a, s.b, s.c, s.d) end
+    text = string.char(text:byte() + HAS_TAIL) .. text:sub(2)
+    return pack(RECORD, text, s.expires, s.written, s.a, s.b, s.c, s.d) .. pack(TAIL, s.since, s.first, s.number)
   end
 
   -- save writes a state whose first records, up to own, are the caller's. If there are
