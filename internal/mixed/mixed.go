@@ -153,6 +153,12 @@ func playTogether(ctx context.Context, subject Subject, plans Plans, seed uint64
 	if unit == time.Hour {
 		sc.weights[opPause] = 0
 	}
+	if seed%4 == 0 { // stacked bursts of 1 leave racing callers no room to hide a shared turn
+		sc.rules = []weir.Rule{weir.TokenBucket(2, unit, 1).Named("a"), weir.TokenBucket(1, unit, 1).Named("b")}
+		for i := range sc.plans {
+			sc.plans[i] = sc.planRules(rand.New(rand.NewPCG(seed, 0)), sc.rules)
+		}
+	}
 	st := newStage(subject, sc, realTime{time.Now()}, nil)
 	if st.history.failure != nil {
 		return st.history
