@@ -2,12 +2,10 @@ package weir
 
 import (
 	"fmt"
-	"reflect"
 	"slices"
 	"time"
 
 	"github.com/weir/weir/internal/calendar"
-	"github.com/weir/weir/internal/typednil"
 )
 
 // FullPolicy says what happens to a new key when the table has no room for it.
@@ -73,8 +71,6 @@ func (c Config) Validate() error {
 	case c.SweepInterval > 0 && c.SweepInterval < minSweepInterval:
 		return fmt.Errorf("weir: SweepInterval is %v; it must be at least %v, 0 for %v, or negative for no sweeps",
 			c.SweepInterval, minSweepInterval, defaultSweepInterval)
-	case typednil.Is(reflect.ValueOf(c.Clock)):
-		return fmt.Errorf("weir: Clock is a nil %T; give a clock, or leave the field unset", c.Clock)
 	}
 	return validateRules(c.Rules)
 }

@@ -17,14 +17,13 @@ func (tx *keyTxn) refund(taken *Decision, n int64) {
 		case m.kind != kindBucket:
 			return m.refund(s, tx.t, charged, spread, n)
 		}
-		c := m.credit(n, max(tx.bookedUntil(), tx.now)-charged)
+		c := credit{n: n, rate: &m.bucket, left: m.bucket.depth, elapsed: max(tx.bookedUntil(), tx.now) - charged}
 		// Among several rules, the position alone may be from before SetRules reordered them.
 		if taken.Level > 0 && int(taken.RuleIndex) == i && taken.Rule == m.rule.Name && (rules == 1 || taken.Limit == m.capacity) {
 			c.left = m.levelLeft(taken, n, c.elapsed)
-		} else if tx.bookedUntil() <= tx.now {
-			c.left = m.bucket.depth
-		} else { // turns must not rest on a guess
-			c.left = min(c.left, m.bucket.depth)
+		}
+		if tx.bookedUntil() > tx.now { // turns must not rest on a level that may be a guess, or out of date
+			c.left = min(c.left, m.bucket.cost(n))
 		}
 		if !m.planned { // more can only be from before the bucket was lowered
 			c.left = min(c.left, 2*m.bucket.depth)

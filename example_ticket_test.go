@@ -32,7 +32,11 @@ func ExampleAcquire() {
 	if err != nil || !ticket.Allowed {
 		return
 	}
-	defer ticket.Release()
+	defer func() {
+		if err := ticket.Release(); err != nil {
+			log.Print(err)
+		}
+	}()
 
 	const used = 1250 // by the call, which may run for longer than the hold
 	if err := ticket.Settle(0, used); err != nil {

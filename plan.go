@@ -3,12 +3,10 @@ package weir
 import (
 	"errors"
 	"fmt"
-	"reflect"
 	"slices"
 	"time"
 
 	"github.com/weir/weir/internal/pairing"
-	"github.com/weir/weir/internal/typednil"
 )
 
 // WithRules returns a plan: the same limiter with other numbers. It shares l's keys,
@@ -56,8 +54,8 @@ func (l *Limiter) WithRules(rules ...Rule) (*Limiter, error) {
 //
 //	WithRules(rules ...Rule) (Backend, error)
 func WithRules(b Backend, rules ...Rule) (Backend, error) {
-	if what := typednil.Describe(reflect.ValueOf(b)); what != "" {
-		return nil, fmt.Errorf("weir: the backend is %s; give the limiter to make a plan of", what)
+	if b == nil || b == (*Limiter)(nil) {
+		return nil, errors.New("weir: the backend is nil; give the limiter to make a plan of")
 	}
 	switch b := b.(type) {
 	case *Limiter:

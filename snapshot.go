@@ -2,15 +2,14 @@ package weir
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io"
-	"reflect"
 	"slices"
 
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/keyhash"
 	"github.com/weir/weir/internal/snapshot"
-	"github.com/weir/weir/internal/typednil"
 )
 
 // Save writes every key's usage and block to w, for [Restore]. It stops no other call,
@@ -20,8 +19,8 @@ import (
 // A snapshot holds no keys, but it holds the secret with which they are hashed. Whoever
 // reads it can test guesses at keys, and compute keys that share a budget. Keep it private.
 func (l *Limiter) Save(w io.Writer) error {
-	if what := typednil.Describe(reflect.ValueOf(w)); what != "" {
-		return fmt.Errorf("weir: the writer is %s; give a file or a buffer to save to", what)
+	if w == nil {
+		return errors.New("weir: the writer is nil; give a file or a buffer to save to")
 	}
 	to := snapshot.NewWriter(w, l.hasher.Seed())
 	if err := l.save(to); err != nil {
@@ -51,8 +50,8 @@ func Restore(c Config, r io.Reader) (*Limiter, error) {
 	if err := c.Validate(); err != nil {
 		return nil, err
 	}
-	if what := typednil.Describe(reflect.ValueOf(r)); what != "" {
-		return nil, fmt.Errorf("weir: the reader is %s; give a snapshot, or use New", what)
+	if r == nil {
+		return nil, errors.New("weir: the reader is nil; give a snapshot, or use New")
 	}
 	snap, err := snapshot.Read(r)
 	if err != nil {

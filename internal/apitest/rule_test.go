@@ -76,10 +76,6 @@ func TestWindowRulesAreValid(t *testing.T) {
 	}
 }
 
-type unsetClock struct{ now time.Time }
-
-func (c *unsetClock) Now() time.Time { return c.now }
-
 func TestConfigValidate(t *testing.T) {
 	r := weir.TokenBucket(10, time.Second, 20)
 	one := []weir.Rule{r}
@@ -103,7 +99,6 @@ func TestConfigValidate(t *testing.T) {
 		"no sweeps":        {weir.Config{Rules: one, SweepInterval: -1}, ""},
 		"fastest sweeps":   {weir.Config{Rules: one, SweepInterval: time.Millisecond}, ""},
 		"sweeps too close": {weir.Config{Rules: one, SweepInterval: 10}, "SweepInterval is 10ns"},
-		"nil clock":        {weir.Config{Rules: one, Clock: (*unsetClock)(nil)}, "Clock is a nil *apitest.unsetClock"},
 	} {
 		t.Run(name, func(t *testing.T) { requireVerdict(t, c.config, c.want) })
 	}

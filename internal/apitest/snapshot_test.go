@@ -446,7 +446,7 @@ func TestSaveAndRestoreReportMistakes(t *testing.T) {
 	l.Allow("k")
 	require.ErrorIs(t, l.Save(writerFunc(func([]byte) (int, error) { return 0, full })), full)
 	require.ErrorIs(t, l.Save(writerFunc(func([]byte) (int, error) { return 1, nil })), io.ErrShortWrite)
-	require.ErrorContains(t, l.Save((*os.File)(nil)), "the writer is a nil *os.File")
+	require.ErrorContains(t, l.Save(nil), "the writer is nil")
 	_, err := weir.Restore(c, nil)
 	require.ErrorContains(t, err, "the reader is nil")
 	_, err = weir.Restore(weir.Config{}, bytes.NewReader(saved(t, l)))

@@ -230,3 +230,13 @@ func TestReservationOfNothingFixesNoWaitersTurn(t *testing.T) {
 		b.expect(0, -1, 1000, 2000)
 	})
 }
+
+func TestRefundsThatOverlapLeaveWhatAReservationRestsOn(t *testing.T) {
+	onRules(t, "1/s burst 3", func(t *testing.T, r *testrig.Rig) {
+		first, second := r.Take("k", 1), r.Take("k", 2)
+		r.Settle("k", first, -1)
+		reserved(t, r.Limiter, 3, 2*time.Second)
+		r.Settle("k", second, -2) // its Level still counts the first
+		reserved(t, r.Limiter, 3, 5*time.Second)
+	})
+}

@@ -18,10 +18,10 @@ func (m *reference) refund(k *refKey, i int, d weir.Decision, n int64) {
 		return
 	}
 	left, elapsed := rat(r.Capacity()), max(m.lastTurn(k)-taken, 0)
-	switch {
-	case m.tellsLevel(d, i):
+	if m.tellsLevel(d, i) {
 		left = levelLeft(r, d, n, elapsed)
-	case k.booked > m.now: // no turn may rest on a guess
+	}
+	if k.booked > m.now { // no turn may rest on a level that other refunds have lowered
 		left = least(left, rat(n))
 	}
 	if !m.planned { // more can only be from before the bucket was cut

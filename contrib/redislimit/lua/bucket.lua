@@ -169,9 +169,10 @@ local function newBucket()
 
   -- refund gives back up to n units of a charge that left an amount in use.
   function bucket.refund(s, t, n, state, rule, elapsed, leftWhole, leftPart)
+    -- Turns must not rest on an amount that may be a guess, or out of date.
+    if state.booked > t then leftWhole, leftPart = lesser(leftWhole, leftPart, muldiv(n, rule.c, rule.d)) end
     local whole, part = bucket.stillCounting(s, rule, leftWhole, leftPart, elapsed)
-    whole, part = lesser(whole, part, muldiv(n, s.c, s.d))
-    bucket.lower(s, t, bucket.unpromised(s, t, state, whole, part))
+    bucket.lower(s, t, lesser(whole, part, muldiv(n, s.c, s.d)))
   end
 
   -- drains returns the first time at which s holds at most so many units.

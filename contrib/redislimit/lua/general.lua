@@ -80,8 +80,7 @@ local function newGeneral()
         if i == described then
           bucket.refund(s, t, n, state, rule, elapsed, bucket.left(rule, units, time, life, elapsed))
         else
-          local guess = state.booked > t and min(n, rule.capacity) or rule.capacity
-          bucket.refund(s, t, n, state, rule, elapsed, bucket.left(rule, guess, 0, 0, elapsed))
+          bucket.refund(s, t, n, state, rule, elapsed, bucket.left(rule, rule.capacity, 0, 0, elapsed))
         end
       elseif at then
         rule.meter.refund(s, t, n, at, at == charged and tolerance or 0)
