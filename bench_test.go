@@ -272,6 +272,21 @@ func BenchmarkReserve(b *testing.B) {
 	}
 }
 
+// BenchmarkTicket is BenchmarkAcquireRelease by a ticket.
+func BenchmarkTicket(b *testing.B) {
+	l, keys := warmLimiter(b, weir.Config{Rules: []weir.Rule{weir.Concurrency(1e6, time.Hour)}})
+	admitted := 0
+	b.ReportAllocs()
+	b.ResetTimer()
+	for i := range b.N {
+		ticket, err := weir.Acquire(b.Context(), weir.Claim{Backend: l, Key: keys[i%benchKeys], N: 1})
+		if err == nil && ticket.Allowed && ticket.Release() == nil {
+			admitted++
+		}
+	}
+	checkAdmitted(b, admitted, true)
+}
+
 // BenchmarkAcquireRelease times a Take and its release under a concurrency rule.
 func BenchmarkAcquireRelease(b *testing.B) {
 	l, keys := warmLimiter(b, weir.Config{Rules: []weir.Rule{weir.Concurrency(1e6, time.Hour)}})

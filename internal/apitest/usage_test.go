@@ -195,7 +195,7 @@ func TestRefundGivesABucketOnlyWhatStillCounts(t *testing.T) {
 func TestSlidingWindowTakesARefundForAsLongAsItWeighs(t *testing.T) {
 	onRules(t, "10000/hour sliding", func(t *testing.T, r *testrig.Rig) {
 		for key, advanced := range map[string]int64{"quiet": 0, "busy": 1} {
-			taken := r.At(time.Hour*time.Duration(r.Clock.Now().Sub(r.Start)/time.Hour+1)-1).Take(key, 8000)
+			taken := r.At(r.Clock.Now().Sub(r.Start).Truncate(time.Hour)+time.Hour-1).Take(key, 8000)
 			r.Clock.Advance(2)
 			r.Take(key, advanced)
 			r.Settle(key, taken, -7900)
