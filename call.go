@@ -50,7 +50,7 @@ type Call struct {
 	// An interceptor may set these three before it calls Next.
 
 	// Shadow keeps the call from waiting, and its denial or failure from holding back the
-	// other claims of its request.
+	// other claims of its request. The interceptor must then turn either into a pass.
 	Shadow bool
 	// Timeout, if positive, bounds the time that a remote store may take, unless the call waits.
 	Timeout time.Duration

@@ -75,12 +75,17 @@ func (r *request) add(c Call) {
 	r.calls = append(r.calls, c)
 }
 
-// run answers every call. If a wrapper refuses one that has passed, none stays charged.
+// run answers every call. None stays charged if a wrapper panics, or leaves a call with a
+// denial or an error, since the caller then has nothing to settle.
 func (r *request) run() {
+	passed := false
+	defer func() {
+		if !passed {
+			r.undo()
+		}
+	}()
 	r.descend(0)
-	if slices.ContainsFunc(r.calls, func(c Call) bool { return c.Passed && !c.Shadow && (c.Err != nil || !c.Decision.Allowed) }) {
-		r.undo()
-	}
+	passed = !slices.ContainsFunc(r.calls, func(c Call) bool { return c.Err != nil || !c.Decision.Allowed })
 }
 
 // descend gives the first call from position i on that has not reached its store to its next
@@ -182,21 +187,22 @@ func (r *request) rescue(c *Call, op Op) bool {
 // denial stands even if another claim has failed.
 func (r *request) outcome(each []Decision) (Decision, error) {
 	var best joint
-	var failure error
+	var failure, refused error
 	for i := range r.calls {
 		c := &r.calls[i]
 		d := c.Decision
 		if refusal := waitErrorIn(c.Err); refusal != nil {
-			if refusal.Decision.Claim = uint8(i); i < len(each) {
-				each[i] = refusal.Decision
+			if d = refusal.Decision; refused == nil {
+				refusal.Decision.Claim, refused = uint8(i), c.Err
 			}
-			return refusal.Decision, c.Err
 		} else if c.Err != nil {
 			d, failure = Decision{Allowed: true}, cmp.Or(failure, c.Err)
 		}
 		best.add(i, &d, each)
 	}
 	switch {
+	case refused != nil:
+		return waitErrorIn(refused).Decision, refused
 	case failure != nil && best.best.Allowed:
 		return Decision{}, failure
 	case len(r.calls) == 1:

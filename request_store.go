@@ -92,10 +92,10 @@ func takePlainly(ctx context.Context, c *Call) (Decision, error) {
 		// Only a Waiter's own queue is sure to pace the call.
 		switch waiter, ok := b.(Waiter); {
 		case !ok || c.Leave != 0 || !c.request.waiting || !slices.ContainsFunc(b.Rules(), Rule.needsTurns):
-		case !c.request.hasQueued(): // a denial sends the caller there
+		case !c.request.hasQueued(): // a denial sends the caller there, unless it is a fallback's
 			d, err := peekPlainly(ctx, b, c.Key, 0)
 			if d.Allowed {
-				d.Allowed, d.Reason = false, ReasonLimited
+				d.Allowed, d.Reason, d.Fallback = false, ReasonLimited, false
 			}
 			return d, err
 		case c.Timeout == 0 && b.Rules()[0].Algorithm != AlgorithmConcurrency:

@@ -16,7 +16,7 @@ import (
 // first, which lose least by being held.
 func (r *request) wait() {
 	i := slices.IndexFunc(r.calls, func(c Call) bool { return c.Op == OpWait && !c.asked && !c.Shadow })
-	if i < 0 {
+	if i < 0 || r.calls[i].Leave != 0 { // a queue would not heed it
 		return
 	}
 	queued := []*Call{&r.calls[i]}

@@ -305,3 +305,16 @@ func TestSetRulesHoldsAtOnceForPlansOfLeases(t *testing.T) {
 		assert.True(t, passes())
 	})
 }
+
+func TestWaitOnATypeThatEmbedsAGuardPassesInAnOutage(t *testing.T) {
+	withCompleteGuard(t, weir.Concurrency(5, time.Hour), fleet.GuardConfig{Nodes: 1}, func(t *testing.T, g guardRig) {
+		g.backend.refuse.Store(true)
+		ctx, cancel := context.WithTimeout(t.Context(), time.Millisecond)
+		defer cancel()
+		d, err := weir.WaitAll(ctx,
+			weir.Claim{Backend: struct{ *fleet.Guard }{g.Guard}, Key: "k", N: 1},
+			weir.Claim{Backend: leaseLimiter(t, nil, weir.Concurrency(5, time.Hour)), Key: "k", N: 1})
+		require.NoError(t, err)
+		require.True(t, d.Fallback)
+	})
+}

@@ -233,3 +233,58 @@ func TestRacingClaimsNeverTakeWhatTheyMustLeave(t *testing.T) {
 		require.Equal(t, []int64{20}, leftIn(l))
 	}
 }
+
+func TestShadowedClaimThatFailsItsRequestLeavesNothingCharged(t *testing.T) {
+	places := claimLimiter(t, "1/1h concurrent", nil)
+	shadow := monitored(t, weir.Wrap(claimLimiter(t, "5/s", nil), func(ctx context.Context, c *weir.Call) { c.Err = ctx.Err() }))
+	shadow.SetShadow(true)
+	ctx, cancel := context.WithCancel(t.Context())
+	cancel()
+	_, err := weir.Acquire(ctx, claimOn(places, 1), claimOn(shadow, 1))
+	require.ErrorIs(t, err, context.Canceled)
+	require.Zero(t, unitsUsed(places, "k"))
+}
+
+func TestInterceptorThatPanicsLeavesNothingCharged(t *testing.T) {
+	places := claimLimiter(t, "1/1h concurrent", nil)
+	faulty := weir.Wrap(claimLimiter(t, "5/s", nil), func(ctx context.Context, c *weir.Call) {
+		c.Next(ctx)
+		panic("faulty")
+	})
+	require.PanicsWithValue(t, "faulty", func() { acquire(t, claimOn(places, 1), claimOn(faulty, 1)) })
+	require.Zero(t, unitsUsed(places, "k"))
+}
+
+func TestWaitHeedsALeaveThatItsOwnClaimLacks(t *testing.T) {
+	for name, claims := range map[string]func(*weir.Limiter) []weir.Claim{
+		"set by an interceptor": func(l *weir.Limiter) []weir.Claim {
+			return []weir.Claim{claimOn(weir.Wrap(l, func(ctx context.Context, c *weir.Call) { c.Leave = 2; c.Next(ctx) }), 2)}
+		},
+		"of a summed claim": func(l *weir.Limiter) []weir.Claim {
+			return []weir.Claim{claimOn(l, 1), {Backend: l, Key: "k", N: 1, Leave: 2}}
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				l := claimLimiter(t, "4/1h concurrent", nil)
+				first := acquire(t, claimOn(l, 1))
+				time.AfterFunc(time.Minute, func() { assert.NoError(t, first.Release()) })
+				d, err := weir.WaitAll(t.Context(), claims(l)...)
+				require.NoError(t, err)
+				require.EqualValues(t, 2, d.Remaining)
+			})
+		})
+	}
+}
+
+func TestRefusedWaitDescribesEveryClaim(t *testing.T) {
+	slow, fast := claimLimiter(t, "1/day token", nil), claimLimiter(t, "1/hour token", nil)
+	require.True(t, slow.Allow("k") && fast.Allow("k"))
+	ctx, cancel := context.WithTimeout(t.Context(), time.Minute)
+	defer cancel()
+	each := make([]weir.Decision, 2)
+	d, err := weir.WaitEach(ctx, each, claimOn(slow, 1), claimOn(fast, 1))
+	waitDenial(t, err, context.DeadlineExceeded)
+	require.Equal(t, d, each[0])
+	require.Equal(t, weir.ReasonLimited, each[1].Reason)
+}
