@@ -263,7 +263,7 @@ func TestDocumentedACLIsEnough(t *testing.T) {
 				node.must(t, "ACL", "SETUSER", "weir", "-cluster")
 			}
 			if len(nodes) == 1 { // which has every key
-				take(t, dialURL(url).must(t, redislimit.Config{Rules: threePerMinute().Rules}), newPrefix(), 1)
+				take(t, dialURL(url).must(t, redislimit.Config{Prefix: "weir", Rules: threePerMinute().Rules}), newPrefix(), 1)
 				return
 			}
 			for _, url := range []string{url, url + "?addr=" + nodes[len(nodes)-1].addr} {

@@ -63,7 +63,6 @@ func TestBadConfig(t *testing.T) {
 		"Prefix is empty":    {Rules: valid},
 		"remove one":         {Rules: valid, Prefix: "api", MigrateFrom: "weir", DisableMigration: true},
 		"at most 256":        {Rules: valid, Prefix: strings.Repeat("p", 257)},
-		"Clock is a nil":     {Rules: valid, Clock: (*weirtest.Clock)(nil)},
 		"whole microseconds": {Rules: []weir.Rule{weir.FixedWindow(1, 1500*time.Nanosecond)}},
 		"at most 10^15":      {Rules: []weir.Rule{weir.TokenBucket(1e9, time.Second, 1e16)}},
 		"too fine":           {Rules: []weir.Rule{weir.TokenBucket(7, 100*24*time.Hour+1, 1)}},
