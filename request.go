@@ -44,15 +44,17 @@ type progress struct {
 	holder   *waiter // keeps its turn in a Limiter's queue
 	summedIn *Call   // an earlier call on the same store and key, which stands for both
 
-	taken Decision // its store's answer, if it is held
+	// What its store was asked and answered, if it is held.
+	charged Claim
+	taken   Decision
 	// For undoing a charge to a Limiter: the rules that it was made under, and the time of the
 	// key's last reservation before it.
 	under  []meter
 	booked int64
 }
 
-// setHeld notes whether c's store has just been charged. Wrappers may yet change its Decision.
-func (c *Call) setHeld(held bool) { c.held, c.taken = held, c.Decision }
+// setHeld notes whether c's store has just been charged. Wrappers may yet change the call.
+func (c *Call) setHeld(held bool) { c.held, c.charged, c.taken = held, c.Claim, c.Decision }
 
 var requests = sync.Pool{New: func() any { return new(request) }}
 

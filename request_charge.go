@@ -177,12 +177,12 @@ func (r *request) skipRest() {
 func (r *request) undo() {
 	for i := range r.calls {
 		c := &r.calls[i]
-		switch l, _ := c.Backend.(*Limiter); {
-		case !c.held || c.N == 0:
+		switch l, _ := c.charged.Backend.(*Limiter); {
+		case !c.held || c.charged.N == 0:
 		case c.under != nil:
-			l.undoAfter(c.booked, l.tag(c.Key), c.under, allRules, c.N, c.taken.UnixNano)
+			l.undoAfter(c.booked, l.tag(c.charged.Key), c.under, allRules, c.charged.N, c.taken.UnixNano)
 		default:
-			giveBack(c.ctx, c.Backend, c.Key, c.taken, c.N)
+			giveBack(c.ctx, c.charged.Backend, c.charged.Key, c.taken, c.charged.N)
 		}
 		c.held = false
 	}

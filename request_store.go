@@ -26,12 +26,18 @@ func (l *Limiter) do(c *Call, op Op) {
 	case OpRenew:
 		c.Err = l.renew(c.Key, &c.Decision, c.N)
 	case OpWait:
-		c.Decision, c.Err = l.WaitContext(c.ctx, c.Key, c.N)
-		c.under, c.booked = l.meters(), minTime
-		c.setHeld(c.Err == nil)
+		if c.Decision, c.Err = l.WaitContext(c.ctx, c.Key, c.N); c.Err == nil {
+			l.noteWaited(c)
+		}
 	default:
 		c.Err = doPlainly(c.ctx, c)
 	}
+}
+
+// noteWaited records that c has been charged at the end of a wait.
+func (l *Limiter) noteWaited(c *Call) {
+	c.under, c.booked = l.meters(), minTime
+	c.setHeld(true)
 }
 
 // decideCall decides c on the general path.

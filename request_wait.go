@@ -2,50 +2,76 @@ package weir
 
 import (
 	"cmp"
+	"context"
 	"errors"
 	"slices"
+	"time"
 )
 
 // This file is what one attempt of WaitAll does besides charging.
 
+// placePatience is how long a request that has waited for a concurrency rule keeps its units
+// while leaky buckets pace it. Were it to give them back at once, each waiter behind it would
+// get them in turn, and do the same.
+const placePatience = 100 * time.Millisecond
+
 // wait has the call that is to join a queue, if there is one, wait there and be charged.
-//
-// Turns in two leaky buckets seldom come at one instant. So a request with several on Limiters
-// waits in each queue, and holds its place at the head of all but the last. Every request goes
-// through them in one order, so none waits for another that waits for it. The slowest come
-// first, which lose least by being held.
 func (r *request) wait() {
 	i := slices.IndexFunc(r.calls, func(c Call) bool { return c.Op == OpWait && !c.asked && !c.Shadow })
 	if i < 0 || r.calls[i].Leave != 0 { // a queue would not heed it
 		return
 	}
-	queued := []*Call{&r.calls[i]}
-	if queued[0].pacer() != nil {
-		for j := range r.calls {
-			if j != i && r.calls[j].pacer() != nil {
-				queued = append(queued, &r.calls[j])
-			}
+	c := &r.calls[i]
+	if c.pacer() != nil {
+		r.awaitPace(c.ctx)
+	} else if r.ask(c, OpWait); c.allows() && c.Decision.Concurrent && len(r.calls) > 1 {
+		brief, cancel := context.WithTimeout(r.ctx, placePatience)
+		defer cancel()
+		if late := r.awaitPace(brief); late != nil && r.ctx.Err() == nil {
+			late.Err = nil // it is denied, and is waited for without the units
 		}
-		slices.SortFunc(queued, func(a, b *Call) int {
-			x, y := a.pacer(), b.pacer()
-			return cmp.Or(cmp.Compare(x.pace, y.pace), cmp.Compare(x.salt, y.salt), cmp.Compare(a.Key, b.Key))
-		})
 	}
-	for k, c := range queued {
-		if k == len(queued)-1 {
-			c.Op = OpWait
-			r.ask(c, OpWait)
-		} else {
-			c.Op = OpTake
-			c.hold()
-		}
-		if r.patient && errors.Is(c.Err, ErrQueueFull) {
+	for i := range r.calls {
+		if c := &r.calls[i]; r.patient && errors.Is(c.Err, ErrQueueFull) {
 			c.Err = nil
 		}
-		if c.asked && !c.allows() {
-			return
+	}
+}
+
+// awaitPace waits for the calls that leaky buckets on Limiters have to pace, and charges the last.
+// It returns the one whose wait has failed, if any.
+//
+// Turns in two buckets seldom come at one instant, so the request holds its place at the head
+// of all the queues but the last. Every request goes through them in one order, so none waits
+// for another that waits for it. The slowest come first, which lose least by being held.
+func (r *request) awaitPace(ctx context.Context) (failed *Call) {
+	var paced []*Call
+	for i := range r.calls {
+		if r.calls[i].pacer() != nil {
+			paced = append(paced, &r.calls[i])
 		}
 	}
+	slices.SortFunc(paced, func(a, b *Call) int {
+		x, y := a.pacer(), b.pacer()
+		return cmp.Or(cmp.Compare(x.pace, y.pace), cmp.Compare(x.salt, y.salt), cmp.Compare(a.Key, b.Key))
+	})
+	for i, c := range paced {
+		l, _ := c.Backend.(*Limiter)
+		holds := i < len(paced)-1
+		w, d, err := l.queue(ctx, c.Key, l.tag(c.Key), c.N, holds)
+		switch {
+		case err != nil:
+			c.Decision, c.Err = waitFailed(d, err)
+			c.asked = true
+			return c
+		case holds:
+			c.holder = w
+		default:
+			c.Decision, c.asked = d, true
+			l.noteWaited(c)
+		}
+	}
+	return nil
 }
 
 // pacer returns the Limiter that c has reached, if a leaky bucket there has to pace it.
@@ -54,16 +80,6 @@ func (c *Call) pacer() *Limiter {
 		return l
 	}
 	return nil
-}
-
-// hold waits until c is at the head of its Limiter's queue and its turn has come.
-func (c *Call) hold() {
-	l, _ := c.Backend.(*Limiter)
-	w, d, err := l.queue(c.ctx, c.Key, l.tag(c.Key), c.N, true)
-	if c.holder = w; err != nil {
-		c.Decision, c.Err = waitFailed(d, err)
-		c.asked = true
-	}
 }
 
 func (r *request) letGo() {

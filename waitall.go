@@ -11,7 +11,8 @@ import (
 // A claim on a [Waiter] joins its queue if it stands alone, or has to wait for a leaky bucket
 // or a [Concurrency] rule. Otherwise the claims are tried again after
 // each RetryAfter, so callers are served in no particular order. No claim stays charged while
-// another is waited for.
+// another is waited for, except that the units of a concurrency rule are kept for up to 100 ms
+// while a leaky bucket paces the call.
 func WaitAll(ctx context.Context, claims ...Claim) (Decision, error) {
 	return WaitEach(ctx, nil, claims...)
 }

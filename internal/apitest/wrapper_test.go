@@ -157,8 +157,9 @@ func TestInterceptorSeesEveryOperation(t *testing.T) {
 func TestInterceptorThatRefusesLeavesNothingCharged(t *testing.T) {
 	refuse := func(c *weir.Call) { c.Decision = weir.Decision{Reason: weir.ReasonBlocked, RetryAfter: time.Hour} }
 	for name, intercept := range map[string]weir.Interceptor{
-		"before": func(_ context.Context, c *weir.Call) { refuse(c) },
-		"after":  func(ctx context.Context, c *weir.Call) { c.Next(ctx); refuse(c) },
+		"before":                  func(_ context.Context, c *weir.Call) { refuse(c) },
+		"after":                   func(ctx context.Context, c *weir.Call) { c.Next(ctx); refuse(c) },
+		"after, with another key": func(ctx context.Context, c *weir.Call) { c.Next(ctx); c.Key = "other"; refuse(c) },
 	} {
 		clock := new(weirtest.Clock)
 		x, y := claimLimiter(t, "5/min fixed", clock), claimLimiter(t, "5/min fixed", clock)
