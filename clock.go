@@ -18,7 +18,10 @@ import (
 //	After(time.Duration) <-chan time.Time
 //	Sleep(time.Duration)
 //
-// Sleep runs on a goroutine of its own, so that a wait can still be cancelled.
+// Sleep runs on a goroutine of its own, so that a wait can still be cancelled. A [Ticket]
+// renews its units in real time, unless the clock has this method:
+//
+//	AfterFunc(time.Duration, func()) (stop func() bool)
 //
 // A clock that steps back creates no capacity: the limiter's time stands still
 // until the clock has caught up. If the step is longer than the period of a quota
@@ -215,6 +218,18 @@ func (c *clock) alarm(at int64) (ready <-chan time.Time, stop func() bool) {
 		}
 	}
 	return ready, func() bool { return false }
+}
+
+// afterFunc is time.AfterFunc, by the supplied clock if that has such a method. c may be nil.
+func (c *clock) afterFunc(d time.Duration, f func()) (stop func() bool) {
+	if c != nil {
+		if fake, ok := c.supplied.(interface {
+			AfterFunc(time.Duration, func()) func() bool
+		}); ok {
+			return fake.AfterFunc(d, f)
+		}
+	}
+	return time.AfterFunc(d, f).Stop
 }
 
 // sleep waits until the clock reaches a time, wake is ready or ctx is done. It also

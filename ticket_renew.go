@@ -23,8 +23,7 @@ const (
 // A renewer renews some tickets, on one timer. The tickets of a Limiter share its renewers. A
 // ticket on a remote backend has one to itself, so that a slow call delays no other.
 type renewer struct {
-	clock *clock // nil means real time
-	alone bool   // it is one ticket's
+	clock *clock // that of its Limiter, or nil if it is one ticket's
 
 	mu sync.Mutex // guards the rest, and the tickets' renewals
 	// Most tickets are released before the timer is next due, and are only ever in the list
@@ -102,7 +101,7 @@ func (t *Ticket) startRenewing() {
 	if l != nil {
 		r = l.renewer()
 	} else {
-		r = &renewer{alone: true}
+		r = new(renewer)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -134,21 +133,13 @@ func (t *Ticket) stopRenewing() {
 	}
 	*place = renewal{}
 	// A shared timer is left running, as the next ticket would only set it again.
-	if r.isEmpty() && r.every != 0 && (r.alone || r.fakeClock() != nil) {
+	if r.clock == nil && r.every != 0 {
 		r.every = 0
 		r.stop()
 	}
 }
 
 func (r *renewer) isEmpty() bool { return r.young == nil && len(r.old) == 0 }
-
-// fakeClock returns the supplied clock, if it has timers.
-func (r *renewer) fakeClock() (fake afterClock) {
-	if r.clock != nil {
-		fake, _ = r.clock.supplied.(afterClock)
-	}
-	return fake
-}
 
 // schedule makes sure that r's tickets are renewed in time for a hold. The caller holds r.mu.
 func (r *renewer) schedule(hold time.Duration) {
@@ -160,20 +151,7 @@ func (r *renewer) schedule(hold time.Duration) {
 		r.stop()
 	}
 	r.every = every
-	fake := r.fakeClock()
-	if fake == nil {
-		r.stop = time.AfterFunc(every, r.renewAll).Stop
-		return
-	}
-	due, stopped := fake.After(every), make(chan struct{})
-	r.stop = sync.OnceValue(func() bool { close(stopped); return true })
-	go func() {
-		select {
-		case <-due:
-			r.renewAll()
-		case <-stopped:
-		}
-	}()
+	r.stop = r.clock.afterFunc(every, r.renewAll)
 }
 
 // renewAll renews each of r's tickets, and forgets those that have been collected.

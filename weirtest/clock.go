@@ -25,12 +25,18 @@ type Clock struct {
 
 	mu       sync.Mutex
 	sleepers []sleeper     // all due after now
+	funcs    []*timer      // those of AfterFunc that have yet to run
 	arrival  chan struct{} // closed when a sleeper is added; nil if nobody waits for one
 }
 
 type sleeper struct {
 	due  time.Time
 	wake chan time.Time
+}
+
+type timer struct {
+	due time.Time
+	f   func()
 }
 
 var defaultStart = time.Date(2026, time.January, 1, 0, 0, 0, 0, time.UTC)
@@ -55,22 +61,33 @@ func (c *Clock) Now() time.Time {
 
 // Advance moves the clock by d, as [Clock.Set] does. A negative d moves it back.
 func (c *Clock) Advance(d time.Duration) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.set(c.Now().Add(d))
+	c.move(func() time.Time { return c.Now().Add(d) })
 }
 
-// Set moves the clock to t, and fires every [Clock.After] timer that is then
-// due. If t is earlier than the clock's time, timers keep the instants at
-// which they are due.
+// Set moves the clock to t, runs the functions of [Clock.AfterFunc] that are then due,
+// and then fires the [Clock.After] timers that are. If t is earlier than the clock's
+// time, timers keep the instants at which they are due.
 func (c *Clock) Set(t time.Time) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.set(t.Round(0)) // a monotonic reading would override t in comparisons
+	c.move(func() time.Time { return t.Round(0) }) // a monotonic reading would override t in comparisons
 }
 
-func (c *Clock) set(t time.Time) {
+// move sets the clock to what to returns, which is called with the lock held.
+func (c *Clock) move(to func() time.Time) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	t := to()
 	c.now.Store(&t)
+	for {
+		i := slices.IndexFunc(c.funcs, func(f *timer) bool { return !f.due.After(t) })
+		if i < 0 {
+			break
+		}
+		f := c.funcs[i].f
+		c.funcs = slices.Delete(c.funcs, i, i+1)
+		c.mu.Unlock()
+		f()
+		c.mu.Lock()
+	}
 	c.sleepers = slices.DeleteFunc(c.sleepers, func(s sleeper) bool {
 		if s.due.After(t) {
 			return false
@@ -96,6 +113,24 @@ func (c *Clock) After(d time.Duration) <-chan time.Time {
 		c.arrival = nil
 	}
 	return wake
+}
+
+// AfterFunc has the first Set or Advance that reaches d from now call f, before it returns. It
+// does not count as a sleeper. Stop reports whether it has kept f from being called.
+func (c *Clock) AfterFunc(d time.Duration, f func()) (stop func() bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	t := &timer{c.Now().Add(max(d, 1)), f}
+	c.funcs = append(c.funcs, t)
+	return func() bool {
+		c.mu.Lock()
+		defer c.mu.Unlock()
+		i := slices.Index(c.funcs, t)
+		if i >= 0 {
+			c.funcs = slices.Delete(c.funcs, i, i+1)
+		}
+		return i >= 0
+	}
 }
 
 // Sleepers returns the number of [Clock.After] timers that have yet to fire,

@@ -130,19 +130,17 @@ func TestTicketKeepsItsPlaceForTenHolds(t *testing.T) {
 }
 
 func TestTicketFollowsASuppliedClockAndAShorterHold(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		clock := new(weirtest.Clock)
-		l := claimLimiter(t, "1/1h concurrent", clock)
-		ticket := acquire(t, claimOn(l, 1))
-		require.NoError(t, l.SetRules(weir.Concurrency(1, time.Second)))
-		for range 40 {
-			clock.Advance(250 * time.Millisecond)
-			synctest.Wait()
-			require.EqualValues(t, 1, unitsUsed(l, "k"))
-		}
-		require.NoError(t, ticket.Release())
-		require.Zero(t, unitsUsed(l, "k"))
-	})
+	clock := new(weirtest.Clock)
+	l := claimLimiter(t, "1/1h concurrent", clock)
+	ticket := acquire(t, claimOn(l, 1))
+	require.NoError(t, l.SetRules(weir.Concurrency(1, time.Second)))
+	for _, step := range []time.Duration{time.Second, 250 * time.Millisecond, time.Second, 10 * time.Second} {
+		clock.Advance(step)
+		require.EqualValues(t, 1, unitsUsed(l, "k"))
+	}
+	require.Zero(t, clock.Sleepers())
+	require.NoError(t, ticket.Release())
+	require.Zero(t, unitsUsed(l, "k"))
 }
 
 func TestDroppedTicketLapsesOnceCollected(t *testing.T) {
