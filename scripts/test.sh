@@ -75,6 +75,8 @@ for tags in "" purego; do
 	# shellcheck disable=SC2046,SC2086 # lists of packages
 	check . go test -tags "$tags" $(concurrent $core_packages)
 done
+# Under the detector, Redis gets only one stack of wrappers.
+check contrib/redislimit go test -run EveryStack .
 # Only without the detector does the built-in clock take the assembly.
 check integration go test -run 'BuiltInClock|RealTime' ./linearize
 

@@ -50,6 +50,9 @@ func TestKnownKeysDoNotAllocate(t *testing.T) {
 				},
 				"TakeAll of 1": takeAll(1), "TakeAll of 3": takeAll(3), "TakeAll of 8": takeAll(8),
 			} {
+				if strings.HasPrefix(name, "TakeAll") && testrig.SeedDivisor > 1 {
+					continue // under the race detector a sync.Pool drops what it is given
+				}
 				var got bool
 				assert.Zero(t, testing.AllocsPerRun(20, func() { got = call() }), "%s, passing %v, %v", name, pass, l.Rules())
 				assert.Equal(t, pass, got, "%s, %v", name, l.Rules())

@@ -103,7 +103,7 @@ var planMutants = []mutant{
 	},
 	{
 		"denial-keeps-slow-rate", "decide.go",
-		"want != peek && !tx.speedUp(n)", "false",
+		"want != peek && !tx.speedUp(needed)", "false",
 		[]check{model, behaviour("UpgradedKeyWaits")},
 	},
 	{

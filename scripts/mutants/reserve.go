@@ -44,7 +44,7 @@ var reserveMutants = []mutant{
 	},
 	{
 		"refund-ignores-turns", "decide_refund.go",
-		"m.credit(n, max(tx.bookedUntil(), tx.now)-charged)", "m.credit(n, tx.now-charged)",
+		"elapsed: max(tx.bookedUntil(), tx.now) - charged", "elapsed: tx.now - charged",
 		[]check{model, behaviour("RefundLeavesWhatAReservationRestsOn")},
 	},
 	{
