@@ -56,8 +56,8 @@ func (c *comparison) redis(w remoteWorkload) {
 	})
 }
 
-// crowd has all the callers go round the keys for about a given time. It returns
-// how many calls they made, all of which must pass.
+// crowd has all the callers go round the keys for about a given time, and at least until
+// each key has been called. It returns how many calls they made, all of which must pass.
 func crowd(tb testing.TB, allow allowFunc, keys []string, length time.Duration) int {
 	var made, admitted atomic.Int64
 	var stop atomic.Bool
@@ -66,7 +66,7 @@ func crowd(tb testing.TB, allow allowFunc, keys []string, length time.Duration) 
 	for g := range callers {
 		wg.Go(func() {
 			var all, passed int64
-			for at := g * len(keys) / callers; all == 0 || !stop.Load(); all++ {
+			for at := g * len(keys) / callers; all <= int64(len(keys)/callers) || !stop.Load(); all++ {
 				if allow(keys[at]) {
 					passed++
 				}
