@@ -55,7 +55,7 @@ func (tb *table) takeFast(e entry, n int64, d *Decision) bool {
 	next := mark + level | e.old&slots.Refused
 	switch {
 	case len(rs.meters) > 1:
-		return tb.takePair(e, next, n, d)
+		return tb.takeStacked(e, next, n, d)
 	case d == nil:
 	case rs.loneBucket:
 		// Fill in d before the swap. Written after it, d would still be on its way to
@@ -117,7 +117,7 @@ func (tb *table) takeExact(e entry, n int64, d *Decision) bool {
 	prev := e.prev(&e.rules.checks[0])
 	switch next, v := e.rules.meters[0].step(e.old, prev, e.t, n); {
 	case v == pass && len(e.rules.meters) > 1:
-		return tb.takePair(e, next, n, d)
+		return tb.takeStacked(e, next, n, d)
 	case v == pass:
 		return tb.commitOne(e, next, n, d)
 	case v == refuse && e.old&slots.Refused != 0 && describeRefusal(d, e.rules.meters, e.old, prev, e.t, n):
@@ -173,39 +173,6 @@ func (tb *table) takeSlowUnder(numbers *planHolder, tag uint64, n int64, d *Deci
 
 // The next part is the fast path for several rules on one key. All are
 // checked before any is charged, and a charge that cannot be completed is undone.
-
-// takePair is takeStacked without the loops, for two rules of which the second
-// passes its fast check. It hands other cases to takeStacked. The duplication pays:
-// two rules take a tenth less time here.
-func (tb *table) takePair(e entry, next uint64, n int64, d *Decision) bool {
-	rs, t := e.rules, e.t
-	fc := &rs.checks[1]
-	word := e.slot.Word(fc.column)
-	hook.At(hook.Load)
-	old2 := word.Load()
-	mark := fc.mark(t)
-	level := fc.level(old2, mark, n)
-	if len(rs.meters) != 2 || level > fc.depth || fc.sliding && !fc.slides(old2, e.prev(fc), mark, level) {
-		return tb.takeStacked(e, next, n, d)
-	}
-	if hook.At(hook.Commit); !e.slot.Word(slots.First).CompareAndSwap(e.old, next) {
-		return tb.takeSlow(e.tag(), n, d)
-	}
-	next2 := mark + level | old2&slots.Refused
-	if hook.At(hook.Commit); !word.CompareAndSwap(old2, next2) {
-		if next2 = tb.recharge(e, 1, n); next2 == 0 {
-			return tb.takeSlow(e.tag(), n, d)
-		}
-	}
-	if d != nil {
-		m, left := &rs.meters[0], rs.meters[0].left(next, e.prev(&rs.checks[0]), t)
-		if left2 := rs.meters[1].left(next2, e.prev(fc), t); left2 < left {
-			m, left, next, d.RuleIndex = &rs.meters[1], left2, next2, 1
-		}
-		m.describePass(d, next, t, left)
-	}
-	return true
-}
 
 // takeStacked checks the remaining rules, and then charges them all. The first rule
 // has passed, and next is its new word.

@@ -117,56 +117,17 @@ func (l *Limiter) Take(key string, n int64) (d Decision) {
 	return d
 }
 
-// TakeInto is like [Limiter.Take], but stores the Decision in *d, unless d is nil,
-// and reports whether the call passed. It is for wrappers that hand the Decision on:
-// copying one that has only just been written costs as much as half a call.
-func (l *Limiter) TakeInto(d *Decision, key string, n int64) bool {
-	if d != nil {
-		*d = Decision{}
-	}
-	return l.take(key, n, d)
-}
-
 // take implements Take. It fills in d, which must be zero, unless d is nil.
 func (l *Limiter) take(key string, n int64, d *Decision) bool {
 	if p := l.plan.Load(); p != nil {
 		return l.takePlanned(&l.plan, p, lookup(l.table, key), n, d)
 	}
-	e := lookup(l.table, key)
-	if rs := e.rules; rs != nil && rs.loneBucket && rs.isFast(n) && d != nil { // as in Allow
-		fc := &rs.checks[0]
-		mark := fc.ticks(e.t)
-		if level := fc.level(e.old, mark, n); level <= fc.depth {
-			fc.describePass(d, &rs.meters[0], level, e.t)
-			d.Level = d.Limit - d.Remaining
-			hook.At(hook.Commit)
-			return e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) || l.takeSlow(e.tag(), n, d)
-		} else if fc.refusesAgain(e.old, level) {
-			return fc.describeRefusal(d, &rs.meters[0], level, e.t, n)
-		}
-	}
-	return l.takeFast(e, n, d)
+	return l.takeFast(lookup(l.table, key), n, d)
 }
 
 // AllowID is Allow for a key that is a number, such as a user's or one from [AddrID].
 // It equals Allow(IDKey(id)), but builds no string.
-func (l *Limiter) AllowID(id uint64) bool {
-	if l.plan.Load() != nil {
-		return l.takeID(id, 1, nil)
-	}
-	_, e := lookupID(l.table, id)
-	if e.rules != nil && e.rules.loneBucket { // as in Allow; a shared function would cost a sixth more
-		fc := &e.rules.checks[0]
-		mark := fc.ticks(e.t)
-		if level := fc.level(e.old, mark, 1); level <= fc.depth {
-			hook.At(hook.Commit)
-			return e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) || l.takeSlow(e.tag(), 1, nil)
-		} else if fc.refusesAgain(e.old, level) {
-			return false
-		}
-	}
-	return l.takeFast(e, 1, nil)
-}
+func (l *Limiter) AllowID(id uint64) bool { return l.takeID(id, 1, nil) }
 
 // TakeID is Take for a key that is a number. It equals Take(IDKey(id), n).
 func (l *Limiter) TakeID(id uint64, n int64) (d Decision) {

@@ -406,16 +406,3 @@ func TestBuiltInClockAdmitsACallerWhoIsJustInTime(t *testing.T) {
 		}
 	}
 }
-
-func TestTakeIntoIsTake(t *testing.T) {
-	testrig.OnEveryAlgorithm(t, 3, time.Second, func(t *testing.T, p testrig.Path, rule weir.Rule) {
-		r := p.Rules(t, rule)
-		var d weir.Decision
-		for _, n := range []int64{1, 3, 3, 1, 4, 1} {
-			want := r.Take("a", n)
-			require.Equal(t, want.Allowed, r.TakeInto(&d, "b", n))
-			require.Equal(t, want, d)
-			require.Equal(t, want.Allowed, r.TakeInto(nil, "c", n))
-		}
-	})
-}

@@ -13,7 +13,7 @@ import (
 // are within a few points of the compiler's budget.
 var mustInline = map[string][]string{
 	".": {
-		"(*Limiter).Take", "(*Limiter).TakeID", "(*Limiter).TakeInto", "(*table).shard", "(*ruleSet).isFast",
+		"(*Limiter).Take", "(*Limiter).TakeID", "(*table).shard", "(*ruleSet).isFast",
 		"(*fastCheck).ticks", "(*fastCheck).mark", "(*fastCheck).level", "(*fastCheck).slides", "(*fastCheck).refusesAgain", "(*fastCheck).describePass",
 		"(*ruleSet).admits", "hasBeenBlocked", "entry.prev", "entry.tag", "miss",
 		"(*table).arrayOf",

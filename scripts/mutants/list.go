@@ -102,11 +102,6 @@ var mutants = []mutant{
 		[]check{interleaving("OneRule/two_callers$")},
 	},
 	{
-		"lone-take-ignores-lost-cas", "limiter.go",
-		"|| l.takeSlow(e.tag(), n, d)", "|| true",
-		[]check{interleaving("OneRule/two_callers$")},
-	},
-	{
 		"take-ignores-lost-cas", "decide_fast.go",
 		"\t\treturn tb.commitOne(e, next, n, d)\n\t}\n\thook.At(hook.Commit)\n\treturn e.slot.Word(slots.First).CompareAndSwap(e.old, next) ||",
 		"\t\treturn tb.commitOne(e, next, n, d)\n\t}\n\thook.At(hook.Commit)\n\treturn e.slot.Word(slots.First).CompareAndSwap(e.old, next) || e.slot.Word(slots.First).Load()&slots.Frozen == 0 ||",
