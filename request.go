@@ -20,10 +20,7 @@ type request struct {
 	ctx     context.Context
 	calls   []Call
 	arrived bool // every call has reached its store, or been answered on the way
-
-	waiting bool     // the caller will try again if it is denied
-	denial  Decision // the one that it has been waiting out
-	patient bool     // it has waited already, so a full queue only makes it wait longer
+	attempt
 
 	// Room that is reused, so that a request allocates nothing.
 	group  []*Call

@@ -36,11 +36,8 @@ var ErrInvalidClaims = errors.New("weir: invalid claims")
 //
 // The Decision will settle any of the claims if all are on Limiters whose
 // clocks agree. To hold a charge on any backends, use [Acquire].
-func TakeAll(ctx context.Context, claims ...Claim) (d Decision, err error) {
-	if len(claims) > 1 && takeAllFast(&d, nil, claims) {
-		return d, nil
-	}
-	return takeClaims(ctx, nil, claims)
+func TakeAll(ctx context.Context, claims ...Claim) (Decision, error) {
+	return TakeEach(ctx, nil, claims...)
 }
 
 // TakeEach is like [TakeAll], but also sets each[i] to the decision on claims[i],
@@ -50,29 +47,33 @@ func TakeEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 	if len(claims) > 1 && takeAllFast(&d, each, claims) {
 		return d, nil
 	}
-	return takeClaims(ctx, each, claims)
-}
-
-// takeClaims is the general path of TakeEach.
-func takeClaims(ctx context.Context, each []Decision, claims []Claim) (d Decision, err error) {
 	if err := validateClaims(claims); err != nil {
 		return Decision{}, err
 	}
-	switch {
-	case len(claims) == 0:
-		return Decision{Allowed: true}, nil
-	case len(claims) == 1 && claims[0].Leave == 0:
+	if len(claims) == 1 && claims[0].Leave == 0 {
 		if d, err = claims[0].Backend.TakeContext(ctx, claims[0].Key, claims[0].N); len(each) > 0 {
 			each[0] = d
 		}
 		return d, err
 	}
+	return takeClaims(ctx, each, claims, attempt{})
+}
+
+// takeClaims makes one request for valid claims.
+func takeClaims(ctx context.Context, each []Decision, claims []Claim, try attempt) (Decision, error) {
+	if len(claims) == 0 {
+		return Decision{Allowed: true}, nil
+	}
 	r := newRequest(ctx)
+	r.attempt = try
 	for _, c := range claims {
-		r.add(Call{Op: OpTake, Claim: c})
+		r.add(Call{Op: OpTake, Claim: c, Paced: try.waiting})
+	}
+	if try.queues {
+		r.calls[try.denial.Claim].Op = OpWait
 	}
 	r.run()
-	d, err = r.outcome(each)
+	d, err := r.outcome(each)
 	r.free()
 	return d, err
 }

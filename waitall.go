@@ -22,19 +22,16 @@ func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 	if err := validateClaims(claims); err != nil {
 		return Decision{}, err
 	}
-	if len(claims) == 0 {
-		return Decision{Allowed: true}, nil
-	}
-	if c := claims[0]; len(claims) == 1 && c.Leave == 0 && wrapperOf(c.Backend) == nil {
-		if waiter, ok := c.Backend.(Waiter); ok {
-			if d, err = waiter.WaitContext(ctx, c.Key, c.N); len(each) > 0 {
+	if len(claims) == 1 && claims[0].Leave == 0 && wrapperOf(claims[0].Backend) == nil {
+		if waiter, ok := claims[0].Backend.(Waiter); ok {
+			if d, err = waiter.WaitContext(ctx, claims[0].Key, claims[0].N); len(each) > 0 {
 				each[0] = d
 			}
 			return d, err
 		}
 	}
-	for queue, patient := -1, false; ; {
-		if d, err = attempt(ctx, each, claims, queue, d, patient); err != nil || d.Allowed {
+	for try := (attempt{waiting: true}); ; try.denial = d {
+		if d, err = takeClaims(ctx, each, claims, try); err != nil || d.Allowed {
 			return d, err
 		}
 		if err := checkWaitable(ctx, d); err != nil { // a wrapper's own denial
@@ -42,32 +39,23 @@ func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 		}
 		// Two claims that reach one count by different backends could otherwise take
 		// turns without end.
-		c := claims[d.Claim]
-		if c.shouldQueue(d, len(claims) == 1) && (queue < 0 || c.Key != claims[queue].Key || !sameTable(c.Backend, claims[queue].Backend)) {
-			queue, patient = int(d.Claim), patient || queue >= 0
+		c, last := claims[d.Claim], claims[try.denial.Claim]
+		hasJustQueued := try.queues && c.Key == last.Key && sameTable(c.Backend, last.Backend)
+		if c.shouldQueue(d, len(claims) == 1) && !hasJustQueued {
+			try.queues, try.patient = true, try.patient || try.queues
 			continue
 		}
-		queue, patient = -1, true
+		try.queues, try.patient = false, true
 		sleepUntilRetry(ctx, c.Backend, d)
 	}
 }
 
-// attempt waits in the queue of claims[queue], if that is not -1, and then takes the claims
-// if it is their turn. Last is the denial of the attempt before, and patient says that the
-// caller has waited already.
-func attempt(ctx context.Context, each []Decision, claims []Claim, queue int, last Decision, patient bool) (Decision, error) {
-	r := newRequest(ctx)
-	r.waiting, r.denial, r.patient = true, last, patient
-	for _, c := range claims {
-		r.add(Call{Op: OpTake, Claim: c, Paced: true})
-	}
-	if queue >= 0 {
-		r.calls[queue].Op = OpWait
-	}
-	r.run()
-	d, err := r.outcome(each)
-	r.free()
-	return d, err
+// An attempt is how far a wait has got. It is zero for a request that does not wait.
+type attempt struct {
+	waiting bool     // the caller will try again if it is denied
+	denial  Decision // the one that it has been waiting out
+	queues  bool     // the claim that got that denial first waits in its backend's queue
+	patient bool     // it has waited already, so a full queue only makes it wait longer
 }
 
 // shouldQueue reports whether a claim that got the denial d is to join its backend's queue.
