@@ -25,9 +25,7 @@ func layout1Name(prefix, key string) string {
 		sum := sha256.Sum256([]byte(key))
 		return prefix + ":" + hex.EncodeToString(sum[:]) + ":##"
 	}
-	const digits = "0123456789abcdef"
-	high, low := len(key)>>4, len(key)&15
-	return prefix + ":" + key + ":" + digits[high:high+1] + digits[low:low+1]
+	return prefix + ":" + key + ":" + hex.EncodeToString([]byte{byte(len(key))})
 }
 
 // oldKeys says where a limiter's keys were stored in layout 1.

@@ -62,9 +62,6 @@ type Config struct {
 
 // Validate reports the first setting that is out of range.
 func (c Config) Validate() error {
-	if err := (weir.Config{Rules: c.Rules, Clock: c.Clock}).Validate(); err != nil {
-		return err
-	}
 	if err := validateRules(c.Rules); err != nil {
 		return err
 	}

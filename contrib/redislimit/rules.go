@@ -118,9 +118,6 @@ func (s *ruleSet) canHold(n int64) bool { return n >= 0 && n <= s.maxCost }
 
 // sharesUsage reports whether s and o count in some same record of a key.
 func (s *ruleSet) sharesUsage(o *ruleSet) bool {
-	if s.stored[0].shape == o.stored[0].shape {
-		return true
-	}
 	return slices.Max(pairStored(s.stored, o.stored, namesAgree)) >= 0
 }
 

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"reflect"
+	"slices"
 	"strconv"
 
 	"github.com/valkey-io/valkey-go"
@@ -71,7 +72,7 @@ func NewValkey(client valkey.Client, c Config) (*Limiter, error) {
 var errCrossSlot = errors.New("CROSSSLOT the keys are in different slots of the Cluster; send them one by one")
 
 func evalValkey(ctx context.Context, client valkey.Client, command, body string, keys []string, rules, calls string) (string, error) {
-	if len(keys) > 1 && client.Mode() == valkey.ClientModeCluster && !inOneSlot(client, keys) {
+	if len(keys) > 1 && client.Mode() == valkey.ClientModeCluster && !inOneSlot(keys) {
 		return "", errCrossSlot
 	}
 	cmd := client.B().Arbitrary(command).Args(body, strconv.Itoa(len(keys)))
@@ -81,16 +82,7 @@ func evalValkey(ctx context.Context, client valkey.Client, command, body string,
 	return client.Do(ctx, cmd.Keys(keys[0]).Args(keys[1:]...).Args(rules, calls).Build()).ToString()
 }
 
-func inOneSlot(client valkey.Client, keys []string) bool {
-	slot := func(key string) uint16 {
-		cmd := client.B().Get().Key(key).Build()
-		return cmd.Slot()
-	}
-	first := slot(keys[0])
-	for _, key := range keys[1:] {
-		if slot(key) != first {
-			return false
-		}
-	}
-	return true
+func inOneSlot(keys []string) bool {
+	first := slotOf(keys[0])
+	return !slices.ContainsFunc(keys[1:], func(key string) bool { return slotOf(key) != first })
 }

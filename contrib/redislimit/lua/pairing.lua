@@ -1,5 +1,5 @@
 -- A shape is what a record says of the rule that wrote it, and is all that pairing needs.
--- Its text is 20 bytes, which shape.go makes.
+-- Its text is 20 bytes, which stored.go makes.
 local UNNAMED = '\0\0\0\0\0'
 
 local function parseShape(text)
