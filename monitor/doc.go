@@ -9,10 +9,6 @@
 // Each take or wait counts once, whatever its cost, under the rule that its
 // Decision describes. A peek does not count.
 //
-// Inside [weir.TakeAll] a Monitor sees only its own claim. The first monitored
-// claim to be denied counts the denial. Claims before it have already counted as
-// allowed, and each counts a refund when it is undone. Claims after it are only
-// peeked at, and count nothing. Claims on an unmonitored [weir.Limiter] are
-// checked first, so if one of those is denied, no monitored claim counts
-// anything.
+// Inside [weir.TakeAll] a Monitor sees only its own claim. If the request is denied, each
+// claim that refuses counts a denial, and the others count nothing.
 package monitor

@@ -21,8 +21,7 @@ type Snapshot struct {
 	Rules []RuleCounts `json:"rules"`
 	// Errors counts the calls of any kind that the backend failed.
 	Errors int64 `json:"errors"`
-	// Refunds counts the settlements that gave units back, among them each
-	// allowed claim that [weir.TakeAll] undid.
+	// Refunds counts the settlements that gave units back.
 	Refunds int64 `json:"refunds"`
 	// Top is nil if [Config].TopKeys is negative.
 	Top *Top `json:"top,omitempty"`
