@@ -107,12 +107,6 @@ func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.
 	if d, err = m.backend.TakeContext(ctx, key, n); err != nil {
 		return m.unanswered(ctx, d, m.failed(ctx, "take", err))
 	}
-	if d.Allowed && d.Reason == weir.ReasonNone {
-		if s := m.recent.cached(d.Rule, d.RuleIndex); s != nil {
-			s.add(countAllowed)
-			return d, nil
-		}
-	}
 	if m.Shadow() {
 		shadowAllow(&d)
 	}

@@ -83,24 +83,16 @@ func (l *seriesTable) find(name string, index uint8) *series {
 	return other.Load()
 }
 
-// A recentSeries caches, for each rule position, the series last found for it. An
-// entry may be stale, so readers check it.
+// A recentSeries caches, for each rule position, the series last found for it. That spares
+// a plan a search through the names of all the others. An entry may be stale, so find checks it.
 type recentSeries [16]atomic.Pointer[series]
 
-// cached is the fast path of find, kept small enough to inline. It returns nil on
-// a miss.
-func (r *recentSeries) cached(name string, index uint8) *series {
-	if s := r[index%16].Load(); s != nil && s.is(name, index) {
-		return s
-	}
-	return nil
-}
-
 func (r *recentSeries) find(table *seriesTable, name string, index uint8) *series {
-	s := r.cached(name, index)
-	if s == nil {
+	entry := &r[index%16]
+	s := entry.Load()
+	if s == nil || !s.is(name, index) {
 		if s = table.find(name, index); s.label != otherLabel {
-			r[index%16].Store(s)
+			entry.Store(s)
 		}
 	}
 	return s
