@@ -1,6 +1,7 @@
 package monitor
 
 import (
+	"cmp"
 	"fmt"
 	"log/slog"
 	"time"
@@ -49,17 +50,9 @@ func (c *Config) complete() error {
 	case c.LogLimit.Algorithm == weir.AlgorithmConcurrency:
 		return fmt.Errorf("monitor: LogLimit is %.200q, which limits concurrency; use a rate, such as 1/s burst 10", c.LogLimit)
 	}
-	if c.Name == "" {
-		c.Name = "default"
-	}
-	if c.TopKeys == 0 {
-		c.TopKeys = 20
-	}
-	if c.TopWindow == 0 {
-		c.TopWindow = 5 * time.Minute
-	}
-	if c.LogLimit == (weir.Rule{}) {
-		c.LogLimit = weir.TokenBucket(1, time.Second, 10)
-	}
+	c.Name = cmp.Or(c.Name, "default")
+	c.TopKeys = cmp.Or(c.TopKeys, 20)
+	c.TopWindow = cmp.Or(c.TopWindow, 5*time.Minute)
+	c.LogLimit = cmp.Or(c.LogLimit, weir.TokenBucket(1, time.Second, 10))
 	return nil
 }
