@@ -1,18 +1,22 @@
 package fleet
 
 import (
+	"cmp"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/weir/weir"
 )
 
+// maxDeniedCosts is how many costs of one key have their denials cached.
+const maxDeniedCosts = 4
+
 // denials caches the backend's denials of one key, with one entry for each cost,
 // sorted by cost. It is immutable once published.
 type denials struct {
 	terms uint64 // the id of the terms that they were got on
-	costs [4]deniedCost
-	count int
+	costs []deniedCost
 }
 
 type deniedCost struct {
@@ -35,7 +39,7 @@ func (ds *denials) lookup(d *weir.Decision, t *terms, n int64, now time.Duration
 	}
 	var nearest *deniedCost
 	live := 0
-	for i := range ds.count {
+	for i := range ds.costs {
 		if c := &ds.costs[i]; c.received <= now && now < c.until {
 			live++
 			if c.n <= n {
@@ -43,7 +47,7 @@ func (ds *denials) lookup(d *weir.Decision, t *terms, n int64, now time.Duration
 			}
 		}
 	}
-	if nearest == nil || nearest.n != n && (live < len(ds.costs) || n > t.capacity) {
+	if nearest == nil || nearest.n != n && (live < maxDeniedCosts || n > t.capacity) {
 		return false
 	}
 	*d = nearest.decision
@@ -59,40 +63,22 @@ func (ds *denials) lookup(d *weir.Decision, t *terms, n int64, now time.Duration
 // are all dropped.
 func (ds *denials) with(c deniedCost, t *terms) *denials {
 	rules := t.rules
-	next := &denials{terms: t.id}
 	if i := int(c.decision.RuleIndex); c.decision.Reason == weir.ReasonLimited && i < len(rules) && rules[i].Burst > 0 {
 		c.perUnit = float64(rules[i].Period) / float64(rules[i].Limit)
 	}
-	keep := func(c deniedCost) {
-		if next.count < len(next.costs) {
-			next.costs[next.count] = c
-			next.count++
-		}
-	}
-	var old []deniedCost
+	costs := []deniedCost{c}
 	if ds != nil && ds.terms == t.id {
-		old = ds.costs[:ds.count]
-	}
-	for _, o := range old {
-		if o.n < c.n && c.received < o.until {
-			keep(o)
+		for _, old := range ds.costs {
+			if old.n != c.n && c.received < old.until {
+				costs = append(costs, old)
+			}
 		}
 	}
-	keep(c)
-	for _, o := range old {
-		if o.n > c.n && c.received < o.until {
-			keep(o)
-		}
-	}
-	return next
+	slices.SortFunc(costs, func(a, b deniedCost) int { return cmp.Compare(a.n, b.n) })
+	return &denials{terms: t.id, costs: costs[:min(len(costs), maxDeniedCosts)]}
 }
 
 // live reports whether ds, which may be nil, still denies anything.
 func (ds *denials) live(now time.Duration) bool {
-	for i := 0; ds != nil && i < ds.count; i++ {
-		if now < ds.costs[i].until {
-			return true
-		}
-	}
-	return false
+	return ds != nil && slices.ContainsFunc(ds.costs, func(c deniedCost) bool { return now < c.until })
 }
