@@ -310,9 +310,11 @@ func (h *hub) takeBack(requests []request) {
 func (h *hub) undo(ctx context.Context, requests []request) {
 	var undone []request
 	for _, r := range requests {
-		if r.charged && r.delay > 0 {
+		switch {
+		case !r.charged || r.n == 0:
+		case r.delay > 0:
 			undone = append(undone, r.givingUp())
-		} else if r.charged {
+		default:
 			r.n = -r.n
 			undone = append(undone, r.settling(r.decision))
 		}

@@ -201,6 +201,31 @@ func TestCallerThatLeavesHoldsNoUnitsAndNoTurn(t *testing.T) {
 	require.LessOrEqual(t, take(t, paced, "k", 1).RetryAfter, time.Hour)
 }
 
+func TestAbandonedReservationOfNothingIsNotCancelled(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	l, err := redislimit.Dial("redis://"+s.addr+"?write_timeout=1m", redislimit.Config{Prefix: "weir", Rules: []weir.Rule{weir.LeakyBucket(1, time.Hour, 5)}})
+	require.NoError(t, err)
+	defer l.Close()
+	take(t, l, "k", 1)
+	require.NoError(t, s.ConfigResetStat(t.Context()).Err())
+
+	// The second is cancelled after the first would have been, which shows when to look.
+	for _, n := range []int64{0, 1} {
+		require.NoError(t, s.Do(t.Context(), "CLIENT", "PAUSE", 60_000, "WRITE").Err())
+		ctx, cancel := context.WithCancel(t.Context())
+		left := make(chan error)
+		go func() { _, err := l.ReserveContext(ctx, "k", n, weir.Never); left <- err }()
+		require.Eventually(t, func() bool { return s.stat(t, "blocked_clients:") == 1 }, time.Minute, time.Millisecond)
+		cancel()
+		require.ErrorIs(t, <-left, context.Canceled)
+		require.NoError(t, s.ClientUnpause(t.Context()).Err())
+		require.Eventually(t, func() bool { return s.scriptCalls(t) >= 1+2*int(n) }, time.Minute, time.Millisecond)
+	}
+	require.Eventually(t, func() bool { return take(t, l, "k", 0).Remaining == 4 }, time.Minute, time.Millisecond)
+	require.Contains(t, s.InfoMap(t.Context(), "commandstats").Item("Commandstats", "cmdstat_evalsha"), "failed_calls=0")
+}
+
 func TestRefundedRequestTakesTwoCalls(t *testing.T) {
 	t.Parallel()
 	s := startRedis(t)
