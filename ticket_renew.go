@@ -1,6 +1,7 @@
 package weir
 
 import (
+	"context"
 	"maps"
 	"math/rand/v2"
 	"slices"
@@ -195,7 +196,9 @@ func (t *Ticket) renew() time.Duration {
 	if places == 0 {
 		return Never
 	}
-	r := newRequest(&t.ctx)
+	// A stopped timer keeps its context for a while. If that pointed into t, as t.ctx does, a
+	// dropped ticket might never be collected.
+	r := newRequest(context.WithoutCancel(t.ctx.Context))
 	for i, c := range t.claims {
 		if places.has(i) {
 			r.add(Call{Op: OpRenew, Claim: c, Decision: t.each[i], Timeout: callctx.Timeout})

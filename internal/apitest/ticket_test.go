@@ -158,6 +158,28 @@ func TestDroppedTicketLapsesOnceCollected(t *testing.T) {
 	})
 }
 
+// A stopped timer keeps its context for a while, and so may a backend.
+func TestDroppedTicketLapsesThoughItsRenewalsContextIsKept(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l := claimLimiter(t, "1/1s concurrent", nil)
+		renewals := make(chan context.Context, 100)
+		keeper := weir.Wrap(l, func(ctx context.Context, c *weir.Call) {
+			if c.Op == weir.OpRenew {
+				renewals <- ctx
+			}
+			c.Next(ctx)
+		})
+		acquire(t, claimOn(keeper, 1))
+		time.Sleep(300 * time.Millisecond)
+		synctest.Wait()
+		require.Len(t, renewals, 1)
+		runtime.GC()
+		time.Sleep(2 * time.Second)
+		require.Zero(t, unitsUsed(l, "k"))
+		require.Len(t, renewals, 1)
+	})
+}
+
 func TestTicketCostsOneAllocation(t *testing.T) {
 	if testrig.SeedDivisor > 1 {
 		t.Skip("under the race detector a sync.Pool drops what it is given")
