@@ -67,16 +67,12 @@ func NewTransport(c TransportConfig) (*Transport, error) {
 // the response's body is closed, ends or fails, or the request's context ends, or RoundTrip
 // fails. The connection of a 101 Switching Protocols outlives the context, and so do its units.
 func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
-	claim, taken, err := t.await(r)
+	claim, ticket, err := t.await(r)
 	if err != nil {
 		if r.Body != nil {
 			_ = r.Body.Close()
 		}
 		return nil, unsentError{err}
-	}
-	var ticket *weir.Ticket
-	if taken.Concurrent {
-		ticket = weir.Hold(r.Context(), taken, []weir.Decision{taken}, claim)
 	}
 	defer func() { t.release(r, ticket) }()
 	resp, err := t.base().RoundTrip(r)
@@ -84,7 +80,7 @@ func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 		return resp, err
 	}
 	t.pause(r, claim, resp) // first, or the release would let a waiter through
-	if ticket != nil && resp.Body != nil && resp.Body != http.NoBody {
+	if ticket.Concurrent && resp.Body != nil && resp.Body != http.NoBody {
 		resp, ticket = t.holdUntilDone(r, resp, ticket), nil
 	}
 	return resp, nil
@@ -111,14 +107,14 @@ func (t *Transport) base() http.RoundTripper {
 	return t.config.Base
 }
 
-// await waits until r's cost has been charged, and returns that claim and its decision.
-func (t *Transport) await(r *http.Request) (weir.Claim, weir.Decision, error) {
+// await waits until r's cost has been charged, and returns that claim and its ticket.
+func (t *Transport) await(r *http.Request) (weir.Claim, *weir.Ticket, error) {
 	if t.config.Backend == nil {
-		return weir.Claim{}, weir.Decision{}, errors.New("the Transport has no backend; make it with NewTransport")
+		return weir.Claim{}, nil, errors.New("the Transport has no backend; make it with NewTransport")
 	}
 	key, err := t.config.Key(r)
 	if err != nil {
-		return weir.Claim{}, weir.Decision{}, err
+		return weir.Claim{}, nil, err
 	}
 	claim := weir.Claim{Backend: t.config.Backend, Key: key, N: 1}
 	if t.config.Plan != nil {
@@ -129,8 +125,8 @@ func (t *Transport) await(r *http.Request) (weir.Claim, weir.Decision, error) {
 	if t.config.Cost != nil {
 		claim.N = t.config.Cost(r)
 	}
-	taken, err := weir.WaitAll(r.Context(), claim)
-	return claim, taken, err
+	ticket, err := weir.Await(r.Context(), claim)
+	return claim, ticket, err
 }
 
 func isNilPointer(b weir.Backend) bool {
