@@ -40,7 +40,8 @@ func (p *policy) untilMore(d *weir.Decision, wait time.Duration) time.Duration {
 	return max(wait-time.Duration(others), 1)
 }
 
-// policyName returns a rule's name in printable ASCII, as headers need it.
+// policyName returns a rule's name in printable ASCII, as headers need it. Go quotes such
+// text just as a structured field does.
 func policyName(name string, index int) string {
 	switch {
 	case name == "" && index == 0:
@@ -53,25 +54,13 @@ func policyName(name string, index int) string {
 	return name
 }
 
-// appendQuoted appends a name from policyName as a structured-field string.
-func appendQuoted(b []byte, name string) []byte {
-	b = append(b, '"')
-	for i := range len(name) {
-		if name[i] == '"' || name[i] == '\\' {
-			b = append(b, '\\')
-		}
-		b = append(b, name[i])
-	}
-	return append(b, '"')
-}
-
 // barePolicy describes a decision whose rule is not known.
 func barePolicy(d *weir.Decision) policy {
 	rule := weir.Rule{Burst: d.Limit}
 	if d.Concurrent {
 		rule = weir.Concurrency(d.Limit, 0)
 	}
-	name := appendQuoted(make([]byte, 0, 64), policyName(d.Rule, int(d.RuleIndex)))
+	name := strconv.AppendQuote(make([]byte, 0, 64), policyName(d.Rule, int(d.RuleIndex)))
 	list := string(appendParameters(name, rule))
 	return policy{name: list[:len(name)], list: list}
 }
@@ -105,7 +94,7 @@ func newPolicy(rules []weir.Rule, binding int, now int64) policy {
 			b = append(b, ", "...)
 		}
 		start := len(b)
-		if b = appendQuoted(b, name); i == binding {
+		if b = strconv.AppendQuote(b, name); i == binding {
 			nameStart, nameEnd = start, len(b)
 		}
 		if from, to, ok := calendarWindow(r, now); ok {

@@ -62,20 +62,15 @@ func (w *statusWriter) WriteString(s string) (int, error) {
 	return io.WriteString(w.ResponseWriter, s)
 }
 
-// ReadFrom writes the first byte as Write does, since that fixes the status. The rest goes
-// to the wrapped writer's ReadFrom, if it has one, so that sendfile still works.
+// ReadFrom writes the first byte as Write does, since that fixes the status. For the rest
+// io.Copy finds the wrapped writer's ReadFrom, if it has one, so that sendfile still works.
 func (w *statusWriter) ReadFrom(r io.Reader) (first int64, err error) {
 	if !w.decided {
 		if first, err = io.Copy(struct{ io.Writer }{w}, io.LimitReader(r, 1)); first == 0 || err != nil {
 			return first, err
 		}
 	}
-	var rest int64
-	if to, ok := w.ResponseWriter.(io.ReaderFrom); ok {
-		rest, err = to.ReadFrom(r)
-	} else {
-		rest, err = io.Copy(w.ResponseWriter, r)
-	}
+	rest, err := io.Copy(w.ResponseWriter, r)
 	return first + rest, err
 }
 
