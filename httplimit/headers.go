@@ -187,12 +187,10 @@ func remaining(d *weir.Decision) int64 {
 // it is RetryAfter, since the Retry-After header should not be earlier than the reset
 // time. The middleware sets that in an allowed Decision too, if it has asked the backend.
 func reset(d *weir.Decision) time.Duration {
-	switch {
-	case d.Reason == weir.ReasonImpossible || d.Allowed && d.RetryAfter <= 0:
+	if d.Reason == weir.ReasonImpossible || d.Allowed && d.RetryAfter <= 0 {
 		return max(d.ResetAfter, 0)
-	default:
-		return max(d.RetryAfter, 1)
 	}
+	return max(d.RetryAfter, 1)
 }
 
 // retrySeconds returns the value of Retry-After, if there is to be one.

@@ -94,15 +94,11 @@ func (h *handler) serveClaims(w http.ResponseWriter, r *http.Request) {
 		h.fail(w, r, http.StatusBadRequest, fmt.Errorf("finding the claims: %w", err))
 		return
 	}
-	var few [fewClaims]weir.Decision
-	switch n := len(claims); {
-	case n == 0:
-		h.pass(w, r, nil, nil)
-	case n <= len(few):
-		h.serve(w, r, claims, few[:n])
-	default:
-		h.serve(w, r, claims, make([]weir.Decision, n))
+	each := make([]weir.Decision, fewClaims)
+	if len(claims) > fewClaims {
+		each = make([]weir.Decision, len(claims))
 	}
+	h.serve(w, r, claims, each[:len(claims)])
 }
 
 // serve charges the claims and answers. each has room for their decisions.

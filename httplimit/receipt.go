@@ -62,8 +62,8 @@ type receipt struct {
 	holders atomic.Int32 // of the request's place: the handler, and a hijacked connection
 
 	mu       sync.Mutex // guards the rest, and is held while the ticket is corrected
-	settled  claimSet
-	refunded bool // every rate claim that was not settled by then
+	settled  uint64     // a bit for each claim
+	refunded bool       // every rate claim that was not settled by then
 }
 
 // open fills in a receipt, whose one holder is the handler.
@@ -86,7 +86,7 @@ func (rc *receipt) leave() {
 func (rc *receipt) settle(i int, cost int64) (err error) {
 	rc.mu.Lock()
 	defer rc.mu.Unlock()
-	if rc.settled.has(i) {
+	if rc.settled&(1<<i) != 0 {
 		return fmt.Errorf("httplimit: claim %d is settled already; settle it once, with its whole cost", i)
 	}
 	rc.settled |= 1 << i
@@ -113,8 +113,3 @@ func (rc *receipt) refund() error {
 	}
 	return nil
 }
-
-// A claimSet has a bit for each of a request's claims.
-type claimSet uint64
-
-func (s claimSet) has(i int) bool { return s>>i&1 != 0 }
