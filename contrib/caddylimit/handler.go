@@ -81,7 +81,6 @@ type zone struct {
 	*Zone
 	name     string
 	matchers caddyhttp.MatcherSets
-	masks    masks
 	cost     int64 // negative if it depends on the request
 	limiters []limiter
 	unpaced  bool // it has a leaky bucket, and does not wait
@@ -134,7 +133,7 @@ func (h *Handler) addZone(shared *app, name string) error {
 	if err != nil {
 		return err
 	}
-	z := &zone{Zone: h.Zones[name], name: name, masks: h.Zones[name].masks(), limiters: ls.all}
+	z := &zone{Zone: h.Zones[name], name: name, limiters: ls.all}
 	z.unpaced = z.Wait == 0 && slices.ContainsFunc(z.Rules, func(r weir.Rule) bool { return r.Algorithm == weir.AlgorithmLeakyBucket })
 	if len(z.Match) > 0 {
 		sets, err := h.ctx.LoadModule(z.Zone, "Match")

@@ -19,7 +19,7 @@ const clientIPName = "http.vars." + caddyhttp.ClientIPVarKey
 // key returns the key that a request is counted under.
 func (z *zone) key(r *http.Request) string {
 	if z.Key == "{"+clientIPName+"}" {
-		return z.masks.apply(clientIP(r))
+		return z.mask(clientIP(r))
 	}
 	key, _ := replacerOf(r).ReplaceFunc(z.Key, func(name string, value any) (any, error) { // it fails only if this does
 		if name == clientIPName || name == caddyhttp.ClientIPVarKey {
@@ -30,7 +30,7 @@ func (z *zone) key(r *http.Request) string {
 		}
 		return value, nil
 	})
-	return z.masks.apply(key)
+	return z.mask(key)
 }
 
 // credentialsHeader returns the header that a placeholder names, if it is one of credentials.
@@ -44,30 +44,23 @@ func (z *Zone) spell(key string) string {
 	if _, ok := credentialsHeader(strings.Trim(z.Key, "{}")); ok {
 		key = clientkey.Credentials(key)
 	}
-	return z.masks().apply(key)
+	return z.mask(key)
 }
 
-// masks are the leading bits of an address that make a client.
-type masks struct{ v4, v6 int }
-
-func (z *Zone) masks() masks {
-	m := masks{cmp.Or(z.IPv4Prefix, 32), cmp.Or(z.IPv6Prefix, clientkey.IPv6Bits)}
+// mask returns the client's network if key is an address, and otherwise key.
+func (z *Zone) mask(key string) string {
+	v4, v6 := cmp.Or(z.IPv4Prefix, 32), cmp.Or(z.IPv6Prefix, clientkey.IPv6Bits)
 	if len(z.Rules) == 0 { // as in caddy-ratelimit, whose configurations have no rules
-		m.v6 = cmp.Or(z.IPv6Prefix, 128)
+		v6 = cmp.Or(z.IPv6Prefix, 128)
 	}
-	return m
-}
-
-// apply returns the client's network if key is an address, and otherwise key.
-func (m masks) apply(key string) string {
-	if m.v4 == 32 && !strings.Contains(key, ":") {
+	if v4 == 32 && !strings.Contains(key, ":") {
 		return key
 	}
 	addr, err := netip.ParseAddr(key)
 	if err != nil {
 		return key
 	}
-	return clientkey.AddrKey(addr, m.v4, m.v6)
+	return clientkey.AddrKey(addr, v4, v6)
 }
 
 // clientIP returns {client_ip} as it is under trusted_proxies_strict. Without that setting
