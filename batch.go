@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"math/bits"
 
+	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/keyhash"
 	"github.com/weir/weir/internal/slots"
 )
@@ -108,7 +109,10 @@ func (l *Limiter) decideChunk(tags []uint64, calls []int64) (all bool) {
 		}
 	}
 	all = true
-	for i := range tags {
+	for i := 0; i < len(tags); i++ {
+		if i += passBuckets(now, found[i:len(tags)], calls[i:]); i == len(tags) {
+			break
+		}
 		e := miss(tags[i])
 		if s := &found[i]; now.rules != nil && s.State != slots.Frozen {
 			e = entry{now.rules, s.Slot, s.State, now.t}
@@ -117,6 +121,27 @@ func (l *Limiter) decideChunk(tags []uint64, calls []int64) (all bool) {
 		all, calls[i] = all && passed == calls[i], passed
 	}
 	return all
+}
+
+// passBuckets is takeFast written out for a single bucket. It stops at the first key that
+// it cannot charge for all its calls by one swap, and returns how many it has charged.
+func passBuckets(now entry, found []slots.Search, calls []int64) int {
+	if now.rules == nil || !now.rules.loneBucket {
+		return 0
+	}
+	fc := &now.rules.checks[0]
+	mark := fc.ticks(now.t)
+	for i, n := range calls[:len(found)] {
+		s := found[i]
+		level := fc.level(s.State, mark, n)
+		if !now.rules.isFast(n) || level > fc.depth {
+			return i
+		}
+		if hook.At(hook.Commit); !s.Slot.Word(slots.First).CompareAndSwap(s.State, mark+level|s.State&slots.Refused) {
+			return i
+		}
+	}
+	return len(found)
 }
 
 // takeCalls decides a key's calls, given its entry or a miss, and returns how many pass.

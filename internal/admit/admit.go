@@ -41,10 +41,16 @@ type Gate struct {
 // cause of any verdict but Allowed and Denied, or else that of a ban that was not stored.
 func (g *Gate) Admit(ctx context.Context, claims []weir.Claim, each []weir.Decision, denial *weir.Decision) (Verdict, error) {
 	var err error
-	if g.MaxWait > 0 {
+	switch local := loneLimiter(claims); {
+	case g.MaxWait > 0:
 		*denial, err = g.wait(ctx, claims, each)
-	} else {
+	case local == nil:
 		*denial, err = weir.TakeEach(ctx, each, claims...)
+	default: // as TakeEach would, with fewer copies of the Decision
+		if each[0] = local.Take(claims[0].Key, claims[0].N); each[0].Allowed {
+			return Allowed, nil
+		}
+		*denial = each[0]
 	}
 	switch {
 	case err != nil:
@@ -55,6 +61,15 @@ func (g *Gate) Admit(ctx context.Context, claims []weir.Claim, each []weir.Decis
 		return Denied, nil
 	}
 	return Denied, g.ban(ctx, claims, each, denial)
+}
+
+// loneLimiter returns the Limiter of a request that is just one plain claim on it, or nil.
+func loneLimiter(claims []weir.Claim) *weir.Limiter {
+	if len(claims) != 1 || claims[0].Leave != 0 {
+		return nil
+	}
+	local, _ := claims[0].Backend.(*weir.Limiter)
+	return local
 }
 
 // wait calls weir.WaitEach for at most MaxWait. If the wait fails because the
