@@ -5,7 +5,7 @@ go 1.26.0
 replace github.com/weir/weir => ../../
 
 require (
-	github.com/weir/weir v0.0.0-20261231155144-9bee3803af2d
+	github.com/weir/weir v0.0.0-20261231185648-0353d1365bbc
 	github.com/stretchr/testify v1.12.1
 	go.opentelemetry.io/otel v1.48.0
 	go.opentelemetry.io/otel/metric v1.48.0
