@@ -1,6 +1,8 @@
 package weir
 
 import (
+	"runtime"
+
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
 )
@@ -33,6 +35,7 @@ type keyTxn struct {
 	under  *[]meter // where those are kept
 	a      *array
 	at     int // the key's slot, or -1; the cells are then zero
+	yields int // so far, by ensureSlot
 
 	// waiting is what the key's waiters, who come first, have yet to be charged. It is
 	// loaded before the cells, so that a waiter who leaves meanwhile is not missed.
@@ -161,17 +164,31 @@ func (tx *keyTxn) fullUntil() int64 {
 	return tx.a.fullUntil(tx.now)
 }
 
-// ensureSlot gives the key a slot if it has none. If it cannot, it makes room and
-// reports false, and the transaction must be opened again.
+// While maxBuilders callers are building a table's arrays, one that needs room yields instead
+// of joining them, up to maxYields times. Thousands could otherwise queue up inside the garbage
+// collector, each keeping alive an array that a later caller has replaced.
+const (
+	maxBuilders = 16
+	maxYields   = 1 << 15
+)
+
+// ensureSlot gives the key a slot if it has none. If it cannot, it makes room or yields,
+// and reports false, and the transaction must be opened again.
 func (tx *keyTxn) ensureSlot() bool {
 	if tx.at < 0 && tx.served {
 		tx.at = tx.tb.insert(tx.a, tx.tag, tx.a.Home(tx.tag))
 	}
-	if tx.at < 0 {
+	switch {
+	case tx.at >= 0:
+		return true
+	case tx.tb.builders.Load() >= maxBuilders && tx.yields < maxYields:
+		tx.a = nil // or this caller would keep it alive too
+		tx.yields++
+		runtime.Gosched()
+	default:
 		tx.tb.makeRoom(tx.tag, tx.a, tx.now)
-		return false
 	}
-	return true
+	return false
 }
 
 // store replaces the state of rule i, and reports false if it had changed.

@@ -70,6 +70,9 @@ type table struct {
 
 	swept, evicted, evictedThrottled, refusedFull atomic.Int64
 
+	// builders counts the callers that are building an array, in all shards.
+	builders atomic.Int64
+
 	sweeper sweeper
 	// followedLead is the clock's wallLead as renew last found it.
 	followedLead atomic.Int64

@@ -200,6 +200,8 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	if a.result.Load() != nil {
 		return nil
 	}
+	tb.builders.Add(1)
+	defer tb.builders.Add(-1)
 	if now == unread {
 		now = tb.clock.precise().now
 	}

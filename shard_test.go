@@ -3,7 +3,9 @@ package weir
 import (
 	"fmt"
 	"math/bits"
+	"runtime"
 	"strconv"
+	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -143,6 +145,48 @@ func TestKeysThatComeAndGoRebuildAnArrayRarely(t *testing.T) {
 	}
 	require.Positive(t, rebuilds)
 	require.Less(t, rebuilds, 20)
+}
+
+// A stallingClock holds up as many readings as stalls says, until resume is closed.
+type stallingClock struct {
+	stageClock
+	stalls atomic.Int64
+	resume chan struct{}
+}
+
+func (c *stallingClock) Now() time.Time {
+	if c.stalls.Add(-1) >= 0 {
+		<-c.resume
+	}
+	return c.stageClock.Now()
+}
+
+func TestNewKeyYieldsToStalledBuildersAndThenGoesOn(t *testing.T) {
+	defer runtime.GOMAXPROCS(runtime.GOMAXPROCS(1)) // so that others run only when this yields
+	clock := &stallingClock{resume: make(chan struct{})}
+	l, err := New(Config{Rules: []Rule{TokenBucket(1, time.Hour, 1)}, Clock: clock, SweepInterval: -1})
+	require.NoError(t, err)
+	rebuild := func(s *shard) { l.rebuild(s, s.current.Load(), unread) }
+	for i := range maxBuilders {
+		rebuild(&l.shards[i]) // gives the shard an array of its own
+	}
+	clock.stalls.Store(maxBuilders)
+	var others sync.WaitGroup
+	for i := range maxBuilders {
+		others.Go(func() { rebuild(&l.shards[i]) })
+	}
+	for clock.stalls.Load() > 0 {
+		runtime.Gosched()
+	}
+
+	ranFirst := false
+	others.Go(func() { ranFirst = l.Len() == 0 })
+	require.True(t, l.Allow("k"))
+	close(clock.resume)
+	others.Wait()
+	require.True(t, ranFirst)
+	require.False(t, l.Allow("k"))
+	require.Zero(t, l.builders.Load())
 }
 
 func TestShardsAndArraysFillWholeCacheLines(t *testing.T) {
