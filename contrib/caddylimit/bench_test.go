@@ -71,7 +71,7 @@ func BenchmarkThroughput(b *testing.B) {
 // BenchmarkFlood sends five million distinct keys to a zone of the default size, and
 // logs the memory that Caddy has after each million.
 func BenchmarkFlood(b *testing.B) {
-	c := start(b, directive(zone("api", byKey, "rule 10/day token"))+"respond hello")
+	c := start(b, directive(zone("api", byKey, "rule 10/12h"))+"respond hello")
 	for b.Loop() {
 		for part := range 5 {
 			cmd := exec.CommandContext(b.Context(), program.Find(b, "wrk"), "--threads", "1", "--connections", "32", "--duration", "1h",
