@@ -1,0 +1,56 @@
+package redislimit
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/weir/weir"
+)
+
+const maxPrefixLen = 256
+
+// Config describes a [Limiter]. Rules and Prefix are required.
+type Config struct {
+	// Rules must all let a call pass. Beyond the range that [weir.Rule] states,
+	// a window's period must be whole microseconds and a burst at most 10^15.
+	Rules []weir.Rule
+	// Prefix starts the name of every stored key, and is at most 256 bytes. It is all
+	// that keeps two limiters apart, so give each its own, and the same on every node.
+	Prefix string
+	// MigrateFrom is for a limiter that had no Prefix, or shared one, when it stored
+	// layout 1. Set it to the old prefix, which was "weir" by default. A key then starts
+	// with its block and with the usage of the rules that this limiter had, and what is
+	// stored there stays for the other limiters. Without it, a key is moved from layout 1
+	// under Prefix itself.
+	MigrateFrom string
+	// DisableMigration stops the search for what layout 1 holds of each new key. Set it
+	// if there is none, or once it has lapsed. Keys' text is then never sent to the server.
+	DisableMigration bool
+	// Clock supplies the time in place of the server, for tests and for servers
+	// that refuse TIME in scripts. Nodes' clocks must then agree.
+	Clock weir.Clock
+	// DisableBatching sends each call as a script call of its own. Set it behind
+	// a sharding proxy that routes a script by its first key alone.
+	DisableBatching bool
+	// LazyConnect makes [Dial] succeed without a server. Calls fail until there is
+	// one. The other constructors ignore it.
+	LazyConnect bool
+}
+
+// Validate reports the first setting that is out of range.
+func (c Config) Validate() error {
+	if err := validateRules(c.Rules); err != nil {
+		return err
+	}
+	switch {
+	case c.Prefix == "":
+		return errors.New(`redislimit: Prefix is empty; give each limiter its own, such as "api", and to keep what one stored without a Prefix, set MigrateFrom to "weir"`)
+	case len(c.Prefix) > maxPrefixLen:
+		return fmt.Errorf("redislimit: Prefix is %d bytes long; use at most %d", len(c.Prefix), maxPrefixLen)
+	case len(c.MigrateFrom) > maxPrefixLen:
+		return fmt.Errorf("redislimit: MigrateFrom is %d bytes long; a prefix has at most %d", len(c.MigrateFrom), maxPrefixLen)
+	case c.MigrateFrom != "" && c.DisableMigration:
+		return fmt.Errorf("redislimit: MigrateFrom is %q, but DisableMigration is set; remove one", c.MigrateFrom)
+	}
+	return nil
+}
