@@ -118,16 +118,8 @@ func (l *Limiter) Reset(key string) {
 
 // reset clears the key's state under every rule, and lifts its block.
 func (tx *keyTxn) reset() {
-	// Each rule is cleared only once, as a second clearing could erase a later charge.
 	tx.open()
-	was := tx.meters
-	for i := 0; i < len(was) && tx.at >= 0; {
-		if j := tx.a.rules().index(&was[i]); j < 0 || tx.clear(j) {
-			i++
-		} else {
-			tx.open()
-		}
-	}
+	tx.clearEach(tx.meters, func(int) bool { return true })
 	for tx.bookedUntil() >= tx.now && !tx.a.Swap(tx.at, tx.a.rules().booked, tx.booked, slots.Touched) {
 		tx.open()
 	}
@@ -144,6 +136,18 @@ func (tx *keyTxn) reset() {
 	tx.a.markFreed(tx.at)
 }
 
+// clearEach makes the key unused under the chosen meters of was that are still in force. Each
+// is cleared only once, as a second clearing could erase a later charge.
+func (tx *keyTxn) clearEach(was []meter, chosen func(i int) bool) {
+	for i := 0; i < len(was) && tx.at >= 0; {
+		if j := tx.a.rules().index(&was[i]); j < 0 || !chosen(i) || tx.clear(j) {
+			i++
+		} else {
+			tx.open()
+		}
+	}
+}
+
 // clear makes rule i unused, and reports false if its state had changed.
 func (tx *keyTxn) clear(i int) bool {
 	m := &tx.meters[i]
@@ -152,6 +156,28 @@ func (tx *keyTxn) clear(i int) bool {
 		return tx.a.log(tx.at, m.column).CompareAndSwap(tx.cells[i].log, slidinglog.Empty())
 	}
 	return tx.a.Swap(tx.at, m.column, tx.cells[i].word, slots.Cleared(tx.now))
+}
+
+// SetUsage replaces key's usage with so many units under each rule, in order, which count as
+// just charged. It is for starting from counts that are kept elsewhere. A rule with no number,
+// or a negative one, stays as it is, and so does a block. A call on the key that overlaps it
+// may find the key unused.
+func (l *Limiter) SetUsage(key string, used ...int64) {
+	tx := l.txn(key)
+	tx.open()
+	was := tx.meters[:min(len(tx.meters), len(used))]
+	if tx.at >= 0 {
+		tx.clearEach(was, func(i int) bool { return used[i] >= 0 })
+		tx.a.markFreed(tx.at)
+		tx.open()
+	}
+	tx.update(was, func(i int, m *meter, s state) state {
+		if used[i] <= 0 {
+			return s
+		}
+		return m.charge(s, tx.spend(used[i]))
+	})
+	l.queues.notify(tx.tag)
 }
 
 // Move transfers key's usage and block to another limiter, and forgets the key here.

@@ -47,7 +47,7 @@ type Call struct {
 	// have to sleep: every leaky bucket has drained, and nobody is waiting for a concurrency rule.
 	Paced bool
 
-	// An interceptor may set these three before it calls Next.
+	// An interceptor may set these four before it calls Next.
 
 	// Shadow keeps the call from waiting, and its denial or failure from holding back the
 	// other claims of its request. The interceptor must then turn either into a pass.
@@ -56,11 +56,15 @@ type Call struct {
 	Timeout time.Duration
 	// Fallback, if set, answers an OpTake, OpPeek, OpUsage or OpReserve that the store fails.
 	// Err is then still the store's error, and the interceptor accepts the answer by clearing it.
+	// A take that the store turns out to have charged all the same is given back.
 	Fallback Backend
+	// WantUsage asks a [Store] to set Usage too: each rule as the call leaves it, as a Peek of
+	// no units would describe it. Of two such answers, the later has the greater UnixNano.
+	WantUsage bool
 
 	// Decision is the answer. For OpSettle and OpRenew it is given, and is that of the charge.
 	Decision    Decision
-	Usage       []Decision   // the answer to OpUsage
+	Usage       []Decision   // the answer to OpUsage and WantUsage
 	Reservation *Reservation // the answer to OpReserve
 	Err         error
 	// Passed says that an OpTake or OpWait has been charged. An allowed one has not if

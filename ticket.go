@@ -164,7 +164,7 @@ func (t *Ticket) Cancel() error {
 }
 
 // close corrects each open one of the claims to cost that much. A correction that fails may
-// have been made, so it is never sent again. The caller holds t.mu.
+// have been made, so only the backend can send it again. The caller holds t.mu.
 func (t *Ticket) close(claims claimSet, cost int64) error {
 	if claims &= t.open; claims == 0 {
 		return nil

@@ -45,6 +45,12 @@ func (b *breaker) admit() (breakerPhase, bool) {
 	return p, int64(now) >= due && b.nextProbe.CompareAndSwap(due, int64(now+b.interval))
 }
 
+// isHealthy reports whether the breaker is closed, and the last call was answered.
+func (b *breaker) isHealthy() bool {
+	state := b.state.Load()
+	return uint32(state) == 0 && !breakerPhase(state>>32).open()
+}
+
 // isIdle reports whether a probe has been due for a whole interval, with no call to make it.
 func (b *breaker) isIdle() bool {
 	return time.Since(b.start)-b.interval >= time.Duration(b.nextProbe.Load())

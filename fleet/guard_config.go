@@ -11,8 +11,8 @@ import (
 type Fallback uint8
 
 const (
-	// FallbackLocal limits each key in this process, to this node's share of
-	// every rule. It knows nothing of the backend's usage or blocks.
+	// FallbackLocal limits each key in this process, to this node's share of what
+	// the backend last said was left. The backend is charged afterwards.
 	FallbackLocal Fallback = iota
 	// FallbackAllow passes every call, and counts nothing.
 	FallbackAllow
@@ -32,12 +32,13 @@ const (
 	guardTimeout       = 100 * time.Millisecond
 	guardFailures      = 5
 	guardProbeInterval = time.Second
+	guardMaxJournal    = 64 << 20
 	guardMaxDuration   = time.Hour
 	guardMaxCount      = 1_000_000
 )
 
-// GuardConfig describes a [Guard]. With the zero value, each node applies the
-// whole of every rule by itself during an outage.
+// GuardConfig describes a [Guard]. With the zero value, each node may admit
+// all that is left of every rule during an outage.
 type GuardConfig struct {
 	// Fallback answers the calls that the backend does not.
 	Fallback Fallback
@@ -53,6 +54,9 @@ type GuardConfig struct {
 	Node int
 	// MaxKeys bounds the keys that FallbackLocal holds; 0 means the default of [weir.Config].
 	MaxKeys int
+	// MaxJournal bounds the bytes of what waits to be sent to the backend, at about
+	// 400 for a key; 0 means 64 MiB. Beyond it the smallest charges are dropped.
+	MaxJournal int64
 
 	// Timeout bounds each call to the backend, up to an hour; 0 means 100 ms.
 	// Keep it below the callers' own deadlines: a call that its caller gives
@@ -66,9 +70,9 @@ type GuardConfig struct {
 	// fallback gives to a rule's denial, since the backend may be back by then.
 	ProbeInterval time.Duration
 
-	// OnError, if set, is told why each call to the backend failed. It runs on
-	// the caller's goroutine, or on the one that checks the backend during a wait,
-	// so it must be quick and safe for concurrent use.
+	// OnError, if set, is told why each call to the backend failed, and with
+	// [ErrDropped] of what will never reach it. It runs on the caller's goroutine or
+	// on one of the Guard's, so it must be quick and safe for concurrent use.
 	OnError func(error)
 }
 
@@ -81,6 +85,8 @@ func (c GuardConfig) complete() (GuardConfig, error) {
 		return c, fmt.Errorf("fleet: Nodes is %d; it must be from 1 to %d, or 0 for 1", c.Nodes, guardMaxCount)
 	case c.Node < 0 || c.Node > max(c.Nodes, 1):
 		return c, fmt.Errorf("fleet: Node is %d; it must be from 1 to Nodes (%d), or 0 for none", c.Node, max(c.Nodes, 1))
+	case c.MaxJournal < 0:
+		return c, fmt.Errorf("fleet: MaxJournal is %d; it must be a number of bytes, or 0 for %d", c.MaxJournal, guardMaxJournal)
 	case c.Timeout < 0 || c.Timeout > guardMaxDuration:
 		return c, fmt.Errorf("fleet: Timeout is %v; it must be positive and at most %v, or 0 for %v", c.Timeout, guardMaxDuration, guardTimeout)
 	case c.Failures < 0 || c.Failures > guardMaxCount:
@@ -90,6 +96,7 @@ func (c GuardConfig) complete() (GuardConfig, error) {
 			c.ProbeInterval, guardMaxDuration, guardProbeInterval)
 	}
 	c.Nodes = max(c.Nodes, 1)
+	c.MaxJournal = cmp.Or(c.MaxJournal, guardMaxJournal)
 	c.Timeout = cmp.Or(c.Timeout, guardTimeout)
 	c.Failures = cmp.Or(c.Failures, guardFailures)
 	c.ProbeInterval = cmp.Or(c.ProbeInterval, guardProbeInterval)

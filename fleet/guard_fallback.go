@@ -2,49 +2,21 @@ package fleet
 
 import (
 	"context"
-	"fmt"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/weir/weir"
 )
 
-// A fallback is the [weir.Backend] that answers a Guard's calls while its own is unavailable.
+// A fallback is the [weir.Backend] that answers a Guard's calls while its own is unavailable. It
+// decides by the mirror, if there is one, and records in the journal.
 type fallback struct {
+	*guardFamily
 	backend weir.Backend
-	mode    Fallback
-	retry   time.Duration // the longest RetryAfter of a denial by a rule
 	isPlan  bool
-
-	// These are used only by FallbackLocal.
-	local  *localLimiter
-	recent atomic.Pointer[localShare] // the one that currentShare last returned
-}
-
-func newFallback(backend weir.Backend, c GuardConfig) (*fallback, error) {
-	s := &fallback{backend: backend, mode: c.Fallback, retry: c.ProbeInterval}
-	err := weir.Config{Rules: backend.Rules(), MaxKeys: c.MaxKeys}.Validate()
-	if err == nil && c.Fallback == FallbackLocal {
-		s.local, err = newLocalLimiter(backend, nodeShare{int64(c.Node), int64(c.Nodes)}, c.MaxKeys)
-	}
-	if err != nil {
-		return nil, fmt.Errorf("fleet: making the fallback: %w", err)
-	}
-	return s, nil
-}
-
-// forPlan returns the fallback for a plan of s's backend.
-func (s *fallback) forPlan(backend weir.Backend) (*fallback, error) {
-	plan := &fallback{backend: backend, mode: s.mode, retry: s.retry, local: s.local, isPlan: true}
-	if s.local == nil {
-		return plan, nil
-	}
-	// Make the local plan now, so that an outage brings no error that this call could give.
-	if _, err := plan.currentShare(backend.Rules()); err != nil {
-		return nil, err
-	}
-	return plan, nil
+	recent  atomic.Pointer[localShare] // the one that currentShare last returned
 }
 
 func (s *fallback) Rules() []weir.Rule { return s.backend.Rules() }
@@ -59,21 +31,25 @@ func (s *fallback) PeekContext(ctx context.Context, key string, n int64) (weir.D
 
 // decide answers a take, or a peek if charge is false.
 func (s *fallback) decide(ctx context.Context, key string, n int64, charge bool) (weir.Decision, error) {
-	rules := s.backend.Rules()
-	d := decisionOnUnusedKey(rules, n)
+	share, err := s.currentShare()
+	if err != nil {
+		return weir.Decision{}, err
+	}
+	d := decisionOnUnusedKey(share.rules, n)
 	switch {
 	case !d.Allowed:
 	case s.mode == FallbackDeny:
 		s.deny(&d)
 	case s.mode == FallbackLocal:
-		share, err := s.currentShare(rules)
-		if err != nil {
-			return weir.Decision{}, err
-		}
-		// A cost above this node's share is reported as limited rather than
-		// impossible, since the backend can allow it once it is back.
-		if d = share.decide(ctx, key, n, charge); d.Reason == weir.ReasonLimited || d.Reason == weir.ReasonImpossible {
-			d.Reason, d.RetryAfter = weir.ReasonLimited, min(d.RetryAfter, s.retry)
+		shard := s.journal.lock(key)
+		defer shard.mu.Unlock()
+		switch d = share.decide(ctx, key, n, charge); {
+		case d.Reason == weir.ReasonLimited || d.Reason == weir.ReasonImpossible:
+			// A cost above this node's share is reported as limited rather than
+			// impossible, since the backend can allow it once it is back.
+			d.Reason, d.RetryAfter = weir.ReasonLimited, min(d.RetryAfter, s.breaker.interval)
+		case d.Allowed && charge && n > 0:
+			_ = s.recordCharge(shard, key, share, n, d.UnixNano) // a drop has been counted
 		}
 	case charge:
 		d.Remaining -= n
@@ -85,17 +61,16 @@ func (s *fallback) decide(ctx context.Context, key string, n int64, charge bool)
 // deny makes d the answer of FallbackDeny.
 func (s *fallback) deny(d *weir.Decision) {
 	d.Allowed, d.Reason = false, weir.ReasonLimited
-	d.Remaining, d.RetryAfter, d.ResetAfter = 0, s.retry, s.retry
+	d.Remaining, d.RetryAfter, d.ResetAfter = 0, s.breaker.interval, s.breaker.interval
 }
 
-func (s *fallback) UsageContext(_ context.Context, key string) ([]weir.Decision, error) {
-	rules := s.backend.Rules()
-	var usage []weir.Decision
+func (s *fallback) UsageContext(_ context.Context, key string) (usage []weir.Decision, _ error) {
+	share, err := s.currentShare()
+	if err != nil {
+		return nil, err
+	}
 	if s.local != nil {
-		share, err := s.currentShare(rules)
-		if err != nil {
-			return nil, err
-		}
+		defer s.journal.lock(key).mu.Unlock()
 		usage = share.limiter.Usage(key)
 		for i := range usage {
 			share.rename(&usage[i])
@@ -103,6 +78,7 @@ func (s *fallback) UsageContext(_ context.Context, key string) ([]weir.Decision,
 		}
 		return usage, nil
 	}
+	rules := share.rules
 	for i := range rules {
 		d := decisionOnUnusedKey(rules[i:i+1], 0)
 		if d.RuleIndex, d.Fallback = uint8(i), true; s.mode == FallbackDeny {
@@ -113,57 +89,118 @@ func (s *fallback) UsageContext(_ context.Context, key string) ([]weir.Decision,
 	return usage, nil
 }
 
-func (s *fallback) ReserveContext(ctx context.Context, key string, n int64, maxDelay time.Duration) (*weir.Reservation, error) {
-	rules := s.backend.Rules()
-	if s.local != nil {
-		share, err := s.currentShare(rules)
-		if err != nil {
-			return nil, err
-		}
-		return share.limiter.ReserveContext(ctx, key, n, maxDelay)
+func (s *fallback) ReserveContext(_ context.Context, key string, n int64, maxDelay time.Duration) (*weir.Reservation, error) {
+	share, err := s.currentShare()
+	if err != nil {
+		return nil, err
 	}
-	onlyBuckets := !slices.ContainsFunc(rules, func(r weir.Rule) bool { return r.Burst == 0 })
-	if s.mode == FallbackAllow && onlyBuckets && maxDelay >= 0 && decisionOnUnusedKey(rules, n).Allowed {
+	if s.local != nil {
+		return s.reserve(share, strings.Clone(key), n, maxDelay), nil
+	}
+	onlyBuckets := !slices.ContainsFunc(share.rules, func(r weir.Rule) bool { return !isBucket(r) })
+	if s.mode == FallbackAllow && onlyBuckets && maxDelay >= 0 && decisionOnUnusedKey(share.rules, n).Allowed {
 		return weir.NewReservation(0, nil), nil
 	}
 	return new(weir.Reservation), nil
 }
 
-func (s *fallback) BlockContext(_ context.Context, key string, d time.Duration) error {
-	if s.local == nil {
-		return nil
+// reserve makes a reservation in the mirror. Cancelling it takes out of the journal what that
+// gives back to the mirror.
+func (s *fallback) reserve(share *localShare, key string, n int64, maxDelay time.Duration) *weir.Reservation {
+	shard := s.journal.lock(key)
+	defer shard.mu.Unlock()
+	r, taken := share.limiter.Reserve(key, n, maxDelay), weir.Decision{Allowed: true, Fallback: true, UnixNano: s.now()}
+	if !r.OK() || n == 0 {
+		return &r
 	}
-	return s.local.limiter().Block(key, d)
+	_ = s.recordCharge(shard, key, share, n, taken.UnixNano) // a drop has been counted
+	return weir.NewReservation(r.Delay(), func(context.Context) error {
+		shard.mu.Lock()
+		defer shard.mu.Unlock()
+		before := share.limiter.Peek(key, 0)
+		r.Cancel()
+		sooner, now := before.ResetAfter-share.limiter.Peek(key, 0).ResetAfter, s.now()
+		units := min(n, int64(float64(sooner)/refill(share.rules[min(int(before.RuleIndex), len(share.rules)-1)], s.share.nodes)))
+		if units <= 0 {
+			return nil
+		}
+		return s.recordSettle(shard, key, share, taken, -units, now)
+	})
+}
+
+func (s *fallback) BlockContext(_ context.Context, key string, d time.Duration) error {
+	return s.correct(&weir.Call{Op: weir.OpBlock, Claim: weir.Claim{Key: key}, Duration: d})
 }
 
 func (s *fallback) ResetContext(_ context.Context, key string) error {
-	if s.local != nil {
-		s.local.limiter().Reset(key)
-	}
-	return nil
+	return s.correct(&weir.Call{Op: weir.OpReset, Claim: weir.Claim{Key: key}})
 }
 
 func (s *fallback) SettleContext(_ context.Context, key string, taken weir.Decision, delta int64) error {
-	if s.local == nil {
+	if s.local == nil { // so it has counted nothing
 		return nil
 	}
-	share, err := s.currentShare(s.backend.Rules())
-	if err == nil {
-		share.settle(key, taken, delta)
-	}
-	return err
+	return s.correct(&weir.Call{Op: weir.OpSettle, Claim: weir.Claim{Key: key, N: delta}, Decision: taken})
 }
 
-// currentShare returns this node's share of the backend's rules. seen are those rules, as
-// the caller has just read them.
-func (s *fallback) currentShare(seen []weir.Rule) (share *localShare, err error) {
-	share, root := s.recent.Load(), s.local.current.Load()
-	if share != nil && (share == root || share.parent == root) && slices.Equal(seen, share.rules) {
-		return share, nil
+// correct does a settlement, a renewal, a block or a reset to the mirror, and records it.
+func (s *fallback) correct(c *weir.Call) error {
+	share, err := s.currentShare()
+	if err != nil {
+		return err
 	}
-	if s.isPlan {
+	shard := s.journal.lock(c.Key)
+	defer shard.mu.Unlock()
+	if s.local != nil {
+		s.apply(share, c)
+	}
+	switch now := s.now(); c.Op {
+	case weir.OpBlock:
+		return s.recordBlock(shard, c.Key, c.Duration, now)
+	case weir.OpReset:
+		return s.recordReset(shard, c.Key, now)
+	case weir.OpRenew:
+		old := c.Decision
+		if err := s.recordCharge(shard, c.Key, share, c.N, now); err != nil {
+			return err
+		}
+		c.Decision.UnixNano, c.Decision.Spread = now, 0
+		return s.recordSettle(shard, c.Key, share, old, -c.N, now)
+	default:
+		return s.recordSettle(shard, c.Key, share, c.Decision, c.N, now)
+	}
+}
+
+// await does to the mirror a correction that the backend has failed to answer. It records the step
+// that completes it, if there is one.
+func (s *fallback) await(c *weir.Call, rest step) {
+	share, err := s.currentShare()
+	shard := s.journal.lock(c.Key)
+	defer shard.mu.Unlock()
+	if s.local != nil && err == nil {
+		s.apply(share, c)
+	}
+	if rest != nil {
+		_ = s.recordStep(shard, c.Key, rest) // the backend's client sends it anyway
+	}
+}
+
+// currentShare returns this node's share of the backend's rules.
+func (s *fallback) currentShare() (share *localShare, err error) {
+	share, rules := s.recent.Load(), s.backend.Rules()
+	isCurrent := share != nil && slices.Equal(rules, share.rules)
+	if isCurrent && s.local != nil {
+		root := s.local.current.Load()
+		isCurrent = share == root || share.parent == root
+	}
+	switch {
+	case isCurrent:
+		return share, nil
+	case s.local == nil:
+		share = &localShare{rules: rules}
+	case s.isPlan:
 		share, err = s.local.followPlan(s.backend)
-	} else {
+	default:
 		share, err = s.local.follow()
 	}
 	s.recent.Store(share)

@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
+	"strings"
 	"time"
 
 	"github.com/weir/weir"
@@ -19,33 +19,34 @@ const requeuePause = 10 * time.Millisecond
 
 // intercept is g's [weir.Interceptor].
 func (g *Guard) intercept(ctx context.Context, c *weir.Call) {
-	switch key, length := c.Key, c.Duration; c.Op {
+	switch c.Op {
 	case weir.OpTake, weir.OpPeek, weir.OpUsage, weir.OpReserve:
 		g.decide(ctx, c)
 	case weir.OpWait:
 		g.wait(ctx, c)
-	case weir.OpSettle, weir.OpRenew:
-		if c.Decision.Fallback {
-			c.Backend = g.fallback
-			c.Next(ctx)
-		} else if c.Op == weir.OpRenew || !g.keep(key, &c.Decision, c.N) {
-			g.send(ctx, c)
-		}
-	case weir.OpBlock:
-		if down := g.send(ctx, c); down || c.Err == nil && length <= 0 {
-			c.Err = errors.Join(c.Err, g.fallback.BlockContext(ctx, key, length))
-		}
-	case weir.OpReset:
-		if down := g.send(ctx, c); down || c.Err == nil {
-			_ = g.fallback.ResetContext(ctx, key) // it does not fail
-		}
+	default:
+		g.correct(ctx, c)
 	}
 }
 
-// send hands on a call that the fallback cannot answer, and reports whether the backend is down.
-func (g *Guard) send(ctx context.Context, c *weir.Call) (down bool) {
-	down, c.Err = g.call(ctx, func() error { return g.next(ctx, c) })
-	return down
+// admit reports whether a call on key may go to the backend now. Before that it sends what the
+// journal has for the key. If isPrecious, it also checks a backend that has been failing.
+func (g *Guard) admit(ctx context.Context, key string, isPrecious bool) (_ breakerPhase, ok bool) {
+	phase, ok := g.breaker.admit()
+	var err error
+	switch {
+	case !ok:
+	case g.journal.has(key):
+		bounded, cancel := context.WithTimeout(ctx, flushPatience*g.timeout)
+		defer cancel()
+		err = g.catchUp(bounded, key)
+	case isPrecious && !g.breaker.isHealthy():
+		err = g.peek(ctx, g.backend, key)
+	}
+	if err != nil {
+		_, _ = g.report(ctx, phase, err)
+	}
+	return phase, ok && err == nil
 }
 
 // next hands c on with the Timeout, unless it has a shorter one, and returns its error.
@@ -53,7 +54,7 @@ func (g *Guard) next(ctx context.Context, c *weir.Call) error {
 	if c.Timeout <= 0 || g.timeout < c.Timeout {
 		c.Timeout = g.timeout
 	}
-	c.Next(ctx)
+	g.fallback.ask(ctx, c)
 	return c.Err
 }
 
@@ -63,7 +64,8 @@ func (g *Guard) decide(ctx context.Context, c *weir.Call) {
 		c.Err = err
 		return
 	}
-	phase, ok := g.breaker.admit()
+	key := c.Key
+	phase, ok := g.admit(ctx, key, false)
 	if !ok {
 		g.fallBack(ctx, c)
 		return
@@ -87,17 +89,19 @@ func (g *Guard) decide(ctx context.Context, c *weir.Call) {
 		g.fallbacks.Add(1)
 		c.Err = nil
 	case err == nil && r != nil && r.OK():
-		c.Reservation = weir.NewReservation(r.Delay(), func(ctx context.Context) error {
-			_, err := g.callWithin(ctx, r.CancelContext)
-			return err
-		})
+		key := strings.Clone(key)
+		c.Reservation = weir.NewReservation(r.Delay(), func(ctx context.Context) error { return g.cancel(ctx, key, r) })
 	}
 }
 
-// fallBack has the fallback answer c, during an outage.
+// fallBack has the fallback answer c, without asking the backend.
 func (g *Guard) fallBack(ctx context.Context, c *weir.Call) {
-	if local := g.fallback.local; local != nil && c.Leave > 0 {
-		c.Leave = local.share.ofUnits(c.Leave)
+	if err := callctx.Ended(ctx); err != nil && !c.Paced {
+		c.Err = err
+		return
+	}
+	if g.local != nil && c.Leave > 0 {
+		c.Leave = g.share.ofUnits(c.Leave)
 	}
 	c.Backend = g.fallback
 	if c.Next(ctx); !c.Skipped {
@@ -105,25 +109,72 @@ func (g *Guard) fallBack(ctx context.Context, c *weir.Call) {
 	}
 }
 
+// correct sends a settlement, a renewal, a block or a reset, or else has the fallback keep it.
+func (g *Guard) correct(ctx context.Context, c *weir.Call) {
+	if c.Err = ctx.Err(); c.Err != nil || c.Decision.Fallback && g.local == nil { // which counts nothing
+		return
+	}
+	asked := *c
+	phase, ok := g.admit(ctx, c.Key, true)
+	if !ok {
+		c.Err = g.fallback.correct(c)
+		return
+	}
+	failure := g.next(ctx, c)
+	down, err := g.report(ctx, phase, failure)
+	switch rest := resender(failure); {
+	case rest != nil:
+		g.fallback.await(&asked, rest)
+		c.Err = nil
+	case !down:
+		c.Err = err
+	case asked.Op == weir.OpRenew || asked.Op == weir.OpBlock: // neither does harm if the first has been made
+		asked.Decision = c.Decision
+		c.Err = g.fallback.correct(&asked)
+		c.Decision = asked.Decision
+	default:
+		g.fallback.await(&asked, nil)
+		g.journal.dropped.Add(1)
+		c.Err = fmt.Errorf("%w; %w, as it may have been made", err, ErrDropped)
+	}
+}
+
+// cancel cancels a reservation of the backend's, now or later.
+func (g *Guard) cancel(ctx context.Context, key string, r *weir.Reservation) error {
+	rest := step(r.CancelContext)
+	if phase, ok := g.admit(ctx, key, true); ok {
+		bounded, cancel := context.WithTimeout(ctx, g.timeout)
+		defer cancel()
+		failure := rest(bounded)
+		_, err := g.report(ctx, phase, failure)
+		if rest = resender(failure); rest == nil {
+			return err
+		}
+	}
+	shard := g.journal.lock(key)
+	defer shard.mu.Unlock()
+	return g.fallback.recordStep(shard, key, rest)
+}
+
 // wait hands on a call that joins the backend's queue. If the backend fails, or a check finds
 // it down, the caller is told to try again, and so reaches the fallback.
 func (g *Guard) wait(ctx context.Context, c *weir.Call) {
-	phase := g.breaker.phase()
-	if phase.open() {
+	phase, ok := g.breaker.phase(), false
+	if !phase.open() {
+		phase, ok = g.admit(ctx, c.Key, false)
+	}
+	if !ok {
 		g.fallBack(ctx, c)
 		return
 	}
 	waiting, stop := context.WithCancelCause(ctx)
-	var watcher sync.WaitGroup
-	defer watcher.Wait()
 	defer stop(nil)
-	key := c.Key
-	watcher.Go(func() { stop(g.watch(waiting, key)) })
+	defer g.watch(c.Key, stop)()
 
-	if c.Next(waiting); c.Err == nil || ctx.Err() != nil {
+	if g.fallback.ask(waiting, c); c.Err == nil || ctx.Err() != nil {
 		return
 	}
-	down := errors.Is(context.Cause(waiting), ErrOutage) // if so, the watcher has told the breaker
+	down := errors.Is(context.Cause(waiting), ErrOutage) // if so, the breaker has been told
 	if !down && !isRefusal(c.Err) {
 		down, c.Err = g.report(ctx, phase, c.Err)
 	}
@@ -133,55 +184,11 @@ func (g *Guard) wait(ctx context.Context, c *weir.Call) {
 	}
 }
 
-// watch checks the backend once in each ProbeInterval. It returns ErrOutage if that is down,
-// or nil once ctx has ended.
-func (g *Guard) watch(ctx context.Context, key string) error {
-	for {
-		select {
-		case <-time.After(g.breaker.interval):
-			if g.isDown(ctx, key) {
-				return ErrOutage
-			}
-		case <-ctx.Done():
-			return nil
-		}
-	}
-}
-
-// isDown checks the backend by a peek at key.
-func (g *Guard) isDown(ctx context.Context, key string) bool {
-	down, _ := g.callWithin(ctx, func(ctx context.Context) error {
-		peeker := weir.Wrap(g.backend, func(ctx context.Context, c *weir.Call) { c.Next(ctx) })
-		_, err := peeker.PeekContext(ctx, key, 0)
-		return err
-	})
-	return down
-}
-
 // isRefusal reports whether err ends a wait for a reason other than the backend's failure.
 func isRefusal(err error) bool { return err != nil && errors.As(err, new(*weir.WaitError)) }
 
-// callWithin is call for a function that is given the Timeout as its context's deadline.
-func (f *guardFamily) callWithin(ctx context.Context, do func(context.Context) error) (down bool, err error) {
-	bounded, cancel := context.WithTimeout(ctx, f.timeout)
-	defer cancel()
-	return f.call(ctx, func() error { return do(bounded) })
-}
-
-// call runs do if the breaker allows it, and tells the breaker how it ended. If the backend is
-// down, the error wraps ErrOutage.
-func (f *guardFamily) call(ctx context.Context, do func() error) (down bool, err error) {
-	if err := ctx.Err(); err != nil {
-		return false, err
-	}
-	phase, ok := f.breaker.admit()
-	if !ok {
-		return true, ErrOutage
-	}
-	return f.report(ctx, phase, do())
-}
-
-// report tells the breaker how a call to the backend ended, and returns what call does.
+// report tells the breaker how a call to the backend ended, and returns the error for its caller.
+// If the backend is down, that wraps ErrOutage.
 func (f *guardFamily) report(ctx context.Context, phase breakerPhase, err error) (down bool, _ error) {
 	switch {
 	case err == nil || errors.Is(err, weir.ErrFull):
@@ -193,12 +200,16 @@ func (f *guardFamily) report(ctx context.Context, phase breakerPhase, err error)
 		return false, callctx.Ended(ctx)
 	}
 	f.breaker.failed(phase)
-	if f.onError != nil {
-		f.onError(err)
-	}
+	f.tell(err)
 	if errors.Is(err, context.DeadlineExceeded) {
 		// Do not wrap err: the caller would mistake it for its own deadline.
 		return true, fmt.Errorf("%w: no answer within %v", ErrOutage, f.timeout)
 	}
 	return true, fmt.Errorf("%w: %w", ErrOutage, err)
+}
+
+func (f *guardFamily) tell(err error) {
+	if f.onError != nil {
+		f.onError(err)
+	}
 }

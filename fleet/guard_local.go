@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/pairing"
@@ -19,10 +20,11 @@ import (
 // rules do. Each share therefore has a name of its own, which it hands on to the share of
 // the rule that replaces its rule, and which its plans' shares have too.
 type localShare struct {
-	limiter *weir.Limiter
-	rules   []weir.Rule // the backend's
-	names   []string    // of the shares, in the order of rules
-	parent  *localShare // the one that a plan's was made from, and otherwise nil
+	limiter *weir.Limiter // nil unless the fallback is FallbackLocal
+	rules   []weir.Rule   // the backend's
+	shares  []weir.Rule   // the limiter's
+	names   []string      // of the shares, in the order of rules
+	parent  *localShare   // the one that a plan's was made from, and otherwise nil
 }
 
 // decide answers a take, or a peek if charge is false.
@@ -55,18 +57,19 @@ func (l *localShare) settle(key string, taken weir.Decision, delta int64) {
 // A localLimiter keeps the counts of FallbackLocal for a Guard and its plans, and follows
 // the rules of the Guard's backend.
 type localLimiter struct {
-	backend weir.Backend
-	share   nodeShare
-	maxKeys int
-	current atomic.Pointer[localShare]
+	backend   weir.Backend
+	share     nodeShare
+	config    weir.Config // apart from its Rules
+	current   atomic.Pointer[localShare]
+	hasBlocks atomic.Bool // some key has been blocked
 
 	mu     sync.Mutex // held to change current, and guards the rest
 	named  int        // how many names shares have been given
 	closed bool
 }
 
-func newLocalLimiter(backend weir.Backend, share nodeShare, maxKeys int) (*localLimiter, error) {
-	l := &localLimiter{backend: backend, share: share, maxKeys: maxKeys}
+func newLocalLimiter(backend weir.Backend, share nodeShare, c weir.Config) (*localLimiter, error) {
+	l := &localLimiter{backend: backend, share: share, config: c}
 	first := l.successor(new(localShare), backend.Rules())
 	var err error
 	if first.limiter, err = weir.New(l.configOf(first)); err != nil {
@@ -139,22 +142,29 @@ func (l *localLimiter) successor(old *localShare, rules []weir.Rule) *localShare
 	return next
 }
 
+// configOf sets the shares of s, and returns the Config of a limiter for them.
 func (l *localLimiter) configOf(s *localShare) weir.Config {
-	shares := l.share.ofRules(s.rules)
+	s.shares = l.share.ofRules(s.rules)
 	for i, name := range s.names {
-		shares[i].Name = name
+		s.shares[i].Name = name
 	}
-	return weir.Config{Rules: shares, MaxKeys: l.maxKeys}
+	c := l.config
+	c.Rules = s.shares
+	return c
 }
 
-// limiter returns the limiter, for calls that do not depend on its rules.
-func (l *localLimiter) limiter() *weir.Limiter { return l.current.Load().limiter }
+func (l *localLimiter) block(s *localShare, key string, d time.Duration) {
+	if d > 0 {
+		l.hasBlocks.Store(true)
+	}
+	_ = s.limiter.Block(key, d) // it evicts to make room
+}
 
 func (l *localLimiter) close() error {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	l.closed = true
-	return l.limiter().Close()
+	return l.current.Load().limiter.Close()
 }
 
 // copyLimiter returns a new limiter that has the usage and the blocks of old.

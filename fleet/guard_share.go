@@ -12,12 +12,27 @@ import (
 // node counts from 1, and is 0 if the node has no number.
 type nodeShare struct{ node, nodes int64 }
 
-func (s nodeShare) ofUnits(total int64) int64 {
+// ofUnits returns this node's share of a limit, which is never zero.
+func (s nodeShare) ofUnits(total int64) int64 { return max(s.part(total), 1) }
+
+func (s nodeShare) part(total int64) int64 {
 	units := total / s.nodes
 	if s.node > 0 && s.node <= total%s.nodes {
 		units++
 	}
-	return max(units, 1)
+	return units
+}
+
+// ofUsage returns the usage that leaves this node its part of what is left, or of the debt, when a
+// rule of some capacity has so much in use. Own is the capacity of the node's share.
+func (s nodeShare) ofUsage(used, capacity, own int64) int64 {
+	switch {
+	case used <= 0:
+		return 0
+	case used <= capacity:
+		return max(own-s.part(capacity-used), 0)
+	}
+	return addUnits(own, (used-capacity-1)/s.nodes+1)
 }
 
 func (s nodeShare) ofRules(rules []weir.Rule) []weir.Rule {

@@ -108,11 +108,11 @@ func (m *meter) levelLeft(taken weir.Decision, n int64) level {
 
 // decodeDecision reads r's answer, after its status byte, at time now. The Decision
 // describes the rule with the longest wait or, if every rule allows the cost, the one
-// with the least remaining.
-func (r *request) decodeDecision(in *reader, now int64) {
+// with the least remaining. Place is the request's position in its batch.
+func (r *request) decodeDecision(in *reader, now, place int64) {
 	// t is later than now only if the clock has stepped back.
 	t, blockEnd, n := in.number(), in.number(), r.needed()
-	if r.op == opReserve && r.rules.canHold(n) {
+	if r.time = t; r.op == opReserve && r.rules.canHold(n) {
 		if r.turn, r.receipt = in.number(), in.counted(2); r.turn > t {
 			r.delay, r.levels = duration(r.turn-now), make([]int64, len(r.rules.meters))
 		}
@@ -137,7 +137,7 @@ func (r *request) decodeDecision(in *reader, now int64) {
 		switch {
 		case n < 0 || n > d.Limit:
 			d.Reason, d.RetryAfter = weir.ReasonImpossible, weir.Never
-		case r.y&paced != 0 && !r.charged && m.rule.Algorithm == weir.AlgorithmLeakyBucket && used > 0:
+		case r.op <= opPeek && r.y&paced != 0 && !r.charged && m.rule.Algorithm == weir.AlgorithmLeakyBucket && used > 0:
 			d.Reason, d.RetryAfter = weir.ReasonLimited, d.ResetAfter
 		case n > d.Remaining && (r.y != waitersPart || !isBucket(m.rule)):
 			d.Reason, d.RetryAfter = weir.ReasonLimited, duration(m.wait(state, t, n)+t-now)
@@ -160,7 +160,14 @@ func (r *request) decodeDecision(in *reader, now int64) {
 				used -= reserved
 			}
 			d.Debt = max(used-d.Limit, 0)
+			if r.op == opUsage {
+				r.usage[i] = withBlock(d, blockEnd, now)
+				continue
+			}
+			// This is for a Call's WantUsage. The digits below a microsecond order a batch's answers.
+			d.Allowed, d.Reason, d.RetryAfter, d.Level = true, weir.ReasonNone, 0, 0
 			r.usage[i] = withBlock(d, blockEnd, now)
+			r.usage[i].UnixNano = now*1000 + min(place, 999)
 		}
 	}
 	r.decision = withBlock(r.decision, blockEnd, now)

@@ -18,6 +18,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/callctx"
+	"github.com/weir/weir/internal/replay"
 )
 
 var (
@@ -31,7 +32,11 @@ var (
 )
 
 // A Limiter applies rules to keys whose state is on a server. It is safe for
-// concurrent use. A call that returns an error was charged once or not at all.
+// concurrent use.
+//
+// A take that returns an error was charged once or not at all, and under a concurrency rule it
+// is undone. A Settle, Block, Reset or cancellation that fails is kept and sent again, and takes
+// effect once; its error says so. Do not repeat it yourself.
 type Limiter struct {
 	*family // shared with its plans
 	cached  atomic.Pointer[ruleSet]
@@ -61,6 +66,9 @@ type hub struct {
 	singly    bool       // Config.DisableBatching
 	queue     queue
 	lines     lines
+	lanes     lanes
+	outbox    outbox
+	time      serverTime
 	dropped   atomic.Bool // its owner has been closed
 	closeOnce sync.Once
 }
@@ -75,6 +83,8 @@ var (
 func newLimiter(conn conn, c Config) *Limiter {
 	h := &hub{conn: conn, clock: c.Clock, singly: c.DisableBatching}
 	h.queue.send, h.queue.unwanted, h.queue.conns = h.send, h.takeBack, conn.pool
+	h.lanes.init()
+	h.time.start = time.Now()
 	h.queue.unbatched.Store(c.DisableBatching || conn.sharded)
 	l := h.newLimiter(c)
 	l.ownsHub = true
@@ -112,16 +122,11 @@ func (l *Limiter) Sibling(prefix string, rules ...weir.Rule) (*Limiter, error) {
 
 // TakeContext is [weir.Limiter.Take]. Waits are rounded up to microseconds.
 func (l *Limiter) TakeContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
-	if !callctx.IsPaced(ctx) {
-		return l.take(ctx, key, n)
+	if callctx.IsPaced(ctx) {
+		c := weir.Call{Op: weir.OpTake, Claim: weir.Claim{Backend: l, Key: key, N: n}, Paced: true}
+		err := l.Do(ctx, []*weir.Call{&c})
+		return c.Decision, err
 	}
-	c := weir.Call{Op: weir.OpTake, Claim: weir.Claim{Backend: l, Key: key, N: n}, Paced: true}
-	err := l.Do(ctx, []*weir.Call{&c})
-	return c.Decision, err
-}
-
-// take is TakeContext without pacing.
-func (l *Limiter) take(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	r := l.request(key, opTake, n)
 	err := l.do(ctx, &r)
 	return r.decision, err
@@ -149,7 +154,7 @@ func (l *Limiter) SettleContext(ctx context.Context, key string, taken weir.Deci
 	if !taken.Allowed || delta == 0 {
 		return nil
 	}
-	r := l.request(key, opCharge, delta).settling(taken)
+	r := l.request(key, opCharge, delta).settling(taken).madeAt(replay.From(ctx))
 	return l.do(ctx, &r)
 }
 
@@ -164,9 +169,23 @@ func (r request) settling(taken weir.Decision) request {
 // about returns a request on n units of the charge that taken describes.
 func (r request) about(op byte, n int64, taken weir.Decision) request {
 	next := r.then(op, n)
-	next.x = min(max(taken.UnixNano/1000, 0), maxOperand)
+	next.x = micros(taken.UnixNano)
 	next.details = next.rules.describeCharge(taken, n)
 	return next
+}
+
+// madeAt returns the correction r as one that is late, unless late is nil.
+func (r request) madeAt(late *replay.Late) request {
+	if late == nil {
+		return r
+	}
+	switch r.at = max(micros(late.At), 1); {
+	case r.op == opCharge:
+		r.details = r.rules.describeLate(late, r.n)
+	case r.op == opBlock && r.n > 0 && late.Until != 0:
+		r.n = max(late.Until/1000-r.at, 1)
+	}
+	return r
 }
 
 // BlockContext is [weir.Limiter.Block].
@@ -175,24 +194,31 @@ func (l *Limiter) BlockContext(ctx context.Context, key string, d time.Duration)
 	if d > 0 {
 		r.n = int64((d-1)/time.Microsecond) + 1
 	}
+	r = r.madeAt(replay.From(ctx))
 	return l.do(ctx, &r)
 }
 
 // ResetContext is [weir.Limiter.Reset].
 func (l *Limiter) ResetContext(ctx context.Context, key string) error {
-	r := l.request(key, opReset, 0)
+	r := l.request(key, opReset, 0).madeAt(replay.From(ctx))
 	return l.do(ctx, &r)
 }
 
 // Close makes later calls fail with [ErrClosed], its plans' too, and closes the
-// connection if [Dial] made it. It may be called twice. On a plan it does nothing.
+// connection if [Dial] made it. First it spends up to a second on the corrections that it has
+// kept. It returns nil, and may be called twice. On a plan it does nothing.
 func (l *Limiter) Close() error {
 	if l.isPlan {
 		return nil
 	}
 	if l.closed.Store(true); l.ownsHub {
-		l.dropped.Store(true)
-		l.closeOnce.Do(l.conn.close)
+		l.closeOnce.Do(func() {
+			ctx, cancel := context.WithTimeout(context.Background(), callctx.Timeout)
+			defer cancel()
+			l.sendAllKept(ctx)
+			l.dropped.Store(true)
+			l.conn.close()
+		})
 	}
 	return nil
 }
@@ -209,8 +235,9 @@ func (l *Limiter) do(ctx context.Context, r *request) error {
 	err := l.doAll(ctx, one[:])
 	if err == nil {
 		*r = one[0]
+		return nil
 	}
-	return err
+	return l.pending(err, one[:])
 }
 
 // doAll sends requests in one script call, and returns the first error.
@@ -218,7 +245,7 @@ func (l *Limiter) doAll(ctx context.Context, requests []request) error {
 	if l.closed.Load() {
 		return ErrClosed
 	}
-	err := l.exchange(ctx, requests)
+	err := l.deliver(ctx, requests)
 	for i := range requests {
 		err = cmp.Or(err, requests[i].err)
 	}
@@ -235,30 +262,37 @@ func (h *hub) send(ctx context.Context, batch []*call) error {
 		return fmt.Errorf("redislimit: Clock reads %v; it must be from 1970 to 2111", now)
 	}
 	keys, sets, requests := encode(batch, now, h.clock != nil)
+	sent := h.time.local()
 	reply, err := h.conn.run(ctx, keys, sets, requests)
 	if err != nil {
 		return fmt.Errorf("redislimit: %w", err)
 	}
 	for _, c := range batch {
 		for i := range c.requests {
-			if r := &c.requests[i]; r.op >= opRefund && r.op <= opReset && r.rules.isConcurrency() {
+			if r := &c.requests[i]; (r.op >= opRefund && r.op <= opReset || r.op == opUndo) && r.rules.isConcurrency() {
 				r.from.lines.wake(r.key)
 			}
 		}
 	}
-	return decode(reply, batch)
+	answered, err := decode(reply, batch)
+	if err == nil {
+		h.time.note(answered, sent)
+	}
+	return err
 }
 
 // takeBack undoes the answered requests of a caller that has left, if they hold a turn or
-// the units of a concurrency rule, which nobody else would give back.
+// are revocable. Those under a concurrency rule are undone by their ids.
 func (h *hub) takeBack(requests []request) {
-	if slices.ContainsFunc(requests, func(r request) bool { return r.charged && (r.op == opReserve || r.rules.isConcurrency()) }) {
-		go h.undo(context.Background(), requests)
+	unwanted := slices.DeleteFunc(requests, func(r request) bool {
+		return !r.charged || r.id.number != 0 || r.op != opReserve && !r.isRevocable
+	})
+	if len(unwanted) > 0 {
+		go h.undo(context.Background(), unwanted)
 	}
 }
 
-// undo gives back what requests have charged. If it fails they stay charged, which
-// admits nobody.
+// undo gives back what requests have charged.
 func (h *hub) undo(ctx context.Context, requests []request) {
 	var undone []request
 	for _, r := range requests {
@@ -268,7 +302,7 @@ func (h *hub) undo(ctx context.Context, requests []request) {
 			undone = append(undone, r.givingUp())
 		default:
 			r.n = -r.n
-			undone = append(undone, r.settling(r.decision))
+			undone = append(undone, r.settling(r.decision).madeAt(&replay.Late{At: r.decision.UnixNano}))
 		}
 	}
 	if len(undone) == 0 {
@@ -276,5 +310,5 @@ func (h *hub) undo(ctx context.Context, requests []request) {
 	}
 	ctx, cancel := callctx.Detach(ctx, callctx.Timeout)
 	defer cancel()
-	_ = h.apart(ctx, undone)
+	_ = h.apart(ctx, undone) // what fails is kept
 }

@@ -25,8 +25,9 @@ const (
 	maxBacklog = 16 * maxBatch
 	// minBatchTimeout is the shortest timeout that a batch is given. Clients
 	// close a connection when a command times out, so without it one caller's
-	// short deadline could close a healthy connection.
-	minBatchTimeout = time.Second
+	// short deadline could close a healthy connection. It also lets the answers come
+	// after a stall, so that takes which were given up on can be undone.
+	minBatchTimeout = 5 * time.Second
 )
 
 // A call is requests that must be sent together, and their answers. The sender

@@ -13,7 +13,7 @@ import (
 var luaFiles embed.FS
 
 var (
-	script     = joinLua("head", "log", "bucket", "meters", "pairing", "stored", "carry", "turns", "layout1", "general", "main")
+	script     = joinLua("head", "log", "bucket", "meters", "pairing", "stored", "carry", "turns", "ids", "layout1", "general", "main")
 	scriptHash = fmt.Sprintf("%x", sha1.Sum([]byte(script)))
 )
 

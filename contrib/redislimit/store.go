@@ -10,6 +10,7 @@ import (
 	"sync"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/replay"
 )
 
 // This file makes a Limiter a weir.Store, which does the calls of one request together.
@@ -65,7 +66,8 @@ func (l *Limiter) decide(ctx context.Context, calls []*weir.Call, requests []req
 	var behindWaiters [maxBatch]bool
 	for i, c := range calls {
 		r := &requests[i]
-		r.x = max(c.Leave, 0)
+		r.x, r.isRevocable = max(c.Leave, 0), c.Fallback != nil
+		r.wantUsage(c)
 		r.follow(requests[:i])
 		if c.Paced && r.n > 0 {
 			if r.rules.leaky {
@@ -92,9 +94,16 @@ func (l *Limiter) decide(ctx context.Context, calls []*weir.Call, requests []req
 		if d.Allowed && behindWaiters[i] {
 			d.Allowed, d.Reason, d.RetryAfter = false, weir.ReasonLimited, duration(retryHint)
 		}
-		c.Decision = d
+		c.Decision, c.Usage = d, requests[i].usage
 	}
 	return nil
+}
+
+// wantUsage makes room in r for what c's WantUsage asks.
+func (r *request) wantUsage(c *weir.Call) {
+	if c.WantUsage {
+		r.usage = make([]weir.Decision, len(r.rules.meters))
+	}
 }
 
 // follow makes a take need room for the earlier ones of its call that count in the same record.
@@ -115,7 +124,7 @@ func (l *Limiter) correct(ctx context.Context, calls []*weir.Call, takes []reque
 		switch r := takes[i]; {
 		case !c.Decision.Allowed || c.N == 0:
 		case c.Op == weir.OpSettle:
-			requests, sent = append(requests, r.settling(c.Decision)), append(sent, c)
+			requests, sent = append(requests, r.settling(c.Decision).madeAt(replay.From(ctx))), append(sent, c)
 		case c.N > 0 && r.rules.isConcurrency():
 			requests, sent = append(requests, r.about(opRenew, min(c.N, maxOperand), c.Decision)), append(sent, c)
 		}
@@ -123,14 +132,19 @@ func (l *Limiter) correct(ctx context.Context, calls []*weir.Call, takes []reque
 	if len(requests) == 0 {
 		return nil
 	}
+	for i, c := range sent {
+		requests[i].wantUsage(c)
+	}
 	err := l.together(ctx, requests)
 	// Units that have moved must be looked for in their new window, even if another key has failed.
 	for i, c := range sent {
-		if renewed := requests[i].decision.UnixNano; renewed != 0 {
-			c.Decision.UnixNano, c.Decision.Spread = renewed, 0
+		if r := &requests[i]; r.time != 0 && r.err == nil && r.kept == nil {
+			if c.Usage = r.usage; r.op == opRenew {
+				c.Decision.UnixNano, c.Decision.Spread = r.time*1000, 0
+			}
 		}
 	}
-	return err
+	return l.pending(err, requests)
 }
 
 // together sends requests in one script call if their keys can be on one server, and otherwise
@@ -158,7 +172,7 @@ func (h *hub) apart(ctx context.Context, requests []request) (err error) {
 			for j, i := range places {
 				own[j] = requests[i]
 			}
-			failure := h.exchange(ctx, own)
+			failure := h.deliver(ctx, own)
 			for j, i := range places {
 				requests[i] = own[j]
 				requests[i].err = cmp.Or(failure, own[j].err)

@@ -14,7 +14,7 @@ import (
 // Limiters that are made one by one on a client each have their own lines of waiters.
 func TestJointReleaseWakesEachLimitersWaiter(t *testing.T) {
 	shared := conn{client: 1, eval: func(_ context.Context, _, _ string, keys []string, _, _ string) (string, error) {
-		return strings.Repeat("\x00", 7+len(keys)), nil
+		return strings.Repeat("\x00", 7+(1+5*7)*len(keys)), nil
 	}}
 	var claims []weir.Claim
 	var waiting []*line

@@ -101,7 +101,9 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (d weir.
 func (l *Limiter) tryTurn(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	r := l.request(key, opReserve, n)
 	if r.rules.buckets == 0 || n == 0 {
-		return l.take(ctx, key, n)
+		r.op, r.isRevocable = opTake, true
+		err := l.do(ctx, &r)
+		return r.decision, err
 	}
 	longest, left := r.rules.longestQueue(n), timeLeft(ctx)
 	r.x = max(min(longest, left), 0).Microseconds()

@@ -10,6 +10,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/calendar"
+	"github.com/weir/weir/internal/replay"
 )
 
 // The script takes one key for each request, followed by the keys of layout 1 that they
@@ -17,19 +18,20 @@ import (
 // to, and the requests. It returns one packed string. Numbers are 7 bytes, big-endian.
 
 // The operations, with what a request's n, x and y mean to them. Those up to opReserve
-// are answered with a decision.
+// ask for a decision. All but a block, a reset and an export are answered with each rule's state.
 const (
 	opTake    = 1 + iota // units, how many more must fit, and flags
 	opPeek               // likewise
 	opUsage              // units
 	opReserve            // units, and the longest delay
-	opCharge             // units
+	opCharge             // units, nothing, and where the charges that stand in for them are, if it is late
 	opRefund             // units, the time of the charge, and where its description is
 	opCancel             // nothing, 1 if it is unused even though its turn may have passed, and where its receipt is
 	opBlock              // microseconds
 	opReset
 	opExport // reads a key of layout 1
-	opRenew  // as for opRefund; it is answered with the time at which the units now count
+	opRenew  // as for opRefund; the units count from the time of the answer
+	opUndo   // of the take or renewal with the id before its own: units, and the time that a renewal moved them from
 )
 
 // The flags of a take or a peek.
@@ -48,11 +50,13 @@ const (
 	statusNoMemory
 	statusNoWindow
 	statusNeedsOld
+	statusWrittenSince
+	statusForgotten
 )
 
 const (
 	layoutVersion = 2
-	requestSize   = 32
+	requestSize   = 36
 	maxSpread     = 32 // of a Decision
 )
 
@@ -66,11 +70,20 @@ type request struct {
 	n, x, y int64
 	details string // if not empty, it is sent as data, and y says where
 
+	id id
+	// These are by the server's clock, or 0: when a late request was made, and when one that
+	// may have arrived already was first sent.
+	at, sent int64
+	// isRevocable says that a take is given back if its caller has left when the answer comes.
+	isRevocable bool
+
 	decision weir.Decision
 	usage    []weir.Decision // if not nil, it is filled in for each rule
 	charged  bool
-	needsOld bool // nothing was done, since what layout 1 holds must be fetched first
+	needsOld bool  // nothing was done, since what layout 1 holds must be fetched first
+	time     int64 // of the answer, by the server's clock
 	err      error
+	kept     *kept // set if it failed, and will be sent again
 
 	// These are for a reservation.
 	turn    int64 // by the server's clock
@@ -84,8 +97,11 @@ func (r request) then(op byte, n int64) request {
 	return request{from: r.from, key: r.key, old: r.old, rules: r.from.ruleSet(), op: op, n: n}
 }
 
-// needed returns the units for which a request that is answered with a decision needs room.
+// needed returns the units for which a request needs room.
 func (r *request) needed() int64 {
+	if r.op > opReserve {
+		return 0
+	}
 	if r.op == opReserve || r.n < 0 {
 		return r.n
 	}
@@ -139,8 +155,8 @@ func (s *ruleSet) append(b []byte, now time.Time) []byte {
 }
 
 // describeCharge packs what a refund of n units needs to know of the Decision of its charge:
-// whether it is a concurrency rule's, how far from its time the charge may lie, which of s's
-// buckets it has the level of, counting from 1, and that level.
+// whether it is a concurrency rule's, whether a fallback's, how far from its time the charge may
+// lie, which of s's buckets it has the level of, counting from 1, and that level.
 func (s *ruleSet) describeCharge(taken weir.Decision, n int64) string {
 	var described byte
 	var left level
@@ -152,9 +168,30 @@ func (s *ruleSet) describeCharge(taken weir.Decision, n int64) string {
 		}
 	}
 	spread := (int64(1)<<min(taken.Spread, maxSpread) - 1) / 1000
-	b := append(appendNumber(appendFlag(make([]byte, 0, 32), taken.Concurrent), spread), described)
+	b := appendFlag(appendFlag(make([]byte, 0, 32), taken.Concurrent), taken.Fallback)
+	b = append(appendNumber(b, spread), described)
 	return string(appendNumber(appendNumber(appendNumber(b, left.units), left.time), left.life))
 }
+
+// describeLate packs the charges that stand in for those of a late request. A bucket for which
+// there is no level gets what a Settle of n units would give it.
+func (s *ruleSet) describeLate(late *replay.Late, n int64) string {
+	b := binary.BigEndian.AppendUint16(appendNumber(nil, micros(late.LevelsAt)), uint16(len(late.Charges)))
+	for i := range s.meters {
+		level := min(n, 2*s.meters[i].rule.Capacity())
+		if len(late.Levels) == len(s.meters) {
+			level = late.Levels[i]
+		}
+		b = appendNumber(b, min(level, maxOperand))
+	}
+	for _, c := range late.Charges {
+		b = appendNumber(appendNumber(b, micros(c.At)), min(c.Units, maxOperand))
+	}
+	return string(b)
+}
+
+// micros converts a Unix time in nanoseconds to one of the script's.
+func micros(t int64) int64 { return min(max(t/1000, 0), maxOperand) }
 
 // edges returns those of a calendar rule's window at now, and of the windows on either
 // side. The server knows no time zones, and picks the window that its own time is in.
@@ -217,10 +254,15 @@ func (e *encoder) add(r *request, more int) {
 	case oldInData:
 		oldAt, e.data = e.offset(), append(e.data, r.old.exported...)
 	}
+	var idAt uint32
+	if r.id.number != 0 {
+		idAt = e.offset()
+		e.data = appendNumber(appendNumber(r.id.append(e.data), r.at), r.sent)
+	}
 	e.keys[len(e.requests)/requestSize] = r.key
 	b := binary.BigEndian.AppendUint32(append(e.requests, op, byte(more)), set)
 	b = appendNumber(appendNumber(appendNumber(b, n), x), y)
-	e.requests = binary.BigEndian.AppendUint32(append(b, r.old.place), oldAt)
+	e.requests = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(append(b, r.old.place), oldAt), idAt)
 }
 
 // A reader consumes a reply. A read past the end returns zero and sets short.
@@ -259,14 +301,18 @@ var (
 	errReply    = errors.New("redislimit: the server's reply is not the script's; use Redis or Valkey")
 	errNoMemory = errors.New("redislimit: OOM: the server is out of memory, and refuses to write; raise its maxmemory")
 	errNoWindow = errors.New("redislimit: the server's time is over a calendar window away from this process's; correct the clocks")
+
+	errWrittenSince = fmt.Errorf("redislimit: a Reset was not made, as %w: the key has been written since; reset it again if need be", replay.ErrTooLate)
+	errForgotten    = fmt.Errorf("redislimit: a correction was not sent again, as %w to tell whether it had been made", replay.ErrTooLate)
 )
 
-// decode parses the script's reply, and gives each request its answer.
-func decode(reply string, batch []*call) error {
-	in := reader{rest: reply}
-	now := in.number()
+// decode parses the script's reply, and gives each request its answer. It returns the server's time.
+func decode(reply string, batch []*call) (now int64, _ error) {
+	in, place := reader{rest: reply}, int64(0)
+	now = in.number()
 	for _, c := range batch {
 		for i := range c.requests {
+			place++
 			switch r, status := &c.requests[i], in.read(1); {
 			case status == statusLaterVersion:
 				r.err = fmt.Errorf("%w: the key has version %d and this release reads version %d; upgrade, or use another Prefix",
@@ -277,20 +323,22 @@ func decode(reply string, batch []*call) error {
 				r.err = errNoWindow
 			case status == statusNeedsOld:
 				r.needsOld = true
+			case status == statusWrittenSince:
+				r.err = errWrittenSince
+			case status == statusForgotten:
+				r.err = errForgotten
 			case status >= statusForeign:
 				r.err = fmt.Errorf("%w: the key holds another program's data; use another Prefix", ErrLayout)
 			case r.op == opExport:
 				r.old.exported = in.counted(4)
-			case r.op == opRenew:
-				r.decision.UnixNano = in.number() * 1000
-			case r.op <= opReserve:
+			case r.op != opBlock && r.op != opReset:
 				r.charged = status == statusCharged
-				r.decodeDecision(&in, now)
+				r.decodeDecision(&in, now, place)
 			}
 		}
 	}
 	if in.short || in.rest != "" {
-		return errReply
+		return 0, errReply
 	}
-	return nil
+	return now, nil
 }

@@ -97,11 +97,10 @@ local function newOpener(stored, pairing, meters, logs)
       return t, false
     end
 
-    local paired, lastWrite = {}, 0
+    local paired, lastWrite = {}, stored.lastWrite(state)
     for i in ipairs(rules) do
       if match[i] then t, paired[match[i]] = max(t, match[i].written), true end
     end
-    for _, s in ipairs(state) do lastWrite = max(lastWrite, s.written) end
 
     local records, carried = {}, false
     for i, rule in ipairs(rules) do

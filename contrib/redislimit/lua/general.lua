@@ -6,7 +6,7 @@ local function newGeneral()
   local logs, bucket, pairing = newLogs(), newBucket(), newPairing()
   local meters, stored = newMeters(logs, bucket), newStored(logs)
   local opener = newOpener(stored, pairing, meters, logs)
-  local turns, layout1 -- made when first needed
+  local turns, ids, layout1 -- made when first needed
 
   -- timeOf returns the time that wire.go sent as an age, or nil for none.
   local function timeOf(age) return age > 0 and now - (age - 1) or nil end
@@ -33,10 +33,24 @@ local function newGeneral()
     return rules
   end
 
-  local function block(state, d)
-    local ends = d > 0 and max(state.block, min(now + d, 2 * EXACT - 1)) or 0
-    if ends == state.block then return false end
-    state.block, state.blockedAt = ends, now
+  -- block extends the block to d after a time, or lifts it. If it is late, it gives way to a
+  -- reset, and to the opposite call, that came after it.
+  local function block(state, d, late)
+    local at = late or now
+    if late and (at < state.reset or at < state.blockedAt and (d == 0 or state.block == 0)) then return end
+    state.block, state.blockedAt = d > 0 and max(state.block, min(at + d, 2 * EXACT - 1)) or 0, max(state.blockedAt, at)
+    if d == 0 then state.kept = max(state.kept, now + LINGER) end
+    stored.save(state, 0)
+  end
+
+  -- reset reports false, and does nothing, if it is late and the key has been written since.
+  local function reset(state, rules, late)
+    if late and late < max(stored.lastWrite(state), state.blockedAt, state.reset) then return false end
+    local kept = now + LINGER
+    for _, rule in ipairs(rules) do
+      kept = max(kept, rule.edges and rule.edges[3] or now + 2 * (rule.shape.isBucket and rule.depth or rule.shape.length))
+    end
+    stored.reset(state, late or now, min(kept, 2 * EXACT - 1))
     return true
   end
 
@@ -69,9 +83,10 @@ local function newGeneral()
 
   -- refund gives back n units of a charge. The details say which rule's level the charge's
   -- Decision has, and what that was. For other buckets the capacity stands in, but turns must
-  -- not rest on a guess.
-  local function refund(state, rules, t, n, charged, details)
-    local concurrent, tolerance, described, units, time, life = unpack('>BI7BI7I7I7', data, details)
+  -- not rest on a guess. What a fallback admitted has been backdated.
+  local function refund(state, rules, t, n, charged, details, late)
+    local concurrent, backdated, tolerance, described, units, time, life = unpack('>BBI7BI7I7I7', data, details)
+    if (late or backdated == 1) and charged < state.reset then return end
     for i, rule in ipairs(rules) do
       local s = state[i]
       local at = chargedAt(state, s, rule, charged, concurrent == 1)
@@ -83,7 +98,7 @@ local function newGeneral()
           bucket.refund(s, t, n, state, rule, elapsed, bucket.left(rule, rule.capacity, 0, 0, elapsed))
         end
       elseif at then
-        rule.meter.refund(s, t, n, at, at == charged and tolerance or 0)
+        rule.meter.refund(s, t, n, at, at == charged and tolerance or 0, backdated == 1)
       end
     end
     if rules[1].shape.isConcurrency then releaseElsewhere(state, t, n, charged) end
@@ -98,6 +113,40 @@ local function newGeneral()
         bucket.charge(state[i], t, min(n, 2 * rule.capacity), bucket.follow(state[i], rule, t, state.booked))
       end
     end
+  end
+
+  -- backdate charges what still counts of some earlier charges, and returns whether anything did.
+  -- The details have the time of the buckets' levels, those levels, and the charges.
+  local function backdate(state, rules, t, details)
+    local levelsAt, count, levels = unpack('>I7I2', data, details)
+    local total, changed = 0, false
+    for j = 1, count do
+      local at, n = unpack('>I7I7', data, levels + 7 * #rules + 14 * (j - 1))
+      if at >= state.reset then
+        total = min(total + n, EXACT)
+        for i, rule in ipairs(rules) do
+          changed = not rule.shape.isBucket and rule.meter.backdate(state[i], t, n, min(at, t)) or changed
+        end
+      end
+    end
+    for i, rule in ipairs(rules) do
+      local level = rule.shape.isBucket and min(total, (unpack('>I7', data, levels + 7 * (i - 1))))
+      local n = level and level - muldiv(max(t - levelsAt, 0), rule.d, rule.c) or 0
+      if n > 0 then
+        bucket.charge(state[i], t, n, bucket.follow(state[i], rule, t, state.booked))
+        changed = true
+      end
+    end
+    return changed
+  end
+
+  -- undo takes back the take or renewal that came just before an id, if it was made. A renewal's
+  -- units return to the time that they had.
+  local function undo(state, rules, t, n, from, id)
+    local s, meter = state[1], rules[1].meter
+    if id.last ~= id.number - 1 then return end
+    meter.refund(s, t, n, id.time)
+    if from > 0 then meter.backdate(s, t, n, from) end
   end
 
   local function fits(state, rules, t, n, withBuckets)
@@ -124,10 +173,12 @@ local function newGeneral()
     return true, pack('>I7', turn) .. turns.reserve(state, rules, t, n, turn)
   end
 
-  local function save(state, rules, t)
+  -- A late call counts as written when it was made, so that it stops no later reset.
+  local function save(state, rules, t, late)
+    local written = late and max(late, stored.lastWrite(state)) or t
     for i, rule in ipairs(rules) do
       local s = state[i]
-      s.written, s.expires = t, max(s.expires, rule.meter.lapses(s, t))
+      s.written, s.expires = written, max(s.expires, rule.meter.lapses(s, t))
       -- By then, no charge from before the record began can be refunded.
       if t > s.since + (rule.shape.isBucket and rule.depth or 2 * rule.shape.length) then s.since, s.first = 0, 0 end
     end
@@ -136,29 +187,34 @@ local function newGeneral()
 
   -- decide does any call but a block or a reset; wire.go says what n, x and y are. A CHECK is a
   -- take that charges nothing. It returns the answer, and whether the cost passed.
-  local function decide(state, rules, match, op, n, x, y)
+  local function decide(state, rules, match, op, n, x, y, id)
     local t, carried = opener.open(state, rules, match)
-    local looks = op == PEEK or op == USAGE
+    local looks, late = op == PEEK or op == USAGE, id and id.at
     local changed = carried and not looks
     for i, rule in ipairs(rules) do
       if rule.meter.advance(state[i], t, rule) then return pack('B', NO_WINDOW) end
-      if rule.shape.isBucket and not looks and op ~= REFUND and op ~= CANCEL then
+      if rule.shape.isBucket and not looks and op ~= REFUND and op ~= CANCEL and not late then
         changed = bucket.speedUp(state[i], rule, t, state.booked) or changed
       end
     end
     if op == RESERVE or op == CANCEL then turns = turns or newTurns(stored, pairing, bucket) end
 
-    local passes, charged, extra, needed = false, false, '', n
-    if op == CHARGE then
+    local passes, charged, extra, needed = false, false, '', op <= RESERVE and n or 0
+    if op == CHARGE and y > 0 then
+      changed = backdate(state, rules, t, y) or changed
+    elseif op == CHARGE then
       charge(state, rules, t, n, true)
       changed = true
     elseif op == REFUND then
-      refund(state, rules, t, n, x, y)
+      refund(state, rules, t, n, x, y, late)
       changed = changed or state.exists
     elseif op == RENEW then
       refund(state, rules, t, n, x, y)
       charge(state, rules, t, n, false)
-      changed, extra = true, pack('>I7', t)
+      changed = true
+    elseif op == UNDO then
+      undo(state, rules, t, n, x, id)
+      changed = true
     elseif op == CANCEL then
       changed = state.exists and turns.cancel(state, t, unpack('>I2c0', data, y), x == 1) or changed
     elseif op == RESERVE then
@@ -172,16 +228,16 @@ local function newGeneral()
       if charged then charge(state, rules, t, n, y ~= WAITERS_PART) end
     end
 
-    local reply = '\0' .. extra
-    if op <= RESERVE or op == CHECK then
-      reply = pack('>BI7I7', charged and CHARGED or UNCHARGED, t, state.block) .. extra
-      for i, rule in ipairs(rules) do reply = reply .. rule.meter.report(state[i], t, charged and 0 or needed, rule) end
+    local reply = pack('>BI7I7', charged and CHARGED or UNCHARGED, t, state.block) .. extra
+    for i, rule in ipairs(rules) do reply = reply .. rule.meter.report(state[i], t, charged and 0 or needed, rule) end
+    if changed or charged and n > 0 then
+      save(state, rules, t, not carried and late)
+      if id and state.exists and (charged or op ~= TAKE) then ids.save(state.key, id, t) end
     end
-    if changed or charged and n > 0 then save(state, rules, t) end
     return reply, passes
   end
 
-  return function(key, value, op, set, n, x, y, oldPlace, oldAt)
+  return function(key, value, op, set, n, x, y, oldPlace, oldAt, idAt)
     if op == EXPORT then
       layout1 = layout1 or newLayout1(stored, logs)
       local exported = layout1.export(key)
@@ -205,13 +261,25 @@ local function newGeneral()
       end
     end
 
-    if op == RESET then
-      stored.reset(state)
-    elseif op ~= BLOCK then
-      return decide(state, rules, match, op, n, x, y)
-    elseif block(state, n) then
-      stored.save(state, 0)
+    local id
+    if idAt > 0 then
+      ids = ids or newIds()
+      id = ids.load(key, idAt)
+      if id.isUnknown then return pack('B', FORGOTTEN) end
+      if id.last >= id.number then
+        return (op == BLOCK or op == RESET) and '\0' or decide(state, rules, match, PEEK, 0, 0, 0)
+      end
+      if id.isRepeat then state.kept = max(state.kept, now + LINGER) end -- The first copy may yet come.
     end
+
+    if op == BLOCK then
+      block(state, n, id.at)
+    elseif op ~= RESET then
+      return decide(state, rules, match, op, n, x, y, id)
+    elseif not reset(state, rules, id.at) then
+      return pack('B', WRITTEN_SINCE)
+    end
+    if state.exists then ids.save(key, id, now) end
     return '\0'
   end
 end

@@ -4,13 +4,17 @@
 local spread = unpack
 local pack, unpack, call, pcall = struct.pack, struct.unpack, redis.call, redis.pcall
 
-local TAKE, PEEK, USAGE, RESERVE, CHARGE, REFUND, CANCEL, BLOCK, RESET, EXPORT, RENEW, CHECK = 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12
+local TAKE, PEEK, USAGE, RESERVE, CHARGE, REFUND, CANCEL, BLOCK, RESET, EXPORT, RENEW, UNDO, CHECK =
+  1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13
 local WAITERS_PART, PACED, REPEATED = 1, 2, 4
-local UNCHARGED, CHARGED, LATER_VERSION, FOREIGN, NO_MEMORY, NO_WINDOW, NEEDS_OLD = 0, 1, 2, 3, 4, 5, 6
+local UNCHARGED, CHARGED, LATER_VERSION, FOREIGN, NO_MEMORY, NO_WINDOW, NEEDS_OLD, WRITTEN_SINCE, FORGOTTEN =
+  0, 1, 2, 3, 4, 5, 6, 7, 8
 local TOKEN, LEAKY, FIXED, SLIDING, LOG, CALENDAR, CONCURRENCY = 0, 1, 2, 3, 4, 5, 6
 -- Where a call finds what layout 1 stored for its key.
 local OLD_NOWHERE, OLD_IN_KEYS, OLD_ELSEWHERE, OLD_IN_DATA = 0, 1, 2, 3
 local EXACT = 2^52
+-- LINGER is the least time for which a key is kept only so that it can turn a late call away.
+local LINGER = 600e6
 
 local data, calls = ARGV[1], ARGV[2]
 local now, ownClock = unpack('>I7B', data)

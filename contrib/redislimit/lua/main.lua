@@ -54,7 +54,7 @@ local general
 -- run does one call on a key. It returns the answer, and whether a cost passed. A CHECK
 -- charges nothing. If one passes on the short path, its answer is that of the take, and
 -- the rest of its results are for store.
-local function run(key, op, set, n, x, y, oldPlace, oldAt)
+local function run(key, op, set, n, x, y, oldPlace, oldAt, idAt)
   if set ~= lastSet then
     lastSet, isShort, head, capacity, span, rate, depth, depthPart = set, unpack('>Bxc20I7I7I7I7I7', data, set)
     algorithm, head = head:byte() % 64, '\2\1' .. head
@@ -91,10 +91,10 @@ local function run(key, op, set, n, x, y, oldPlace, oldAt)
     end
   end
   general = general or newGeneral()
-  return general(key, value, op, set, n, x, y, oldPlace, oldAt)
+  return general(key, value, op, set, n, x, y, oldPlace, oldAt, idAt)
 end
 
-local CALL, SIZE = '>BBI4I7I7I7BI4', 32
+local CALL, SIZE = '>BBI4I7I7I7BI4I4', 36
 local replies, i = {pack('>I7', now)}, 1
 
 -- takeJointly charges the takes from i to last, or none of them. The x of each
@@ -105,25 +105,25 @@ local function takeJointly(last)
   for j = i, last do
     local _, _, set, n, x, y, oldPlace, oldAt = unpack(CALL, calls, SIZE * (j - 1) + 1)
     local passes
-    replies[j + 1], passes, values[j], hads[j], expiries[j] = run(KEYS[j], CHECK, set, n, x, y % REPEATED, oldPlace, oldAt)
+    replies[j + 1], passes, values[j], hads[j], expiries[j] = run(KEYS[j], CHECK, set, n, x, y % REPEATED, oldPlace, oldAt, 0)
     all, repeats = all and passes, repeats or y >= REPEATED
   end
   for j = i, last do
     if all and values[j] and not repeats then
       store(KEYS[j], values[j], hads[j], expiries[j])
     elseif all or values[j] then
-      local _, _, set, n, x, _, oldPlace, oldAt = unpack(CALL, calls, SIZE * (j - 1) + 1)
+      local _, _, set, n, x, _, oldPlace, oldAt, idAt = unpack(CALL, calls, SIZE * (j - 1) + 1)
       -- The check has found whatever layout 1 holds, or has asked for it.
       if oldPlace == OLD_ELSEWHERE then oldPlace = OLD_NOWHERE end
-      replies[j + 1] = run(KEYS[j], all and TAKE or PEEK, set, n, all and 0 or x, 0, oldPlace, oldAt)
+      replies[j + 1] = run(KEYS[j], all and TAKE or PEEK, set, n, all and 0 or x, 0, oldPlace, oldAt, idAt)
     end
   end
 end
 
 while i * SIZE <= #calls do
-  local op, more, set, n, x, y, oldPlace, oldAt = unpack(CALL, calls, SIZE * (i - 1) + 1)
+  local op, more, set, n, x, y, oldPlace, oldAt, idAt = unpack(CALL, calls, SIZE * (i - 1) + 1)
   if more == 0 then
-    replies[i + 1] = run(KEYS[i], op, set, n, x, y, oldPlace, oldAt)
+    replies[i + 1] = run(KEYS[i], op, set, n, x, y, oldPlace, oldAt, idAt)
   else
     takeJointly(i + more)
   end

@@ -3,6 +3,8 @@
 --   used(s, t)                the units in use, rounded up; s need not have been advanced
 --   earliest(s, t)            when the first charge that a refund can still find was made
 --   charge(s, t, n)           add n units
+--   backdate(s, t, n, at)     add n units that were used at an earlier time, and return true, if
+--                             they still count; a bucket has none
 --   refund(s, t, n, charged)  give back up to n units; a bucket's takes other arguments
 --   lapses(s, t)              when s will be unused
 --   report(s, t, n, rule)     numbers for the client to make a Decision of
@@ -39,6 +41,17 @@ local function newMeters(logs, bucket)
 
   function window.charge(s, _, n) s.b = s.b + room(s, s.b, n) end
 
+  function window.backdate(s, t, n, at)
+    if at >= s.a then
+      window.charge(s, t, n)
+    elseif at >= s.a - s.shape.length and s.shape.algorithm ~= FIXED then
+      s.c = s.c + room(s, s.c, n)
+    else
+      return false
+    end
+    return true
+  end
+
   function window.refund(s, _, n, charged)
     if charged >= s.a + s.shape.length then return end
     if charged >= s.a then
@@ -71,6 +84,8 @@ local function newMeters(logs, bucket)
 
   function calendar.earliest(s, t) return t < s.c and s.a or t end
 
+  function calendar.backdate(s, t, n, at) return at >= s.a and window.backdate(s, t, n, at) end
+
   function calendar.refund(s, _, n, charged)
     if charged >= s.a and charged < s.c then s.b = max(s.b - n, 0) end
   end
@@ -93,8 +108,30 @@ local function newMeters(logs, bucket)
     if n > 0 then logs.append(s, t, n) end
   end
 
+  -- Entries are in order of time, so the units join the next one if there is any.
+  function log.backdate(s, t, n, at)
+    n = room(s, logs.sum(s, s.head), n)
+    if at <= t - s.shape.length or n <= 0 then return false end
+    local i = logs.after(s, at - 1)
+    if i > s.b then logs.append(s, at, n) else logs.refund(s, i, -n) end
+    return true
+  end
+
+  -- refundBackdated takes the units from the first few entries that could have been given them.
+  local function refundBackdated(s, t, n, charged)
+    if charged <= t - s.shape.length then return end
+    local first = logs.after(s, charged - 1)
+    for i = first, min(first + 63, s.b) do
+      local units = min(n, logs.entry(s, i).units)
+      if units > 0 then logs.refund(s, i, units) end
+      n = n - units
+      if n == 0 then return end
+    end
+  end
+
   -- The entry is the one nearest in time, if that is within the tolerance.
-  function log.refund(s, _, n, charged, tolerance)
+  function log.refund(s, t, n, charged, tolerance, wasBackdated)
+    if wasBackdated then return refundBackdated(s, t, n, charged) end
     local function distance(i) return i >= s.head and i <= s.b and math.abs(logs.entry(s, i).time - charged) or EXACT end
     local i = logs.after(s, charged - 1)
     if distance(i - 1) < distance(i) then i = i - 1 end

@@ -90,7 +90,8 @@ local function newStored(logs)
       end
       if stays then parts[#parts + 1], needed = packRecord(s), max(needed, s.expires) end
     end
-    if needed <= now then return write('UNLINK', state.key) end
+    state.exists = needed > now
+    if not state.exists then return write('UNLINK', state.key) end
     parts[1] = pack('BB', VERSION, #parts - 1)
     if max(state.block, state.booked, state.kept) >= now or state.epoch > 0 then
       parts[#parts + 1] = pack(TRAILER, state.block, state.booked, state.kept, state.blockedAt, state.reset, state.epoch,
@@ -100,14 +101,23 @@ local function newStored(logs)
     expire(state.key, state.had, needed)
   end
 
-  -- reset forgets all but the reset itself. That is kept for as long as the usage would
-  -- have been, so that no earlier reservation and no key of layout 1 can undo it.
-  function stored.reset(state)
+  -- lastWrite returns when a record of the key was last written, or 0.
+  function stored.lastWrite(state)
+    local last = 0
+    for _, s in ipairs(state) do last = max(last, s.written) end
+    return last
+  end
+
+  -- reset forgets all but the reset itself, which was made at a time. That is kept for as long as
+  -- the usage would have been, and at least until another time, so that no earlier reservation,
+  -- no late call and no key of layout 1 can undo it.
+  function stored.reset(state, at, kept)
     local fresh = stored.load(state.key, false)
-    fresh.kept, fresh.reset, fresh.epoch = max(state.kept, state.booked), now, state.epoch + 1
+    fresh.kept, fresh.reset, fresh.epoch = max(state.kept, state.booked, kept), at, state.epoch + 1
     for _, s in ipairs(state) do fresh.kept = max(fresh.kept, s.expires) end
     if state.exists then write('UNLINK', state.key) end
-    if fresh.kept > now then stored.save(fresh, 0) end
+    stored.save(fresh, 0)
+    state.exists = true
   end
 
   return stored
