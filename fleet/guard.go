@@ -96,7 +96,7 @@ func NewGuard(backend weir.Backend, c GuardConfig) (*Guard, error) {
 		breaker: breaker{failures: uint32(c.Failures), interval: c.ProbeInterval, start: time.Now()},
 		journal: journal{maxBytes: c.MaxJournal, seed: maphash.MakeSeed()},
 	}
-	f.journal.opened = f.lookLater
+	f.journal.wake = f.lookLater
 	mirror := weir.Config{Rules: backend.Rules(), MaxKeys: c.MaxKeys, Clock: cmp.Or[weir.Clock](f.clock, wallClock{})}
 	if err = mirror.Validate(); err == nil && c.Fallback == FallbackLocal {
 		f.local, err = newLocalLimiter(backend, f.share, mirror)

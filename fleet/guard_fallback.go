@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"context"
+	"math"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -120,7 +121,8 @@ func (s *fallback) reserve(share *localShare, key string, n int64, maxDelay time
 		before := share.limiter.Peek(key, 0)
 		r.Cancel()
 		sooner, now := before.ResetAfter-share.limiter.Peek(key, 0).ResetAfter, s.now()
-		units := min(n, int64(float64(sooner)/refill(share.rules[min(int(before.RuleIndex), len(share.rules)-1)], s.share.nodes)))
+		described := share.rules[min(int(before.RuleIndex), len(share.rules)-1)]
+		units := min(n, int64(math.Round(float64(sooner)/refill(described, s.share.nodes))))
 		if units <= 0 {
 			return nil
 		}

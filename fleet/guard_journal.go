@@ -18,6 +18,8 @@ const (
 	journalShards = 64
 	// evictionSample is among how many entries the least charged is dropped to make room.
 	evictionSample = 8
+	// recentRefunds is with how many of an entry's refunds a new one is compared.
+	recentRefunds = 8
 )
 
 // The bytes that the parts of an entry are taken to need. An entry's include its place in a map.
@@ -34,8 +36,8 @@ type journal struct {
 	maxBytes int64
 	seed     maphash.Seed
 	shards   [journalShards]journalShard
-	// opened is called, under a shard's lock, each time that an entry is added.
-	opened func()
+	// wake is called, under a shard's lock, each time that an entry is added or dropped.
+	wake func()
 
 	keys, bytes atomic.Int64
 	dropped     atomic.Int64
@@ -63,8 +65,8 @@ type entry struct {
 	// The times of these are Unix nanoseconds, or 0 for none.
 	reset, lifted         int64
 	blocked, blockedUntil int64
-	refunds               []refund
 	tally                 tally
+	refunds               []refund
 
 	bytes int64
 	flush *flush // set while the steps are being sent
@@ -112,7 +114,7 @@ func (e *entry) worth(now int64) int64 {
 
 // addRefund merges r with a recent refund that the backend could not tell it from.
 func (e *entry) addRefund(r refund, rules []weir.Rule) {
-	for i := max(len(e.refunds)-evictionSample, 0); i < len(e.refunds); i++ {
+	for i := max(len(e.refunds)-recentRefunds, 0); i < len(e.refunds); i++ {
 		o := &e.refunds[i]
 		sameWindow := r.taken.Concurrent && o.taken.Concurrent && r.taken.Spread == 0 && o.taken.Spread == 0 &&
 			lapse(rules[0], r.taken.UnixNano) == lapse(rules[0], o.taken.UnixNano)
@@ -150,7 +152,7 @@ func (j *journal) open(s *journalShard, key string, via *fallback, now int64) *e
 		e = &entry{key: strings.Clone(key), via: via}
 		s.entries[e.key] = e
 		j.keys.Add(1)
-		j.opened()
+		j.wake()
 	}
 	return e
 }
@@ -158,7 +160,7 @@ func (j *journal) open(s *journalShard, key string, via *fallback, now int64) *e
 func (j *journal) drop() {
 	j.dropped.Add(1)
 	j.overflowed.Add(1)
-	j.opened()
+	j.wake()
 }
 
 // makeRoom drops entries of s, other than own, until the journal is within its bound.

@@ -37,25 +37,43 @@ func TestGuardInsideLeases(t *testing.T) {
 		require.Less(t, g.backend.calls.Load(), int64(50), "the key is leased")
 		g.backend.hang.Store(true)
 		time.Sleep(time.Second) // the batches expire, and cannot be given back
-		before := g.backend.limiter.Peek("k", 0).Remaining
 		passed := 0
 		for range 2000 {
 			if take().Allowed {
 				passed++
 			}
 		}
-		assert.Equal(t, 1000, passed)
+		assert.InDelta(t, 1000, passed, 20, "a tenth of what was left, and of the units that it held")
 		g.expect(true, 1)
 
 		g.mend()
 		assert.True(t, take().Allowed, "the fallback's denial is not remembered for the rest of the day")
 		g.expect(false, 1)
 		time.Sleep(time.Minute)
-		assert.Equal(t, before-1, g.backend.limiter.Peek("k", 0).Remaining, "none of the fallback's units went to the backend")
+		// A backend with no ids may have lost the refund that was sent as it hung.
+		_, _, dropped := g.Journal()
+		assert.EqualValues(t, 1, dropped)
+		assert.InDelta(t, 10_000-101-passed, g.backend.limiter.Peek("k", 0).Remaining, 10_000/16)
 	})
 }
 
-func TestGuardPassIsNotSettledInTheBackendsBatch(t *testing.T) {
+func TestLeasesGiveBackWhatTheFallbackGaveThem(t *testing.T) {
+	withLeasedGuard(t, func(t *testing.T, g guardRig, leases *fleet.Leases, take func() weir.Decision) {
+		g.fail()
+		for range 300 {
+			require.True(t, take().Allowed)
+			time.Sleep(time.Millisecond)
+		}
+		_, _, fallbacks := g.Outage()
+		require.Less(t, fallbacks, int64(100), "the key is leased")
+		require.NoError(t, leases.Close())
+		g.mend()
+		time.Sleep(time.Minute)
+		assert.EqualValues(t, 300, g.used("k"))
+	})
+}
+
+func TestFallbacksPassIsSettledThroughLeases(t *testing.T) {
 	withLeasedGuard(t, func(t *testing.T, g guardRig, leases *fleet.Leases, take func() weir.Decision) {
 		g.backend.refuse.Store(true)
 		own := take()
@@ -66,6 +84,6 @@ func TestGuardPassIsNotSettledInTheBackendsBatch(t *testing.T) {
 		require.NoError(t, leases.SettleContext(t.Context(), "k", own, -1))
 		require.NoError(t, leases.SettleContext(t.Context(), "k", own, 3))
 		require.NoError(t, leases.Close())
-		assert.EqualValues(t, 9900, g.backend.limiter.Peek("k", 0).Remaining)
+		assert.EqualValues(t, 100+3, g.used("k"))
 	})
 }

@@ -93,7 +93,7 @@ func TestFallbackFollowsChangesThatItSeesOnlyTogether(t *testing.T) {
 		plan := g.downPlan("quota=60/day")
 		taken := plan.take("k", 8)
 		require.True(t, taken.Allowed)
-		require.ErrorIs(t, g.BlockContext(t.Context(), "banned", time.Hour), fleet.ErrOutage)
+		require.NoError(t, g.BlockContext(t.Context(), "banned", time.Hour))
 
 		// A limiter with plans would refuse these two as one change.
 		g.setRules("quota=30/day")

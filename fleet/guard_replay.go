@@ -74,11 +74,11 @@ func (f *guardFamily) beginFlush(key string) (_ *flush, joined bool) {
 		return e.flush, true
 	}
 	attempt, via := &flush{done: make(chan struct{})}, e.via
-	e.flush = attempt
+	e.flush, key = attempt, e.key
 	go func() {
 		// A backend that has no ids loses a step that fails, so none is risked on a doubtful one.
 		if !f.breaker.isHealthy() {
-			attempt.err = f.peek(context.Background(), via.backend, e.key)
+			attempt.err = f.peek(context.Background(), via.backend, key)
 		}
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -160,15 +160,15 @@ func (e *entry) seal(now int64) {
 	if e.blocked != 0 {
 		e.steps = append(e.steps, via.blockStep(key, e.blocked, e.blockedUntil))
 	}
+	if len(e.tally.spans) > 0 {
+		e.steps = append(e.steps, via.chargeStep(key, e.tally))
+	}
 	perCall := 1
 	if _, ok := via.backend.(weir.Store); ok {
 		perCall = refundsPerCall
 	}
 	for refunds := range slices.Chunk(e.refunds, perCall) {
 		e.steps = append(e.steps, refundStep(key, refunds))
-	}
-	if len(e.tally.spans) > 0 {
-		e.steps = append(e.steps, via.chargeStep(key, e.tally))
 	}
 	e.reset, e.lifted, e.blocked, e.blockedUntil, e.refunds, e.tally = 0, 0, 0, 0, nil, tally{}
 }

@@ -154,16 +154,18 @@ func (t *tally) countsAsOne(first, last, now int64) bool {
 	return true
 }
 
-// refund takes up to n units of a charge out of t, which has been advanced. It returns how many
-// of the n it has accounted for: none if the charge is not in t.
-func (t *tally) refund(taken *weir.Decision, n, nodes int64) int64 {
-	at := slices.IndexFunc(t.spans, func(s span) bool { return s.first <= taken.UnixNano && taken.UnixNano <= s.last })
-	if at < 0 {
-		return 0
-	}
-	n = min(n, t.spans[at].units)
-	if t.spans[at].units -= n; t.spans[at].units == 0 {
-		t.spans = slices.Delete(t.spans, at, at+1)
+// refund takes up to n units of a charge out of t, which has been advanced, and returns how many
+// it has found. A Decision from Leases is later than its charge, but in the same windows.
+func (t *tally) refund(taken *weir.Decision, n, nodes int64) (found int64) {
+	for i := len(t.spans) - 1; i >= 0 && found < n; i-- {
+		s := &t.spans[i]
+		if s.first > taken.UnixNano || !t.countsAsOne(s.last, taken.UnixNano, t.at) {
+			continue
+		}
+		units := min(n-found, s.units)
+		if found, s.units = found+units, s.units-units; s.units == 0 {
+			t.spans = slices.Delete(t.spans, i, i+1)
+		}
 	}
 	for i, r := range t.rules {
 		if !isBucket(r) {
@@ -173,10 +175,10 @@ func (t *tally) refund(taken *weir.Decision, n, nodes int64) int64 {
 		if taken.Level > 0 && int(taken.RuleIndex) == i {
 			left = float64(taken.Level)
 		}
-		l, units := &t.levels[i], min(float64(n), max(left-float64(t.at-taken.UnixNano)/refill(r, nodes), 0))
+		l, units := &t.levels[i], min(float64(found), max(left-float64(t.at-taken.UnixNano)/refill(r, nodes), 0))
 		l.all, l.own = max(l.all-units, 0), max(l.own-units, 0)
 	}
-	return n
+	return found
 }
 
 // units returns all that t has been charged.

@@ -121,6 +121,20 @@ func (g guardRig) expect(active bool, outages int64) {
 	require.Equal(g.t, outages, gotOutages, "outages")
 }
 
+// fail begins an outage, by calls that leave nothing in the journal.
+func (g guardRig) fail() {
+	g.backend.refuse.Store(true)
+	for active := false; !active; active, _, _ = g.Outage() {
+		g.take("other", 0)
+	}
+}
+
+// used returns what the backend's first rule counts.
+func (g guardRig) used(key string) int64 {
+	d := g.backend.limiter.Usage(key)[0]
+	return d.Limit - d.Remaining + d.Debt
+}
+
 // mend brings the backend back, and waits until a probe is due.
 func (g guardRig) mend() {
 	g.backend.refuse.Store(false)
@@ -130,16 +144,16 @@ func (g guardRig) mend() {
 
 func TestGuardFallbacks(t *testing.T) {
 	for fallback, want := range map[fleet.Fallback]struct {
-		passed  int
-		headers map[string]string
+		passed, left int
+		headers      map[string]string
 	}{
-		fleet.FallbackLocal: {4, map[string]string{"Ratelimit": `"day";r=0;t=1`, "Ratelimit-Policy": `"day";q=4`, "Retry-After": "1"}},
-		fleet.FallbackAllow: {20, map[string]string{"Ratelimit": `"day";r=11;t=0`, "Ratelimit-Policy": `"day";q=12;w=86400`}},
-		fleet.FallbackDeny:  {0, map[string]string{"Ratelimit": `"day";r=0;t=1`, "Ratelimit-Policy": `"day";q=12;w=86400`, "Retry-After": "1"}},
+		fleet.FallbackLocal: {2, 4, map[string]string{"Ratelimit": `"day";r=0;t=1`, "Ratelimit-Policy": `"day";q=4`, "Retry-After": "1"}},
+		fleet.FallbackAllow: {20, 6, map[string]string{"Ratelimit": `"day";r=11;t=0`, "Ratelimit-Policy": `"day";q=12;w=86400`}},
+		fleet.FallbackDeny:  {0, 6, map[string]string{"Ratelimit": `"day";r=0;t=1`, "Ratelimit-Policy": `"day";q=12;w=86400`, "Retry-After": "1"}},
 	} {
 		t.Run(fallback.String(), func(t *testing.T) {
 			withGuard(t, fleet.GuardConfig{Fallback: fallback, Nodes: 3}, func(t *testing.T, g guardRig) {
-				require.Equal(t, 10, g.passes("k", 10))
+				require.Equal(t, 6, g.passes("k", 6))
 				g.backend.refuse.Store(true)
 				peeked, err := g.PeekContext(t.Context(), "k", 1)
 				require.NoError(t, err)
@@ -159,7 +173,7 @@ func TestGuardFallbacks(t *testing.T) {
 				assert.Equal(t, &monitor.Outage{Active: true, Outages: 1, Fallbacks: 24}, m.Snapshot().Outage)
 
 				g.mend()
-				assert.Equal(t, 2, g.passes("k", 20), "the backend's count goes on from where it was")
+				assert.Equal(t, want.left, g.passes("k", 20), "once the backend is back")
 				assert.Equal(t, &monitor.Outage{Outages: 1, Fallbacks: 24}, m.Snapshot().Outage)
 			})
 		})
@@ -176,7 +190,7 @@ func TestGuardOpensOnFailuresInARow(t *testing.T) {
 		}
 		g.passes("k", 100)
 		g.expect(true, 1)
-		assert.EqualValues(t, 6, g.backend.calls.Load())
+		assert.EqualValues(t, 6+2, g.backend.calls.Load(), "the third take follows a check and a replay")
 		require.Len(t, causes, 5)
 		assert.Equal(t, errOutageCause, causes[0])
 	})
@@ -268,56 +282,6 @@ func TestGuardDoesNotBlameTheBackendForTheCaller(t *testing.T) {
 	})
 }
 
-func TestGuardSettlesWithWhoeverDecided(t *testing.T) {
-	for _, fallback := range []fleet.Fallback{fleet.FallbackLocal, fleet.FallbackAllow} {
-		withGuard(t, fleet.GuardConfig{Fallback: fallback, Nodes: 2, Failures: 1}, func(t *testing.T, g guardRig) {
-			shared := g.take("k", 5)
-			g.backend.refuse.Store(true)
-			own := g.take("k", 5)
-			require.True(t, own.Allowed)
-			require.Equal(t, shared.UnixNano, own.UnixNano, "time cannot tell them apart")
-			require.ErrorIs(t, g.SettleContext(t.Context(), "k", shared, -5), fleet.ErrOutage)
-
-			g.mend()
-			g.take("k", 0)
-			g.expect(false, 1)
-			require.NoError(t, g.SettleContext(t.Context(), "k", own, -2))
-			assert.Zero(t, g.backend.settlements.Load())
-			require.NoError(t, g.SettleContext(t.Context(), "k", shared, -1))
-			assert.EqualValues(t, 8, g.take("k", 0).Remaining)
-
-			g.backend.refuse.Store(true)
-			if fallback == fleet.FallbackLocal {
-				assert.EqualValues(t, 3, g.take("k", 0).Remaining)
-			}
-		})
-	}
-}
-
-func TestGuardBlockAndResetInAnOutage(t *testing.T) {
-	withGuard(t, fleet.GuardConfig{Failures: 1}, func(t *testing.T, g guardRig) {
-		ctx := t.Context()
-		g.backend.refuse.Store(true)
-		require.ErrorIs(t, g.BlockContext(ctx, "kept", time.Hour), errOutageCause)
-		for _, key := range []string{"lifted", "reset", "reset later"} {
-			require.ErrorIs(t, g.BlockContext(ctx, key, time.Hour), fleet.ErrOutage)
-			assert.Equal(t, time.Hour, g.take(key, 1).RetryAfter)
-		}
-		require.ErrorIs(t, g.ResetContext(ctx, "reset"), fleet.ErrOutage)
-		assert.True(t, g.take("reset", 1).Allowed)
-
-		g.mend()
-		assert.True(t, g.take("kept", 1).Allowed, "the backend never heard of the block")
-		require.NoError(t, g.BlockContext(ctx, "lifted", 0))
-		require.NoError(t, g.ResetContext(ctx, "reset later"))
-
-		g.backend.refuse.Store(true)
-		assert.Equal(t, weir.ReasonBlocked, g.take("kept", 1).Reason)
-		assert.True(t, g.take("lifted", 1).Allowed)
-		assert.True(t, g.take("reset later", 1).Allowed)
-	})
-}
-
 func TestGuardTakesAFullTableAsAnAnswer(t *testing.T) {
 	withGuard(t, fleet.GuardConfig{Failures: 1}, func(t *testing.T, g guardRig) {
 		full, err := weir.New(weir.Config{Rules: g.Rules(), MaxKeys: 1, WhenFull: weir.DenyNewKeys})
@@ -360,6 +324,7 @@ func TestNewGuardRefusesBadInput(t *testing.T) {
 			"Nodes is 1000001":      {Nodes: 1_000_001},
 			"Node is 4":             {Nodes: 3, Node: 4},
 			"MaxKeys is -1":         {MaxKeys: -1},
+			"MaxJournal is -1":      {MaxJournal: -1},
 			"Timeout is -1s":        {Timeout: -time.Second},
 			"Failures is -1":        {Failures: -1},
 			"ProbeInterval is 2h0m": {ProbeInterval: 2 * time.Hour},

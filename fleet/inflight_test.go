@@ -1,7 +1,6 @@
 package fleet_test
 
 import (
-	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -48,26 +47,22 @@ func TestLeasesPassConcurrencyCallsStraightThrough(t *testing.T) {
 	})
 }
 
-func TestGuardReleasesUnitsWhereTheyWereAcquired(t *testing.T) {
+func TestPlacesAreCountedAcrossAnOutage(t *testing.T) {
 	withGuard(t, fleet.GuardConfig{Nodes: 3}, func(t *testing.T, g guardRig) {
-		require.NoError(t, g.backend.limiter.SetRules(weir.Concurrency(6, time.Hour)))
+		require.NoError(t, g.backend.limiter.SetRules(weir.Concurrency(9, time.Hour)))
 		remote := g.take("k", 1)
-		g.take("k", 1)
-		g.backend.refuse.Store(true)
+		g.take("k", 2)
+		g.fail()
 		first, second := g.take("k", 1), g.take("k", 1)
-		assert.Zero(t, g.passes("k", 5), "the share is 2")
+		assert.Zero(t, g.passes("k", 5), "the share of the 6 that were left is 2")
 		require.NoError(t, g.SettleContext(t.Context(), "k", remote, -1))
-		assert.Zero(t, g.passes("k", 5), "the backend's unit frees none of the fallback's")
 		require.NoError(t, g.SettleContext(t.Context(), "k", first, -1))
-		assert.Equal(t, 1, g.passes("k", 5))
+		assert.Equal(t, 2, g.passes("k", 5))
 
 		g.mend()
-		require.False(t, g.take("k", 0).Fallback)
+		assert.EqualValues(t, 9-5, g.take("k", 0).Remaining)
 		require.NoError(t, g.SettleContext(t.Context(), "k", second, -1))
-		time.Sleep(time.Second) // for the release that was kept
-		assert.EqualValues(t, 5, g.take("k", 0).Remaining)
-		g.backend.refuse.Store(true)
-		assert.Equal(t, 1, g.passes("k", 5))
+		assert.EqualValues(t, 4, g.used("k"))
 	})
 }
 
@@ -75,8 +70,7 @@ func TestGuardReleasesUnitsWhereTheyWereAcquired(t *testing.T) {
 func (g guardRig) releaseInAnOutage() (third weir.Decision) {
 	require.NoError(g.t, g.backend.limiter.SetRules(weir.Concurrency(3, time.Hour)))
 	first, second, third := g.take("k", 1), g.take("k", 1), g.take("k", 1)
-	g.backend.refuse.Store(true)
-	g.passes("other", 5)
+	g.fail()
 	for _, d := range []weir.Decision{first, second} {
 		require.NoError(g.t, g.SettleContext(g.t.Context(), "k", d, -1))
 	}
@@ -91,7 +85,7 @@ func TestReleasesInAnOutageAreSentOnceWhenItEnds(t *testing.T) {
 			}
 			time.Sleep(51 * time.Millisecond)
 		},
-		"on an idle node": func(guardRig) { time.Sleep(2101 * time.Millisecond) },
+		"on an idle node": func(guardRig) { time.Sleep(2151 * time.Millisecond) },
 	} {
 		t.Run(name, func(t *testing.T) {
 			withGuard(t, fleet.GuardConfig{}, func(t *testing.T, g guardRig) {
@@ -102,7 +96,7 @@ func TestReleasesInAnOutageAreSentOnceWhenItEnds(t *testing.T) {
 				end(g)
 				assert.EqualValues(t, 2, g.backend.limiter.Peek("k", 0).Remaining)
 				time.Sleep(time.Minute)
-				assert.EqualValues(t, 2, g.backend.settlements.Load())
+				assert.EqualValues(t, 1, g.backend.settlements.Load(), "the two are merged")
 			})
 		})
 	}
@@ -112,7 +106,7 @@ func TestKeptReleasesAreDroppedOnceTheyAreOfNoUse(t *testing.T) {
 	for name, change := range map[string]func(guardRig, weir.Decision){
 		"the units have lapsed": func(guardRig, weir.Decision) { time.Sleep(2*time.Hour + time.Second) },
 		"the guard is closed": func(g guardRig, third weir.Decision) {
-			require.NoError(g.t, g.Close())
+			require.ErrorIs(g.t, g.Close(), fleet.ErrDropped)
 			assert.ErrorIs(g.t, g.SettleContext(g.t.Context(), "k", third, -1), fleet.ErrOutage)
 		},
 	} {
@@ -136,20 +130,8 @@ func TestKeptReleasesRefundNoRateLimitThatHasReplacedTheirRule(t *testing.T) {
 		g.mend()
 		require.False(t, g.take("k", 0).Fallback)
 		time.Sleep(time.Minute)
-		require.EqualValues(t, 2, g.backend.settlements.Load())
+		require.EqualValues(t, 1, g.backend.settlements.Load())
 		assert.False(t, g.take("k", 1).Allowed)
-	})
-}
-
-func TestKeptReleasesThatTimeOutAreReported(t *testing.T) {
-	var failures atomic.Int64
-	withGuard(t, fleet.GuardConfig{Timeout: time.Minute, OnError: func(error) { failures.Add(1) }}, func(t *testing.T, g guardRig) {
-		g.releaseInAnOutage()
-		g.mend()
-		require.False(t, g.take("k", 0).Fallback)
-		g.backend.hang.Store(true)
-		time.Sleep(2 * time.Minute)
-		assert.EqualValues(t, 5+2, failures.Load())
 	})
 }
 
@@ -161,7 +143,7 @@ func TestClosingAPlanKeepsTheGuardsReleases(t *testing.T) {
 		require.NoError(t, plan.(*fleet.Guard).Close())
 		g.mend()
 		time.Sleep(time.Minute)
-		assert.EqualValues(t, 2, g.backend.settlements.Load())
+		assert.EqualValues(t, 1, g.used("k"))
 	})
 }
 

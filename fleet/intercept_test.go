@@ -40,7 +40,7 @@ func (b completeBackend) ReserveContext(ctx context.Context, key string, n int64
 func guardOf(t *testing.T, b weir.Backend, c fleet.GuardConfig) *fleet.Guard {
 	g, err := fleet.NewGuard(b, c)
 	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, g.Close()) })
+	t.Cleanup(func() { _ = g.Close() }) // the backend may still be down
 	return g
 }
 
@@ -103,15 +103,18 @@ func TestAMissingMethodIsNoOutage(t *testing.T) {
 	})
 }
 
-func TestTheFallbackRenewsItsOwnTickets(t *testing.T) {
+func TestTheFallbacksTicketIsRenewedInAnOutageAndAfterIt(t *testing.T) {
 	withCompleteGuard(t, weir.Concurrency(1, time.Second), fleet.GuardConfig{}, func(t *testing.T, g guardRig) {
 		g.backend.refuse.Store(true)
 		ticket, err := weir.Acquire(t.Context(), weir.Claim{Backend: g.Guard, Key: "k", N: 1})
 		require.NoError(t, err)
 		require.True(t, ticket.Fallback)
 		time.Sleep(10 * time.Second)
-		assert.EqualValues(t, 1, g.backend.calls.Load())
 		assert.False(t, g.take("k", 1).Allowed)
+
+		g.mend()
+		time.Sleep(10 * time.Second)
+		assert.EqualValues(t, 1, g.used("k"), "the backend has taken the ticket over")
 		require.NoError(t, ticket.Release())
 		assert.True(t, g.take("k", 1).Allowed)
 	})
@@ -216,7 +219,7 @@ func TestFallbacksChargeAllClaimsOrNone(t *testing.T) {
 			require.NoError(t, err)
 			require.Equal(t, i == 0, d.Allowed)
 		}
-		assert.EqualValues(t, 2, store.calls.Load())
+		assert.EqualValues(t, 2+1, store.calls.Load(), "the second's guard checks the backend for its journal")
 		for _, key := range []string{"b", "c"} {
 			d, err := first.PeekContext(t.Context(), key, 1)
 			require.NoError(t, err)

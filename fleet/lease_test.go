@@ -442,7 +442,7 @@ func TestLeasesWhenTheBackendFails(t *testing.T) {
 	})
 }
 
-func TestLeasesOverAGuardRefundNothingThatWasNotCharged(t *testing.T) {
+func TestLeasesOverAGuardSettleWhatTheFallbackCharged(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		link := &lessor{Limiter: leaseLimiter(t, nil, weir.FixedWindow(100000, time.Hour))}
 		guard, err := fleet.NewGuard(link, fleet.GuardConfig{})
@@ -458,7 +458,7 @@ func TestLeasesOverAGuardRefundNothingThatWasNotCharged(t *testing.T) {
 		link.broken.Store(false)
 		require.NoError(t, n.SettleContext(t.Context(), "k", byFallback, -5))
 		require.NoError(t, n.Close())
-		assert.EqualValues(t, 200, n.charged("k"))
+		assert.EqualValues(t, 200+5000-5, n.charged("k"))
 	})
 }
 

@@ -223,6 +223,24 @@ func TestWaitsFallBackWhenTheBackendFailsMeanwhile(t *testing.T) {
 	})
 }
 
+func TestSleepersShareOneCheck(t *testing.T) {
+	withWaitRigs(t, "1/min burst 1", func(t *testing.T, r waitRig) {
+		r.pass(t, 1)
+		var sleepers sync.WaitGroup
+		defer sleepers.Wait()
+		ctx, cancel := context.WithCancel(t.Context())
+		defer cancel()
+		for range 1000 {
+			sleepers.Go(func() { _, _ = r.wait(ctx, 1) })
+		}
+		synctest.Wait()
+		require.EqualValues(t, 1000, r.server.waits.Load())
+		before := r.server.calls.Load()
+		time.Sleep(10*time.Second + time.Millisecond)
+		assert.EqualValues(t, 10, r.server.calls.Load()-before)
+	})
+}
+
 func TestWaitsRetryOnABackendWithNoQueue(t *testing.T) {
 	withGuard(t, fleet.GuardConfig{}, func(t *testing.T, g guardRig) {
 		require.NoError(t, g.backend.limiter.SetRules(weir.TokenBucket(1, time.Minute, 1)))

@@ -46,7 +46,10 @@ func TestLayoutVersion2(t *testing.T) {
 	take(t, l, "written", 2)
 	require.NoError(t, l.SettleContext(ctx, "written", first, -1))
 	require.NoError(t, l.BlockContext(ctx, "written", time.Minute))
-	require.Equal(t, stored, s.HGetAll(ctx, "weir:zMDo2muA4I6A11qJr-Eejy1c{ILIH}").Val())
+	fields := s.HGetAll(ctx, "weir:zMDo2muA4I6A11qJr-Eejy1c{ILIH}").Val()
+	client := fields["i\x00"][7:15] // which is random
+	stored["i\x00"] = unhex(t, "00000000000000") + client + unhex(t, "00000000 00000000000004 06651728a7c240")
+	require.Equal(t, stored, fields)
 }
 
 // A longer value would make the server keep the key in a hash table, which takes more memory.

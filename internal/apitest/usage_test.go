@@ -10,6 +10,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/testrig"
+	"github.com/weir/weir/weirtest"
 )
 
 // onOwnRules is onRules without the run under a plan.
@@ -282,4 +283,32 @@ func TestPlanGivesUpANameThatItsParentTakes(t *testing.T) {
 		require.NoError(t, r.SetRules(rulesOf(t, "1/s, a=1/min")...))
 		require.Equal(t, rulesOf(t, "2/s, a=1/min"), plan.Rules())
 	})
+}
+
+func TestSetUsageReplacesEachRulesUsage(t *testing.T) {
+	clock := new(weirtest.Clock)
+	clock.Set(time.Date(2030, 1, 1, 0, 0, 0, 0, time.UTC))
+	l, err := weir.New(weir.Config{Clock: clock, Rules: []weir.Rule{
+		weir.TokenBucket(100, 24*time.Hour, 100), weir.FixedWindow(100, time.Hour), weir.SlidingWindow(100, time.Minute), weir.SlidingLog(100, 2*time.Hour),
+	}})
+	require.NoError(t, err)
+	defer l.Close()
+	used := func() (all []int64) {
+		for _, d := range l.Usage("k") {
+			all = append(all, d.Limit-d.Remaining+d.Debt)
+		}
+		return all
+	}
+	l.SetUsage("unused", 0, 0, 0, 0)
+	require.Zero(t, l.Len())
+	l.Take("k", 50)
+	clock.Advance(time.Minute)
+	l.Take("k", 10)
+	require.NoError(t, l.Block("k", time.Hour))
+
+	l.SetUsage("k", 7, 300, 9, 0, 5)
+	require.Equal(t, []int64{7, 300, 9, 0}, used())
+	l.SetUsage("k", -1, 2)
+	require.Equal(t, []int64{7, 2, 9, 0}, used())
+	require.Equal(t, weir.ReasonBlocked, l.Take("k", 1).Reason)
 }
