@@ -158,9 +158,9 @@ func (r *request) send(store Store, op Op) error {
 		}
 	}()
 	if timeout != Never {
-		var cancel context.CancelFunc
-		ctx, cancel = context.WithTimeout(ctx, timeout)
-		defer cancel()
+		bounded := callctx.WithTimeout(ctx, timeout)
+		defer bounded.Cancel()
+		ctx = bounded
 	}
 	if store != nil {
 		return store.Do(ctx, r.group)

@@ -86,7 +86,7 @@ func (h *hub) deliver(ctx context.Context, requests []request) error {
 		}
 	}
 	if err == nil {
-		err = h.attempt(ctx, requests, made)
+		err = h.sendWithIDs(ctx, requests, made)
 	}
 	for i := range requests {
 		r := &requests[i]
@@ -104,9 +104,9 @@ func (h *hub) deliver(ctx context.Context, requests []request) error {
 	return err
 }
 
-// attempt sends requests, with ids for those that need them, at the Unix time now. It leaves
-// each noted as perhaps having arrived.
-func (h *hub) attempt(ctx context.Context, requests []request, now int64) error {
+// sendWithIDs sends requests, with ids for those that need them, at the Unix time now. It notes
+// that time in those that fail, since they may have arrived.
+func (h *hub) sendWithIDs(ctx context.Context, requests []request, now int64) error {
 	for i := range requests {
 		if r := &requests[i]; r.isCorrection() || r.holdsUnits() {
 			h.lanes.acquire(r)
@@ -230,7 +230,7 @@ func (h *hub) sendFirst(ctx context.Context, b *backlog, first []*kept) (failure
 		requests[i] = k.request
 		requests[i].err, requests[i].needsOld = nil, false
 	}
-	err := h.attempt(ctx, requests, requests[0].from.Now().UnixNano())
+	err := h.sendWithIDs(ctx, requests, requests[0].from.Now().UnixNano())
 	done := 0
 	for i, k := range first {
 		k.id, k.sent, k.err = requests[i].id, requests[i].sent, cmp.Or(err, requests[i].err)

@@ -1,12 +1,15 @@
 package redislimit
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"github.com/weir/weir/internal/callctx"
 )
 
 const (
@@ -37,8 +40,9 @@ type call struct {
 	one      [1]request // holds the usual lone request
 	deadline time.Time  // zero if none
 	state    atomic.Uint32
-	done     chan struct{}
-	err      error // of the whole batch
+	done     chan struct{} // is sent one value by whoever ends the pending state, unless that is the caller
+	timer    *time.Timer   // abandons the call; kept for the next
+	err      error         // of the whole batch
 }
 
 // The states of a call. It leaves the first once.
@@ -82,23 +86,49 @@ func (q *queue) do(ctx context.Context, requests []request) error {
 	c.requests = append(c.requests[:0], requests...)
 	c.deadline, _ = ctx.Deadline()
 	c.state.Store(pending)
+	ctx, timeout := callctx.Split(ctx)
+	if !timeout.IsZero() {
+		c.abandonAfter(time.Until(timeout))
+	}
 	q.add(c)
-	if cancelled := ctx.Done(); cancelled == nil {
-		<-c.done
-	} else {
-		select {
-		case <-c.done:
-		case <-cancelled:
-			if c.state.CompareAndSwap(pending, abandoned) {
-				return fmt.Errorf("redislimit: %w", ctx.Err())
-			}
-			<-c.done
-		}
+	c.await(ctx)
+	isReusable := timeout.IsZero() || c.timer.Stop()
+	if c.isAbandoned() {
+		return fmt.Errorf("redislimit: %w", cmp.Or(ctx.Err(), context.DeadlineExceeded))
 	}
 	copy(requests, c.requests)
 	err := c.err
-	q.pool.Put(c)
+	if isReusable {
+		q.pool.Put(c)
+	}
 	return err
+}
+
+func (c *call) abandonAfter(d time.Duration) {
+	if c.timer != nil {
+		c.timer.Reset(d)
+		return
+	}
+	c.timer = time.AfterFunc(d, func() {
+		if c.state.CompareAndSwap(pending, abandoned) {
+			c.done <- struct{}{}
+		}
+	})
+}
+
+// await returns once c is no longer pending. It abandons c if ctx ends first.
+func (c *call) await(ctx context.Context) {
+	if cancelled := ctx.Done(); cancelled != nil {
+		select {
+		case <-c.done:
+			return
+		case <-cancelled:
+			if c.state.CompareAndSwap(pending, abandoned) {
+				return
+			}
+		}
+	}
+	<-c.done
 }
 
 func (q *queue) add(c *call) {

@@ -36,7 +36,11 @@ func (l *Limiter) Do(ctx context.Context, calls []*weir.Call) error {
 	if len(calls) > maxBatch {
 		return fmt.Errorf("redislimit: %d calls; give at most %d", len(calls), maxBatch)
 	}
-	requests := make([]request, len(calls))
+	var one [1]request
+	requests := one[:min(len(calls), 1)]
+	if len(calls) > 1 {
+		requests = make([]request, len(calls))
+	}
 	for i, c := range calls {
 		switch o, _ := c.Backend.(*Limiter); {
 		case !l.isOpen() || o != nil && !o.isOpen():
@@ -161,26 +165,23 @@ func (l *Limiter) together(ctx context.Context, requests []request) error {
 // apart sends the requests on each key as a call of their own, all at once, and returns the
 // first error.
 func (h *hub) apart(ctx context.Context, requests []request) (err error) {
-	byKey := map[string][]int{}
-	for i := range requests {
-		byKey[requests[i].key] = append(byKey[requests[i].key], i)
+	byKey := map[string][]request{}
+	for _, r := range requests {
+		byKey[r.key] = append(byKey[r.key], r)
 	}
 	var wg sync.WaitGroup
-	for _, places := range byKey {
+	for _, own := range byKey {
 		wg.Go(func() {
-			own := make([]request, len(places))
-			for j, i := range places {
-				own[j] = requests[i]
-			}
 			failure := h.deliver(ctx, own)
-			for j, i := range places {
-				requests[i] = own[j]
-				requests[i].err = cmp.Or(failure, own[j].err)
+			for i := range own {
+				own[i].err = cmp.Or(failure, own[i].err)
 			}
 		})
 	}
 	wg.Wait()
 	for i := range requests {
+		own := byKey[requests[i].key]
+		requests[i], byKey[own[0].key] = own[0], own[1:]
 		err = cmp.Or(err, requests[i].err)
 	}
 	return err
