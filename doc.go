@@ -91,7 +91,7 @@
 //	}
 //
 // [Limiter.Block] locks a key out for a time, [Limiter.Reset] forgets it, and
-// [Limiter.Move] transfers its usage to another limiter.
+// [Limiter.Move] transfers its usage to another limiter, and [Limiter.SetUsage] sets it.
 //
 // # Several keys at once
 //

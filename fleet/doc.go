@@ -20,7 +20,7 @@
 // For a key that is called under several plans, B is that of the largest.
 //
 // The nodes' clocks need not agree with the backend's, only run at its rate.
-// Units that a node cannot give back, because it or the backend has failed,
+// Units that a node cannot give back, because it has died or its refund was lost,
 // stay charged like any others. So may those of a bucket that refills within about
 // a TTL, if it is beside a window or a log.
 package fleet

@@ -151,7 +151,7 @@ func (l *Leases) settleInBatch(a *account, taken *weir.Decision, delta int64) bo
 	now := l.now()
 	t := l.recentTerms(now)
 	if delta > 0 {
-		for i := range a.held { // a Guard's fallback and its backend keep separate counts
+		for i := range a.held { // a Guard's fallback may have counted nothing
 			if b := a.held[i].Load(); b != nil && b.taken.Fallback != taken.Fallback {
 				return false
 			}

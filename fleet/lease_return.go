@@ -14,8 +14,8 @@ import (
 const maxReturns = 16
 
 // giveBack seals the batches selected by which, and returns their unspent units
-// to the backend. It never retries: if only the reply was lost, a retry would
-// refund twice.
+// to the backend. It never retries: only the backend can do that without
+// refunding twice.
 func (l *Leases) giveBack(a *account, which func(i int, b *batch, now time.Duration) bool) error {
 	now := l.now()
 	a.mu.Lock()
