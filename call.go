@@ -96,6 +96,7 @@ type Store interface {
 	Shares(b Backend) bool
 	// Do answers calls on backends that it shares with. They all have one Op: OpTake,
 	// OpPeek, OpSettle or OpRenew. It charges every OpTake or none, and heeds Leave and
-	// Paced. It sets each call's Decision, or returns an error.
+	// Paced. It sets each call's Decision, or returns an error. If only some corrections have
+	// failed, it also sets the Err of those.
 	Do(ctx context.Context, calls []*Call) error
 }

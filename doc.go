@@ -90,7 +90,7 @@
 //		limiter.Settle(userID, d, actual-estimate)
 //	}
 //
-// [Limiter.Block] locks a key out for a time, [Limiter.Reset] forgets it, and
+// [Limiter.Block] locks a key out for a time, [Limiter.Reset] forgets it,
 // [Limiter.Move] transfers its usage to another limiter, and [Limiter.SetUsage] sets it.
 //
 // # Several keys at once

@@ -132,8 +132,11 @@ func (r *request) ask(c *Call, op Op) {
 	}
 	err := r.send(store, op)
 	allowed := err == nil && !slices.ContainsFunc(r.group, func(c *Call) bool { return !c.Decision.Allowed })
+	failsAll := !slices.ContainsFunc(r.group, func(c *Call) bool { return c.Err != nil })
 	for _, c := range r.group {
-		c.asked, c.Err = true, err
+		if c.asked = true; failsAll {
+			c.Err = err
+		}
 		c.setHeld(allowed && (op == OpTake || op == OpWait))
 	}
 	for _, c := range r.group {

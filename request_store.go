@@ -2,10 +2,12 @@ package weir
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"time"
 
 	"github.com/weir/weir/internal/callctx"
+	"github.com/weir/weir/internal/replay"
 )
 
 // This file does one call on a store that takes them one at a time: a Limiter, or any other
@@ -152,7 +154,7 @@ func renewPlainly(ctx context.Context, c *Call) error {
 	if err == nil {
 		err = c.Backend.SettleContext(ctx, c.Key, c.Decision, c.N)
 	}
-	if err != nil {
+	if err != nil && !errors.As(err, new(*replay.Pending)) { // which will yet be charged
 		return err
 	}
 	old := c.Decision

@@ -62,7 +62,7 @@ func newGuard(backend weir.Backend, f *guardFamily, isPlan bool) *Guard {
 // A guardFamily is what a Guard shares with its plans.
 type guardFamily struct {
 	root    weir.Backend // that of the Guard which is no plan
-	clock   weir.Clock   // the backend's, or nil if it has none to show
+	clock   weir.Clock   // that of a backend which understands package replay, or nil
 	mode    Fallback
 	share   nodeShare
 	timeout time.Duration

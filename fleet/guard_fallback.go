@@ -50,7 +50,11 @@ func (s *fallback) decide(ctx context.Context, key string, n int64, charge bool)
 			// impossible, since the backend can allow it once it is back.
 			d.Reason, d.RetryAfter = weir.ReasonLimited, min(d.RetryAfter, s.breaker.interval)
 		case d.Allowed && charge && n > 0:
-			_ = s.recordCharge(shard, key, share, n, d.UnixNano) // a drop has been counted
+			// A charge that is dropped has been counted, but a place must not be given unrecorded.
+			if s.recordCharge(shard, key, share, n, d.UnixNano) != nil && d.Concurrent && !s.journal.closed.Load() {
+				share.settle(key, d, -n)
+				s.deny(&d)
+			}
 		}
 	case charge:
 		d.Remaining -= n

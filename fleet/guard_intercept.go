@@ -9,6 +9,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/callctx"
+	"github.com/weir/weir/internal/replay"
 )
 
 // This file is what a Guard does with each operation.
@@ -39,7 +40,9 @@ func (g *Guard) admit(ctx context.Context, key string, isPrecious bool) (_ break
 	case g.journal.has(key):
 		bounded, cancel := context.WithTimeout(ctx, flushPatience*g.timeout)
 		defer cancel()
-		err = g.catchUp(bounded, key)
+		if err = g.catchUp(bounded, key); err != nil && bounded.Err() != nil {
+			return phase, false // no call has failed; there are only many to make
+		}
 	case isPrecious && !g.breaker.isHealthy():
 		err = g.peek(ctx, g.backend, key)
 	}
@@ -126,12 +129,10 @@ func (g *Guard) correct(ctx context.Context, c *weir.Call) {
 	case rest != nil:
 		g.fallback.await(&asked, rest)
 		c.Err = nil
-	case !down:
+	case !down || asked.Op == weir.OpRenew: // its ticket tries again
 		c.Err = err
-	case asked.Op == weir.OpRenew || asked.Op == weir.OpBlock: // neither does harm if the first has been made
-		asked.Decision = c.Decision
+	case asked.Op == weir.OpBlock: // twice is the same as once
 		c.Err = g.fallback.correct(&asked)
-		c.Decision = asked.Decision
 	default:
 		g.fallback.await(&asked, nil)
 		g.journal.dropped.Add(1)
@@ -141,11 +142,12 @@ func (g *Guard) correct(ctx context.Context, c *weir.Call) {
 
 // cancel cancels a reservation of the backend's, now or later.
 func (g *Guard) cancel(ctx context.Context, key string, r *weir.Reservation) error {
-	rest := step(r.CancelContext)
+	late := &replay.Late{At: g.now()}
+	rest := step(func(ctx context.Context) error { return r.CancelContext(replay.With(ctx, late)) })
 	if phase, ok := g.admit(ctx, key, true); ok {
 		bounded, cancel := context.WithTimeout(ctx, g.timeout)
 		defer cancel()
-		failure := rest(bounded)
+		failure := r.CancelContext(bounded)
 		_, err := g.report(ctx, phase, failure)
 		if rest = resender(failure); rest == nil {
 			return err

@@ -18,8 +18,6 @@ const (
 	journalShards = 64
 	// evictionSample is among how many entries the least charged is dropped to make room.
 	evictionSample = 8
-	// recentRefunds is with how many of an entry's refunds a new one is compared.
-	recentRefunds = 8
 )
 
 // The bytes that the parts of an entry are taken to need. An entry's include its place in a map.
@@ -68,8 +66,9 @@ type entry struct {
 	tally                 tally
 	refunds               []refund
 
-	bytes int64
-	flush *flush // set while the steps are being sent
+	sealedRefunds int // how many the steps have room for
+	bytes         int64
+	flush         *flush // set while the steps are being sent
 }
 
 // A step is one call to the backend.
@@ -101,27 +100,24 @@ func (e *entry) forgetLapsed(now int64) {
 	})
 }
 
-// worth returns what dropping e would lose. Only charges may be dropped.
+// worth returns what dropping e would lose. Only charges may be dropped, and not those to a
+// concurrency rule, whose releases would then free other callers' units.
 func (e *entry) worth(now int64) int64 {
 	switch {
 	case e.hasCorrections() || e.flush != nil:
 		return math.MaxInt64
 	case e.tally.lapses <= now:
 		return 0
+	case e.tally.rules[0].Algorithm == weir.AlgorithmConcurrency:
+		return math.MaxInt64
 	}
 	return min(e.tally.units(), math.MaxInt64-1)
 }
 
-// addRefund merges r with a recent refund that the backend could not tell it from.
-func (e *entry) addRefund(r refund, rules []weir.Rule) {
-	for i := max(len(e.refunds)-recentRefunds, 0); i < len(e.refunds); i++ {
-		o := &e.refunds[i]
-		sameWindow := r.taken.Concurrent && o.taken.Concurrent && r.taken.Spread == 0 && o.taken.Spread == 0 &&
-			lapse(rules[0], r.taken.UnixNano) == lapse(rules[0], o.taken.UnixNano)
-		if o.via == r.via && (sameWindow || o.taken == r.taken) {
-			o.units, o.at = addUnits(o.units, r.units), r.at
-			return
-		}
+// addRefund merges r with the last refund, if that is of the same charge.
+func (e *entry) addRefund(r refund) {
+	if last := len(e.refunds) - 1; last >= 0 && e.refunds[last].via == r.via && e.refunds[last].taken == r.taken {
+		r.units, e.refunds = addUnits(r.units, e.refunds[last].units), e.refunds[:last]
 	}
 	e.refunds = append(e.refunds, r)
 }
@@ -194,8 +190,11 @@ func (j *journal) update(s *journalShard, e *entry) {
 		j.remove(s, e)
 		return
 	}
+	if len(e.steps) == 0 {
+		e.sealedRefunds = 0
+	}
 	bytes := int64(entryBytes + len(e.key) + len(e.key)/4 + cap(e.tally.spans)*spanBytes + cap(e.tally.levels)*levelBytes +
-		cap(e.refunds)*refundBytes + len(e.steps)*stepBytes)
+		(cap(e.refunds)+e.sealedRefunds)*refundBytes + len(e.steps)*stepBytes)
 	j.bytes.Add(bytes - e.bytes)
 	e.bytes = bytes
 }

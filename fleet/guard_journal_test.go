@@ -250,3 +250,57 @@ func TestCloseReportsWhatItCouldNotSend(t *testing.T) {
 		g.expectJournal(0, 1000)
 	})
 }
+
+func TestALongReplayBeginsNoOutage(t *testing.T) {
+	withGuard(t, fleet.GuardConfig{}, func(t *testing.T, g guardRig) {
+		g.setRules("1000000/month")
+		var held []weir.Decision
+		for range 1000 {
+			held = append(held, g.take("k", 100))
+		}
+		g.fail()
+		for _, d := range held {
+			require.NoError(t, g.SettleContext(t.Context(), "k", d, -50))
+		}
+		g.backend.delay.Store(int64(time.Millisecond))
+		g.mend()
+		g.take("other", 0)
+		var callers sync.WaitGroup
+		for range 5 {
+			callers.Go(func() { assert.True(t, g.take("k", 1).Fallback) })
+		}
+		callers.Wait()
+		g.expect(false, 1)
+		time.Sleep(time.Minute)
+		assert.EqualValues(t, 50_005, g.used("k"))
+	})
+}
+
+func TestABackendWithoutIDsKeepsNoPlaceFromBeforeAnEdge(t *testing.T) {
+	withGuard(t, fleet.GuardConfig{}, func(t *testing.T, g guardRig) {
+		g.setRules("20/1h concurrent")
+		time.Sleep(time.Hour - time.Second)
+		g.fail()
+		taken := g.take("k", 20)
+		time.Sleep(2 * time.Second)
+		g.mend()
+		require.NoError(t, g.SettleContext(t.Context(), "k", taken, -20))
+		assert.Zero(t, g.used("k"))
+		g.expectJournal(0, 0)
+	})
+}
+
+func TestAFullJournalDeniesPlacesAndDropsNone(t *testing.T) {
+	withGuard(t, fleet.GuardConfig{MaxJournal: 100_000}, func(t *testing.T, g guardRig) {
+		g.setRules("20/1h concurrent")
+		g.fail()
+		passed := 0
+		for i := range 1000 {
+			passed += g.passes(fmt.Sprint(i), 1)
+		}
+		require.Less(t, passed, 1000)
+		g.mend()
+		time.Sleep(time.Minute)
+		assert.Equal(t, passed, g.backend.limiter.Len())
+	})
+}

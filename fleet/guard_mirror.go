@@ -2,6 +2,7 @@ package fleet
 
 import (
 	"context"
+	"math"
 	"time"
 
 	"github.com/weir/weir"
@@ -153,13 +154,28 @@ func (s *fallback) apply(share *localShare, c *weir.Call) {
 	case weir.OpReserve:
 		share.limiter.Settle(c.Key, weir.Decision{Allowed: true}, c.N)
 	case weir.OpSettle:
-		share.settle(c.Key, c.Decision, c.N)
+		if c.Decision.Concurrent && c.N < 0 {
+			share.release(c.Key, c.Decision, -max(c.N, -math.MaxInt64), s.now())
+		} else {
+			share.settle(c.Key, c.Decision, c.N)
+		}
 	case weir.OpRenew:
+		share.release(c.Key, c.Decision, c.N, s.now())
 		share.settle(c.Key, c.Decision, c.N)
-		share.settle(c.Key, c.Decision, -c.N)
 	case weir.OpBlock:
 		s.local.block(share, c.Key, c.Duration)
 	case weir.OpReset:
 		share.limiter.Reset(c.Key)
+	}
+}
+
+// release frees n units of a concurrency rule. An answer from the backend puts all that are out in
+// the window of its own time, so those that are not in their charge's are looked for in the next.
+func (l *localShare) release(key string, taken weir.Decision, n, now int64) {
+	before := unitsInUse(&l.limiter.Usage(key)[0])
+	l.settle(key, taken, -n)
+	if n -= before - unitsInUse(&l.limiter.Usage(key)[0]); n > 0 && lapse(l.rules[0], taken.UnixNano) > now {
+		taken.UnixNano = now
+		l.settle(key, taken, -n)
 	}
 }

@@ -30,16 +30,25 @@ func (s *fallback) recordCharge(shard *journalShard, key string, share *localSha
 	return s.record(shard, key, now, func(e *entry) {
 		t, nodes := &e.tally, s.share.nodes
 		isFirst := len(t.spans) == 0
-		if t.advance(share.rules, nodes, now); isFirst && t.levels != nil && share.limiter != nil {
-			for i, d := range share.limiter.Usage(key) {
-				if i < len(t.levels) {
-					t.levels[i] = level{all: float64(max(unitsInUse(&d)-n, 0))}
-				}
+		if t.advance(share.rules, nodes, now); isFirst {
+			for i, used := range share.levels(key, t) {
+				t.levels[i] = level{all: max(used-float64(n), 0)}
 			}
 		}
 		t.add(n, nodes, now)
 		e.via = s
 	})
+}
+
+// levels returns the units in use in the mirror, if there is one, for each level that t has.
+func (l *localShare) levels(key string, t *tally) (used []float64) {
+	if l.limiter == nil || t.levels == nil {
+		return nil
+	}
+	for _, d := range l.limiter.Usage(key) {
+		used = append(used, float64(unitsInUse(&d)))
+	}
+	return used[:min(len(used), len(t.levels))]
 }
 
 // recordSettle records a correction of a charge by delta units.
@@ -48,15 +57,22 @@ func (s *fallback) recordSettle(shard *journalShard, key string, share *localSha
 		return s.recordCharge(shard, key, share, delta, now)
 	}
 	n := -max(delta, -math.MaxInt64)
-	if e := shard.entries[key]; e != nil && len(e.tally.spans) > 0 && (taken.Fallback || taken.Concurrent) {
-		e.tally.advance(share.rules, s.share.nodes, now)
-		n -= e.tally.refund(&taken, n, s.share.nodes)
+	if e := shard.entries[key]; e != nil && len(e.tally.spans) > 0 {
+		t := &e.tally
+		if t.advance(share.rules, s.share.nodes, now); taken.Fallback || taken.Concurrent {
+			n -= t.refund(&taken, n, s.share.nodes)
+		}
+		for i, used := range share.levels(key, t) { // the refund may be of what came before the tally
+			l := &t.levels[i]
+			l.all = min(l.all, used)
+			l.own = min(l.own, l.all)
+		}
 		s.journal.update(shard, e)
 	}
 	if n == 0 {
 		return nil
 	}
-	return s.record(shard, key, now, func(e *entry) { e.addRefund(refund{s, taken, n, now}, share.rules) })
+	return s.record(shard, key, now, func(e *entry) { e.addRefund(refund{s, taken, n, now}) })
 }
 
 func (s *fallback) recordBlock(shard *journalShard, key string, d time.Duration, now int64) error {

@@ -27,7 +27,7 @@ const (
 	// replayers is how many keys are sent at a time. It is one batch for Redis, so a replay
 	// delays other calls by no more than that.
 	replayers = 64
-	// refundsPerCall is how many go in one call to a [weir.Store].
+	// refundsPerCall is how many go in one call to Redis.
 	refundsPerCall = 64
 	// flushPatience is for how many Timeouts a call waits for its key's entry to be sent.
 	flushPatience = 4
@@ -164,9 +164,10 @@ func (e *entry) seal(now int64) {
 		e.steps = append(e.steps, via.chargeStep(key, e.tally))
 	}
 	perCall := 1
-	if _, ok := via.backend.(weir.Store); ok {
+	if via.clock != nil {
 		perCall = refundsPerCall
 	}
+	e.sealedRefunds = cap(e.refunds)
 	for refunds := range slices.Chunk(e.refunds, perCall) {
 		e.steps = append(e.steps, refundStep(key, refunds))
 	}
@@ -204,11 +205,16 @@ func (s *fallback) chargeStep(key string, t tally) step {
 	return func(ctx context.Context) error {
 		now := s.now()
 		t.advance(s.backend.Rules(), s.share.nodes, now)
+		isConcurrency := t.rules[0].Algorithm == weir.AlgorithmConcurrency
+		if isConcurrency && s.clock == nil {
+			// It would put older units in the present window, where their release would miss them.
+			t.spans = slices.DeleteFunc(t.spans, func(o span) bool { return lapse(t.rules[0], o.last) < lapse(t.rules[0], now) })
+		}
 		late, amount := t.describe(now)
 		if amount == 0 {
 			return nil
 		}
-		taken := weir.Decision{Allowed: true, Fallback: true, UnixNano: late.At, Concurrent: t.rules[0].Algorithm == weir.AlgorithmConcurrency}
+		taken := weir.Decision{Allowed: true, Fallback: true, UnixNano: late.At, Concurrent: isConcurrency}
 		return s.backend.SettleContext(replay.With(ctx, late), key, taken, amount)
 	}
 }

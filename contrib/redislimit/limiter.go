@@ -237,7 +237,7 @@ func (l *Limiter) do(ctx context.Context, r *request) error {
 		*r = one[0]
 		return nil
 	}
-	return l.pending(err, one[:])
+	return one[0].pending(err)
 }
 
 // doAll sends requests in one script call, and returns the first error.
@@ -261,24 +261,32 @@ func (h *hub) send(ctx context.Context, batch []*call) error {
 	if us := now.UnixMicro(); h.clock != nil && (us <= 0 || us >= maxOperand) {
 		return fmt.Errorf("redislimit: Clock reads %v; it must be from 1970 to 2111", now)
 	}
-	keys, sets, requests := encode(batch, now, h.clock != nil)
-	sent := h.time.local()
+	sent, asked := h.time.local(), now.UnixMicro()
+	if h.clock == nil {
+		asked = sent + h.time.lead.Load()
+	}
+	keys, sets, requests := encode(batch, now, asked, h.clock != nil)
 	reply, err := h.conn.run(ctx, keys, sets, requests)
 	if err != nil {
 		return fmt.Errorf("redislimit: %w", err)
 	}
+	answered, err := decode(reply, batch)
+	if err != nil {
+		return err
+	}
+	h.time.note(answered, sent)
 	for _, c := range batch {
 		for i := range c.requests {
-			if r := &c.requests[i]; (r.op >= opRefund && r.op <= opReset || r.op == opUndo) && r.rules.isConcurrency() {
+			r := &c.requests[i]
+			if r.asked = asked; r.from.hub != h {
+				r.from.time.note(answered, r.from.time.local()-(h.time.local()-sent))
+			}
+			if r.op != opCharge && r.isCorrection() && r.rules.isConcurrency() {
 				r.from.lines.wake(r.key)
 			}
 		}
 	}
-	answered, err := decode(reply, batch)
-	if err == nil {
-		h.time.note(answered, sent)
-	}
-	return err
+	return nil
 }
 
 // takeBack undoes the answered requests of a caller that has left, if they hold a turn or
@@ -302,7 +310,7 @@ func (h *hub) undo(ctx context.Context, requests []request) {
 			undone = append(undone, r.givingUp())
 		default:
 			r.n = -r.n
-			undone = append(undone, r.settling(r.decision).madeAt(&replay.Late{At: r.decision.UnixNano}))
+			undone = append(undone, r.settling(r.decision).madeAt(&replay.Late{At: r.asked * 1000}))
 		}
 	}
 	if len(undone) == 0 {

@@ -68,20 +68,22 @@ func isFinal(err error) bool {
 	return err == nil || errors.Is(err, ErrLayout) || errors.Is(err, ErrClosed) || errors.Is(err, replay.ErrTooLate)
 }
 
-// deliver is exchange for requests that may need an id, or have to follow kept ones.
+// deliver is exchange for requests that may need an id, or have to follow kept ones. Those are
+// the business of each request's own hub, which need not be h.
 func (h *hub) deliver(ctx context.Context, requests []request) error {
-	corrects, needsIDs := requests[0].isCorrection(), false
+	corrects, isPlain := requests[0].isCorrection(), true
 	for i := range requests {
-		needsIDs = needsIDs || requests[i].isCorrection() || requests[i].holdsUnits()
+		r := &requests[i]
+		isPlain = isPlain && !r.isCorrection() && !r.holdsUnits() && r.from.outbox.size.Load() == 0
 	}
-	if !needsIDs && h.outbox.size.Load() == 0 || ctx.Err() != nil {
+	if isPlain || ctx.Err() != nil {
 		return h.exchange(ctx, requests)
 	}
 	made := requests[0].from.Now().UnixNano()
 	var err error
 	for i := 0; i < len(requests) && err == nil; i++ {
 		// A server that is out of memory can still answer what writes nothing.
-		if err = h.sendKept(ctx, requests[i].key); !corrects && errors.Is(err, errNoMemory) {
+		if err = requests[i].from.sendKept(ctx, requests[i].key); !corrects && errors.Is(err, errNoMemory) {
 			err = nil
 		}
 	}
@@ -92,13 +94,13 @@ func (h *hub) deliver(ctx context.Context, requests []request) error {
 		r := &requests[i]
 		switch {
 		case isFinal(cmp.Or(err, r.err)) || len(requests) > 1 && isServerError(err, "CROSSSLOT"): // the caller then splits them
-			h.lanes.release(r)
+			r.from.lanes.release(r)
 		case r.isCorrection():
-			r.kept = h.keep(r.late(made))
+			r.kept = r.from.keep(r.late(made))
 		case r.id.number != 0 && err != nil:
-			r.kept = h.keep(r.undoing(made))
+			r.kept = r.from.keep(r.undoing(made))
 		default:
-			h.lanes.release(r)
+			r.from.lanes.release(r)
 		}
 	}
 	return err
@@ -109,7 +111,7 @@ func (h *hub) deliver(ctx context.Context, requests []request) error {
 func (h *hub) sendWithIDs(ctx context.Context, requests []request, now int64) error {
 	for i := range requests {
 		if r := &requests[i]; r.isCorrection() || r.holdsUnits() {
-			h.lanes.acquire(r)
+			r.from.lanes.acquire(r)
 		}
 	}
 	err := h.exchange(ctx, requests)
@@ -166,30 +168,22 @@ func (h *hub) keep(r request) *kept {
 	return k
 }
 
-// pending returns err, as a [replay.Pending] if some of the requests are corrections that were kept.
-func (h *hub) pending(err error, requests []request) error {
-	var all []*kept
-	for i := range requests {
-		if r := &requests[i]; r.kept != nil && r.isCorrection() {
-			all = append(all, r.kept)
-		}
-	}
-	if all == nil {
+// pending returns r's error, as a [replay.Pending] if r is a correction that has been kept.
+func (r *request) pending(err error) error {
+	if r.kept == nil || !r.isCorrection() {
 		return err
 	}
-	var await func(context.Context) error
-	await = func(ctx context.Context) (result error) {
-		for _, k := range all {
-			if !k.isDone.Load() {
-				if err := h.sendKept(ctx, k.key); !k.isDone.Load() {
-					return &replay.Pending{Err: err, Await: await}
-				}
-			}
-			result = cmp.Or(result, k.err)
+	return &replay.Pending{Err: err, Await: r.kept.await}
+}
+
+// await sends k if it is still kept, and returns how it has ended.
+func (k *kept) await(ctx context.Context) error {
+	if !k.isDone.Load() {
+		if err := k.from.sendKept(ctx, k.key); !k.isDone.Load() {
+			return &replay.Pending{Err: err, Await: k.await}
 		}
-		return result
 	}
-	return &replay.Pending{Err: err, Await: await}
+	return k.err
 }
 
 // sendKept returns nil once what was kept for a key has left the outbox.

@@ -9,6 +9,7 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+	"unicode"
 
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
@@ -37,9 +38,10 @@ var losses = []loss{losesRequest, losesReply, holdsRequest}
 // A lossyLink fails one chosen call of a go-redis client, and then every call until it is mended.
 // A relay could not choose the call so exactly.
 type lossyLink struct {
-	next atomic.Pointer[loss]
-	down atomic.Bool
-	held atomic.Pointer[func()] // sends the request that was held up
+	next    atomic.Pointer[loss]
+	down    atomic.Bool
+	held    atomic.Pointer[func()] // sends the request that was held up
+	deadKey atomic.Pointer[string] // a stored name on which every call fails
 }
 
 func (*lossyLink) DialHook(next redis.DialHook) redis.DialHook { return next }
@@ -50,7 +52,7 @@ func (*lossyLink) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.Proc
 
 func (l *lossyLink) ProcessHook(next redis.ProcessHook) redis.ProcessHook {
 	return func(ctx context.Context, cmd redis.Cmder) error {
-		if l.down.Load() {
+		if dead := l.deadKey.Load(); l.down.Load() || dead != nil && strings.Contains(cmd.String(), *dead) {
 			return errLost
 		}
 		how := l.next.Swap(nil)
@@ -75,6 +77,7 @@ type lossyNode struct {
 	*lossyLink
 	t      *testing.T
 	server *server
+	client *redis.Client
 	other  *redislimit.Limiter
 	clock  *weirtest.Clock
 	prefix string
@@ -86,6 +89,7 @@ func newLossyNode(t *testing.T, s *server, texts ...string) *lossyNode {
 	client := redis.NewClient(&redis.Options{Addr: s.addr})
 	t.Cleanup(func() { _ = client.Close() })
 	client.AddHook(n.lossyLink)
+	n.client = client
 	c := redislimit.Config{Prefix: n.prefix, Rules: rules(t, texts...), Clock: n.clock, DisableMigration: true}
 	n.Limiter = opener(func(c redislimit.Config) (*redislimit.Limiter, error) { return redislimit.NewGoRedis(client, c) }).must(t, c)
 	n.other = clients["valkey-go"](t, s.addr, false).must(t, c)
@@ -324,11 +328,26 @@ func TestMirrorHasEveryRulesUsage(t *testing.T) {
 	assert.Equal(t, 100-80-1-10-2, passed)
 }
 
+// callByLetter takes or settles one unit, resets, blocks or lifts.
+func callByLetter(ctx context.Context, b weir.Backend, key string, letter rune) error {
+	switch letter {
+	case 't':
+		_, err := b.TakeContext(ctx, key, 1)
+		return err
+	case 's':
+		return b.SettleContext(ctx, key, weir.Decision{Allowed: true}, 1)
+	case 'r':
+		return b.ResetContext(ctx, key)
+	case 'b':
+		return b.BlockContext(ctx, key, time.Hour)
+	}
+	return b.BlockContext(ctx, key, 0)
+}
+
 func TestEntriesAndResetsKeepTheirOrderInTime(t *testing.T) {
 	t.Parallel()
 	s := startRedis(t)
 	// Each letter is one second's call: capitals by a node that is cut off, and the rest by another.
-	// They take one unit, reset, block and lift.
 	for calls, want := range map[string]struct {
 		used             int64
 		blocked, dropped bool
@@ -340,19 +359,13 @@ func TestEntriesAndResetsKeepTheirOrderInTime(t *testing.T) {
 		var dropped atomic.Bool
 		g := n.guard(func(err error) { dropped.Store(dropped.Load() || errors.Is(err, fleet.ErrDropped)) })
 		n.down.Store(true)
-		for _, call := range strings.Split(calls, "") {
+		for _, call := range calls {
 			var node weir.Backend = g
-			if call == strings.ToLower(call) {
+			if unicode.IsLower(call) {
 				node = n.other
 			}
 			n.clock.Advance(time.Second)
-			require.NoError(t, map[string]func() error{
-				"t": func() error { _, err := node.TakeContext(ctx, "k", 1); return err },
-				"s": func() error { return node.SettleContext(ctx, "k", weir.Decision{Allowed: true}, 1) },
-				"r": func() error { return node.ResetContext(ctx, "k") },
-				"b": func() error { return node.BlockContext(ctx, "k", time.Hour) },
-				"l": func() error { return node.BlockContext(ctx, "k", 0) },
-			}[strings.ToLower(call)]())
+			require.NoError(t, callByLetter(ctx, node, "k", unicode.ToLower(call)))
 		}
 		n.clock.Advance(time.Second)
 		n.down.Store(false)
@@ -377,4 +390,113 @@ func TestAGuardedTakeWhoseAnswerIsLateCountsOnce(t *testing.T) {
 	await(t, "the take, its undoing and the replay have run", func() bool {
 		return s.scriptCalls(t) >= before+3 && take(t, l, "k", 0).Remaining == 100-1-10
 	})
+}
+
+// A real pause, since with a supplied clock a call has the time at which it was sent.
+func TestCallsThatAreHeldUpKeepTheirOrder(t *testing.T) {
+	t.Parallel()
+	s := startRedis(t)
+	for calls, want := range map[string]struct {
+		used    int64
+		blocked bool
+	}{"rtb": {1, true}, "bl": {5, false}, "lb": {5, true}, "tr": {0, false}, "sr": {0, false}} {
+		l, ctx := s.dial(t, nil, rules(t, "1000/1000h log")...), t.Context()
+		g, err := fleet.NewGuard(l, fleet.GuardConfig{})
+		require.NoError(t, err)
+		take(t, l, calls, 5)
+		require.NoError(t, s.Do(ctx, "CLIENT", "PAUSE", 60_000, "WRITE").Err())
+		for _, call := range calls {
+			require.NoError(t, callByLetter(ctx, g, calls, call))
+		}
+		require.NoError(t, s.ClientUnpause(ctx).Err())
+		require.NoError(t, g.Close())
+		_, _, dropped := g.Journal()
+		d := take(t, l, calls, 0)
+		assert.Equal(t, fmt.Sprint(want.used, want.blocked, 0), fmt.Sprint(d.Limit-d.Remaining, d.Reason == weir.ReasonBlocked, dropped),
+			"%s: used, blocked and dropped", calls)
+	}
+}
+
+func TestReplayOfABucketFollowsARefundOfAnEarlierCharge(t *testing.T) {
+	t.Parallel()
+	n := newLossyNode(t, startRedis(t), "1/s burst 100")
+	g := n.guard(nil)
+	taken := take(t, g, "k", 90)
+	n.down.Store(true)
+	take(t, g, "k", 1)
+	require.NoError(t, g.SettleContext(t.Context(), "k", taken, -89))
+	require.True(t, take(t, g, "k", 98).Allowed)
+	for range 600 {
+		n.clock.Advance(time.Second)
+		require.True(t, take(t, g, "k", 1).Allowed)
+	}
+	n.down.Store(false)
+	require.NoError(t, g.Close())
+	assert.Equal(t, []int64{100}, n.used())
+}
+
+func TestPlacesFromBeforeAnEdgeOrAResetAreReleasedInAnOutage(t *testing.T) {
+	t.Parallel()
+	n, ctx := newLossyNode(t, startRedis(t), "20/1h concurrent"), t.Context()
+	g := n.guard(nil)
+	forgiven := take(t, g, "k", 1)
+	n.clock.Advance(time.Second)
+	require.NoError(t, g.ResetContext(ctx, "k"))
+	held := take(t, g, "k", 20)
+	n.clock.Advance(time.Hour)
+	require.False(t, take(t, g, "k", 1).Allowed)
+
+	n.down.Store(true)
+	take(t, g, "other", 0)
+	require.NoError(t, errors.Join(g.SettleContext(ctx, "k", forgiven, -1), g.SettleContext(ctx, "k", held, -20)))
+	assert.EqualValues(t, 20, take(t, g, "k", 0).Remaining)
+	n.down.Store(false)
+	require.NoError(t, g.Close())
+	assert.Equal(t, []int64{0}, n.used())
+}
+
+// losesCharges is a wrapper with only the methods of a Backend.
+type losesCharges struct {
+	weir.Backend
+	node *lossyNode
+}
+
+func (l losesCharges) SettleContext(ctx context.Context, key string, d weir.Decision, delta int64) error {
+	if delta > 0 {
+		l.node.lose(losesReply)
+	}
+	return l.Backend.SettleContext(ctx, key, d, delta)
+}
+
+func TestARenewalThroughAPlainWrapperLeavesNoPlaceOut(t *testing.T) {
+	t.Parallel()
+	n := newLossyNode(t, startRedis(t), "20/1s concurrent")
+	ticket, err := weir.Acquire(t.Context(), weir.Claim{Backend: losesCharges{n.Limiter, n}, Key: "k", N: 5})
+	require.NoError(t, err)
+	await(t, "a renewal has failed", n.down.Load)
+	require.ErrorIs(t, ticket.Release(), errLost)
+	n.mend()
+	assert.Equal(t, []int64{0}, n.used())
+}
+
+func TestAKeyDoesNotWaitForAnotherServersCorrections(t *testing.T) {
+	t.Parallel()
+	n := newLossyNode(t, startRedis(t), "1000/month")
+	l, err := redislimit.NewGoRedis(n.client, redislimit.Config{Prefix: n.prefix, Rules: n.Rules(), DisableBatching: true, DisableMigration: true})
+	require.NoError(t, err)
+	defer l.Close()
+	g, err := fleet.NewGuard(l, fleet.GuardConfig{Timeout: time.Minute})
+	require.NoError(t, err)
+	defer g.Close()
+	ticket, err := weir.Acquire(t.Context(), weir.Claim{Backend: g, Key: "global", N: 5}, weir.Claim{Backend: g, Key: "tenant", N: 5})
+	require.NoError(t, err)
+	name := redislimit.StoredName(n.prefix, "tenant")
+	n.deadKey.Store(&name)
+	defer n.deadKey.Store(nil)
+	require.NoError(t, ticket.Cancel())
+	keys, _, _ := g.Journal()
+	assert.EqualValues(t, 1, keys)
+	d := take(t, g, "global", 0)
+	assert.False(t, d.Fallback)
+	assert.EqualValues(t, 1000, d.Remaining)
 }

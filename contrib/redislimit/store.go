@@ -140,15 +140,16 @@ func (l *Limiter) correct(ctx context.Context, calls []*weir.Call, takes []reque
 		requests[i].wantUsage(c)
 	}
 	err := l.together(ctx, requests)
-	// Units that have moved must be looked for in their new window, even if another key has failed.
+	// Each call has its own result, since its key may be on a server of its own.
 	for i, c := range sent {
-		if r := &requests[i]; r.time != 0 && r.err == nil && r.kept == nil {
-			if c.Usage = r.usage; r.op == opRenew {
-				c.Decision.UnixNano, c.Decision.Spread = r.time*1000, 0
-			}
+		r := &requests[i]
+		if r.time == 0 || r.err != nil || r.kept != nil {
+			c.Err = r.pending(cmp.Or(r.err, err))
+		} else if c.Usage = r.usage; r.op == opRenew {
+			c.Decision.UnixNano, c.Decision.Spread = r.time*1000, 0
 		}
 	}
-	return l.pending(err, requests)
+	return err
 }
 
 // together sends requests in one script call if their keys can be on one server, and otherwise

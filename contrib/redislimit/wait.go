@@ -8,6 +8,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/arith"
+	"github.com/weir/weir/internal/replay"
 )
 
 const (
@@ -38,7 +39,7 @@ func (l *Limiter) ReserveContext(ctx context.Context, key string, n int64, maxDe
 		return weir.NewReservation(made.delay, nil), nil
 	}
 	return weir.NewReservation(made.delay, func(ctx context.Context) error {
-		cancel := made.cancelling()
+		cancel := made.cancelling().madeAt(replay.From(ctx))
 		return l.do(ctx, &cancel)
 	}), nil
 }

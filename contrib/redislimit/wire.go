@@ -77,13 +77,13 @@ type request struct {
 	// isRevocable says that a take is given back if its caller has left when the answer comes.
 	isRevocable bool
 
-	decision weir.Decision
-	usage    []weir.Decision // if not nil, it is filled in for each rule
-	charged  bool
-	needsOld bool  // nothing was done, since what layout 1 holds must be fetched first
-	time     int64 // of the answer, by the server's clock
-	err      error
-	kept     *kept // set if it failed, and will be sent again
+	decision    weir.Decision
+	usage       []weir.Decision // if not nil, it is filled in for each rule
+	charged     bool
+	needsOld    bool  // nothing was done, since what layout 1 holds must be fetched first
+	asked, time int64 // when it was last sent and when it was decided, by the server's clock
+	err         error
+	kept        *kept // set if it failed, and will be sent again
 
 	// These are for a reservation.
 	turn    int64 // by the server's clock
@@ -202,14 +202,14 @@ func (m *meter) edges(now time.Time) [4]int64 {
 	return [4]int64{max(first, 0) / 1000, max(start, 0) / 1000, end / 1000, last / 1000}
 }
 
-// encode returns the script's keys and arguments for a batch.
-func encode(batch []*call, now time.Time, ownClock bool) (keys []string, data, requests string) {
+// encode returns the script's keys and arguments for a batch. Sent is now by the server's clock.
+func encode(batch []*call, now time.Time, sent int64, ownClock bool) (keys []string, data, requests string) {
 	count := 0
 	for _, c := range batch {
 		count += len(c.requests)
 	}
 	e := encoder{now: now, keys: make([]string, count, 2*count), offsets: map[*ruleSet]uint32{}}
-	e.data = appendFlag(appendNumber(make([]byte, 0, 256), now.UnixMicro()), ownClock)
+	e.data = appendFlag(appendNumber(make([]byte, 0, 256), sent), ownClock)
 	e.requests = make([]byte, 0, requestSize*count)
 	for _, c := range batch {
 		for i := range c.requests {

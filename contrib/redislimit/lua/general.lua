@@ -38,7 +38,8 @@ local function newGeneral()
   local function block(state, d, late)
     local at = late or now
     if late and (at < state.reset or at < state.blockedAt and (d == 0 or state.block == 0)) then return end
-    state.block, state.blockedAt = d > 0 and max(state.block, min(at + d, 2 * EXACT - 1)) or 0, max(state.blockedAt, at)
+    state.block = d > 0 and max(state.block, min(at + d, 2 * EXACT - 1)) or 0
+    state.blockedAt = max(state.blockedAt, late or sentAt)
     if d == 0 then state.kept = max(state.kept, now + LINGER) end
     stored.save(state, 0)
   end
@@ -50,7 +51,7 @@ local function newGeneral()
     for _, rule in ipairs(rules) do
       kept = max(kept, rule.edges and rule.edges[3] or now + 2 * (rule.shape.isBucket and rule.depth or rule.shape.length))
     end
-    stored.reset(state, late or now, min(kept, 2 * EXACT - 1))
+    stored.reset(state, max(late or sentAt, state.reset), min(kept, 2 * EXACT - 1))
     return true
   end
 
@@ -231,7 +232,7 @@ local function newGeneral()
     local reply = pack('>BI7I7', charged and CHARGED or UNCHARGED, t, state.block) .. extra
     for i, rule in ipairs(rules) do reply = reply .. rule.meter.report(state[i], t, charged and 0 or needed, rule) end
     if changed or charged and n > 0 then
-      save(state, rules, t, not carried and late)
+      save(state, rules, t, not carried and (late or heldUp))
       if id and state.exists and (charged or op ~= TAKE) then ids.save(state.key, id, t) end
     end
     return reply, passes

@@ -17,11 +17,16 @@ local EXACT = 2^52
 local LINGER = 600e6
 
 local data, calls = ARGV[1], ARGV[2]
-local now, ownClock = unpack('>I7B', data)
+local sentAt, ownClock = unpack('>I7B', data)
+local now = sentAt
 if ownClock == 0 then
   local time = call('TIME')
   now = time[1] * 1000000 + time[2]
+  sentAt = math.min(sentAt, now)
 end
+-- If the calls have been held up, their client may have gone on without them. They then count as
+-- written when they were sent, so that what it has done since still comes after them.
+local heldUp = now - sentAt > 50000 and sentAt
 
 -- write runs a command that writes. A server that is out of memory refuses a
 -- script's writes only until one has run. So after a refusal none is tried, until

@@ -73,7 +73,7 @@ local function newLogs()
 
   function logs.append(log, time, units)
     local e = log.b >= log.a and entry(log, log.b)
-    if not e or e.time ~= time then
+    if not e or e.time < time then
       e, log.b = {time = time, before = log.c, units = 0, refunds = 0}, log.b + 1
     end
     e.units, log.c = e.units + units, (log.c + units) % EXACT

@@ -62,7 +62,7 @@ local function run(key, op, set, n, x, y, oldPlace, oldAt, idAt)
   local value = pcall('HGET', key, 's')
   if not value and oldPlace == OLD_IN_KEYS and not pcall('HGET', KEYS[oldAt], 's') then oldPlace = OLD_NOWHERE end
 
-  if isShort == 1 and n > 0 and y == 0 and (op == TAKE or op == CHECK) then
+  if isShort == 1 and not heldUp and n > 0 and y == 0 and (op == TAKE or op == CHECK) then
     local own, had, t, a, b, c, d, block, kept, trailer = head, 0, 0, 0, 0, 0, 0, 0, 0, ''
     if not value then
       own = oldPlace == OLD_NOWHERE and head
