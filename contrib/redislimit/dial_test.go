@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"math"
+	"net"
 	"os"
 	"regexp"
 	"runtime/pprof"
@@ -23,6 +24,32 @@ func dialLazily(t *testing.T, url string) *redislimit.Limiter {
 	c := threePerMinute()
 	c.LazyConnect = true
 	return dialURL(url).must(t, c)
+}
+
+func TestIPv6AddressNeedsNoPort(t *testing.T) {
+	t.Parallel()
+	usual, err := net.Listen("tcp", "[::1]:6379")
+	if err != nil {
+		t.Skipf("the usual port is not free: %v", err)
+	}
+	startSwitchboardOn(t, usual, startCluster(t, 1, nil)[0])
+	for _, url := range []string{"redis://[::1]", "redis://[::1]/0", "redis://" + startSwitchboard(t, nil).addr + "?addr=[::1]"} {
+		require.True(t, take(t, dialURL(url).must(t, threePerMinute()), newPrefix(), 1).Allowed, url)
+	}
+}
+
+func TestAddressesGetTheUsualPort(t *testing.T) {
+	for url, want := range map[string][]string{
+		"redis://[::1]":                           {"[::1]:6379"},
+		"redis://[fe80::1%25lo]":                  {"[fe80::1%lo]:6379"},
+		"rediss://:pw@[::1]:7?addr=[::2]&addr=:8": {"[::1]:7", "[::2]:6379", "[::1]:8"},
+		"redis://a?addr=b&addr=c:7&addr=::2":      {"a:6379", "b:6379", "c:7", "[::2]:6379"},
+		"unix:///socket":                          {"/socket"},
+	} {
+		got, err := redislimit.Addresses(url)
+		require.NoError(t, err)
+		require.Equal(t, want, got)
+	}
 }
 
 func TestFallbackServesUntilTheServerAppears(t *testing.T) {

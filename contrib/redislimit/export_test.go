@@ -21,3 +21,9 @@ func Shape(r weir.Rule) string {
 func PairRules(from, to []weir.Rule) []int {
 	return pairStored(new(family).storeAs(from), new(family).storeAs(to), namesAgree)
 }
+
+// Addresses returns those that Dial would start from.
+func Addresses(url string) ([]string, error) {
+	t, err := parseURL(url)
+	return t.option.InitAddress, err
+}

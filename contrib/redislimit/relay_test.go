@@ -34,6 +34,10 @@ type switchboard struct {
 func startSwitchboard(t *testing.T, target *server) *switchboard {
 	l, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
+	return startSwitchboardOn(t, l, target)
+}
+
+func startSwitchboardOn(t *testing.T, l net.Listener, target *server) *switchboard {
 	t.Cleanup(func() { _ = l.Close() })
 	b := &switchboard{addr: l.Addr().String()}
 	b.target.Store(target)

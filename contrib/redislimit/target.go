@@ -56,11 +56,19 @@ func parseURL(url string) (target, error) {
 	if u.Path == "/" {
 		u.Path = ""
 	}
+	query := u.Query()
+	if u.Scheme != "unix" {
+		// ParseURL misreads an IPv6 host, and any addr, that has no port.
+		u.Host = completed(u.Host, "")
+		for i, address := range query["addr"] {
+			query["addr"][i] = completed(address, u.Hostname())
+		}
+		u.RawQuery = query.Encode()
+	}
 	option, err := valkey.ParseURL(u.String())
 	if err != nil {
 		return target{}, errURL
 	}
-	query := u.Query()
 	option.DisableCache = true
 	option.Dialer.KeepAlive = pingGap
 	option.ConnWriteTimeout = silenceLimit
@@ -74,6 +82,15 @@ func parseURL(url string) (target, error) {
 		return target{network: "unix", option: option}, nil
 	}
 	return target{network: "tcp", option: option}, nil
+}
+
+// completed returns an address as host:port, with usualHost or the usual port for a missing part.
+func completed(address, usualHost string) string {
+	host, port, err := net.SplitHostPort(address)
+	if err != nil {
+		host = strings.Trim(address, "[]")
+	}
+	return net.JoinHostPort(cmp.Or(host, usualHost), cmp.Or(port, "6379"))
 }
 
 func (t target) address() string { return t.option.InitAddress[0] }
