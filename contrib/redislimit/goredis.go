@@ -20,6 +20,7 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 	}
 	var pool *connPool
 	ctx, stop := context.WithCancel(context.Background())
+	room := waitingRoom{freed: make(chan struct{}), closed: ctx.Done()}
 	one, single := client.(*redis.Client)
 	if single {
 		pool = &connPool{client: one, ctx: ctx}
@@ -32,12 +33,12 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 		pool:    pool,
 		client:  addressOf(reflect.ValueOf(client)),
 		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {
-			reply, err := evalGoRedis(ctx, client, command, body, keys, rules, calls)
+			reply, err := evalGoRedis(ctx, client, room, command, body, keys, rules, calls)
 			if single && isReadOnly(err) {
 				// go-redis closes a connection that answers READONLY, but the rest of
 				// its pool leads to the same server. Use those up, and try a new one.
 				for left := client.PoolStats().IdleConns + 1; left > 0 && isReadOnly(err); left-- {
-					reply, err = evalGoRedis(ctx, client, command, body, keys, rules, calls)
+					reply, err = evalGoRedis(ctx, client, room, command, body, keys, rules, calls)
 				}
 			}
 			return reply, err
@@ -65,6 +66,9 @@ func (p *connPool) hasRoom(busy, wanted int, settled bool) bool {
 	}
 	opening, stats := int(p.opening.Load()), p.client.PoolStats()
 	open, size := int(stats.TotalConns)-opening, p.client.Options().PoolSize
+	if most := p.client.Options().MaxActiveConns; most > 0 {
+		size = min(size, most)
+	}
 	if open > busy || busy >= size || settled && stats.IdleConns > 0 {
 		return true
 	}
@@ -80,14 +84,14 @@ func (p *connPool) hasRoom(busy, wanted int, settled bool) bool {
 
 func (p *connPool) isOpening() bool { return p != nil && p.opening.Load() > 0 }
 
-func evalGoRedis(ctx context.Context, client redis.UniversalClient, command, body string, keys []string, rules, calls string) (string, error) {
+func evalGoRedis(ctx context.Context, client redis.UniversalClient, room waitingRoom, command, body string, keys []string, rules, calls string) (string, error) {
 	args := append(make([]any, 0, len(keys)+5), command, body, len(keys))
 	for _, key := range keys {
 		args = append(args, key)
 	}
 	cmd := redis.NewCmd(ctx, append(args, rules, calls)...)
 	cmd.SetFirstKeyPos(3)
-	if err := client.Process(ctx, sentOnce{cmd}); err != nil {
+	if err := room.do(ctx, func() error { return client.Process(ctx, sentOnce{cmd}) }); err != nil {
 		return "", err
 	}
 	return cmd.Text()
