@@ -1,6 +1,10 @@
 package redislimit
 
-import "github.com/weir/weir"
+import (
+	"crypto/x509"
+
+	"github.com/weir/weir"
+)
 
 // StoredName returns the name under which the server stores a key.
 func StoredName(prefix, key string) string {
@@ -26,4 +30,14 @@ func PairRules(from, to []weir.Rule) []int {
 func Addresses(url string) ([]string, error) {
 	t, err := parseURL(url)
 	return t.option.InitAddress, err
+}
+
+// DialTrusting is Dial with other authorities than the system's.
+func DialTrusting(roots *x509.CertPool, url string, c Config) (*Limiter, error) {
+	t, err := parseURL(url)
+	if err != nil {
+		return nil, err
+	}
+	t.option.TLSConfig.RootCAs = roots
+	return dial(t, c)
 }

@@ -159,7 +159,7 @@ func (t target) open(ctx context.Context) (*dialedClient, error) {
 		}
 		dial := dialer.DialContext
 		if config != nil {
-			dial = (&tls.Dialer{NetDialer: dialer, Config: config}).DialContext
+			dial = (&tls.Dialer{NetDialer: dialer, Config: tlsFor(address, config)}).DialContext
 		}
 		conn, err := dial(ctx, t.network, address)
 		if err != nil {

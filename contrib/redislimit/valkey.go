@@ -33,6 +33,11 @@ func Dial(url string, c Config) (*Limiter, error) {
 	if err != nil {
 		return nil, err
 	}
+	return dial(target, c)
+}
+
+// dial is Dial for a valid Config.
+func dial(target target, c Config) (*Limiter, error) {
 	target.prefix = c.Prefix
 	link := newLink(target)
 	conn := conn{eval: link.eval, close: link.close}
