@@ -29,6 +29,7 @@ type switchboard struct {
 	deaf     atomic.Int64 // connections up to this number carry no replies
 	alone    atomic.Bool  // connections after the first carry nothing, and stay open
 	prefix   atomic.Bool  // put "ERR " before the server's errors
+	narrow   atomic.Bool  // make scripts pack numbers in 32 bits
 }
 
 func startSwitchboard(t *testing.T, target *server) *switchboard {
@@ -70,6 +71,9 @@ func (b *switchboard) serve(client net.Conn, number int64) {
 				for _, code := range []string{"NOSCRIPT", "CROSSSLOT"} {
 					data = bytes.ReplaceAll(data, []byte("-"+code), []byte("-ERR "+code))
 				}
+			}
+			if to == upstream && b.narrow.Load() {
+				data = bytes.ReplaceAll(data, []byte("'>I7'"), []byte("'>I4'"))
 			}
 			if number > b.muted.Load() && (number == 1 || !b.alone.Load()) && (to != client || number > b.deaf.Load()) {
 				_, _ = to.Write(data)

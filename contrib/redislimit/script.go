@@ -41,10 +41,14 @@ type conn struct {
 
 func (c *conn) run(ctx context.Context, keys []string, rules, calls string) (string, error) {
 	reply, err := c.eval(ctx, "EVALSHA", scriptHash, keys, rules, calls)
-	if isServerError(err, "NOSCRIPT") {
-		return c.eval(ctx, "EVAL", script, keys, rules, calls)
+	if !isServerError(err, "NOSCRIPT") {
+		return reply, err
 	}
-	return reply, err
+	// A server is given the script only once it has passed, so one that has it needs no check.
+	if err := c.checkWidth(ctx, keys[0]); err != nil {
+		return "", err
+	}
+	return c.eval(ctx, "EVAL", script, keys, rules, calls)
 }
 
 // isServerError reports whether err is, or wraps, the server's error with that

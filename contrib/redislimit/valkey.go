@@ -47,6 +47,11 @@ func dial(target target, c Config) (*Limiter, error) {
 			return nil, fmt.Errorf("redislimit: %w", first.err)
 		}
 		conn.sharded = link.current.Load().Mode() == valkey.ClientModeCluster
+		// Any other failure may pass, and is left to the calls.
+		if err := conn.checkWidth(context.Background(), c.Prefix+":"); errors.Is(err, errNarrow) {
+			link.close()
+			return nil, fmt.Errorf("redislimit: %w", err)
+		}
 	}
 	return newLimiter(conn, c), nil
 }
