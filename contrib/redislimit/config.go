@@ -32,6 +32,11 @@ type Config struct {
 	// DisableBatching sends each call as a script call of its own. Set it behind
 	// a sharding proxy that routes a script by its first key alone.
 	DisableBatching bool
+	// AllowEviction accepts a server that evicts keys when it is full, which renews their
+	// quotas. Without it, a rule whose period is a day or more, other than a concurrency
+	// rule, is an error on such a server: from [Dial] if it can tell, and otherwise from
+	// each call until the server is corrected. Siblings inherit it.
+	AllowEviction bool
 	// LazyConnect makes [Dial] succeed without a server. Calls fail until there is
 	// one. The other constructors ignore it.
 	LazyConnect bool

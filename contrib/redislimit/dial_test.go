@@ -272,7 +272,7 @@ func TestDocumentedACLIsEnough(t *testing.T) {
 			client := redis.NewClusterClient(&redis.ClusterOptions{Addrs: []string{nodes[0].addr}, Username: "weir", Password: "PASSWORD"})
 			defer client.Close()
 			for _, open := range []opener{dialURL(url), func(c redislimit.Config) (*redislimit.Limiter, error) { return redislimit.NewGoRedis(client, c) }} {
-				for _, c := range []redislimit.Config{{Prefix: "weir", Rules: threePerMinute().Rules}, {Prefix: "weir", Rules: threePerMinute().Rules, Clock: threePerMinute().Clock}} {
+				for _, c := range []redislimit.Config{{Prefix: "weir", Rules: dailyQuota().Rules}, {Prefix: "weir", Rules: threePerMinute().Rules, Clock: threePerMinute().Clock}} {
 					l := open.must(t, c)
 					for range 20 {
 						key := newPrefix()

@@ -41,3 +41,6 @@ func DialTrusting(roots *x509.CertPool, url string, c Config) (*Limiter, error) 
 	t.option.TLSConfig.RootCAs = roots
 	return dial(t, c)
 }
+
+// OutdateEviction makes the next call with a quota read the servers' settings again.
+func OutdateEviction(l *Limiter) { l.conn.eviction.latest.Load().outdate() }

@@ -26,7 +26,7 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 		pool = &connPool{client: one, ctx: ctx}
 	}
 	_, cluster := client.(*redis.ClusterClient)
-	return newLimiter(conn{
+	conn := conn{
 		sharded: !single,
 		ring:    !single && !cluster,
 		close:   stop,
@@ -43,7 +43,10 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 			}
 			return reply, err
 		},
-	}, c), nil
+		eachPrimary: goRedisPrimaries(client, room),
+	}
+	conn.watchEviction(c)
+	return newLimiter(conn, c), nil
 }
 
 // A connPool keeps calls from waiting for a go-redis client to open a connection. That

@@ -119,6 +119,9 @@ func appendIdentity(b []byte, r weir.Rule, twins int) []byte {
 // exchange sends requests in one script call, and fills in their answers. It makes further
 // calls if they need what layout 1 holds on another server.
 func (h *hub) exchange(ctx context.Context, requests []request) error {
+	if err := prepare(ctx, requests); err != nil {
+		return err
+	}
 	err := h.queue.do(ctx, requests)
 	if err != nil {
 		err = h.retryWithoutOldKeys(ctx, requests, err)

@@ -72,6 +72,15 @@ func (l *link) eval(ctx context.Context, command, body string, keys []string, ru
 	return "", err
 }
 
+func (l *link) eachPrimary(ctx context.Context, visit func(node) error) error {
+	if l.current.Load() == nil {
+		if err := l.await(ctx); err != nil {
+			return err
+		}
+	}
+	return eachValkeyPrimary(ctx, l.current.Load().Client, visit)
+}
+
 // await returns nil once the link has its first client.
 func (l *link) await(ctx context.Context) error {
 	a := l.replace(nil)

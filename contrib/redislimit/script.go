@@ -37,6 +37,10 @@ type conn struct {
 	ring    bool      // the client places keys by a hash of its own, and not by their slots
 	client  uintptr   // the address of the client, or 0
 	pool    *connPool // nil unless the client is a go-redis one for a single server
+	// eachPrimary visits them all at once, and returns an error if a visit does or if it has
+	// missed one. It is nil if the client does not show them.
+	eachPrimary func(ctx context.Context, visit func(node) error) error
+	eviction    *survey[evictionAnswer] // nil if eviction is allowed, or cannot be seen
 }
 
 func (c *conn) run(ctx context.Context, keys []string, rules, calls string) (string, error) {

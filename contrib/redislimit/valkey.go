@@ -23,8 +23,9 @@ import (
 // A connection that owes an answer for 2 s, or for write_timeout, is given up.
 // [valkey.ParseURL] reads the other options.
 //
-// Dial fails if no server answers, unless [Config.LazyConnect] is set. After
-// that, the Limiter reconnects as needed, and leaves a primary that is demoted.
+// Unless [Config.LazyConnect] is set, Dial fails if no server answers, or if it is a
+// 32-bit one or may evict a quota. After that, the Limiter reconnects as needed, and
+// leaves a primary that is demoted.
 func Dial(url string, c Config) (*Limiter, error) {
 	if err := c.Validate(); err != nil {
 		return nil, err
@@ -40,20 +41,32 @@ func Dial(url string, c Config) (*Limiter, error) {
 func dial(target target, c Config) (*Limiter, error) {
 	target.prefix = c.Prefix
 	link := newLink(target)
-	conn := conn{eval: link.eval, close: link.close}
+	conn := conn{eval: link.eval, close: link.close, eachPrimary: link.eachPrimary}
+	conn.watchEviction(c)
 	if first := link.replace(nil); !c.LazyConnect {
 		if <-first.done; first.err != nil {
 			link.close()
 			return nil, fmt.Errorf("redislimit: %w", first.err)
 		}
 		conn.sharded = link.current.Load().Mode() == valkey.ClientModeCluster
-		// Any other failure may pass, and is left to the calls.
-		if err := conn.checkWidth(context.Background(), c.Prefix+":"); errors.Is(err, errNarrow) {
+		if err := conn.checkServer(c); err != nil {
 			link.close()
-			return nil, fmt.Errorf("redislimit: %w", err)
+			return nil, err
 		}
 	}
 	return newLimiter(conn, c), nil
+}
+
+// checkServer returns an error if the server is unfit for config. A failure to find that out
+// may pass, and is left to the calls.
+func (c *conn) checkServer(config Config) error {
+	if err := c.checkWidth(context.Background(), config.Prefix+":"); errors.Is(err, errNarrow) {
+		return fmt.Errorf("redislimit: %w", err)
+	}
+	if c.eviction != nil && slices.ContainsFunc(config.Rules, isQuota) {
+		return c.askEviction()
+	}
+	return nil
 }
 
 // NewValkey returns a Limiter on a valkey-go client, which Close leaves open.
@@ -67,14 +80,17 @@ func NewValkey(client valkey.Client, c Config) (*Limiter, error) {
 	if err := c.Validate(); err != nil {
 		return nil, err
 	}
-	return newLimiter(conn{
+	conn := conn{
 		sharded: client.Mode() == valkey.ClientModeCluster,
 		close:   func() {},
 		client:  addressOf(reflect.ValueOf(client)),
 		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {
 			return evalValkey(ctx, client, command, body, keys, rules, calls)
 		},
-	}, c), nil
+		eachPrimary: func(ctx context.Context, visit func(node) error) error { return eachValkeyPrimary(ctx, client, visit) },
+	}
+	conn.watchEviction(c)
+	return newLimiter(conn, c), nil
 }
 
 // errCrossSlot is worded as a server's refusal, so that it is handled as one. A
