@@ -23,8 +23,9 @@ type Config struct {
 	// stored there stays for the other limiters. Without it, a key is moved from layout 1
 	// under Prefix itself.
 	MigrateFrom string
-	// DisableMigration stops the search for what layout 1 holds of each new key. Set it
-	// if there is none, or once it has lapsed. Keys' text is then never sent to the server.
+	// DisableMigration ignores whatever is stored in layout 1, so that keys' text is never
+	// sent to the server. Without it, a limiter's first call starts a SCAN, and the text is
+	// sent only while there are such keys, or if the servers cannot be searched.
 	DisableMigration bool
 	// Clock supplies the time in place of the server, for tests and for servers
 	// that refuse TIME in scripts. Nodes' clocks must then agree.

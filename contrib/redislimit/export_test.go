@@ -44,3 +44,6 @@ func DialTrusting(roots *x509.CertPool, url string, c Config) (*Limiter, error) 
 
 // OutdateEviction makes the next call with a quota read the servers' settings again.
 func OutdateEviction(l *Limiter) { l.conn.eviction.latest.Load().outdate() }
+
+// OutdateSearch makes the next call search for layout 1 again.
+func OutdateSearch(l *Limiter) { l.old.verdicts.latest.Load().outdate() }

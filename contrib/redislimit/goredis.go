@@ -30,6 +30,7 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 		sharded: !single,
 		ring:    !single && !cluster,
 		close:   stop,
+		closed:  ctx.Done(),
 		pool:    pool,
 		client:  addressOf(reflect.ValueOf(client)),
 		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {

@@ -1,6 +1,7 @@
 package redislimit
 
 import (
+	"cmp"
 	"context"
 	"crypto/sha256"
 	"encoding/hex"
@@ -15,17 +16,24 @@ import (
 // This file and lua/layout1.lua bring over what earlier releases stored, when a key is first
 // used. Where one script call can reach both of a key's names, that call does it all. Elsewhere
 // the script asks for the old key, which is read by a second call and sent with a third.
+// search.go decides whether old names are sent at all.
 
 // maxPlainKey is the longest key whose text layout 1 put in its name.
 const maxPlainKey = 128
 
 // layout1Name returns the name under which layout 1 stored a key.
 func layout1Name(prefix, key string) string {
+	var room [256]byte
+	return string(appendLayout1Name(room[:0], prefix, key))
+}
+
+func appendLayout1Name(b []byte, prefix, key string) []byte {
+	b = append(append(b, prefix...), ':')
 	if len(key) > maxPlainKey {
 		sum := sha256.Sum256([]byte(key))
-		return prefix + ":" + hex.EncodeToString(sum[:]) + ":##"
+		return append(hex.AppendEncode(b, sum[:]), ":##"...)
 	}
-	return prefix + ":" + key + ":" + hex.EncodeToString([]byte{byte(len(key))})
+	return hex.AppendEncode(append(append(b, key...), ':'), []byte{byte(len(key))})
 }
 
 // oldKeys says where a limiter's keys were stored in layout 1.
@@ -33,18 +41,22 @@ type oldKeys struct {
 	isIgnored    bool
 	sharedPrefix string      // Config.MigrateFrom
 	areElsewhere atomic.Bool // one script call cannot reach both names of a key
+	verdicts     survey[verdict]
+	areGone      atomic.Bool // the verdict is none
 }
 
 func (o *oldKeys) init(c Config, areElsewhere bool) {
 	o.isIgnored, o.sharedPrefix = c.DisableMigration, c.MigrateFrom
 	o.areElsewhere.Store(areElsewhere)
+	o.verdicts.publish(unasked, 0)
 }
 
 // An oldKey is what a request knows of its key in layout 1.
 type oldKey struct {
-	place    byte
-	name     string
-	exported string
+	place      byte
+	isHeldBack bool // its place is oldElsewhere only until there is a verdict
+	name       string
+	exported   string
 }
 
 // The places of an oldKey.
@@ -55,19 +67,35 @@ const (
 	oldInData    // it has been exported
 )
 
-// find returns the oldKey of a key that has ownName under the limiter's own prefix.
-func (o *oldKeys) find(key, ownName string) oldKey {
-	if o.isIgnored {
+// find returns the oldKey of a key, for a limiter with that prefix.
+func (o *oldKeys) find(prefix, key string) oldKey {
+	if o.isIgnored || o.areGone.Load() {
 		return oldKey{}
 	}
-	old := oldKey{place: oldInKeys, name: ownName}
-	if o.sharedPrefix != "" {
-		old.name = layout1Name(o.sharedPrefix, key)
-	}
+	return oldKey{place: o.place(), name: layout1Name(cmp.Or(o.sharedPrefix, prefix), key)}
+}
+
+// place returns where the script finds an old key whose name may be sent.
+func (o *oldKeys) place() byte {
 	if o.areElsewhere.Load() {
-		old.place = oldElsewhere
+		return oldElsewhere
 	}
-	return old
+	return oldInKeys
+}
+
+// isSought reports whether the old key has yet to be read.
+func (k *oldKey) isSought() bool { return k.place == oldInKeys || k.place == oldElsewhere }
+
+// obey makes a request that seeks its old key follow a verdict.
+func (r *request) obey(v verdict) {
+	switch {
+	case v < presumedNone:
+		r.old.place, r.old.isHeldBack = oldElsewhere, true
+	case v != perhapsSome:
+		r.old = oldKey{}
+	case r.old.isHeldBack:
+		r.old.place, r.old.isHeldBack = r.from.old.place(), false
+	}
 }
 
 // describe packs how the script finds the record of a rule that follows some earlier ones: a
@@ -122,12 +150,18 @@ func (h *hub) exchange(ctx context.Context, requests []request) error {
 	if err := prepare(ctx, requests); err != nil {
 		return err
 	}
+	err := h.attempt(ctx, requests)
+	for err == nil && slices.ContainsFunc(requests, func(r request) bool { return r.needsOld }) {
+		err = h.retryWithOldData(ctx, requests)
+	}
+	return err
+}
+
+// attempt has the script run requests once.
+func (h *hub) attempt(ctx context.Context, requests []request) error {
 	err := h.queue.do(ctx, requests)
 	if err != nil {
 		err = h.retryWithoutOldKeys(ctx, requests, err)
-	}
-	for err == nil && slices.ContainsFunc(requests, func(r request) bool { return r.needsOld }) {
-		err = h.retryWithOldData(ctx, requests)
 	}
 	return err
 }
@@ -154,12 +188,20 @@ func (h *hub) retryWithoutOldKeys(ctx context.Context, requests []request, refus
 	return h.queue.do(ctx, requests)
 }
 
-// retryWithOldData reads the old keys that the script asked for, and sends their requests
-// again. A joint take has charged nothing, so all of it is sent again.
+// retryWithOldData reads the old keys that the script asked for and cannot reach, and sends
+// their requests again. A joint take has charged nothing, so all of it is sent again.
 func (h *hub) retryWithOldData(ctx context.Context, requests []request) error {
 	var exports, again []request
-	for _, r := range requests {
-		if r.needsOld {
+	for i := range requests {
+		r := &requests[i]
+		if r.needsOld && r.old.isHeldBack {
+			v, err := r.from.awaitVerdict(ctx)
+			if err != nil {
+				return err
+			}
+			r.obey(v)
+		}
+		if r.needsOld && r.old.place == oldElsewhere {
 			exports = append(exports, request{from: r.from, key: r.old.name, rules: r.rules, op: opExport})
 		}
 	}
@@ -171,15 +213,16 @@ func (h *hub) retryWithOldData(ctx context.Context, requests []request) error {
 		if !r.needsOld && r.op != opTake {
 			continue
 		}
-		if r.needsOld {
+		if r.needsOld && r.old.place == oldElsewhere {
 			r.old.place, r.old.exported, exports = oldInData, exports[0].old.exported, exports[1:]
-			if r.needsOld = false; r.old.exported == "" {
+			if r.old.exported == "" {
 				r.old.place = oldNowhere
 			}
 		}
+		r.needsOld = false
 		again, places = append(again, r), append(places, i)
 	}
-	err := h.queue.do(ctx, again)
+	err := h.attempt(ctx, again)
 	for j, i := range places {
 		requests[i] = again[j]
 	}

@@ -238,6 +238,7 @@ func TestKeyIsDecidedWhileItsSlotMoves(t *testing.T) {
 	nodes, ctx := startCluster(t, 2, nil), t.Context()
 	slot := nodes[0].ClusterKeySlot(ctx, nameOf("k")).Val()
 	from, to := nodes[slot/8192], nodes[1-slot/8192]
+	from.must(t, "HSET", "weir:{weir:k:01}:0b", "s", "") // An old key of the slot makes limiters send two names.
 	var limiters []*redislimit.Limiter
 	for _, connect := range clients {
 		limiters = append(limiters, connect(t, from.addr, true).must(t, redislimit.Config{Prefix: "weir", Rules: rules(t, "10/month")}))
@@ -254,6 +255,7 @@ func TestKeyIsDecidedWhileItsSlotMoves(t *testing.T) {
 func TestDisabledMigrationSendsNoKeyText(t *testing.T) {
 	t.Parallel()
 	s := startRedis(t, "--slowlog-log-slower-than", "0")
+	s.must(t, "HSET", "other:alice:05", "s", "")
 	for _, disabled := range []bool{false, true} {
 		require.NoError(t, s.Do(t.Context(), "SLOWLOG", "RESET").Err())
 		l := dialURL("redis://"+s.addr).must(t, redislimit.Config{Prefix: "api", Rules: rules(t, "10/min"), DisableMigration: disabled})

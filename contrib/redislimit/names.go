@@ -20,8 +20,9 @@ const (
 // names returns the name under which the server stores key, and where to look for it in
 // layout 1. Neither shares memory with key, so they can outlive the call.
 func (f *family) names(key string) (string, oldKey) {
-	plainName := layout1Name(f.prefix, key)
-	return storedName(f.prefix, key, slotOf(plainName)), f.old.find(key, plainName)
+	var room [256]byte
+	slot := slotOf(appendLayout1Name(room[:0], f.prefix, key))
+	return storedName(f.prefix, key, slot), f.old.find(f.prefix, key)
 }
 
 func storedName(prefix, key string, slot uint16) string {
@@ -35,7 +36,7 @@ func storedName(prefix, key string, slot uint16) string {
 	if _, rest, _ := strings.Cut(prefix, "{"); !strings.HasPrefix(rest, "}") {
 		name = append(name, '}')
 	}
-	bits := tagBits()[slot^slotOf(string(name))]
+	bits := tagBits()[slot^slotOf(name)]
 	for i := range len(blankTag) {
 		name[tag+i] |= byte(bits>>(4*i)) & 15
 	}
@@ -49,16 +50,17 @@ var tagBits = sync.OnceValue(func() *[slots]uint16 {
 	var table [slots]uint16
 	for bits := 1<<16 - 1; bits >= 0; bits-- {
 		change := []byte{byte(bits) & 15, byte(bits>>4) & 15, byte(bits>>8) & 15, byte(bits >> 12)}
-		table[slotOf(string(change))] = uint16(bits)
+		table[slotOf(change)] = uint16(bits)
 	}
 	return &table
 })
 
 // slotOf returns the Cluster slot of a name: the low bits of a CRC-16 with the polynomial 0x1021.
-func slotOf(name string) uint16 {
+func slotOf[Text string | []byte](name Text) uint16 {
 	var crc uint16
-	for _, b := range []byte(hashed(name)) {
-		x := crc>>8 ^ uint16(b)
+	name = hashed(name)
+	for i := range len(name) {
+		x := crc>>8 ^ uint16(name[i])
 		x ^= x >> 4
 		crc = crc<<8 ^ x<<12 ^ x<<5 ^ x
 	}
@@ -66,10 +68,18 @@ func slotOf(name string) uint16 {
 }
 
 // hashed returns the part of a name by which a Cluster places it.
-func hashed(name string) string {
-	_, rest, _ := strings.Cut(name, "{")
-	if tag, _, closed := strings.Cut(rest, "}"); closed && tag != "" {
-		return tag
+func hashed[Text string | []byte](name Text) Text {
+	start := 0 // of the tag, once there is an opening brace
+	for i := range len(name) {
+		switch {
+		case start == 0 && name[i] == '{':
+			start = i + 1
+		case start == 0 || name[i] != '}':
+		case i == start:
+			return name
+		default:
+			return name[start:i]
+		}
 	}
 	return name
 }

@@ -18,6 +18,11 @@ func prepare(ctx context.Context, requests []request) error {
 
 // isReady reports whether r can be sent as it is.
 func (r *request) isReady() bool {
+	if r.old.isSought() {
+		if f := r.from.old.verdicts.latest.Load(); f.answer != perhapsSome || !f.isFresh() {
+			return false
+		}
+	}
 	f := r.evictionFinding()
 	return f == nil || f.answer.isAccepted && f.isFresh()
 }
@@ -36,6 +41,15 @@ func consult(ctx context.Context, requests []request) error {
 				waits = append(waits, f.awaitBriefly)
 			}
 		}
+		if f := r.from.old.verdicts.latest.Load(); r.old.isSought() && f.answer != failed {
+			if f.claim() {
+				go r.from.search(f.answer)
+			}
+			// The first step ends most searches, and then a new key needs no second script call.
+			if f.answer == unasked {
+				waits = append(waits, f.awaitBriefly)
+			}
+		}
 	}
 	if deadline, ok := ctx.Deadline(); ok && waits != nil {
 		var cancel context.CancelFunc
@@ -49,6 +63,9 @@ func consult(ctx context.Context, requests []request) error {
 		r := &requests[i]
 		if f := r.evictionFinding(); f != nil && f.answer.err != nil {
 			return f.answer.err
+		}
+		if r.old.isSought() {
+			r.obey(r.from.old.verdicts.latest.Load().answer)
 		}
 	}
 	return nil

@@ -165,7 +165,9 @@ func (d *stuckDialer) limiter(t *testing.T, addr string) *redislimit.Limiter {
 		},
 	})
 	t.Cleanup(func() { client.Close() })
-	l, err := redislimit.NewGoRedis(client, threePerMinute())
+	c := threePerMinute()
+	c.DisableMigration = true // so that each dial is for a call
+	l, err := redislimit.NewGoRedis(client, c)
 	require.NoError(t, err)
 	return l
 }

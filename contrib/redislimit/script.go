@@ -33,6 +33,7 @@ type conn struct {
 	// since that could charge twice.
 	eval    func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error)
 	close   func()
+	closed  <-chan struct{} // is closed by close
 	sharded bool
 	ring    bool      // the client places keys by a hash of its own, and not by their slots
 	client  uintptr   // the address of the client, or 0

@@ -41,7 +41,7 @@ func Dial(url string, c Config) (*Limiter, error) {
 func dial(target target, c Config) (*Limiter, error) {
 	target.prefix = c.Prefix
 	link := newLink(target)
-	conn := conn{eval: link.eval, close: link.close, eachPrimary: link.eachPrimary}
+	conn := conn{eval: link.eval, close: link.close, closed: link.life.Done(), eachPrimary: link.eachPrimary}
 	conn.watchEviction(c)
 	if first := link.replace(nil); !c.LazyConnect {
 		if <-first.done; first.err != nil {
@@ -80,9 +80,11 @@ func NewValkey(client valkey.Client, c Config) (*Limiter, error) {
 	if err := c.Validate(); err != nil {
 		return nil, err
 	}
+	life, end := context.WithCancel(context.Background())
 	conn := conn{
 		sharded: client.Mode() == valkey.ClientModeCluster,
-		close:   func() {},
+		close:   end,
+		closed:  life.Done(),
 		client:  addressOf(reflect.ValueOf(client)),
 		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {
 			return evalValkey(ctx, client, command, body, keys, rules, calls)
