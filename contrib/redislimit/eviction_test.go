@@ -1,6 +1,8 @@
 package redislimit_test
 
 import (
+	"fmt"
+	"strings"
 	"testing"
 	"time"
 
@@ -86,7 +88,7 @@ func TestReplicasMayEvict(t *testing.T) {
 	await(t, "the replica follows", func() bool { return replica.ClusterReplicate(ctx, primary.ClusterMyID(ctx).Val()).Err() == nil })
 	await(t, "the replica is listed", func() bool {
 		primary.must(t, "INCR", "written")
-		return len(primary.ClusterSlots(ctx).Val()[0].Nodes) == 2
+		return strings.Contains(fmt.Sprint(primary.Do(ctx, "CLUSTER", "SLOTS").Val()), replica.ClusterMyID(ctx).Val())
 	})
 	for _, connect := range clients {
 		take(t, connect(t, primary.addr, true).must(t, dailyQuota()), "a", 1)
