@@ -126,8 +126,12 @@ func TestAJointReleaseInAnOutageIsSentAfterIt(t *testing.T) {
 	claims[0].N, claims[1].N, claims[2].N = 0, -1, 0
 	require.NoError(t, weir.SettleEach(t.Context(), each, claims...))
 	require.NoError(t, s.Do(t.Context(), "ACL", "SETUSER", "default", "+evalsha", "+eval").Err())
-	direct := claims[1].Backend.(*monitor.Monitor).Unwrap().(*fleet.Guard).Unwrap()
-	await(t, "the unit is back", func() bool { return take(t, direct, claims[1].Key, 0).Remaining == 10 })
+	guard := claims[1].Backend.(*monitor.Monitor).Unwrap().(*fleet.Guard)
+	await(t, "the journal is sent", func() bool {
+		keys, _, _ := guard.Journal()
+		return keys == 0
+	})
+	assert.EqualValues(t, 10-1, take(t, guard.Unwrap(), claims[1].Key, 0).Remaining, "only the fallback's unit is out")
 }
 
 func monitored(t *testing.T, b weir.Backend) weir.Backend {
