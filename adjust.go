@@ -166,17 +166,25 @@ func (l *Limiter) SetUsage(key string, used ...int64) {
 	tx := l.txn(key)
 	tx.open()
 	was := tx.meters[:min(len(tx.meters), len(used))]
-	if tx.at >= 0 {
-		tx.clearEach(was, func(i int) bool { return used[i] >= 0 })
-		tx.a.markFreed(tx.at)
-		tx.open()
+	// A rule that has one word needs no clearing, unless it is to be unused.
+	needsClearing := func(i int) bool { return used[i] == 0 || used[i] > 0 && was[i].kind > kindFixed }
+	for i := 0; i < len(was) && tx.at >= 0; i++ {
+		if needsClearing(i) {
+			tx.clearEach(was, needsClearing)
+			tx.open()
+			break
+		}
 	}
 	tx.update(was, func(i int, m *meter, s state) state {
 		if used[i] <= 0 {
 			return s
 		}
+		if m.kind <= kindFixed {
+			s = state{}
+		}
 		return m.charge(s, tx.spend(used[i]))
 	})
+	tx.a.markFreed(tx.at)
 	l.queues.notify(tx.tag)
 }
 

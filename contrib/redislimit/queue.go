@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"runtime"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -174,7 +175,11 @@ func (q *queue) dispatch(overdue bool) {
 func (q *queue) drain() {
 	var buf [maxBatch]*call
 	for batch := q.next(buf[:0], true); len(batch) > 0; batch = q.next(buf[:0], false) {
-		q.run(batch)
+		if q.run(batch); len(batch) > 1 {
+			// Callers that have just been answered often call again. If they get to run
+			// first, they share a batch, where otherwise the first would go alone.
+			runtime.Gosched()
+		}
 	}
 }
 
