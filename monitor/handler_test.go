@@ -30,7 +30,8 @@ func TestHandler(t *testing.T) {
 	require.NotContains(t, page, "<i>")
 	for _, want := range []string{
 		"&lt;i&gt;name", "&lt;i&gt;rule", `&lt;i&gt;&#34;\\\x00\n\xff\u202eé`,
-		"2 limited", "Keys: 1", "shadow mode", "backend down", "Outages: 2", "</html>",
+		"2 limited", "Keys: 1", "shadow mode", "backend down", "Outages: 2",
+		"backend: 4, in 5 bytes", "Entries dropped: 6", "</html>",
 	} {
 		require.Contains(t, page, want)
 	}
@@ -44,6 +45,7 @@ func TestHandler(t *testing.T) {
 		require.Equal(t, []monitor.KeyCount{{Key: `<i>"\\\x00\n\xff\u202eé`, Denials: 2}}, got.Limiters[0].Top.Keys)
 		require.Equal(t, down.Snapshot(), got.Limiters[1])
 		require.Nil(t, got.Limiters[1].Top)
+		require.Contains(t, w.Body.String(), `"journal":{"keys":4,"bytes":5,"dropped":6}`)
 	}
 
 	require.Equal(t, http.StatusMethodNotAllowed, serve("POST", "/", "").Code)

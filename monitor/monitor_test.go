@@ -54,6 +54,8 @@ func (broken) TakeContext(ctx context.Context, _ string, _ int64) (weir.Decision
 
 func (broken) Outage() (active bool, outages, fallbacks int64) { return true, 2, 3 }
 
+func (broken) Journal() (keys, bytes, dropped int64) { return 4, 5, 6 }
+
 type settable struct {
 	*monitor.Monitor
 	limiter *weir.Limiter
@@ -127,6 +129,7 @@ func TestCountsByRuleAndReason(t *testing.T) {
 	require.Equal(t, []monitor.KeyCount{{Key: "k", Denials: 8}, {Key: "new", Denials: 2}}, s.Top.Keys)
 	require.Equal(t, l.Stats(), weir.Stats(*s.Table))
 	require.Nil(t, s.Outage)
+	require.Nil(t, s.Journal)
 }
 
 func TestSeriesAreBoundedHoweverRulesChange(t *testing.T) {
@@ -193,6 +196,7 @@ func TestErrors(t *testing.T) {
 	s := m.Snapshot()
 	require.EqualValues(t, 6, s.Errors)
 	require.Equal(t, &monitor.Outage{Active: true, Outages: 2, Fallbacks: 3}, s.Outage)
+	require.Equal(t, &monitor.Journal{Keys: 4, Bytes: 5, Dropped: 6}, s.Journal)
 	require.Equal(t, 1, s.Table.Keys)
 }
 

@@ -26,10 +26,11 @@ type Snapshot struct {
 	// Top is nil if [Config].TopKeys is negative.
 	Top *Top `json:"top,omitempty"`
 	// Table comes from the first backend in the Unwrap chain with the method
-	// Stats() weir.Stats, and Outage from the first [OutageReporter]. Each is
-	// nil if there is none.
-	Table  *Table  `json:"table,omitempty"`
-	Outage *Outage `json:"outage,omitempty"`
+	// Stats() weir.Stats, Outage from the first [OutageReporter], and Journal
+	// from the first [JournalReporter]. Each is nil if there is none.
+	Table   *Table   `json:"table,omitempty"`
+	Outage  *Outage  `json:"outage,omitempty"`
+	Journal *Journal `json:"journal,omitempty"`
 }
 
 // RuleCounts counts the calls whose Decision described one rule.
@@ -119,6 +120,20 @@ type Outage struct {
 	Fallbacks int64 `json:"fallbacks"` // calls answered without it
 }
 
+// A JournalReporter is a backend that keeps what it could not send to another,
+// and sends it later. A Monitor finds it anywhere in the Unwrap chain.
+type JournalReporter interface {
+	// Journal returns the fields of [Journal]. It must not wait for the other backend.
+	Journal() (keys, bytes, dropped int64)
+}
+
+// Journal is the state of a [JournalReporter].
+type Journal struct {
+	Keys    int64 `json:"keys"`    // keys with something yet to send
+	Bytes   int64 `json:"bytes"`   // the memory that they take
+	Dropped int64 `json:"dropped"` // entries that were given up
+}
+
 // Snapshot returns the current figures. It does not block calls, so under traffic
 // they are not all from the same instant.
 func (m *Monitor) Snapshot() Snapshot {
@@ -139,6 +154,10 @@ func (m *Monitor) Snapshot() Snapshot {
 	if b, ok := unwrapTo[OutageReporter](m.root); ok {
 		s.Outage = new(Outage)
 		s.Outage.Active, s.Outage.Outages, s.Outage.Fallbacks = b.Outage()
+	}
+	if b, ok := unwrapTo[JournalReporter](m.root); ok {
+		s.Journal = new(Journal)
+		s.Journal.Keys, s.Journal.Bytes, s.Journal.Dropped = b.Journal()
 	}
 	return s
 }

@@ -21,8 +21,8 @@ const scope = "github.com/weir/weir/contrib/otellimit"
 // monitors of one name; across calls, keeping names apart is up to the caller.
 //
 // The instruments are weir.decisions, by rule, outcome and reason; weir.errors,
-// weir.refunds and weir.shadow; and weir.table.* and weir.outage.* if the
-// backend has such figures.
+// weir.refunds and weir.shadow; and weir.table.*, weir.outage.* and
+// weir.journal.* if the backend has such figures.
 func Register(provider metric.MeterProvider, monitors ...*monitor.Monitor) (metric.Registration, error) {
 	if provider == nil {
 		return nil, errors.New("otellimit: the provider is nil; give one, such as otel.GetMeterProvider()")
@@ -56,6 +56,7 @@ type instruments struct {
 	decisions, errors, refunds, shadow             metric.Int64Observable
 	keys, bytes, swept, evicted, forgiven, refused metric.Int64Observable
 	down, outages, fallbacks                       metric.Int64Observable
+	unsent, unsentBytes, dropped                   metric.Int64Observable
 }
 
 func newInstruments(meter metric.Meter) (in *instruments, err error) {
@@ -83,6 +84,9 @@ func newInstruments(meter metric.Meter) (in *instruments, err error) {
 	in.down = gauge("weir.outage.active", "", "1 while the backend is taken to be down.")
 	in.outages = counter("weir.outage.starts", "{outage}", "Times that the backend went down.")
 	in.fallbacks = counter("weir.outage.fallbacks", "{call}", "Calls answered without the backend.")
+	in.unsent = gauge("weir.journal.keys", "{key}", "Keys with something yet to send to the backend.")
+	in.unsentBytes = gauge("weir.journal.memory", "By", "Memory of the journal.")
+	in.dropped = counter("weir.journal.dropped", "{entry}", "Journal entries that were given up.")
 	return in, err
 }
 
@@ -117,6 +121,11 @@ func (in *instruments) observe(o metric.Observer, s monitor.Snapshot) {
 		o.ObserveInt64(in.down, bit[out.Active], limiter)
 		o.ObserveInt64(in.outages, out.Outages, limiter)
 		o.ObserveInt64(in.fallbacks, out.Fallbacks, limiter)
+	}
+	if j := s.Journal; j != nil {
+		o.ObserveInt64(in.unsent, j.Keys, limiter)
+		o.ObserveInt64(in.unsentBytes, j.Bytes, limiter)
+		o.ObserveInt64(in.dropped, j.Dropped, limiter)
 	}
 }
 

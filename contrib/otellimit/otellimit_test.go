@@ -69,9 +69,13 @@ func TestCollect(t *testing.T) {
 		"gauge weir.outage.active faulty":         1,
 		"sum weir.outage.starts faulty":           16,
 		"sum weir.outage.fallbacks faulty":        17,
+		"gauge weir.journal.keys faulty":          18,
+		"gauge weir.journal.memory faulty":        19,
+		"sum weir.journal.dropped faulty":         20,
 	})
 	require.NotContains(t, values, "gauge weir.table.keys remote")
 	require.NotContains(t, values, "gauge weir.outage.active local")
+	require.NotContains(t, values, "gauge weir.journal.keys local")
 	require.Equal(t, values, collect(t, reader), "totals are not added up again")
 
 	require.NoError(t, first.Unregister())

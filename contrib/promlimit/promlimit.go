@@ -15,8 +15,8 @@ import (
 // of the same name, and the collector of a nil monitor.
 //
 // The metrics are weir_decisions_total, by rule, outcome and reason;
-// weir_errors_total, weir_refunds_total and weir_shadow; and weir_table_* and
-// weir_outage_* if the backend has such figures.
+// weir_errors_total, weir_refunds_total and weir_shadow; and weir_table_*,
+// weir_outage_* and weir_journal_* if the backend has such figures.
 func NewCollector(m *monitor.Monitor) prometheus.Collector {
 	if m == nil {
 		return invalid{}
@@ -40,6 +40,9 @@ func NewCollector(m *monitor.Monitor) prometheus.Collector {
 	c.down = desc("outage_active", "1 while the backend is taken to be down.")
 	c.outages = desc("outage_starts_total", "Times that the backend went down.")
 	c.fallbacks = desc("outage_fallbacks_total", "Calls answered without the backend.")
+	c.unsent = desc("journal_keys", "Keys with something yet to send to the backend.")
+	c.unsentBytes = desc("journal_bytes", "Memory of the journal.")
+	c.dropped = desc("journal_dropped_total", "Journal entries that were given up.")
 	return c
 }
 
@@ -50,6 +53,7 @@ type collector struct {
 	decisions, errors, refunds, shadow             *prometheus.Desc
 	keys, bytes, swept, evicted, forgiven, refused *prometheus.Desc
 	down, outages, fallbacks                       *prometheus.Desc
+	unsent, unsentBytes, dropped                   *prometheus.Desc
 }
 
 func (c *collector) Describe(out chan<- *prometheus.Desc) {
@@ -93,6 +97,11 @@ func (c *collector) Collect(out chan<- prometheus.Metric) {
 		send(c.down, gauge, bit[o.Active])
 		send(c.outages, counter, o.Outages)
 		send(c.fallbacks, counter, o.Fallbacks)
+	}
+	if j := s.Journal; j != nil {
+		send(c.unsent, gauge, j.Keys)
+		send(c.unsentBytes, gauge, j.Bytes)
+		send(c.dropped, counter, j.Dropped)
 	}
 }
 

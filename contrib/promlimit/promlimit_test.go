@@ -69,9 +69,13 @@ func TestScrape(t *testing.T) {
 		"weir_outage_active faulty":                 1,
 		"weir_outage_starts_total faulty":           16,
 		"weir_outage_fallbacks_total faulty":        17,
+		"weir_journal_keys faulty":                  18,
+		"weir_journal_bytes faulty":                 19,
+		"weir_journal_dropped_total faulty":         20,
 	})
 	require.NotContains(t, samples, "weir_table_keys remote")
 	require.NotContains(t, samples, "weir_outage_active local")
+	require.NotContains(t, samples, "weir_journal_keys local")
 
 	monitors[0].SetShadow(true)
 	require.Equal(t, 1.0, scrape(t, registry)["weir_shadow local"])

@@ -25,6 +25,8 @@ func (faulty) Stats() weir.Stats {
 
 func (faulty) Outage() (active bool, outages, fallbacks int64) { return true, 16, 17 }
 
+func (faulty) Journal() (keys, bytes, dropped int64) { return 18, 19, 20 }
+
 func (faulty) ResetContext(context.Context, string) error { return errors.New("down") }
 
 // used returns a monitor of wrap(a limiter) that has allowed 2 calls, refused
