@@ -28,19 +28,20 @@ const (
 )
 
 // A choice is a way to set up a node, and how many calls of a round it passes
-// in an outage.
+// in an outage, and charges to the server afterwards.
 type choice struct {
 	name     string
 	fallback fleet.Fallback
 	leased   bool
 	passes   int
+	charged  int
 }
 
 var choices = []choice{
-	{"local", fleet.FallbackLocal, false, limit / nodes},
-	{"allow", fleet.FallbackAllow, false, calls},
-	{"deny", fleet.FallbackDeny, false, 0},
-	{"leased", fleet.FallbackLocal, true, limit / nodes},
+	{"local", fleet.FallbackLocal, false, limit / nodes, limit / nodes},
+	{"allow", fleet.FallbackAllow, false, calls, 0},
+	{"deny", fleet.FallbackDeny, false, 0, 0},
+	{"leased", fleet.FallbackLocal, true, limit / nodes, limit / nodes},
 }
 
 // A node is one gateway's limiter, with its own connection.
@@ -48,6 +49,7 @@ type node struct {
 	choice
 	t       *testing.T
 	redis   *redislimit.Limiter
+	guard   *fleet.Guard
 	monitor *monitor.Monitor
 	close   func()
 
@@ -68,6 +70,7 @@ func newNode(t *testing.T, url string, c choice) *node {
 		OnError: func(err error) { n.causes.Store(err.Error(), true) },
 	})
 	require.NoError(t, err)
+	n.guard = guard
 	var backend weir.Backend = guard
 	var leases *fleet.Leases
 	if c.leased {

@@ -22,6 +22,7 @@ const (
 	// slowestCall is the guard's timeout, with slack for a loaded machine.
 	slowestCall = faultLasts / 4
 	callers     = 3 // on each node
+	mostProbes  = 8 // among the calls of one round
 )
 
 func TestFaults(t *testing.T) {
@@ -70,9 +71,11 @@ func survive(t *testing.T, f fault) {
 	for _, n := range fleet {
 		eventually(t, n.name+" reports an outage", func() bool { return n.outage().Active })
 	}
+	inOutage := map[*node]string{}
 	for _, n := range fleet {
 		before := n.outage()
-		assert.Equal(t, n.passes, n.round(n.newKey()), "%s, in the outage", n.name)
+		inOutage[n] = n.newKey()
+		assert.Equal(t, n.passes, n.round(inOutage[n]), "%s, in the outage", n.name)
 		assert.Greater(t, n.outage().Fallbacks, before.Fallbacks, n.name)
 	}
 	<-over
@@ -102,6 +105,9 @@ func survive(t *testing.T, f fault) {
 	for _, n := range fleet {
 		t.Logf("%s: slowest call %v", n.name, n.slowest.Round(time.Millisecond))
 		assert.Less(t, n.slowest, slowestCall, n.name)
+		// A probe whose answer was lost may have been charged too.
+		eventually(t, n.name+" has replayed its journal", func() bool { keys, _, _ := n.guard.Journal(); return keys == 0 })
+		assert.InDelta(t, n.charged+mostProbes/2, limit-n.remaining(inOutage[n]), mostProbes/2, "%s, charged for the outage", n.name)
 		n.close()
 	}
 	eventually(t, "the server has no clients", func() bool { return f.survivor.clients() == 0 })

@@ -10,6 +10,7 @@ import (
 	"os/exec"
 	"strconv"
 	"strings"
+	"sync"
 	"testing"
 	"time"
 
@@ -38,7 +39,12 @@ type server struct {
 	busPort string // in a cluster
 }
 
+// choosingPort keeps one listener from taking the port that another has chosen, and passing for it.
+var choosingPort sync.Mutex
+
 func serve(t *testing.T, path string, args ...string) *server {
+	choosingPort.Lock()
+	defer choosingPort.Unlock()
 	s := &server{t: t}
 	s.Server = program.Serve(t, func(addr, dir string) *exec.Cmd {
 		_, s.port, _ = net.SplitHostPort(addr)
