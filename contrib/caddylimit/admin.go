@@ -85,15 +85,19 @@ func serveKey(w http.ResponseWriter, r *http.Request) error {
 	ctx, cancel := context.WithTimeout(r.Context(), adminTimeout)
 	defer cancel()
 	answer := keyUsage{Zone: name, Key: ls.first.spell(r.URL.Query().Get("key"))}
-	for _, l := range ls.all {
-		if r.Method == http.MethodDelete {
+	unanswered := errors.New("no answer came from Redis, which has the key's usage; the log says why")
+	if r.Method == http.MethodDelete {
+		unanswered = fmt.Errorf("the reset holds here, and is sent later if it has not arrived, but %w", unanswered)
+		for _, l := range ls.all {
 			if err := l.ResetContext(ctx, answer.Key); err != nil {
 				return caddy.APIError{HTTPStatus: http.StatusBadGateway, Err: err}
 			}
 		}
+	}
+	for _, l := range ls.all {
 		usage, err := l.UsageContext(ctx, answer.Key)
 		if err == nil && usage[0].Fallback {
-			err = errors.New("no answer came from Redis, which has the key's usage; the log says why")
+			err = unanswered
 		}
 		if err != nil {
 			return caddy.APIError{HTTPStatus: http.StatusBadGateway, Err: err}

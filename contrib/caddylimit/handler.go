@@ -37,6 +37,7 @@ func init() {
 	caddy.RegisterModule(new(app))
 	caddy.RegisterModule(new(admin))
 	caddy.OnExit(holders.end)
+	caddy.OnExit(retirees.end) // after the holders, whose releases it may have to send
 	httpcaddyfile.RegisterHandlerDirective("weir", parseDirective)
 	httpcaddyfile.RegisterDirectiveOrder("weir", httpcaddyfile.Before, "basic_auth")
 }

@@ -2,9 +2,9 @@ package caddylimit
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/url"
-	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -19,9 +19,6 @@ import (
 type connection struct {
 	owner  *redislimit.Limiter // only makes the stores' limiters
 	stores int                 // guarded by the lock of stores
-	// users counts the requests under way that use it, and 1 for all the stores. A request
-	// can outlast its configuration, and still has to release its units.
-	users atomic.Int64
 }
 
 // dial gives s a guarded limiter on Redis. The caller holds the lock of stores.
@@ -33,36 +30,41 @@ func (s *store) dial() error {
 			return err
 		}
 		s.connection = &connection{owner: owner}
-		s.connection.users.Store(1)
 		stores.connections[r] = s.connection
 	}
 	s.connection.stores++
 	remote, err := s.connection.owner.Sibling(r.prefix(s.id.zone), s.config.Rules...)
 	if err == nil {
 		fallback, _ := r.fallback()
-		s.backend, err = fleet.NewGuard(remote, fleet.GuardConfig{
+		s.guard, err = fleet.NewGuard(remote, fleet.GuardConfig{
 			Fallback: fallback, Nodes: r.Nodes, MaxKeys: s.config.MaxKeys, Timeout: time.Duration(r.Timeout),
-			OnError: func(err error) { s.logger().Error("Redis did not answer, so the fallback did", zap.Error(err)) },
+			OnError: s.logError,
 		})
 	}
 	if err != nil {
 		s.hangUp()
+		return err
 	}
-	return err
+	s.backend = s.guard
+	return nil
+}
+
+const droppedMessage = "some usage, bans or resets will not reach Redis"
+
+// logError logs what a guard reports.
+func (s *store) logError(err error) {
+	message := "Redis did not answer, so the fallback stands in"
+	if errors.Is(err, fleet.ErrDropped) {
+		message = droppedMessage
+	}
+	s.logger().Error(message, zap.Error(err))
 }
 
 // hangUp ends a store's use of its connection. The caller holds the lock of stores.
 func (s *store) hangUp() {
 	if s.connection.stores--; s.connection.stores == 0 {
 		delete(stores.connections, s.id.redis)
-		s.connection.leave()
-	}
-}
-
-// leave ends one use. The last closes the connection, which is harmless to repeat.
-func (c *connection) leave() {
-	if c.users.Add(-1) == 0 {
-		_ = c.owner.Close() // it does not fail
+		_ = s.connection.owner.Close() // it does not fail
 	}
 }
 

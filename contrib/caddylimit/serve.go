@@ -55,9 +55,9 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 			return err
 		}
 		for _, l := range z.limiters {
-			if shared := l.store.connection; shared != nil {
-				shared.users.Add(1)
-				defer shared.leave()
+			if l.store.guard != nil {
+				l.store.requests.Add(1)
+				defer l.store.requests.Add(-1)
 				holdsOnRedis = holdsOnRedis || l.store.id.concurrent
 			}
 		}

@@ -8,12 +8,14 @@ import (
 	"path/filepath"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"go.uber.org/zap"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/fleet"
 	"github.com/weir/weir/internal/statefile"
 )
 
@@ -47,7 +49,9 @@ type store struct {
 	config     weir.Config // that it was opened with
 	backend    backend
 	saved      *weir.Limiter // the backend, if it has a file
+	guard      *fleet.Guard  // the backend, if it is on Redis
 	connection *connection   // nil without Redis
+	requests   atomic.Int64  // those under way that use the guard
 
 	holds  []*hold
 	saving func() // nil until a configuration has started; it makes a last save, and stops
@@ -150,7 +154,7 @@ func (s *store) save() bool {
 	return err == nil
 }
 
-// release ends a hold. The last one saves and closes the store.
+// release ends a hold. The last one saves and closes the store, or retires it if it is on Redis.
 func (h *hold) release() error {
 	stores.Lock()
 	defer stores.Unlock()
@@ -161,8 +165,9 @@ func (h *hold) release() error {
 	if h.saving != nil {
 		h.saving()
 	}
-	if h.connection != nil {
-		h.hangUp()
+	if h.guard != nil {
+		retirees.add(h.store)
+		return nil
 	}
 	return h.backend.Close() // it still decides for requests under way
 }
