@@ -20,7 +20,7 @@ var fullFlood = flag.Bool("full-flood", false, "flood a guard of the default bou
 
 const (
 	bytesPerKey = 30      // in the mirror, for each rule
-	otherBytes  = 1 << 20 // for the client's buffers, and a guard's fixed parts
+	otherBytes  = 3 << 20 // A valkey-go client takes over 1 MiB for each connection that it tries.
 )
 
 // The setups take turns, since they share the heap.
@@ -30,7 +30,7 @@ func TestFloodInAnOutage(t *testing.T) {
 			if r := newRig(t, s, 0); *fullFlood {
 				flood(t, r, 10_000_000, fleet.GuardConfig{}, 1<<24*bytesPerKey+64<<20)
 			} else {
-				c := fleet.GuardConfig{MaxKeys: 1 << 14, MaxJournal: 1 << 20, ProbeInterval: 100 * time.Millisecond}
+				c := fleet.GuardConfig{MaxKeys: 1 << 14, MaxJournal: 4 << 20, ProbeInterval: 100 * time.Millisecond}
 				flood(t, r, 100_000, c, int64(c.MaxKeys)*bytesPerKey+c.MaxJournal)
 			}
 		})
