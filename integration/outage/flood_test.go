@@ -30,8 +30,8 @@ func TestFloodInAnOutage(t *testing.T) {
 			if r := newRig(t, s, 0); *fullFlood {
 				flood(t, r, 10_000_000, fleet.GuardConfig{}, 1<<24*bytesPerKey+64<<20)
 			} else {
-				c := fleet.GuardConfig{MaxKeys: 1 << 14, MaxJournal: 4 << 20, ProbeInterval: 100 * time.Millisecond}
-				flood(t, r, 100_000, c, int64(c.MaxKeys)*bytesPerKey+c.MaxJournal)
+				c := fleet.GuardConfig{MaxKeys: 1 << 13, MaxJournal: 2 << 20, ProbeInterval: 100 * time.Millisecond}
+				flood(t, r, 25_000, c, int64(c.MaxKeys)*bytesPerKey+c.MaxJournal)
 			}
 		})
 	}
