@@ -104,10 +104,11 @@ func (r *Redis) parse(d *caddyfile.Dispenser) error {
 	}
 	r.URL = d.Val()
 	if err := parseBlock(d, map[string]setting{
-		"prefix":   text(&r.Prefix, "one word"),
-		"fallback": text(&r.Fallback, "local, allow or deny"),
-		"nodes":    number(&r.Nodes),
-		"timeout":  duration(&r.Timeout),
+		"prefix":         text(&r.Prefix, "one word"),
+		"fallback":       text(&r.Fallback, "local, allow or deny"),
+		"nodes":          number(&r.Nodes),
+		"timeout":        duration(&r.Timeout),
+		"allow_eviction": flag(&r.AllowEviction),
 	}); err != nil {
 		return err
 	}

@@ -69,6 +69,9 @@ type Redis struct {
 	Nodes int `json:"nodes,omitempty"`
 	// Timeout bounds each call to Redis. The default is 100 ms.
 	Timeout caddy.Duration `json:"timeout,omitempty"`
+	// AllowEviction accepts a server that evicts keys when it is full, which renews their
+	// quotas. Without it, the fallback answers for a zone with a rule of a day or more there.
+	AllowEviction bool `json:"allow_eviction,omitempty"`
 }
 
 const (

@@ -25,7 +25,9 @@ type connection struct {
 func (s *store) dial() error {
 	r := s.id.redis
 	if s.connection = stores.connections[r]; s.connection == nil {
-		owner, err := redislimit.Dial(r.URL, redislimit.Config{Prefix: r.base(), Rules: s.config.Rules, LazyConnect: true})
+		owner, err := redislimit.Dial(r.URL, redislimit.Config{
+			Prefix: r.base(), Rules: s.config.Rules, LazyConnect: true, AllowEviction: r.AllowEviction,
+		})
 		if err != nil {
 			return err
 		}

@@ -132,6 +132,24 @@ func TestAddingARuleKeepsTheUsageOnRedis(t *testing.T) {
 	assert.Contains(t, askRedis(t, redis.Addr, "KEYS *"), "\ntest:api:")
 }
 
+func TestQuotaOnAServerThatEvictsNeedsAllowEviction(t *testing.T) {
+	redis := program.Serve(t, redisCommand(t, "--maxmemory", "100mb", "--maxmemory-policy", "volatile-lru"))
+	site := func(setting string) string {
+		return directive("redis redis://"+redis.Addr+" {\ntimeout 10s\n"+setting+"\n}", zone("api", "rule 5/day log")) + "respond hello"
+	}
+	c := start(t, site(""))
+	assert.Equal(t, http.StatusBadGateway, c.askAdmin(http.MethodGet, "/weir/zones/api?key=").status)
+	c.AwaitOutput(t, "maxmemory-policy is volatile-lru")
+
+	require.NoError(t, c.reload(site("allow_eviction")))
+	c.statuses(2, "/")
+	assert.Equal(t, 3, c.remaining("api", "")["api-day"])
+
+	fromJSON := startJSON(t, `{"handler": "weir", "rate_limits": {"api": {"rules": ["5/day log"]}},
+		"redis": {"url": "redis://`+redis.Addr+`", "timeout": "10s", "allow_eviction": true}}`)
+	assert.Equal(t, 3, fromJSON.remaining("api", "")["api-day"])
+}
+
 func TestExitReleasesTheUnitsOnRedis(t *testing.T) {
 	site := directive("redis redis://"+startRedis(t).Addr+" {\ntimeout 10s\n}", zone("streams", "rule 5/1h concurrent")) +
 		proxyTo(t, func(w http.ResponseWriter, r *http.Request) {
