@@ -19,6 +19,8 @@ import (
 const (
 	opTake    = 1
 	opReserve = 4
+	// requestHead is the bytes of a request up to the end of its units, and one more.
+	requestHead = 14
 )
 
 // A frame is one RESP value.
@@ -68,6 +70,9 @@ func (f frame) requests() (all []request) {
 	}
 	count, _ := strconv.Atoi(f.texts[2])
 	packed := []byte(f.texts[len(f.texts)-1])
+	if len(packed) < count*requestHead { // It is the script that asks about the server.
+		return nil
+	}
 	for i, name := range f.texts[3 : 3+count] {
 		q := packed[i*len(packed)/count:]
 		all = append(all, request{untagged(name), q[0], int64(binary.BigEndian.Uint64(q[6:]) >> 8)})
