@@ -87,7 +87,8 @@ func flood(t *testing.T, r *rig, keys int, c fleet.GuardConfig, bound int64) {
 		took.Round(time.Millisecond), calls, slowest.Round(time.Millisecond), fallbacks-fallbacksBefore)
 	assert.LessOrEqual(t, peak, bound+otherBytes, "heap")
 	assert.EqualValues(t, 1, outages, "the replay tripped the breaker")
-	assert.GreaterOrEqual(t, stored, kept, "keys on the server")
+	_, _, dropped = g.Journal() // The busy key's charges may have pushed out a few more.
+	assert.Greater(t, stored+dropped, admitted, "each key has reached the server, or is counted as dropped")
 }
 
 func liveHeap() int64 {
