@@ -118,7 +118,10 @@ func (g *Guard) correct(ctx context.Context, c *weir.Call) {
 		return
 	}
 	asked := *c
-	phase, ok := g.admit(ctx, c.Key, true)
+	phase, ok := breakerPhase(0), false
+	if !g.refundsDroppedCharge(c) {
+		phase, ok = g.admit(ctx, c.Key, true)
+	}
 	if !ok {
 		c.Err = g.fallback.correct(c)
 		return
@@ -138,6 +141,16 @@ func (g *Guard) correct(ctx context.Context, c *weir.Call) {
 		g.journal.dropped.Add(1)
 		c.Err = fmt.Errorf("%w; %w, as it may have been made", err, ErrDropped)
 	}
+}
+
+// refundsDroppedCharge reports whether c gives back what the backend may never have been charged.
+func (g *Guard) refundsDroppedCharge(c *weir.Call) bool {
+	if !c.Decision.Fallback || c.N >= 0 {
+		return false
+	}
+	shard := g.journal.lock(c.Key)
+	defer shard.mu.Unlock()
+	return shard.mayHaveDropped(&c.Decision)
 }
 
 // cancel cancels a reservation of the backend's, now or later.

@@ -49,6 +49,8 @@ type journalShard struct {
 	mu      sync.Mutex
 	entries map[string]*entry
 	flights map[uint64]flight // by the key's hash
+	// droppedAt is the Unix time at which a charge was last dropped, or 0.
+	droppedAt int64
 }
 
 // An entry is what there is to send for one key. It is sent in the order of these fields.
@@ -139,6 +141,7 @@ func (j *journal) open(s *journalShard, key string, via *fallback, now int64) *e
 	e := s.entries[key]
 	if j.closed.Load() || !j.makeRoom(s, e, now) {
 		j.drop()
+		s.droppedAt = max(s.droppedAt, now)
 		return nil
 	}
 	if e == nil {
@@ -159,6 +162,12 @@ func (j *journal) drop() {
 	j.wake()
 }
 
+// mayHaveDropped reports whether a charge may never have reached the backend. Its refund would then
+// give back the units of other calls. The caller holds the lock of s.
+func (s *journalShard) mayHaveDropped(taken *weir.Decision) bool {
+	return taken.Fallback && !taken.Concurrent && s.droppedAt != 0 && taken.UnixNano <= s.droppedAt
+}
+
 // makeRoom drops entries of s, other than own, until the journal is within its bound.
 func (j *journal) makeRoom(s *journalShard, own *entry, now int64) bool {
 	for j.bytes.Load() >= j.maxBytes {
@@ -177,6 +186,7 @@ func (j *journal) makeRoom(s *journalShard, own *entry, now int64) bool {
 		}
 		if least > 0 {
 			j.drop()
+			s.droppedAt = max(s.droppedAt, now)
 		}
 		j.remove(s, victim)
 	}

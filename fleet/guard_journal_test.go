@@ -304,3 +304,17 @@ func TestAFullJournalDeniesPlacesAndDropsNone(t *testing.T) {
 		assert.Equal(t, passed, g.backend.limiter.Len())
 	})
 }
+
+func TestTheRefundOfADroppedChargeGivesBackNoOther(t *testing.T) {
+	withGuard(t, fleet.GuardConfig{MaxJournal: 1}, func(t *testing.T, g guardRig) {
+		g.take("k", 7)
+		g.fail()
+		require.NoError(t, g.BlockContext(t.Context(), "fills the journal", 0))
+		taken := g.take("k", 5)
+		require.True(t, taken.Allowed)
+		g.mend()
+		time.Sleep(time.Minute)
+		assert.ErrorIs(t, g.SettleContext(t.Context(), "k", taken, -5), fleet.ErrDropped)
+		assert.EqualValues(t, 7, g.used("k"))
+	})
+}

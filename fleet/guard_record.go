@@ -72,6 +72,10 @@ func (s *fallback) recordSettle(shard *journalShard, key string, share *localSha
 	if n == 0 {
 		return nil
 	}
+	if shard.mayHaveDropped(&taken) {
+		s.journal.drop()
+		return fmt.Errorf("%w: a refund, since its charge may have been; raise MaxJournal", ErrDropped)
+	}
 	return s.record(shard, key, now, func(e *entry) { e.addRefund(refund{s, taken, n, now}) })
 }
 

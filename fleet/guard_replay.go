@@ -103,7 +103,9 @@ func (f *guardFamily) sendSteps(s *journalShard, e *entry) (err error) {
 		do := e.steps[0]
 		s.mu.Unlock()
 		do, err = f.sendStep(do)
-		s.mu.Lock()
+		if s.mu.Lock(); do == nil && err != nil {
+			s.droppedAt = max(s.droppedAt, f.now())
+		}
 		switch {
 		case len(e.steps) == 0: // the journal has been closed
 			return err
