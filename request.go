@@ -69,9 +69,10 @@ func (r *request) free() {
 	requests.Put(r)
 }
 
-func (r *request) add(c Call) {
-	c.progress = progress{request: r, index: len(r.calls), ctx: r.ctx}
-	r.calls = append(r.calls, c)
+// add adds a copy of c, which must be new.
+func (r *request) add(c *Call) {
+	c.request, c.index, c.ctx = r, len(r.calls), r.ctx
+	r.calls = append(r.calls, *c)
 }
 
 // run answers every call. None stays charged if a wrapper panics, or leaves a call with a
@@ -84,7 +85,12 @@ func (r *request) run() {
 		}
 	}()
 	r.descend(0)
-	passed = !slices.ContainsFunc(r.calls, func(c Call) bool { return c.Err != nil || !c.Decision.Allowed })
+	for i := range r.calls {
+		if c := &r.calls[i]; c.Err != nil || !c.Decision.Allowed {
+			return
+		}
+	}
+	passed = true
 }
 
 // descend gives the first call from position i on that has not reached its store to its next

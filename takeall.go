@@ -67,7 +67,7 @@ func takeClaims(ctx context.Context, each []Decision, claims []Claim, try attemp
 	r := newRequest(ctx)
 	r.attempt = try
 	for _, c := range claims {
-		r.add(Call{Op: OpTake, Claim: c, Paced: try.waiting})
+		r.add(&Call{Op: OpTake, Claim: c, Paced: try.waiting})
 	}
 	if try.queues {
 		r.calls[try.denial.Claim].Op = OpWait
@@ -124,7 +124,7 @@ func (r *request) addCorrection(c Claim, taken *Decision, timeout time.Duration)
 			return
 		}
 	}
-	r.add(Call{Op: OpSettle, Claim: c, Decision: *taken, Timeout: timeout})
+	r.add(&Call{Op: OpSettle, Claim: c, Decision: *taken, Timeout: timeout})
 }
 
 // settle runs and frees a request of corrections, and returns their errors joined.

@@ -201,7 +201,7 @@ func (t *Ticket) renew() time.Duration {
 	r := newRequest(context.WithoutCancel(t.ctx.Context))
 	for i, c := range t.claims {
 		if places.has(i) {
-			r.add(Call{Op: OpRenew, Claim: c, Decision: t.each[i], Timeout: callctx.Timeout})
+			r.add(&Call{Op: OpRenew, Claim: c, Decision: t.each[i], Timeout: callctx.Timeout})
 		}
 	}
 	r.run()

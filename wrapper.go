@@ -47,28 +47,29 @@ func wrapperOf(b Backend) *Wrapper {
 	return nil
 }
 
-// do passes one call through w, and returns it with its answer.
-func (w *Wrapper) do(ctx context.Context, c Call) Call {
+// do passes one call through w, and leaves its answer in it.
+func (w *Wrapper) do(ctx context.Context, c *Call) *Call {
 	r := newRequest(ctx)
 	c.Backend = w.self
 	r.add(c)
 	r.run()
-	c = r.calls[0]
+	answer := &r.calls[0]
+	c.Decision, c.Usage, c.Reservation, c.Err = answer.Decision, answer.Usage, answer.Reservation, answer.Err
 	r.free()
 	return c
 }
 
 // TakeContext is [Limiter.Take].
 func (w *Wrapper) TakeContext(ctx context.Context, key string, n int64) (Decision, error) {
-	return w.do(ctx, Call{Op: OpTake, Claim: Claim{Key: key, N: n}, Paced: callctx.IsPaced(ctx)}).answer()
+	return w.do(ctx, &Call{Op: OpTake, Claim: Claim{Key: key, N: n}, Paced: callctx.IsPaced(ctx)}).answer()
 }
 
 // PeekContext is [Limiter.Peek].
 func (w *Wrapper) PeekContext(ctx context.Context, key string, n int64) (Decision, error) {
-	return w.do(ctx, Call{Op: OpPeek, Claim: Claim{Key: key, N: n}}).answer()
+	return w.do(ctx, &Call{Op: OpPeek, Claim: Claim{Key: key, N: n}}).answer()
 }
 
-func (c Call) answer() (Decision, error) {
+func (c *Call) answer() (Decision, error) {
 	if c.Err != nil {
 		return Decision{}, c.Err
 	}
@@ -77,7 +78,7 @@ func (c Call) answer() (Decision, error) {
 
 // UsageContext is [Limiter.Usage].
 func (w *Wrapper) UsageContext(ctx context.Context, key string) ([]Decision, error) {
-	c := w.do(ctx, Call{Op: OpUsage, Claim: Claim{Key: key}})
+	c := w.do(ctx, &Call{Op: OpUsage, Claim: Claim{Key: key}})
 	return c.Usage, c.Err
 }
 
@@ -88,7 +89,7 @@ func (w *Wrapper) WaitContext(ctx context.Context, key string, n int64) (Decisio
 
 // ReserveContext is [Limiter.Reserve]. The reservation is never nil without an error.
 func (w *Wrapper) ReserveContext(ctx context.Context, key string, n int64, maxDelay time.Duration) (*Reservation, error) {
-	c := w.do(ctx, Call{Op: OpReserve, Claim: Claim{Key: key, N: n}, Duration: maxDelay})
+	c := w.do(ctx, &Call{Op: OpReserve, Claim: Claim{Key: key, N: n}, Duration: maxDelay})
 	if c.Reservation == nil && c.Err == nil {
 		return new(Reservation), nil
 	}
@@ -102,12 +103,12 @@ func (w *Wrapper) SettleContext(ctx context.Context, key string, taken Decision,
 
 // BlockContext is [Limiter.Block].
 func (w *Wrapper) BlockContext(ctx context.Context, key string, d time.Duration) error {
-	return w.do(ctx, Call{Op: OpBlock, Claim: Claim{Key: key}, Duration: d}).Err
+	return w.do(ctx, &Call{Op: OpBlock, Claim: Claim{Key: key}, Duration: d}).Err
 }
 
 // ResetContext is [Limiter.Reset].
 func (w *Wrapper) ResetContext(ctx context.Context, key string) error {
-	return w.do(ctx, Call{Op: OpReset, Claim: Claim{Key: key}}).Err
+	return w.do(ctx, &Call{Op: OpReset, Claim: Claim{Key: key}}).Err
 }
 
 // Rules returns those of the backend that w wraps.

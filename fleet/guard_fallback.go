@@ -135,59 +135,60 @@ func (s *fallback) reserve(share *localShare, key string, n int64, maxDelay time
 }
 
 func (s *fallback) BlockContext(_ context.Context, key string, d time.Duration) error {
-	return s.correct(&weir.Call{Op: weir.OpBlock, Claim: weir.Claim{Key: key}, Duration: d})
+	return s.correct(&action{op: weir.OpBlock, key: key, duration: d})
 }
 
 func (s *fallback) ResetContext(_ context.Context, key string) error {
-	return s.correct(&weir.Call{Op: weir.OpReset, Claim: weir.Claim{Key: key}})
+	return s.correct(&action{op: weir.OpReset, key: key})
 }
 
 func (s *fallback) SettleContext(_ context.Context, key string, taken weir.Decision, delta int64) error {
 	if s.local == nil { // so it has counted nothing
 		return nil
 	}
-	return s.correct(&weir.Call{Op: weir.OpSettle, Claim: weir.Claim{Key: key, N: delta}, Decision: taken})
+	return s.correct(&action{op: weir.OpSettle, key: key, n: delta, taken: taken})
 }
 
-// correct does a settlement, a renewal, a block or a reset to the mirror, and records it.
-func (s *fallback) correct(c *weir.Call) error {
+// correct does a settlement, a renewal, a block or a reset to the mirror, and records it. A
+// renewal's Decision gets the new time.
+func (s *fallback) correct(a *action) error {
 	share, err := s.currentShare()
 	if err != nil {
 		return err
 	}
-	shard := s.journal.lock(c.Key)
+	shard := s.journal.lock(a.key)
 	defer shard.mu.Unlock()
 	if s.local != nil {
-		s.apply(share, c)
+		s.apply(share, a)
 	}
-	switch now := s.now(); c.Op {
+	switch now := s.now(); a.op {
 	case weir.OpBlock:
-		return s.recordBlock(shard, c.Key, c.Duration, now)
+		return s.recordBlock(shard, a.key, a.duration, now)
 	case weir.OpReset:
-		return s.recordReset(shard, c.Key, now)
+		return s.recordReset(shard, a.key, now)
 	case weir.OpRenew:
-		old := c.Decision
-		if err := s.recordCharge(shard, c.Key, share, c.N, now); err != nil {
+		old := a.taken
+		if err := s.recordCharge(shard, a.key, share, a.n, now); err != nil {
 			return err
 		}
-		c.Decision.UnixNano, c.Decision.Spread = now, 0
-		return s.recordSettle(shard, c.Key, share, old, -c.N, now)
+		a.taken.UnixNano, a.taken.Spread = now, 0
+		return s.recordSettle(shard, a.key, share, old, -a.n, now)
 	default:
-		return s.recordSettle(shard, c.Key, share, c.Decision, c.N, now)
+		return s.recordSettle(shard, a.key, share, a.taken, a.n, now)
 	}
 }
 
 // await does to the mirror a correction that the backend has failed to answer. It records the step
 // that completes it, if there is one.
-func (s *fallback) await(c *weir.Call, rest step) {
+func (s *fallback) await(a *action, rest step) {
 	share, err := s.currentShare()
-	shard := s.journal.lock(c.Key)
+	shard := s.journal.lock(a.key)
 	defer shard.mu.Unlock()
 	if s.local != nil && err == nil {
-		s.apply(share, c)
+		s.apply(share, a)
 	}
 	if rest != nil {
-		_ = s.recordStep(shard, c.Key, rest) // the backend's client sends it anyway
+		_ = s.recordStep(shard, a.key, rest) // the backend's client sends it anyway
 	}
 }
 

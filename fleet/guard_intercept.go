@@ -117,13 +117,14 @@ func (g *Guard) correct(ctx context.Context, c *weir.Call) {
 	if c.Err = ctx.Err(); c.Err != nil || c.Decision.Fallback && g.local == nil { // which counts nothing
 		return
 	}
-	asked := *c
+	asked := actionOf(c)
 	phase, ok := breakerPhase(0), false
 	if !g.refundsDroppedCharge(c) {
 		phase, ok = g.admit(ctx, c.Key, true)
 	}
 	if !ok {
-		c.Err = g.fallback.correct(c)
+		c.Err = g.fallback.correct(&asked)
+		c.Decision = asked.taken
 		return
 	}
 	failure := g.next(ctx, c)
@@ -132,9 +133,9 @@ func (g *Guard) correct(ctx context.Context, c *weir.Call) {
 	case rest != nil:
 		g.fallback.await(&asked, rest)
 		c.Err = nil
-	case !down || asked.Op == weir.OpRenew: // its ticket tries again
+	case !down || asked.op == weir.OpRenew: // its ticket tries again
 		c.Err = err
-	case asked.Op == weir.OpBlock: // twice is the same as once
+	case asked.op == weir.OpBlock: // twice is the same as once
 		c.Err = g.fallback.correct(&asked)
 	default:
 		g.fallback.await(&asked, nil)

@@ -48,7 +48,7 @@ type journal struct {
 type journalShard struct {
 	mu      sync.Mutex
 	entries map[string]*entry
-	flights map[uint64]flight // by the key's hash
+	flights []flight
 	// droppedAt is the Unix time at which a charge was last dropped, or 0.
 	droppedAt int64
 }

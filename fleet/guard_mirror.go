@@ -14,17 +14,39 @@ import (
 // A flight is the calls on one key that are on their way to the backend and back. Their answers
 // can overtake each other, and an older one must not replace a newer.
 type flight struct {
+	hash   uint64 // of the key
 	calls  int
 	latest int64 // the Unix time of the newest that the mirror has heard of the key
+}
+
+// flight returns that of a key, or nil. A shard has few. The caller holds the lock of s.
+func (s *journalShard) flight(hash uint64) *flight {
+	for i := range s.flights {
+		if s.flights[i].hash == hash {
+			return &s.flights[i]
+		}
+	}
+	return nil
 }
 
 // outdate makes the mirror ignore the answers to come that are from before now. The caller holds
 // the lock of s.
 func (s *journalShard) outdate(hash uint64, now int64) {
-	if f, ok := s.flights[hash]; ok {
-		s.flights[hash] = flight{f.calls, max(f.latest, now)}
+	if f := s.flight(hash); f != nil {
+		f.latest = max(f.latest, now)
 	}
 }
+
+// An action is what a call asks for. Backends further in may change the call itself.
+type action struct {
+	op       weir.Op
+	key      string
+	n        int64
+	duration time.Duration
+	taken    weir.Decision // of a settlement or a renewal
+}
+
+func actionOf(c *weir.Call) action { return action{c.Op, c.Key, c.N, c.Duration, c.Decision} }
 
 // ask hands c on to the backend, and has the mirror follow the answer.
 func (s *fallback) ask(ctx context.Context, c *weir.Call) {
@@ -32,28 +54,26 @@ func (s *fallback) ask(ctx context.Context, c *weir.Call) {
 		c.Next(ctx)
 		return
 	}
-	asked, hash := *c, s.journal.hash(c.Key) // backends further in may change the call
+	asked, hash := actionOf(c), s.journal.hash(c.Key)
 	shard := s.journal.shard(hash)
 	shard.mu.Lock()
-	if shard.flights == nil {
-		shard.flights = map[uint64]flight{}
+	if f := shard.flight(hash); f != nil {
+		f.calls++
+	} else {
+		shard.flights = append(shard.flights, flight{hash: hash, calls: 1})
 	}
-	f := shard.flights[hash]
-	shard.flights[hash] = flight{f.calls + 1, f.latest}
 	shard.mu.Unlock()
 
 	answered := false
 	defer func() { // also if a backend panics
 		shard.mu.Lock()
 		defer shard.mu.Unlock()
-		f := shard.flights[hash]
+		f, last := shard.flight(hash), len(shard.flights)-1
 		if answered {
-			f.latest = s.follow(&asked, c, f.latest, shard.entries[asked.Key] != nil)
+			f.latest = s.follow(&asked, c, f.latest, shard.entries[asked.key] != nil)
 		}
-		if f.calls--; f.calls > 0 {
-			shard.flights[hash] = f
-		} else {
-			delete(shard.flights, hash)
+		if f.calls--; f.calls == 0 {
+			*f, shard.flights = shard.flights[last], shard.flights[:last]
 		}
 	}()
 	c.WantUsage = true
@@ -64,13 +84,13 @@ func (s *fallback) ask(ctx context.Context, c *weir.Call) {
 // follow updates the mirror from the answer to a call, unless that is from before latest. It
 // returns the time that the mirror has then reached. If the journal is ahead of the backend,
 // nothing is lowered or lifted.
-func (s *fallback) follow(asked, answer *weir.Call, latest int64, isAhead bool) int64 {
+func (s *fallback) follow(asked *action, answer *weir.Call, latest int64, isAhead bool) int64 {
 	share, err := s.currentShare()
 	if err != nil {
 		return latest
 	}
-	key, usage := asked.Key, answer.Usage
-	switch op := asked.Op; {
+	key, usage := asked.key, answer.Usage
+	switch op := asked.op; {
 	case len(usage) == len(share.rules):
 	case op == weir.OpTake || op == weir.OpWait || op == weir.OpPeek:
 		usage = []weir.Decision{answer.Decision}
@@ -149,23 +169,23 @@ func (s *fallback) followBlock(share *localShare, key string, usage []weir.Decis
 }
 
 // apply does to the mirror what a call other than a take does.
-func (s *fallback) apply(share *localShare, c *weir.Call) {
-	switch c.Op {
+func (s *fallback) apply(share *localShare, a *action) {
+	switch a.op {
 	case weir.OpReserve:
-		share.limiter.Settle(c.Key, weir.Decision{Allowed: true}, c.N)
+		share.limiter.Settle(a.key, weir.Decision{Allowed: true}, a.n)
 	case weir.OpSettle:
-		if c.Decision.Concurrent && c.N < 0 {
-			share.release(c.Key, c.Decision, -max(c.N, -math.MaxInt64), s.now())
+		if a.taken.Concurrent && a.n < 0 {
+			share.release(a.key, a.taken, -max(a.n, -math.MaxInt64), s.now())
 		} else {
-			share.settle(c.Key, c.Decision, c.N)
+			share.settle(a.key, a.taken, a.n)
 		}
 	case weir.OpRenew:
-		share.release(c.Key, c.Decision, c.N, s.now())
-		share.settle(c.Key, c.Decision, c.N)
+		share.release(a.key, a.taken, a.n, s.now())
+		share.settle(a.key, a.taken, a.n)
 	case weir.OpBlock:
-		s.local.block(share, c.Key, c.Duration)
+		s.local.block(share, a.key, a.duration)
 	case weir.OpReset:
-		share.limiter.Reset(c.Key)
+		share.limiter.Reset(a.key)
 	}
 }
 

@@ -151,7 +151,7 @@ func (h *hub) exchange(ctx context.Context, requests []request) error {
 		return err
 	}
 	err := h.attempt(ctx, requests)
-	for err == nil && slices.ContainsFunc(requests, func(r request) bool { return r.needsOld }) {
+	for err == nil && anyOf(requests, func(r *request) bool { return r.needsOld }) {
 		err = h.retryWithOldData(ctx, requests)
 	}
 	return err

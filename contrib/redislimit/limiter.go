@@ -223,10 +223,14 @@ func (l *Limiter) Close() error {
 	return nil
 }
 
-func (l *Limiter) request(key string, op byte, n int64) request {
-	r := request{from: l, rules: l.ruleSet(), op: op, n: n}
-	r.key, r.old = l.names(key)
+func (l *Limiter) request(key string, op byte, n int64) (r request) {
+	r.init(l, key, op, n)
 	return r
+}
+
+func (r *request) init(from *Limiter, key string, op byte, n int64) {
+	r.from, r.rules, r.op, r.n = from, from.ruleSet(), op, n
+	r.key, r.old = from.names(key)
 }
 
 // do sends one request. Its decision is zero if there is an error.

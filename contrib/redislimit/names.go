@@ -17,6 +17,8 @@ const (
 	blankTag   = "@@@@"
 )
 
+var blankTagSlot = slotOf(blankTag)
+
 // names returns the name under which the server stores key, and where to look for it in
 // layout 1. Neither shares memory with key, so they can outlive the call.
 func (f *family) names(key string) (string, oldKey) {
@@ -33,10 +35,15 @@ func storedName(prefix, key string, slot uint16) string {
 	tag := len(name) - len(blankTag)
 	// A prefix whose first braces are empty makes a Cluster hash the whole name. The tag must
 	// be the last of what is hashed.
-	if _, rest, _ := strings.Cut(prefix, "{"); !strings.HasPrefix(rest, "}") {
+	_, rest, hasBrace := strings.Cut(prefix, "{")
+	if !strings.HasPrefix(rest, "}") {
 		name = append(name, '}')
 	}
-	bits := tagBits()[slot^slotOf(name)]
+	blankSlot := blankTagSlot
+	if hasBrace {
+		blankSlot = slotOf(name)
+	}
+	bits := tagBits()[slot^blankSlot]
 	for i := range len(blankTag) {
 		name[tag+i] |= byte(bits>>(4*i)) & 15
 	}

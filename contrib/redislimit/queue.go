@@ -76,8 +76,10 @@ type queue struct {
 
 // do sends the requests in one script call, and fills in their answers.
 func (q *queue) do(ctx context.Context, requests []request) error {
-	if err := ctx.Err(); err != nil {
-		return fmt.Errorf("redislimit: %w", err)
+	deadline, _ := ctx.Deadline()
+	ctx, timeout, isTimed := callctx.Split(ctx)
+	if err := ctx.Err(); err != nil || isTimed && timeout <= 0 {
+		return fmt.Errorf("redislimit: %w", cmp.Or(err, context.DeadlineExceeded))
 	}
 	c, ok := q.pool.Get().(*call)
 	if !ok {
@@ -85,15 +87,14 @@ func (q *queue) do(ctx context.Context, requests []request) error {
 		c.requests = c.one[:0]
 	}
 	c.requests = append(c.requests[:0], requests...)
-	c.deadline, _ = ctx.Deadline()
+	c.deadline = deadline
 	c.state.Store(pending)
-	ctx, timeout := callctx.Split(ctx)
-	if !timeout.IsZero() {
-		c.abandonAfter(time.Until(timeout))
+	if isTimed {
+		c.abandonAfter(timeout)
 	}
 	q.add(c)
 	c.await(ctx)
-	isReusable := timeout.IsZero() || c.timer.Stop()
+	isReusable := !isTimed || c.timer.Stop()
 	if c.isAbandoned() {
 		return fmt.Errorf("redislimit: %w", cmp.Or(ctx.Err(), context.DeadlineExceeded))
 	}

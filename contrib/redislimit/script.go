@@ -13,7 +13,11 @@ import (
 var luaFiles embed.FS
 
 var (
-	script     = joinLua("head", "log", "bucket", "meters", "pairing", "stored", "carry", "turns", "ids", "layout1", "general", "main")
+	// A script makes its functions anew on each call. Those that the short path does not need
+	// are inside another, so that most calls make only that one.
+	script = joinLua("head") + "local function loadGeneral()\n" +
+		joinLua("log", "bucket", "meters", "pairing", "stored", "carry", "turns", "ids", "layout1", "general") +
+		"return newGeneral()\nend\n" + joinLua("main")
 	scriptHash = fmt.Sprintf("%x", sha1.Sum([]byte(script)))
 )
 

@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"math"
 	"reflect"
-	"slices"
 	"sync"
 
 	"github.com/weir/weir"
@@ -48,7 +47,7 @@ func (l *Limiter) Do(ctx context.Context, calls []*weir.Call) error {
 		case !l.Shares(c.Backend) || c.Op != calls[0].Op:
 			return fmt.Errorf("redislimit: calls[%d] has another client or operation than the rest; give it a Do of its own", i)
 		default:
-			requests[i] = o.request(c.Key, opTake, c.N)
+			requests[i].init(o, c.Key, opTake, c.N)
 		}
 	}
 	if len(calls) == 0 {
@@ -87,7 +86,7 @@ func (l *Limiter) decide(ctx context.Context, calls []*weir.Call, requests []req
 		}
 	}
 	err := l.together(ctx, requests)
-	if err != nil || slices.ContainsFunc(requests, func(r request) bool { return !r.decision.Allowed }) {
+	if err != nil || anyOf(requests, func(r *request) bool { return !r.decision.Allowed }) {
 		l.undo(ctx, requests)
 	}
 	if err != nil {

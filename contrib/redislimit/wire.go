@@ -92,6 +92,16 @@ type request struct {
 	levels  []int64 // by rule, the units that it leaves in use at its turn
 }
 
+// anyOf is slices.ContainsFunc, without a copy of each request.
+func anyOf(requests []request, is func(*request) bool) bool {
+	for i := range requests {
+		if is(&requests[i]) {
+			return true
+		}
+	}
+	return false
+}
+
 // then returns another request on r's key, under the rules that are now in force.
 func (r request) then(op byte, n int64) request {
 	return request{from: r.from, key: r.key, old: r.old, rules: r.from.ruleSet(), op: op, n: n}

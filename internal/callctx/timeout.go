@@ -35,13 +35,13 @@ func WithTimeout(parent context.Context, timeout time.Duration) *Bounded {
 	return b
 }
 
-// Split returns a context and a deadline, such that ctx ends with the first or at the second. The
-// deadline is zero if the context will do by itself.
-func Split(ctx context.Context) (context.Context, time.Time) {
+// Split returns a context and a timeout, such that ctx ends with the first or after the second.
+// If it reports false, the context will do by itself.
+func Split(ctx context.Context) (_ context.Context, timeout time.Duration, ok bool) {
 	if b, ok := ctx.(*Bounded); ok && b.armed.Load() == nil {
-		return b.Context, b.deadline
+		return b.Context, time.Until(b.deadline), true
 	}
-	return ctx, time.Time{}
+	return ctx, 0, false
 }
 
 // Deadline is that of [context.Context].

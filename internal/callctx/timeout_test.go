@@ -27,8 +27,8 @@ func TestBoundedEndsAsATimeoutDoes(t *testing.T) {
 				if isArmed {
 					b.Done()
 				}
-				_, deadline := Split(b)
-				assert.Equal(t, isArmed, deadline.IsZero())
+				_, _, isSplit := Split(b)
+				assert.NotEqual(t, isArmed, isSplit)
 				assert.NoError(t, b.Err())
 				assert.True(t, IsPaced(b))
 

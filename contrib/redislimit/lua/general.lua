@@ -1,6 +1,5 @@
--- newGeneral returns the function that handles any call on any stored state. It
--- is called only when needed, so a batch that the short path in main.lua can
--- handle does not pay for creating these functions.
+-- newGeneral returns the function that handles any call on any stored state. It is
+-- called only for a batch that the short path in main.lua cannot handle.
 local function newGeneral()
   local min, max = math.min, math.max
   local logs, bucket, pairing = newLogs(), newBucket(), newPairing()

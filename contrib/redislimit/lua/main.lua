@@ -85,12 +85,13 @@ local function run(key, op, set, n, x, y, oldPlace, oldAt, idAt)
         value = pack('>c22I7I7I7I7I7I7c0', head, expires, t, a, b, c, d, trailer)
         if kept > had then had = kept end
         if op == CHECK then return reply, true, value, had, expires end
-        store(key, value, had, expires)
+        -- This is store written out, for a write that replaces the field and keeps the expiry.
+        if expires > had or ownClock == 1 or pcall('HSET', key, 's', value) ~= 0 then store(key, value, had, expires) end
         return reply, true
       end
     end
   end
-  general = general or newGeneral()
+  general = general or loadGeneral()
   return general(key, value, op, set, n, x, y, oldPlace, oldAt, idAt)
 end
 
