@@ -17,6 +17,11 @@ func (r *request) charge() {
 		r.refuse(r.denial, r.ctx.Err())
 		return
 	}
+	if c := &r.calls[0]; len(r.calls) == 1 && !r.waiting && !c.asked && !c.Shadow { // there is nothing to agree with
+		r.ask(c, OpTake)
+		c.Passed = c.allows()
+		return
+	}
 	if r.chargeFast() {
 		return
 	}

@@ -52,6 +52,7 @@ func (r *results) remoteTargets() []target {
 	_, leased := r.find("redis-busy", perDecision, anyCores).lead(leases)
 	return []target{
 		{"Redis against redis_rate at its best", direct, atLeast, 2, math.NaN(), "x"},
+		{"Redis behind a guard against redis_rate at its best", lead("weir-guard"), atLeast, 1.8, math.NaN(), "x"},
 		{"Redis windows against redis_rate at its best", min(lead("weir-fixed"), lead("weir-sliding")), atLeast, 1.7, math.NaN(), "x"},
 		{"Redis throughput of 1,000 plans against one rule's", lead("weir-plans") / direct, atLeast, 0.8, math.NaN(), "x"},
 		{"Redis time of three claims against one", direct / lead("weir-3-claims"), atMost, 1.6, math.NaN(), "x"},

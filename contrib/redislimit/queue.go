@@ -56,7 +56,7 @@ const (
 func (c *call) isAbandoned() bool { return c.state.Load() == abandoned }
 
 // A queue gathers concurrent calls into batches. It never waits for a batch to
-// fill: calls queue up only while every sender is busy. Sender goroutines do all
+// fill: calls queue up only behind another batch. Sender goroutines do all
 // the I/O, so a caller returns when its context ends even if the Redis client
 // ignores contexts. An idle queue runs no goroutine.
 type queue struct {
@@ -70,6 +70,7 @@ type queue struct {
 	waiting  []*call
 	senders  int  // running
 	starting int  // senders that have yet to take their first batch
+	inFlight int  // calls that senders have taken, and not finished
 	batches  int  // taken so far
 	timing   bool // a timer is set for patience
 }
@@ -154,7 +155,7 @@ func (q *queue) add(c *call) {
 // dispatch starts a sender if the waiting calls need one, or else sets a timer to look
 // again. The caller holds q.mu.
 func (q *queue) dispatch(overdue bool) {
-	needed := overdue || q.senders < usualSenders || len(q.waiting) >= maxBatch*(q.starting+1)
+	needed := overdue || q.senders < usualSenders && q.isWorthABatch() || len(q.waiting) >= maxBatch*(q.starting+1)
 	switch {
 	case len(q.waiting) == 0 || q.senders == maxSenders:
 	case needed && q.conns.hasRoom(q.senders, min(1+len(q.waiting)/maxBatch, maxSenders-q.senders), overdue):
@@ -173,9 +174,13 @@ func (q *queue) dispatch(overdue bool) {
 	}
 }
 
+// isWorthABatch reports whether enough calls are waiting, beside those that are in flight. Each
+// batch costs as much as several calls, so a few do not follow straight after many.
+func (q *queue) isWorthABatch() bool { return len(q.waiting) >= min(q.inFlight, maxBatch/2) }
+
 func (q *queue) drain() {
 	var buf [maxBatch]*call
-	for batch := q.next(buf[:0], true); len(batch) > 0; batch = q.next(buf[:0], false) {
+	for batch := q.next(buf[:0], 0); len(batch) > 0; batch = q.next(buf[:0], len(batch)) {
 		if q.run(batch); len(batch) > 1 {
 			// Callers that have just been answered often call again. If they get to run
 			// first, they share a batch, where otherwise the first would go alone.
@@ -184,13 +189,17 @@ func (q *queue) drain() {
 	}
 }
 
-// next moves waiting calls into batch, skipping abandoned ones. If the result is
-// empty, the calling sender is no longer counted and must exit.
-func (q *queue) next(batch []*call, first bool) []*call {
+// next moves waiting calls into batch, skipping abandoned ones, for a sender that has just
+// finished so many. If the result is empty, the sender is no longer counted and must exit.
+func (q *queue) next(batch []*call, finished int) []*call {
 	q.mu.Lock()
 	defer q.mu.Unlock()
-	if first {
+	if q.inFlight -= finished; finished == 0 {
 		q.starting--
+	} else if !q.isWorthABatch() {
+		q.senders--
+		q.dispatch(false)
+		return nil
 	}
 	taken, most := 0, maxBatch
 	if q.conns.isOpening() {
@@ -212,6 +221,7 @@ func (q *queue) next(batch []*call, first bool) []*call {
 		return nil
 	}
 	q.batches++
+	q.inFlight += len(batch)
 	q.dispatch(false)
 	return batch
 }
