@@ -400,7 +400,7 @@ func TestCallsThatAreHeldUpKeepTheirOrder(t *testing.T) {
 		used    int64
 		blocked bool
 	}{"rtb": {1, true}, "bl": {5, false}, "lb": {5, true}, "tr": {0, false}, "sr": {0, false}} {
-		l, ctx := s.dial(t, nil, rules(t, "1000/1000h log")...), t.Context()
+		l, ctx := s.dial(t, nil, rules(t, "1000/1000h token")...), t.Context()
 		g, err := fleet.NewGuard(l, fleet.GuardConfig{})
 		require.NoError(t, err)
 		take(t, l, calls, 5)

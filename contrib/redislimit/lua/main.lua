@@ -62,7 +62,7 @@ local function run(key, op, set, n, x, y, oldPlace, oldAt, idAt)
   local value = pcall('HGET', key, 's')
   if not value and oldPlace == OLD_IN_KEYS and not pcall('HGET', KEYS[oldAt], 's') then oldPlace = OLD_NOWHERE end
 
-  if isShort == 1 and not heldUp and n > 0 and y == 0 and (op == TAKE or op == CHECK) then
+  if isShort == 1 and n > 0 and y == 0 and (op == TAKE or op == CHECK) then
     local own, had, t, a, b, c, d, block, kept, trailer = head, 0, 0, 0, 0, 0, 0, 0, 0, ''
     if not value then
       own = oldPlace == OLD_NOWHERE and head
@@ -75,6 +75,7 @@ local function run(key, op, set, n, x, y, oldPlace, oldAt, idAt)
       own = false
     end
     if own == head and block <= now then
+      local written = heldUp and math.max(t, heldUp)
       if t < now then t = now end
       local meter, passes, r1, r2, expires = algorithm <= LEAKY and bucket or window, true
       if x > 0 then passes, r1, r2 = meter(t, n + x, had, a, b, c, d) end
@@ -82,7 +83,7 @@ local function run(key, op, set, n, x, y, oldPlace, oldAt, idAt)
       if passes ~= nil then
         local reply = pack('>BI7I7I7I7I7', passes and CHARGED or UNCHARGED, t, 0, r1, r2, 0)
         if not passes then return reply, false end
-        value = pack('>c22I7I7I7I7I7I7c0', head, expires, t, a, b, c, d, trailer)
+        value = pack('>c22I7I7I7I7I7I7c0', head, expires, written or t, a, b, c, d, trailer)
         if kept > had then had = kept end
         if op == CHECK then return reply, true, value, had, expires end
         -- This is store written out, for a write that replaces the field and keeps the expiry.
