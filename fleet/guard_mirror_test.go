@@ -99,12 +99,7 @@ func TestMirrorCountsTheRulesThatAnAnswerDoesNotDescribe(t *testing.T) {
 func TestMirrorIgnoresAnAnswerThatHasBeenOvertaken(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		backend := &outageBackend{limiter: leaseLimiter(t, nil, daily(12))}
-		slowToAnswerOne := weir.Wrap(backend, func(ctx context.Context, c *weir.Call) {
-			if c.Next(ctx); c.N == 1 && c.Err == nil {
-				time.Sleep(50 * time.Millisecond)
-			}
-		})
-		g := guardRig{guardOf(t, slowToAnswerOne, fleet.GuardConfig{}), t, backend}
+		g := guardRig{guardOf(t, slowToAnswer(backend, 1, 50*time.Millisecond), fleet.GuardConfig{}), t, backend}
 		var slow sync.WaitGroup
 		slow.Go(func() { assert.EqualValues(t, 11, g.take("k", 1).Remaining) })
 		time.Sleep(time.Millisecond)
@@ -124,5 +119,44 @@ func TestUsageInAnOutageIsTheMirrorsAndSaysSo(t *testing.T) {
 		require.NoError(t, err)
 		assert.EqualValues(t, 5, usage[0].Remaining)
 		assert.True(t, usage[0].Fallback)
+	})
+}
+
+// slowToAnswer holds up the answers to the calls of one cost.
+func slowToAnswer(b weir.Backend, cost int64, delay time.Duration) *weir.Wrapper {
+	return weir.Wrap(b, func(ctx context.Context, c *weir.Call) {
+		if c.Next(ctx); c.N == cost && c.Err == nil {
+			time.Sleep(delay)
+		}
+	})
+}
+
+// A clocked backend shows its time, as a Redis limiter does.
+type clocked struct{ *weir.Wrapper }
+
+func (clocked) Now() time.Time { return time.Now() }
+
+func TestMirrorCarriesNothingOverAnEdgeThatAnAnswerCrosses(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		backend := &outageBackend{limiter: leaseLimiter(t, nil, daily(12))}
+		g := guardRig{guardOf(t, clocked{slowToAnswer(backend, 12, 50*time.Millisecond)}, fleet.GuardConfig{}), t, backend}
+		time.Sleep(24*time.Hour - time.Millisecond)
+		require.True(t, g.take("k", 12).Allowed)
+		g.fail()
+		assert.Equal(t, 12, g.passes("k", 20))
+	})
+}
+
+func TestMirrorKeepsWhatTheBackendHasYetToBeTold(t *testing.T) {
+	withGuard(t, fleet.GuardConfig{}, func(t *testing.T, g guardRig) {
+		g.backend.delay.Store(int64(10 * time.Millisecond))
+		var slow sync.WaitGroup
+		slow.Go(func() { assert.EqualValues(t, 11, g.take("k", 1).Remaining) })
+		synctest.Wait()
+		g.backend.delay.Store(0)
+		g.backend.refuse.Store(true)
+		require.True(t, g.take("k", 12).Fallback)
+		slow.Wait()
+		assert.Zero(t, g.passes("k", 20))
 	})
 }

@@ -200,9 +200,10 @@ func TestNoPlaceIsLostToAFailedCall(t *testing.T) {
 		n.lose(how)
 		renewal := weir.Call{Op: weir.OpRenew, Claim: weir.Claim{Backend: n.Limiter, Key: "k", N: 2}, Decision: held}
 		require.ErrorIs(t, n.Do(ctx, []*weir.Call{&renewal}), errLost)
-		require.ErrorIs(t, n.SettleContext(ctx, "k", renewal.Decision, -2), errLost)
 		n.mend()
-		assert.Equal(t, []int64{5}, n.used(), "after a renewal")
+		assert.Equal(t, []int64{7}, n.used(), "after a renewal")
+		require.NoError(t, n.SettleContext(ctx, "k", renewal.Decision, -2))
+		assert.Equal(t, []int64{5}, n.used(), "after its release")
 
 		n.lose(how)
 		require.ErrorIs(t, n.SettleContext(ctx, "k", later, -1), errLost)
@@ -499,4 +500,22 @@ func TestAKeyDoesNotWaitForAnotherServersCorrections(t *testing.T) {
 	d := take(t, g, "global", 0)
 	assert.False(t, d.Fallback)
 	assert.EqualValues(t, 1000, d.Remaining)
+}
+
+func TestALateSettleChangesOnlyWhatStillCounts(t *testing.T) {
+	t.Parallel()
+	n, ctx := newLossyNode(t, startRedis(t), "1/s burst 100", "100/1h fixed"), t.Context()
+	taken := take(t, n, "k", 10)
+	n.down.Store(true)
+	require.ErrorIs(t, n.SettleContext(ctx, "k", taken, 50), errLost)
+	n.clock.Advance(20 * time.Second)
+	n.mend()
+	assert.Equal(t, []int64{30, 60}, n.used())
+
+	n.down.Store(true)
+	require.ErrorIs(t, n.SettleContext(ctx, "k", taken, -10), errLost)
+	require.NoError(t, n.other.ResetContext(ctx, "k"))
+	take(t, n.other, "k", 40)
+	n.mend()
+	assert.Equal(t, []int64{40, 40}, n.used(), "its charge has been forgiven")
 }
