@@ -76,8 +76,12 @@ func (h *hub) deliver(ctx context.Context, requests []request) error {
 		r := &requests[i]
 		isPlain = isPlain && !r.isCorrection() && !r.holdsUnits() && r.from.outbox.size.Load() == 0
 	}
-	if isPlain || ctx.Err() != nil {
+	if isPlain {
 		return h.exchange(ctx, requests)
+	}
+	// A correction whose time has run out already is kept like any other that is not answered.
+	if err := ctx.Err(); err != nil && (!corrects || errors.Is(err, context.Canceled)) {
+		return fmt.Errorf("redislimit: %w", err)
 	}
 	made := requests[0].from.Now().UnixNano()
 	var err error

@@ -519,3 +519,17 @@ func TestALateSettleChangesOnlyWhatStillCounts(t *testing.T) {
 	n.mend()
 	assert.Equal(t, []int64{40, 40}, n.used(), "its charge has been forgiven")
 }
+
+// A caller that is held up, as by the collector, can reach the limiter after its timeout.
+func TestACorrectionIsKeptIfItsTimeHasRunOutButNotIfItIsCancelled(t *testing.T) {
+	t.Parallel()
+	n := newLossyNode(t, startRedis(t), "100/day")
+	late, cancel := context.WithTimeout(t.Context(), 0)
+	defer cancel()
+	require.ErrorIs(t, n.SettleContext(late, "k", weir.Decision{Allowed: true}, 1), context.DeadlineExceeded)
+	cancelled, cancel := context.WithCancel(t.Context())
+	cancel()
+	require.ErrorIs(t, n.SettleContext(cancelled, "k", weir.Decision{Allowed: true}, 10), context.Canceled)
+	n.mend()
+	assert.Equal(t, []int64{1}, n.used())
+}
