@@ -51,7 +51,7 @@ func (f *guardFamily) checkForSleepers() {
 	s, down := &f.sleepers, true
 	for left := min(f.breaker.failures, maxChecks); left > 0 && down; left-- {
 		key, ok := s.nextKey()
-		down = ok && f.isDown(context.Background(), f.root, key)
+		down = ok && f.isDown(key)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -75,13 +75,14 @@ func (s *sleepers) nextKey() (string, bool) {
 	return first.Value.(*sleeper).key, true
 }
 
-// isDown checks a backend, if the breaker allows it, and tells the breaker.
-func (f *guardFamily) isDown(ctx context.Context, b weir.Backend, key string) bool {
+// isDown checks the backend, if the breaker allows it, and tells the breaker.
+func (f *guardFamily) isDown(key string) bool {
 	phase, ok := f.breaker.admit()
 	if !ok {
 		return true
 	}
-	down, _ := f.report(ctx, phase, f.peek(ctx, b, key))
+	ctx := context.Background()
+	down, _ := f.report(ctx, phase, f.peek(ctx, f.root, key))
 	return down
 }
 

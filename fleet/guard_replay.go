@@ -41,7 +41,7 @@ func (f *guardFamily) lookLater() {
 
 // look sends the journal if the backend is up. If the node is too idle to find out, it probes.
 func (f *guardFamily) look() {
-	j, r, ctx := &f.journal, &f.replayer, context.Background()
+	j, r := &f.journal, &f.replayer
 	if time.Now().After(r.quiet) && f.reportOverflow() {
 		r.quiet = time.Now().Add(f.breaker.interval)
 	}
@@ -49,12 +49,12 @@ func (f *guardFamily) look() {
 	case isOpen && !f.breaker.isIdle() || time.Now().Before(r.rests):
 		j.sweep(j.shard(rand.Uint64()), f.now())
 	case f.breaker.isHealthy():
-		if f.replayAll(ctx) != nil {
+		if f.replayAll(context.Background()) != nil {
 			r.rests = time.Now().Add(f.breaker.interval)
 		}
 	default:
 		// Any one key may be on a server that stays down.
-		if key, ok := f.anyKey(); ok && f.isDown(ctx, f.root, key) && !isOpen {
+		if key, ok := f.anyKey(); ok && f.isDown(key) && !isOpen {
 			r.rests = time.Now().Add(f.breaker.interval)
 		}
 	}

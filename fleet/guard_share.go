@@ -49,7 +49,7 @@ func (s nodeShare) ofRule(r weir.Rule) weir.Rule {
 	if !valid(r) {
 		return r
 	}
-	if r.Burst > 0 {
+	if isBucket(r) {
 		r.Burst = s.ofUnits(r.Burst)
 		// A bucket's period only expresses its rate, so lengthening the period
 		// divides the rate exactly, where dividing the limit would round.

@@ -5,8 +5,6 @@ import (
 	"slices"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/arith"
-	"github.com/weir/weir/internal/calendar"
 	"github.com/weir/weir/internal/pairing"
 	"github.com/weir/weir/internal/replay"
 )
@@ -38,8 +36,6 @@ type span struct{ first, last, units int64 }
 // tally's. The others came first, and so refill first.
 type level struct{ all, own float64 }
 
-func isBucket(r weir.Rule) bool { return r.Burst > 0 }
-
 // refill returns the nanoseconds in which one of so many nodes regains a unit of a bucket.
 func refill(r weir.Rule, nodes int64) float64 {
 	return float64(r.Period) / float64(r.Limit) * float64(nodes)
@@ -56,18 +52,13 @@ func after(t int64, d float64) int64 {
 // lapse returns by when a rule has forgotten a charge that was made at t. It is the same for
 // all the times of one window.
 func lapse(r weir.Rule, t int64) int64 {
-	period := int64(r.Period)
-	switch start := t - arith.FloorMod(t, period); r.Algorithm {
-	case weir.AlgorithmCalendar:
-		zone, _ := calendar.Load(r.Zone) // the rule is valid
-		_, end := calendar.Window(r.Period, zone, t)
-		return end
-	case weir.AlgorithmFixedWindow:
-		return start + period
+	switch r.Algorithm {
+	case weir.AlgorithmCalendar, weir.AlgorithmFixedWindow:
+		return windowEnd(r, t)
 	case weir.AlgorithmSlidingWindow, weir.AlgorithmConcurrency:
-		return start + period + period
+		return windowEnd(r, t) + int64(r.Period)
 	case weir.AlgorithmSlidingLog:
-		return t + period
+		return t + int64(r.Period)
 	}
 	return after(t, 2*float64(r.Burst)*refill(r, 1))
 }

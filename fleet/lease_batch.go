@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/calendar"
 )
 
 // A roundTrip is when a backend call began and ended, by this node's clock. The
@@ -77,15 +76,8 @@ func windowLeft(rules []weir.Rule, at int64) time.Duration {
 		case r.Period <= 0:
 		case r.Algorithm == weir.AlgorithmSlidingLog:
 			left = min(left, r.Period)
-		case r.Algorithm == weir.AlgorithmFixedWindow, r.Algorithm == weir.AlgorithmSlidingWindow:
-			left = min(left, r.Period-(time.Duration(at)%r.Period+r.Period)%r.Period)
-		case r.Algorithm == weir.AlgorithmCalendar:
-			zone, err := calendar.Load(r.Zone)
-			if err != nil {
-				return 0
-			}
-			_, end := calendar.Window(r.Period, zone, at)
-			left = min(left, time.Duration(end-at))
+		case r.Algorithm == weir.AlgorithmFixedWindow, r.Algorithm == weir.AlgorithmSlidingWindow, r.Algorithm == weir.AlgorithmCalendar:
+			left = min(left, time.Duration(windowEnd(r, at)-at))
 		}
 	}
 	return left

@@ -63,7 +63,7 @@ func (ds *denials) lookup(d *weir.Decision, t *terms, n int64, now time.Duration
 // are all dropped.
 func (ds *denials) with(c deniedCost, t *terms) *denials {
 	rules := t.rules
-	if i := int(c.decision.RuleIndex); c.decision.Reason == weir.ReasonLimited && i < len(rules) && rules[i].Burst > 0 {
+	if i := int(c.decision.RuleIndex); c.decision.Reason == weir.ReasonLimited && i < len(rules) && isBucket(rules[i]) {
 		c.perUnit = float64(rules[i].Period) / float64(rules[i].Limit)
 	}
 	costs := []deniedCost{c}
