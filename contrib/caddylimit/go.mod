@@ -11,9 +11,9 @@ replace github.com/weir/weir/contrib/redislimit => ../redislimit
 require (
 	github.com/caddyserver/caddy/v2 v2.11.9
 	github.com/coder/websocket v1.8.17
-	github.com/weir/weir v0.0.0-20270101005834-b9f815c21724
-	github.com/weir/weir/contrib/promlimit v0.0.0-20270101005834-b9f815c21724
-	github.com/weir/weir/contrib/redislimit v0.0.0-20270101005834-b9f815c21724
+	github.com/weir/weir v0.0.0-20270101011909-a641bc5f3951
+	github.com/weir/weir/contrib/promlimit v0.0.0-20270101011909-a641bc5f3951
+	github.com/weir/weir/contrib/redislimit v0.0.0-20270101011909-a641bc5f3951
 	github.com/stretchr/testify v1.12.1
 	go.uber.org/zap v1.28.0
 )
