@@ -24,6 +24,9 @@ type Config struct {
 	// TopWindow is how far back that list looks: it covers the current window and
 	// the one before. It is at least 1 s; 0 means 5 minutes.
 	TopWindow time.Duration
+	// ShowKeys lists and logs every key as it is. By default only addresses are, and any
+	// other key appears as a digest, since it may be a credential.
+	ShowKeys bool
 	// Redact, if set, rewrites each key that is listed or logged, for keys that
 	// are secrets. It is given the first 128 bytes, and may be called concurrently.
 	Redact func(key string) string

@@ -39,9 +39,37 @@ func AddrKey(addr netip.Addr, v4, v6 int) string {
 	return string(netip.PrefixFrom(addr, bits).Masked().AppendTo(text[:0]))
 }
 
+// IsAddress reports whether key is no more than a peer's address: an IP address, a network,
+// [Unix] or [Unknown]. An address with a zone is not, since a zone can be any text.
+func IsAddress(key string) bool {
+	if addr, err := netip.ParseAddr(key); err == nil {
+		return addr.Zone() == ""
+	}
+	_, err := netip.ParsePrefix(key)
+	return err == nil || key == Unix || key == Unknown
+}
+
+// Host returns a host's name, with or without a port, in lower case and without a final dot.
+// Servers give all those spellings the same site.
+func Host(host string) string {
+	return strings.Replace(strings.TrimSuffix(strings.ToLower(host), "."), ".:", ":", 1)
+}
+
 // IsCredentials reports whether a header of this name holds a scheme and credentials.
 func IsCredentials(name string) bool {
 	return strings.EqualFold(name, "Authorization") || strings.EqualFold(name, "Proxy-Authorization")
+}
+
+// Speller returns the function that gives one spelling to the values of a header that mean
+// the same to a server.
+func Speller(header string) func(value string) string {
+	switch strings.ToLower(header) {
+	case "authorization", "proxy-authorization":
+		return Credentials
+	case "host", ":authority", "x-forwarded-host":
+		return Host
+	}
+	return func(value string) string { return value }
 }
 
 // schemes are the usual spellings of the commonest schemes, and of those that have
