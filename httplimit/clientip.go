@@ -114,6 +114,19 @@ func (p *IPResolver) client(remoteAddr string, lines []string) (client clientkey
 	return clientkey.Walk(remoteAddr, lines, p.syntax, p.trusts)
 }
 
+// A caller is a request, as the gate sees its connection.
+type caller http.Request
+
+func (c *caller) Address() string { return c.RemoteAddr }
+
+// Forwards counts HTTP/1.0 as the sign of a proxy, since that is all that nginx's proxy_pass
+// gives unless it is told to set a header.
+func (c *caller) Forwards() bool {
+	return c.ProtoMajor == 1 && c.ProtoMinor == 0 || clientkey.HasForwardingHeader(c.Header)
+}
+
+func (p *IPResolver) trustsNone() bool { return len(p.trusted) == 0 && !p.trustUnix }
+
 func (p *IPResolver) trusts(addr netip.Addr) bool {
 	if !addr.IsValid() {
 		return p.trustUnix

@@ -16,8 +16,8 @@ type Config struct {
 	// Backend is charged for each request.
 	Backend weir.Backend
 	// Key says whose budget a request comes out of. If it is nil, the key is
-	// [RemoteIP]. That trusts no header, so behind a proxy all clients share
-	// the proxy's budget: use [ClientIP] there.
+	// [RemoteIP]. That trusts no header, so use [ClientIP] behind a proxy. The first
+	// denial under a local proxy's address is logged, by [log/slog.Warn].
 	Key KeyFunc
 	// Cost returns the units to charge for a request; 1 if it is nil. A cost of
 	// 0 is free, and a negative one is denied.
@@ -38,7 +38,8 @@ type Config struct {
 	Exempt func(*http.Request) bool
 	// Ban returns how long to block the key of a claim that has exceeded a rule, or 0
 	// not to. Requests during a ban do not lengthen it. It is not called for a hidden
-	// claim, or for a denial by a fallback. Ban no key that clients share.
+	// claim, a denial by a fallback, or a key that clients evidently share: the empty key,
+	// "unix", "unknown", and one made from the address of a local proxy.
 	Ban func(weir.Claim) time.Duration
 
 	// Receipts lets the handler call [Decisions] and [Settle]. The handler then gets a
@@ -46,9 +47,9 @@ type Config struct {
 	Receipts bool
 	// Refund reports whether a request that was answered with a status gets its
 	// charge back. To count only failures, return status < 400. A hijacked
-	// connection counts as 101. A handler that panics before it answers keeps
-	// the charge. The units of a concurrency rule are not refunded: they stay out
-	// until the request ends.
+	// connection counts as 101. A handler that writes nothing keeps the charge, since
+	// a framework may still answer with an error. The units of a concurrency rule are
+	// not refunded: they stay out until the request ends.
 	Refund func(status int) bool
 	// MaxWait is how long a request may be held until it can pass. One that
 	// would need longer is denied at once, but one that waits for the units of a

@@ -83,7 +83,9 @@ func ExampleMiddleware_failures() {
 	login := limit(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if r.URL.Path != "/right" {
 			w.WriteHeader(http.StatusUnauthorized)
+			return
 		}
+		fmt.Fprintln(w, "welcome")
 	}))
 
 	for _, attempt := range []string{"/right", "/right", "/wrong", "/right"} {

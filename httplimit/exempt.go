@@ -23,7 +23,8 @@ type ExemptConfig struct {
 	// Addresses exempts clients by address, or by a network such as "10.0.0.0/8".
 	Addresses []string
 	// IP says how to find a client's address. Behind a proxy, give the same as to
-	// [ClientIP]. A request whose forwarding header cannot be read is not exempt.
+	// [ClientIP]. A request whose forwarding header cannot be read is not exempt, nor,
+	// if no proxy is trusted, is one that a local proxy has forwarded.
 	IP IPConfig
 }
 
@@ -87,6 +88,9 @@ func isAmbiguous(path string) bool {
 func (e *exemptions) coversClient(r *http.Request) bool {
 	if len(e.networks) == 0 {
 		return false
+	}
+	if e.resolver.trustsNone() && clientkey.HasForwardingHeader(r.Header) && clientkey.IsLocal(clientkey.Peer(r.RemoteAddr).Addr) {
+		return false // the address is a proxy's, and would exempt everyone behind it
 	}
 	client, certain := e.resolver.client(r.RemoteAddr, r.Header[e.resolver.header])
 	return certain && slices.ContainsFunc(e.networks, func(network netip.Prefix) bool {

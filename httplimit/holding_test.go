@@ -32,13 +32,10 @@ const (
 	switched = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: echo\r\n\r\n"
 )
 
-// outlast lets ten holds of a minute go by, and gives each renewal time to run.
-func outlast(t *testing.T, clock *weirtest.Clock) {
-	ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
-	defer cancel()
+// outlast lets ten holds of a minute go by. The clock runs each renewal as it falls due.
+func outlast(clock *weirtest.Clock) {
 	for range 40 {
 		clock.Advance(15 * time.Second)
-		_ = clock.WaitForSleepers(ctx, 1) // the caller finds out if nothing renews
 		runtime.GC()
 	}
 }
@@ -83,7 +80,7 @@ func TestStreamKeepsItsPlaceBeyondTheHold(t *testing.T) {
 		server := start(guarding(t, httplimit.Config{Backend: l}, streamUntilHangUp))
 		first, err := openStream(t, server.Client(), server.URL)
 		require.NoError(t, err)
-		outlast(t, clock)
+		outlast(clock)
 
 		second, err := openStream(t, server.Client(), server.URL)
 		require.NoError(t, err)
@@ -137,7 +134,7 @@ func TestHijackedConnectionKeepsItsPlaceUntilItIsClosed(t *testing.T) {
 			}
 			require.Len(t, open, 2)
 			assert.EqualValues(t, 2, unitsOut(outer, loopback))
-			outlast(t, clock)
+			outlast(clock)
 			status, _, _ := connect()
 			require.Equal(t, http.StatusTooManyRequests, status)
 
@@ -231,7 +228,7 @@ func TestUpgradeThroughAReverseProxyKeepsItsPlace(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, res.Body.Close())
 	require.Equal(t, http.StatusSwitchingProtocols, res.StatusCode)
-	outlast(t, clock)
+	outlast(clock)
 	assert.EqualValues(t, 1, unitsOut(l, loopback))
 
 	_, err = io.WriteString(conn, "ping")
@@ -257,7 +254,7 @@ func TestResponseKeepsItsPlaceBeyondTheHold(t *testing.T) {
 		l, clock := limiterOf(t, "1/1m concurrent")
 		server := start(http.HandlerFunc(streamUntilHangUp))
 		res := fetch(t.Context(), t, l, server)
-		outlast(t, clock)
+		outlast(clock)
 		assert.EqualValues(t, 1, unitsOut(l, server.Listener.Addr().String()))
 		require.NoError(t, res.Body.Close())
 		assert.Zero(t, unitsOut(l, server.Listener.Addr().String()))
@@ -300,7 +297,7 @@ func TestUpgradedResponseOutlivesItsContext(t *testing.T) {
 	ctx, cancel := context.WithCancel(t.Context())
 	res := fetch(ctx, t, l, server)
 	cancel()
-	outlast(t, clock)
+	outlast(clock)
 	assert.EqualValues(t, 1, unitsOut(l, server.Listener.Addr().String()))
 	require.NoError(t, res.Body.Close())
 	assert.Zero(t, unitsOut(l, server.Listener.Addr().String()))

@@ -30,7 +30,7 @@ func RemoteIP(r *http.Request) (string, error) {
 // "X-Api-Key=secret". A request that lacks it, or leaves it empty, is keyed by
 // fallback, or by [RemoteIP] if that is nil. No value of the header gives the
 // same key as the fallback does. In Authorization, "bearer abc" and "Bearer abc"
-// are one value.
+// are one value, as in Host are "Example.com" and "example.com".
 //
 // A client gets a new budget with each value it invents, so check the value
 // first, or limit by address as well.
@@ -39,15 +39,13 @@ func Header(name string, fallback KeyFunc) KeyFunc {
 	if fallback == nil {
 		fallback = RemoteIP
 	}
-	credentials := clientkey.IsCredentials(name)
+	spell := clientkey.Speller(name)
 	return func(r *http.Request) (string, error) {
 		value := first(r.Header[name])
 		if name == "Host" { // which the server takes out of the map
 			value = r.Host
-		} else if credentials {
-			value = clientkey.Credentials(value)
 		}
-		if value != "" {
+		if value = spell(value); value != "" {
 			return name + "=" + value, nil
 		}
 		key, err := fallback(r)

@@ -55,6 +55,14 @@ func TestHeaderKeysNeverMeetFallbackKeys(t *testing.T) {
 	}
 }
 
+func TestSpellingsOfOneHostShareAKey(t *testing.T) {
+	for host, want := range map[string]string{"Example.COM": "example.com", "example.com.": "example.com", "EXAMPLE.com.:8080": "example.com:8080"} {
+		got, err := httplimit.Header("Host", nil)(&http.Request{Host: host})
+		require.NoError(t, err)
+		assert.Equal(t, "Host="+want, got)
+	}
+}
+
 func TestSpellingsOfOneCredentialShareAKey(t *testing.T) {
 	for _, name := range []string{"Authorization", "Proxy-Authorization"} {
 		for value, want := range map[string]string{

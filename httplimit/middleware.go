@@ -45,7 +45,7 @@ func Middleware(c Config) (func(http.Handler) http.Handler, error) {
 		c.Key = RemoteIP
 	}
 	reporter := &Reporter{Style: c.Headers, policies: policyCache{single: c.Claims == nil}, relays: c.ReverseProxy}
-	gate := admit.Gate{MaxWait: c.MaxWait, FailOpen: c.FailOpen, Ban: c.Ban}
+	gate := admit.Gate{MaxWait: c.MaxWait, FailOpen: c.FailOpen, Ban: c.Ban, Peers: new(admit.Peers)}
 	if c.Ban != nil && c.Hidden != nil {
 		gate.Ban = func(claim weir.Claim) time.Duration {
 			if c.Hidden(claim) {
@@ -128,7 +128,7 @@ func (h *handler) decide(r *http.Request, claims []weir.Claim, each []weir.Decis
 	if h.MaxWait > 0 {
 		defer readAhead(r)()
 	}
-	return h.gate.Admit(r.Context(), claims, each, denial)
+	return h.gate.Admit(r.Context(), (*caller)(r), claims, each, denial)
 }
 
 // pass hands on a request that has been charged its claims, if it has any.
@@ -164,7 +164,9 @@ func (h *handler) passWithReceipt(w http.ResponseWriter, r *http.Request, claims
 		w = watched
 	}
 	h.next.ServeHTTP(w, r)
-	watched.answered(http.StatusOK)
+	// If nothing was written, the status is not known and nothing is refunded: a framework
+	// may yet answer with an error that the handler returned.
+	watched.announce()
 }
 
 // announce writes the quota's headers for the claims of an allowed request.

@@ -35,6 +35,7 @@ func TestSettledClaimCostsWhatTheHandlerSays(t *testing.T) {
 					}
 					assert.NoError(t, httplimit.Settle(r.Context(), 1, cost))
 					assert.ErrorContains(t, httplimit.Settle(r.Context(), 1, 0), "settled already")
+					_, _ = w.Write(nil)
 				}).ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodGet, "/", nil))
 
 				assert.Equal(t, 100-cost, tokens.Peek("", 1).Remaining, "%s, %s", rule, order)

@@ -30,7 +30,6 @@ func succeeded(status int) bool { return status < 400 }
 // that the client sees.
 func TestRefundByStatus(t *testing.T) {
 	for name, answer := range map[string]func(http.ResponseWriter){
-		"nothing": func(http.ResponseWriter) {},
 		"failure": func(w http.ResponseWriter) { http.Error(w, "no", http.StatusUnauthorized) },
 		"hints":   func(w http.ResponseWriter) { w.WriteHeader(103); w.WriteHeader(403) },
 		"string":  func(w http.ResponseWriter) { _, _ = io.WriteString(w, "a") },
@@ -41,6 +40,7 @@ func TestRefundByStatus(t *testing.T) {
 		},
 		"deadline": func(w http.ResponseWriter) {
 			assert.NoError(t, http.NewResponseController(w).SetWriteDeadline(time.Time{}))
+			w.WriteHeader(http.StatusNoContent)
 		},
 		"hijack": func(w http.ResponseWriter) {
 			if conn, _, err := w.(http.Hijacker).Hijack(); assert.NoError(t, err) {
@@ -74,6 +74,13 @@ func TestStreamIsRefundedWhenItStarts(t *testing.T) {
 	}), someone, "/")
 	assert.True(t, w.Flushed)
 	assert.False(t, l.Allow("192.0.2.1"), "it was refunded twice")
+}
+
+func TestHandlerThatWritesNothingKeepsTheCharge(t *testing.T) {
+	l, _ := limiterOf(t, "1/min")
+	w := record(guarding(t, httplimit.Config{Backend: l, Refund: succeeded, ReverseProxy: true}, func(http.ResponseWriter, *http.Request) {}), someone, "/")
+	assert.False(t, l.Allow("192.0.2.1"))
+	assert.NotEmpty(t, w.Header().Get("RateLimit"))
 }
 
 func TestPanicKeepsTheCharge(t *testing.T) {
@@ -113,9 +120,10 @@ func TestRefundOfClaimsAfterTheClientHasGone(t *testing.T) {
 			weir.Claim{Backend: shadowed, N: 1}, weir.Claim{Backend: b, Key: "k", N: 1}, weir.Claim{Backend: twice, Key: "k", N: 3}),
 		Refund:  succeeded,
 		OnError: func(_ *http.Request, err error) { seen = err },
-	}, func(http.ResponseWriter, *http.Request) {
+	}, func(w http.ResponseWriter, _ *http.Request) {
 		assert.EqualValues(t, 5, a.Peek("k", 1).Remaining)
 		cancel()
+		w.WriteHeader(http.StatusOK)
 	}).ServeHTTP(httptest.NewRecorder(), httptest.NewRequestWithContext(ctx, http.MethodGet, "/", nil))
 
 	assert.Equal(t, []int64{-5}, twice.deltas)
@@ -142,6 +150,7 @@ func TestPushReachesTheUnderlyingWriter(t *testing.T) {
 	var err error
 	h := guarding(t, httplimit.Config{Backend: l, Refund: succeeded}, func(w http.ResponseWriter, _ *http.Request) {
 		err = w.(http.Pusher).Push("/a.css", options)
+		w.WriteHeader(http.StatusOK)
 	})
 	w := &pushRecorder{ResponseWriter: httptest.NewRecorder()}
 	h.ServeHTTP(w, httptest.NewRequest(http.MethodGet, "/", nil))

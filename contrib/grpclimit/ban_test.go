@@ -2,6 +2,7 @@ package grpclimit_test
 
 import (
 	"context"
+	"net"
 	"testing"
 	"time"
 
@@ -10,6 +11,7 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	"google.golang.org/grpc/metadata"
+	"google.golang.org/grpc/peer"
 	"google.golang.org/grpc/status"
 
 	"github.com/weir/weir"
@@ -61,4 +63,24 @@ func TestBanThatFailsIsReportedAndNotAnnounced(t *testing.T) {
 	assert.Equal(t, time.Minute, retryDelay(callUnary(bounded(t), client)))
 	require.Len(t, reported, 1)
 	assert.ErrorIs(t, <-reported, errSecret)
+}
+
+func TestProxyIsNotBannedForOneOfItsClients(t *testing.T) {
+	bothKinds(t, func(t *testing.T, call caller) {
+		l, _ := newLimiter(t, weir.TokenBucket(1, time.Minute, 1))
+		client, _ := serve(t, grpclimit.Config{Backend: l, Ban: aDay}, noRetry)
+		ctx := metadata.AppendToOutgoingContext(bounded(t), "x-forwarded-for", "192.0.2.1")
+		require.NoError(t, call(ctx, client))
+		assert.Equal(t, time.Minute, retryDelay(call(ctx, client)))
+	})
+}
+
+func TestKeyOfPeersWithoutAnAddressIsNotBanned(t *testing.T) {
+	l, _ := newLimiter(t, weir.TokenBucket(1, time.Minute, 1))
+	require.True(t, l.Allow("unknown"))
+	limit, err := grpclimit.UnaryServerInterceptor(grpclimit.Config{Backend: l, Ban: aDay})
+	require.NoError(t, err)
+	ctx := peer.NewContext(t.Context(), &peer.Peer{Addr: &net.UnixAddr{Net: "unix", Name: "192.0.2.1:1"}})
+	_, err = limit(ctx, nil, new(grpc.UnaryServerInfo), nil)
+	assert.Equal(t, time.Minute, retryDelay(err))
 }

@@ -14,9 +14,15 @@ import (
 	"github.com/weir/weir/internal/callctx"
 )
 
+// An interceptor charges calls as its Config says.
+type interceptor struct {
+	Config
+	peers admit.Peers
+}
+
 // begin charges a unary call, or the opening of a stream. It returns no refusal if that may
 // go on, and then the ticket to release at its end, if it needs one.
-func (c *Config) begin(ctx context.Context, call Call) (*weir.Ticket, *refusal) {
+func (c *interceptor) begin(ctx context.Context, call Call) (*weir.Ticket, *refusal) {
 	claims, r := c.claims(ctx, call)
 	if r != nil {
 		return nil, r
@@ -28,13 +34,13 @@ func (c *Config) begin(ctx context.Context, call Call) (*weir.Ticket, *refusal) 
 	return admit.Hold(ctx, claims, each), nil
 }
 
-func (c *Config) release(ctx context.Context, call Call, ticket *weir.Ticket) {
+func (c *interceptor) release(ctx context.Context, call Call, ticket *weir.Ticket) {
 	c.report(ctx, call, admit.Release(ticket))
 }
 
 // chargeMessage passes over the claims on concurrency rules. A stream holds its place from
 // its opening, and a message that needed another could wait for its own stream to end.
-func (c *Config) chargeMessage(ctx context.Context, call Call) *refusal {
+func (c *interceptor) chargeMessage(ctx context.Context, call Call) *refusal {
 	claims, r := c.claims(ctx, call)
 	if r != nil {
 		return r
@@ -51,11 +57,11 @@ func (c *Config) chargeMessage(ctx context.Context, call Call) *refusal {
 }
 
 // charge returns no refusal if call may go on, and the decision on each claim if it was charged.
-func (c *Config) charge(ctx context.Context, call Call, claims []weir.Claim, maxWait time.Duration) ([]weir.Decision, *refusal) {
-	gate := admit.Gate{MaxWait: maxWait, FailOpen: c.FailOpen, Ban: c.Ban}
+func (c *interceptor) charge(ctx context.Context, call Call, claims []weir.Claim, maxWait time.Duration) ([]weir.Decision, *refusal) {
+	gate := admit.Gate{MaxWait: maxWait, FailOpen: c.FailOpen, Ban: c.Ban, Peers: &c.peers}
 	each := make([]weir.Decision, len(claims))
 	var denial weir.Decision
-	verdict, err := gate.Admit(ctx, claims, each, &denial)
+	verdict, err := gate.Admit(ctx, caller{ctx}, claims, each, &denial)
 	if verdict == admit.Ended || verdict == admit.Denied && maxWait > 0 && callctx.Ended(ctx) != nil {
 		return nil, &refusal{err: status.FromContextError(callctx.Ended(ctx)).Err()}
 	}
@@ -74,7 +80,7 @@ func (c *Config) charge(ctx context.Context, call Call, claims []weir.Claim, max
 }
 
 // claims returns what call costs, or its refusal if Key or Claims fails.
-func (c *Config) claims(ctx context.Context, call Call) ([]weir.Claim, *refusal) {
+func (c *interceptor) claims(ctx context.Context, call Call) ([]weir.Claim, *refusal) {
 	find := c.Claims
 	if find == nil {
 		find = c.loneClaim
@@ -91,7 +97,7 @@ func (c *Config) claims(ctx context.Context, call Call) ([]weir.Claim, *refusal)
 }
 
 // loneClaim returns the claim that Backend, Key and Cost describe.
-func (c *Config) loneClaim(ctx context.Context, call Call) ([]weir.Claim, error) {
+func (c *interceptor) loneClaim(ctx context.Context, call Call) ([]weir.Claim, error) {
 	key, err := c.Key.orPeer()(ctx, call)
 	if err != nil {
 		return nil, err
@@ -104,7 +110,7 @@ func (c *Config) loneClaim(ctx context.Context, call Call) ([]weir.Claim, error)
 }
 
 // report tells OnError of err, unless that is nil.
-func (c *Config) report(ctx context.Context, call Call, err error) {
+func (c *interceptor) report(ctx context.Context, call Call, err error) {
 	if err != nil && c.OnError != nil {
 		c.OnError(ctx, call, fmt.Errorf("grpclimit: %w", err))
 	}

@@ -183,11 +183,8 @@ func TestStreamKeepsItsPlaceBeyondTheHold(t *testing.T) {
 	ctx, hangUp := context.WithCancel(bounded(t))
 	defer hangUp()
 	require.NoError(t, callStream(ctx, client))
-	patience, cancel := context.WithTimeout(t.Context(), 10*time.Second)
-	defer cancel()
 	for range 40 {
 		clock.Advance(15 * time.Second)
-		_ = clock.WaitForSleepers(patience, 1) // the next call finds out if nothing renews
 	}
 	require.Equal(t, codes.ResourceExhausted, status.Code(callStream(bounded(t), client)))
 	hangUp()

@@ -42,7 +42,8 @@ type Config struct {
 
 	// Ban returns how long to block the key of a claim that has exceeded a rule, or 0
 	// not to. Calls during a ban do not lengthen it. It is not called for a denial by a
-	// fallback. Ban no key that clients share.
+	// fallback, or for a key that clients evidently share: the empty key, "unknown", and
+	// one made from the address of a local proxy.
 	Ban func(weir.Claim) time.Duration
 	// Messages says whether the messages that a client streams are charged too.
 	Messages MessagePolicy

@@ -15,14 +15,15 @@ func UnaryServerInterceptor(c Config) (grpc.UnaryServerInterceptor, error) {
 	if err := c.validate(); err != nil {
 		return nil, err
 	}
+	limit := &interceptor{Config: c}
 	return func(ctx context.Context, req any, info *grpc.UnaryServerInfo, handler grpc.UnaryHandler) (any, error) {
 		call := Call{Method: info.FullMethod, Message: req}
-		ticket, r := c.begin(ctx, call)
+		ticket, r := limit.begin(ctx, call)
 		if r != nil {
 			_ = grpc.SetTrailer(ctx, r.trailer) // fails only if there is no client to tell
 			return nil, r.err
 		}
-		defer c.release(ctx, call, ticket)
+		defer limit.release(ctx, call, ticket)
 		return handler(ctx, req)
 	}, nil
 }
@@ -41,18 +42,19 @@ func StreamServerInterceptor(c Config) (grpc.StreamServerInterceptor, error) {
 	if err := c.validate(); err != nil {
 		return nil, err
 	}
+	limit := &interceptor{Config: c}
 	return func(srv any, ss grpc.ServerStream, info *grpc.StreamServerInfo, handler grpc.StreamHandler) error {
 		opening := Call{Method: info.FullMethod}
-		ticket, r := c.begin(ss.Context(), opening)
+		ticket, r := limit.begin(ss.Context(), opening)
 		if r != nil {
 			ss.SetTrailer(r.trailer)
 			return r.err
 		}
-		defer c.release(ss.Context(), opening, ticket)
+		defer limit.release(ss.Context(), opening, ticket)
 		if c.Messages == MessagesFree || !info.IsClientStream {
 			return handler(srv, ss)
 		}
-		s := &chargedStream{ServerStream: ss, config: &c, method: info.FullMethod}
+		s := &chargedStream{ServerStream: ss, limit: limit, method: info.FullMethod}
 		err := handler(srv, s)
 		if r := s.refused.Load(); r != nil {
 			ss.SetTrailer(metadata.Pairs(pushbackTrailer, noRetry))
@@ -65,7 +67,7 @@ func StreamServerInterceptor(c Config) (grpc.StreamServerInterceptor, error) {
 // A chargedStream charges each message that it receives.
 type chargedStream struct {
 	grpc.ServerStream
-	config *Config
+	limit  *interceptor
 	method string
 	// refused is set once. It is atomic because a handler may return while
 	// another goroutine is still receiving.
@@ -79,7 +81,7 @@ func (s *chargedStream) RecvMsg(m any) error {
 	if err := s.ServerStream.RecvMsg(m); err != nil {
 		return err
 	}
-	if r := s.config.chargeMessage(s.Context(), Call{Method: s.method, Message: m}); r != nil {
+	if r := s.limit.chargeMessage(s.Context(), Call{Method: s.method, Message: m}); r != nil {
 		s.refused.Store(r)
 		return r.err
 	}

@@ -24,15 +24,27 @@ type KeyFunc func(context.Context, Call) (string, error)
 // IPv6 its /64, "2001:db8::/64". Peers with no IP address, such as those on a
 // Unix socket, all share the key "unknown".
 func Peer(ctx context.Context, _ Call) (string, error) {
-	p, ok := peer.FromContext(ctx)
-	if !ok || p == nil || p.Addr == nil || p.Addr.Network() == "unix" { // a client picks its own socket's name
-		return clientkey.Unknown, nil
-	}
-	addrPort, err := netip.ParseAddrPort(p.Addr.String())
+	addrPort, err := netip.ParseAddrPort(caller{ctx}.Address())
 	if err != nil {
 		return clientkey.Unknown, nil
 	}
 	return clientkey.AddrKey(addrPort.Addr(), 32, clientkey.IPv6Bits), nil
+}
+
+// A caller is the connection of the call with this context.
+type caller struct{ ctx context.Context }
+
+func (c caller) Address() string {
+	p, ok := peer.FromContext(c.ctx)
+	if !ok || p == nil || p.Addr == nil || p.Addr.Network() == "unix" { // a client picks its own socket's name
+		return clientkey.Unknown
+	}
+	return p.Addr.String()
+}
+
+func (c caller) Forwards() bool {
+	md, _ := metadata.FromIncomingContext(c.ctx)
+	return slices.ContainsFunc(clientkey.ForwardingHeaders[:], func(name string) bool { return len(md.Get(name)) > 0 })
 }
 
 // Method keys by the method's full name, so that all its callers share a budget.
@@ -47,7 +59,7 @@ func Method(_ context.Context, call Call) (string, error) { return call.Method, 
 // ends with INVALID_ARGUMENT.
 func Metadata(name string) KeyFunc {
 	name = strings.ToLower(name)
-	credentials := clientkey.IsCredentials(name)
+	spell := clientkey.Speller(name)
 	return func(ctx context.Context, call Call) (string, error) {
 		switch values := metadata.ValueFromIncomingContext(ctx, name); {
 		case len(values) > 1:
@@ -58,10 +70,8 @@ func Metadata(name string) KeyFunc {
 			return Peer(ctx, call)
 		case len(values[0]) > maxMetadataValue:
 			return "", status.Errorf(codes.InvalidArgument, "metadata %q has %d bytes; send at most %d", name, len(values[0]), maxMetadataValue)
-		case credentials:
-			return name + "=" + clientkey.Credentials(values[0]), nil
 		default:
-			return name + "=" + values[0], nil
+			return name + "=" + spell(values[0]), nil
 		}
 	}
 }

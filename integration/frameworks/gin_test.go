@@ -14,7 +14,9 @@ func limitGin(limit func(http.Handler) http.Handler) gin.HandlerFunc {
 		limit(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			c.Request, c.Writer, passed = r, ginWriter{c.Writer, w}, true
 			c.Next()
-			w.WriteHeader(c.Writer.Status()) // tells Config.Refund the status
+			if c.Writer.Written() || c.Writer.Status() != http.StatusOK {
+				w.WriteHeader(c.Writer.Status()) // tells Config.Refund the status
+			}
 		})).ServeHTTP(c.Writer, c.Request)
 		if !passed {
 			c.Abort() // or gin would run the remaining handlers

@@ -26,16 +26,21 @@ func TestRefundSeesTheStatus(t *testing.T) {
 			router.GET("/bad", func(c *gin.Context) { c.AbortWithStatus(http.StatusUnauthorized) })
 			return router
 		},
+		"gin, with errors answered further out": func(limit func(http.Handler) http.Handler) http.Handler {
+			gin.SetMode(gin.ReleaseMode)
+			router := gin.New()
+			router.Use(func(c *gin.Context) {
+				if c.Next(); len(c.Errors) > 0 {
+					c.Status(http.StatusUnauthorized)
+				}
+			}, limitGin(limit))
+			router.GET("/good", func(c *gin.Context) { c.String(http.StatusOK, "hello") })
+			router.GET("/bad", func(c *gin.Context) { _ = c.Error(errors.New("wrong password")) })
+			return router
+		},
 		"echo": func(limit func(http.Handler) http.Handler) http.Handler {
 			e := echo.New()
-			e.Use(echo.WrapMiddleware(limit), func(next echo.HandlerFunc) echo.HandlerFunc {
-				return func(c *echo.Context) error {
-					if err := next(c); err != nil {
-						e.HTTPErrorHandler(c, err)
-					}
-					return nil
-				}
-			})
+			e.Use(echo.WrapMiddleware(limit))
 			e.GET("/good", func(c *echo.Context) error { return c.String(http.StatusOK, "hello") })
 			e.GET("/bad", func(*echo.Context) error { return echo.ErrUnauthorized })
 			return e

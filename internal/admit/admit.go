@@ -34,12 +34,17 @@ type Gate struct {
 	FailOpen bool
 	// Ban, if set, returns how long to block the key of a claim that has exceeded a rule.
 	Ban func(weir.Claim) time.Duration
+	// Peers is required, and lasts as long as the front end.
+	Peers *Peers
 }
 
 // Admit charges all the claims or none, and sets each[i] to the decision on claims[i]. If the
 // request is denied, it sets *denial as well. The error is for the program's log: it is the
 // cause of any verdict but Allowed and Denied, or else that of a ban that was not stored.
-func (g *Gate) Admit(ctx context.Context, claims []weir.Claim, each []weir.Decision, denial *weir.Decision) (Verdict, error) {
+func (g *Gate) Admit(ctx context.Context, from Caller, claims []weir.Claim, each []weir.Decision, denial *weir.Decision) (Verdict, error) {
+	if g.Ban != nil {
+		g.Peers.meet(from) // a proxy must be known before the first denial, which may be of its health check
+	}
 	var err error
 	switch local := loneLimiter(claims); {
 	case g.MaxWait > 0:
@@ -57,10 +62,17 @@ func (g *Gate) Admit(ctx context.Context, claims []weir.Claim, each []weir.Decis
 		return g.undecided(ctx, err), fmt.Errorf("deciding: %w", err)
 	case denial.Allowed:
 		return Allowed, nil
-	case g.Ban == nil, g.MaxWait > 0 && callctx.Ended(ctx) != nil: // a client that gave up waiting was not refused
+	}
+	g.Peers.warn(from, claims[denier(denial, claims)].Key)
+	if gaveUp := g.MaxWait > 0 && callctx.Ended(ctx) != nil; g.Ban == nil || gaveUp {
 		return Denied, nil
 	}
-	return Denied, g.ban(ctx, claims, each, denial)
+	return Denied, g.ban(ctx, g.Peers.meet(from), claims, each, denial)
+}
+
+// denier returns the index of the claim that a denial is about.
+func denier(denial *weir.Decision, claims []weir.Claim) int {
+	return min(int(denial.Claim), len(claims)-1)
 }
 
 // loneLimiter returns the Limiter of a request that is just one plain claim on it, or nil.

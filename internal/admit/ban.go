@@ -8,18 +8,19 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/callctx"
+	"github.com/weir/weir/internal/clientkey"
 )
 
 // ban blocks the key of each claim that exceeded a rule, and lengthens the denial's wait to
-// match. It spares a key that is banned already, and a claim that would only have waited, but
-// for another claim or the request's deadline.
-func (g *Gate) ban(ctx context.Context, claims []weir.Claim, each []weir.Decision, denial *weir.Decision) (failures error) {
-	denier := min(int(denial.Claim), len(claims)-1)
+// match. It spares a key that clients share or that is banned already, and a claim that would
+// only have waited, but for another claim or the request's deadline.
+func (g *Gate) ban(ctx context.Context, from peer, claims []weir.Claim, each []weir.Decision, denial *weir.Decision) (failures error) {
+	denier := denier(denial, claims)
 	each[denier] = *denial
 	deadline, limited := ctx.Deadline()
 	for i, c := range claims {
 		own := &each[i]
-		if own.Allowed || own.Reason != weir.ReasonLimited || own.Fallback || isBanned(c.Key, claims, each) {
+		if own.Allowed || own.Reason != weir.ReasonLimited || own.Fallback || isShared(c.Key, from) || isBanned(c.Key, claims, each) {
 			continue
 		}
 		if own.RetryAfter < g.MaxWait && (i != denier || limited && own.RetryAfter >= time.Until(deadline)) {
@@ -36,6 +37,11 @@ func (g *Gate) ban(ctx context.Context, claims []weir.Claim, each []weir.Decisio
 		denial.Remaining, denial.RetryAfter = 0, max(denial.RetryAfter, length)
 	}
 	return failures
+}
+
+// isShared reports whether a ban of key would shut out other clients than the one that earned it.
+func isShared(key string, from peer) bool {
+	return key == "" || key == clientkey.Unix || key == clientkey.Unknown || from.pools(key)
 }
 
 // isBanned reports whether one of the claims on key was denied by a block.

@@ -1,0 +1,66 @@
+package clientkey
+
+import (
+	"net/netip"
+	"strings"
+)
+
+// ForwardingHeaders are those that proxies add to a request, in net/http's spelling.
+var ForwardingHeaders = [...]string{
+	"X-Forwarded-For", "X-Real-Ip", "Forwarded", "Via", "X-Forwarded-Proto", "X-Forwarded-Host", "Cf-Connecting-Ip", "True-Client-Ip",
+}
+
+// HasForwardingHeader reports whether a request with this header says that a proxy sent it.
+func HasForwardingHeader(header map[string][]string) bool {
+	for _, name := range ForwardingHeaders {
+		if len(header[name]) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// Peer returns the hop at a connection's remote address.
+func Peer(remoteAddr string) Hop {
+	peer, _ := Walk(remoteAddr, nil, List, nil)
+	return peer
+}
+
+// IsLocal reports whether addr cannot be reached from the internet. That is where a server's own
+// proxies are, and a client elsewhere cannot claim to be one by sending their headers.
+func IsLocal(addr netip.Addr) bool {
+	return addr.IsLoopback() || addr.IsPrivate() || addr.IsLinkLocalUnicast() || isCarrierGrade(addr)
+}
+
+// isCarrierGrade reports whether addr is in 100.64.0.0/10, which clusters and VPNs use.
+func isCarrierGrade(addr netip.Addr) bool {
+	return netip.PrefixFrom(netip.AddrFrom4([4]byte{100, 64}), 10).Contains(addr)
+}
+
+// IsIn reports whether key is made from h's address: it is a network of h's, or has h's key as
+// one of its parts.
+func (h Hop) IsIn(key string) bool {
+	if network, err := netip.ParsePrefix(key); err == nil {
+		return network.Contains(h.Addr)
+	}
+	return hasPart(key, h.Key(IPv6Bits)) || hasPart(key, h.Key(128))
+}
+
+// hasPart reports whether key has part in it, other than within a longer word or address.
+func hasPart(key, part string) bool {
+	for from := 0; ; {
+		i := strings.Index(key[from:], part)
+		if i < 0 {
+			return false
+		}
+		start, end := from+i, from+i+len(part)
+		if (start == 0 || !isAlphanumeric(key[start-1])) && (end == len(key) || !isAlphanumeric(key[end])) {
+			return true
+		}
+		from = start + 1
+	}
+}
+
+func isAlphanumeric(b byte) bool {
+	return '0' <= b && b <= '9' || 'a' <= b && b <= 'z' || 'A' <= b && b <= 'Z'
+}
