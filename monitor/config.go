@@ -27,8 +27,8 @@ type Config struct {
 	// ShowKeys lists and logs every key as it is. By default only addresses are, and any
 	// other key appears as a digest, since it may be a credential.
 	ShowKeys bool
-	// Redact, if set, rewrites each key that is listed or logged, for keys that
-	// are secrets. It is given the first 128 bytes, and may be called concurrently.
+	// Redact, if set, names each key that is listed, logged or looked up, whatever ShowKeys
+	// says. It is given the first 128 bytes, and may be called concurrently.
 	Redact func(key string) string
 
 	// Logger, if set, gets denials at level Info and the backend's errors at

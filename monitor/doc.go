@@ -4,6 +4,9 @@
 // through what the rules would deny. [Handler] serves its figures as a page and
 // as JSON; the modules contrib/promlimit and contrib/otellimit export them.
 //
+// A key that is not an address may be a credential, so it appears as a digest unless
+// [Config].ShowKeys is set. The page can look a key up.
+//
 // # What is counted
 //
 // Each take or wait counts once, whatever its cost, under the rule that its

@@ -19,7 +19,7 @@ func Example() {
 		log.Fatal(err)
 	}
 	defer limiter.Close()
-	m, err := monitor.New(limiter, monitor.Config{Shadow: true})
+	m, err := monitor.New(limiter, monitor.Config{Shadow: true, ShowKeys: true})
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -47,11 +47,7 @@ func ExampleHandler() {
 	if err != nil {
 		log.Fatal(err)
 	}
-	m, err := monitor.New(limiter, monitor.Config{
-		Name:   "api",
-		Logger: slog.Default(),
-		Redact: func(token string) string { return token[:min(len(token), 6)] + "…" },
-	})
+	m, err := monitor.New(limiter, monitor.Config{Name: "api", Logger: slog.Default()})
 	if err != nil {
 		log.Fatal(err)
 	}

@@ -13,7 +13,7 @@ import (
 )
 
 func TestHandler(t *testing.T) {
-	api := watch(t, limiter(t, daily(1).Named("<i>rule")), monitor.Config{Name: "<i>name"})
+	api := watch(t, limiter(t, daily(1).Named("<i>rule")), monitor.Config{Name: "<i>name", ShowKeys: true})
 	for range 3 {
 		take(t, api, "<i>\"\\\x00\n\xff\u202eé", 1)
 	}

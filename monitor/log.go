@@ -2,6 +2,7 @@ package monitor
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 
@@ -23,11 +24,11 @@ type logger struct {
 	out     *slog.Logger
 	budget  *weir.Limiter
 	skipped counters
-	redact  func(string) string
+	names   *namer
 }
 
 // newLogger returns nil if c has no Logger.
-func newLogger(c Config) (*logger, error) {
+func newLogger(c Config, names *namer) (*logger, error) {
 	budget, err := weir.New(weir.Config{Rules: []weir.Rule{c.LogLimit}, MaxKeys: 16, SweepInterval: -1})
 	if err != nil {
 		return nil, fmt.Errorf("monitor: LogLimit: %w", err)
@@ -35,7 +36,7 @@ func newLogger(c Config) (*logger, error) {
 	if c.Logger == nil {
 		return nil, nil
 	}
-	return &logger{c.Logger.With("limiter", c.Name), budget, newCounters(), c.Redact}, nil
+	return &logger{c.Logger.With("limiter", c.Name), budget, newCounters(), names}, nil
 }
 
 func (l *logger) admits(ctx context.Context, level slog.Level, kind int) bool {
@@ -54,7 +55,7 @@ func (l *logger) denial(ctx context.Context, key string, n int64, rule string, d
 		return
 	}
 	l.out.LogAttrs(ctx, slog.LevelInfo, "rate limit denial",
-		slog.String("key", displayKey(key, l.redact)),
+		slog.String("key", l.names.name(key)),
 		slog.String("rule", rule),
 		slog.String("reason", d.Reason.String()),
 		slog.Int64("cost", n),
@@ -63,9 +64,12 @@ func (l *logger) denial(ctx context.Context, key string, n int64, rule string, d
 		slog.Int64("skipped", l.skipped.drain(logDenials)))
 }
 
-func (l *logger) failure(ctx context.Context, op string, err error) {
+func (l *logger) failure(ctx context.Context, op, key string, err error) {
 	if !l.admits(ctx, slog.LevelError, logErrors) {
 		return
+	}
+	if text := l.names.errorText(err, key); text != err.Error() {
+		err = errors.New(text)
 	}
 	l.out.LogAttrs(ctx, slog.LevelError, "rate limit backend failed",
 		slog.String("op", op),

@@ -35,6 +35,7 @@ type family struct {
 	shadow atomic.Bool
 	rules  seriesTable
 	events counters
+	names  *namer
 	top    *topKeys // nil if none are kept
 	log    *logger  // nil if nothing is logged
 	config Config
@@ -49,14 +50,15 @@ func New(backend weir.Backend, c Config) (*Monitor, error) {
 	if err := c.complete(); err != nil {
 		return nil, err
 	}
-	log, err := newLogger(c)
+	names := newNamer(c)
+	log, err := newLogger(c, names)
 	if err != nil {
 		return nil, err
 	}
-	m := newMonitor(backend, new(recentSeries), &family{root: backend, events: newCounters(), log: log, config: c})
+	m := newMonitor(backend, new(recentSeries), &family{root: backend, events: newCounters(), names: names, log: log, config: c})
 	m.shadow.Store(c.Shadow)
 	if c.TopKeys > 0 {
-		m.top = newTopKeys(c.TopWindow)
+		m.top = newTopKeys(c.TopWindow, names)
 	}
 	return m, nil
 }
@@ -105,7 +107,7 @@ func (m *Monitor) Shadow() bool { return m.shadow.Load() }
 func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
 	// This is observe written out for a lone take, which is the hot path.
 	if d, err = m.backend.TakeContext(ctx, key, n); err != nil {
-		return m.unanswered(ctx, d, m.failed(ctx, "take", err))
+		return m.unanswered(ctx, d, m.failed(ctx, "take", key, err))
 	}
 	if m.Shadow() {
 		shadowAllow(&d)
@@ -116,7 +118,7 @@ func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.
 
 // observe is m's [weir.Interceptor].
 func (m *Monitor) observe(ctx context.Context, c *weir.Call) {
-	switch op, refund := c.Op, c.Op == weir.OpSettle && c.N < 0; op {
+	switch op, key, refund := c.Op, c.Key, c.Op == weir.OpSettle && c.N < 0; op {
 	case weir.OpTake, weir.OpWait, weir.OpPeek:
 		m.observeDecision(ctx, c, m.Shadow())
 	case weir.OpReserve:
@@ -125,7 +127,7 @@ func (m *Monitor) observe(ctx context.Context, c *weir.Call) {
 		if isShadowAllowed(&c.Decision) { // so nothing was charged
 			return
 		}
-		if c.Next(ctx); m.failed(ctx, op.String(), c.Err) == nil && refund {
+		if c.Next(ctx); m.failed(ctx, op.String(), key, c.Err) == nil && refund {
 			m.events.add(countRefunds)
 		}
 	}
@@ -141,7 +143,7 @@ func (m *Monitor) observeDecision(ctx context.Context, c *weir.Call, shadow bool
 	if c.Err != nil {
 		var refusal *weir.WaitError
 		if !errors.As(c.Err, &refusal) {
-			_ = m.failed(ctx, op.String(), c.Err)
+			_ = m.failed(ctx, op.String(), key, c.Err)
 			if shadow {
 				c.Decision, c.Err = m.unanswered(ctx, c.Decision, c.Err)
 			}
@@ -170,7 +172,7 @@ func (m *Monitor) observeReservation(ctx context.Context, c *weir.Call) {
 		return
 	}
 	key, n := c.Key, c.N
-	if c.Next(ctx); m.failed(ctx, "reserve", c.Err) != nil {
+	if c.Next(ctx); m.failed(ctx, "reserve", key, c.Err) != nil {
 		return
 	}
 	d := weir.Decision{Allowed: c.Reservation != nil && c.Reservation.OK()}
@@ -201,13 +203,13 @@ func (m *Monitor) record(ctx context.Context, key string, n int64, d *weir.Decis
 
 // failed counts and logs err, if any, and returns it. An error caused by the
 // caller cancelling ctx is not the backend's failure, and is not counted.
-func (m *Monitor) failed(ctx context.Context, op string, err error) error {
+func (m *Monitor) failed(ctx context.Context, op, key string, err error) error {
 	if err == nil || errors.Is(err, context.Canceled) && ctx.Err() != nil {
 		return err
 	}
 	m.events.add(countErrors)
 	if m.log != nil {
-		m.log.failure(ctx, op, err)
+		m.log.failure(ctx, op, key, err)
 	}
 	return err
 }

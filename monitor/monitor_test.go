@@ -126,7 +126,7 @@ func TestCountsByRuleAndReason(t *testing.T) {
 		{Rule: "#1", Text: daily(2).String(), Allowed: 2, Denied: monitor.Denials{Limited: 3, Impossible: 1, Full: 2, Blocked: 4}},
 		{Rule: "wide", Text: daily(9).String()},
 	}, s.Rules)
-	require.Equal(t, []monitor.KeyCount{{Key: "k", Denials: 8}, {Key: "new", Denials: 2}}, s.Top.Keys)
+	require.Equal(t, []monitor.KeyCount{{Key: m.KeyName("k"), Denials: 8}, {Key: m.KeyName("new"), Denials: 2}}, s.Top.Keys)
 	require.Equal(t, l.Stats(), weir.Stats(*s.Table))
 	require.Nil(t, s.Outage)
 	require.Nil(t, s.Journal)

@@ -44,7 +44,7 @@ func TestPlansShareTheMonitorsFigures(t *testing.T) {
 			{Rule: "api", Text: "1/day token", Allowed: 2, Denied: monitor.Denials{Limited: 2}},
 			{Rule: "pro", Allowed: 1, Denied: monitor.Denials{Limited: 1}, Shadowed: monitor.Denials{Limited: 1}},
 		}, s.Rules)
-		assert.Equal(t, []monitor.KeyCount{{Key: "k", Denials: 4}}, s.Top.Keys)
+		assert.Equal(t, []monitor.KeyCount{{Key: m.KeyName("k"), Denials: 4}}, s.Top.Keys)
 		assert.Equal(t, s, pro.Snapshot())
 	})
 }

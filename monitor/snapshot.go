@@ -11,8 +11,8 @@ import (
 // A Snapshot is a [Monitor]'s figures. Counts are totals since [New], and never
 // fall; those of Top are recent.
 //
-// Keys and rules are printable UTF-8, cut to 128 bytes and an ellipsis. Other
-// bytes, and backslashes, are escaped as in a Go string.
+// Keys go by their [Monitor.KeyName]. Those and rules are printable UTF-8, cut to 128 bytes
+// and an ellipsis. Other bytes, and backslashes, are escaped as in a Go string.
 type Snapshot struct {
 	Name   string `json:"name"`
 	Shadow bool   `json:"shadow"`
@@ -145,7 +145,7 @@ func (m *Monitor) Snapshot() Snapshot {
 		Refunds: m.events.sum(countRefunds),
 	}
 	if m.top != nil {
-		s.Top = m.top.list(m.config.TopKeys, m.config.Redact)
+		s.Top = m.top.list(m.config.TopKeys)
 	}
 	if b, ok := unwrapTo[interface{ Stats() weir.Stats }](m.root); ok {
 		s.Table = new(Table)

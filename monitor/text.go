@@ -27,12 +27,3 @@ func escape(s string) string {
 	quoted := strconv.Quote(s)
 	return strings.ReplaceAll(quoted[1:len(quoted)-1], `\"`, `"`)
 }
-
-// displayKey is display after redact, which may be nil. Of a long key it needs
-// only the first maxText+1 bytes.
-func displayKey(key string, redact func(string) string) string {
-	if redact != nil {
-		key = redact(strings.Clone(key[:min(len(key), maxText)]))
-	}
-	return display(key)
-}

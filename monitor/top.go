@@ -2,7 +2,6 @@ package monitor
 
 import (
 	"cmp"
-	"hash/maphash"
 	"maps"
 	"slices"
 	"sync"
@@ -14,7 +13,7 @@ import (
 // It is split into parts, each with its own lock. A caller records its key in the
 // first part that is not locked, and never waits for a lock.
 type topKeys struct {
-	seed   maphash.Seed
+	names  *namer
 	start  time.Time
 	window time.Duration
 	parts  []topPart // a power of two of them
@@ -30,15 +29,15 @@ type topPart struct {
 	summaries [2]summary
 }
 
-func newTopKeys(window time.Duration) *topKeys {
-	return &topKeys{seed: maphash.MakeSeed(), start: time.Now(), window: window, parts: make([]topPart, stripeCount(2, 4, 32))}
+func newTopKeys(window time.Duration, names *namer) *topKeys {
+	return &topKeys{names: names, start: time.Now(), window: window, parts: make([]topPart, stripeCount(2, 4, 32))}
 }
 
 // current returns the number of the window under way.
 func (t *topKeys) current() int64 { return int64(time.Since(t.start) / t.window) }
 
 func (t *topKeys) add(key string) {
-	hash, window, first := maphash.String(t.seed, key), t.current(), goroutineHash()
+	hash, window, first := t.names.hash(key), t.current(), goroutineHash()
 	for i := range t.parts {
 		if p := &t.parts[(first+i)&(len(t.parts)-1)]; p.mu.TryLock() {
 			p.add(window, hash, key)
@@ -70,8 +69,32 @@ func (p *topPart) add(window int64, hash uint64, key string) {
 	p.summaries[i].add(hash, key)
 }
 
-// list returns up to limit keys, most denied first, formatted by displayKey.
-func (t *topKeys) list(limit int, redact func(string) string) *Top {
+// A deniedKey is what the summaries hold of one key.
+type deniedKey struct {
+	start   string
+	hash    uint64
+	denials int64
+}
+
+// list returns the names of up to limit keys, most denied first.
+func (t *topKeys) list(limit int) *Top {
+	top, merged := t.merge()
+	// Ties are not broken by the keys' text, or their order would tell something of it.
+	keys := slices.SortedFunc(maps.Values(merged), func(a, b deniedKey) int {
+		return cmp.Or(cmp.Compare(b.denials, a.denials), cmp.Compare(a.hash, b.hash))
+	})
+	top.Keys = make([]KeyCount, min(len(keys), limit))
+	for i := range top.Keys {
+		top.Keys[i] = KeyCount{t.names.nameFrom(keys[i].start, keys[i].hash), keys[i].denials}
+	}
+	slices.SortFunc(top.Keys, func(a, b KeyCount) int {
+		return cmp.Or(cmp.Compare(b.Denials, a.Denials), cmp.Compare(a.Key, b.Key))
+	})
+	return top
+}
+
+// merge returns the totals of the period covered, and its keys by their hashes.
+func (t *topKeys) merge() (*Top, map[uint64]deniedKey) {
 	now := t.current()
 	oldest := max(now-1, 0)
 	top := &Top{Since: t.start.Add(time.Duration(oldest) * t.window).Round(0)}
@@ -80,21 +103,14 @@ func (t *topKeys) list(limit int, redact func(string) string) *Top {
 	}
 	top.Denials = top.Slack
 
-	merged := map[uint64]KeyCount{}
+	merged := map[uint64]deniedKey{}
 	for i := range t.parts {
 		t.parts[i].mergeInto(merged, top, oldest)
 	}
-	keys := slices.SortedFunc(maps.Values(merged), func(a, b KeyCount) int {
-		return cmp.Or(cmp.Compare(b.Denials, a.Denials), cmp.Compare(a.Key, b.Key))
-	})
-	top.Keys = make([]KeyCount, min(len(keys), limit))
-	for i := range top.Keys {
-		top.Keys[i] = KeyCount{displayKey(keys[i].Key, redact), keys[i].Denials}
-	}
-	return top
+	return top, merged
 }
 
-func (p *topPart) mergeInto(merged map[uint64]KeyCount, top *Top, oldest int64) {
+func (p *topPart) mergeInto(merged map[uint64]deniedKey, top *Top, oldest int64) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for i := range p.summaries {
@@ -106,7 +122,7 @@ func (p *topPart) mergeInto(merged map[uint64]KeyCount, top *Top, oldest int64) 
 		top.Slack += s.slack
 		for j, count := range s.counts {
 			if count > 0 {
-				merged[s.hashes[j]] = KeyCount{s.keys[j].String(), merged[s.hashes[j]].Denials + count}
+				merged[s.hashes[j]] = deniedKey{s.keys[j].String(), s.hashes[j], merged[s.hashes[j]].denials + count}
 			}
 		}
 	}

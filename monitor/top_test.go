@@ -13,9 +13,11 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
+func plainNames() *namer { return newNamer(Config{ShowKeys: true}) }
+
 func TestTopKeepsItsErrorBound(t *testing.T) {
 	const total = 50_000
-	top, truth := newTopKeys(time.Hour), map[string]int64{}
+	top, truth := newTopKeys(time.Hour, plainNames()), map[string]int64{}
 	zipf := rand.NewZipf(rand.New(rand.NewPCG(1, 2)), 1.1, 1, 1e6)
 	for i := range total {
 		key := strconv.FormatUint(zipf.Uint64(), 10)
@@ -25,7 +27,7 @@ func TestTopKeepsItsErrorBound(t *testing.T) {
 		top.add(key)
 		busy.Unlock()
 	}
-	got := top.list(total, nil)
+	got := top.list(total)
 	require.EqualValues(t, total, got.Denials)
 	require.Positive(t, got.Slack)
 	require.LessOrEqual(t, got.Slack, got.Denials/129)
@@ -36,12 +38,12 @@ func TestTopKeepsItsErrorBound(t *testing.T) {
 	for key, short := range truth {
 		require.True(t, short >= 0 && short <= got.Slack, "key %s is short by %d", key, short)
 	}
-	require.Len(t, top.list(3, nil).Keys, 3)
+	require.Len(t, top.list(3).Keys, 3)
 }
 
 func TestTopWaitsForNobodyAndForgets(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		top, start := newTopKeys(time.Minute), time.Now()
+		top, start := newTopKeys(time.Minute, plainNames()), time.Now()
 		top.add("old")
 		for i := range top.parts {
 			top.parts[i].mu.Lock()
@@ -52,23 +54,23 @@ func TestTopWaitsForNobodyAndForgets(t *testing.T) {
 		}
 		time.Sleep(time.Minute)
 		top.add("new")
-		require.Equal(t, &Top{start, 3, 1, []KeyCount{{"new", 1}, {"old", 1}}}, top.list(9, nil))
+		require.Equal(t, &Top{start, 3, 1, []KeyCount{{"new", 1}, {"old", 1}}}, top.list(9))
 		time.Sleep(time.Minute)
 		top.add("new")
-		require.Equal(t, &Top{start.Add(time.Minute), 2, 0, []KeyCount{{"new", 2}}}, top.list(9, nil))
+		require.Equal(t, &Top{start.Add(time.Minute), 2, 0, []KeyCount{{"new", 2}}}, top.list(9))
 		time.Sleep(2 * time.Minute)
-		require.Empty(t, top.list(9, nil).Keys)
+		require.Empty(t, top.list(9).Keys)
 	})
 }
 
 func TestTopCopiesAndCutsKeys(t *testing.T) {
-	top, start := newTopKeys(time.Hour), strings.Repeat("x", 128)
+	top, start := newTopKeys(time.Hour, plainNames()), strings.Repeat("x", 128)
 	buffer := []byte(start + "tail")
 	top.add(unsafe.String(&buffer[0], len(buffer)))
 	clear(buffer)
 	top.add(start + "other tail")
 	top.add(start)
-	require.Equal(t, []KeyCount{{start, 1}, {start + "…", 1}, {start + "…", 1}}, top.list(9, nil).Keys)
+	require.Equal(t, []KeyCount{{start, 1}, {start + "…", 1}, {start + "…", 1}}, top.list(9).Keys)
 }
 
 func TestGoroutinesSpreadOverStripes(t *testing.T) {
