@@ -2,6 +2,7 @@ package kvlimit
 
 import (
 	"fmt"
+	"strings"
 	"unicode/utf16"
 	"unicode/utf8"
 )
@@ -23,6 +24,9 @@ func clientID(ip, ua string) (string, error) {
 	}
 	return fmt.Sprintf("%s:%08x", ip, hashAgent(ua)), nil
 }
+
+// addressOf returns the address in a result of clientID.
+func addressOf(client string) string { return client[:strings.LastIndexByte(client, ':')] }
 
 // hashAgent is 32-bit FNV-1a, fed whole UTF-16 code units in place of bytes.
 func hashAgent(ua string) uint32 {

@@ -6,6 +6,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"time"
 
 	"github.com/weir/weir"
 )
@@ -28,6 +29,20 @@ type windowLimits struct{ minute, ten int }
 
 func (c Config) limits() windowLimits {
 	return windowLimits{clampLimit(c.PerMinute, 5, 60), clampLimit(c.Per10Minutes, 20, 300)}
+}
+
+// The positions of the rules.
+const (
+	minuteRule = iota
+	tenRule
+)
+
+// rules returns the budgets of so many clients together.
+func (w windowLimits) rules(clients int) []weir.Rule {
+	return []weir.Rule{
+		minuteRule: weir.FixedWindow(int64(clients*w.minute), time.Minute),
+		tenRule:    weir.FixedWindow(int64(clients*w.ten), 10*time.Minute),
+	}
 }
 
 func clampLimit(n *int, unset, most int) int {

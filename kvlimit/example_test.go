@@ -8,7 +8,6 @@ import (
 	"net/http/httptest"
 	"time"
 
-	"github.com/weir/weir"
 	"github.com/weir/weir/kvlimit"
 	"github.com/weir/weir/weirtest"
 )
@@ -49,19 +48,18 @@ func ExampleConfigFromEnv() {
 	defer limiter.Close()
 }
 
-// A ceiling stops a client that changes its User-Agent to get a new budget.
+// One address gets the budgets of four clients, however it varies its User-Agent.
 func ExampleLimiter_Middleware() {
-	limiter, err := kvlimit.New(kvlimit.Config{})
+	perMinute := 1
+	limiter, err := kvlimit.New(kvlimit.Config{
+		PerMinute: &perMinute,
+		Clock:     weirtest.NewClock(time.Now()), // stopped, for a steady output
+	})
 	if err != nil {
 		log.Fatal(err)
 	}
 	defer limiter.Close()
-	ceiling, err := weir.New(weir.Config{Rules: []weir.Rule{weir.SlidingLog(2, time.Hour)}})
-	if err != nil {
-		log.Fatal(err)
-	}
-	defer ceiling.Close()
-	limit, err := limiter.Middleware(kvlimit.MiddlewareConfig{Ceiling: ceiling})
+	limit, err := limiter.Middleware(kvlimit.MiddlewareConfig{})
 	if err != nil {
 		log.Fatal(err)
 	}
@@ -71,7 +69,7 @@ func ExampleLimiter_Middleware() {
 		fmt.Fprintln(w, "Thank you.")
 	})))
 
-	for _, ua := range []string{"one", "two", "three"} {
+	for _, ua := range []string{"one", "two", "three", "four", "five"} {
 		r, w := httptest.NewRequest(http.MethodPost, "/contact", nil), httptest.NewRecorder()
 		r.Header.Set("User-Agent", ua)
 		mux.ServeHTTP(w, r)
@@ -80,5 +78,7 @@ func ExampleLimiter_Middleware() {
 	// Output:
 	// one 200
 	// two 200
-	// three 429
+	// three 200
+	// four 200
+	// five 429
 }

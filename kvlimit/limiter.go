@@ -6,14 +6,15 @@
 // [Limiter.Check] decides one submission, and [Limiter.Middleware] guards a
 // handler. [CloudflareStore] reaches KV through Cloudflare's REST API.
 //
-// On a [Store] the limit is approximate: KV is eventually consistent and has no
-// atomic increment, so it under-counts. With no Store, a [Limiter] counts in
-// this process, exactly.
+// A [Limiter] counts its own calls exactly. Several that share a [Store] can miss
+// one another's, since KV is eventually consistent and has no atomic increment.
 package kvlimit
 
 import (
 	"context"
 	"errors"
+
+	"github.com/weir/weir"
 )
 
 // A Result is the answer to one call of [Limiter.Check].
@@ -44,18 +45,24 @@ type Limiter struct {
 	// Exactly one is set.
 	local  *localCounts
 	stored *storedCounts
+
+	addresses addressCounts
 }
 
 // New returns a Limiter, or an error that names what is wrong with c.
 func New(c Config) (*Limiter, error) {
+	l, limits := new(Limiter), c.limits()
+	l.addresses.limits = limits
+	l.addresses.config = weir.Config{Rules: limits.rules(defaultClientsPerAddress), Clock: c.Clock}
 	if c.Store != nil {
-		return &Limiter{stored: newStoredCounts(c.Store, c.limits(), c.Clock)}, nil
+		l.stored = newStoredCounts(c.Store, limits, c.Clock)
+		return l, nil
 	}
-	local, err := newLocalCounts(c.limits(), c.Clock)
-	if err != nil {
+	var err error
+	if l.local, err = newLocalCounts(limits, c.Clock); err != nil {
 		return nil, err
 	}
-	return &Limiter{local: local}, nil
+	return l, nil
 }
 
 // Check reports whether the client with an address and a User-Agent may pass,
@@ -67,31 +74,39 @@ func New(c Config) (*Limiter, error) {
 //
 // If the Store fails, the error wraps the Store's and the Result is zero. The
 // call may then have been counted in one window or both. A client that is known
-// to have filled a window is denied without a call to the Store.
+// to have filled a window is denied without a call to the Store. One client's
+// calls take turns at the Store, and each waits for its turn until ctx is done.
 func (l *Limiter) Check(ctx context.Context, ip, ua string) (Result, error) {
 	client, err := clientID(ip, ua)
 	if err != nil {
 		return Result{}, err
 	}
-	return l.check(ctx, client)
+	return l.check(ctx, client, policy{})
 }
 
-func (l *Limiter) check(ctx context.Context, client string) (Result, error) {
+// A policy is what a middleware adds to Check.
+type policy struct {
+	ceiling  ceiling
+	failOpen bool // a call that the Store fails is served, and so must be counted
+}
+
+func (l *Limiter) check(ctx context.Context, client string, p policy) (Result, error) {
 	switch {
 	case l.stored != nil:
-		return l.stored.check(ctx, client)
+		return l.stored.check(ctx, client, p)
 	case l.local != nil:
-		return l.local.check(client), nil
+		return l.local.check(client, p.ceiling)
 	}
 	return Result{}, errNotMade
 }
 
 var errNotMade = errors.New("kvlimit: the Limiter was not made by New")
 
-// Close stops the background sweeper of a Limiter that has no Store, and
-// returns nil. It does not close a Store. It may be called twice, and calls
-// made after it still decide correctly.
+// Close stops the background sweepers of the counts in this process, and returns
+// nil. It does not close a Store. It may be called twice, and calls made after it
+// still decide correctly.
 func (l *Limiter) Close() error {
+	l.addresses.close()
 	if l.local == nil {
 		return nil
 	}

@@ -4,15 +4,8 @@ import (
 	"fmt"
 	"hash/maphash"
 	"sync"
-	"time"
 
 	"github.com/weir/weir"
-)
-
-// The positions of the rules.
-const (
-	minuteRule = iota
-	tenRule
 )
 
 // localCounts decides by a weir.Limiter.
@@ -26,31 +19,39 @@ type localCounts struct {
 }
 
 func newLocalCounts(limits windowLimits, clock weir.Clock) (*localCounts, error) {
-	limiter, err := weir.New(weir.Config{
-		Rules: []weir.Rule{
-			minuteRule: weir.FixedWindow(int64(limits.minute), time.Minute),
-			tenRule:    weir.FixedWindow(int64(limits.ten), 10*time.Minute),
-		},
-		Clock: clock,
-	})
+	limiter, err := weir.New(weir.Config{Rules: limits.rules(1), Clock: clock})
 	if err != nil {
 		return nil, fmt.Errorf("kvlimit: %w", err)
 	}
 	return &localCounts{limiter: limiter, seed: maphash.MakeSeed()}, nil
 }
 
-func (l *localCounts) check(client string) Result {
+func (l *localCounts) check(client string, c ceiling) (Result, error) {
 	turn := &l.locks[maphash.String(l.seed, client)%uint64(len(l.locks))]
 	turn.Lock()
 	defer turn.Unlock()
+	if c != (ceiling{}) {
+		// A retry must not hold a neighbour's place, even for a moment.
+		if r := l.peek(client); !r.Allowed {
+			return r, nil
+		}
+	}
+	return c.guard(client, func() (Result, error) { return l.take(client), nil })
+}
+
+func (l *localCounts) take(client string) Result {
 	for !l.limiter.Allow(client) {
-		// A Decision describes the rule with the longest wait, but a full minute
-		// must be reported first, so look at the usage of each rule.
-		usage := l.limiter.Usage(client)
-		if r := (fullness{!usage[minuteRule].Allowed, !usage[tenRule].Allowed}).result(); !r.Allowed {
+		if r := l.peek(client); !r.Allowed {
 			return r
 		}
 		// The full window has just ended.
 	}
 	return Result{Allowed: true}
+}
+
+// peek looks at the usage of each rule. A Decision would describe the rule with the longest
+// wait, but a full minute must be reported first.
+func (l *localCounts) peek(client string) Result {
+	usage := l.limiter.Usage(client)
+	return fullness{!usage[minuteRule].Allowed, !usage[tenRule].Allowed}.result()
 }

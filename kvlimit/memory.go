@@ -1,61 +1,61 @@
 package kvlimit
 
-import "sync"
+import (
+	"math"
+	"sync"
+)
 
-const maxFullClients = 1 << 14
+const maxKnownClients = 1 << 14
 
-// fullClients caches which clients have filled a window, so that their calls need
-// not reach the Store. That is safe because a count never falls during its
-// window. A denial writes nothing, so while a client's ten-minute window is full,
-// each later minute in it is empty. Forgetting a client costs only another read.
-type fullClients struct {
+// counts are a client's counts in its two windows.
+type counts struct{ minute, ten float64 }
+
+// unknown is below every count. A stored one may be negative.
+func unknown() float64 { return math.Inf(-1) }
+
+// knownCounts holds the highest counts that this process has read or written. A count never
+// falls during its window, so a lower one from the Store is stale, and a full one need not be
+// read again. A client that is forgotten is counted by what the Store says.
+type knownCounts struct {
 	mu      sync.Mutex
 	ten     int64 // the ten minutes that every entry belongs to
-	clients map[string]fullClient
+	clients map[string]knownClient
 }
 
-type fullClient struct {
-	minute int64 // when full was learnt
-	full   fullness
+type knownClient struct {
+	minute int64 // the minute that is counted
+	counts counts
 }
 
-// lookup returns the windows that the Store would show full, or none if the
-// Store has to be asked.
-func (f *fullClients) lookup(client string, at windowPair) fullness {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	known, ok := f.clients[client]
+// lookup returns the least that a client's counts can be.
+func (k *knownCounts) lookup(client string, at windowPair) counts {
+	k.mu.Lock()
+	defer k.mu.Unlock()
+	known, ok := k.clients[client]
 	switch {
-	case !ok || at.ten != f.ten || at.minute < known.minute:
-		return fullness{}
-	case at.minute > known.minute:
-		return fullness{ten: known.full.ten}
+	case !ok || at.ten != k.ten:
+		return counts{unknown(), unknown()}
+	case at.minute != known.minute:
+		return counts{unknown(), known.counts.ten}
 	}
-	return known.full
+	return known.counts
 }
 
-func (f *fullClients) remember(client string, at windowPair, full fullness) {
-	if full == (fullness{}) {
-		return
-	}
-	f.mu.Lock()
-	defer f.mu.Unlock()
+// remember is called in the client's turn, with no less than lookup gave in that turn.
+func (k *knownCounts) remember(client string, at windowPair, c counts) {
+	k.mu.Lock()
+	defer k.mu.Unlock()
 	switch {
-	case f.clients != nil && at.ten == f.ten-1:
+	case k.clients != nil && at.ten == k.ten-1:
 		return // a slow call, overtaken by the next window
-	case f.clients == nil || at.ten != f.ten:
-		f.ten, f.clients = at.ten, make(map[string]fullClient)
+	case k.clients == nil || at.ten != k.ten:
+		k.ten, k.clients = at.ten, make(map[string]knownClient)
 	}
-	switch known, ok := f.clients[client]; {
-	case !ok && len(f.clients) >= maxFullClients:
-		for victim := range f.clients { // an arbitrary one
-			delete(f.clients, victim)
+	if _, ok := k.clients[client]; !ok && len(k.clients) >= maxKnownClients {
+		for victim := range k.clients { // an arbitrary one
+			delete(k.clients, victim)
 			break
 		}
-	case ok && known.minute > at.minute:
-		return
-	case ok && known.minute == at.minute: // overlapping calls end in any order
-		full = fullness{full.minute || known.full.minute, full.ten || known.full.ten}
 	}
-	f.clients[client] = fullClient{at.minute, full}
+	k.clients[client] = knownClient{at.minute, c}
 }

@@ -3,6 +3,7 @@ package kvlimit
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"strings"
 	"time"
@@ -19,16 +20,21 @@ type MiddlewareConfig struct {
 	// count IPv6 clients by network, so to share their budgets with a Worker
 	// that counts by address, set IPv6Prefix to 128.
 	IP httplimit.KeyFunc
-	// Ceiling limits each address, whatever its User-Agent. It is charged first,
-	// for every request, so one that it denies costs no call to the Store.
+	// ClientsPerAddress is how many clients' budgets one address may spend, so that
+	// varying the User-Agent gains little. It is at most 10,000. 0 means 4, or no such
+	// ceiling if Ceiling is set, and a negative value means none. It is counted in this
+	// process, with IPv6 addresses by /64, and not for requests that the client's own
+	// budget denies.
+	ClientsPerAddress int
+	// Ceiling limits each address or IPv6 /64 by rules of your own. It is charged first,
+	// for every request.
 	Ceiling weir.Backend
 	// Denied answers a denied request in place of [httplimit.Deny]. Retry-After
 	// and Cache-Control are already set; it writes the status and the body.
 	Denied func(http.ResponseWriter, *http.Request, weir.Decision)
-	// FailOpen serves requests while the Store fails, limited by Ceiling alone,
-	// and skips a Ceiling that fails. The default is to answer 503 Service
-	// Unavailable. A client can make KV fail by sending quickly, so use FailOpen
-	// only with a Ceiling.
+	// FailOpen serves requests while the Store fails, limited by the counts in this
+	// process, and skips a Ceiling that fails. The default is to answer 503 Service
+	// Unavailable.
 	FailOpen bool
 	// OnError is told why a request got 400 or 503, or was served by FailOpen,
 	// unless the cause is that the client has gone.
@@ -36,29 +42,46 @@ type MiddlewareConfig struct {
 }
 
 // Middleware returns a wrapper that lets a request through to its handler only
-// if [Limiter.Check] allows it. It counts every method, so wrap the handler that
-// receives the form and not the one that shows it. Other requests are answered
-// as [httplimit.Middleware] answers them, with
+// if [Limiter.Check] allows it and its address is under the ceiling. It counts every
+// method, so wrap the handler that receives the form and not the one that shows it.
+// Other requests are answered as [httplimit.Middleware] answers them, with
 //
 //   - 429 Too Many Requests and Retry-After, if they are denied;
 //   - 400 Bad Request, if IP fails or Check refuses the address or User-Agent;
 //   - 503 Service Unavailable, if the Store fails and FailOpen is not set.
 func (l *Limiter) Middleware(c MiddlewareConfig) (func(http.Handler) http.Handler, error) {
-	if l == nil || *l == (Limiter{}) {
+	if l == nil || l.local == nil && l.stored == nil {
 		return nil, errNotMade
 	}
 	if c.IP == nil {
 		c.IP = httplimit.RemoteIP
 	}
-	limit, err := c.wrapper(clientBackend{l}, c.client)
+	p, err := c.policy(l)
+	if err != nil {
+		return nil, err
+	}
+	limit, err := c.wrapper(clientBackend{l, p}, c.client)
 	if err != nil || c.Ceiling == nil {
 		return limit, err
 	}
-	ceiling, err := c.wrapper(c.Ceiling, c.IP)
+	ceiling, err := c.wrapper(c.Ceiling, c.address)
 	if err != nil {
 		return nil, err
 	}
 	return func(next http.Handler) http.Handler { return ceiling(limit(next)) }, nil
+}
+
+func (c MiddlewareConfig) policy(l *Limiter) (p policy, err error) {
+	p.failOpen = c.FailOpen
+	switch clients := c.ClientsPerAddress; {
+	case clients > maxClientsPerAddress:
+		err = fmt.Errorf("kvlimit: ClientsPerAddress is %d; use at most %d, or a negative value for no ceiling", clients, maxClientsPerAddress)
+	case clients > 0:
+		p.ceiling, err = l.addresses.newCeiling(clients)
+	case clients == 0 && c.Ceiling == nil:
+		p.ceiling, err = l.addresses.newCeiling(defaultClientsPerAddress)
+	}
+	return p, err
 }
 
 func (c MiddlewareConfig) wrapper(backend weir.Backend, key httplimit.KeyFunc) (func(http.Handler) http.Handler, error) {
@@ -72,6 +95,11 @@ func (c MiddlewareConfig) wrapper(backend weir.Backend, key httplimit.KeyFunc) (
 	})
 }
 
+func (c MiddlewareConfig) address(r *http.Request) (string, error) {
+	ip, err := c.IP(r)
+	return ceilingKey(ip), err
+}
+
 func (c MiddlewareConfig) client(r *http.Request) (string, error) {
 	ip, err := c.IP(r)
 	if err != nil {
@@ -83,10 +111,13 @@ func (c MiddlewareConfig) client(r *http.Request) (string, error) {
 
 // clientBackend adapts a Limiter to the weir.Backend that httplimit needs.
 // httplimit only ever takes one unit from it. Its keys are those of clientID.
-type clientBackend struct{ limiter *Limiter }
+type clientBackend struct {
+	limiter *Limiter
+	policy  policy
+}
 
 func (b clientBackend) TakeContext(ctx context.Context, client string, _ int64) (weir.Decision, error) {
-	r, err := b.limiter.check(ctx, client)
+	r, err := b.limiter.check(ctx, client, b.policy)
 	if err != nil || r.Allowed {
 		return weir.Decision{Allowed: r.Allowed}, err
 	}

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/callctx"
 )
 
 // A Store holds counts as text, as Cloudflare KV does. It must be safe for
@@ -41,51 +42,71 @@ type storedCounts struct {
 	store  Store
 	limits windowLimits
 	now    func() time.Time
-	known  fullClients
+	turns  turns
+	known  knownCounts
 }
 
 func newStoredCounts(store Store, limits windowLimits, clock weir.Clock) *storedCounts {
-	s := &storedCounts{store: store, limits: limits, now: time.Now}
+	s := &storedCounts{store: store, limits: limits, now: time.Now, turns: turns{lines: map[string]*line{}}}
 	if clock != nil {
 		s.now = clock.Now
 	}
 	return s
 }
 
-func (s *storedCounts) check(ctx context.Context, client string) (Result, error) {
+func (s *storedCounts) check(ctx context.Context, client string, p policy) (Result, error) {
+	turn, err := s.turns.take(ctx, client)
+	if err != nil {
+		return Result{}, err
+	}
+	defer turn.end()
+
 	at := windowsAt(s.now())
-	if r := s.known.lookup(client, at).result(); !r.Allowed {
+	known := s.known.lookup(client, at)
+	if r := s.resultAt(known); !r.Allowed {
 		return r, nil
 	}
+	return p.ceiling.guard(client, func() (Result, error) {
+		r, err := turn.use(ctx, func() (Result, error) { return s.ask(ctx, client, at, &known) })
+		if err != nil && p.failOpen && callctx.Ended(ctx) == nil { // so the request is served
+			s.known.remember(client, at, counts{max(known.minute, 0) + 1, max(known.ten, 0) + 1})
+		}
+		return r, err
+	})
+}
+
+// ask raises known to the counts in the Store, decides by those, and writes a pass.
+func (s *storedCounts) ask(ctx context.Context, client string, at windowPair, known *counts) (Result, error) {
 	minuteKey := "rl:" + client + ":m:" + strconv.FormatInt(at.minute, 10)
 	tenKey := "rl:" + client + ":t:" + strconv.FormatInt(at.ten, 10)
 
-	var minute, ten float64
+	var stored counts
 	reads, readCtx := errgroup.WithContext(ctx)
-	reads.Go(func() (err error) { minute, err = s.read(readCtx, minuteKey); return err })
-	reads.Go(func() (err error) { ten, err = s.read(readCtx, tenKey); return err })
+	reads.Go(func() (err error) { stored.minute, err = s.read(readCtx, minuteKey); return err })
+	reads.Go(func() (err error) { stored.ten, err = s.read(readCtx, tenKey); return err })
 	if err := reads.Wait(); err != nil {
 		return Result{}, err
 	}
-
-	r := s.fullAt(minute, ten).result()
-	if r.Allowed {
-		minute, ten = minute+1, ten+1
-		// One after the other, so that a Store which refuses the first write
-		// is spared the second.
-		if err := s.write(ctx, minuteKey, minute, minuteKeyTTL); err != nil {
-			return Result{}, err
-		}
-		if err := s.write(ctx, tenKey, ten, tenKeyTTL); err != nil {
-			return Result{}, err
-		}
+	*known = counts{max(known.minute, stored.minute), max(known.ten, stored.ten)}
+	if r := s.resultAt(*known); !r.Allowed {
+		s.known.remember(client, at, *known)
+		return r, nil
 	}
-	s.known.remember(client, at, s.fullAt(minute, ten))
-	return r, nil
+
+	// One after the other, so that a Store which refuses the first write is spared the second.
+	if err := s.write(ctx, minuteKey, known.minute+1, minuteKeyTTL); err != nil {
+		return Result{}, err
+	}
+	if err := s.write(ctx, tenKey, known.ten+1, tenKeyTTL); err != nil {
+		s.known.remember(client, at, counts{known.minute + 1, known.ten})
+		return Result{}, err
+	}
+	s.known.remember(client, at, counts{known.minute + 1, known.ten + 1})
+	return Result{Allowed: true}, nil
 }
 
-func (s *storedCounts) fullAt(minute, ten float64) fullness {
-	return fullness{minute >= float64(s.limits.minute), ten >= float64(s.limits.ten)}
+func (s *storedCounts) resultAt(c counts) Result {
+	return fullness{c.minute >= float64(s.limits.minute), c.ten >= float64(s.limits.ten)}.result()
 }
 
 func (s *storedCounts) read(ctx context.Context, key string) (float64, error) {

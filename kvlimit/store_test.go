@@ -63,19 +63,6 @@ func TestLongValueIsAnError(t *testing.T) {
 	require.Equal(t, 600, waitOf(t, l, "a"))
 }
 
-func TestStaleReadsUnderCount(t *testing.T) {
-	store := &mapStore{stale: map[string]string{}}
-	l := limiterFor(t, Config{Store: store, PerMinute: limitOf(2)})
-	for range 4 {
-		require.Zero(t, waitOf(t, l, "a"))
-	}
-	require.Equal(t, "1", store.values[sampleMinuteKey])
-	store.stale = nil
-	require.Zero(t, waitOf(t, l, "a"))
-	store.stale = map[string]string{}
-	require.Equal(t, 60, waitOf(t, l, "a"), "a stale read does not reopen a full window")
-}
-
 func TestRemembersWhatOthersFilled(t *testing.T) {
 	clock := weirtest.NewClock(windowStart)
 	store := &mapStore{values: map[string]string{sampleMinuteKey: "5", sampleTenKey: "20"}}
@@ -93,24 +80,23 @@ func TestRemembersWhatOthersFilled(t *testing.T) {
 	}
 }
 
-func TestMemoryOfCallsOutOfOrder(t *testing.T) {
-	var known fullClients
+func TestMemoryOfOtherWindows(t *testing.T) {
+	var known knownCounts
 	now := windowPair{15, 1}
-	known.remember("a", now, fullness{minute: true})
-	known.remember("a", now, fullness{ten: true})
-	known.remember("a", windowPair{14, 1}, fullness{minute: true})
-	known.remember("a", windowPair{9, 0}, fullness{minute: true})
-	require.Equal(t, fullness{true, true}, known.lookup("a", now))
-	require.Zero(t, known.lookup("a", windowPair{14, 1}))
+	known.remember("a", now, counts{2, 7})
+	known.remember("b", windowPair{9, 0}, counts{1, 1})
+	require.Equal(t, counts{2, 7}, known.lookup("a", now), "a slow call does not bring its window back")
+	require.Equal(t, counts{unknown(), 7}, known.lookup("a", windowPair{16, 1}))
+	require.Equal(t, counts{unknown(), unknown()}, known.lookup("a", windowPair{20, 2}))
 }
 
 func TestMemoryIsBounded(t *testing.T) {
-	var known fullClients
-	for i := range maxFullClients + 100 {
-		known.remember(strconv.Itoa(i), windowPair{}, fullness{ten: true})
+	var known knownCounts
+	for i := range maxKnownClients + 100 {
+		known.remember(strconv.Itoa(i), windowPair{}, counts{1, 1})
 	}
-	require.Equal(t, maxFullClients, len(known.clients))
-	require.True(t, known.lookup(strconv.Itoa(maxFullClients+99), windowPair{}).ten)
-	known.remember("a", windowPair{10, 1}, fullness{ten: true})
+	require.Equal(t, maxKnownClients, len(known.clients))
+	require.Equal(t, counts{1, 1}, known.lookup(strconv.Itoa(maxKnownClients+99), windowPair{}))
+	known.remember("a", windowPair{10, 1}, counts{1, 1})
 	require.Equal(t, 1, len(known.clients))
 }

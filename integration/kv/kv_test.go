@@ -9,6 +9,8 @@ import (
 	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -111,6 +113,7 @@ func TestMiniflare(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, worker){
 		"one minute is shared":   testMinuteShared,
 		"ten minutes are shared": testTenMinutesShared,
+		"overlaps are exact":     testOverlaps,
 		"TTLs arrive":            testTTLs,
 		"odd keys arrive":        testOddKeys,
 		"mistakes are errors":    testMistakes,
@@ -149,6 +152,23 @@ func testTenMinutesShared(t *testing.T, w worker) {
 	clock.Advance(time.Millisecond)
 	assert.Equal(t, pass, inGo(ip, ua))
 	assert.Equal(t, pass, inWorker(ip, ua))
+}
+
+func testOverlaps(t *testing.T, w worker) {
+	inGo, inWorker, _ := w.checkers(t)
+	const ip, ua = "198.51.100.8", "curl/8.5.0"
+	var passed atomic.Int64
+	var callers sync.WaitGroup
+	for range 50 {
+		callers.Go(func() {
+			if inGo(ip, ua) == pass {
+				passed.Add(1)
+			}
+		})
+	}
+	callers.Wait()
+	assert.EqualValues(t, 5, passed.Load())
+	assert.Equal(t, minuteFull, inWorker(ip, ua), "all five were stored")
 }
 
 func testTTLs(t *testing.T, w worker) {
