@@ -4,12 +4,10 @@ import (
 	"errors"
 	"flag"
 	"fmt"
-	"net/http"
 	"strings"
 
 	"github.com/weir/weir/httplimit"
 	"github.com/weir/weir/internal/clientkey"
-	"github.com/weir/weir/internal/show"
 )
 
 const maxKeyParts = 8
@@ -24,7 +22,7 @@ type clientFlags struct {
 type clients struct {
 	key       httplimit.KeyFunc
 	addresses *httplimit.IPResolver // gives whole addresses, not IPv6 networks
-	secrets   []string              // each "Name=" that precedes a header's value in a key
+	shared    bool                  // the key has no part that tells clients apart
 }
 
 func (f *clientFlags) define(flags *flag.FlagSet) {
@@ -48,7 +46,7 @@ func (f *clientFlags) parse() (c clients, err error) {
 	if c.key, err = httplimit.ClientIP(f.ip); err != nil || len(f.keys) == 0 {
 		return c, err
 	}
-	c.key, c.secrets, err = parseKey(f.keys[0], c.key)
+	c.key, c.shared, err = parseKey(f.keys[0], c.key)
 	return c, err
 }
 
@@ -75,41 +73,29 @@ func (f *clientFlags) validate() error {
 	return nil
 }
 
-func parseKey(text string, ip httplimit.KeyFunc) (key httplimit.KeyFunc, secrets []string, err error) {
+// parseKey also reports whether different clients get the same key, as they do from a path
+// or a user agent.
+func parseKey(text string, ip httplimit.KeyFunc) (key httplimit.KeyFunc, shared bool, err error) {
 	parts := strings.Split(text, ",")
 	if len(parts) > maxKeyParts {
-		return nil, nil, fmt.Errorf("--key has %d parts; use at most %d", len(parts), maxKeyParts)
+		return nil, false, fmt.Errorf("--key has %d parts; use at most %d", len(parts), maxKeyParts)
 	}
 	named := map[string]httplimit.KeyFunc{"ip": ip, "path": httplimit.Path, "user-agent": httplimit.UserAgent}
 	keys := make([]httplimit.KeyFunc, len(parts))
+	shared = true
 	for i, part := range parts {
 		lower := strings.ToLower(strings.TrimSpace(part))
 		if name, ok := strings.CutPrefix(lower, "header:"); ok && isHeaderName(name) {
 			keys[i] = httplimit.Header(name, ip)
-			secrets = append(secrets, http.CanonicalHeaderKey(name)+"=")
 		} else if keys[i] = named[lower]; keys[i] == nil {
-			return nil, nil, fmt.Errorf("--key has the part %q; use ip, path, user-agent or header:NAME", part)
+			return nil, false, fmt.Errorf("--key has the part %q; use ip, path, user-agent or header:NAME", part)
 		}
+		shared = shared && (lower == "path" || lower == "user-agent")
 	}
 	if len(keys) == 1 {
-		return keys[0], secrets, nil
+		return keys[0], shared, nil
 	}
-	return httplimit.Join(keys...), secrets, nil
-}
-
-// redact replaces a header's value in key, which may be a credential, and all
-// that follows it, with the start of their SHA-256.
-func (c clients) redact(key string) string {
-	shown := len(key)
-	for _, marker := range c.secrets {
-		if i := strings.Index(key, marker); i >= 0 {
-			shown = min(shown, i+len(marker))
-		}
-	}
-	if shown == len(key) {
-		return key
-	}
-	return key[:shown] + show.Redacted(key[shown:])
+	return httplimit.Join(keys...), shared, nil
 }
 
 func isHeaderName(s string) bool {

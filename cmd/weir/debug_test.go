@@ -2,10 +2,11 @@ package main
 
 import (
 	"encoding/json"
+	"errors"
 	"io"
 	"net/http"
-	"os"
-	"path/filepath"
+	"net/url"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/assert"
@@ -69,23 +70,41 @@ func TestDebugPageCountsDenials(t *testing.T) {
 }
 
 func TestShadowCountsAndLogsButDeniesNothing(t *testing.T) {
-	stderr, err := os.Create(filepath.Join(t.TempDir(), "stderr"))
-	require.NoError(t, err)
-	defer stderr.Close()
+	stderr, logged := captureLog(t)
 	base, debug := startWithDebugPage(t, stderr, "--rule", "1/day token", "--shadow", "--key", "header:X-Api-Key")
 	for range 3 {
 		status, header, _ := fetchWith(t, base, http.Header{"X-Api-Key": {"secret"}})
 		assert.Equal(t, http.StatusOK, status)
 		assert.Empty(t, header.Get("RateLimit")+header.Get("Retry-After"))
 	}
-	const redacted = "X-Api-Key=sha256:2bb80d537b1d"
 	s := snapshot(t, debug)
 	assert.EqualValues(t, 2, s.Rules[0].Shadowed.Limited)
-	assert.Equal(t, []monitor.KeyCount{{Key: redacted, Denials: 2}}, s.Top.Keys)
-	logged, err := os.ReadFile(stderr.Name())
-	require.NoError(t, err)
-	assert.Contains(t, string(logged), redacted)
-	assert.NotContains(t, string(logged), "secret")
+	require.Len(t, s.Top.Keys, 1)
+	assert.Regexp(t, `^key:[0-9a-f]{12}$`, s.Top.Keys[0].Key)
+	assert.Contains(t, logged(), s.Top.Keys[0].Key)
+	assert.NotContains(t, logged(), "secret")
+}
+
+func TestAKeyIsHiddenUnlessAskedForAndCanBeLookedUp(t *testing.T) {
+	const key = "/reset/secret"
+	for flag, shown := range map[string]bool{"--show-keys": true, "--show-keys=false": false} {
+		stderr, logged := captureLog(t)
+		base, debug := startWithDebugPage(t, stderr, "--rule", "1/day token", "--shadow", "--key", "path", flag)
+		for range 2 {
+			fetch(t, base+key)
+		}
+		listed := snapshot(t, debug).Top.Keys[0].Key
+		assert.Equal(t, shown, listed == key, listed)
+		assert.Equal(t, shown, strings.Contains(logged(), key))
+
+		res, err := http.PostForm(debug, url.Values{"key": {key}})
+		require.NoError(t, err)
+		page, err := io.ReadAll(res.Body)
+		require.NoError(t, errors.Join(err, res.Body.Close()))
+		assert.Equal(t, http.StatusOK, res.StatusCode)
+		_, plain := fetch(t, debug)
+		assert.Greater(t, strings.Count(string(page), listed), strings.Count(plain, listed))
+	}
 }
 
 func TestShadowSendsHeadersOnRequest(t *testing.T) {

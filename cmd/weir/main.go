@@ -24,7 +24,6 @@ import (
 	"os/signal"
 	"slices"
 	"strings"
-	"syscall"
 	_ "time/tzdata" // calendar rules need zones even where the system has none
 )
 
@@ -44,8 +43,8 @@ func commands() []command {
 }
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+	ctx, stop := signal.NotifyContext(context.Background(), stopSignals()...)
+	context.AfterFunc(ctx, stop) // a second signal ends the process, unless the command asks for it
 	os.Exit(run(ctx, os.Args[1:], os.Stdout, os.Stderr))
 }
 

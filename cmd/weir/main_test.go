@@ -3,6 +3,7 @@ package main
 import (
 	"bufio"
 	"context"
+	"log"
 	"net/http"
 	"os"
 	"os/exec"
@@ -21,6 +22,15 @@ func TestMain(m *testing.M) {
 	if os.Getenv("WEIR_TEST_RUN_MAIN") != "" {
 		main()
 	}
+	// A proxy with a quota would otherwise save in the home directory.
+	dir, err := os.MkdirTemp("", "weir-state")
+	if err == nil {
+		err = os.Setenv("STATE_DIRECTORY", dir)
+	}
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer os.RemoveAll(dir)
 	m.Run()
 }
 
@@ -64,7 +74,7 @@ func TestUsageErrors(t *testing.T) {
 		proxy + "--upstream localhost:3000":    "write an http or https URL",
 		proxy + "--upstream 127.0.0.1:3000":    "write an http or https URL",
 		proxy + "--upstream http://":           "write an http or https URL",
-		proxy + "--upstream http://u:pw@[::1]": `"http://u:xxxxx@[::1]" has a user name`,
+		proxy + "--upstream http://u:pw@[::1]": `has a user name before "[::1]"`,
 		proxy + "--key cookie":                 `--key has the part "cookie"; use ip,`,
 		proxy + "--key=":                       `--key has the part ""`,
 		proxy + "--key header:":                `--key has the part "header:"`,

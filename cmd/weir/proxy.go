@@ -30,10 +30,15 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 	}
 	// There is nothing to reload, and losing a terminal or a log's reader is no reason to stop.
 	signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE)
+	hurry, release := onSecondSignal()
+	defer release()
+	if err := o.state.locate(); err != nil {
+		return err
+	}
 	var monitors []*monitor.Monitor
-	var rates *weir.Limiter // nil only if there is no state file
 	if len(o.rules) > 0 {
-		if rates, err = o.state.open(weir.Config{Rules: o.rules}); err != nil {
+		rates, err := o.state.open(weir.Config{Rules: o.rules}, "")
+		if err != nil {
 			return err
 		}
 		defer func() { _ = rates.Close() }()
@@ -44,7 +49,7 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 		monitors = append(monitors, watched)
 	}
 	if len(o.concurrent) > 0 {
-		inFlight, err := weir.New(weir.Config{Rules: o.concurrent})
+		inFlight, err := o.openInFlight()
 		if err != nil {
 			return err
 		}
@@ -63,8 +68,12 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 	if o.upstream != nil {
 		next = forwardTo(o.upstream, o.clients.addresses, errorLog)
 	}
+	next = limit(next)
+	if !o.clients.shared {
+		next = o.clients.reportUntrustedProxy(next, logger)
+	}
 
-	sites := []site{{"--listen", o.listen, "listening", limit(next)}}
+	sites := []site{{"--listen", o.listen, "listening", next}}
 	if o.debugListen != "" {
 		sites = append(sites, site{"--debug-listen", o.debugListen, "debug page", debugPage(monitors)})
 	}
@@ -76,7 +85,16 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 		}
 		defer listeners[i].Close()
 	}
-	return o.state.keep(rates, logger, func() error { return serveSites(ctx, sites, listeners, o.limits, stdout, errorLog) })
+	return o.state.keep(logger, func() error { return serveSites(ctx, hurry, sites, listeners, o.limits, stdout, errorLog) })
+}
+
+// openInFlight returns the limiter of the concurrency rule, which has only bans to save.
+func (o *proxyOptions) openInFlight() (*weir.Limiter, error) {
+	c := weir.Config{Rules: o.concurrent}
+	if o.ban == 0 {
+		return weir.New(c)
+	}
+	return o.state.open(c, bansSuffix)
 }
 
 // middlewareConfig charges a request to one monitor, or to that of the rate limits and
@@ -101,7 +119,7 @@ func (o proxyOptions) middlewareConfig(monitors []*monitor.Monitor) httplimit.Co
 }
 
 func (o proxyOptions) monitorConfig(name string, stderr io.Writer) monitor.Config {
-	c := monitor.Config{Name: name, Shadow: o.shadow, Redact: o.clients.redact}
+	c := monitor.Config{Name: name, Shadow: o.shadow, ShowKeys: o.showKeys}
 	if o.shadow {
 		c.Logger = slog.New(slog.NewTextHandler(stderr, nil))
 	}
@@ -117,14 +135,15 @@ type site struct {
 	handler           http.Handler
 }
 
-// serveSites serves each site on its listener, until ctx is done or one fails.
-func serveSites(ctx context.Context, sites []site, listeners []net.Listener, l limits, stdout io.Writer, logger *log.Logger) (err error) {
+// serveSites serves each site on its listener, until ctx is done or one fails. Requests
+// under way are then cut short once hurry is done.
+func serveSites(ctx, hurry context.Context, sites []site, listeners []net.Listener, l limits, stdout io.Writer, logger *log.Logger) (err error) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	ended := make(chan error)
 	for i, s := range sites {
 		printf(stdout, "weir proxy: %s on http://%s\n", s.label, listeners[i].Addr())
-		go func() { ended <- serve(ctx, listeners[i], s.handler, l, logger) }()
+		go func() { ended <- serve(ctx, hurry, listeners[i], s.handler, l, logger) }()
 	}
 	for range sites {
 		err = errors.Join(err, <-ended)

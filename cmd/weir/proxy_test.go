@@ -9,6 +9,8 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
+	"os"
+	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"testing"
@@ -46,11 +48,24 @@ func launchProxy(t *testing.T, stderr io.Writer, args ...string) (stdout *bufio.
 	r, w := io.Pipe()
 	status := make(chan int, 1)
 	go func() {
-		status <- run(ctx, append([]string{"proxy", "--listen", "127.0.0.1:0"}, args...), w, stderr)
+		status <- run(ctx, append([]string{"proxy", "--listen", "127.0.0.1:0", "--state", "none"}, args...), w, stderr)
 		_ = w.Close()
 	}()
 	t.Cleanup(func() { assert.Zero(t, <-status) })
 	return bufio.NewReader(r), stop
+}
+
+// captureLog returns a standard error for a proxy, and a function that reads it.
+func captureLog(t *testing.T) (stderr io.Writer, logged func() string) {
+	t.Helper()
+	file, err := os.Create(filepath.Join(t.TempDir(), "stderr"))
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = file.Close() })
+	return file, func() string {
+		text, err := os.ReadFile(file.Name())
+		require.NoError(t, err)
+		return string(text)
+	}
 }
 
 func startUpstream(t *testing.T, h http.HandlerFunc) string {
@@ -140,6 +155,21 @@ func TestProxyReportsBrokenUpstream(t *testing.T) {
 	base, _ := startProxy(t, "--rule", "1/day token", "--upstream", upstream)
 	status, _ := fetch(t, base)
 	assert.Equal(t, http.StatusBadGateway, status)
+}
+
+func TestErrorsShowNoToken(t *testing.T) {
+	upstream := startUpstream(t, func(http.ResponseWriter, *http.Request) { panic(http.ErrAbortHandler) })
+	stderr, logged := captureLog(t)
+	stdout, _ := launchProxy(t, stderr, "--rule", "9/s", "--key", "header:X-Key", "--upstream", upstream+"?a=secret")
+	fetchWith(t, announcedURL(t, stdout)+"/secret?b=secret", http.Header{"X-Key": {"secret"}})
+	assert.Contains(t, logged(), "proxy error")
+	assert.NotContains(t, logged(), "secret")
+
+	for _, bad := range []string{"http://secret@[::1]", "http://u:pw@[::1]?a=secret", "u:secret@[::1]", "http://u:secret/@[::1]", "htp://[::1]?a=secret"} {
+		status, _, stderr := runOnce("proxy", "--rule", "1/s", "--upstream", bad)
+		assert.Equal(t, 2, status, bad)
+		assert.NotContains(t, stderr, "secret")
+	}
 }
 
 func TestProxyReportsAddressInUse(t *testing.T) {

@@ -40,18 +40,23 @@ Flags:
   --ipv6-prefix BITS       how much of an IPv6 address is a client (default 64)
   --exempt WHAT            do not limit: preflight (of CORS), path:PREFIX such
                            as path:/health, or ip:NET; repeat it for several
-  --ban TIME               refuse a key for this long once it exceeds a rule
+  --ban TIME               refuse a key for this long once it exceeds a rule;
+                           the key needs an ip or a header part
   --header-style STYLE     how responses state the quota: ietf (default),
                            ietf-12, legacy (X-RateLimit-*) or none
   --shadow                 deny nothing, and log what the rules would deny;
                            the default header style is then none
   --debug-listen ADDR      serve counts and the most-denied keys on a loopback
                            address, such as 127.0.0.1:8081
-  --state FILE             keep the counts across restarts: read FILE at the
-                           start, and save it on a timer and at the end
+  --show-keys              show every key there and in the log; by default a key
+                           that is not an address appears as a digest
+  --state FILE             where to keep the counts across restarts, or none; a
+                           rule or ban of a day or more is kept by default, in
+                           a file that the proxy names when it starts
   --state-interval TIME    how often to save it (default 10s)
   --drain TIME             how long requests under way have to finish, after
-                           SIGTERM or Ctrl-C (default 10s)
+                           SIGTERM or Ctrl-C (default 10s); a second such
+                           signal ends the wait
   --max-connections N      how many may be open; others get 503 (default 4096)
   --max-header-bytes N     the most for a request's headers (default 32768)
 
@@ -84,7 +89,8 @@ type proxyOptions struct {
 	limits      limits
 	style       httplimit.HeaderStyle
 	shadow      bool
-	state       stateFile
+	showKeys    bool
+	state       state
 }
 
 func parseProxyFlags(args []string) (o proxyOptions, err error) {
@@ -104,6 +110,7 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	flags.StringVar(&style, "header-style", "ietf", "")
 	flags.BoolVar(&o.shadow, "shadow", false, "")
 	flags.StringVar(&o.debugListen, "debug-listen", "", "")
+	flags.BoolVar(&o.showKeys, "show-keys", false, "")
 	flags.StringVar(&o.state.path, "state", "", "")
 	flags.StringVar(&interval, "state-interval", "10s", "")
 	flags.Func("exempt", "", func(s string) error { exempt = append(exempt, s); return nil })
@@ -136,14 +143,8 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 			return o, err
 		}
 	}
-	if given["state"] && o.state.path == "" {
-		return o, errors.New(`--state is ""; name a file, such as /var/lib/weir/state`)
-	}
 	if err = o.completeConcurrent(); err != nil {
 		return o, err
-	}
-	if given["state-interval"] && !given["state"] {
-		return o, errors.New("--state-interval has no file to save to; add --state")
 	}
 	if o.state.interval, err = time.ParseDuration(interval); err != nil || o.state.interval < time.Millisecond {
 		return o, fmt.Errorf("--state-interval is %q; write a time of at least 1ms, such as 30s", interval)
@@ -166,10 +167,37 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	if o.style.UnmarshalText([]byte(style)) != nil {
 		return o, fmt.Errorf("--header-style is %q; use ietf, ietf-12, legacy or none", style)
 	}
-	if o.clients, err = who.parse(); err == nil && len(exempt) > 0 {
-		o.exempt, err = parseExempt(exempt, who.ip)
+	if o.clients, err = who.parse(); err != nil {
+		return o, err
 	}
+	if o.ban > 0 && o.clients.shared {
+		return o, fmt.Errorf("--ban would let one client shut out all who share its key; write --key ip,%s, or remove --ban", who.keys[0])
+	}
+	if o.exempt, err = parseExempt(exempt, who.ip); err != nil {
+		return o, err
+	}
+	err = o.completeState(given, defaultStateName(o.listen, upstream, who))
 	return o, err
+}
+
+// completeState decides whether the proxy saves its counts, and under what name.
+func (o *proxyOptions) completeState(given map[string]bool, defaultName string) error {
+	switch {
+	case !given["state"]:
+		if o.hasLastingUsage() {
+			o.state.path, o.state.isDefault = defaultName, true
+		}
+	case o.state.path == "":
+		return errors.New(`--state is ""; name a file, such as /var/lib/weir/state, or write none`)
+	case o.state.path == "none":
+		o.state.path = ""
+	case len(o.rules) == 0 && o.ban == 0:
+		return fmt.Errorf("--state has nothing to keep, since the requests that rule %q counts end with the proxy; remove --state, or add a rate limit", o.concurrent[0])
+	}
+	if given["state-interval"] && o.state.path == "" {
+		return errors.New("--state-interval has no file to save to; add --state FILE")
+	}
+	return nil
 }
 
 func parseExempt(values []string, ip httplimit.IPConfig) (exempt func(*http.Request) bool, err error) {
@@ -206,8 +234,6 @@ func (o *proxyOptions) completeConcurrent() error {
 		return fmt.Errorf("rules %q and %q both limit a key's requests in flight; keep one", rule, o.concurrent[1])
 	case o.upstream == nil:
 		return fmt.Errorf("rule %q limits requests in flight, but a proxy that answers by itself never sees them end; add --upstream, or leave the rule out", rule)
-	case len(o.rules) == 0 && o.state.path != "":
-		return fmt.Errorf("--state has nothing to keep, since the requests that rule %q counts end with the proxy; remove --state, or add a rate limit", rule)
 	case len(o.rules) == 0:
 		return nil
 	case rule.Name == "":
@@ -219,13 +245,18 @@ func (o *proxyOptions) completeConcurrent() error {
 	return nil
 }
 
+// parseUpstream keeps a URL's user, password and query out of its errors. Any may be a token.
 func parseUpstream(s string) (*url.URL, error) {
 	u, err := url.Parse(s)
 	if err == nil && u.User != nil {
-		return nil, fmt.Errorf("--upstream %q has a user name, which the proxy would not send; remove it", u.Redacted())
+		return nil, fmt.Errorf("--upstream has a user name before %q, which the proxy would not send; remove it", u.Host)
 	}
 	if err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.Port() != "" && !isPort(u.Port()) {
-		return nil, fmt.Errorf("--upstream is %q; write an http or https URL, such as http://127.0.0.1:3000", s)
+		shown := strconv.Quote(s)
+		if strings.ContainsAny(s, "@?") {
+			shown = "not valid"
+		}
+		return nil, fmt.Errorf("--upstream is %s; write an http or https URL, such as http://127.0.0.1:3000", shown)
 	}
 	return u, nil
 }

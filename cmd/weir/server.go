@@ -2,14 +2,11 @@ package main
 
 import (
 	"context"
-	"errors"
 	"io"
 	"log"
 	"net"
 	"net/http"
 	"time"
-
-	"github.com/weir/weir/internal/callctx"
 )
 
 // limits bound what clients can make the server hold. No timeout bounds a whole request
@@ -29,8 +26,9 @@ var defaultLimits = limits{
 }
 
 // serve answers requests on listener until ctx is done, and then lets those
-// under way finish. Upgraded connections, such as WebSockets, are not waited for.
-func serve(ctx context.Context, listener net.Listener, h http.Handler, t limits, logger *log.Logger) error {
+// under way finish, unless hurry is done. Upgraded connections, such as WebSockets, are not
+// waited for.
+func serve(ctx, hurry context.Context, listener net.Listener, h http.Handler, t limits, logger *log.Logger) error {
 	server := &http.Server{
 		Handler:           limitBodyStalls(h, t.stall),
 		ReadHeaderTimeout: t.header,
@@ -46,11 +44,11 @@ func serve(ctx context.Context, listener net.Listener, h http.Handler, t limits,
 		return err
 	case <-ctx.Done():
 	}
-	drain, cancel := callctx.Detach(ctx, t.drain)
+	drain, cancel := context.WithTimeout(hurry, t.drain)
 	defer cancel()
 	err := server.Shutdown(drain)
-	if errors.Is(err, context.DeadlineExceeded) {
-		logger.Printf("closing the connections still busy after %v", t.drain)
+	if err != nil && drain.Err() != nil {
+		logger.Print("closing the connections that are still busy")
 		return server.Close()
 	}
 	return err

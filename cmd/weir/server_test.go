@@ -24,7 +24,7 @@ func startServer(t *testing.T, l limits, h http.HandlerFunc) (base string, stop 
 	listener, err := new(net.ListenConfig).Listen(ctx, "tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	done := make(chan error, 1)
-	go func() { done <- serve(ctx, listener, h, l, log.New(io.Discard, "", 0)) }()
+	go func() { done <- serve(ctx, context.Background(), listener, h, l, log.New(io.Discard, "", 0)) }()
 	t.Cleanup(func() { assert.NoError(t, <-done) })
 	return "http://" + listener.Addr().String(), stop
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io/fs"
 	"log"
-	"path/filepath"
 	"strings"
 	"time"
 
@@ -13,57 +12,70 @@ import (
 	"github.com/weir/weir/internal/statefile"
 )
 
-// A stateFile is where the proxy keeps its counts across restarts.
-type stateFile struct {
-	path     string // empty: nowhere
-	interval time.Duration
+// bansSuffix follows the state file's name in that of the file for a concurrency rule's
+// limiter. Only its bans outlast the proxy.
+const bansSuffix = ".bans"
+
+// A state is where the proxy keeps its counts across restarts.
+type state struct {
+	path      string // empty: nowhere
+	isDefault bool   // the proxy chose the path, so it makes the directory and says where
+	interval  time.Duration
+	saved     []savedLimiter
 }
 
-// open returns a limiter with the counts in the file, or a new one if there is no file.
-func (f stateFile) open(c weir.Config) (*weir.Limiter, error) {
-	if f.path == "" {
+type savedLimiter struct {
+	limiter *weir.Limiter
+	file    *statefile.File
+}
+
+// open returns a limiter with the counts in the file that has this suffix, or a new one if
+// there is no such file. It writes nothing.
+func (s *state) open(c weir.Config, suffix string) (*weir.Limiter, error) {
+	if s.path == "" {
 		return weir.New(c)
 	}
-	limiter, err := statefile.Open(c, f.path)
+	file := &statefile.File{Path: s.path + suffix, MakeDir: s.isDefault}
+	limiter, err := file.Read(c)
 	if unopened := new(*fs.PathError); errors.As(err, unopened) && (*unopened).Op == "open" {
-		return nil, fmt.Errorf("%w; give --state a file that the proxy can read", err)
+		return nil, fmt.Errorf("%w; %s", err, stateRemedy)
 	} else if err != nil {
-		return nil, fmt.Errorf("--state %q was left as it is: %s", f.path, strings.TrimPrefix(err.Error(), "weir: "))
+		return nil, fmt.Errorf("--state %q was left as it is: %s", file.Path, strings.TrimPrefix(err.Error(), "weir: "))
 	}
+	s.saved = append(s.saved, savedLimiter{limiter, file})
 	return limiter, nil
 }
 
-// keep saves limiter before serve runs, at each interval while it does, and once it has
-// returned. A save that fails meanwhile is only logged, since the next may succeed.
-func (f stateFile) keep(limiter *weir.Limiter, logger *log.Logger, serve func() error) error {
-	if f.path == "" {
-		return serve()
-	}
-	if target, err := filepath.EvalSymlinks(f.path); err == nil {
-		f.path = target // or the rename would replace the link
-	}
-	statefile.RemoveLeftovers(f.path)
-	if err := f.save(limiter); err != nil {
-		return fmt.Errorf("%w; choose a file in a directory that the proxy can write to", err)
-	}
-	ticker, served := time.NewTicker(f.interval), make(chan error)
-	defer ticker.Stop()
-	go func() { served <- serve() }()
-	for {
-		select {
-		case <-ticker.C:
-			if err := f.save(limiter); err != nil {
-				logger.Print(err)
-			}
-		case err := <-served:
-			return errors.Join(err, f.save(limiter))
+const stateRemedy = "give --state FILE in a directory that the proxy can write to, or --state none to lose the counts at each restart"
+
+// keep saves the limiters before serve runs, at each interval while it does, and once it has
+// returned. Their files are locked throughout.
+func (s *state) keep(logger *log.Logger, serve func() error) (err error) {
+	for _, l := range s.saved {
+		if err := l.file.Lock(); errors.Is(err, statefile.ErrTaken) {
+			return fmt.Errorf("%w; start this proxy once that one has exited, or give it a --state FILE of its own", err)
+		} else if err != nil {
+			return fmt.Errorf("%w; %s", l.explain(err), stateRemedy)
 		}
+		defer l.file.Unlock()
 	}
+	for _, l := range s.saved {
+		if err := l.file.Save(l.limiter); err != nil {
+			return fmt.Errorf("%w; %s", l.explain(err), stateRemedy)
+		}
+		if s.isDefault {
+			logger.Printf("saving the counts in %s; see --state", l.file.Path)
+		}
+		stop := l.file.Keep(l.limiter, s.interval, func(err error) { logger.Print(l.explain(err)) })
+		defer func() { err = errors.Join(err, l.explain(stop())) }()
+	}
+	return serve()
 }
 
-func (f stateFile) save(limiter *weir.Limiter) error {
-	if err := statefile.Save(limiter, f.path); err != nil {
-		return fmt.Errorf("cannot save --state %q: %w", f.path, err)
+// explain adds the file's name to the error of a save, if there is one.
+func (l savedLimiter) explain(err error) error {
+	if err == nil {
+		return nil
 	}
-	return nil
+	return fmt.Errorf("cannot save the counts in %q: %w", l.file.Path, err)
 }

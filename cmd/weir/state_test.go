@@ -82,25 +82,25 @@ func TestStateFileIsPrivateAndKeepsItsLinkAndNeighbours(t *testing.T) {
 	assert.Equal(t, os.FileMode(0o600), info.Mode())
 	left, err := filepath.Glob(path + "*")
 	require.NoError(t, err)
-	assert.Equal(t, []string{path, path + ".tmp-mine"}, left)
+	assert.Equal(t, []string{path, path + ".lock", path + ".tmp-mine"}, left)
 }
 
 func TestStateIsSavedOnATimerThatOutlastsAFailure(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := filepath.Join(t.TempDir(), "dir")
 		require.NoError(t, os.Mkdir(dir, 0o700))
-		f := stateFile{filepath.Join(dir, "state"), time.Minute}
+		f := state{path: filepath.Join(dir, "state"), interval: time.Minute}
 		c := weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, 24*time.Hour, 1)}, SweepInterval: -1}
-		limiter, err := f.open(c)
+		limiter, err := f.open(c, "")
 		require.NoError(t, err)
 		var logged strings.Builder
-		err = f.keep(limiter, log.New(&logged, "", 0), func() error {
+		err = f.keep(log.New(&logged, "", 0), func() error {
 			limiter.Allow("k")
 			assert.NoError(t, os.RemoveAll(dir))
 			time.Sleep(90 * time.Second)
 			assert.NoError(t, os.Mkdir(dir, 0o700))
 			time.Sleep(time.Minute)
-			if saved, err := f.open(c); assert.NoError(t, err) {
+			if saved, err := (&state{path: f.path}).open(c, ""); assert.NoError(t, err) {
 				assert.False(t, saved.Allow("k"))
 			}
 			assert.NoError(t, os.RemoveAll(dir))
@@ -110,6 +110,54 @@ func TestStateIsSavedOnATimerThatOutlastsAFailure(t *testing.T) {
 		assert.ErrorIs(t, err, io.EOF)
 		assert.ErrorContains(t, err, "cannot save")
 	})
+}
+
+func TestWhatIsSavedByDefault(t *testing.T) {
+	const inFlight = "--rule 1/2d,concurrent --upstream http://127.0.0.1:3000"
+	for flags, want := range map[string]int{
+		"--rule 5/month": 1, "--rule 1/s --rule 9/24h,log": 1, "--rule 5/day --shadow --state-interval 1s": 1,
+		"--rule 1/s --ban 24h": 1, inFlight + " --ban 24h": 1, inFlight + " --rule 5/day --ban 1m": 2,
+		"--rule 5/23h --ban 23h": 0, "--rule 5/month --state none": 0, inFlight: 0,
+	} {
+		dir := t.TempDir()
+		t.Setenv("STATE_DIRECTORY", dir)
+		status, _, stderr := runOnce(strings.Fields("proxy --listen 127.0.0.1:0 " + flags)...)
+		require.Zero(t, status, stderr)
+		assert.Equal(t, want, strings.Count(stderr, "saving the counts in "+dir), flags)
+		files, err := os.ReadDir(dir)
+		require.NoError(t, err)
+		assert.Len(t, files, 2*want, "%s: each has a lock file", flags)
+	}
+}
+
+// A name that changed between releases would renew every quota.
+func TestDefaultStateIsNamedForTheAddress(t *testing.T) {
+	name := func(flags string) string {
+		o, err := parseProxyFlags(strings.Fields("--rule 5/month " + flags))
+		require.NoError(t, err)
+		return o.state.path
+	}
+	assert.Equal(t, "proxy-127.0.0.1_8080.state", name("--key path --upstream http://127.0.0.1:3000"))
+	assert.Equal(t, "proxy-%5B__1%5D_80.state", name("--listen [::1]:80"))
+	const anyPort = "--listen 127.0.0.1:0 "
+	assert.Equal(t, "proxy-127.0.0.1_0-8a9024e0fa78.state", name(anyPort+"--rule 9/s"))
+	for _, other := range []string{"--key path", "--ipv6-prefix 48", "--upstream http://127.0.0.1:3000"} {
+		assert.NotEqual(t, name(anyPort), name(anyPort+other))
+	}
+}
+
+func TestABanUnderAConcurrencyRuleSurvivesARestart(t *testing.T) {
+	for _, rates := range [][]string{nil, {"--rule=99/s"}} {
+		flags := append(rates, "--rule=1/10m concurrent", "--ban=1h", "--upstream", startStreamer(t), "--state", filepath.Join(t.TempDir(), "state"))
+		t.Run("before", func(t *testing.T) { // its end waits for the proxy's last save
+			base, _ := startProxy(t, flags...)
+			readUntil(t, send(t, base, getStream), "200 OK")
+			readUntil(t, send(t, base, getRoot), "Retry-After: 3600")
+		})
+		base, _ := startProxy(t, flags...)
+		status, _, _ := fetchWith(t, base, nil)
+		assert.Equal(t, http.StatusTooManyRequests, status, rates)
+	}
 }
 
 func TestAQuotaSurvivesARestartThatRaisesItAndAddsARule(t *testing.T) {

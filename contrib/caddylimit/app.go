@@ -59,12 +59,7 @@ func (a *app) Provision(ctx caddy.Context) error {
 	return nil
 }
 
-func (a *app) Start() error {
-	for _, h := range a.holds {
-		h.startSaving()
-	}
-	return nil
-}
+func (a *app) Start() error { return startSaving(a.holds) }
 
 // Stop does nothing, since requests may go on until Cleanup.
 func (*app) Stop() error { return nil }
@@ -104,7 +99,7 @@ func (a *app) addLimiter(ls *limiters, h *Handler, def definition, rules []weir.
 		return nil
 	}
 	id := storeID{def.name, rules[0].Algorithm == weir.AlgorithmConcurrency, def.redis}
-	held, err := acquire(id, weir.Config{Rules: rules, MaxKeys: def.maxKeys, SweepInterval: time.Duration(h.SweepInterval)})
+	held, err := acquire(id, weir.Config{Rules: rules, MaxKeys: def.maxKeys, SweepInterval: time.Duration(h.SweepInterval)}, storageDir(a.ctx))
 	if err != nil {
 		return err
 	}

@@ -1,11 +1,7 @@
 package caddylimit
 
 import (
-	"crypto/sha256"
 	"fmt"
-	"net/url"
-	"os"
-	"path/filepath"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -16,14 +12,9 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/fleet"
-	"github.com/weir/weir/internal/statefile"
 )
 
-const (
-	saveInterval = 10 * time.Second
-	// maxFileName leaves room, within the usual 255 bytes, for a temporary file's suffixes.
-	maxFileName = 200
-)
+const saveInterval = 10 * time.Second
 
 // stores outlive configurations, and Caddy has no place for that but a package's variables.
 var stores = struct {
@@ -48,13 +39,14 @@ type store struct {
 	id         storeID
 	config     weir.Config // that it was opened with
 	backend    backend
-	saved      *weir.Limiter // the backend, if it has a file
+	saved      *weir.Limiter // the backend, if it is in memory
+	files      *storeFiles   // where that is saved
 	guard      *fleet.Guard  // the backend, if it is on Redis
 	connection *connection   // nil without Redis
 	requests   atomic.Int64  // those under way that use the guard
 
 	holds  []*hold
-	saving func() // nil until a configuration has started; it makes a last save, and stops
+	saving func() error // nil until a configuration has started; it makes a last save, and stops
 }
 
 // A backend is a limiter in memory, or a guard of one on Redis.
@@ -71,13 +63,13 @@ type hold struct {
 }
 
 // acquire returns a hold on a store, which it opens if there is none.
-func acquire(id storeID, c weir.Config) (*hold, error) {
+func acquire(id storeID, c weir.Config, storageDir string) (*hold, error) {
 	stores.Lock()
 	defer stores.Unlock()
 	s := stores.byID[id]
 	if s == nil {
 		s = &store{id: id, config: c}
-		if err := s.open(); err != nil {
+		if err := s.open(storageDir); err != nil {
 			return nil, err
 		}
 		stores.byID[id] = s
@@ -89,27 +81,16 @@ func acquire(id storeID, c weir.Config) (*hold, error) {
 	return h, nil
 }
 
-func (s *store) open() (err error) {
-	switch {
-	case s.id.redis != Redis{}:
+func (s *store) open(storageDir string) (err error) {
+	if s.id.redis != (Redis{}) {
 		return s.dial()
-	case s.id.concurrent: // its requests end with the process, so it has no file
-		s.backend, err = weir.New(s.config)
-	default:
-		if s.saved, err = statefile.Open(s.config, s.path()); err != nil {
-			return fmt.Errorf("%s was left as it is; mend it, or remove it to start afresh: %w", s.path(), err)
-		}
-		s.backend = s.saved
 	}
+	if s.files, err = findFiles(s.id, storageDir, s.logger()); err != nil {
+		return err
+	}
+	s.saved, err = s.files.read(s.config)
+	s.backend = s.saved
 	return err
-}
-
-func (s *store) path() string {
-	name := url.QueryEscape(s.id.zone)
-	if len(name) > maxFileName {
-		name = fmt.Sprintf("%x", sha256.Sum256([]byte(s.id.zone)))
-	}
-	return filepath.Join(caddy.AppDataDir(), "weir", name+".snapshot")
 }
 
 // logger follows the current configuration's default log.
@@ -117,41 +98,27 @@ func (s *store) logger() *zap.Logger {
 	return caddy.Log().Named("weir").With(zap.String("zone", s.id.zone))
 }
 
-// startSaving saves the counts at intervals, if they need a file. It is not part of
-// acquire, since "caddy validate" must not write over a running server's file.
-func (s *store) startSaving() {
+// startSaving locks the files of the stores that are not being saved yet, and then saves
+// them at intervals. If one cannot be locked, none is written, and releasing the holds
+// unlocks the rest. It is not part of acquire, since "caddy validate" must work beside a
+// running server.
+func startSaving(holds []*hold) error {
 	stores.Lock()
 	defer stores.Unlock()
-	if s.saving != nil || s.saved == nil {
-		return
-	}
-	statefile.RemoveLeftovers(s.path())
-	stop, stopped := make(chan struct{}), make(chan struct{})
-	s.saving = func() { close(stop); <-stopped }
-	go func() {
-		defer close(stopped)
-		for tick, wasEmpty, last := time.Tick(saveInterval), false, false; !last; {
-			select {
-			case <-tick:
-			case <-stop:
-				last = true
-			}
-			if empty := s.saved.Len() == 0; !empty || !wasEmpty {
-				wasEmpty = s.save() && empty
-			}
+	unsaved := slices.DeleteFunc(slices.Clone(holds), func(h *hold) bool { return h.files == nil || h.saving != nil })
+	for _, h := range unsaved {
+		if err := h.files.lock(); err != nil {
+			return fmt.Errorf("zone %q: %w", h.id.zone, err)
 		}
-	}()
+	}
+	for _, h := range unsaved {
+		h.saving = h.files.inUse.Keep(h.saved, saveInterval, h.logFailedSave)
+	}
+	return nil
 }
 
-func (s *store) save() bool {
-	err := os.MkdirAll(filepath.Dir(s.path()), 0o700)
-	if err == nil {
-		err = statefile.Save(s.saved, s.path())
-	}
-	if err != nil {
-		s.logger().Error("cannot save the counts, so a restart will lose them", zap.Error(err))
-	}
-	return err == nil
+func (s *store) logFailedSave(err error) {
+	s.logger().Error("cannot save the counts, so a restart will lose them", zap.Error(err))
 }
 
 // release ends a hold. The last one saves and closes the store, or retires it if it is on Redis.
@@ -163,7 +130,12 @@ func (h *hold) release() error {
 	}
 	delete(stores.byID, h.id)
 	if h.saving != nil {
-		h.saving()
+		if err := h.saving(); err != nil {
+			h.logFailedSave(err)
+		}
+	}
+	if h.files != nil {
+		h.files.unlock()
 	}
 	if h.guard != nil {
 		retirees.add(h.store)

@@ -27,9 +27,15 @@ func buildWeir(t *testing.T) weirBinary {
 
 func (w weirBinary) proxy(t *testing.T, flags ...string) *program.Server {
 	t.Helper()
-	return program.Serve(t, func(addr, _ string) *exec.Cmd {
-		return exec.Command(string(w), append([]string{"proxy", "--listen", addr}, flags...)...)
-	})
+	return program.Serve(t, func(addr, dir string) *exec.Cmd { return w.command([]string{"HOME=" + dir}, addr, flags...) })
+}
+
+// command returns a proxy that has only this environment, so that it saves nothing in the
+// real home directory.
+func (w weirBinary) command(env []string, addr string, flags ...string) *exec.Cmd {
+	cmd := exec.Command(string(w), append([]string{"proxy", "--listen", addr}, flags...)...)
+	cmd.Env = append([]string{}, env...) // nil would mean this process's
+	return cmd
 }
 
 // A front starts a proxy that forwards to next, connecting from 127.0.0.1.

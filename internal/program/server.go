@@ -80,10 +80,16 @@ func (s *Server) AwaitOutput(t testing.TB, text string) {
 func (s *Server) Terminate(t testing.TB) {
 	t.Helper()
 	require.NoError(t, s.Process.Signal(syscall.SIGTERM))
+	s.AwaitExit(t)
+}
+
+// AwaitExit waits for the server to end.
+func (s *Server) AwaitExit(t testing.TB) {
+	t.Helper()
 	select {
 	case <-s.exited:
 	case <-time.After(patience):
-		t.Fatalf("still running %v after SIGTERM", patience)
+		t.Fatalf("still running after %v", patience)
 	}
 }
 

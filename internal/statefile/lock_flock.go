@@ -1,0 +1,7 @@
+//go:build unix && !aix && !solaris
+
+package statefile
+
+import "syscall"
+
+func tryLock(fd uintptr) error { return syscall.Flock(int(fd), syscall.LOCK_EX|syscall.LOCK_NB) }
