@@ -7,7 +7,7 @@
 //	curl 127.0.0.1:8081/usage/acme
 //	curl -X DELETE 127.0.0.1:8081/usage/acme
 //
-// limits.go is the part to copy, with state.go for its files.
+// limits.go is the part to copy, with state.go and lock.go for its files.
 package main
 
 import (
@@ -20,6 +20,7 @@ import (
 	"net/http"
 	"os"
 	"os/signal"
+	"path/filepath"
 	"syscall"
 	"time"
 )
@@ -45,6 +46,11 @@ func serve(path, state, listen, admin string) error {
 	if err := os.MkdirAll(state, 0o700); err != nil {
 		return err
 	}
+	locked, err := lock(filepath.Join(state, "lock")) // before the usage is read
+	if err != nil {
+		return err
+	}
+	defer locked.Close()
 	g, err := newGateway(c, state, nil)
 	if err != nil {
 		return err

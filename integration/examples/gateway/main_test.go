@@ -10,7 +10,6 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -178,7 +177,11 @@ func TestSIGTERMSavesUsage(t *testing.T) {
 	}
 	first := program.Serve(t, command)
 	require.Equal(t, http.StatusOK, site{T: t, api: first.URL()}.ask("eve", 1, 1).status)
-	require.NoError(t, first.Process.Signal(syscall.SIGTERM))
+	// Its address is the first one's, so that it would end even without the lock.
+	out, err := command(first.Addr, "").CombinedOutput()
+	require.Error(t, err)
+	assert.Contains(t, string(out), "cannot lock")
+	first.Terminate(t)
 	first.AwaitOutput(t, "usage saved")
 
 	second := site{T: t, api: program.Serve(t, command).URL()}
