@@ -126,7 +126,7 @@ func TestProxySurvivesSIGHUPAndEndsWellOnSIGTERM(t *testing.T) {
 	self, err := os.Executable()
 	require.NoError(t, err)
 	cmd := exec.CommandContext(t.Context(), self, "proxy", "--listen", "127.0.0.1:0", "--rule", "1/day token")
-	cmd.Env = append(os.Environ(), "WEIR_TEST_RUN_MAIN=1")
+	cmd.Env = append(os.Environ(), "WEIR_TEST_RUN_MAIN=1", "STATE_DIRECTORY="+t.TempDir())
 	stdout, err := cmd.StdoutPipe()
 	require.NoError(t, err)
 	require.NoError(t, cmd.Start())

@@ -82,13 +82,16 @@ func fetch(t *testing.T, target string) (status int, body string) {
 	return status, body
 }
 
+// fetcher has its own connections, since a test server that closes cuts the default client's.
+var fetcher = &http.Client{Transport: new(http.Transport)}
+
 func fetchWith(t *testing.T, target string, sent http.Header) (status int, header http.Header, body string) {
 	t.Helper()
 	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, target, nil)
 	require.NoError(t, err)
 	maps.Copy(req.Header, sent)
 	req.Host = sent.Get("Host")
-	res, err := http.DefaultClient.Do(req)
+	res, err := fetcher.Do(req)
 	require.NoError(t, err)
 	text, err := io.ReadAll(res.Body)
 	require.NoError(t, errors.Join(err, res.Body.Close()))
