@@ -64,52 +64,6 @@ func TestUpstreamHearsOnlyWhatIsTrusted(t *testing.T) {
 	}
 }
 
-func TestUpstreamHearsNoForgedAddressInAnyHeader(t *testing.T) {
-	upstream := startUpstream(t, func(w http.ResponseWriter, r *http.Request) { _ = r.Header.Write(w) })
-	for trusted, client := range map[string]string{"127.0.0.1": "192.0.2.1", "10.0.0.1": "127.0.0.1"} {
-		base, _ := startProxy(t, "--rule", "9/s", "--upstream", upstream, "--trusted-proxy", trusted)
-		const forged = "203.0.113.7"
-		_, _, heard := fetchWith(t, base, http.Header{
-			"X-Forwarded-For": {"192.0.2.1"}, "My_header": {"kept"},
-			"X-Real-Ip": {forged, forged}, "True-Client-Ip": {forged}, "X_real_ip": {forged}, "X_forwarded_for": {forged},
-		})
-		assert.NotContains(t, heard, forged)
-		assert.Contains(t, heard, "X-Real-Ip: "+client+"\r\n")
-		assert.Contains(t, heard, "My_header: kept")
-	}
-}
-
-func TestAnUntrustedLocalProxyIsReportedOnce(t *testing.T) {
-	for _, c := range []struct{ flags, header, remedy string }{
-		{"", "X-Forwarded-For", "add --trusted-proxy 127.0.0.1\n"},
-		{"--trusted-proxy 10.0.0.1", "X-Real-Ip", "add --trusted-proxy 127.0.0.1 --client-ip-header X-Real-Ip\n"},
-		{"", "Accept", ""},
-		{"--key path", "X-Forwarded-For", ""},
-		{"--trusted-proxy 127.0.0.1", "X-Forwarded-For", ""},
-		{"--trusted-proxy 127.0.0.0/8 --client-ip-header Forwarded", "Forwarded", ""},
-	} {
-		stderr, logged := captureLog(t)
-		stdout, _ := launchProxy(t, stderr, strings.Fields("--rule 9/s "+c.flags)...)
-		base := announcedURL(t, stdout)
-		for range 3 {
-			fetchWith(t, base, http.Header{c.header: {"127.0.0.1"}})
-		}
-		if c.remedy == "" {
-			assert.Empty(t, logged(), c)
-		} else {
-			assert.Equal(t, 1, strings.Count(logged(), c.remedy), logged())
-		}
-	}
-}
-
-func TestOnlyALocalPeerIsTakenForAProxy(t *testing.T) {
-	o, err := parseProxyFlags([]string{"--rule", "1/s"})
-	assert.NoError(t, err)
-	for peer, want := range map[string]bool{"[::1]:1": true, "172.17.0.1:1": true, "[fd00::1]:1": true, "203.0.113.7:1": false} {
-		assert.Equal(t, want, o.clients.isUntrustedLocal(peer), peer)
-	}
-}
-
 func TestABanNeedsAKeyThatTellsClientsApart(t *testing.T) {
 	for key, want := range map[string]int{"path": 2, "User-Agent": 2, "path, user-agent": 2, "ip": 0, "path,ip": 0, "header:X-Key,path": 0} {
 		status, _, stderr := runOnce("proxy", "--listen", "127.0.0.1:0", "--rule", "1/s", "--ban", "1h", "--key", key)

@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"net/http/httputil"
 	"net/url"
-	"slices"
 	"strings"
 	"time"
 
@@ -29,7 +28,6 @@ func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.L
 				r.Out.Body = trailedBody{r.Out.Body, r.In.Trailer, r.Out.Trailer}
 			}
 			client := addresses.Key(r.In.RemoteAddr, r.In.Header[addresses.Header()])
-			replaceAddresses(r.Out.Header, client)
 			if client == addresses.Key(r.In.RemoteAddr, nil) {
 				return // no trusted proxy has spoken for it
 			}
@@ -72,19 +70,6 @@ func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.L
 			_ = r.Body.Close()
 		}
 	})
-}
-
-// replaceAddresses keeps a client from choosing the address that the upstream believes.
-func replaceAddresses(h http.Header, client string) {
-	for name := range h {
-		// To CGI and its descendants, X_Real_IP and X-Real-IP are one header.
-		dashed := http.CanonicalHeaderKey(strings.ReplaceAll(name, "_", "-"))
-		if slices.Contains(addressHeaders, dashed) {
-			h[name] = []string{client}
-		} else if dashed != name && strings.HasPrefix(dashed, "X-Forwarded-") {
-			delete(h, name)
-		}
-	}
 }
 
 // A trailedBody copies a request's trailer, whose values are known only at the body's end.

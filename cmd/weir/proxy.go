@@ -68,12 +68,8 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 	if o.upstream != nil {
 		next = forwardTo(o.upstream, o.clients.addresses, errorLog)
 	}
-	next = limit(next)
-	if !o.clients.shared {
-		next = o.clients.reportUntrustedProxy(next, logger)
-	}
 
-	sites := []site{{"--listen", o.listen, "listening", next}}
+	sites := []site{{"--listen", o.listen, "listening", limit(next)}}
 	if o.debugListen != "" {
 		sites = append(sites, site{"--debug-listen", o.debugListen, "debug page", debugPage(monitors)})
 	}

@@ -72,19 +72,19 @@ type ruleUsage struct {
 // serveKey serves one key's usage, after resetting it if the method is DELETE.
 func serveKey(w http.ResponseWriter, r *http.Request) error {
 	name, zones := r.PathValue("zone"), runningZones()
-	ls := zones[name]
+	ls, query := zones[name], r.URL.Query()
 	switch {
 	case r.Method != http.MethodGet && r.Method != http.MethodDelete:
 		w.Header().Set("Allow", "GET, DELETE")
 		return caddy.APIError{HTTPStatus: http.StatusMethodNotAllowed, Err: errors.New("use GET to inspect a key, or DELETE to reset it")}
 	case ls == nil:
 		return caddy.APIError{HTTPStatus: http.StatusNotFound, Err: fmt.Errorf("there is no zone %.100q; the zones are %q", name, slices.Sorted(maps.Keys(zones)))}
-	case !r.URL.Query().Has("key"):
-		return caddy.APIError{HTTPStatus: http.StatusBadRequest, Err: errors.New("there is no key; add one, as in ?key=192.0.2.1")}
+	case !query.Has("key") && query.Get("client") == "":
+		return caddy.APIError{HTTPStatus: http.StatusBadRequest, Err: errors.New("there is no key; add one, as in ?key=192.0.2.1, or ?client=192.0.2.1 for a client that sent none")}
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), adminTimeout)
 	defer cancel()
-	answer := keyUsage{Zone: name, Key: ls.first.spell(r.URL.Query().Get("key"))}
+	answer := keyUsage{Zone: name, Key: newKeyMaker(ls.first, nil).typed(query.Get("key"), query.Get("client"))}
 	unanswered := errors.New("no answer came from Redis, which has the key's usage; the log says why")
 	if r.Method == http.MethodDelete {
 		unanswered = fmt.Errorf("the reset holds here, and is sent later if it has not arrived, but %w", unanswered)

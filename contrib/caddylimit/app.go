@@ -1,7 +1,6 @@
 package caddylimit
 
 import (
-	"context"
 	"errors"
 	"fmt"
 	"time"
@@ -10,7 +9,6 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/contrib/promlimit"
-	"github.com/weir/weir/internal/show"
 	"github.com/weir/weir/monitor"
 )
 
@@ -27,27 +25,22 @@ type app struct {
 
 // limiters are those of every zone with one name.
 type limiters struct {
-	all    []limiter // that of the concurrency rule first
-	first  *Zone     // which says how a key is spelt
-	logKey bool
+	all   []limiter // that of the concurrency rule first
+	first *Zone     // which says how a key is spelt
 }
 
 type limiter struct {
 	*monitor.Monitor
-	unpaced *weir.Wrapper // of the monitor
-	store   *store
+	store *store
+	rules []weir.Rule // of this configuration; the store has them once it has loaded
 }
 
 // has reports whether a claim is on l.
-func (l limiter) has(c weir.Claim) bool { return c.Backend == l.Monitor || c.Backend == l.unpaced }
-
-// skipQueue keeps the leaky buckets of a zone that does not wait from holding a request that
-// waits for another zone.
-func skipQueue(ctx context.Context, c *weir.Call) {
-	if c.Paced = false; c.Op == weir.OpWait {
-		c.Op = weir.OpTake
+func (l limiter) has(c weir.Claim) bool {
+	if w, ok := c.Backend.(*weir.Wrapper); ok {
+		return w.Unwrap() == l.Monitor
 	}
-	c.Next(ctx)
+	return c.Backend == l.Monitor
 }
 
 func (*app) CaddyModule() caddy.ModuleInfo {
@@ -90,7 +83,6 @@ func (a *app) limitersOf(h *Handler, name string) (*limiters, error) {
 		}
 		a.zones[name] = ls
 	}
-	ls.logKey = ls.logKey || h.LogKey
 	return ls, nil
 }
 
@@ -104,7 +96,7 @@ func (a *app) addLimiter(ls *limiters, h *Handler, def definition, rules []weir.
 		return err
 	}
 	a.holds = append(a.holds, held)
-	c := monitor.Config{Name: def.name, Shadow: def.shadow, Logger: a.ctx.Slogger(), Redact: ls.redact}
+	c := monitor.Config{Name: def.name, Shadow: def.shadow, Logger: a.ctx.Slogger(), ShowKeys: h.LogKey}
 	if id.concurrent && len(def.rates) > 0 {
 		c.Name += " (concurrent)"
 	}
@@ -112,17 +104,9 @@ func (a *app) addLimiter(ls *limiters, h *Handler, def definition, rules []weir.
 	if err != nil {
 		return err
 	}
-	ls.all = append(ls.all, limiter{m, weir.Wrap(m, skipQueue), held.store})
+	ls.all = append(ls.all, limiter{m, held.store, rules})
 	if h.DisableMetrics {
 		return nil
 	}
 	return a.ctx.GetMetricsRegistry().Register(promlimit.NewCollector(m))
-}
-
-// redact hides a key, which may be a credential, unless log_key is set.
-func (ls *limiters) redact(key string) string {
-	if ls.logKey {
-		return key
-	}
-	return show.Redacted(key)
 }

@@ -1,6 +1,7 @@
 package caddylimit_test
 
 import (
+	"cmp"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -101,11 +102,17 @@ var client = &http.Client{Transport: &http.Transport{DisableKeepAlives: true}}
 // fetch sends a request with these pairs of a header's name and value.
 func fetch(t testing.TB, method, url, body string, header ...string) response {
 	t.Helper()
+	return fetchBy(t, client, method, url, body, header...)
+}
+
+func fetchBy(t testing.TB, client *http.Client, method, url, body string, header ...string) response {
+	t.Helper()
 	req, err := http.NewRequestWithContext(t.Context(), method, url, strings.NewReader(body))
 	require.NoError(t, err)
 	for i := 0; i < len(header); i += 2 {
 		req.Header.Add(header[i], header[i+1])
 	}
+	req.Host = cmp.Or(req.Header.Get("Host"), req.Host)
 	res, err := client.Do(req)
 	require.NoError(t, err)
 	text, err := io.ReadAll(res.Body)
@@ -116,6 +123,22 @@ func fetch(t testing.TB, method, url, body string, header ...string) response {
 func (c *instance) get(path string, header ...string) response {
 	c.t.Helper()
 	return fetch(c.t, http.MethodGet, c.URL()+path, "", header...)
+}
+
+// statusFrom makes a request from another address on loopback, such as 127.0.0.2.
+func (c *instance) statusFrom(address, path string, header ...string) int {
+	c.t.Helper()
+	dialer := net.Dialer{LocalAddr: &net.TCPAddr{IP: net.ParseIP(address)}}
+	other := &http.Client{Transport: &http.Transport{DialContext: dialer.DialContext, DisableKeepAlives: true}}
+	return fetchBy(c.t, other, http.MethodGet, c.URL()+path, "", header...).status
+}
+
+// isBanned asks the admin endpoint, with a query such as "key=k".
+func (c *instance) isBanned(zone, query string) bool {
+	c.t.Helper()
+	res := c.askAdmin(http.MethodGet, "/weir/zones/"+zone+"?"+query)
+	require.Equal(c.t, http.StatusOK, res.status, res.body)
+	return strings.Contains(res.body, `"banned":true`)
 }
 
 // statuses makes one request n times.

@@ -24,12 +24,13 @@ type Zone struct {
 	// Match chooses the zone's requests. Any one set may match. Without any, all do.
 	Match caddyhttp.RawMatcherSets `json:"match,omitempty" caddy:"namespace=http.matchers"`
 	// Key is text with placeholders. Requests for which it comes out the same share a
-	// budget, so without placeholders all do.
+	// budget, so without placeholders all do. If a placeholder is unknown, or all are empty,
+	// the client's address joins the key.
 	Key string `json:"key,omitempty"`
-	// IPv4Prefix is how many leading bits make a client, if the whole key is an IPv4
-	// address. The default is all 32.
+	// IPv4Prefix is how many leading bits make a client, where a placeholder of the key gives
+	// an IPv4 address. The default is all 32.
 	IPv4Prefix int `json:"ipv4_prefix,omitempty"`
-	// IPv6Prefix is the same for IPv6. The default is 64, or 128 in a zone without Rules.
+	// IPv6Prefix is the same for IPv6. The default is 64.
 	IPv6Prefix int `json:"ipv6_prefix,omitempty"`
 
 	// Rules must all let a request pass: up to 16 rate limits, such as "10/s burst 20",
@@ -84,7 +85,7 @@ var errDistributed = errors.New(`"distributed" is not supported; to share zones 
 // validate checks what is not part of one zone.
 func (h *Handler) validate() error {
 	switch {
-	case h.Distributed != nil:
+	case h.Distributed != nil && string(h.Distributed) != "null":
 		return errDistributed
 	case len(h.Zones) == 0:
 		return errors.New(`there is no zone; add one, with a key and a rule such as "10/s burst 20"`)
@@ -217,13 +218,7 @@ func (z *Zone) validate() error {
 	return nil
 }
 
-// isShared reports whether all requests have one key, as they do if its placeholders are
-// the likes of {env.NAME}.
-func (z *Zone) isShared() bool { return !hasPlaceholder(caddy.NewReplacer().ReplaceKnown(z.Key, "")) }
-
-func isUnclosed(text string) bool { return strings.LastIndex(text, "{") > strings.LastIndex(text, "}") }
-
-func hasPlaceholder(text string) bool { return strings.Contains(text, "{") }
+func (z *Zone) isShared() bool { return parseTemplate(z.Key).isShared() }
 
 func (z *Zone) validateCost(rates []weir.Rule) error {
 	if z.Cost != "" && len(rates) == 0 {

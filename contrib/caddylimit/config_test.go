@@ -63,14 +63,14 @@ func TestCaddyRatelimitConfigurationsWork(t *testing.T) {
 				"reads": {"match": [{"method": ["GET"], "path": ["/read"]}], "key": "static", "max_events": 2, "window": "1d"},
 				"networks": {"key": "{http.request.header.X-Key}", "max_events": 1, "window": 3600000000000, "ipv4_prefix": 24},
 				"closed": {"match": [{"path": ["/closed"]}], "window": "1s"}},
-			"storage": {"module": "file_system", "root": "/nowhere"},
+			"distributed": null, "storage": {"module": "file_system", "root": "/nowhere"},
 			"jitter": 0.5, "sweep_interval": "1m", "log_key": true, "disable_metrics": true}`),
 	} {
 		for _, step := range []struct {
 			path, key string
 			want      int
 		}{
-			{"/read", "192.0.2.1", 200}, {"/read", "192.0.2.2", 429}, {"/read", "2001:db8::1", 200}, {"/read", "2001:db8::2", 429}, {"/", "2001:db8::2", 200},
+			{"/read", "192.0.2.1", 200}, {"/read", "192.0.2.2", 429}, {"/read", "2001:db8::1", 200}, {"/read", "2001:db8:1::", 429}, {"/", "2001:db8:1::", 200},
 		} {
 			assert.Equal(t, step.want, c.get(step.path, "X-Key", step.key).status, "%s: %+v", name, step)
 		}
@@ -118,6 +118,7 @@ func TestBadCaddyfileNamesItsLineAndTheRemedy(t *testing.T) {
 		directive(zone("a", "events ten #")):                                 "write a whole number",
 		directive("zone a { #\nevents 5\n}"):                                 "give both",
 		directive("zone a { #\nwindow 5s\n}"):                                "add events N",
+		directive("zone a { #\nrule 1/s\nkey a\\{b\\}\nban 1m\n}"):           "would shut out every client",
 		directive("zone a { #\nrule 1/s\nban 1m\n}"):                         "would shut out every client",
 		directive("zone a { #\nrule 5/s\ncost 6\n}"):                         "lower the cost",
 		directive("zone a { #\nrule 5/s\ncost 1.5\n}"):                       "use a whole number",

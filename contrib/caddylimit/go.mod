@@ -11,6 +11,7 @@ replace github.com/weir/weir/contrib/redislimit => ../redislimit
 require (
 	github.com/caddyserver/caddy/v2 v2.11.9
 	github.com/coder/websocket v1.8.17
+	github.com/quic-go/quic-go v0.63.0
 	github.com/weir/weir v0.0.0-20270101011909-a641bc5f3951
 	github.com/weir/weir/contrib/promlimit v0.0.0-20270101011909-a641bc5f3951
 	github.com/weir/weir/contrib/redislimit v0.0.0-20270101011909-a641bc5f3951
@@ -104,7 +105,6 @@ require (
 	github.com/prometheus/otlptranslator v1.0.0 // indirect
 	github.com/prometheus/procfs v0.22.0 // indirect
 	github.com/quic-go/qpack v0.6.0 // indirect
-	github.com/quic-go/quic-go v0.63.0 // indirect
 	github.com/redis/go-redis/v9 v9.22.0 // indirect
 	github.com/rs/xid v1.6.0 // indirect
 	github.com/russross/blackfriday/v2 v2.1.0 // indirect

@@ -16,9 +16,7 @@ package caddylimit
 import (
 	"cmp"
 	"encoding/json"
-	"fmt"
 	"maps"
-	"math"
 	"net/http"
 	"slices"
 	"time"
@@ -26,7 +24,6 @@ import (
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/caddyconfig/httpcaddyfile"
 	"github.com/caddyserver/caddy/v2/modules/caddyevents"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/httplimit"
@@ -60,7 +57,8 @@ type Handler struct {
 	Jitter float64 `json:"jitter,omitempty"`
 	// SweepInterval is how often idle keys are dropped. The default is 10 s.
 	SweepInterval caddy.Duration `json:"sweep_interval,omitempty"`
-	// LogKey shows keys in the log and among the most denied, in place of their hashes.
+	// LogKey shows every key in the log and among the most denied. Without it, one that is
+	// not an address appears as a digest.
 	LogKey bool `json:"log_key,omitempty"`
 	// DisableMetrics keeps the zones out of Caddy's metrics.
 	DisableMetrics bool `json:"disable_metrics,omitempty"`
@@ -72,19 +70,11 @@ type Handler struct {
 
 	ctx     caddy.Context
 	events  *caddyevents.App
+	denials *denialLog
 	zones   []*zone                        // in the order in which they are charged
 	limited http.Handler                   // the middleware
 	waiting map[time.Duration]http.Handler // the same, for each time that a request may wait
-}
-
-// A zone is a Zone that is ready for requests.
-type zone struct {
-	*Zone
-	name     string
-	matchers caddyhttp.MatcherSets
-	cost     int64 // negative if it depends on the request
-	limiters []limiter
-	unpaced  bool // it has a leaky bucket, and does not wait
+	early   http.Handler                   // the same for early data, which earns no ban
 }
 
 // CaddyModule implements [caddy.Module].
@@ -109,10 +99,15 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 		return err
 	}
 	h.ctx, h.events, h.waiting = ctx, events.(*caddyevents.App), map[time.Duration]http.Handler{}
+	if h.denials, err = newDenialLog(ctx); err != nil {
+		return err
+	}
 	for _, name := range slices.Sorted(maps.Keys(h.Zones)) {
-		if err := h.addZone(shared.(*app), name); err != nil {
+		z, err := h.newZone(shared.(*app), name)
+		if err != nil {
 			return err
 		}
+		h.zones = append(h.zones, z)
 	}
 	// On a Cluster zones are charged in turn, and refunded if a later one denies. Those that all
 	// clients share come last, so that one client's denied requests never hold the others' quota.
@@ -120,51 +115,28 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	slices.SortStableFunc(h.zones, func(a, b *zone) int { return cmp.Compare(rank[a.isShared()], rank[b.isShared()]) })
 	for _, z := range h.zones {
 		if wait := time.Duration(z.Wait); wait > 0 && h.waiting[wait] == nil {
-			if h.waiting[wait], err = h.middleware(wait); err != nil {
+			if h.waiting[wait], err = h.middleware(wait, true); err != nil {
 				return err
 			}
 		}
 	}
-	h.limited, err = h.middleware(0)
+	if h.early, err = h.middleware(0, false); err != nil {
+		return err
+	}
+	h.limited, err = h.middleware(0, true)
 	return err
 }
 
-func (h *Handler) addZone(shared *app, name string) error {
-	ls, err := shared.limitersOf(h, name)
-	if err != nil {
-		return err
-	}
-	z := &zone{Zone: h.Zones[name], name: name, limiters: ls.all}
-	z.unpaced = z.Wait == 0 && slices.ContainsFunc(z.Rules, func(r weir.Rule) bool { return r.Algorithm == weir.AlgorithmLeakyBucket })
-	if len(z.Match) > 0 {
-		sets, err := h.ctx.LoadModule(z.Zone, "Match")
-		if err == nil {
-			err = z.matchers.FromInterface(sets)
-		}
-		if err != nil {
-			return fmt.Errorf("zone %q: %w", name, err)
-		}
-	}
-	switch cost, err := parseCost(z.Cost); {
-	case z.Window != 0 && z.MaxEvents == 0:
-		z.cost = math.MaxInt64 // no rule has a limit of 0, but this fits none
-	case err != nil: // it has placeholders
-		z.cost = -1
-	default:
-		z.cost = cost
-	}
-	h.zones = append(h.zones, z)
-	return nil
-}
-
-func (h *Handler) middleware(wait time.Duration) (http.Handler, error) {
+func (h *Handler) middleware(wait time.Duration, bans bool) (http.Handler, error) {
 	config := httplimit.Config{
-		Claims:       func(r *http.Request) ([]weir.Claim, error) { return callOf(r).claims, nil },
-		Ban:          func(c weir.Claim) time.Duration { return h.ban(c, wait) },
+		Claims:       func(r *http.Request) ([]weir.Claim, error) { return callOf(r.Context()).claims, nil },
 		MaxWait:      wait,
 		Headers:      h.Headers,
 		ReverseProxy: h.Headers != httplimit.HeadersNone,
 		Denied:       h.deny,
+	}
+	if bans && slices.ContainsFunc(h.zones, func(z *zone) bool { return z.Ban > 0 }) {
+		config.Ban = func(c weir.Claim) time.Duration { return h.ban(c, wait) }
 	}
 	if slices.ContainsFunc(h.zones, (*zone).isHidden) {
 		config.Hidden = func(c weir.Claim) bool { return h.zoneOf(c).isHidden() }
@@ -174,22 +146,8 @@ func (h *Handler) middleware(wait time.Duration) (http.Handler, error) {
 		return nil, err
 	}
 	return limit(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		c := callOf(r)
+		c := callOf(r.Context())
 		c.passed = true
 		c.err = c.next.ServeHTTP(w, r)
 	})), nil
-}
-
-func (z *zone) isHidden() bool { return z.Hidden || z.Shadow }
-
-// zoneOf returns the zone that made a claim.
-func (h *Handler) zoneOf(c weir.Claim) *zone {
-	for _, z := range h.zones {
-		for _, l := range z.limiters {
-			if l.has(c) {
-				return z
-			}
-		}
-	}
-	panic("caddylimit: a claim belongs to no zone")
 }

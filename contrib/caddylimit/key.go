@@ -2,103 +2,173 @@ package caddylimit
 
 import (
 	"cmp"
+	"fmt"
 	"net/http"
 	"net/netip"
-	"net/url"
+	"slices"
 	"strings"
+	"sync/atomic"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
+	"go.uber.org/zap"
 
 	"github.com/weir/weir/internal/clientkey"
 )
 
-// clientIPName is the placeholder that a Caddyfile shortens to {client_ip}.
-const clientIPName = "http.vars." + caddyhttp.ClientIPVarKey
+// A keyMaker finds the key that a zone counts a request under.
+type keyMaker struct {
+	template
+	v4, v6 int // how many leading bits of an address make a client
 
-// key returns the key that a request is counted under.
-func (z *zone) key(r *http.Request) string {
-	if z.Key == "{"+clientIPName+"}" {
-		return z.mask(clientIP(r))
+	logger *zap.Logger
+	logged []atomic.Bool // for each placeholder: the log has said that it is unknown
+}
+
+func newKeyMaker(z *Zone, logger *zap.Logger) *keyMaker {
+	t := parseTemplate(z.Key)
+	return &keyMaker{
+		template: t, v4: cmp.Or(z.IPv4Prefix, 32), v6: cmp.Or(z.IPv6Prefix, clientkey.IPv6Bits),
+		logger: logger, logged: make([]atomic.Bool, len(t.placeholders)),
 	}
-	key, _ := replacerOf(r).ReplaceFunc(z.Key, func(name string, value any) (any, error) { // it fails only if this does
-		if name == clientIPName || name == caddyhttp.ClientIPVarKey {
-			return clientIP(r), nil
+}
+
+// A requestKey is the key of one request.
+type requestKey struct {
+	text      string
+	byAddress bool // the client's address is part of it
+	pooled    bool // all that would have told the client from others is missing
+}
+
+// of returns r's key. The client's address is joined to it if a placeholder is unknown, or all
+// are empty.
+func (k *keyMaker) of(r *http.Request) (requestKey, error) {
+	var someUnknown, someEmpty, someFilled, byAddress, byClient bool
+	key := k.texts[0]
+	for i, p := range k.placeholders {
+		value, known, err := p.value(r)
+		if err != nil {
+			return requestKey{}, err
 		}
-		if header, ok := credentialsHeader(name); ok {
-			return clientkey.Credentials(r.Header.Get(header)), nil
+		switch {
+		case !known:
+			someUnknown = true
+			k.logUnknown(i)
+		case p.source == fromGlobal:
+		case value == "":
+			someEmpty = true
+		default:
+			someFilled = true
+			byAddress = byAddress || p.isAddress()
+			byClient = byClient || !p.isTarget()
 		}
-		return value, nil
-	})
-	return z.mask(key)
+		key += k.spell(p, value) + k.texts[i+1]
+	}
+	if !byAddress && (someUnknown || someEmpty && !someFilled) {
+		return requestKey{text: k.withClient(key, clientIP(r)), byAddress: true}, nil
+	}
+	return requestKey{withoutClient(key), byAddress, someEmpty && !byClient}, nil
 }
 
-// credentialsHeader returns the header that a placeholder names, if it is one of credentials.
-func credentialsHeader(placeholder string) (name string, ok bool) {
-	name, ok = strings.CutPrefix(placeholder, "http.request.header.")
-	return name, ok && clientkey.IsCredentials(name)
+// value returns what p stands for in r. Where a client has sent several values, that is the one
+// that an upstream reads, since the others would only be a way to get a new budget.
+func (p placeholder) value(r *http.Request) (value string, known bool, err error) {
+	switch p.source {
+	case fromClient:
+		return clientIP(r), true, nil
+	case fromPeer:
+		return peerIP(r), true, nil
+	case fromHeader:
+		if !isListOfHops(p.field) {
+			return r.Header.Get(p.field), true, nil
+		}
+	case fromQuery:
+		// Some upstreams read the first and some the last.
+		if values := slices.Compact(r.URL.Query()[p.field]); len(values) > 1 {
+			return "", true, fmt.Errorf("the query parameter %q has several values; send one", p.field)
+		}
+		return r.URL.Query().Get(p.field), true, nil
+	case fromCookie:
+		// Caddy would take an earlier one whose name is in another case.
+		if cookie, err := r.Cookie(p.field); err == nil {
+			return cookie.Value, true, nil
+		}
+	}
+	found, known := replacerOf(r).Get(p.name)
+	return caddy.ToString(found), known, nil
 }
 
-// spell returns a key that someone has typed, as the zone would count it.
-func (z *Zone) spell(key string) string {
-	if _, ok := credentialsHeader(strings.Trim(z.Key, "{}")); ok {
-		key = clientkey.Credentials(key)
-	}
-	return z.mask(key)
+// isListOfHops reports whether proxies add lines to a header. Its first line is then the client's.
+func isListOfHops(header string) bool {
+	header = strings.ToLower(header)
+	return header == "forwarded" || strings.HasSuffix(header, "forwarded-for")
 }
 
-// mask returns the client's network if key is an address, and otherwise key.
-func (z *Zone) mask(key string) string {
-	v4, v6 := cmp.Or(z.IPv4Prefix, 32), cmp.Or(z.IPv6Prefix, clientkey.IPv6Bits)
-	if len(z.Rules) == 0 { // as in caddy-ratelimit, whose configurations have no rules
-		v6 = cmp.Or(z.IPv6Prefix, 128)
+// spell returns a value of p as it stands in a key.
+func (k *keyMaker) spell(p placeholder, value string) string {
+	if value = p.spell(value); p.source == fromHost {
+		return value
 	}
-	if v4 == 32 && !strings.Contains(key, ":") {
-		return key
+	return k.mask(value)
+}
+
+// mask returns the client's network if text is an address, and otherwise text.
+func (k *keyMaker) mask(text string) string {
+	if k.v4 == 32 && !strings.Contains(text, ":") {
+		return text
 	}
-	addr, err := netip.ParseAddr(key)
+	addr, err := netip.ParseAddr(text)
 	if err != nil {
-		return key
+		return text
 	}
-	return clientkey.AddrKey(addr, v4, v6)
+	return clientkey.AddrKey(addr, k.v4, k.v6)
 }
 
-// clientIP returns {client_ip} as it is under trusted_proxies_strict. Without that setting
-// Caddy takes the first entry of a trusted proxy's header, which the client can forge.
-func clientIP(r *http.Request) string {
-	client, _ := caddyhttp.GetVar(r.Context(), caddyhttp.ClientIPVarKey).(string)
-	if trusted, _ := caddyhttp.GetVar(r.Context(), caddyhttp.TrustedProxyVarKey).(bool); !trusted {
-		return client
-	}
-	server, _ := r.Context().Value(caddyhttp.ServerCtxKey).(*caddyhttp.Server)
-	if server == nil || server.TrustedProxiesStrict > 0 {
-		return client
-	}
-	for _, name := range server.ClientIPHeaders {
-		if lines := r.Header.Values(name); len(lines) > 1 || len(lines) == 1 && strings.Contains(lines[0], ",") {
-			return lastUntrusted(r, server, lines)
-		} else if len(lines) == 1 {
-			break
-		}
-	}
-	return client
+// clientMark begins a key to which the client's address has been joined.
+const clientMark = "~ip:"
+
+func (k *keyMaker) withClient(key, address string) string {
+	return clientMark + k.mask(address) + " " + key
 }
 
-// lastUntrusted returns the client in the lines of a header that a trusted peer has sent.
-func lastUntrusted(r *http.Request, server *caddyhttp.Server, lines []string) string {
-	hops := 0
-	client, _ := clientkey.Walk(r.RemoteAddr, lines, clientkey.StrictList, func(addr netip.Addr) bool {
-		hops++
-		return hops == 1 || trusts(r, server, clientkey.Addr(addr)) // the first is the peer
-	})
-	return client.Key(128)
+// withoutClient returns key in a form that withClient never gives, so that no client can send a
+// value that spends the budget of another's address.
+func withoutClient(key string) string {
+	if strings.HasPrefix(key, "~") && strings.HasPrefix("~"+strings.TrimLeft(key, "~"), clientMark) {
+		return "~" + key
+	}
+	return key
 }
 
-// trusts reports whether addr is one of the server's trusted proxies. Caddy does not export
-// that list, so this asks what it would make of a request from addr.
-func trusts(r *http.Request, server *caddyhttp.Server, addr netip.Addr) bool {
-	probe := (&http.Request{RemoteAddr: netip.AddrPortFrom(addr, 1).String(), Host: r.Host, URL: new(url.URL)}).WithContext(r.Context())
-	probe = caddyhttp.PrepareRequest(probe, caddy.NewEmptyReplacer(), nil, server)
-	trusted, _ := caddyhttp.GetVar(probe.Context(), caddyhttp.TrustedProxyVarKey).(bool)
-	return trusted
+// typed returns the key for one that someone has typed. If they give a client, that is the key
+// to which its address was joined, and by default the one whose placeholders were all empty.
+func (k *keyMaker) typed(key, client string) string {
+	switch {
+	case client != "" && key == "":
+		return k.withClient(k.bare(), client)
+	case len(k.placeholders) == 1 && k.bare() == "":
+		key = k.spell(k.placeholders[0], key)
+	}
+	if client != "" {
+		return k.withClient(key, client)
+	}
+	return withoutClient(key)
+}
+
+// bare returns the key with nothing in it from a request.
+func (k *keyMaker) bare() string {
+	key, globals := k.texts[0], caddy.NewReplacer()
+	for i, p := range k.placeholders {
+		value, _ := globals.GetString(p.name)
+		key += k.spell(p, value) + k.texts[i+1]
+	}
+	return key
+}
+
+func (k *keyMaker) logUnknown(i int) {
+	if k.logged[i].Load() || k.logged[i].Swap(true) {
+		return
+	}
+	k.logger.Warn("a placeholder in the key is unknown, so clients are told apart by their addresses; "+
+		"correct its name, or use a route block to put weir after the directive that sets it",
+		zap.String("placeholder", "{"+k.placeholders[i].name+"}"))
 }

@@ -3,11 +3,7 @@ package caddylimit
 import (
 	"context"
 	"fmt"
-	"math"
-	"math/rand/v2"
-	"net"
 	"net/http"
-	"strconv"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
@@ -23,6 +19,7 @@ type call struct {
 	one    [1]weir.Claim // room for claims
 	next   caddyhttp.Handler
 	err    error
+	held   time.Time // since when, if it may wait
 
 	earlier          *call // the request's call to another directive, if it made one
 	passed, returned bool
@@ -30,7 +27,7 @@ type call struct {
 
 const callVar = "weir.call"
 
-func callOf(r *http.Request) *call { return caddyhttp.GetVar(r.Context(), callVar).(*call) }
+func callOf(ctx context.Context) *call { return caddyhttp.GetVar(ctx, callVar).(*call) }
 
 func replacerOf(r *http.Request) *caddy.Replacer {
 	return r.Context().Value(caddy.ReplacerCtxKey).(*caddy.Replacer)
@@ -45,14 +42,14 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	var holdsOnRedis bool
 	for _, z := range h.zones {
 		matches, err := z.matchers.AnyMatchWithError(r)
-		if err != nil {
+		if matches && err == nil {
+			err = c.claim(z, r)
+		}
+		if err != nil && !z.Shadow {
 			return err
 		}
-		if !matches {
+		if !matches || err != nil {
 			continue
-		}
-		if err := c.claim(z, r); err != nil {
-			return err
 		}
 		for _, l := range z.limiters {
 			if l.store.guard != nil {
@@ -71,8 +68,10 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 		*r = *r.WithContext(ctx) // in place, since Caddy's placeholders read and change r
 	}
 	limited := h.limited
-	if wait > 0 && !h.exceedsShorterWait(r.Context(), c.claims, wait) {
-		limited = h.waiting[wait]
+	if isEarlyData(r) {
+		limited = h.early
+	} else if wait > 0 && !h.exceedsShorterWait(r.Context(), c.claims, wait) {
+		limited, c.held = h.waiting[wait], time.Now()
 	}
 	caddyhttp.SetVar(r.Context(), callVar, c)
 	limited.ServeHTTP(w, r)
@@ -82,25 +81,25 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 
 // claim adds the claims of a zone that the request matches.
 func (c *call) claim(z *zone, r *http.Request) error {
+	key, err := z.keys.of(r)
 	cost := z.cost
-	if cost < 0 {
-		var err error
-		if cost, err = parseCost(replacerOf(r).ReplaceAll(z.Cost, "")); err != nil && z.Shadow {
-			return nil
-		} else if err != nil {
-			return caddyhttp.Error(http.StatusBadRequest, fmt.Errorf("zone %q: %w", z.name, err))
-		}
+	if cost < 0 && err == nil {
+		cost, err = parseCost(replacerOf(r).ReplaceAll(z.Cost, ""))
 	}
-	key := z.key(r)
+	if err != nil {
+		return caddyhttp.Error(http.StatusBadRequest, fmt.Errorf("zone %q: %w", z.name, err))
+	}
 	for _, l := range z.limiters {
-		claim := weir.Claim{Backend: l.Monitor, Key: key, N: cost}
-		if z.unpaced {
-			claim.Backend = l.unpaced
+		claim := weir.Claim{Backend: l.backend, Key: key.text, N: cost}
+		if key.pooled {
+			claim.Backend = l.pooled
 		}
 		if l.store.id.concurrent {
 			claim.N = 1
+		} else if key.byAddress && isEarlyData(r) && !z.Shadow {
+			claim.Leave = l.reserve
 		}
-		if paid := c.paid(l, key); paid == 0 || claim.N > paid {
+		if paid := c.paid(l.limiter, key.text); paid == 0 || claim.N > paid {
 			claim.N -= paid
 			c.claims = append(c.claims, claim)
 		}
@@ -118,49 +117,4 @@ func (c *call) paid(l limiter, key string) (n int64) {
 		}
 	}
 	return n
-}
-
-// exceedsShorterWait reports whether a zone that waits less than the longest would have to
-// hold the request for more than its own wait.
-func (h *Handler) exceedsShorterWait(ctx context.Context, claims []weir.Claim, longest time.Duration) bool {
-	for _, c := range claims {
-		if own := time.Duration(h.zoneOf(c).Wait); own < longest && exceedsWait(ctx, c, own) {
-			return true
-		}
-	}
-	return false
-}
-
-// exceedsWait reports whether a claim would have to be held for more than wait.
-func exceedsWait(ctx context.Context, c weir.Claim, wait time.Duration) bool {
-	d, err := c.Backend.(weir.Peeker).PeekContext(ctx, c.Key, c.N)
-	return err == nil && !d.Allowed && d.RetryAfter > wait
-}
-
-// ban returns the length of the ban for a claim that was denied when its request could be
-// held for wait. There is none if the claim's own zone would have held it until it passed,
-// nor for the empty key, which is that of every client if a placeholder is misspelt.
-func (h *Handler) ban(c weir.Claim, wait time.Duration) time.Duration {
-	z := h.zoneOf(c)
-	if own := time.Duration(z.Wait); c.Key == "" || z.Ban > 0 && own > wait && !exceedsWait(context.Background(), c, own) {
-		return 0
-	}
-	return time.Duration(z.Ban)
-}
-
-// deny makes a denial a handler error, so that handle_errors answers it.
-func (h *Handler) deny(w http.ResponseWriter, r *http.Request, d weir.Decision) {
-	c := callOf(r)
-	name, wait := h.zoneOf(c.claims[d.Claim]).name, d.RetryAfter
-	if h.Jitter > 0 && wait < weir.Never {
-		wait += time.Duration(min(float64(wait)*h.Jitter*rand.Float64(), float64(weir.Never-wait)))
-		w.Header().Set("Retry-After", strconv.FormatFloat(max(math.Ceil(wait.Seconds()), 1), 'f', 0, 64))
-	}
-	replacerOf(r).Set("http.rate_limit.exceeded.name", name)
-	const event = "rate_limit_exceeded"
-	if h.events.ShouldEmit(event) {
-		remote, _, _ := net.SplitHostPort(r.RemoteAddr)
-		h.events.Emit(h.ctx, event, map[string]any{"zone": name, "wait": wait, "remote_ip": remote})
-	}
-	c.err = caddyhttp.Error(http.StatusTooManyRequests, fmt.Errorf("the limit of zone %q was exceeded", name))
 }

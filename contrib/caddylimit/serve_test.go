@@ -36,7 +36,7 @@ func TestDenialIsAHandlerErrorWithHeadersAndAnEvent(t *testing.T) {
 	assert.Equal(t, response{http.StatusTooManyRequests, res.header, "over api"}, res)
 	assert.Equal(t, `"api";r=0;t=`+res.header.Get("Retry-After"), res.header.Get("RateLimit"))
 	assert.Regexp(t, `"name":"rate_limit_exceeded".*"data":\{"remote_ip":"127.0.0.1","wait":\d+,"zone":"api"\}`, c.Output())
-	assert.Regexp(t, `"msg":"rate limit denial","limiter":"api","key":"sha256:`, c.Output())
+	assert.Regexp(t, `"msg":"rate limit denial","limiter":"api","key":"127.0.0.1"`, c.Output())
 }
 
 func TestZonesAreChargedAllOrNothing(t *testing.T) {
@@ -220,7 +220,10 @@ func TestStreamThatOutlivesItsHoldKeepsItsPlace(t *testing.T) {
 				}
 			})
 		c := start(t, site)
-		res, err := client.Get(c.URL() + "/stream")
+		req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, c.URL()+"/stream", nil)
+		require.NoError(t, err)
+		req.Header.Set("X-Key", "stream")
+		res, err := client.Do(req)
 		require.NoError(t, err)
 		defer res.Body.Close()
 		require.NoError(t, c.reload(site+"\nheader Reloaded yes"))
@@ -228,11 +231,11 @@ func TestStreamThatOutlivesItsHoldKeepsItsPlace(t *testing.T) {
 		require.NoError(t, err)
 
 		for began := time.Now(); time.Since(began) < 3*hold; time.Sleep(hold / 10) {
-			require.Equal(t, http.StatusTooManyRequests, c.get("/").status, "the stream, after %v", time.Since(began))
+			require.Equal(t, http.StatusTooManyRequests, c.get("/", "X-Key", "stream").status, "the stream, after %v", time.Since(began))
 			require.Equal(t, http.StatusTooManyRequests, c.get("/", "X-Key", "socket").status, "the WebSocket, after %v", time.Since(began))
 		}
 		require.NoError(t, errors.Join(res.Body.Close(), conn.Close(websocket.StatusNormalClosure, "")))
-		for _, key := range []string{"", "socket"} {
+		for _, key := range []string{"stream", "socket"} {
 			require.Eventually(t, func() bool { return c.remaining("api", key)["streams"] == 1 }, time.Minute, 5*time.Millisecond)
 			assert.Equal(t, 99, c.remaining("api", key)["daily"])
 		}
@@ -327,10 +330,4 @@ func TestZoneMetTwiceChargesItsHighestCostOnce(t *testing.T) {
 	}
 	c.statuses(10, "/", "X-Key", "spent")
 	assert.Equal(t, http.StatusTooManyRequests, c.get("/", "X-Key", "spent").status, "a denied request has not paid for its error route")
-}
-
-func TestEmptyKeyIsNeverBanned(t *testing.T) {
-	c := start(t, directive(zone("api", "key {misspelt}", "rule 1/hour", "ban 2d"))+"respond hello")
-	assert.Equal(t, []int{200, 429}, c.statuses(2, "/"))
-	assert.Contains(t, c.askAdmin(http.MethodGet, "/weir/zones/api?key=").body, `"banned":false`)
 }

@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"testing"
 	"time"
 
@@ -73,4 +74,5 @@ func TestProxyBansAClientButNotTheNginxBeforeIt(t *testing.T) {
 		require.Equal(t, http.StatusTooManyRequests, denial.status)
 		assert.Equal(t, c.banned, denial.header.Get("Retry-After") == "3600", from)
 	}
+	assert.Equal(t, 1, strings.Count(proxy.Output(), "list it as a trusted proxy"))
 }

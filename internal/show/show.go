@@ -2,7 +2,6 @@
 package show
 
 import (
-	"crypto/sha256"
 	"fmt"
 	"strconv"
 	"strings"
@@ -25,12 +24,6 @@ func Text(s string) string {
 		s = s[size:]
 	}
 	return b.String()
-}
-
-// Redacted returns the start of the SHA-256 of a key that may be a credential.
-func Redacted(key string) string {
-	sum := sha256.Sum256([]byte(key))
-	return fmt.Sprintf("sha256:%x", sum[:6])
 }
 
 // Number writes a count with commas between the thousands.

@@ -1,0 +1,53 @@
+package caddylimit_test
+
+import (
+	"net/http"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+)
+
+// streaming starts Caddy with these zones before an upstream whose /stream never ends, and opens that.
+func streaming(t *testing.T, store string, zones ...string) (c *instance, end func()) {
+	c = start(t, directive(append(zones, store)...)+proxyTo(t, func(w http.ResponseWriter, r *http.Request) {
+		if r.URL.Path == "/stream" {
+			_ = http.NewResponseController(w).Flush()
+			<-r.Context().Done()
+		}
+	}))
+	res, err := client.Get(c.URL() + "/stream") //nolint:bodyclose // end does
+	require.NoError(t, err)
+	end = func() { _ = res.Body.Close() }
+	t.Cleanup(end)
+	return c, end
+}
+
+// If the zone of the concurrency rule waited as long as the other, the client would give up.
+func TestWaitForAPlaceEndsAtItsOwnZonesTime(t *testing.T) {
+	patient := &http.Client{Transport: client.Transport, Timeout: 30 * time.Second}
+	inMemoryAndOnRedis(t, func(t *testing.T, store string) {
+		c, _ := streaming(t, store, zone("places", "rule 1/1h concurrent", "wait 1s"), zone("rate", "rule 100/hour", "wait 1h"))
+		began := time.Now()
+		res := fetchBy(t, patient, http.MethodGet, c.URL(), "")
+		assert.Equal(t, http.StatusTooManyRequests, res.status)
+		assert.GreaterOrEqual(t, time.Since(began), time.Second)
+		assert.Equal(t, 99, c.remaining("rate", "")[map[bool]string{true: "rate", false: "rate-hour"}[store == ""]])
+		assert.Contains(t, c.askAdmin(http.MethodGet, "/metrics").body, `limiter="places",outcome="denied",reason="limited",rule="places`)
+	})
+}
+
+func TestWaitForAPlaceEndsAtItsOwnZonesTimeInAnOutage(t *testing.T) {
+	patient := &http.Client{Transport: client.Transport, Timeout: 30 * time.Second}
+	redis := startRedis(t)
+	redis.Stop()
+	c, _ := streaming(t, "redis redis://"+redis.Addr, zone("places", "rule 1/1h concurrent", "wait 1s"), zone("rate", "rule 100/hour", "wait 1h"))
+	assert.Equal(t, http.StatusTooManyRequests, fetchBy(t, patient, http.MethodGet, c.URL(), "").status)
+}
+
+func TestPlaceThatComesFreeInTimeLeavesTheOtherZoneItsWait(t *testing.T) {
+	c, end := streaming(t, "", zone("places", "rule 1/1h concurrent", "wait 2s"), zone("rate", "rule 1/3s", "wait 1h"))
+	time.AfterFunc(100*time.Millisecond, end)
+	assert.Equal(t, http.StatusOK, c.get("/").status)
+}
