@@ -149,7 +149,6 @@ func TestABackendsErrorDoesNotShowTheKey(t *testing.T) {
 	for format, want := range map[string]string{
 		"no access to %s":  "no access to key:",
 		"no access to %q;": "no access to ",
-		"ERR unknown command 'EVALSHA', with args beginning with: 'weir:%.45s'": "ERR unknown command 'EVALSHA'",
 	} {
 		var log logText
 		m := watch(t, tattler{limiter(t, daily(1)), format}, monitor.Config{Logger: log.logger()})

@@ -46,24 +46,15 @@ func (n *namer) nameFrom(start string, hash uint64) string {
 	return display(n.mask.Key(start))
 }
 
-const (
-	// redisEcho begins the part of an error in which Redis repeats the start of a command.
-	// That can hold a part of any key that was sent with the call.
-	redisEcho = ", with args beginning with"
-	// minHidden is the length of the shortest key that is looked for in an error. Shorter
-	// ones would be found in ordinary words.
-	minHidden = 4
-)
+// minHidden is the length of the shortest key that is looked for in an error. Shorter ones
+// would be found in ordinary words.
+const minHidden = 4
 
 // errorText returns the text of a backend's error, with the key's name in place of the key.
 func (n *namer) errorText(err error, key string) string {
-	if n.mask == nil && n.redact == nil {
+	if showsKeys := n.mask == nil && n.redact == nil; showsKeys || len(key) < minHidden {
 		return err.Error()
 	}
-	text, _, _ := strings.Cut(err.Error(), redisEcho)
-	if len(key) < minHidden {
-		return text
-	}
 	name, quoted := n.name(key), strconv.Quote(key)
-	return strings.NewReplacer(key, name, quoted[1:len(quoted)-1], name).Replace(text)
+	return strings.NewReplacer(key, name, quoted[1:len(quoted)-1], name).Replace(err.Error())
 }

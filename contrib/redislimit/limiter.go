@@ -272,7 +272,7 @@ func (h *hub) send(ctx context.Context, batch []*call) error {
 	keys, sets, requests := encode(batch, now, asked, h.clock != nil)
 	reply, err := h.conn.run(ctx, keys, sets, requests)
 	if err != nil {
-		return fmt.Errorf("redislimit: %w", err)
+		return fmt.Errorf("redislimit: %w", unquoted{err})
 	}
 	answered, err := decode(reply, batch)
 	if err != nil {

@@ -1,6 +1,7 @@
 package redislimit_test
 
 import (
+	"errors"
 	"fmt"
 	"strings"
 	"testing"
@@ -42,5 +43,19 @@ func TestNothingStoredHoldsAKeysText(t *testing.T) {
 	require.Len(t, names, 2)
 	for _, name := range names {
 		require.NotContains(t, fmt.Sprint(name, s.HGetAll(ctx, name).Val()), "secret")
+	}
+}
+
+func TestServersErrorHoldsNoKeysText(t *testing.T) {
+	t.Parallel()
+	// Without SCAN the limiter has to send the old name, which has the key's text.
+	s := startRedis(t, "--rename-command", "EVALSHA", "", "--rename-command", "SCAN", "")
+	for _, connect := range clients {
+		c := threePerMinute()
+		c.Prefix = "p"
+		_, err := connect(t, s.addr, false).must(t, c).TakeContext(t.Context(), "hunter2", 1)
+		require.ErrorContains(t, errors.Unwrap(errors.Unwrap(err)), "hunter2", "the server's own text")
+		require.ErrorContains(t, err, "unknown command")
+		require.NotContains(t, err.Error(), "hunter")
 	}
 }

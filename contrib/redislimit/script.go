@@ -60,6 +60,17 @@ func (c *conn) run(ctx context.Context, keys []string, rules, calls string) (str
 	return c.eval(ctx, "EVAL", script, keys, rules, calls)
 }
 
+// An unquoted error leaves out what a server has repeated of a command. That can be a password,
+// or the old name of any key in the batch, which has the key's text.
+type unquoted struct{ error }
+
+func (e unquoted) Unwrap() error { return e.error }
+
+func (e unquoted) Error() string {
+	text, _, _ := strings.Cut(e.error.Error(), ", with args beginning with")
+	return text
+}
+
 // isServerError reports whether err is, or wraps, the server's error with that
 // code. Some proxies put "ERR " before the errors that they pass on.
 func isServerError(err error, code string) bool {

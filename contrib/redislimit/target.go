@@ -211,7 +211,7 @@ func (t target) checkClusterAccess(client valkey.Client) error {
 // redact returns err without the passwords. A server quotes the arguments of a
 // command that it does not know, or only their start if they are long.
 func (t target) redact(err error) error {
-	text, _, _ := strings.Cut(err.Error(), ", with args beginning with")
+	text := unquoted{err}.Error()
 	for _, password := range []string{t.option.Password, t.option.Sentinel.Password} {
 		if password != "" {
 			text = strings.ReplaceAll(text, password, "xxxxx")
