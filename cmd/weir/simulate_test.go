@@ -50,7 +50,7 @@ func writeLog(t *testing.T, name, text string) {
 
 func TestSimulateText(t *testing.T) {
 	inLogDir(t)
-	status, stdout, stderr := simulate(t, "b.log", "--rule", "2/min fixed", "a.log", "--suggest", "1m", "--share", "100")
+	status, stdout, stderr := simulate(t, "b.log", "--rule", "2/min fixed", "a.log", "--suggest", "1m", "--share", "100", "--show-keys")
 	assert.Zero(t, status)
 	assert.Empty(t, stderr)
 	for _, want := range []string{
@@ -104,11 +104,11 @@ func TestSimulateKeepsTextAsText(t *testing.T) {
 	t.Chdir(t.TempDir())
 	const key = "k\x1b[2J\u009b\u202e\x7f\U000e0041é"
 	writeLog(t, "a.csv", fmt.Sprintf("time,key\n1767225600,%s\n1767225600,%[1]s\n", key))
-	_, text, _ := simulate(t, "--rule", "1/h", "a.csv")
+	_, text, _ := simulate(t, "--rule", "1/h", "--show-keys", "a.csv")
 	assert.Contains(t, text, `k\x1b[2J\u009b\u202e\x7f\U000e0041é`)
-	_, text, _ = simulate(t, "--rule", "1/h", "a.csv", "--json")
+	_, text, _ = simulate(t, "--rule", "1/h", "--show-keys", "a.csv", "--json")
 	assert.Contains(t, text, `k\u001b[2J\u009b\u202e\u007f\udb40\udc41é`)
-	assert.Equal(t, key, simulateJSON(t, "--rule", "1/h", "a.csv").Policies[0].MostDenied[0].Key)
+	assert.Equal(t, key, simulateJSON(t, "--rule", "1/h", "--show-keys", "a.csv").Policies[0].MostDenied[0].Key)
 	_, _, text = simulate(t, "--rule", "1/h", "no\x1b\xff")
 	assert.Contains(t, text, `no\x1b\xff`)
 }

@@ -38,8 +38,8 @@ What to try:
 
 Input:
   --format NAME            common, combined, combined-xff, ingress-nginx, traefik,
-                           haproxy, haproxy-tcp, envoy, istio, alb, w3c, json or
-                           csv (default: the one that fits)
+                           haproxy, haproxy-tcp, envoy, istio, alb, elb, w3c,
+                           caddy-console, json or csv (default: what fits)
   --log-format STRING      any other format, as nginx's log_format has it
   --key PART[,PART...]     what has a budget of its own: ip (default), path,
                            user-agent, header:NAME or field:NAME
@@ -48,7 +48,8 @@ Input:
   --ipv6-prefix BITS       how much of an IPv6 address is a client (default 64)
   --time-field NAME        the field, or CSV column (name or number), of the time
   --ip-field NAME          the field of the client's address
-  --cost-field NAME        the field of a request's cost; "none" counts each as 1
+  --cost-field NAME        the field of a request's cost, or "none" (default: a
+                           CSV column named cost; else each counts as 1)
   --time-zone ZONE         for times without one: Europe/Paris, +02:00 (default UTC)
   --date-order dmy|mdy     how to read dates such as 01/02/2026
   --max-clients N          stop at more keys than this, each of which takes about
@@ -61,6 +62,8 @@ Input:
 Output:
   --json                   print one JSON object in place of the text
   --html FILE              also write a page with a chart
+  --show-keys              show keys and unreadable lines as they are; by default
+                           only addresses are, since the rest may be credentials
 
 ` + ruleHelp + `
 Examples:
@@ -100,6 +103,7 @@ func parseSimulateFlags(args []string) (o simulateOptions, err error) {
 	horizon := flags.String("horizon", "5m", "")
 	flags.StringVar(&o.generate, "generate", "", "")
 	flags.BoolVar(&o.json, "json", false, "")
+	flags.BoolVar(&o.log.ShowKeys, "show-keys", false, "")
 	flags.StringVar(&o.html, "html", "", "")
 	if o.files, err = parseAmongFiles(flags, args); err != nil {
 		return o, err

@@ -95,15 +95,25 @@ func replayLogs(ctx context.Context, o simulateOptions, logs []logFile, read *at
 	if err != nil || o.generate != "" {
 		return report, err
 	}
-	for _, in := range report.Inputs {
-		if in.CostField != "" && o.log.CostField == "" {
-			report.Notes = append(report.Notes, fmt.Sprintf("%s: each request costs what its field %q says. To count each as 1, give --cost-field none.", in.Name, in.CostField))
+	for _, note := range []string{report.KeyNote(len(o.log.IP.TrustedProxies) > 0), report.PrecisionNote()} {
+		if note != "" {
+			report.Notes = append(report.Notes, note)
 		}
 	}
-	if note := report.KeyNote(); note != "" {
-		report.Notes = append(report.Notes, note)
+	if !o.log.ShowKeys {
+		hideKeys(report, o.log)
 	}
 	return report, nil
+}
+
+// hideKeys replaces each key in the report that may be a credential with a digest.
+func hideKeys(r *replay.Report, o accesslog.Options) {
+	mask := r.Mask()
+	for _, p := range r.Policies {
+		for i, c := range p.MostDenied {
+			p.MostDenied[i].Key = o.HideKey(c.Key, mask)
+		}
+	}
 }
 
 type generated struct {

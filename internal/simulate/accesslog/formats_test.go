@@ -18,6 +18,7 @@ const (
 	haproxyHead = `203.0.113.17:4120 [04/Mar/2026:10:00:00.000] web~ app/s1 0/0/1/4/5 200 512 - - ---- 1/1/0/0/0 0/0 `
 	haproxyLine = haproxyHead + `"GET /a/b?q=1 HTTP/1.1"`
 	envoyTail   = ` 0 512 3 2 "9.9.9.9,203.0.113.17" "curl/8 (x)" "id" "shop.example" "192.0.2.30:80"`
+	elbHead     = `2026-03-04T10:00:00.000000Z shop 203.0.113.17:4120 192.0.2.30:80 0.00005 0.002 0.00004 `
 	albLine     = `h2 2026-03-04T10:00:09.000000Z app/shop/01 203.0.113.17:4120 - -1 -1 -1 503 - 90 512 "GET https://shop.example:443/a/b?q=1 HTTP/2.0" "curl/8 (x)" ` +
 		`ECDHE TLSv1.2 arn:aws:x "Root=1-2" "shop.example" "arn:aws:y" 0 2026-03-04T10:00:00.000000Z "forward" "-" "-" "-" "-" "-" "-" TID_1`
 )
@@ -54,6 +55,8 @@ var formatSamples = map[string]struct {
 	"envoy":                       {line: `[2026-03-04T10:00:00.000Z] "GET /a/b?q=1 HTTP/1.1" 200 -` + envoyTail},
 	"istio":                       {line: `[2026-03-04T10:00:00.000Z] "GET /a/b?q=1 HTTP/1.1" 200 - via_upstream - "-"` + envoyTail + ` outbound|80||shop - 192.0.2.20:8080 203.0.113.17:4120 - default`},
 	"alb":                         {line: albLine},
+	"elb":                         {line: elbHead + `200 200 0 512 "GET https://shop.example:443/a/b?q=1 HTTP/1.1" "curl/8 (x)" ECDHE TLSv1.2`},
+	"caddy-console":               {line: "2026/03/04 10:00:00.000\tINFO\thttp.log.access\thandled request\t" + `{"request": {"client_ip": "203.0.113.17", "uri": "/a/b", "headers": {"User-Agent": ["curl/8 (x)"]}}}`},
 	"W3C, as CloudFront has it":   {line: "#Version: 1.0\n#Fields: date time c-ip cs(Host) cs-uri-stem\n2026-03-04\t10:00:00\t203.0.113.17\tcdn.example\t/a/b", noAgent: true},
 	"W3C, as IIS has it":          {line: "#Date: 2026-03-04 09:00:00\n#Fields: date time s-ip cs-uri-stem c-ip\n2026-03-04 10:00:00 192.0.2.1 /a/b 203.0.113.17", noAgent: true},
 	"JSON":                        {line: `{"start_time":"2026-03-04T10:00:00Z","downstream_remote_address":"203.0.113.17:4120","path":"/a/b","user_agent":"curl/8 (x)"}`},
@@ -117,7 +120,8 @@ func TestFormats(t *testing.T) {
 func TestEveryFormatInEveryWrapper(t *testing.T) {
 	for wrapping, wrap := range wrappings {
 		for name, c := range formatSamples {
-			if strings.Contains(name, "Compose") {
+			// No collector puts a bare priority before a line of Amazon's, whose time would come off with it.
+			if strings.Contains(name, "Compose") || name == "elb" && wrapping == "syslog; priority alone" {
 				continue
 			}
 			var text string
@@ -250,4 +254,13 @@ func TestManyLinesOfAHeaderAreNotCopiedOverAndOver(t *testing.T) {
 	assert.NoError(t, err)
 	assert.Equal(t, []string{"0 1.1.1.1 1"}, events)
 	assert.Less(t, after.TotalAlloc-before.TotalAlloc, uint64(100<<20))
+}
+
+func TestLinesOfAClassicLoadBalancersTCPListener(t *testing.T) {
+	for _, line := range []string{
+		elbHead + `- - 82 305 "- - - " "-" - -`,
+		`2026-03-04T10:00:00.000000Z shop 203.0.113.17:4120 - -1 -1 -1 - - 0 0 "- - - " "-" - -`,
+	} {
+		assert.Equal(t, "203.0.113.17", lastKey(t, "", line, Options{}))
+	}
 }

@@ -4,67 +4,96 @@ import (
 	"net/url"
 	"path"
 	"strings"
-
-	"github.com/weir/weir/httplimit"
-	"github.com/weir/weir/internal/clientkey"
 )
 
 const (
-	redacted            = "REDACTED" // what Caddy and Traefik log in place of a secret
-	errRedacted problem = "the server logged REDACTED in place of the key; have it log the value, as Caddy's log_credentials does, or choose another --key"
-	errAddress  problem = "the client's address is empty"
+	redacted      = "REDACTED" // what Caddy and Traefik log in place of a secret
+	partSeparator = "|"
+
+	errRedacted  problem = "the server logged REDACTED in place of the key; have it log the value, as Caddy's log_credentials does, or choose another --key"
+	errAddress   problem = "the client's address is empty"
+	errForwarded problem = "X-Forwarded-For does not end in an address"
 )
 
-// key returns that of the current line. Parts are joined by '|', which is escaped
-// in all but the last, so that different parts never give one key.
+// A keyPart is one of the things that make a key.
+type keyPart struct {
+	role  role
+	slot  int
+	spell func(string) string // gives one spelling to a header's values
+}
+
+// partEscaper is for all parts but the last, so that different parts never give one key.
+var partEscaper = strings.NewReplacer(`|`, `\|`, `\`, `\\`)
+
+// key returns that of the current line.
 func (r *Reader) key() (key string, err error) {
-	for i := slotKey; i < len(r.wants); i++ {
-		w, v := &r.wants[i], r.values[i]
-		switch {
-		case v.text == redacted:
-			return "", errRedacted
-		case w.role == roleHeader && v.text == "":
-			continue
-		case w.role == roleHeader:
-			if i++; clientkey.IsCredentials(w.given) {
-				v.text = clientkey.Credentials(v.text)
-			}
-			v.text = w.given + "=" + v.text
-		case v.field == "" && w.role != roleAgent:
-			return "", w.missing()
-		case w.role == roleIP && v.text == "":
-			return "", errAddress
-		case w.role == roleIP && (r.IP.TrustedProxies != nil || strings.ContainsAny(v.text, ":,\t")): // else it is its own key
-			v.text = r.client(v.text)
-		case w.role == rolePath:
-			v.text = cleanPath(v.text)
+	for i := range r.parts {
+		text, err := r.keyPart(&r.parts[i])
+		if err != nil {
+			return "", err
 		}
-		if i+1 < len(r.wants) {
-			v.text = partEscaper.Replace(v.text) + "|"
+		if i < len(r.parts)-1 {
+			text = partEscaper.Replace(text) + partSeparator
 		}
-		key += v.text
+		key += text
 	}
 	return key, nil
 }
 
-var partEscaper = strings.NewReplacer(`|`, `\|`, `\`, `\\`)
-
-// client returns the key that the middleware gives an address, or the text itself if it is
-// none. The last entry of a list stands for the peer, being the only one that the client
-// cannot have made up. The others, and X-Forwarded-For, come before it.
-func (r *Reader) client(list string) string {
-	i := strings.LastIndexByte(list, ',')
-	r.hops = [2]string{r.values[slotForwarded].text, list[:max(i, 0)]}
-	if key := r.resolver.Key(strings.TrimSpace(list[i+1:]), r.hops[:]); key != "unknown" && key != "unix" {
-		return key
+// splitKey returns the n parts of a key, with their escapes.
+func splitKey(key string, n int) (parts []string) {
+	start := 0
+	for i := range indexes(key, partSeparator) {
+		if len(parts) < n-1 && !isEscaped(key, i) {
+			parts, start = append(parts, key[start:i]), i+1
+		}
 	}
-	return list
+	return append(parts, key[start:])
 }
 
-// isAddress reports whether s is an IP address, perhaps with a port, or a list that ends in one.
-func isAddress(s string) bool {
-	s = strings.TrimSpace(s[strings.LastIndexByte(s, ',')+1:])
-	return len(s) > 1 && s[0] != '@' && s[0] != '/' && new(httplimit.IPResolver).Key(s, nil) != "unknown"
+func (r *Reader) keyPart(part *keyPart) (string, error) {
+	w, v := &r.wants[part.slot], r.values[part.slot]
+	switch {
+	case part.role == roleIP:
+		return r.addressKey(part.slot)
+	case v.text == redacted:
+		return "", errRedacted
+	case part.role == roleHeader && v.text == "":
+		return r.addressKey(part.slot + 1)
+	case part.role == roleHeader:
+		return w.given + "=" + part.spell(v.text), nil
+	case v.field == "" && part.role != roleAgent:
+		return "", w.missing()
+	case part.role == rolePath:
+		return cleanPath(v.text), nil
+	}
+	return v.text, nil
+}
+
+// addressKey returns the key of the client in a slot. Text that is no address is its own key,
+// except in a forwarded list, where the client chose it.
+func (r *Reader) addressKey(slot int) (string, error) {
+	v := r.values[slot]
+	switch {
+	case v.text == redacted:
+		return "", errRedacted
+	case v.field == "":
+		return "", r.wants[slot].missing()
+	case v.text == "":
+		return "", errAddress
+	}
+	forwarded := isForwardedName(v.field)
+	if !forwarded && !r.trustsProxies() && !strings.ContainsAny(v.text, ":,\t") {
+		return v.text, nil // an IPv4 address or a name, which has no other spelling
+	}
+	if key, ok := r.client(v.text, r.values[slotForwarded].text); ok {
+		return key, nil
+	}
+	// A log whose addresses were all replaced by pseudonyms can still be read.
+	if forwarded && (strings.Contains(v.text, ",") || isAddress(r.first[slot].text)) {
+		return "", errForwarded
+	}
+	return v.text, nil
 }
 
 // cleanPath returns the path of a request line, URL or target as the middleware

@@ -1,7 +1,10 @@
 // Package accesslog reads requests from the access logs of web servers and gateways.
 //
-// Bytes become lines, and what collectors put around them comes off. A sample of
-// the lines shows the format, whose parser finds the fields that an Event needs.
+// Bytes become lines (decode.go, lines.go), and what collectors put around them comes off
+// (wrapper.go). A sample of the lines shows the format (detect.go). The format's parser
+// (text.go, w3c.go, json.go, console.go, csv.go) finds in each line the values that are
+// wanted (want.go), and those become the request's time, cost and key (time.go, number.go,
+// key.go).
 package accesslog
 
 import (
@@ -9,7 +12,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"slices"
 	"strings"
 
 	"github.com/weir/weir/internal/simulate/replay"
@@ -22,8 +24,6 @@ type problem string
 func (p problem) Error() string { return string(p) }
 
 const (
-	maxExamples, maxExampleText = 5, 200
-
 	errNoRequest problem = "not a request" // a header, comment or server's message
 	errTooLong   problem = "longer than 64 KiB"
 	errFormat    problem = "in no known format: describe it with --log-format, or give JSON lines or CSV with a time, in UTF-8 or with a byte order mark"
@@ -33,19 +33,25 @@ const (
 // A value is what a line holds for one want. Its field is empty if it holds nothing.
 type value struct{ text, field string }
 
+// A parser sets the values that a line has. They are indexed as the wants are.
+type parser func(l *line, values []value) error
+
 // A Reader reads the requests of one log.
 type Reader struct {
 	*plan
 	lines  *lines
 	clock  clock
-	parse  func(l *line, values []value) error // sets those that l has; nil until a sample shows the format
-	fields []string                            // the names of those that the log has
-	line   line                                // the current one
-	values []value                             // of that line, for each want
-	first  []value                             // for each want, the first that was seen, or better one not empty or redacted
-	hops   [2]string                           // room for the lines of X-Forwarded-For
-	sum    replay.Input
-	err    error
+	parse  parser   // nil until a sample shows the format
+	fields []string // the names of those that the log has
+
+	line   line      // the current one
+	values []value   // of that line, for each want
+	hops   [2]string // room for its lines of X-Forwarded-For
+
+	first []value // for each want, the first that was seen, or better one not empty or redacted
+	clues clues
+	sum   replay.Input
+	err   error
 }
 
 // NewReader returns a Reader of r, which may be compressed with gzip. The Summary calls it name.
@@ -58,8 +64,12 @@ func NewReader(r io.Reader, name string, o Options) (*Reader, error) {
 		return nil, fmt.Errorf("%s: %w", name, explain(err))
 	}
 	return &Reader{
-		plan: p, lines: newLines(r), clock: clock{zone: p.zone, order: strings.ToLower(o.DateOrder)},
-		values: make([]value, len(p.wants)), first: make([]value, len(p.wants)), sum: replay.Input{Name: name},
+		plan:   p,
+		lines:  newLines(r),
+		clock:  clock{zone: p.zone, order: strings.ToLower(o.DateOrder)},
+		values: make([]value, len(p.wants)),
+		first:  make([]value, len(p.wants)),
+		sum:    replay.Input{Name: name},
 	}, nil
 }
 
@@ -71,13 +81,15 @@ func (r *Reader) Next() (replay.Event, error) {
 		e, err := r.read()
 		if err == nil {
 			r.sum.Requests++
+			r.clues.addService(r.line.composePrefix)
 			return e, nil
 		}
-		switch p := problem(""); {
+		var p problem
+		switch {
 		case errors.As(err, &p):
-			r.note(r.line, p)
+			r.skip(r.line, p)
 		case errors.Is(err, io.EOF):
-			r.err = cmp.Or(r.verdict(), io.EOF)
+			r.err = cmp.Or(r.checkFields(), io.EOF)
 		default:
 			r.err = fmt.Errorf("line %d: %w", r.line.number, err)
 		}
@@ -85,34 +97,13 @@ func (r *Reader) Next() (replay.Event, error) {
 	return replay.Event{}, r.err
 }
 
-// Summary returns the counts so far. Lines that are blank, headers, titles,
-// comments or a server's own messages count only in Lines.
-func (r *Reader) Summary() replay.Input {
-	s := r.sum
-	s.Lines, s.Wrappers, s.TimeField, s.CostField = r.lines.count, r.lines.wrappers, r.first[slotTime].field, r.first[slotCost].field
-	for _, v := range slices.Concat(r.first[slotKey:], r.first[slotForwarded:slotKey]) {
-		if v.field != "" && !slices.Contains(s.KeyFields, v.field) {
-			s.KeyFields = append(s.KeyFields, v.field)
-		}
-	}
-	return s
-}
-
+// read returns the request on the next line.
 func (r *Reader) read() (e replay.Event, err error) {
 	if err = r.nextLine(); err != nil {
 		return e, err
 	}
-	clear(r.values)
-	if err = r.parse(&r.line, r.values); err != nil {
+	if err = r.findValues(); err != nil {
 		return e, err
-	}
-	for i, v := range r.values {
-		if v.text == "-" {
-			v.text, r.values[i].text = "", ""
-		}
-		if first := &r.first[i]; v.field != "" && (first.field == "" || (first.text == redacted || first.text == "") && v.text != "") {
-			*first = v
-		}
 	}
 	if r.values[slotTime].field == "" {
 		return e, r.wants[slotTime].missing()
@@ -120,35 +111,50 @@ func (r *Reader) read() (e replay.Event, err error) {
 	if e.UnixNano, err = r.clock.parse(r.values[slotTime].text); err != nil {
 		return e, err
 	}
-	if e.Key, err = r.key(); err == nil {
-		e.Cost, err = parseCost(r.values[slotCost].text)
+	if e.Key, err = r.key(); err != nil {
+		return e, err
 	}
+	e.Cost, err = parseCost(r.values[slotCost].text)
 	return e, err
 }
 
-// note counts an unreadable line, unless it is a comment, a remark of
-// journalctl's, an empty row, a rule or a bracket around a JSON array.
-func (r *Reader) note(l line, p problem) {
+// nextLine sets r.line. If it returns nil, r.parse is the one to read it.
+func (r *Reader) nextLine() error {
+	if r.parse == nil && r.takeSample() {
+		r.line = r.lines.queue[0] // which an error names
+		if err := r.detect(); err != nil {
+			return err
+		}
+	}
+	if !r.lines.fill(1) {
+		return cmp.Or(explain(r.lines.Err()), io.EOF)
+	}
+	r.line = r.lines.pop()
 	switch {
-	case p == errTooLong:
-		r.sum.TooLong++
-	case p == errNoRequest || l.text[0] == '#' || strings.HasPrefix(l.text, "-- ") || strings.Trim(l.text, ",;|\t \"-=[]") == "":
-		return
+	case r.line.tooLong:
+		return errTooLong
+	case r.parse != nil:
+		return nil
+	case r.line.text[0] == '{' || strings.HasPrefix(r.line.text, "[{"):
+		return errJSON
 	}
-	if r.sum.Unreadable++; len(r.sum.Problems) < maxExamples {
-		r.sum.Problems = append(r.sum.Problems, replay.Problem{Line: l.number, Reason: string(p), Text: l.text[:min(len(l.text), maxExampleText)]})
-	}
+	return errFormat
 }
 
-// verdict returns an error if no line had a value that is needed.
-func (r *Reader) verdict() error {
-	parsed := slices.ContainsFunc(r.first, func(v value) bool { return v.field != "" })
-	onlyMessages := r.sum.Format == formatJSON && r.sum.Unreadable == 0 // which may well be requests without a known key
-	for i, w := range r.wants {
-		if standsIn := i > slotKey && r.wants[i-1].role == roleHeader; r.first[i].text == redacted {
-			return errRedacted
-		} else if r.first[i].field == "" && w.needed() && !standsIn && (parsed || onlyMessages && i >= slotKey) {
-			return w.lackedBy(r.sum.Format, r.fields)
+// findValues sets r.values from r.line.
+func (r *Reader) findValues() error {
+	clear(r.values)
+	if err := r.parse(&r.line, r.values); err != nil {
+		return err
+	}
+	for i := range r.values {
+		v, first := &r.values[i], &r.first[i]
+		if v.text == "-" { // how servers write an empty value
+			v.text = ""
+		}
+		saysMore := v.text != "" && (first.text == "" || first.text == redacted)
+		if v.field != "" && (first.field == "" || saysMore) {
+			*first = *v
 		}
 	}
 	return nil

@@ -128,18 +128,19 @@ func TestReading(t *testing.T) {
 		{text: caddyLine[21:] + "\n" + caddyLine, want: one, unreadable: 1},
 		{text: `{"level":"info","ts":1772618400,"msg":"serving"}` + "\n" + strings.Replace(caddyLine, "log.access", "log.error", 1) + "\n" + caddyLine, want: one},
 		{text: `{"level":"info","ts":1772618400,"logger":"admin","address":"127.0.0.1:2019"}` + "\n" + caddyLine, want: one},
-		{text: "[\n" + `{"time":1772618400500,"key":"a","cost":3},` + "\n]", want: "500 a 3"},
+		{text: "[\n" + `{"time":1772618400500,"key":"a","cost":3},` + "\n]", o: Options{CostField: "cost"}, want: "500 a 3"},
 		{text: caddyLine, o: Options{Key: "field:request.host,header:accept", CostField: "size"}, want: "0 example.com|accept=*/* 512"},
 		{text: "time,ip,x-key\n1772618400,::1,k\n1772618400,::1,", o: Options{Key: "header:X-Key"}, want: "0 X-Key=k 1;0 ::/64 1"},
-		{text: "1772618400,a\n1772618401,b,3\n1772618401,c", want: "0 a 1;1000 b 3;1000 c 1"},
-		{text: "1772618400,a,2\n1772618401,b\n", want: "0 a 2;1000 b 1"},
-		{text: "a\t1772618400.25\t2\n", want: "250 a 2"},
+		{text: "1772618400,a\n1772618401,b,3\n1772618401,c", o: Options{CostField: "3"}, want: "0 a 1;1000 b 3;1000 c 1"},
+		{text: "1772618400,a,2\n1772618401,b\n", want: "0 a 1;1000 b 1"},
+		{text: "1772618400,a,2\n1772618401,b\n", o: Options{CostField: "3"}, want: "0 a 2;1000 b 1"},
+		{text: "a\t1772618400.25\t2\n", want: "250 a 1"},
 		{text: "sep=;\nTraffic, March\n\nCost;Key;Time\n2,0;\"a;b\";1772618400,5\n;;\nCost;Key;Time\n1;c;1772618401\n", want: "500 a;b 2;1000 c 1"},
 		{text: "time,key\n1772618400,a\nkey,time\nb,1772618401\n", want: "0 a 1;1000 b 1"},
 		{text: `"time" ; "key"` + "\n" + `"1772618400" ; "a"`, want: "0 a 1"},
 		{text: "time,key\n1772618400,5\" disk\n", want: `0 5" disk 1`},
 		{text: `{"ts":1772618400,"key":["a","b"],"x":,"y":1}`, want: "0 a 1"},
-		{text: "ann | 1772618400 | 3\n", want: "0 ann 3"},
+		{text: "ann | 1772618400 | 3\n", want: "0 ann 1"},
 		{text: "time,key\n1772618400,REDACTED\n1772618401,a\n", want: "1000 a 1", unreadable: 1},
 		{text: commonLine + ` "-" "a "b"c"`, o: Options{Key: "user-agent"}, want: `0 a "b"c 1`},
 		{text: "when,who\n1772618400,a\n", want: "0 a 1"},
@@ -203,7 +204,7 @@ func TestErrorsNameTheCause(t *testing.T) {
 func TestLongLines(t *testing.T) {
 	pad := func(n int) string { return combinedLine + " " + strings.Repeat("x", n-1-len(combinedLine)) + "\r\n" }
 	text := pad(20<<20) + pad(maxLine) + pad(maxLine+1) + "bad\r\n" + combinedLine
-	_, s, err := readAll(strings.NewReader(text), Options{})
+	_, s, err := readAll(strings.NewReader(text), Options{ShowKeys: true})
 	require.NoError(t, err, "the scanner's buffer cannot grow")
 	assert.Equal(t, []int64{5, 2, 3, 2}, []int64{s.Lines, s.Requests, s.Unreadable, s.TooLong})
 	assert.Equal(t, replay.Problem{Line: 4, Reason: "cut short, or not in the format combined+", Text: "bad"}, s.Problems[2])

@@ -45,6 +45,8 @@ type feed struct {
 	behind         int64 // the furthest that a late request trailed mark
 	untimely       int64 // events outside minTime to maxTime
 	problems       []Problem
+	fingerprint    fingerprint
+	fractions      bool // a time has not been a whole second
 }
 
 // read fills batch with the next requests, stably sorted by time. It counts and
@@ -64,6 +66,8 @@ func (f *feed) read(batch, spare []request, c *clients, replayed int64) ([]reque
 			continue
 		}
 		f.requests++
+		f.fingerprint.add(e)
+		f.fractions = f.fractions || e.UnixNano%int64(time.Second) != 0
 		if e.UnixNano < replayed {
 			f.late++
 			f.behind = max(f.behind, f.mark-e.UnixNano)

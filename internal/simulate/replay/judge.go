@@ -78,7 +78,7 @@ func (j *judge) outcome(t *trial) Policy {
 	var names []string
 	for i, rule := range t.config.Rules {
 		names = append(names, rule.String())
-		p.Rules = append(p.Rules, RuleCount{rule.String(), t.byRule[i]})
+		p.Rules = append(p.Rules, RuleCount{rule.String(), t.byRule[i], isSubsecond(rule)})
 		p.Denied += t.byRule[i]
 	}
 	p.Name, p.Allowed = strings.Join(names, " + "), j.requests-p.Denied

@@ -58,6 +58,11 @@ func (c Config) run(ctx context.Context, m *merger) (*Report, error) {
 		r.Inputs = append(r.Inputs, in)
 		r.Unreadable += in.Unreadable
 		r.Late += in.Late
+		r.fingerprint.merge(f.fingerprint)
+		r.fractions = r.fractions || f.fractions
+		for _, note := range in.Notes {
+			r.Notes = append(r.Notes, in.Name+": "+note)
+		}
 		if f.late > 0 {
 			r.Notes = append(r.Notes, lateNote(in, time.Duration(f.behind), m))
 		}

@@ -4,7 +4,6 @@ package replay
 
 import (
 	"cmp"
-	"fmt"
 	"strings"
 	"time"
 )
@@ -38,6 +37,8 @@ type Report struct {
 	Notes []string `json:"notes"`
 
 	mostRequests int64 // of one client
+	fingerprint  fingerprint
+	fractions    bool // a time was not a whole second
 }
 
 // A Policy is the outcome for one set of stacked rules.
@@ -55,6 +56,8 @@ type Policy struct {
 type RuleCount struct {
 	Rule   string `json:"rule"`
 	Denied int64  `json:"denied"`
+
+	subsecond bool // the rule tells apart requests within one second
 }
 
 // A Client is one key's outcome under one policy.
@@ -113,6 +116,9 @@ type Input struct {
 	TooLong    int64     `json:"too_long"`
 	Late       int64     `json:"late"`     // requests too far out of order to be replayed
 	Problems   []Problem `json:"problems"` // the first few unreadable lines
+
+	// Notes qualify how it was read. The report has them among its own.
+	Notes []string `json:"-"`
 }
 
 // Reading says how the input was read, as in "haproxy in syslog; key: ip; cost: 1 each".
@@ -132,17 +138,4 @@ type Problem struct {
 	Line   int64  `json:"line"`
 	Reason string `json:"reason"`
 	Text   string `json:"text"`
-}
-
-// KeyNote returns a warning if the keys are unlikely to tell clients apart, or else "".
-func (r *Report) KeyNote() string {
-	const least, nearlyAll = 5, 0.9
-	switch all := nearlyAll * float64(r.Requests); {
-	case r.Requests < least:
-	case float64(r.mostRequests) >= all:
-		return fmt.Sprintf("%d of %d requests have the same key. If it is a proxy's address, give --trusted-proxy or --ip-field x-forwarded-for.", r.mostRequests, r.Requests)
-	case float64(r.Clients) >= all:
-		return fmt.Sprintf("%d requests have %d keys, nearly one each. Check that the key's fields name a client, not a request.", r.Requests, r.Clients)
-	}
-	return ""
 }

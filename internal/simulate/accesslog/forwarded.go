@@ -1,0 +1,69 @@
+package accesslog
+
+import (
+	"strings"
+
+	"github.com/weir/weir/internal/clientkey"
+)
+
+// forwardedField is what the built-in templates call X-Forwarded-For.
+const forwardedField = "x_forwarded_for"
+
+// listEscapes undoes what servers write for the spaces and commas of a list. IIS has a plus
+// for a space. CloudFront has \x20, %20, or that encoded again.
+var listEscapes = strings.NewReplacer(
+	"+", " ", `\x20`, " ", "%20", " ", "%2520", " ",
+	`\t`, " ", `\x09`, " ", "%09", " ",
+	"%2C", ",", "%2c", ",",
+)
+
+// readList returns a forwarded list as the header had it, however the log spells it.
+// Every list in every format is read by this function.
+func readList(text string) string {
+	mayBeList := strings.Contains(text, ",") || strings.Contains(text, "%2")
+	if mayBeList && strings.ContainsAny(text, `+%\`) {
+		return listEscapes.Replace(text)
+	}
+	return text
+}
+
+// cutLast returns the last entry of a list, and the entries before it.
+func cutLast(list string) (earlier, last string) {
+	i := strings.LastIndexByte(list, ',')
+	return list[:max(i, 0)], strings.TrimSpace(list[i+1:])
+}
+
+// client returns the key that the middleware gives the client of a line, by [clientkey.Walk].
+// It returns false if address is not one. If it is a list, its last entry stands for the peer,
+// being the only one that the client cannot have made up.
+func (r *Reader) client(address, forwarded string) (key string, ok bool) {
+	earlier, peer := cutLast(readList(trimQuotes(address)))
+	r.hops = [2]string{readList(trimQuotes(forwarded)), earlier}
+	r.clues.forwarded = r.clues.forwarded || earlier != ""
+	key = r.resolver.Key(peer, r.hops[:])
+	return key, key != clientkey.Unknown && key != clientkey.Unix
+}
+
+func trimQuotes(s string) string { return strings.TrimSuffix(strings.TrimPrefix(s, `"`), `"`) }
+
+// lastHop returns the address that s is or, if it is a list, ends in. It may have a port.
+func lastHop(s string) (hop clientkey.Hop, ok bool) {
+	_, last := cutLast(readList(s))
+	hop, _ = clientkey.Walk(last, nil, clientkey.List, nil) // with no header, it asks of no hop whether it is trusted
+	return hop, hop.Addr.IsValid()
+}
+
+// isAddress reports whether s is an IP address, perhaps with a port, or a list that ends in one.
+func isAddress(s string) bool {
+	_, ok := lastHop(s)
+	return ok
+}
+
+// isPeer reports whether s is an address, or nginx's word for a Unix socket.
+func isPeer(s string) bool { return isAddress(s) || s == "unix:" || s == "unix" }
+
+// isForwardedName reports whether a field of this name holds X-Forwarded-For.
+func isForwardedName(name string) bool {
+	mayBe := strings.Contains(name, "orwarded") || strings.Contains(name, "ORWARDED") // quicker than fold
+	return mayBe && strings.HasSuffix(fold(name), "forwardedfor") || strings.EqualFold(name, "xff")
+}
