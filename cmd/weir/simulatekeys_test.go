@@ -42,7 +42,9 @@ func TestSimulateHidesKeysUnlessAsked(t *testing.T) {
 		assert.Regexp(t, digestPattern, output)
 		assert.Contains(t, output, "192.0.2.9")
 	}
+	assert.Contains(t, everyOutput(t, "a.log")[0], "--show-keys")
 	for _, output := range everyOutput(t, "a.log", "--show-keys") {
+		assert.NotContains(t, output, "--show-keys")
 		assert.Contains(t, output, loggedToken)
 		assert.Contains(t, output, "other-secret")
 	}

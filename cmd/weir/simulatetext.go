@@ -4,6 +4,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
+	"slices"
 	"strconv"
 	"strings"
 	"text/tabwriter"
@@ -51,8 +52,20 @@ func reportText(r *replay.Report) string {
 	for _, warning := range warnings(r) {
 		printf(w, "\n%s\n", warning)
 	}
+	if hidesText(r) {
+		printf(w, "\nText that may be a credential is hidden; --show-keys shows it.\n")
+	}
 	_ = w.Flush() // a Builder takes everything
 	return b.String()
+}
+
+// hidesText reports whether a report has a digest in place of a key, or a line without its words.
+func hidesText(r *replay.Report) bool {
+	if !r.Inputs[0].Hidden {
+		return false
+	}
+	isDigest := func(c replay.Client) bool { return strings.Contains(c.Key, "key:") }
+	return r.Unreadable > 0 || slices.ContainsFunc(r.Policies, func(p replay.Policy) bool { return slices.ContainsFunc(p.MostDenied, isDigest) })
 }
 
 func writeDenials(w io.Writer, p replay.Policy) {

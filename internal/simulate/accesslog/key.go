@@ -83,7 +83,7 @@ func (r *Reader) addressKey(slot int) (string, error) {
 		return "", errAddress
 	}
 	forwarded := isForwardedName(v.field)
-	if !forwarded && !r.trustsProxies() && !strings.ContainsAny(v.text, ":,\t") {
+	if !forwarded && !r.trustsProxies() && !strings.ContainsAny(v.text, ":, \t") {
 		return v.text, nil // an IPv4 address or a name, which has no other spelling
 	}
 	if key, ok := r.client(v.text, r.values[slotForwarded].text); ok {

@@ -218,7 +218,7 @@ func TestLineNumbersWhenReadsSplitCRLF(t *testing.T) {
 
 func TestSpellingsOfAnAddressShareAKey(t *testing.T) {
 	for text, want := range map[string]string{
-		"1.2.3.4:80": "1.2.3.4", "::ffff:1.2.3.4": "1.2.3.4", "[::FFFF:102:304]:80": "1.2.3.4", "9.9.9.9, 1.2.3.4": "1.2.3.4", "64:ff9b::102:304": "1.2.3.4",
+		"1.2.3.4:80": "1.2.3.4", " 1.2.3.4 ": "1.2.3.4", "::ffff:1.2.3.4": "1.2.3.4", "[::FFFF:102:304]:80": "1.2.3.4", "9.9.9.9, 1.2.3.4": "1.2.3.4", "64:ff9b::102:304": "1.2.3.4",
 		"2001:DB8::1": "2001:db8::/64", "2001:0db8:0:0:1:2:3:4": "2001:db8::/64", "[2001:db8::2%eth0]:443": "2001:db8::/64",
 		"user:42": "user:42", "@ann": "@ann", "unknown": "unknown",
 	} {

@@ -33,7 +33,7 @@ func (c *clues) addService(composePrefix string) {
 // comments or a server's own messages count only in Lines.
 func (r *Reader) Summary() replay.Input {
 	s := r.sum
-	s.Lines, s.Wrappers = r.lines.count, r.lines.wrappers
+	s.Lines, s.Wrappers, s.Hidden = r.lines.count, r.lines.wrappers, !r.ShowKeys
 	s.TimeField, s.CostField = r.first[slotTime].field, r.first[slotCost].field
 	for _, v := range slices.Concat(r.first[slotKey:], r.first[slotForwarded:slotKey]) {
 		if v.field != "" && !slices.Contains(s.KeyFields, v.field) {

@@ -12,7 +12,8 @@ type textParser struct {
 	readings []reading
 	method   int // the slot that takes the first word of the request line, or -1
 
-	layout    listLayout // nil unless a forwarded list stands beside the address
+	layout    listLayout // nil unless lines begin with forwarded lists
+	hasList   bool       // the layout has a list apart from the address
 	listSlots []int      // those that take that list
 	rival     matcher    // looks for a second way to fit a line
 }
@@ -73,11 +74,9 @@ func (p *textParser) findList(r *Reader) (err error) {
 	if wantsHost {
 		return nil
 	}
-	var hasList bool
-	if p.layout, hasList, err = r.findListLayout(); hasList {
+	if p.layout, p.hasList, err = r.findListLayout(); p.hasList {
 		r.fields = slices.DeleteFunc(r.fields, func(name string) bool { return name == "host" || name == "ident" || name == forwardedField })
 		r.fields = append(r.fields, forwardedField)
-		p.listSlots = []int{}
 	}
 	return err
 }
@@ -107,7 +106,7 @@ func (r *Reader) wantAmongFields(slot int) (w want, isMethod bool, err error) {
 // addWant finds the next want in each template. If the log has it, templates that lack it are dropped.
 func (p *textParser) addWant(slot int, w *want, fields []string) {
 	found := w.find(fields)
-	fromList := p.listSlots != nil && found >= 0 && fields[found] == forwardedField
+	fromList := p.hasList && found >= 0 && fields[found] == forwardedField
 	if fromList {
 		p.listSlots = append(p.listSlots, slot)
 	} else if found >= 0 {

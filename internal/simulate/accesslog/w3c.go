@@ -101,7 +101,8 @@ func (p *w3cParser) split(text string) bool {
 		text = squeeze(text)
 	}
 	hasQuotes := strings.Contains(text, `"`)
-	if !(p.quoted && hasQuotes) && p.splitAtSpaces(text, w3cSyntax{}) {
+	surelyQuoted := p.quoted && hasQuotes
+	if !surelyQuoted && p.splitAtSpaces(text, w3cSyntax{}) {
 		return true
 	}
 	if hasQuotes && p.splitAtSpaces(text, w3cSyntax{quotes: true}) {
@@ -160,8 +161,11 @@ func closingQuote(s string) int {
 
 // cutWord cuts s at its first space or, in a list, at the first that follows no comma.
 func cutWord(s string, list bool) (word, rest string) {
-	for i := range indexes(s, " ") {
-		if !list || !strings.HasSuffix(strings.TrimRight(s[:i], " "), ",") {
+	afterComma := false
+	for i := range len(s) {
+		if s[i] != ' ' {
+			afterComma = s[i] == ','
+		} else if !list || !afterComma {
 			return s[:i], s[i:]
 		}
 	}

@@ -11,7 +11,7 @@ type want struct {
 	role   role
 	names  []string // folded, best first
 	given  string   // the name as the user wrote it, if they did
-	header string   // in lower case, text that ends in the name of the header that is meant, if one may be
+	header string   // in lower case; if the field is a header, this ends in its exact name
 }
 
 // A role is what a field is read for.

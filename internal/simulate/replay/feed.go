@@ -108,7 +108,11 @@ func (f *feed) nothingRead() error {
 		return fmt.Errorf("%s has no readable line: there are only headers, comments or blank lines", in.Name)
 	}
 	p := in.Problems[0]
-	return fmt.Errorf("%s has no readable line; line %d: %s: %q", in.Name, p.Line, p.Reason, p.Text)
+	err := fmt.Errorf("%s has no readable line; line %d: %s: %q", in.Name, p.Line, p.Reason, p.Text)
+	if in.Hidden {
+		return fmt.Errorf("%w (--show-keys shows its words)", err)
+	}
+	return err
 }
 
 func (f *feed) input() Input {

@@ -31,7 +31,7 @@ func (r *Report) PrecisionNote() string {
 	for _, p := range r.Policies {
 		for _, rule := range p.Rules {
 			if !r.fractions && rule.subsecond && rule.Denied > 0 {
-				return fmt.Sprintf("The times are whole seconds, so a second's requests arrive at one instant, and %q denies more than it would live. Log milliseconds to test it.", rule.Rule)
+				return fmt.Sprintf("The times are whole seconds, so a second's requests arrive at one instant, and %q may deny more than it would live. Log milliseconds to test it.", rule.Rule)
 			}
 		}
 	}

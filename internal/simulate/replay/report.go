@@ -119,6 +119,8 @@ type Input struct {
 
 	// Notes qualify how it was read. The report has them among its own.
 	Notes []string `json:"-"`
+	// Hidden is set if its text is kept out of the report, since it may hold credentials.
+	Hidden bool `json:"-"`
 }
 
 // Reading says how the input was read, as in "haproxy in syslog; key: ip; cost: 1 each".
