@@ -20,11 +20,20 @@ var listEscapes = strings.NewReplacer(
 // readList returns a forwarded list as the header had it, however the log spells it.
 // Every list in every format is read by this function.
 func readList(text string) string {
-	mayBeList := strings.Contains(text, ",") || strings.Contains(text, "%2")
-	if mayBeList && strings.ContainsAny(text, `+%\`) {
+	if mayBeList(text) && strings.ContainsAny(text, `+%\`) {
 		return listEscapes.Replace(text)
 	}
 	return text
+}
+
+// mayBeList reports whether text has a comma, as it is or escaped.
+func mayBeList(text string) bool {
+	for i := range len(text) {
+		if text[i] == ',' || text[i] == '%' && strings.EqualFold(text[i:min(i+3, len(text))], "%2C") {
+			return true
+		}
+	}
+	return false
 }
 
 // cutLast returns the last entry of a list, and the entries before it.
@@ -48,8 +57,10 @@ func trimQuotes(s string) string { return strings.TrimSuffix(strings.TrimPrefix(
 
 // lastHop returns the address that s is or, if it is a list, ends in. It may have a port.
 func lastHop(s string) (hop clientkey.Hop, ok bool) {
-	_, last := cutLast(readList(s))
-	hop, _ = clientkey.Walk(last, nil, clientkey.List, nil) // with no header, it asks of no hop whether it is trusted
+	if mayBeList(s) {
+		_, s = cutLast(readList(s))
+	}
+	hop, _ = clientkey.Walk(strings.TrimSpace(s), nil, clientkey.List, nil) // with no header, it asks of no hop whether it is trusted
 	return hop, hop.Addr.IsValid()
 }
 
@@ -64,6 +75,9 @@ func isPeer(s string) bool { return isAddress(s) || s == "unix:" || s == "unix" 
 
 // isForwardedName reports whether a field of this name holds X-Forwarded-For.
 func isForwardedName(name string) bool {
+	if len(name) < len("forwardedfor") {
+		return strings.EqualFold(name, "xff")
+	}
 	mayBe := strings.Contains(name, "orwarded") || strings.Contains(name, "ORWARDED") // quicker than fold
-	return mayBe && strings.HasSuffix(fold(name), "forwardedfor") || strings.EqualFold(name, "xff")
+	return mayBe && strings.HasSuffix(fold(name), "forwardedfor")
 }

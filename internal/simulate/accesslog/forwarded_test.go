@@ -167,3 +167,13 @@ func TestAHeaderWithASimilarNameIsAnotherHeader(t *testing.T) {
 	const renamed = `{"ts":1772618400,"ip":"192.0.2.1","request":{"headers":{"x_forwarded_for":"203.0.113.7"}}}`
 	assert.Equal(t, "203.0.113.7", lastKey(t, "", renamed, behindProxy), "a logger that writes every hyphen as an underscore")
 }
+
+func TestALineWhoseListCannotBeFoundIsNotKeyedOnTheProxy(t *testing.T) {
+	for _, start := range []string{"203.0.113.7, 192.0.2.9 192.0.2.1", "192.0.2.1 (203.0.113.7, 192.0.2.9)"} {
+		before := start + afterAddress + "\n" + start + afterAddress
+		withIdent := start + strings.Replace(afterAddress, "- -", "ann bob", 1)
+		assert.Equal(t, skipped, lastKey(t, before, withIdent, behindProxy), start)
+		assert.Equal(t, "192.0.2.1", lastKey(t, before, withIdent, Options{}), start)
+		assert.Equal(t, "192.0.2.1", lastKey(t, before, "192.0.2.1"+afterAddress, behindProxy), "a line without a list")
+	}
+}

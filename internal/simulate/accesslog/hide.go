@@ -29,8 +29,8 @@ func (o *Options) HideKey(key string, mask *show.Mask) string {
 // line that cannot be read, any other word may be a credential.
 func outline(text string) string {
 	return wordOfLine.ReplaceAllStringFunc(text, func(word string) string {
-		hasZone := strings.Contains(word, "%") // which can be any text
-		if word == "-" || word == ":" || isAddress(word) && !hasZone {
+		hasFreeText := strings.ContainsAny(word, "%_") // a zone, or an obfuscated port
+		if word == "-" || word == ":" || isAddress(word) && !hasFreeText {
 			return word
 		}
 		return hidden

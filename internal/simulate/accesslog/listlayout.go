@@ -87,6 +87,12 @@ func listInPlace(text string) (s split, ways int) {
 	return split{rest: text}, ways
 }
 
+// beginsWithPeer reports whether a line has no list at its start, nor anything that could be one.
+func beginsWithPeer(text string) bool {
+	s, ways := listFirst(text)
+	return ways == 1 && s.list == ""
+}
+
 // indexes yields where each occurrence of sep in s begins, even those that overlap.
 func indexes(s, sep string) iter.Seq[int] {
 	return func(yield func(int) bool) {

@@ -128,6 +128,9 @@ func (p *textParser) parse(l *line, values []value) error {
 		if ways > 1 {
 			return errTwoReadings
 		}
+		if ways == 0 && len(p.listSlots) > 0 && !beginsWithPeer(text) {
+			return misfit(p.format.name)
+		}
 		text = s.rest
 		for _, slot := range p.listSlots {
 			values[slot] = value{s.list, forwardedField}

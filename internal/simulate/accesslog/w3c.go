@@ -81,9 +81,18 @@ func (p *w3cParser) parse(l *line, values []value) error {
 		}
 	}
 	if p.date >= 0 && isTimeOfDay(values[slotTime].text) {
-		values[slotTime] = value{p.cells[p.date] + " " + values[slotTime].text, "date time"}
+		values[slotTime] = value{p.joinTime(p.cells[p.date], values[slotTime].text), "date time"}
 	}
 	return nil
+}
+
+// joinTime returns a date and a time of day as one text. It reuses the clock's if it can,
+// as most lines share their second with the one before.
+func (p *w3cParser) joinTime(date, timeOfDay string) string {
+	if d, t, _ := strings.Cut(p.clock.text, " "); d == date && t == timeOfDay {
+		return p.clock.text
+	}
+	return date + " " + timeOfDay
 }
 
 // split sets p.cells, and reports whether there is one for each column. IIS parts values with
