@@ -63,8 +63,6 @@ func TestSimulateTakesACostOnlyWhenAsked(t *testing.T) {
 		{"time,key,tokens\n", "1767225600,ann,2500", "tokens"},
 		{"when,who,weight\n", "1767225600,ann,2500", "weight"},
 		{"time,key,cost (ms)\n", "1767225600,ann,2500", "cost (ms)"},
-		{"", "1767225600,ann,2500", "3"},
-		{"1767225600,ann\n", "1767225600,ann,2500", "3"},
 	} {
 		writeLog(t, "a.log", c.header+c.line+"\n"+c.line+"\n")
 		r := simulateJSON(t, "--rule", "3000/min", "a.log")

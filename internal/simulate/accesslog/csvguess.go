@@ -14,7 +14,7 @@ func (p *csvParser) guessTable(firstRow line, above []line) {
 	}
 	p.guessTime(cells)
 	p.guessKey(cells)
-	if p.header == "" && !p.namesCost() {
+	if p.header == "" && p.CostField == "" {
 		p.guessCost(cells)
 	}
 }
@@ -42,14 +42,14 @@ func (p *csvParser) guessKey(cells []string) {
 	}
 }
 
-// guessCost finds a third column of numbers. It is only suggested, since it may as well be a status.
+// guessCost takes a third column of numbers for the cost, as "time,key,cost" has it.
 func (p *csvParser) guessCost(cells []string) {
 	rest := p.freeColumns(cells, isFilled)
 	switch {
 	case len(cells) == 3 && len(rest) == 1 && isNumber(cells[rest[0]]):
-		p.likelyCost = rest[0]
+		p.assign(roleCost, rest[0])
 	case len(cells) == 2:
-		p.likelyCost = 2 // later rows may have one
+		p.assign(roleCost, 2) // later rows may have one
 	}
 }
 
