@@ -119,10 +119,12 @@ type caller http.Request
 
 func (c *caller) Address() string { return c.RemoteAddr }
 
+func (c *caller) Lines(name string) []string { return c.Header[name] }
+
 // Forwards counts HTTP/1.0 as the sign of a proxy, since that is all that nginx's proxy_pass
 // gives unless it is told to set a header.
 func (c *caller) Forwards() bool {
-	return c.ProtoMajor == 1 && c.ProtoMinor == 0 || clientkey.HasForwardingHeader(c.Header)
+	return c.ProtoMajor == 1 && c.ProtoMinor == 0 || clientkey.Header(c.Lines).IsForwarded()
 }
 
 func (p *IPResolver) trustsNone() bool { return len(p.trusted) == 0 && !p.trustUnix }

@@ -16,8 +16,8 @@ type Config struct {
 	// Backend is charged for each request.
 	Backend weir.Backend
 	// Key says whose budget a request comes out of. If it is nil, the key is
-	// [RemoteIP]. That trusts no header, so use [ClientIP] behind a proxy. The first
-	// denial under a local proxy's address is logged, by [log/slog.Warn].
+	// [RemoteIP]. That trusts no header, so use [ClientIP] behind a proxy. Denials
+	// under a local proxy's address are logged once, by [log/slog.Warn].
 	Key KeyFunc
 	// Cost returns the units to charge for a request; 1 if it is nil. A cost of
 	// 0 is free, and a negative one is denied.

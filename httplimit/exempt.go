@@ -89,7 +89,7 @@ func (e *exemptions) coversClient(r *http.Request) bool {
 	if len(e.networks) == 0 {
 		return false
 	}
-	if e.resolver.trustsNone() && clientkey.HasForwardingHeader(r.Header) && clientkey.IsLocal(clientkey.Peer(r.RemoteAddr).Addr) {
+	if e.resolver.trustsNone() && clientkey.IsLocal(clientkey.Peer(r.RemoteAddr).Addr) && (*caller)(r).Forwards() {
 		return false // the address is a proxy's, and would exempt everyone behind it
 	}
 	client, certain := e.resolver.client(r.RemoteAddr, r.Header[e.resolver.header])

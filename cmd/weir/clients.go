@@ -4,6 +4,7 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"slices"
 	"strings"
 
 	"github.com/weir/weir/httplimit"
@@ -73,8 +74,8 @@ func (f *clientFlags) validate() error {
 	return nil
 }
 
-// parseKey also reports whether different clients get the same key, as they do from a path
-// or a user agent.
+// parseKey also reports whether different clients get the same key, as they do from a path,
+// a host or a user agent.
 func parseKey(text string, ip httplimit.KeyFunc) (key httplimit.KeyFunc, shared bool, err error) {
 	parts := strings.Split(text, ",")
 	if len(parts) > maxKeyParts {
@@ -90,7 +91,7 @@ func parseKey(text string, ip httplimit.KeyFunc) (key httplimit.KeyFunc, shared 
 		} else if keys[i] = named[lower]; keys[i] == nil {
 			return nil, false, fmt.Errorf("--key has the part %q; use ip, path, user-agent or header:NAME", part)
 		}
-		shared = shared && (lower == "path" || lower == "user-agent")
+		shared = shared && slices.Contains([]string{"path", "user-agent", "header:user-agent", "header:host"}, lower)
 	}
 	if len(keys) == 1 {
 		return keys[0], shared, nil

@@ -65,7 +65,7 @@ func TestUpstreamHearsOnlyWhatIsTrusted(t *testing.T) {
 }
 
 func TestABanNeedsAKeyThatTellsClientsApart(t *testing.T) {
-	for key, want := range map[string]int{"path": 2, "User-Agent": 2, "path, user-agent": 2, "ip": 0, "path,ip": 0, "header:X-Key,path": 0} {
+	for key, want := range map[string]int{"path": 2, "User-Agent": 2, "header:Host": 2, "path, user-agent": 2, "ip": 0, "path,ip": 0, "header:X-Key,path": 0} {
 		status, _, stderr := runOnce("proxy", "--listen", "127.0.0.1:0", "--rule", "1/s", "--ban", "1h", "--key", key)
 		assert.Equal(t, want, status, key)
 		assert.Equal(t, want != 0, strings.Contains(stderr, "write --key ip,"+key), stderr)

@@ -5,8 +5,10 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"io"
 	"maps"
 	"net/http"
+	"net/url"
 	"slices"
 	"time"
 
@@ -16,7 +18,10 @@ import (
 	"github.com/weir/weir/monitor"
 )
 
-const adminTimeout = 5 * time.Second
+const (
+	adminTimeout = 5 * time.Second
+	maxForm      = 64 << 10
+)
 
 // admin adds routes to Caddy's admin endpoint.
 type admin struct{}
@@ -69,12 +74,29 @@ type ruleUsage struct {
 	ResetAfter float64 `json:"reset_after"`
 }
 
+// parameters returns the form in r's body, or else its query. Caddy logs the query, so that is
+// no place for a credential.
+func parameters(w http.ResponseWriter, r *http.Request) (_ url.Values, inBody bool, _ error) {
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxForm))
+	if err == nil && len(body) == 0 {
+		return r.URL.Query(), false, nil
+	}
+	form, malformed := url.ParseQuery(string(body))
+	if err != nil || malformed != nil {
+		return nil, true, fmt.Errorf("the form cannot be read; percent-encode it, in at most %d bytes", maxForm)
+	}
+	return form, true, nil
+}
+
 // serveKey serves one key's usage, after resetting it if the method is DELETE.
 func serveKey(w http.ResponseWriter, r *http.Request) error {
 	name, zones := r.PathValue("zone"), runningZones()
-	ls, query := zones[name], r.URL.Query()
+	ls := zones[name]
+	query, inBody, err := parameters(w, r)
 	switch {
-	case r.Method != http.MethodGet && r.Method != http.MethodDelete:
+	case err != nil:
+		return caddy.APIError{HTTPStatus: http.StatusBadRequest, Err: err}
+	case r.Method != http.MethodGet && r.Method != http.MethodDelete && (r.Method != http.MethodPost || !inBody):
 		w.Header().Set("Allow", "GET, DELETE")
 		return caddy.APIError{HTTPStatus: http.StatusMethodNotAllowed, Err: errors.New("use GET to inspect a key, or DELETE to reset it")}
 	case ls == nil:

@@ -116,6 +116,8 @@ func TestEarlyDataSharesNoKeyAndEarnsNoBan(t *testing.T) {
 		on("keyless", byKey, limit),
 		on("token", "key {query.key}", "rule 1/hour", "ban 1d"),
 		zone("trial", "match {\npath /trial\nclient_ip 127.0.0.0/8\n}", "key {client_ip}", "rule 1/hour", "shadow"),
+		on("last", "key {client_ip}", "rule 1/1h concurrent"),
+		on("spare", "key {client_ip}", "rule 2/1h concurrent"),
 		on("counted", "key {remote_host}", "rule 1/hour", "shadow"),
 	))
 	const early, verified = true, false
@@ -135,6 +137,8 @@ func TestEarlyDataSharesNoKeyAndEarnsNoBan(t *testing.T) {
 	}
 	assert.Equal(t, []int{200, 425}, first.statuses(2, "/token?key=k", early))
 	assert.False(t, c.isBanned("token", "key=k"))
+	assert.Equal(t, []int{425}, first.statuses(1, "/last", early), "an address's last place is left for its owner")
+	assert.Equal(t, []int{200}, first.statuses(1, "/spare", early))
 	assert.Equal(t, []int{200, 200}, first.statuses(2, "/trial", early))
 	assert.Equal(t, []int{200, 200}, first.statuses(2, "/counted", early))
 	assert.Equal(t, map[string]int{"counted": 0}, c.remaining("counted", noisy))

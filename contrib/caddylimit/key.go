@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"net/url"
 	"slices"
 	"strings"
 	"sync/atomic"
@@ -36,7 +37,7 @@ func newKeyMaker(z *Zone, logger *zap.Logger) *keyMaker {
 type requestKey struct {
 	text      string
 	byAddress bool // the client's address is part of it
-	pooled    bool // all that would have told the client from others is missing
+	pooled    bool // nothing in it tells the client from others
 }
 
 // of returns r's key. The client's address is joined to it if a placeholder is unknown, or all
@@ -59,14 +60,14 @@ func (k *keyMaker) of(r *http.Request) (requestKey, error) {
 		default:
 			someFilled = true
 			byAddress = byAddress || p.isAddress()
-			byClient = byClient || !p.isTarget()
+			byClient = byClient || p.tellsClientsApart()
 		}
 		key += k.spell(p, value) + k.texts[i+1]
 	}
 	if !byAddress && (someUnknown || someEmpty && !someFilled) {
 		return requestKey{text: k.withClient(key, clientIP(r)), byAddress: true}, nil
 	}
-	return requestKey{withoutClient(key), byAddress, someEmpty && !byClient}, nil
+	return requestKey{withoutClient(key), byAddress, !byClient}, nil
 }
 
 // value returns what p stands for in r. Where a client has sent several values, that is the one
@@ -82,11 +83,8 @@ func (p placeholder) value(r *http.Request) (value string, known bool, err error
 			return r.Header.Get(p.field), true, nil
 		}
 	case fromQuery:
-		// Some upstreams read the first and some the last.
-		if values := slices.Compact(r.URL.Query()[p.field]); len(values) > 1 {
-			return "", true, fmt.Errorf("the query parameter %q has several values; send one", p.field)
-		}
-		return r.URL.Query().Get(p.field), true, nil
+		value, err = queryValue(r.URL, p.field)
+		return value, true, err
 	case fromCookie:
 		// Caddy would take an earlier one whose name is in another case.
 		if cookie, err := r.Cookie(p.field); err == nil {
@@ -95,6 +93,16 @@ func (p placeholder) value(r *http.Request) (value string, known bool, err error
 	}
 	found, known := replacerOf(r).Get(p.name)
 	return caddy.ToString(found), known, nil
+}
+
+// queryValue fails if upstreams would disagree. Some read the first of several values and some
+// the last, and some take a semicolon for an ampersand.
+func queryValue(u *url.URL, name string) (string, error) {
+	query, _ := url.ParseQuery(strings.ReplaceAll(u.RawQuery, ";", "&")) // it leaves out what it cannot read
+	if len(slices.Compact(query[name])) > 1 {
+		return "", fmt.Errorf("the query parameter %q has several values; send one", name)
+	}
+	return query.Get(name), nil
 }
 
 // isListOfHops reports whether proxies add lines to a header. Its first line is then the client's.

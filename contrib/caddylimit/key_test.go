@@ -70,6 +70,7 @@ func TestUserIsTheKeyOnceAuthenticationHasRun(t *testing.T) {
 func TestKeyThatClientsShareIsNotBanned(t *testing.T) {
 	c := start(t, directive(
 		on("site", "key {host}-{header.X-Key}", "rule 1/hour", "ban 1d"),
+		on("common", "key {host}{uri}{header.User-Agent}", "rule 1/hour", "ban 1d"),
 		on("proxied", "key {client_ip}|{method}", "rule 1/hour", "ban 1d"),
 	)+"respond hello")
 	assert.Equal(t, []int{200, 429}, c.statuses(2, "/site"))
@@ -77,9 +78,21 @@ func TestKeyThatClientsShareIsNotBanned(t *testing.T) {
 	assert.Equal(t, []int{200, 429}, c.statuses(2, "/site", "X-Key", "k"))
 	assert.True(t, c.isBanned("site", "key=127.0.0.1-k"))
 
+	assert.Equal(t, []int{200, 429}, c.statuses(2, "/common"))
+	assert.Equal(t, "3600", c.get("/common").header.Get("Retry-After"))
+	assert.Equal(t, 1, strings.Count(c.Output(), "nobody is banned"))
+
 	assert.Equal(t, []int{200, 429}, c.statuses(2, "/proxied", "X-Forwarded-For", "192.0.2.1"))
 	assert.False(t, c.isBanned("proxied", "key=127.0.0.1%7CGET"))
 	assert.Contains(t, c.Output(), "list it as a trusted proxy")
+}
+
+// The host is the proxy's address here, as it is behind nginx by default.
+func TestClientOfATrustedProxyIsBanned(t *testing.T) {
+	c := start(t, directive(zone("api", "key {host}-{client_ip}", "rule 1/hour", "ban 1d"))+"respond hello", trustsAll)
+	assert.Equal(t, []int{200, 429}, c.statuses(2, "/", "X-Forwarded-For", "192.0.2.1"))
+	assert.True(t, c.isBanned("api", "key=127.0.0.1-192.0.2.1"))
+	assert.NotContains(t, c.Output(), "trusted proxy")
 }
 
 func TestSecondValueEarnsNoBudget(t *testing.T) {
@@ -88,6 +101,7 @@ func TestSecondValueEarnsNoBudget(t *testing.T) {
 		on("query", "key {query.key}", "rule 1/hour"),
 		on("cookie", "key {cookie.id}", "rule 1/hour"),
 		on("trial", "key {query.key}", "rule 1/hour", "shadow"),
+		on("connection", "key {remote}", "rule 1/hour"),
 		on("hops", "key {header.X-Forwarded-For}", "rule 1/hour"),
 	)+"respond hello")
 	for _, step := range []struct {
@@ -100,6 +114,10 @@ func TestSecondValueEarnsNoBudget(t *testing.T) {
 		{"/query?key=paid", nil, 200},
 		{"/query?key=paid&key=paid", nil, 429},
 		{"/query?key=paid&key=padding", nil, 400},
+		{"/query?key=padding&x;key=paid", nil, 400},
+		{"/query?key=paid&x=1;2", nil, 429},
+		{"/connection", nil, 200},
+		{"/connection", nil, 429},
 		{"/query?key=&key=paid", nil, 400},
 		{"/cookie", []string{"Cookie", "id=paid"}, 200},
 		{"/cookie", []string{"Cookie", "ID=padding; id=paid"}, 429},
@@ -153,6 +171,10 @@ func TestTokenIsShownOnlyIfAskedFor(t *testing.T) {
 	for setting, shown := range map[string]bool{"": false, "log_key": true} {
 		c := start(t, directive(zone("api", byKey, "rule 1/hour"), setting)+"respond hello")
 		require.Equal(t, []int{200, 429}, c.statuses(2, "/", "X-Key", "hunter2"))
+		route := "http://" + c.admin + "/weir/zones/api"
+		assert.Contains(t, fetch(t, http.MethodPost, route, "key=hunter2").body, `"remaining":0`)
+		assert.Contains(t, fetch(t, http.MethodDelete, route, "key=hunter2").body, `"remaining":1`)
+		assert.Equal(t, http.StatusBadRequest, fetch(t, http.MethodDelete, route, "key=hunter2%").status)
 		assert.Equal(t, shown, strings.Contains(c.Output(), "hunter2"))
 		assert.Equal(t, shown, strings.Contains(c.askAdmin(http.MethodGet, "/weir/zones").body, "hunter2"))
 	}

@@ -96,7 +96,8 @@ func (c *call) claim(z *zone, r *http.Request) error {
 		}
 		if l.store.id.concurrent {
 			claim.N = 1
-		} else if key.byAddress && isEarlyData(r) && !z.Shadow {
+		}
+		if key.byAddress && isEarlyData(r) && !z.Shadow {
 			claim.Leave = l.reserve
 		}
 		if paid := c.paid(l.limiter, key.text); paid == 0 || claim.N > paid {

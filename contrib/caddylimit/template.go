@@ -33,7 +33,7 @@ const (
 	fromPeerNetwork // as in {http.request.remote.host/24,48}
 	fromHost
 	fromPath
-	fromMethod
+	fromCommon // anything else that many clients have alike, such as the method
 	fromHeader
 	fromQuery
 	fromCookie
@@ -54,20 +54,22 @@ func parsePlaceholder(name string) placeholder {
 	switch name {
 	case "http.vars." + caddyhttp.ClientIPVarKey, caddyhttp.ClientIPVarKey:
 		return placeholder{name: name, source: fromClient}
-	case "http.request.remote.host":
+	case "http.request.remote.host", "http.request.remote": // whose port would make each connection a client
 		return placeholder{name: name, source: fromPeer}
 	case "http.request.host", "http.request.hostport":
 		return placeholder{name: name, source: fromHost}
 	case "http.request.uri.path", "http.request.orig_uri.path":
 		return placeholder{name: name, source: fromPath}
-	case "http.request.method", "http.request.orig_method":
-		return placeholder{name: name, source: fromMethod}
+	case "http.request.method", "http.request.orig_method", "http.request.uri", "http.request.orig_uri",
+		"http.request.scheme", "http.request.port", "http.request.proto":
+		return placeholder{name: name, source: fromCommon}
 	}
 	for prefix, source := range map[string]source{
 		"http.request.remote.host/": fromPeerNetwork,
 		"http.request.header.":      fromHeader,
 		"http.request.uri.query.":   fromQuery,
 		"http.request.cookie.":      fromCookie,
+		"http.request.host.labels.": fromCommon,
 		"file.":                     fromGlobal,
 	} {
 		if field, ok := strings.CutPrefix(name, prefix); ok {
@@ -89,9 +91,10 @@ func (p placeholder) isAddress() bool {
 	return p.source == fromClient || p.source == fromPeer || p.source == fromPeerNetwork
 }
 
-// isTarget reports whether p says what is asked for, and nothing of who asks.
-func (p placeholder) isTarget() bool {
-	return p.source == fromHost || p.source == fromPath || p.source == fromMethod
+// tellsClientsApart reports whether p says who asks, and not just what for or with which program.
+func (p placeholder) tellsClientsApart() bool {
+	isAgent := p.source == fromHeader && strings.EqualFold(p.field, "User-Agent")
+	return !isAgent && !slices.Contains([]source{fromGlobal, fromHost, fromPath, fromCommon}, p.source)
 }
 
 // spell gives one form to the values of p that mean the same to a server.

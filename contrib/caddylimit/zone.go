@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"math"
+	"slices"
 	"time"
 
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
@@ -39,7 +40,11 @@ func (h *Handler) newZone(shared *app, name string) (*zone, error) {
 		return nil, err
 	}
 	z := &zone{Zone: h.Zones[name], name: name}
-	z.keys = newKeyMaker(z.Zone, h.ctx.Logger().With(zap.String("zone", name)))
+	logger := h.ctx.Logger().With(zap.String("zone", name))
+	z.keys = newKeyMaker(z.Zone, logger)
+	if z.Ban > 0 && !slices.ContainsFunc(z.keys.placeholders, placeholder.tellsClientsApart) {
+		logger.Warn("nobody is banned, since clients share each key and one could shut out the rest; add {client_ip} to the key")
+	}
 	for _, l := range ls.all {
 		z.limiters = append(z.limiters, h.newZoneLimiter(z, l))
 	}

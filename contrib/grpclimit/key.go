@@ -42,10 +42,11 @@ func (c caller) Address() string {
 	return p.Addr.String()
 }
 
-func (c caller) Forwards() bool {
-	md, _ := metadata.FromIncomingContext(c.ctx)
-	return slices.ContainsFunc(clientkey.ForwardingHeaders[:], func(name string) bool { return len(md.Get(name)) > 0 })
+func (c caller) Lines(name string) []string {
+	return metadata.ValueFromIncomingContext(c.ctx, strings.ToLower(name))
 }
+
+func (c caller) Forwards() bool { return clientkey.Header(c.Lines).IsForwarded() }
 
 // Method keys by the method's full name, so that all its callers share a budget.
 func Method(_ context.Context, call Call) (string, error) { return call.Method, nil }

@@ -2,6 +2,7 @@ package admit
 
 import (
 	"log/slog"
+	"math/rand/v2"
 	"sync/atomic"
 
 	"github.com/cespare/xxhash/v2"
@@ -13,6 +14,8 @@ import (
 type Caller interface {
 	// Address is in the form of net/http's Request.RemoteAddr.
 	Address() string
+	// Lines is the request's [clientkey.Header].
+	Lines(name string) []string
 	// Forwards reports whether the request looks as if a proxy has passed it on.
 	Forwards() bool
 }
@@ -23,18 +26,18 @@ type Peers struct {
 	// proxies has the hashes of local addresses that have forwarded a request, each at the index
 	// that its low bits give. By it a proxy is known in its own requests, such as health checks.
 	proxies [256]atomic.Uint64
-	// examined counts the denials that warn has looked at, and is maxExamined or more once it
-	// has stopped.
+	// examined counts the first denials that warn has looked at.
 	examined atomic.Int32
+	warned   atomic.Bool
 }
 
-// maxExamined keeps the warning from slowing a flood of denials. If the clients of a proxy share
-// a key, the first few denials show it.
-const maxExamined = 100
+// So that it does not slow a flood, warn looks at this many denials, and then at one in as many.
+const sampled = 100
 
 // A peer is a caller's address, and whether many clients have it.
 type peer struct {
 	clientkey.Hop
+	caller Caller
 	shared bool
 }
 
@@ -42,32 +45,39 @@ type peer struct {
 func (p *Peers) meet(c Caller) peer {
 	hop := clientkey.Peer(c.Address())
 	if !clientkey.IsLocal(hop.Addr) {
-		return peer{hop, !hop.Addr.IsValid()}
+		return peer{hop, c, !hop.Addr.IsValid()}
 	}
 	address := hop.Addr.As16()
 	hash := xxhash.Sum64(address[:])
 	known := &p.proxies[hash%uint64(len(p.proxies))]
 	if known.Load() == hash {
-		return peer{hop, true}
+		return peer{hop, c, true}
 	}
 	if !c.Forwards() {
-		return peer{hop, false}
+		return peer{hop, c, false}
 	}
 	known.Store(hash)
-	return peer{hop, true}
+	return peer{hop, c, true}
 }
 
 // pools reports whether key is that of all the clients behind p.
-func (p peer) pools(key string) bool { return p.shared && p.IsIn(key) }
+// Its address may also be in one client's key by chance, as the name of the host.
+func (p peer) pools(key string) bool {
+	return p.shared && p.IsIn(key) && !clientkey.Header(p.caller.Lines).NamesClientIn(key, p.Hop)
+}
 
 // warn logs, once, that a request was denied under a key that pools the clients of a proxy.
 // Nothing else can be done about that, since only the operator knows if its header is true.
 func (p *Peers) warn(c Caller, key string) {
-	if p.examined.Load() >= maxExamined || p.examined.Add(1) > maxExamined {
+	switch {
+	case p.warned.Load():
+		return
+	case p.examined.Load() < sampled:
+		p.examined.Add(1)
+	case rand.N(sampled) != 0:
 		return
 	}
-	const warned = 1 << 30
-	if peer := p.meet(c); peer.pools(key) && p.examined.Swap(warned) < warned {
+	if peer := p.meet(c); peer.pools(key) && !p.warned.Swap(true) {
 		slog.Warn("weir: all the clients behind a proxy share one budget; list it as a trusted proxy, or key by an identity", "proxy", peer.Key(128))
 	}
 }

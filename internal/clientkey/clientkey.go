@@ -55,11 +55,6 @@ func Host(host string) string {
 	return strings.Replace(strings.TrimSuffix(strings.ToLower(host), "."), ".:", ":", 1)
 }
 
-// IsCredentials reports whether a header of this name holds a scheme and credentials.
-func IsCredentials(name string) bool {
-	return strings.EqualFold(name, "Authorization") || strings.EqualFold(name, "Proxy-Authorization")
-}
-
 // Speller returns the function that gives one spelling to the values of a header that mean
 // the same to a server.
 func Speller(header string) func(value string) string {

@@ -5,15 +5,30 @@ import (
 	"strings"
 )
 
-// ForwardingHeaders are those that proxies add to a request, in net/http's spelling.
-var ForwardingHeaders = [...]string{
+// A Header returns the lines of one of a request's headers, named in net/http's spelling.
+type Header func(name string) []string
+
+// forwardingHeaders are those that proxies add to a request.
+var forwardingHeaders = [...]string{
 	"X-Forwarded-For", "X-Real-Ip", "Forwarded", "Via", "X-Forwarded-Proto", "X-Forwarded-Host", "Cf-Connecting-Ip", "True-Client-Ip",
 }
 
-// HasForwardingHeader reports whether a request with this header says that a proxy sent it.
-func HasForwardingHeader(header map[string][]string) bool {
-	for _, name := range ForwardingHeaders {
-		if len(header[name]) > 0 {
+// IsForwarded reports whether a request with this header says that a proxy sent it.
+func (h Header) IsForwarded() bool {
+	for _, name := range forwardingHeaders {
+		if len(h(name)) > 0 {
+			return true
+		}
+	}
+	return false
+}
+
+// NamesClientIn reports whether key has the address of the client for which a peer says that it
+// forwards. The key was then made by believing that peer.
+func (h Header) NamesClientIn(key string, peer Hop) bool {
+	for name, syntax := range map[string]Syntax{"X-Forwarded-For": List, "X-Real-Ip": OneAddress, "Forwarded": RFC7239} {
+		header := entries{lines: h(name), syntax: syntax, count: maxEntries, bytes: maxHeaderBytes}
+		if client, ok := header.previous(); ok && client.Addr.IsValid() && !peer.IsIn(client.Key(IPv6Bits)) && client.IsIn(key) {
 			return true
 		}
 	}
