@@ -14,7 +14,7 @@ func (p *csvParser) guessTable(firstRow line, above []line) {
 	}
 	p.guessTime(cells)
 	p.guessKey(cells)
-	if p.header == "" && p.CostField == "" {
+	if p.header == "" && !p.namesCost() {
 		p.guessCost(cells)
 	}
 }
@@ -47,9 +47,12 @@ func (p *csvParser) guessCost(cells []string) {
 	rest := p.freeColumns(cells, isFilled)
 	switch {
 	case len(cells) == 3 && len(rest) == 1 && isNumber(cells[rest[0]]):
-		p.assign(roleCost, rest[0])
+		p.likelyCost = rest[0]
 	case len(cells) == 2:
-		p.assign(roleCost, 2) // later rows may have one
+		p.likelyCost = 2 // later rows may have one
+	}
+	if p.CostField != noCost {
+		p.columns[slotCost], p.likelyCost = p.likelyCost, -1
 	}
 }
 
