@@ -94,7 +94,7 @@ func (p *Reporter) write(h http.Header, backend weir.Backend, d *weir.Decision) 
 // one more unit if only the backend can tell that.
 func (p *Reporter) withNextUnit(ctx context.Context, c weir.Claim, d weir.Decision) weir.Decision {
 	peeker, ok := c.Backend.(weir.Peeker)
-	if !ok || d.Reason != weir.ReasonNone || !p.policies.find(c.Backend, &d).sliding {
+	if !ok || d.Reason != weir.ReasonNone || !p.policies.find(c.Backend, &d, new(policy)).sliding {
 		return d
 	}
 	// A denial that shadow mode lets through has a Reason, but no wait.
@@ -113,8 +113,7 @@ func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values 
 	if p.Style == HeadersLegacy {
 		// Clients take this time for the end of a window, and wait for it once nothing remains.
 		if d.Remaining == 0 && d.Allowed && wait < weir.Never {
-			policy := p.policies.find(backend, d)
-			wait = policy.untilMore(d, wait)
+			wait = p.policies.find(backend, d, new(policy)).untilMore(d, wait)
 		}
 		return legacyFields[:], legacyValues(d, wait)
 	}
@@ -122,7 +121,7 @@ func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values 
 	if p.Style == HeadersIETF12 {
 		units, window = 'a', 'w'
 	}
-	policy := p.policies.find(backend, d)
+	policy := p.policies.find(backend, d, new(policy))
 	buf := new(ietfBuffer)
 	b := append(append(buf.text[:0], policy.name...), ';', units, '=')
 	b = strconv.AppendInt(b, min(remaining(d), maxInteger), 10)

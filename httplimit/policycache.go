@@ -54,10 +54,12 @@ type ruleSet struct {
 	since, last, reads atomic.Int64
 }
 
-// find returns the policy for a decision of b.
-func (c *policyCache) find(b weir.Backend, d *weir.Decision) policy {
+// find returns the policy for a decision of b, which must not be changed. One that is not
+// cached is made in room, so that it needs no allocation.
+func (c *policyCache) find(b weir.Backend, d *weir.Decision, room *policy) *policy {
 	if b == nil {
-		return barePolicy(d)
+		*room = barePolicy(d)
+		return room
 	}
 	now, v := d.UnixNano, reflect.ValueOf(b)
 	if now == 0 { // a wrapper's own decision
@@ -67,11 +69,13 @@ func (c *policyCache) find(b weir.Backend, d *weir.Decision) policy {
 	if set == nil || !set.trusted(d.UnixNano) || !describes(set.rules, d) {
 		rules := b.Rules()
 		if !describes(rules, d) {
-			return barePolicy(d) // d was made under other rules, or by a wrapper
+			*room = barePolicy(d) // d was made under other rules, or by a wrapper
+			return room
 		}
 		if slot == nil {
 			if slot = c.admit(v); slot == nil {
-				return newPolicy(rules, int(d.RuleIndex), now)
+				*room = newPolicy(rules, int(d.RuleIndex), now)
+				return room
 			}
 		}
 		if set == nil || !slices.Equal(rules, set.rules) {
@@ -86,7 +90,7 @@ func (c *policyCache) find(b weir.Backend, d *weir.Decision) policy {
 		p = &made
 		set.policies[d.RuleIndex].Store(p)
 	}
-	return *p
+	return p
 }
 
 func (c *policyCache) lookup(backend reflect.Value) (*atomic.Pointer[ruleSet], *ruleSet) {
