@@ -39,3 +39,16 @@ func TestSimulateReadsCaddysLog(t *testing.T) {
 		assert.Contains(t, string(out), c.want)
 	}
 }
+
+func TestSimulateReadsCaddysConsoleLog(t *testing.T) {
+	weir := program.Build(t, "github.com/weir/weir/cmd/weir")
+	path := filepath.Join(t.TempDir(), "access.log")
+	c := start(t, "log {\noutput file "+path+"\nformat console\n}\nrespond ok")
+	for _, from := range []string{noisy, noisy, bystander, noisy} {
+		c.statusFrom(from, "/")
+	}
+	c.Terminate(t)
+	out, err := exec.CommandContext(t.Context(), weir, "simulate", "--json", "--rule", "2/day token", path).CombinedOutput()
+	require.NoError(t, err, "%s", out)
+	assert.Contains(t, string(out), `{"allowed":3,"denied":1,"requests":4,"clients":2,`)
+}

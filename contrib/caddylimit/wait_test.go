@@ -17,7 +17,7 @@ func streaming(t *testing.T, store string, zones ...string) (c *instance, end fu
 			<-r.Context().Done()
 		}
 	}))
-	res, err := client.Get(c.URL() + "/stream") //nolint:bodyclose // end does
+	res, err := client.Get(c.URL() + "/stream")
 	require.NoError(t, err)
 	end = func() { _ = res.Body.Close() }
 	t.Cleanup(end)
