@@ -46,14 +46,13 @@ type Limiter struct {
 	local  *localCounts
 	stored *storedCounts
 
-	addresses addressCounts
+	addresses *addressCounts
 }
 
 // New returns a Limiter, or an error that names what is wrong with c.
 func New(c Config) (*Limiter, error) {
 	l, limits := new(Limiter), c.limits()
-	l.addresses.limits = limits
-	l.addresses.config = weir.Config{Rules: limits.rules(defaultClientsPerAddress), Clock: c.Clock}
+	l.addresses = &addressCounts{limits: limits, config: weir.Config{Rules: limits.rules(defaultClientsPerAddress), Clock: c.Clock}}
 	if c.Store != nil {
 		l.stored = newStoredCounts(c.Store, limits, c.Clock)
 		return l, nil
@@ -106,7 +105,9 @@ var errNotMade = errors.New("kvlimit: the Limiter was not made by New")
 // nil. It does not close a Store. It may be called twice, and calls made after it
 // still decide correctly.
 func (l *Limiter) Close() error {
-	l.addresses.close()
+	if l.addresses != nil {
+		l.addresses.close()
+	}
 	if l.local == nil {
 		return nil
 	}

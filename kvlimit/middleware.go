@@ -50,7 +50,7 @@ type MiddlewareConfig struct {
 //   - 400 Bad Request, if IP fails or Check refuses the address or User-Agent;
 //   - 503 Service Unavailable, if the Store fails and FailOpen is not set.
 func (l *Limiter) Middleware(c MiddlewareConfig) (func(http.Handler) http.Handler, error) {
-	if l == nil || l.local == nil && l.stored == nil {
+	if l == nil || *l == (Limiter{}) {
 		return nil, errNotMade
 	}
 	if c.IP == nil {
