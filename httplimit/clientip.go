@@ -59,12 +59,7 @@ func NewIPResolver(c IPConfig) (*IPResolver, error) {
 		return nil, fmt.Errorf("httplimit: Header %.100q is not a header's name; use one such as X-Forwarded-For", c.Header)
 	}
 	p := &IPResolver{header: http.CanonicalHeaderKey(cmp.Or(c.Header, defaultIPHeader)), bits: c.IPv6Prefix}
-	switch {
-	case p.header == "Forwarded":
-		p.syntax = clientkey.RFC7239
-	case !strings.HasSuffix(p.header, "Forwarded-For"):
-		p.syntax = clientkey.OneAddress
-	}
+	p.syntax = clientkey.SyntaxOf(p.header)
 	for _, text := range c.TrustedProxies {
 		if text = strings.TrimSpace(text); text == clientkey.Unix {
 			p.trustUnix = true

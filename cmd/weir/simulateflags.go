@@ -48,8 +48,8 @@ Input:
   --ipv6-prefix BITS       how much of an IPv6 address is a client (default 64)
   --time-field NAME        the field, or CSV column (name or number), of the time
   --ip-field NAME          the field of the client's address
-  --cost-field NAME        the field of a request's cost, or "none" (default: a
-                           CSV column named cost; else each counts as 1)
+  --cost-field NAME        the field of a request's cost, or "none" (default: that
+                           of CSV as time,key,cost; else each counts as 1)
   --time-zone ZONE         for times without one: Europe/Paris, +02:00 (default UTC)
   --date-order dmy|mdy     how to read dates such as 01/02/2026
   --max-clients N          stop at more keys than this, each of which takes about

@@ -79,7 +79,8 @@ func (p placeholder) value(r *http.Request) (value string, known bool, err error
 	case fromPeer:
 		return peerIP(r), true, nil
 	case fromHeader:
-		if !isListOfHops(p.field) {
+		// Proxies add lines to a list of hops, whose first line is then the client's to choose.
+		if clientkey.SyntaxOf(http.CanonicalHeaderKey(p.field)) == clientkey.OneAddress {
 			return r.Header.Get(p.field), true, nil
 		}
 	case fromQuery:
@@ -103,12 +104,6 @@ func queryValue(u *url.URL, name string) (string, error) {
 		return "", fmt.Errorf("the query parameter %q has several values; send one", name)
 	}
 	return query.Get(name), nil
-}
-
-// isListOfHops reports whether proxies add lines to a header. Its first line is then the client's.
-func isListOfHops(header string) bool {
-	header = strings.ToLower(header)
-	return header == "forwarded" || strings.HasSuffix(header, "forwarded-for")
 }
 
 // spell returns a value of p as it stands in a key.

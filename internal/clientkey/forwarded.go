@@ -22,6 +22,18 @@ const (
 	RFC7239                  // as Forwarded
 )
 
+// SyntaxOf returns the form of the header with a name in net/http's spelling. One that is not
+// known to be a list of hops holds one address.
+func SyntaxOf(name string) Syntax {
+	switch {
+	case name == "Forwarded":
+		return RFC7239
+	case strings.HasSuffix(name, "Forwarded-For"):
+		return List
+	}
+	return OneAddress
+}
+
 // The keys of peers that have no IP address.
 const (
 	Unix    = "unix"

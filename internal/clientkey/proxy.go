@@ -26,8 +26,8 @@ func (h Header) IsForwarded() bool {
 // NamesClientIn reports whether key has the address of the client for which a peer says that it
 // forwards. The key was then made by believing that peer.
 func (h Header) NamesClientIn(key string, peer Hop) bool {
-	for name, syntax := range map[string]Syntax{"X-Forwarded-For": List, "X-Real-Ip": OneAddress, "Forwarded": RFC7239} {
-		header := entries{lines: h(name), syntax: syntax, count: maxEntries, bytes: maxHeaderBytes}
+	for _, name := range [...]string{"X-Forwarded-For", "X-Real-Ip", "Forwarded"} {
+		header := entries{lines: h(name), syntax: SyntaxOf(name), count: maxEntries, bytes: maxHeaderBytes}
 		if client, ok := header.previous(); ok && client.Addr.IsValid() && !peer.IsIn(client.Key(IPv6Bits)) && client.IsIn(key) {
 			return true
 		}

@@ -60,7 +60,7 @@ func lastHop(s string) (hop clientkey.Hop, ok bool) {
 	if mayBeList(s) {
 		_, s = cutLast(readList(s))
 	}
-	hop, _ = clientkey.Walk(strings.TrimSpace(s), nil, clientkey.List, nil) // with no header, it asks of no hop whether it is trusted
+	hop = clientkey.Peer(strings.TrimSpace(s))
 	return hop, hop.Addr.IsValid()
 }
 
