@@ -9,6 +9,7 @@ import (
 	"path/filepath"
 	"runtime"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
@@ -158,11 +159,21 @@ func (s *Server) accepts() bool {
 	return conn.LocalAddr().String() != s.Addr
 }
 
-// FreeAddr returns a HOST:PORT on loopback that nothing listens on now.
+// given holds the addresses that FreeAddr has returned to tests that are still running.
+var given sync.Map
+
+// FreeAddr returns a HOST:PORT on loopback that nothing listens on now, and that no running test
+// has been given. Caddy would listen on one address twice, and share the requests out.
 func FreeAddr(t testing.TB) string {
 	t.Helper()
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	defer listener.Close()
-	return listener.Addr().String()
+	for {
+		listener, err := net.Listen("tcp", "127.0.0.1:0")
+		require.NoError(t, err)
+		addr := listener.Addr().String()
+		require.NoError(t, listener.Close())
+		if _, taken := given.LoadOrStore(addr, true); !taken {
+			t.Cleanup(func() { given.Delete(addr) })
+			return addr
+		}
+	}
 }
