@@ -3,6 +3,7 @@ package calendar
 import (
 	"fmt"
 	"math"
+	"reflect"
 	"strings"
 	"sync"
 	"time"
@@ -16,6 +17,8 @@ const customSuffix = " (custom)"
 var loaded struct {
 	sync.RWMutex
 	zones map[string]*time.Location
+	// same has, by name, the last zone that Name has found to be the loaded one's equal.
+	same sync.Map
 }
 
 // Load returns the zone with the given name: an IANA name, "" or "UTC", "Local",
@@ -76,7 +79,15 @@ func Name(zone *time.Location) string {
 		return "Local"
 	}
 	name := zone.String()
-	if known, err := Load(name); err == nil && known != time.Local && known != time.UTC && sameOffsets(zone, known) {
+	if same, _ := loaded.same.Load(name); same == zone {
+		return name
+	}
+	// Two zones that were read from one file are usually equal throughout, which is quick to see.
+	known, err := Load(name)
+	if err == nil && known != time.Local && known != time.UTC && (reflect.DeepEqual(zone, known) || sameOffsets(zone, known)) {
+		if isZoneName(name) {
+			loaded.same.Store(name, zone)
+		}
 		return name
 	}
 	if offset, until := offsetAt(zone, 0); until == math.MaxInt64 && max(offset, -offset) < secondsPerDay {
