@@ -26,48 +26,9 @@ var ErrFull = errors.New("weir: the table is full and denies new keys; raise Max
 // the last pending reservation. Under a [Concurrency] rule it releases units, unless they
 // have lapsed.
 func (l *Limiter) Settle(key string, taken Decision, delta int64) {
-	if !taken.Allowed || delta == 0 {
-		return
+	if taken.Allowed && delta != 0 {
+		l.settle(key, &taken, delta)
 	}
-	back := -max(delta, -math.MaxInt64)
-	if delta < 0 && l.ruleSet.Load().concurrent && l.releaseFast(key, &taken, back) {
-		return
-	}
-	tx := l.txn(key)
-	if tx.open(); delta < 0 {
-		tx.refund(&taken, back)
-		return
-	}
-	tx.update(tx.meters, func(_ int, m *meter, s state) state {
-		if m.kind == kindBucket {
-			return m.charge(s, tx.spend(min(delta, 2*m.capacity)))
-		}
-		return m.charge(s, tx.spend(delta))
-	})
-	if tx.a.rules().planned { // the key's rate may have risen
-		l.queues.notify(tx.tag)
-	}
-}
-
-// releaseFast is the fast path of Settle for n units of a concurrency rule. It handles
-// those that are in the key's first word.
-func (l *Limiter) releaseFast(key string, taken *Decision, n int64) bool {
-	e := lookup(l.table, key)
-	// Under DenyNewKeys the key's array has to be told, which the general path does.
-	if e.rules == nil || !e.rules.concurrent || l.denyNew {
-		return false
-	}
-	charged, spread, ok := e.rules.meters[0].find(taken)
-	w, word, t := &e.rules.meters[0].window, e.old&^slots.Refused, charged-e.rules.base
-	if !ok || word >= slots.PayloadEnd || word&closedBit != 0 || !w.covers(int64(word), t-spread, t+spread) {
-		return false
-	}
-	hook.At(hook.Commit)
-	if !e.slot.Word(slots.First).CompareAndSwap(e.old, uint64(w.less(int64(word), n))|e.old&slots.Refused) {
-		return false
-	}
-	l.queues.notify(e.tag())
-	return true
 }
 
 // Block denies every call on key for d. It only ever extends a block, but d ≤ 0
@@ -96,7 +57,7 @@ func (tx *keyTxn) setBlock(d time.Duration) error {
 		case tx.fullUntil() > tx.now:
 			return ErrFull
 		case !tx.a.hasBlocks():
-			tx.tb.addBlocks(tx.tag, tx.a, tx.at < 0, tx.now)
+			tx.tb.widen(tx.tag, tx.a, withBlocks, tx.at < 0, tx.now)
 		case tx.ensureSlot():
 			if d > 0 {
 				tx.a.Touch(tx.at)
@@ -120,7 +81,7 @@ func (l *Limiter) Reset(key string) {
 func (tx *keyTxn) reset() {
 	tx.open()
 	tx.clearEach(tx.meters, func(int) bool { return true })
-	for tx.bookedUntil() >= tx.now && !tx.a.Swap(tx.at, tx.a.rules().booked, tx.booked, slots.Touched) {
+	for tx.bookedUntil() >= tx.now && !tx.a.Swap(tx.at, tx.rules.bookedColumn(), tx.booked, slots.Touched) {
 		tx.open()
 	}
 	if tx.block > slots.Touched {
@@ -128,9 +89,13 @@ func (tx *keyTxn) reset() {
 	}
 	// A first state word that belongs to no rule still holds the Refused bit and marks
 	// the slot as in use, so clear it too.
-	if tx.at >= 0 && tx.a.rules().flagsOnly {
-		if old := tx.a.Word(tx.at + slots.First).Load(); old&slots.Frozen == 0 {
+	if tx.at >= 0 {
+		switch old := tx.a.Word(tx.at + slots.First).Load(); {
+		case old&slots.Frozen != 0:
+		case tx.rules.flagsOnly:
 			tx.a.Swap(tx.at, slots.First, old, slots.Cleared(tx.now))
+		case slots.IsLink(old): // which has to stay
+			tx.a.Swap(tx.at, slots.First, old, old&^slots.Refused)
 		}
 	}
 	tx.a.markFreed(tx.at)
@@ -140,7 +105,7 @@ func (tx *keyTxn) reset() {
 // is cleared only once, as a second clearing could erase a later charge.
 func (tx *keyTxn) clearEach(was []meter, chosen func(i int) bool) {
 	for i := 0; i < len(was) && tx.at >= 0; {
-		if j := tx.a.rules().index(&was[i]); j < 0 || !chosen(i) || tx.clear(j) {
+		if j := tx.rules.index(&was[i]); j < 0 || !chosen(i) || tx.clear(j) {
 			i++
 		} else {
 			tx.open()
@@ -155,7 +120,7 @@ func (tx *keyTxn) clear(i int) bool {
 		hook.At(hook.LogAppend)
 		return tx.a.log(tx.at, m.column).CompareAndSwap(tx.cells[i].log, slidinglog.Empty())
 	}
-	return tx.a.Swap(tx.at, m.column, tx.cells[i].word, slots.Cleared(tx.now))
+	return tx.a.swap(&tx.cells[i], tx.at, m, slots.Cleared(tx.now))
 }
 
 // SetUsage replaces key's usage with so many units under each rule, in order, which count as

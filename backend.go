@@ -47,7 +47,7 @@ func (l *Limiter) TakeContext(ctx context.Context, key string, n int64) (d Decis
 		tx.paced = true
 		return tx.decide(n, take), nil
 	}
-	l.take(key, n, &d)
+	l.decideKey(key, n, take, &d)
 	return d, nil
 }
 

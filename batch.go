@@ -123,19 +123,19 @@ func (l *Limiter) decideChunk(tags []uint64, calls []int64) (all bool) {
 	return all
 }
 
-// passBuckets is takeFast written out for a single bucket, which saves a third of a
+// passBuckets is the kernel written out for a single bucket, which saves a third of a
 // batch's time. It stops at the first key that it cannot charge for all its calls by one
 // swap, and returns how many it has charged.
 func passBuckets(now entry, found []slots.Search, calls []int64) int {
-	if now.rules == nil || !now.rules.loneBucket {
+	if now.rules == nil {
 		return 0
 	}
-	fc := &now.rules.checks[0]
+	fc := &now.rules.lone
 	mark := fc.ticks(now.t)
 	for i, n := range calls[:len(found)] {
 		s := found[i]
 		level := fc.level(s.State, mark, n)
-		if !now.rules.isFast(n) || level > fc.depth {
+		if !now.rules.isLoneCost(n) || level > fc.depth {
 			return i
 		}
 		if hook.At(hook.Commit); !s.Slot.Word(slots.First).CompareAndSwap(s.State, mark+level|s.State&slots.Refused) {
@@ -151,7 +151,7 @@ func (l *Limiter) takeCalls(p *plan, e entry, calls int64) int64 {
 	// These would read a supplied clock again. And if they try repeats as one cost, a full
 	// table counts that as one more denial.
 	if l.fast && (calls == 1 || !l.denyNew) {
-		if p == nil && l.takeFast(e, calls, nil) || p != nil && l.takePlanned(&l.plan, p, e, calls, nil) {
+		if l.decide(p, e, calls, take, nil) {
 			return calls
 		}
 		if calls == 1 {

@@ -13,6 +13,8 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/httplimit"
+	"github.com/weir/weir/monitor"
+	"github.com/weir/weir/weirtest"
 )
 
 // These benchmarks compare weir's operations with each other, on 1,000 known
@@ -488,5 +490,218 @@ func BenchmarkSnapshot(b *testing.B) {
 			b.ReportMetric(float64(restore)/float64(add), "restore/add")
 			b.ReportMetric(float64(saved.Len())/float64(len(keys)), "B/key")
 		})
+	}
+}
+
+// A costRow is one kind of call. Its function makes that call on a key, and reports whether
+// the answer was the expected one.
+type costRow struct {
+	name  string
+	build func(b *testing.B) func(key string) bool
+}
+
+var benchMonth = weir.Calendar(1e12, weir.Month, nil)
+
+func benchLimiter(b *testing.B, rules ...weir.Rule) *weir.Limiter {
+	l, _ := warmLimiter(b, weir.Config{Rules: rules, SweepInterval: -1})
+	return l
+}
+
+// benchPlan returns a plan with twice the limits of its parent's rules.
+func benchPlan(b *testing.B, parent weir.Backend) weir.Backend {
+	rules := parent.Rules()
+	for i := range rules {
+		rules[i].Limit *= 2
+	}
+	plan, err := weir.WithRules(parent, rules...)
+	if err != nil {
+		b.Fatal(err)
+	}
+	return plan
+}
+
+// gatewayRequest returns what an LLM gateway does for each request: it claims a request, an
+// estimate of tokens, a stream and a share of a ceiling, and later settles and releases.
+func gatewayRequest(b *testing.B) func(string) bool {
+	monitored := func(rules ...weir.Rule) weir.Backend {
+		m, err := monitor.New(benchLimiter(b, rules...), monitor.Config{})
+		if err != nil {
+			b.Fatal(err)
+		}
+		return benchPlan(b, m)
+	}
+	requests, tokens := monitored(benchBucket), monitored(benchBucket, benchMonth)
+	streams, ceiling := monitored(weir.Concurrency(100, time.Hour)), monitored(weir.TokenBucket(1e6, time.Second, 1e12))
+	ctx := context.Background()
+	return func(key string) bool {
+		var each [4]weir.Decision
+		d, err := weir.TakeEach(ctx, each[:],
+			weir.Claim{Backend: requests, Key: key, N: 1},
+			weir.Claim{Backend: tokens, Key: key, N: 500},
+			weir.Claim{Backend: streams, Key: key, N: 1},
+			weir.Claim{Backend: ceiling, N: 500})
+		return err == nil && d.Allowed &&
+			tokens.SettleContext(ctx, key, each[1], -370) == nil && streams.SettleContext(ctx, key, each[2], -1) == nil
+	}
+}
+
+func costRows() []costRow {
+	allow := func(want bool, rules ...weir.Rule) func(*testing.B) func(string) bool {
+		return func(b *testing.B) func(string) bool {
+			l := benchLimiter(b, rules...)
+			return func(key string) bool { return l.Allow(key) == want }
+		}
+	}
+	plan := func(b *testing.B, rules ...weir.Rule) *weir.Limiter {
+		return benchPlan(b, benchLimiter(b, rules...)).(*weir.Limiter)
+	}
+	return []costRow{
+		{"gateway", gatewayRequest},
+		{"take", func(b *testing.B) func(string) bool {
+			l := benchLimiter(b, benchBucket)
+			return func(key string) bool { return l.Take(key, 1).Allowed }
+		}},
+		{"plan-allow-bucket", func(b *testing.B) func(string) bool {
+			l := plan(b, benchBucket)
+			return func(key string) bool { return l.Allow(key) }
+		}},
+		{"plan-allow", func(b *testing.B) func(string) bool {
+			l := plan(b, benchBucket, benchMonth)
+			return func(key string) bool { return l.Allow(key) }
+		}},
+		{"plan-take-denied", func(b *testing.B) func(string) bool {
+			l := plan(b, benchBucket, weir.Calendar(5, weir.Month, nil))
+			return func(key string) bool { d := l.Take(key, 1); return !d.Allowed && d.RuleIndex == 1 }
+		}},
+		{"peek", func(b *testing.B) func(string) bool {
+			l := benchLimiter(b, benchBucket)
+			return func(key string) bool { return l.Peek(key, 1).Allowed }
+		}},
+		{"take-settle", func(b *testing.B) func(string) bool {
+			l := benchLimiter(b, benchBucket)
+			return func(key string) bool { d := l.Take(key, 500); l.Settle(key, d, -370); return d.Allowed }
+		}},
+		{"five-rules", allow(true, benchBucket, weir.TokenBucket(100, time.Minute, 1e8), benchFixed, benchSliding, benchMonth)},
+		{"log-denied", allow(false, weir.SlidingLog(10, time.Hour))},
+		{"bucket-beside-log", allow(true, benchBucket, benchLog)},
+	}
+}
+
+// BenchmarkCost times each kind of call in plain Allows.
+func BenchmarkCost(b *testing.B) {
+	for _, row := range costRows() {
+		b.Run("call="+row.name, func(b *testing.B) {
+			call := row.build(b)
+			plain, keys := warmLimiter(b, weir.Config{Rules: []weir.Rule{benchBucket}, SweepInterval: -1})
+			for start := time.Now(); time.Since(start) < 30*time.Millisecond; {
+				for _, key := range keys {
+					call(key)
+				}
+			}
+			timeInAllows(b, plain, keys, func() bool {
+				right := true
+				for _, key := range keys {
+					right = call(key) && right
+				}
+				return right
+			})
+		})
+	}
+}
+
+// timeInAllows times round, which makes benchKeys calls, against as many Allows. The two take
+// turns, so that a change in the machine's speed reaches both.
+func timeInAllows(b *testing.B, plain *weir.Limiter, keys *[benchKeys]string, round func() bool) {
+	const roundsPerTurn = 50
+	var calls, allows time.Duration
+	done := 0
+	b.ResetTimer()
+	for ; done < b.N; done += roundsPerTurn * benchKeys {
+		start := time.Now()
+		for range roundsPerTurn {
+			if !round() {
+				b.Fatal("a call got the wrong answer")
+			}
+		}
+		middle := time.Now()
+		for range roundsPerTurn {
+			for _, key := range keys {
+				plain.Allow(key)
+			}
+		}
+		calls, allows = calls+middle.Sub(start), allows+time.Since(middle)
+	}
+	b.ReportMetric(float64(calls)/float64(done), "ns/op")
+	b.ReportMetric(float64(calls)/float64(allows), "allows/op")
+}
+
+// BenchmarkNewRate times calls that each move a key of a large table to another rate. It also
+// reports the memory of a key with a planned bucket.
+func BenchmarkNewRate(b *testing.B) {
+	for _, n := range []int{1_000_000, 10_000_000} {
+		var plans []*weir.Limiter
+		var bytes float64
+		next := 0
+		b.Run(fmt.Sprint("keys=", n), func(b *testing.B) {
+			if plans == nil {
+				l, _ := warmLimiter(b, weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, 1e4)}, MaxKeys: 1 << 24, SweepInterval: -1})
+				for limit := range int64(8) {
+					plan, err := l.WithRules(weir.TokenBucket(limit+2, time.Hour, 1e4))
+					if err != nil {
+						b.Fatal(err)
+					}
+					plans = append(plans, plan)
+				}
+				for id := range uint64(n) {
+					plans[0].AllowID(id)
+				}
+				bytes = float64(l.Stats().Bytes) / float64(l.Len())
+			}
+			plain, keys := warmLimiter(b, weir.Config{Rules: []weir.Rule{benchBucket}, SweepInterval: -1})
+			timeInAllows(b, plain, keys, func() bool {
+				right := true
+				for range benchKeys { // each pass over the keys is under the next plan
+					right = plans[(next/n+1)%len(plans)].AllowID(uint64(next%n)) && right
+					next++
+				}
+				return right
+			})
+			b.ReportMetric(bytes, "B/key")
+		})
+	}
+}
+
+// BenchmarkCalendarEdge times the first batch of 8,192 keys after a calendar's edge, in a table
+// of ten million.
+func BenchmarkCalendarEdge(b *testing.B) {
+	clock := weirtest.NewClock(time.Unix(1_800_000_000, 0))
+	l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.Calendar(100, weir.Day, nil)}, Clock: clock, SweepInterval: -1})
+	if err != nil {
+		b.Fatal(err)
+	}
+	for id := range uint64(10_000_000) {
+		l.AllowID(id)
+	}
+	keys, allowed := make([]string, 8192), make([]bool, 8192)
+	for i := range keys {
+		keys[i] = weir.IDKey(uint64(i))
+	}
+	for b.Loop() {
+		clock.Advance(24 * time.Hour)
+		if l.AllowBatch(allowed, keys); slices.Contains(allowed, false) {
+			b.Fatal("a call was denied")
+		}
+	}
+}
+
+func BenchmarkCalendarInAZone(b *testing.B) {
+	zone, err := time.LoadLocation("America/New_York")
+	if err != nil {
+		b.Skip(err)
+	}
+	for b.Loop() {
+		if weir.Calendar(1000, weir.Month, zone).Zone != zone.String() {
+			b.Fatal("the zone has lost its name")
+		}
 	}
 }

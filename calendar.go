@@ -8,8 +8,8 @@ import (
 )
 
 // A calendar rule is a fixed window whose meter is good for that one window alone.
-// The rule set's span ends at the window's edge, so the table takes a new base there,
-// and carry drops the old counts. Until then it costs what any fixed window does.
+// The rule set's span ends at the window's edge, where it gets a new edition; see
+// ruleset_calendar.go. So it costs what any fixed window does.
 //
 // The limiter's time is monotonic, but the edges are the wall clock's. The rule set
 // records by how much the wall clock led, and gets a new base when that changes.
@@ -25,6 +25,9 @@ type calendarWindow struct {
 	start, end int64 // by the wall clock, in Unix nanoseconds
 	from, to   int64 // by the limiter's; from is when the counts began, in whichever window
 	wallLead   int64 // by how much the wall clock led the limiter's
+
+	number int64 // in a word; firstWindow, until there has been an edge on the same base
+	madeAt int64 // the limiter's time then
 
 	left     dates // the window that the wall clock last stepped far back from, or zero
 	returned dates // the window from which it brought the counts back to this one, or zero
@@ -64,7 +67,7 @@ func nextCalendarWindow(r Rule, last *calendarWindow, now, wallLead int64) *cale
 	}
 	// These bounds keep the arithmetic in range after a step of any size.
 	w.from, w.to = max(w.from, now-int64(maxPeriod)), min(w.end-wallLead, now+int64(maxPeriod))
-	w.wallLead = wallLead
+	w.wallLead, w.number, w.madeAt = wallLead, firstWindow, now
 	return &w
 }
 
@@ -73,15 +76,24 @@ func nextCalendarWindow(r Rule, last *calendarWindow, now, wallLead int64) *cale
 func (m *meter) keepsCountsOf(from *meter) bool {
 	w, counted := m.calendar, from.calendar.dates()
 	if counted.start > w.start { // the wall clock has gone back; has there been an edge since?
-		return from.base >= w.from
+		return from.calendar.madeAt >= w.from
 	}
 	return counted.start == w.start || counted == w.returned
 }
 
-// useCalendar makes c the firstWindow of m, whose base must lie within it.
+// useCalendar makes c the window of m.
 func (m *meter) useCalendar(c *calendarWindow) {
 	m.calendar, m.window.period = c, c.to-c.from
-	m.window.offset = m.base - c.from + firstWindow*m.window.period
+	m.window.offset = m.base - c.from + c.number*m.window.period
+	m.check = newFastCheck(m)
+}
+
+// calendarCount returns the units that a word has in m's window.
+func (m *meter) calendarCount(word int64) int64 {
+	if m.window.number(word) != m.calendar.number {
+		return 0
+	}
+	return m.window.count(word)
 }
 
 // resumeCalendar makes the window of column c the one that m, which has no base yet, goes

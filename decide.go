@@ -17,13 +17,13 @@ import (
 //     rebuild got there first, the loop starts again.
 //
 // A denial charges nothing. It may move the key to a faster rate, and a key's first
-// denial by a rule sets the Refused bit, which protects it from eviction. The fast path
-// (decide_fast.go) denies only keys that have that bit, so a key's first denial
+// denial by a rule sets the Refused bit, which protects it from eviction. The kernel
+// (kernel.go) denies only keys that have that bit, so a key's first denial
 // always comes from evaluate.
 
 // A keyTxn is an optimistic transaction on one key: a snapshot of its state under
-// every rule, and a time read after that state. Every operation outside the fast
-// path opens one, computes with the meters and stores by CAS. If the CAS fails, it
+// every rule, and a time read after that state. Every operation outside the
+// kernel opens one, computes with the meters and stores by CAS. If the CAS fails, it
 // opens the transaction again.
 type keyTxn struct {
 	tb  *table
@@ -31,7 +31,8 @@ type keyTxn struct {
 	// plan holds the caller's numbers, if the table has plans. Nil means the rule set's.
 	plan *planHolder
 
-	meters []meter  // the caller's, on the base of a
+	rules  *ruleSet // of a, in the edition that was the latest before the state was loaded
+	meters []meter  // the caller's, under those rules
 	under  *[]meter // where those are kept
 	a      *array
 	at     int // the key's slot, or -1; the cells are then zero
@@ -45,6 +46,8 @@ type keyTxn struct {
 	leave  int64
 	paced  bool
 	holder *waiter // the caller's place among the key's waiters, if it has held one
+
+	verdictOnly bool // of a call that is charged, decide need say no more than that
 
 	read    reading
 	precise bool  // use clock.precise, never the TSC
@@ -63,7 +66,7 @@ type keyTxn struct {
 func (tx *keyTxn) open() {
 	for {
 		wasAbsent, cancels := tx.a != nil && tx.at < 0, tx.tb.cancels(tx.tag).Load()
-		if tx.a = tx.tb.arrayOf(tx.tag); !tx.load() {
+		if tx.a = tx.tb.arrayOf(tx.tag); !tx.load() || tx.a.isWorn() {
 			tx.tb.rebuild(tx.tb.shard(tx.tag), tx.a, unread)
 			continue
 		}
@@ -75,17 +78,21 @@ func (tx *keyTxn) open() {
 			tx.read = reading{now: tx.tb.clock.latest.Load()}
 		case tx.precise:
 			tx.read = tx.tb.clock.precise()
-		case !wasAbsent || tx.at >= 0 || tx.read.now < tx.a.notBefore(): // else the key is still absent, and the last reading will do
+		case !wasAbsent || tx.at >= 0 || tx.read.now < tx.a.notBefore(tx.rules): // else the key is still absent, and the last reading will do
 			tx.read = tx.tb.clock.read()
 		}
-		rs := tx.a.rules()
-		tx.now, tx.t = max(tx.read.now, tx.a.notBefore()), 0
+		rs := tx.rules
+		tx.now, tx.t = max(tx.read.now, tx.a.notBefore(tx.rules)), 0
 		if tx.served = tx.tb.serves(rs, tx.now); tx.served {
 			tx.t = tx.now - rs.base
 			for i := range rs.meters {
 				tx.t = max(tx.t, rs.meters[i].notBefore(tx.cells[i].state()))
 			}
-			tx.now = rs.base + tx.t
+			if tx.now = rs.base + tx.t; rs.latest() != rs { // the state may be of a later window
+				continue
+			}
+		} else if tx.tb.passEdge(rs, tx.now) {
+			continue
 		} else if tx.at >= 0 {
 			tx.tb.rebuild(tx.tb.shard(tx.tag), tx.a, tx.now)
 			continue
@@ -98,7 +105,8 @@ func (tx *keyTxn) open() {
 // load finds the key in tx.a and loads its state. It reports false if that is
 // frozen.
 func (tx *keyTxn) load() bool {
-	tx.under, tx.waiting = tx.a.rules().metersFor(tx.plan), tx.tb.backlog(tx.tag)
+	tx.rules = tx.a.rules()
+	tx.under, tx.waiting = tx.rules.metersFor(tx.plan), tx.tb.backlog(tx.tag)
 	if tx.holder != nil && tx.tb.waiters.first(tx.tag) == tx.holder {
 		tx.waiting = backlog{}
 	}
@@ -113,6 +121,9 @@ func (tx *keyTxn) load() bool {
 		hook.At(hook.Load)
 		if tx.cells[i].load(a, tx.at, &meters[i]); tx.cells[i].isFrozen() {
 			return false
+		}
+		if tx.cells[i].moved != nil {
+			a.planned.detours.Add(1)
 		}
 	}
 	if a.hasBlocks() {
@@ -220,19 +231,11 @@ func (tx *keyTxn) store(i int, next state) bool {
 		}
 		c.prev = prev
 	}
-	flag := c.word & slots.Refused // or rateBit, which is the same bit
-	if m.namesRate() && next.rate == nil {
-		var ok bool
-		if flag, ok = a.addRate(tx.at, m); !ok {
-			tx.tb.rebuild(tx.tb.shard(tx.tag), a, tx.now)
-			return false
-		}
+	word := max(uint64(next.word), slots.Touched)
+	if m.namesRate() && next.rate == nil && !a.label(a.pairOf(c, tx.at, m), m) {
+		return a.move(c, tx.at, m, word)
 	}
-	if a.rules().flagsOnly {
-		a.Touch(tx.at)
-	}
-	word := max(uint64(next.word), slots.Touched) | flag
-	if !a.Swap(tx.at, m.column, c.word, word) {
+	if word |= c.word & slots.Refused; !a.swap(c, tx.at, m, word) {
 		return false
 	}
 	c.word, c.rate = word, next.rate
@@ -244,7 +247,7 @@ func (tx *keyTxn) store(i int, next state) bool {
 // reports false if the key is new and there is no room for it.
 func (tx *keyTxn) update(was []meter, change func(i int, m *meter, s state) state) bool {
 	for i := 0; i < len(was); {
-		j := tx.a.rules().index(&was[i])
+		j := tx.rules.index(&was[i])
 		if j < 0 {
 			i++
 			continue
@@ -312,7 +315,7 @@ func (tx *keyTxn) inTurn(d Decision) Decision {
 			}
 		}
 	}
-	if first := tx.tb.waiters.first(tx.tag); d.Allowed && tx.a.rules().needsTurns() && first != nil && first != tx.holder {
+	if first := tx.tb.waiters.first(tx.tag); d.Allowed && tx.rules.needsTurns() && first != nil && first != tx.holder {
 		return tx.denial(0, tx.now+int64(retryHint))
 	}
 	return d
@@ -331,7 +334,7 @@ func (tx *keyTxn) denial(i int, end int64) Decision {
 // speedUp moves the key's buckets to the caller's rates where those are faster, unless a
 // cost of n is impossible. It reports false if the transaction must be opened again.
 func (tx *keyTxn) speedUp(n int64) bool {
-	if rs := tx.a.rules(); !rs.planned || n < 0 || n > rs.maxCostFor(tx.plan) {
+	if rs := tx.rules; !rs.planned || n < 0 || n > rs.maxCostFor(tx.plan) {
 		return true
 	}
 	for i := range tx.meters {
@@ -348,6 +351,9 @@ func (tx *keyTxn) speedUp(n int64) bool {
 
 // describeCharge returns the Decision for a charge that has just been made.
 func (tx *keyTxn) describeCharge() Decision {
+	if tx.verdictOnly {
+		return Decision{Allowed: true}
+	}
 	d := tx.evaluate(0, allRules)
 	if m := &tx.meters[d.RuleIndex]; m.kind == kindBucket {
 		d.Level = m.used(tx.cells[d.RuleIndex].state(), tx.t)

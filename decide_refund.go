@@ -5,32 +5,20 @@ import "github.com/weir/weir/internal/hook"
 // This file gives units back. A refund, the undoing of a partial charge and a cancelled
 // reservation all return only what of their own charge still counts.
 
-// refund gives back up to n units of the charge that taken describes. The transaction must
-// be open.
-func (tx *keyTxn) refund(taken *Decision, n int64) {
-	rules := len(tx.meters)
-	tx.update(tx.meters, func(i int, m *meter, s state) state {
-		charged, spread, ok := m.find(taken)
-		switch {
-		case !ok:
+// settle corrects the charge that taken describes by delta units, under the chosen meters of was
+// that are still in force. The transaction must be open.
+func (tx *keyTxn) settle(was []meter, rules ruleMask, taken *Decision, delta int64) {
+	tx.update(was, func(i int, m *meter, s state) state {
+		if !rules.has(i) {
 			return s
-		case m.kind != kindBucket:
-			return m.refund(s, tx.t, charged, spread, n)
 		}
-		c := credit{n: n, rate: &m.bucket, left: m.bucket.depth, elapsed: max(tx.bookedUntil(), tx.now) - charged}
-		// Among several rules, the position alone may be from before SetRules reordered them.
-		if taken.Level > 0 && int(taken.RuleIndex) == i && taken.Rule == m.rule.Name && (rules == 1 || taken.Limit == m.capacity) {
-			c.left = m.levelLeft(taken, n, c.elapsed)
-		}
-		if tx.bookedUntil() > tx.now { // turns must not rest on a level that may be a guess, or out of date
-			c.left = min(c.left, m.bucket.cost(n))
-		}
-		if !m.planned { // more can only be from before the bucket was lowered
-			c.left = min(c.left, 2*m.bucket.depth)
-		}
-		return m.refundBucket(s, tx.t, c)
+		return m.settled(s, taken, i, len(was), delta, tx.t, tx.lastTurn())
 	})
-	tx.freed()
+	if delta < 0 {
+		tx.freed()
+	} else if tx.rules.planned { // the key's rate may have risen
+		tx.tb.waiters.notify(tx.tag)
+	}
 }
 
 // freed tells those who wait for room that the key's usage has fallen.

@@ -89,11 +89,17 @@ const maxSpread = 32
 // cover sets Spread so that d settles charges made at any Unix time from first to
 // last.
 func (d *Decision) cover(first, last int64) {
-	d.Spread = uint8(min(bits.Len64(uint64(d.UnixNano-first)|uint64(last-d.UnixNano)), maxSpread))
+	d.Spread = spreadFrom(d.UnixNano, first, last)
+}
+
+func spreadFrom(unixNano, first, last int64) uint8 {
+	return uint8(min(bits.Len64(uint64(unixNano-first)|uint64(last-unixNano)), maxSpread))
 }
 
 // tolerance returns how far from UnixNano a charge that d settles may lie.
-func (d *Decision) tolerance() int64 { return 1<<min(d.Spread, maxSpread) - 1 }
+func (d *Decision) tolerance() int64 { return toleranceOf(d.Spread) }
+
+func toleranceOf(spread uint8) int64 { return 1<<min(spread, maxSpread) - 1 }
 
 // outranks reports whether d rather than o, which came first, should describe
 // a call that both are part of.

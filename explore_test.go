@@ -118,7 +118,7 @@ func TestNormalBuildHasNoHooks(t *testing.T) {
 	mentions := func(tags string) int {
 		assembly, err := exec.Command("go", "build", "-tags="+tags, "-gcflags=-S", ".").CombinedOutput()
 		require.NoError(t, err)
-		require.True(t, strings.Contains(string(assembly), "weir.(*table).takeFast STEXT"), "no assembly was printed")
+		require.True(t, strings.Contains(string(assembly), "weir.(*Limiter).decide STEXT"), "no assembly was printed")
 		n := 0
 		for line := range strings.Lines(string(assembly)) {
 			if strings.Contains(line, "hook.Func(SB)") || strings.Contains(line, "\tCALL\t") && strings.Contains(line, "hook.At(SB)") {
@@ -249,7 +249,7 @@ func (w *world) shared(keys int) (d digest) {
 	d.add(uint64(w.clock.Load()))
 	d.add(uint64(w.l.clock.latest.Load()))
 	d.add(uint64(w.l.shards[0].cancels.Load()))
-	w.walk(&d, reflect.ValueOf(w.l.hasReservations.Load()))
+	d.add(uint64(w.l.generations.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.ruleSet.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.shards[0].current.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.plan.Load()))
@@ -266,12 +266,12 @@ func (w *world) shared(keys int) (d digest) {
 		for j := range min(keys, a.Len()) * a.ruleSet.logs {
 			w.walk(&d, reflect.ValueOf(a.logs[j].Load()))
 		}
-		for j := range min(keys, a.Len()) * a.ruleSet.rates {
-			w.walk(&d, reflect.ValueOf((*a.rates)[j].Load()))
+		if a.planned != nil { // the detours matter only when they are about to cause a rebuild
+			d.add(uint64(min(max(a.wearLeft(), -1), 4)))
 		}
 		for _, v := range []reflect.Value{reflect.ValueOf(a).Elem(), reflect.ValueOf(&a.Array).Elem()} {
 			for j := range v.NumField() {
-				if f := v.Field(j); f.Kind() != reflect.Slice && f.Type() != reflect.TypeFor[slots.Array]() && f.Type() != reflect.TypeOf(a.rates) {
+				if f := v.Field(j); f.Kind() != reflect.Slice && f.Type() != reflect.TypeFor[slots.Array]() {
 					w.walk(&d, f)
 				}
 			}
@@ -298,6 +298,9 @@ func (w *world) walk(d *digest, v reflect.Value) {
 		d.add(uint64(v.Len()))
 	case kind == reflect.Struct && v.NumField() == 3 && v.Field(2).Kind() == reflect.UnsafePointer: // atomic.Pointer
 		w.walk(d, reflect.NewAt(v.Field(0).Type().Elem().Elem(), v.Field(2).UnsafePointer()))
+	case v.Type() == reflect.TypeFor[plannedBuckets]():
+		w.walk(d, v.FieldByName("rates"))
+		w.walk(d, v.FieldByName("moves"))
 	case kind == reflect.Struct:
 		for i := range v.NumField() {
 			w.walk(d, v.Field(i))
@@ -307,7 +310,8 @@ func (w *world) walk(d *digest, v reflect.Value) {
 		d.add(rs.version)
 		d.add(rs.generation)
 		d.add(uint64(rs.base))
-		d.add(uint64(rs.booked))
+		d.add(rs.latest().generation)
+		d.add(uint64(rs.latest().begins))
 		if rs.directory != nil {
 			de := &rs.directory.Entries[0]
 			d.add(uint64(slices.IndexFunc(w.arrays, func(a *array) bool { return leadsTo(de, a) })))

@@ -14,40 +14,69 @@ import (
 // the time: the current tick for a bucket, and for a window its number with a count
 // of 0. A cost passes if it leaves the word at most depth above that mark.
 //
-// When the fast check accepts a cost it is right, except that a sliding window must
-// also pass slides. It can reject wrongly, so meter.step confirms each rejection,
-// unless refusesAgain shows that it is beyond doubt.
+// When the fast check accepts a cost, and agrees, it is right. It can reject one wrongly, so
+// meter.step confirms each rejection, unless it is a fixed window's or refusesAgain shows that
+// it is beyond doubt.
 type fastCheck struct {
-	// For a bucket, the mark is t×num + phase. For a window, it is t + phase divided
-	// by period, rounded down, times oneWindow.
+	// column is that of the rule's word. A log has none, and gets 0, the tag's.
+	column int
+	// The mark is t×num + phase. For a window that is not a calendar's, it is instead t + phase
+	// divided by the period, rounded down, times oneWindow.
 	num, phase uint64
-	oneWindow  uint64 // window number 1 as a word; 0 for a bucket
-	period     arith.Divisor
+	oneWindow  uint64 // window number 1 as a word, or 0
 
 	// unit is what one unit adds to a word, and depth the highest level that passes.
 	unit, depth uint64
+
+	also         condition
+	secondColumn int    // of the word that the condition is about; column, if there is none
+	rateID       uint64 // of a planned bucket, gcra.rateID; otherwise 0
+
+	perTime arith.Divisor // divides by a window's period, or by a bucket's num
+	perUnit arith.Divisor // divides by unit
 	// surelyRefused is the level above which a bucket refuses even if the true time is
 	// tsc.MaxLag later than the reading.
-	surelyRefused    uint64
-	perUnit, perNano arith.Divisor // divide by unit and by num
-	column           int
-	sliding          bool
+	surelyRefused uint64
 }
 
+// A condition is what a pass needs besides a level within the depth.
+type condition uint8
+
+const (
+	nothingMore condition = iota
+	sameRate              // the word is labelled with the rateID
+	roomForPrev           // there is room for the previous window's count at its full weight
+	exactAlways           // the level means nothing: the rule is a log, or its ticks need 128 bits
+)
+
+// newFastCheck returns that of m.
 func newFastCheck(m *meter) fastCheck {
-	fc := fastCheck{column: m.column, surelyRefused: math.MaxUint64}
-	switch b, w := &m.bucket, &m.window; {
-	case m.kind != kindBucket:
-		fc.num, fc.phase, fc.period, fc.oneWindow = 1, uint64(w.offset), arith.NewDivisor(w.period), uint64(w.pack(1, 0))
-		fc.unit, fc.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|closedBit|hasPrevBit)
-		fc.sliding = m.kind == kindSliding
-	case b.den == 1:
-		fc.num, fc.phase = uint64(b.num), firstTick
-		fc.unit, fc.depth, fc.surelyRefused = uint64(b.unit), uint64(b.depth), uint64(b.depth+b.gained(tsc.MaxLag))
+	fc := fastCheck{column: m.column, secondColumn: m.column, unit: 1, surelyRefused: math.MaxUint64}
+	switch b, w := &m.bucket, &m.window; m.kind {
+	case kindLog:
+		fc.column, fc.secondColumn, fc.also = 0, 0, exactAlways
+	case kindBucket:
+		if fc.unit = uint64(b.unit); m.planned {
+			fc.also, fc.secondColumn, fc.rateID = sameRate, m.column+1, b.rateID()
+		}
+		if b.den != 1 {
+			fc.also = exactAlways
+			break
+		}
+		fc.num, fc.phase, fc.perTime = uint64(b.num), firstTick, arith.NewDivisor(b.num)
+		fc.depth, fc.surelyRefused = uint64(b.depth), uint64(b.depth+b.gained(tsc.MaxLag))
 	default:
-		fc.unit = 1 // depth is 0, so every cost is rejected: the ticks need 128 bits
+		fc.unit, fc.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|closedBit|hasPrevBit)
+		if m.calendar != nil { // which is good for one window alone
+			fc.phase = uint64(w.pack(m.calendar.number, 0))
+			break
+		}
+		fc.phase, fc.perTime, fc.oneWindow = uint64(w.offset), arith.NewDivisor(w.period), uint64(w.pack(1, 0))
+		if w.sliding {
+			fc.also, fc.secondColumn = roomForPrev, m.column+1
+		}
 	}
-	fc.perUnit, fc.perNano = arith.NewDivisor(int64(fc.unit)), arith.NewDivisor(max(int64(fc.num), 1))
+	fc.perUnit = arith.NewDivisor(int64(fc.unit))
 	return fc
 }
 
@@ -57,7 +86,7 @@ func (fc *fastCheck) ticks(t int64) uint64 { return uint64(t)*fc.num + fc.phase 
 // mark returns the word from which a bucket's or window's level counts at time t.
 func (fc *fastCheck) mark(t int64) uint64 {
 	if fc.oneWindow != 0 {
-		return fc.period.Into(uint64(t)+fc.phase) * fc.oneWindow
+		return fc.perTime.Into(uint64(t)+fc.phase) * fc.oneWindow
 	}
 	return fc.ticks(t)
 }
@@ -68,11 +97,18 @@ func (fc *fastCheck) level(word, mark uint64, n int64) uint64 {
 	return max(word&^slots.Refused, mark) - mark + uint64(n)*fc.unit
 }
 
-// slides reports whether a sliding window passes at a level: its word is for the
-// current window and not closed, and there is room for the previous window's count
-// at its full weight.
-func (fc *fastCheck) slides(word, prev, mark, level uint64) bool {
-	return word&^slots.Refused >= mark && word&closedBit == 0 && level+word&hasPrevBit*(prev&(fc.oneWindow-1)) <= fc.depth
+// agrees reports whether fc's condition holds for a word, the second word and a level.
+func (fc *fastCheck) agrees(word, second, mark, level uint64) bool {
+	if fc.also == sameRate {
+		return second == fc.rateID
+	}
+	return fc.also == roomForPrev && word&^slots.Refused >= mark && word&closedBit == 0 &&
+		level+word&hasPrevBit*(second&(fc.oneWindow-1)) <= fc.depth
+}
+
+// untilDrained returns how long a bucket takes to lose a level.
+func (fc *fastCheck) untilDrained(level uint64) time.Duration {
+	return time.Duration(fc.perTime.Into(level + fc.num - 1))
 }
 
 // refusesAgain reports whether a bucket can deny a call at this level with no
@@ -80,28 +116,6 @@ func (fc *fastCheck) slides(word, prev, mark, level uint64) bool {
 // Refused bit and is neither frozen nor cleared.
 func (fc *fastCheck) refusesAgain(word, level uint64) bool {
 	return level > fc.surelyRefused && word^slots.Refused < slots.PayloadEnd
-}
-
-// isBucket reports whether fc is for a bucket whose ticks it can compute itself.
-func (fc *fastCheck) isBucket() bool { return fc.oneWindow == 0 && fc.depth != 0 }
-
-// describePass is meter.describePass for a rule where isBucket holds, given the
-// level after the charge. To stay small enough to inline, it leaves Level to its caller.
-func (fc *fastCheck) describePass(d *Decision, m *meter, level uint64, t int64) {
-	d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, m.base+t
-	d.Remaining, d.ResetAfter = int64(fc.perUnit.Into(fc.depth-level)), time.Duration(fc.perNano.Into(level+fc.num-1))
-}
-
-// describeRefusal fills in d for a cost of n that would raise a rule where isBucket
-// holds to too high a level. It returns false, which is the verdict.
-func (fc *fastCheck) describeRefusal(d *Decision, m *meter, level uint64, t, n int64) bool {
-	d.Reason, d.Rule, d.Limit, d.UnixNano = ReasonLimited, m.rule.Name, m.capacity, m.base+t
-	d.RetryAfter = time.Duration(fc.perNano.Into(level - fc.depth + fc.num - 1))
-	level -= uint64(n) * fc.unit
-	if d.ResetAfter = time.Duration(fc.perNano.Into(level + fc.num - 1)); level+fc.unit <= fc.depth {
-		d.Remaining = int64(fc.perUnit.Into(fc.depth - level))
-	}
-	return false
 }
 
 // A verdict is the outcome of meter.step.
@@ -113,7 +127,7 @@ const (
 	refuse // even if the true time is tsc.MaxLag later
 )
 
-// step is the exact test behind a fastCheck, for a cost n from 1 to the capacity. On
+// step is the exact test behind a fastCheck, for a cost n from 0 to the capacity. On
 // a pass it returns the word with n units charged.
 func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 	if old&^slots.Refused >= slots.PayloadEnd { // frozen or cleared
@@ -153,32 +167,4 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 		return 0, refuse
 	}
 	return 0, unsure
-}
-
-// left returns the whole units that a word has left, just after a pass.
-func (m *meter) left(word, prev uint64, t int64) int64 {
-	s := int64(word &^ slots.Refused)
-	if g := &m.bucket; m.kind == kindBucket {
-		return int64(uint64(g.depth+g.ticks(t)-s) / uint64(g.unit))
-	}
-	w := &m.window
-	left := w.limit - w.count(s)
-	if s&hasPrevBit != 0 {
-		left = max(left-w.weigh(w.count(int64(prev)), w.number(s), t), 0)
-	}
-	return left
-}
-
-// describePass fills in d for an allowed call, given the word after the charge and
-// the units left.
-func (m *meter) describePass(d *Decision, word uint64, t, left int64) {
-	d.Allowed, d.Rule, d.Limit, d.Remaining, d.UnixNano = true, m.rule.Name, m.capacity, left, m.base+t
-	switch s, w := int64(word&^slots.Refused), &m.window; m.kind {
-	case kindBucket:
-		d.Level, d.ResetAfter = m.capacity-left, time.Duration(m.bucket.when(s)-t)
-	case kindFixed:
-		d.ResetAfter = time.Duration(w.start(w.number(s)+1) - t)
-	default:
-		d.ResetAfter, d.Concurrent = time.Duration(w.start(w.number(s)+2)-t), w.concurrent
-	}
 }

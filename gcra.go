@@ -79,6 +79,9 @@ func (g *gcra) rate() (units, nanos int64) {
 
 // isSlowerThan reports whether g has a lower rate than o.
 func (g *gcra) isSlowerThan(o *gcra) bool {
+	if g.den == 1 && o.den == 1 {
+		return arith.ProductLess(uint64(g.num), uint64(o.unit), uint64(o.num), uint64(g.unit))
+	}
 	units, nanos := g.rate()
 	otherUnits, otherNanos := o.rate()
 	return arith.ProductLess(uint64(units), uint64(otherNanos), uint64(otherUnits), uint64(nanos))
@@ -86,7 +89,7 @@ func (g *gcra) isSlowerThan(o *gcra) bool {
 
 // rateID returns a payload, never 0, that tells apart the rates of which sameRate does not
 // hold. Usual rates fit in it whole. The rest get a hash of 57 bits, so the chance that
-// two of those on one key are confused is about 2^-57.
+// two of those in one shard are confused is about 2^-57.
 func (g *gcra) rateID() uint64 {
 	width := bits.Len64(uint64(g.num)) // at most 13 if den is 1
 	if g.den == 1 && bits.Len64(uint64(g.unit))+width <= 57 {
@@ -124,7 +127,12 @@ func (g *gcra) when(tick int64) int64 {
 }
 
 // gained returns an upper bound on the ticks that pass in d nanoseconds.
-func (g *gcra) gained(d int64) int64 { return arith.MulDivUp(max(d, 0), g.num, g.den) }
+func (g *gcra) gained(d int64) int64 {
+	if g.den == 1 && uint64(d) < math.MaxInt64/maxTickRate {
+		return d * g.num
+	}
+	return arith.MulDivUp(max(d, 0), g.num, g.den)
+}
 
 // level returns the ticks in use at time t.
 func (g *gcra) level(tat, t int64) int64 { return max(tat-g.ticks(t), 0) }

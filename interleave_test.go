@@ -133,8 +133,7 @@ var rareStates = map[string]func(e *explorer) bool{
 	"late copy":      func(e *explorer) bool { return e.stoppedAt(hook.Copy) > 0 && !e.isFrozen() },
 	"stale directory": func(e *explorer) bool {
 		dir := e.current().ruleSet.directory
-		general := e.l.ruleSet.Load().maxFastCost == 0 // which has none to reach
-		return general || dir != nil && dir.Entries[0].Words.Load() != nil && !leadsTo(&dir.Entries[0], e.current())
+		return !e.l.fast || dir != nil && dir.Entries[0].Words.Load() != nil && !leadsTo(&dir.Entries[0], e.current())
 	},
 	"undo":              func(e *explorer) bool { return e.stoppedAt(hook.Undo) > 0 },
 	"undo in a rebuild": func(e *explorer) bool { return e.stoppedAt(hook.Undo) > 0 && e.isFrozen() },
@@ -144,13 +143,11 @@ var rareStates = map[string]func(e *explorer) bool{
 	"rate in a rebuild": func(e *explorer) bool { return e.stoppedAt(hook.AddRate) > 0 && e.isFrozen() },
 	"new base":          func(e *explorer) bool { return e.current().ruleSet.base > e.arrays[0].ruleSet.base },
 	"stale plan": func(e *explorer) bool {
-		return e.plans[0] != nil && e.plans[0].plan.Load().generation < e.current().ruleSet.generation
+		return e.plans[0] != nil && e.plans[0].plan.Load().generation < e.current().rules().generation
 	},
-	"old rules on a new base": func(e *explorer) bool {
-		rs := e.current().ruleSet
-		return e.l.plan.Load() != nil && !rs.planned && rs.base > e.arrays[0].ruleSet.base
-	},
-	"wider slots": func(e *explorer) bool { return e.current().ruleSet.booked > e.arrays[0].ruleSet.booked },
+	"new edition": func(e *explorer) bool { return e.current().rules().begins > e.current().ruleSet.base },
+	"two links":   func(e *explorer) bool { return e.current().hasMoves() && e.current().planned.moves.Len() > 1 },
+	"wider slots": func(e *explorer) bool { return e.current().hasBookings() && !e.arrays[0].hasBookings() },
 	"booked ahead": func(e *explorer) bool {
 		return e.stoppedAt(hook.Commit) > 1 && e.booked() > e.lastUse()
 	},
@@ -213,9 +210,6 @@ func (s script) playScenes(t *testing.T, rules map[string][]Rule, inexact bool) 
 	s.preemptions = min(s.preemptions+*morePreemptions, unbounded)
 	for name, rules := range rules {
 		for path, fast := range stagePaths {
-			if rs := newRuleSet(rules, new(ruleSet), minTime, true, false); fast && rs.maxFastCost == 0 && !rs.loneLog {
-				continue // stacked logs have only the general path
-			}
 			t.Run(s.name+"/"+name+"/"+path, func(t *testing.T) {
 				missing := slices.Clone(s.reaches)
 				sc := &scene{rules: rules, fast: fast, keys: s.keys, setUp: s.setUp, actors: s.actors, preemptions: s.preemptions, inexact: inexact}
@@ -373,13 +367,27 @@ func TestInterleavePlans(t *testing.T) {
 	}
 }
 
-// A slot has room for two rates, so a third needs a rebuild.
-func TestInterleaveThirdRate(t *testing.T) {
+// callWear leaves the array one move or detour short of a rebuild.
+var callWear = callOf("wear", func(w *world) {
+	a := w.l.shards[0].current.Load()
+	a.planned.detours.Add(a.wearLeft())
+})
+
+func TestInterleaveChangesOfRate(t *testing.T) {
+	rivals, moved := []string{"rival rates"}, inTurn(takeOne, callUnder(0, 1))
+	withIdleKey := slices.Concat(moved, inTurn(callTake(1, 1), callReset1))
 	for _, s := range []script{
-		{"one rate twice", 1, unbounded, planned(takeOne), apart(callUnder(0, 1), callUnder(0, 2)), []string{"rival rates"}},
-		{"two for one place", 1, 3, planned(takeOne), apart(callUnder(0, 1), callUnder(1, 2)), []string{"rival rates", "rate in a rebuild"}},
-		{"three callers", 1, 1, planned(takeOne, callUnder(0, 1)), apart(takeOne, callUnder(1, 1), callUnder(2, 2)), []string{"late copy"}},
-		{"refund", 1, 3, planned(takeOne, callUnder(0, 1)), apart(callSettle(0, -1), callUnder(1, 1)), []string{"rival builders"}},
+		{"one rate twice", 1, unbounded, planned(takeOne), apart(callUnder(0, 1), callUnder(0, 2)), rivals},
+		{"two rates", 1, unbounded, planned(takeOne), apart(callUnder(0, 1), callUnder(1, 2)), []string{"rival rates", "two links"}},
+		{"first rate", 2, 3, planned(callTake(1, 1)), apart(callUnder(0, 1), callUnder(1, 2)), rivals},
+		{"three callers", 1, 2, planned(moved...), apart(takeOne, callUnder(1, 1), callUnder(2, 2)), []string{"two links"}},
+		{"refund", 1, 3, planned(moved...), apart(callSettle(0, -1), callUnder(1, 1)), []string{"two links"}},
+		{"refund by the kernel", 1, unbounded, planned(takeTwo), apart(callSettle(0, -1), callUnder(1, 1)), []string{"rival commits"}},
+		{"Reset", 1, 3, planned(moved...), [][]sceneCall{{callUnder(1, 2)}, {callReset, takeOne}}, []string{"two links"}},
+		{"first move and sweep", 2, 3, planned(oneAndIdle...), apart(callUnder(0, 1), callSweep), []string{"rate in a rebuild"}},
+		{"second move and sweep", 2, 3, planned(withIdleKey...), apart(callUnder(1, 1), callSweep), []string{"rate in a rebuild"}},
+		{"moved key and sweep", 2, 3, planned(withIdleKey...), apart(callUnder(0, 1), callSweep), []string{"rival builders"}},
+		{"worn array", 1, 2, append(planned(moved...), callWear), apart(callUnder(0, 1), callUnder(1, 1)), []string{"rival builders"}},
 	} {
 		s.play(t, map[string][]Rule{"token": singleRules()["token"]})
 	}
@@ -389,7 +397,7 @@ func TestInterleaveThirdRate(t *testing.T) {
 func TestInterleaveStackedPlans(t *testing.T) {
 	wide, tight := stageRules(8), stageRules(3)
 	for _, s := range []script{
-		{"two plans", 1, unbounded, planned(takeOne), apart(takeTwo, callUnder(0, 2)), []string{"undo"}},
+		{"two plans", 1, 5, planned(takeOne), apart(takeTwo, callUnder(0, 2)), []string{"undo"}},
 		{"first plan", 1, 2, oneUsed, apart(takeOne, callPlan(0)), []string{"undo in a rebuild"}},
 		{"sweep", 2, 2, planned(oneAndIdle...), apart(takeOne, callSweep), []string{"undo in a rebuild"}},
 	} {
@@ -398,17 +406,33 @@ func TestInterleaveStackedPlans(t *testing.T) {
 }
 
 func TestInterleaveCalendarEdge(t *testing.T) {
-	edge, based := callTick(time.Hour), []string{"new base"}
+	edge, renewed := callTick(time.Hour), []string{"new edition"}
 	for _, s := range []script{
-		{"late caller", 1, 3, inTurn(takeTwo), [][]sceneCall{{takeOne}, {edge, takeTwo}}, based},
-		{"two callers", 1, 2, inTurn(takeTwo, edge), apart(takeTwo, takeTwo), []string{"new base", "rival builders"}},
-		{"refund", 1, 3, inTurn(takeTwo), [][]sceneCall{{callSettle(0, -1)}, {edge, takeOne}}, based},
-		{"sweep", 2, 2, oneAndIdle, [][]sceneCall{{callSweep}, {takeOne, edge, takeTwo}}, based},
-		{"SetRules", 1, 2, inTurn(takeTwo), [][]sceneCall{{callRaise}, {edge, takeTwo}}, based},
+		{"late caller", 1, unbounded, inTurn(takeTwo), [][]sceneCall{{takeOne}, {edge, takeTwo}}, renewed},
+		{"late denial", 1, unbounded, inTurn(takeTwo, takeTwo), [][]sceneCall{{takeTwo}, {edge, takeTwo}}, renewed},
+		{"two callers", 1, unbounded, inTurn(takeTwo, edge), apart(takeTwo, takeTwo), []string{"new edition", "rival commits"}},
+		{"two edges", 1, 3, inTurn(takeTwo, edge), [][]sceneCall{{takeTwo}, {callTick(24 * time.Hour), takeTwo}}, renewed},
+		{"new key", 2, 3, otherKey, [][]sceneCall{{takeTwo}, {edge, takeTwo}}, renewed},
+		{"refund", 1, unbounded, inTurn(takeTwo), [][]sceneCall{{callSettle(0, -1)}, {edge, takeOne}}, renewed},
+		{"sweep", 2, 2, oneAndIdle, [][]sceneCall{{callSweep}, {takeOne, edge, takeTwo}}, renewed},
+		{"SetRules", 1, 2, inTurn(takeTwo), [][]sceneCall{{callRaise}, {edge, takeTwo}}, renewed},
 		{"plans", 1, 2, planned(takeTwo), [][]sceneCall{{callUnder(0, 2)}, {edge, takeTwo, callUnder(0, 2)}}, []string{"stale plan"}},
-		{"first plan", 1, 2, inTurn(takeTwo, edge), [][]sceneCall{{callPlan(0)}, {takeTwo, takeTwo}}, []string{"old rules on a new base"}},
+		{"first plan", 1, 2, inTurn(takeTwo, edge), [][]sceneCall{{callPlan(0)}, {takeTwo, takeTwo}}, renewed},
 	} {
 		s.play(t, map[string][]Rule{"calendar": {stageRules(3)["calendar"]}})
+	}
+}
+
+// A planned bucket's base is good for a day and a half.
+func TestInterleaveNewBase(t *testing.T) {
+	based, aging := []string{"new base"}, callTick(24*time.Hour)
+	rebase := callOf("the sweeper's new base", func(w *world) { w.l.rebaseEarly() })
+	for _, s := range []script{
+		{"run out", 1, 2, planned(takeTwo), [][]sceneCall{{takeOne}, {callTick(48 * time.Hour), takeTwo}}, based},
+		{"early", 1, 2, planned(takeOne, aging, takeTwo), apart(takeOne, rebase), []string{"new base", "rival builders"}},
+		{"early and SetRules", 1, 1, planned(takeOne, aging, takeTwo), apart(takeTwo, rebase, callRaise), based},
+	} {
+		s.play(t, map[string][]Rule{"calendar+token": {stageRules(3)["calendar"], stageRules(3)["token"]}})
 	}
 }
 

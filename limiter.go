@@ -73,56 +73,36 @@ func (l *Limiter) txn(key string) keyTxn { return keyTxn{tb: l.table, tag: l.tag
 func (l *Limiter) Allow(key string) bool {
 	tb := l.plain.Load()
 	if tb == nil {
-		// This is takePlanned written out for a single bucket that passes.
-		const column = slots.First + 1 // see ruleSet.place
-		p := l.plan.Load()
-		generation := p.bucketGeneration // loaded early, so that a cache miss overlaps the lookup
-		e := lookup(l.table, key)
-		if e.rules != nil && e.rules.generation == generation && e.old&^slots.Refused == slots.Touched {
-			hook.At(hook.Load)
-			old, now := e.slot.Word(column).Load(), uint64(p.bucket.ticks(e.t))
-			next := max(old&^rateBit, now) + uint64(p.bucket.unit)
-			if next-now <= uint64(p.bucket.depth) && e.rateID(column, old) == p.rateID {
-				if hook.At(hook.Commit); e.slot.Word(column).CompareAndSwap(old, next|old&rateBit) {
-					return true
-				}
-			}
-		}
-		return l.takePlanned(&l.plan, p, e, 1, nil)
+		return l.decide(l.plan.Load(), lookup(l.table, key), 1, take, nil)
 	}
 	e := lookup(tb, key)
-	// This is takeFast written out for the commonest rule set, a single bucket. It
-	// saves an eighth of the time.
+	// This is the kernel written out for the commonest rule set, a single bucket.
 	if e.rules != nil && e.rules.loneBucket {
-		fc := &e.rules.checks[0]
+		fc := &e.rules.lone
 		mark := fc.ticks(e.t)
 		if level := fc.level(e.old, mark, 1); level <= fc.depth {
 			hook.At(hook.Commit)
 			if e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) {
 				return true
 			}
-			return tb.takeSlow(e.tag(), 1, nil)
 		} else if fc.refusesAgain(e.old, level) {
 			return false
 		}
 	}
-	return tb.takeFast(e, 1, nil)
+	return l.decide(l.plan.Load(), e, 1, take, nil)
 }
 
 // Take charges n units to key if every rule lets them pass, and otherwise
 // nothing. A cost of 0 passes unless the key is blocked. One that is negative,
 // or more than a rule can hold, is denied with a RetryAfter of [Never].
 func (l *Limiter) Take(key string, n int64) (d Decision) {
-	l.take(key, n, &d)
+	l.decideKey(key, n, take, &d)
 	return d
 }
 
-// take implements Take. It fills in d, which must be zero, unless d is nil.
-func (l *Limiter) take(key string, n int64, d *Decision) bool {
-	if p := l.plan.Load(); p != nil {
-		return l.takePlanned(&l.plan, p, lookup(l.table, key), n, d)
-	}
-	return l.takeFast(lookup(l.table, key), n, d)
+// decideKey implements Take and Peek. It fills in d, which must be zero.
+func (l *Limiter) decideKey(key string, n int64, want intent, d *Decision) bool {
+	return l.decide(l.plan.Load(), lookup(l.table, key), n, want, d)
 }
 
 // AllowID is Allow for a key that is a number, such as a user's or one from [AddrID].
@@ -135,21 +115,18 @@ func (l *Limiter) TakeID(id uint64, n int64) (d Decision) {
 	return d
 }
 
-// takeID is take for a key that is a number.
+// takeID implements AllowID, for which d is nil, and TakeID.
 func (l *Limiter) takeID(id uint64, n int64, d *Decision) bool {
 	p := l.plan.Load()
 	_, e := lookupID(l.table, id)
-	if p != nil {
-		return l.takePlanned(&l.plan, p, e, n, d)
-	}
-	return l.takeFast(e, n, d)
+	return l.decide(p, e, n, take, d)
 }
 
 // Peek returns the verdict and RetryAfter that Take would, with Remaining and
 // ResetAfter as they stand. It charges nothing.
-func (l *Limiter) Peek(key string, n int64) Decision {
-	tx := l.txn(key)
-	return tx.decide(n, peek)
+func (l *Limiter) Peek(key string, n int64) (d Decision) {
+	l.decideKey(key, n, peek, &d)
+	return d
 }
 
 // Usage returns, for each rule in order, what Peek of one unit would if that
@@ -212,7 +189,7 @@ func (l *Limiter) SetRules(rules ...Rule) error {
 
 // nextRuleSet returns the rule set that is to replace the table's. The caller holds l.setting.
 func (l *Limiter) nextRuleSet(rules []Rule, planned bool) *ruleSet {
-	return newRuleSet(rules, l.ruleSet.Load(), l.clock.precise().now, l.fast, planned)
+	return newRuleSet(rules, l.ruleSet.Load().latest(), l.clock.precise().now, planned)
 }
 
 // install makes rs the table's rule set, and rebuilds every shard under it. The caller

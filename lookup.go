@@ -1,16 +1,19 @@
 package weir
 
 import (
+	"sync/atomic"
+
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/keyhash"
+	"github.com/weir/weir/internal/slidinglog"
 	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/tsc"
 )
 
-// This file finds a key for the fast path: through the directory if it can, and
+// This file finds a key for the kernel: through the directory if it can, and
 // otherwise through the key's shard.
 
-// An entry is what the fast path needs to decide on a key that is not blocked. It
+// An entry is what the kernel needs to decide on a key that is not blocked. It
 // has only four fields, so that the compiler keeps it in registers. (It is not a
 // slots.Entry, which is one shard's place in the directory.)
 //
@@ -28,19 +31,24 @@ type entry struct {
 func miss(tag uint64) entry { return entry{old: tag} }
 
 // lookupGeneric is the portable version of lookup.
-func lookupGeneric(tb *table, key string) entry { return tb.find(key, 0) }
+func lookupGeneric(tb *table, key string) entry { return tb.find(key, 0, nil) }
 
 // lookupIDGeneric is the portable version of lookupID. The first result is unused. It
 // puts the entry where lookup has its own, so that both can end in the same assembly.
 func lookupIDGeneric(tb *table, id uint64) (_ uint64, e entry) {
-	return 0, tb.find("", tb.hasher.ID(id))
+	return 0, tb.find("", tb.hasher.ID(id), nil)
 }
 
+// lookupAtGeneric is the portable version of lookupAt. The key is passed by its address for the
+// same reason.
+func lookupAtGeneric(tb *table, key *string, ticks *uint64) entry { return tb.find(*key, 0, ticks) }
+
 // find returns the entry of key or, if key is empty and tag is not 0, of tag. It misses
-// unless the directory leads there. The entry's time is read after its state word.
+// unless the directory leads there. The entry's time is read after its state word, unless ticks
+// has an earlier reading of the TSC. If that is 0 and not nil, find leaves its own reading there.
 //
 // With a calibrated TSC, this function and the assembly load the same shared words,
-// as often and in the same order, and write none:
+// as often and in the same order, and write none of them:
 //
 //  1. the clock's Calibration
 //  2. the table's ruleSet
@@ -50,7 +58,7 @@ func lookupIDGeneric(tb *table, id uint64) (_ uint64, e entry) {
 //  6. the TSC, then the calibration's Anchor and, if trusted, its Offset
 //  7. the directory's NotBefore
 //  8. the slot's block word, if it has one
-func (tb *table) find(key string, tag uint64) entry {
+func (tb *table) find(key string, tag uint64, ticks *uint64) entry {
 	if n := len(key); keyhash.IsShort(n) { // Hasher.Tag, without the call
 		tag = keyhash.Scramble(tb.hasher.Short(keyhash.Word(key), keyhash.Word(key[n-8:]), n))
 	} else if tag == 0 {
@@ -79,8 +87,14 @@ func (tb *table) find(key string, tag uint64) entry {
 	var now int64
 	switch c := &tb.clock; {
 	case cal != nil:
-		hook.At(hook.Clock)
-		if now, ok = cal.Convert(tsc.Read()); !ok {
+		var own uint64
+		if ticks == nil {
+			ticks = &own
+		}
+		if hook.At(hook.Clock); *ticks == 0 {
+			*ticks = tsc.Read()
+		}
+		if now, ok = cal.Convert(*ticks); !ok {
 			return miss(tag)
 		}
 	case c.maxLag == 0 && c.supplied == nil: // clock.read, without the call
@@ -105,36 +119,60 @@ func hasBeenBlocked(slot slots.Ref, dir *slots.Directory) bool {
 	return slot.Word(dir.Stride).Load() > slots.Touched
 }
 
-// lookupInShard finds a key's entry through its shard, with a time read after the
-// state word. It resumes the probe recorded in missed, and gives a new key a slot if
-// insert is set. It returns a miss if the rules, the key's waiters or that new key's cost
-// of n need the general path.
-func (tb *table) lookupInShard(missed entry, n int64, insert bool) entry {
-	tag := missed.old
-	a := tb.arrayOf(tag)
-	rs := a.rules()
-	if !rs.fast || insert && !rs.isFast(n) || tb.backlog(tag).units != 0 {
-		return miss(tag)
+// lookupInShard is lookup through the key's shard, given the entry of one that has missed. It
+// misses too if the general path is needed. A new key gets a slot if the kernel is to take n
+// units, and could.
+func (tb *table) lookupInShard(missed entry, n int64, want intent) entry {
+	if a, e := tb.locateInShard(missed, n, want); a != nil {
+		now := tb.clock.read().now
+		if e.t = now - e.rules.base; now >= a.notBefore(e.rules) && e.isOpen(a.hasBlocks()) {
+			return e
+		}
 	}
-	at := int(missed.t)
+	return miss(missed.old)
+}
+
+// locateInShard is lookupInShard without the time, and also returns the key's array, or nil. It
+// resumes the probe that the miss records.
+func (tb *table) locateInShard(missed entry, n int64, want intent) (*array, entry) {
+	tag := missed.old
+	s := tb.shard(tag)
+	if !tb.fast || s.queues.Load() != 0 && tb.waiters.backlog(tag).units != 0 {
+		return nil, missed
+	}
+	a, at := s.current.Load(), int(missed.t)
+	rs := a.rules()
 	if !missed.slot.IsFirstOf(&a.Array) {
 		at = a.Home(tag)
 	}
 	at, found := a.Probe(tag, at)
-	if !found && insert { // a new key has room for any cost that got this far
+	if !found && want == take && !rs.planned && rs.logs == 0 && uint64(n-1) < uint64(rs.maxCost) {
 		at = tb.insert(a, tag, at)
 		found = at >= 0
 	}
 	if !found {
-		return miss(tag)
+		return nil, missed
 	}
 	hook.At(hook.Load)
-	old := a.Word(at + slots.First).Load()
-	now := tb.clock.read().now
-	if now-rs.base >= rs.span || now < a.notBefore() || a.hasBlocks() && a.blockEnd(at) > now {
-		return miss(tag)
+	return a, entry{rules: rs, slot: a.Ref(at), old: a.Word(at + slots.First).Load()}
+}
+
+// logRefs are the logs of a slot, followed by those of later slots.
+type logRefs []atomic.Pointer[slidinglog.Log]
+
+// logsOf returns those of e's slot, or nil if its array has been replaced.
+func (tb *table) logsOf(e entry) logRefs {
+	a := tb.arrayOf(e.slot.Word(0).Load())
+	if at := a.IndexOf(e.slot); at >= 0 {
+		return a.logsOf(at)
 	}
-	return entry{rules: rs, slot: a.Ref(at), old: old, t: now - rs.base}
+	return nil
+}
+
+// isOpen reports whether e's time is within its rule set's span, and its key is not blocked then.
+// If wide is set, its slot has a block word.
+func (e entry) isOpen(wide bool) bool {
+	return e.t < e.rules.span && !(wide && blockEnd(e.slot.Word(e.rules.blockColumn()).Load()) > e.rules.base+e.t)
 }
 
 // tag returns the key's tag, whether or not the lookup missed.
@@ -143,18 +181,4 @@ func (e entry) tag() uint64 {
 		return e.old
 	}
 	return e.slot.Word(0).Load()
-}
-
-// prev returns a sliding window's second word, and 0 for any other rule.
-func (e entry) prev(fc *fastCheck) uint64 {
-	if !fc.sliding {
-		return 0
-	}
-	hook.At(hook.Load)
-	return e.slot.Word(fc.column + 1).Load()
-}
-
-// step runs the exact test of rule i, whose word is old, at the entry's time.
-func (e entry) step(i int, old uint64, n int64) (uint64, verdict) {
-	return e.rules.meters[i].step(old, e.prev(&e.rules.checks[i]), e.t, n)
 }

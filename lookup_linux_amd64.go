@@ -24,6 +24,11 @@ func lookup(tb *table, key string) (e entry)
 //go:noescape
 func lookupID(tb *table, id uint64) (_ uint64, e entry)
 
+// lookupAt is lookupAtGeneric in assembly, in the same way.
+//
+//go:noescape
+func lookupAt(tb *table, key *string, ticks *uint64) (e entry)
+
 // go_asm.h has the field offsets and constants of this package only, so those that
 // the assembly needs from other packages are declared again here.
 //
@@ -42,5 +47,5 @@ const (
 	asmScrambler = keyhash.Scrambler
 	asmFirst     = slots.First
 	asmTouched   = slots.Touched
-	asmWideBit   = slots.WideBit
+	asmWideShift = slots.WideShift
 )

@@ -18,20 +18,46 @@
 	ADDQ AX, R8; \
 	ADCQ DX, R9
 
-// lookup and lookupID each hash their key, and leave the rest to find. Each part names
+// Each lookup hashes its key, and leaves the rest to find. Each part names
 // the Go code that it must agree with. The declarations in lookup_linux_amd64.go say
 // what the assembly saves.
 
 // func lookup(tb *table, key string) (e entry)
 TEXT ·lookup(SB), NOSPLIT|NOFRAME, $0-56
 	MOVQ  tb+0(FP), DI
+	MOVQ  key_base+8(FP), SI
+	MOVQ  key_len+16(FP), CX
+	XORL  R13, R13
 	MOVQ  (table_clock+clock_tsc+asmTSC_Calibration)(DI), R12
 	TESTQ R12, R12
 	JEQ   generic
+	CMPQ  CX, $const_asmBlockSize
+	JHI   generic
+	JMP   hash<>(SB)
 
+generic:
+	JMP ·lookupGeneric(SB)
+
+// func lookupAt(tb *table, key *string, ticks *uint64) (e entry)
+TEXT ·lookupAt(SB), NOSPLIT|NOFRAME, $0-56
+	MOVQ  tb+0(FP), DI
+	MOVQ  key+8(FP), CX
+	MOVQ  (CX), SI
+	MOVQ  8(CX), CX
+	MOVQ  ticks+16(FP), R13
+	MOVQ  (table_clock+clock_tsc+asmTSC_Calibration)(DI), R12
+	TESTQ R12, R12
+	JEQ   generic
+	CMPQ  CX, $const_asmBlockSize
+	JHI   generic
+	JMP   hash<>(SB)
+
+generic:
+	JMP ·lookupAtGeneric(SB)
+
+// hash takes a key's bytes in SI and its length in CX, and goes on to find.
+TEXT hash<>(SB), NOSPLIT|NOFRAME, $0-56
 	// keyhash.IsShort
-	MOVQ key_base+8(FP), SI
-	MOVQ key_len+16(FP), CX
 	LEAQ -8(CX), BX
 	CMPQ BX, $8
 	JHI  notShort
@@ -61,8 +87,6 @@ reduced:
 
 notShort:
 	// Hasher.NotShort: c is d×n + e.
-	CMPQ  CX, $const_asmBlockSize
-	JHI   generic
 	MOVQ  CX, AX
 	MULQ  HASHER(asmHasher_d, LO)
 	MOVQ  HASHER(asmHasher_d, HI), R11
@@ -111,9 +135,6 @@ underFour:
 	MOVB    (SI), R8
 	JMP     reduced
 
-generic:
-	JMP ·lookupGeneric(SB)
-
 // func lookupID(tb *table, id uint64) (_ uint64, e entry)
 TEXT ·lookupID(SB), NOSPLIT|NOFRAME, $0-56
 	MOVQ  tb+0(FP), DI
@@ -122,6 +143,7 @@ TEXT ·lookupID(SB), NOSPLIT|NOFRAME, $0-56
 	JEQ   generic
 
 	// Hasher.ID
+	XORL  R13, R13
 	MOVQ  id+8(FP), AX
 	MOVQ  AX, R8
 	IMULQ HASHER(asmHasher_b, HI), R8
@@ -134,9 +156,9 @@ TEXT ·lookupID(SB), NOSPLIT|NOFRAME, $0-56
 generic:
 	JMP ·lookupIDGeneric(SB)
 
-// find takes the table in DI, its calibration in R12, and the result of multiply-shift
-// in R8. It stores the entry that its caller returns. Both callers must have that at
-// offset 24, which go vet does not check here.
+// find takes the table in DI, its calibration in R12, the result of multiply-shift in R8,
+// and in R13 the address of ticks, or 0. It stores the entry that its caller returns. Every
+// caller must have that at offset 24, which go vet does not check here.
 //
 // The comment on table.find lists the shared words that this loads. Each must be
 // loaded exactly as often as there, and in that order; a memory operand counts as a
@@ -171,8 +193,8 @@ hashed:
 
 	// Directory.Shape: the slots in R11, and the stride in R15.
 	MOVQ  asmDirectory_Stride(DI), R15
-	TESTL $(1<<const_asmWideBit), R11
-	JNE   widen
+	CMPL  R11, $(1<<const_asmWideShift)
+	JCC   widen
 
 shaped:
 	// slots.Home and slots.Probe: the slot's number in DX, and its index in SI.
@@ -189,9 +211,13 @@ probe:
 	MOVQ  (8*const_asmFirst)(SI), R9
 
 	// tsc.Read and Calibration.Convert, into DX
+	TESTQ R13, R13
+	JNE   shared
 	RDTSC
-	SHLQ $32, DX
-	ORQ  DX, AX
+	SHLQ  $32, DX
+	ORQ   DX, AX
+
+convert:
 	MOVQ AX, DX
 	SUBQ asmCalibration_Anchor(R12), DX
 	CMPQ DX, asmCalibration_Trusted(R12)
@@ -228,12 +254,15 @@ next:
 	JMP   probe
 
 widen:
-	BTRL $const_asmWideBit, R11
-	INCQ R15
+	MOVL R11, AX
+	SHRL $const_asmWideShift, AX
+	ADDQ AX, R15
+	ANDL $((1<<const_asmWideShift)-1), R11
 	JMP  shaped
 
 wide:
-	CMPQ -8(SI)(R15*8), $const_asmTouched
+	MOVQ asmDirectory_Stride(DI), AX
+	CMPQ (SI)(AX*8), $const_asmTouched
 	JLS  unblocked
 
 none:
@@ -246,6 +275,16 @@ absent:
 	MOVQ R8, e_old+40(FP)
 	MOVQ SI, e_t+48(FP)
 	RET
+
+shared:
+	MOVQ  (R13), AX
+	TESTQ AX, AX
+	JNE   convert
+	RDTSC
+	SHLQ  $32, DX
+	ORQ   DX, AX
+	MOVQ  AX, (R13)
+	JMP   convert
 
 zero:
 	INCQ R8

@@ -318,7 +318,7 @@ func TestLookupInOrderReadsTheBlockAfterTheState(t *testing.T) {
 		slot[2].CompareAndSwap(0, blockWord(now, 1))
 		slot[slots.First].CompareAndSwap(0, slots.Touched)
 	}
-	de.Len.Store(1 | 1<<slots.WideBit)
+	de.Len.Store(1 | 1<<slots.WideShift)
 	write()
 	lookUpDuring(t, l, write, func(e entry) bool { return e.rules == nil || e.old == 0 })
 }

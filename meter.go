@@ -20,13 +20,14 @@ type state struct {
 // to the arithmetic of a bucket, a window or a log. Times count nanoseconds from
 // base, and must be no earlier than notBefore of the state that they go with.
 type meter struct {
-	kind     meterKind
-	planned  bool  // its state is shared with other plans; see ruleSet.planned
-	ratesAt  int32 // of a planned bucket: index of its first among a slot's rates
-	column   int   // index of its first word in a slot, or of its log among a slot's logs
+	// A call that passes reads little but these, so they come first.
+	kind    meterKind
+	planned bool // its state is shared with other plans; see ruleSet.planned
+	column  int  // index of its first word in a slot, or of its log among a slot's logs
+	check   fastCheck
+
 	capacity int64
 	bucket   gcra
-	rateID   uint64 // of a planned bucket: bucket.rateID()
 	window   window
 	calendar *calendarWindow // of a calendar rule, once it has had a base
 	base     int64           // Unix nanoseconds
@@ -70,8 +71,8 @@ func (m *meter) setNumbers(r Rule) {
 	m.rule, m.capacity, m.window.limit = r, r.Capacity(), r.Limit
 	if m.kind == kindBucket {
 		m.bucket = newGCRA(r, m.base)
-		m.rateID = m.bucket.rateID()
 	}
+	m.check = newFastCheck(m)
 }
 
 // namesRate reports whether m's part of a slot says at which rate it refills.
@@ -206,6 +207,41 @@ func (m *meter) refund(s state, t, charged, spread, n int64) state {
 		s.word, s.prev = m.window.refund(s.word, s.prev, t, charged-m.base-spread, charged-m.base+spread, n)
 	}
 	return s
+}
+
+// settled returns s at time t, corrected by delta units for the charge that taken describes. It
+// is the state of the rule at a position among so many, and booked is the key's last turn, or t.
+func (m *meter) settled(s state, taken *Decision, position, rules int, delta, t, booked int64) state {
+	if delta > 0 {
+		if m.kind == kindBucket {
+			delta = min(delta, 2*m.capacity)
+		}
+		return m.charge(s, spend{n: delta, t: t, turn: t, booked: booked})
+	}
+	charged, spread, ok := m.find(taken)
+	switch {
+	case !ok:
+		return s
+	case m.kind != kindBucket:
+		return m.refund(s, t, charged, spread, -delta)
+	}
+	c := credit{n: -delta, rate: &m.bucket, left: m.bucket.depth, elapsed: m.base + booked - charged}
+	if m.isDescribedBy(taken, position, rules) {
+		c.left = m.levelLeft(taken, c.n, c.elapsed)
+	}
+	if booked > t { // turns must not rest on a level that may be a guess, or out of date
+		c.left = min(c.left, m.bucket.cost(c.n))
+	}
+	if !m.planned { // more can only be from before the bucket was lowered
+		c.left = min(c.left, 2*m.bucket.depth)
+	}
+	return m.refundBucket(s, t, c)
+}
+
+// isDescribedBy reports whether d has the Level of m, the bucket at a position among so many rules.
+// Among several, the position alone may be from before SetRules reordered them.
+func (m *meter) isDescribedBy(d *Decision, position, rules int) bool {
+	return d.Level > 0 && int(d.RuleIndex) == position && d.Rule == m.rule.Name && (rules == 1 || d.Limit == m.capacity)
 }
 
 // isInDoubt reports whether a refund by d could not tell which of m's windows was charged.

@@ -24,6 +24,9 @@ func (m *meter) rateOf(s state, room *gcra) *gcra {
 	if s.rate == nil {
 		return &m.bucket
 	}
+	if s.rate.den == 1 { // which is the same on any base
+		return s.rate
+	}
 	*room = s.rate.rebased(m.base)
 	return room
 }
@@ -37,8 +40,8 @@ func (m *meter) atOwnRate(s state, t, booked, n int64) state {
 	if s.rate == nil {
 		return s
 	}
-	from, g := m.bucketOf(s), &m.bucket
-	if level := g.convert(&from, s.word, t, booked, never); level <= g.ceiling-g.cost(n) {
+	from, g := m.rateOf(s, new(gcra)), &m.bucket
+	if level := g.convert(from, s.word, t, booked, never); level <= g.ceiling-g.cost(n) {
 		return state{word: g.ticks(t) + level}
 	}
 	return s
@@ -142,10 +145,13 @@ func (m *meter) refundBucket(s state, t int64, c credit) state {
 	g := m.rateOf(s, new(gcra))
 	// The faster of the two rates is taken to have applied throughout.
 	var lasting int64
-	if !g.sameRate(c.rate) && c.rate.isSlowerThan(g) {
+	switch {
+	case g.sameRate(c.rate):
+		lasting = c.left - g.gained(c.elapsed)
+	case c.rate.isSlowerThan(g):
 		lasting, _ = arith.MulDiv(c.left, g.unit, c.rate.unit)
 		lasting -= g.gained(c.elapsed)
-	} else {
+	default:
 		lasting, _ = arith.MulDiv(max(c.left-c.rate.gained(c.elapsed), 0), g.unit, c.rate.unit)
 	}
 	s.word = g.refund(s.word, t, min(g.cost(c.n), lasting))

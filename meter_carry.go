@@ -84,7 +84,7 @@ func (m *meter) recharge(from *meter, s state, now int64) state {
 func (m *meter) unitsFrom(from *meter, s state, now int64) (n int64) {
 	switch ft := max(now-from.base, from.notBefore(s)); {
 	case from.calendar != nil && now < from.calendar.to:
-		n = from.window.count(s.word)
+		n = from.calendarCount(s.word)
 	case from.calendar == nil && from.idleAt(s) > ft:
 		n = from.used(s, ft)
 	}
@@ -116,11 +116,11 @@ func (m *meter) carryBucket(from *meter, s state, ft, t, booked int64) state {
 
 // carryCalendar is carry between calendar rules.
 func (m *meter) carryCalendar(from *meter, s state) state {
-	count := from.window.count(s.word)
+	count := from.calendarCount(s.word)
 	if count == 0 || !m.keepsCountsOf(from) {
 		return state{}
 	}
-	return state{word: m.window.pack(firstWindow, count)}
+	return state{word: m.window.pack(m.calendar.number, count)}
 }
 
 // A history follows a rule's usage through calls of SetRules, so that what was charged under

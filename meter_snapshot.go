@@ -44,7 +44,7 @@ func (m *meter) saveColumn(r Rule, states []state, t int64, rates *rateList, usa
 	case m.calendar != nil: // whose count lasts by the wall clock, and not by t
 		c.Start, c.End = m.calendar.start, m.calendar.end
 		for _, s := range states {
-			usage = snapshot.AppendCount(usage, m.window.count(s.word))
+			usage = snapshot.AppendCount(usage, m.calendarCount(s.word))
 		}
 	case m.kind == kindBucket:
 		own, mark := rates.indexOf(m.bucket), m.bucket.ticksOrEnd(t)
@@ -116,7 +116,7 @@ func savedRules(s *snapshot.Section) []Rule {
 func (m *meter) restoreColumn(states []state, r Rule, s *snapshot.Section, c *snapshot.Column, rates []savedRate, now int64) bool {
 	from, d := newMeter(r, nil, s.Planned), snapshot.NewDecoder(c.Usage)
 	if from.rebase(r, s.At); r.Algorithm == AlgorithmCalendar {
-		from.calendar = &calendarWindow{start: c.Start, end: c.End, to: c.End}
+		from.calendar = &calendarWindow{start: c.Start, end: c.End, to: c.End, number: firstWindow, madeAt: s.At}
 	}
 	switch from.kind {
 	case kindBucket:

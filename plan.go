@@ -23,9 +23,7 @@ import (
 // forgives nothing. A bucket takes on a faster rate with the first call under it, even if
 // that is denied, and a slower one with the first charge.
 //
-// The first plan rebuilds the table with wider slots, as SetRules would. After that, a
-// key changes between two bucket rates freely, but a third costs a rebuild of its
-// shard. So give a key that all tenants share a limiter of its own.
+// The first plan rebuilds the table, as SetRules would, with a word for each bucket's rate.
 func (l *Limiter) WithRules(rules ...Rule) (*Limiter, error) {
 	if !l.hasPlans.Load() {
 		l.setting.Lock()

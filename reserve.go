@@ -63,38 +63,50 @@ func (j *jump) add(other jump) {
 //   - some rule is not a bucket, or can never hold n;
 //   - the key is blocked, or is new to a table that is full under [DenyNewKeys].
 //
-// A reservation keeps its time, whatever is later blocked, settled or changed. Once
-// reservations queue, the table takes 8 more bytes a slot.
+// A reservation keeps its time, whatever is later blocked, settled or changed. While
+// reservations queue in a shard, it takes 16 more bytes a slot.
 func (l *Limiter) Reserve(key string, n int64, maxDelay time.Duration) (r Reservation) {
 	e := lookup(l.table, key)
 	rs := e.rules
-	if rs == nil || !rs.loneBucket || rs.leaky || !rs.isFast(n) || maxDelay < 0 {
+	if rs == nil || !rs.isLoneCost(n) || rs.leaky || maxDelay < 0 {
 		return l.reserveSlow(key, e.tag(), n, maxDelay)
 	}
-	fc := &rs.checks[0]
+	fc := &rs.lone
 	mark := fc.ticks(e.t)
 	level := fc.level(e.old, mark, n)
 	r.l, r.under, r.tag, r.n, r.turn = l, &rs.meters, e.tag(), n, rs.base+e.t
+	var booked *slots.Word
 	if level > fc.depth {
 		if !fc.refusesAgain(e.old, level) {
 			return l.reserveSlow(key, e.tag(), n, maxDelay)
 		}
-		switch r.delay = time.Duration(fc.perNano.Into(level - fc.depth + fc.num - 1)); {
+		booked = l.bookedWordOf(e)
+		switch r.delay = fc.untilDrained(level - fc.depth); {
 		case r.delay-tsc.MaxLag > maxDelay:
 			return Reservation{}
-		case r.delay > maxDelay || level-fc.depth > maxBacklog || rs.booked == 0:
+		case r.delay > maxDelay || level-fc.depth > maxBacklog || booked == nil:
 			return l.reserveSlow(key, e.tag(), n, maxDelay)
 		}
 		r.turn += int64(r.delay)
-		r.before, _ = book(e.slot.Word(rs.booked), r.turn)
+		r.before, _ = book(booked, r.turn)
 	}
 	if hook.At(hook.Commit); !e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) {
 		if r.delay > 0 {
-			unbook(e.slot.Word(rs.booked), r.turn, r.before)
+			unbook(booked, r.turn, r.before)
 		}
 		return l.reserveSlow(key, e.tag(), n, maxDelay)
 	}
 	return r
+}
+
+// bookedWordOf returns the booked word of an entry's slot, or nil if it has none or is frozen.
+func (tb *table) bookedWordOf(e entry) *slots.Word {
+	if a := tb.arrayOf(e.tag()); a.hasBookings() {
+		if at := a.IndexOf(e.slot); at >= 0 {
+			return a.bookedWord(at)
+		}
+	}
+	return nil
 }
 
 // reserveSlow is Reserve for any rules and any key.
@@ -105,7 +117,7 @@ func (l *Limiter) reserveSlow(key string, tag uint64, n int64, maxDelay time.Dur
 	}
 	if !rs.leaky && n > 0 {
 		var d Decision
-		if l.take(key, n, &d) {
+		if l.decideKey(key, n, take, &d) {
 			return Reservation{l: l, under: rs.metersFor(&l.plan), tag: tag, n: n, turn: d.UnixNano}
 		}
 		if d.Reason != ReasonLimited {
@@ -126,7 +138,7 @@ func (tx *keyTxn) reserve(l *Limiter, n, notBefore int64, maxDelay time.Duration
 		if tx.open(); !tx.speedUp(n) {
 			continue
 		}
-		if d := tx.evaluate(n, allRules); tx.a.rules().windows != 0 || !d.Allowed && d.Reason != ReasonLimited {
+		if d := tx.evaluate(n, allRules); tx.rules.windows != 0 || !d.Allowed && d.Reason != ReasonLimited {
 			tx.recordDenials(d.Reason, 1)
 			return Reservation{}
 		}
@@ -143,9 +155,9 @@ func (tx *keyTxn) reserve(l *Limiter, n, notBefore int64, maxDelay time.Duration
 		case n == 0:
 			return r
 		case !tx.ensureSlot():
-		case r.delay > 0 && tx.a.rules().booked == 0:
-			tx.tb.hasReservations.Store(true)
-		case tx.makeRoomForRates(c) && r.commit(tx, c):
+		case r.delay > 0 && !tx.a.hasBookings():
+			tx.tb.widen(tx.tag, tx.a, withBookings, false, tx.now)
+		case r.commit(tx, c):
 			return r
 		}
 	}
@@ -155,22 +167,6 @@ func (tx *keyTxn) reserve(l *Limiter, n, notBefore int64, maxDelay time.Duration
 func (tx *keyTxn) canBook(c spend) bool {
 	for i := range tx.meters {
 		if !tx.meters[i].canBook(tx.cells[i].state(), c) {
-			return false
-		}
-	}
-	return true
-}
-
-// makeRoomForRates gives the key's slot each rate that c will move a bucket to, so that no
-// turn is booked only to be given back. It reports false if that took a rebuild.
-func (tx *keyTxn) makeRoomForRates(c spend) bool {
-	for i := range tx.meters {
-		m, s := &tx.meters[i], tx.cells[i].state()
-		if s.rate == nil || m.charge(s, c).rate != nil {
-			continue
-		}
-		if _, ok := tx.a.addRate(tx.at, m); !ok {
-			tx.tb.rebuild(tx.tb.shard(tx.tag), tx.a, tx.now)
 			return false
 		}
 	}
@@ -189,7 +185,7 @@ func (r *Reservation) commit(tx *keyTxn, c spend) bool {
 			}
 		}
 		var ok bool
-		if r.before, ok = book(tx.bookedWord(), r.turn); !ok {
+		if r.before, ok = book(tx.a.bookedWord(tx.at), r.turn); !ok {
 			return false
 		}
 	}
@@ -200,9 +196,6 @@ func (r *Reservation) commit(tx *keyTxn, c spend) bool {
 	}
 	return all
 }
-
-// bookedWord returns that of the key, which must have a slot with one.
-func (tx *keyTxn) bookedWord() *slots.Word { return tx.a.Word(tx.at + tx.a.rules().booked) }
 
 // NewReservation returns one that is OK, for a backend other than a [Limiter] to give out.
 // The first Cancel calls cancel, which may be nil.
@@ -283,7 +276,7 @@ func (r *Reservation) giveBack(tx *keyTxn, rules ruleMask) {
 	})
 	// The turn stays booked until its units are gone, so that no other refund counts on them.
 	for r.isLast(tx) {
-		if tx.tb.cancels(r.tag).Add(1); unbook(tx.bookedWord(), r.turn, r.before) {
+		if tx.tb.cancels(r.tag).Add(1); unbook(tx.a.bookedWord(tx.at), r.turn, r.before) {
 			break
 		}
 		tx.open()

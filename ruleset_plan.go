@@ -6,18 +6,12 @@ import (
 	"time"
 )
 
-// A plan is one caller's numbers for the rules of a planned ruleSet. It never changes.
+// A plan is one caller's numbers for the rules of a ruleSet. It never changes.
 // Its holder replaces it when the rule set gets a new generation.
 type plan struct {
-	// If the only rule is a bucket, these repeat generation and its meter's fields, so that
-	// Allow finds all that it needs in one place. Otherwise they are 0, which is no
-	// rule set's generation.
-	bucketGeneration, rateID uint64
-	bucket                   gcra
-
 	generation uint64 // of the ruleSet that the meters were made for
 	meters     []meter
-	maxCost    int64
+	maxCost    int64 // least capacity among the rules
 	given      []givenRule
 }
 
@@ -42,7 +36,7 @@ type givenRule struct {
 
 // newPlan returns the plan that has the given numbers, and those of parent for the rest.
 func (rs *ruleSet) newPlan(parent *planHolder, given []givenRule) *plan {
-	p := &plan{generation: rs.generation, meters: rs.meters, maxCost: never, given: given}
+	p := &plan{generation: rs.generation, meters: rs.meters, given: given}
 	if parent != nil {
 		p.meters = slices.Clone(rs.planIn(parent).meters)
 	}
@@ -58,12 +52,16 @@ func (rs *ruleSet) newPlan(parent *planHolder, given []givenRule) *plan {
 				m.setNumbers(r)
 			}
 		}
-		p.maxCost = min(p.maxCost, m.capacity)
 	}
-	if m := &p.meters[0]; len(p.meters) == 1 && m.kind == kindBucket {
-		p.bucketGeneration, p.rateID, p.bucket = p.generation, m.rateID, m.bucket
-	}
+	p.setMaxCost()
 	return p
+}
+
+func (p *plan) setMaxCost() {
+	p.maxCost = never
+	for i := range p.meters {
+		p.maxCost = min(p.maxCost, p.meters[i].capacity)
+	}
 }
 
 // planIn returns the plan that holder has, made for rs.

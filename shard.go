@@ -24,11 +24,11 @@ import (
 //	         tag pick the shard, and the high bits the first slot to probe.
 //	array    a shard's slots (see package slots), and the rules that their state
 //	         is written under.
-//	slot     a tag, then the key's state words, then a booked word if the table has
-//	         reservations, then a block word if any key of the array is blocked.
+//	slot     a tag, then the key's state words, then the array's extras: a block word
+//	         and a booked word, if some key there needs them.
 //	at       in code, the index of a slot's first word, its tag.
 //	cell     one rule's part of a slot: one word, two words, a log, or a word
-//	         and the rate that it counts in.
+//	         and the rate that it counts in; see shard_rates.go.
 //	rebuild  the replacement of one array by another, which is how a shard grows,
 //	         shrinks, is swept, evicts and changes rules.
 //	idle     of a key: its state equals a new key's, so dropping it changes nothing.
@@ -51,9 +51,9 @@ type table struct {
 	// stores it; others replace it only by CAS, with the same rules on a new base.
 	ruleSet atomic.Pointer[ruleSet]
 
-	// hasReservations is set, for good, by the first reservation that cannot act at once.
-	// Each shard then takes a new base, with a booked word in every slot; see book.
-	hasReservations atomic.Bool
+	rates atomic.Pointer[rateSet] // never nil; see shard_rates.go
+	// large says that the table has been unlikely to fit the cache.
+	large atomic.Bool
 
 	// maxKeys is the bound on keys, which each new array takes its share of. It never falls.
 	maxKeys       atomic.Int64
@@ -69,6 +69,9 @@ type table struct {
 	_ [cacheLine]byte // what follows is written; what precedes is mostly read
 
 	swept, evicted, evictedThrottled, refusedFull atomic.Int64
+
+	// generations counts the bases and editions that have been made.
+	generations atomic.Uint32
 
 	// builders counts the callers that are building an array, in all shards.
 	builders atomic.Int64
@@ -126,16 +129,16 @@ func (tb *table) countQueue(tag uint64, delta int32) {
 // the first line, and none if the directory leads to the key. The fields that are
 // not atomic are fixed before the array is shared.
 type array struct {
-	ruleSet *ruleSet // says what the state words mean
+	ruleSet *ruleSet // says what the state words mean; see rules
 	// builtAt is when the array was built. A caller's time is raised to it, as its
 	// reading may be older than the sweep that dropped its key.
 	builtAt int64
-	block   int32 // the column of a slot's block word, or 0
-	shared  bool  // an empty placeholder, shared by shards that have never held a key
+	extras  extras
+	shared  bool // an empty placeholder, shared by shards that have never held a key
 	slots.Array
 
 	logs    []atomic.Pointer[slidinglog.Log] // ruleSet.logs for each slot
-	rates   *[]atomic.Pointer[gcra]          // ruleSet.rates for each slot, or nil if that is 0
+	planned *plannedBuckets                  // nil unless the rule set has planned buckets
 	maxKeys int64                            // the shard's share of MaxKeys
 
 	request rebuildRequest
@@ -150,8 +153,9 @@ func newTable(c Config, fast bool) *table {
 	tb := &table{hasher: keyhash.New(keyhash.NewSeed()), denyNew: c.WhenFull == DenyNewKeys, fast: fast, salt: rand.Uint64()}
 	tb.clock.init(c.Clock, c.DisableTSC)
 	tb.clock.longestStandstill = tb.shortestQuota
-	rs := newRuleSet(c.Rules, new(ruleSet), minTime, fast, false)
+	rs := newRuleSet(c.Rules, new(ruleSet), minTime, false)
 	tb.ruleSet.Store(rs)
+	tb.rates.Store(new(rateSet))
 
 	maxKeys := cmp.Or(c.MaxKeys, defaultMaxKeysFor(c.Rules))
 	tb.maxKeys.Store(int64(maxKeys))
@@ -211,7 +215,7 @@ func (tb *table) serves(rs *ruleSet, now int64) bool { return rs.covers(now) && 
 
 // isOutdated reports whether rs needs a new base before its span has run out.
 func (tb *table) isOutdated(rs *ruleSet) bool {
-	return rs.hasCalendar && rs.wallLead != tb.clock.wallLead.Load() || rs.booked == 0 && tb.hasReservations.Load()
+	return rs.hasCalendar && rs.wallLead != tb.clock.wallLead.Load()
 }
 
 // arrayOf returns the array that holds a tag, or would.
@@ -232,64 +236,45 @@ func (tb *table) insert(a *array, tag uint64, at int) int {
 func (tb *table) size() (keys int, bytes int64) {
 	rs := tb.ruleSet.Load()
 	bytes = sizeOf[table](1) + sizeOf[shard](len(tb.shards)) + sizeOf[ruleSet](1) + sizeOf[meter](len(rs.meters))
+	bytes += sizeOf[rateNode](int(tb.rates.Load().count.Load()))
 	if rs.directory != nil {
 		bytes += sizeOf[slots.Entry](len(tb.shards))
 	}
 	for i := range tb.shards {
 		if a := tb.shards[i].current.Load(); !a.shared {
 			keys += int(a.Keys())
-			bytes += sizeOf[array](1) + a.Bytes() + int64(a.Len()*(a.ruleSet.logs+a.ruleSet.rates))*bits.UintSize/8
+			bytes += sizeOf[array](1) + a.Bytes() + int64(len(a.logs))*bits.UintSize/8
+			if p := a.planned; p != nil {
+				bytes += sizeOf[plannedBuckets](1) + p.moves.Bytes()
+			}
 		}
 	}
 	return keys, bytes
 }
 
 // sizeOf returns the bytes in n values of type T.
-func sizeOf[T table | shard | ruleSet | meter | slots.Entry | array](n int) int64 {
+func sizeOf[T table | shard | ruleSet | meter | slots.Entry | array | plannedBuckets | rateNode](n int) int64 {
 	return int64(n) * int64(reflect.TypeFor[T]().Size())
 }
 
 // rules returns the rules that a's state is written under.
-func (a *array) rules() *ruleSet { return a.ruleSet }
+func (a *array) rules() *ruleSet { return a.ruleSet.latest() }
 
-// notBefore returns the earliest Unix time at which a's state may be evaluated.
-func (a *array) notBefore() int64 { return a.builtAt }
+// notBefore returns the earliest Unix time at which a's state may be evaluated under rs,
+// which rules has returned.
+func (a *array) notBefore(rs *ruleSet) int64 { return max(a.builtAt, rs.begins) }
+
+func (a *array) logsOf(at int) logRefs { return a.logs[at/a.Stride()*a.ruleSet.logs:] }
 
 // log returns one of a slot's logs.
-func (a *array) log(at, column int) *atomic.Pointer[slidinglog.Log] {
-	return &a.logs[at/a.Stride()*a.ruleSet.logs+column]
-}
-
-// rate returns one of the two rates of a slot's planned bucket.
-func (a *array) rate(at int, m *meter, i uint64) *atomic.Pointer[gcra] {
-	return &(*a.rates)[at/a.Stride()*a.ruleSet.rates+int(m.ratesAt)+int(i)]
-}
-
-// addRate makes m's rate one of a slot's, and returns the rateBit that stands for it.
-// It reports false if the slot has two others.
-func (a *array) addRate(at int, m *meter) (bit uint64, ok bool) {
-	for i := range uint64(ratesPerBucket) {
-		rate := a.rate(at, m, i)
-		if rate.Load() == nil {
-			hook.At(hook.AddRate)
-			rate.CompareAndSwap(nil, &m.bucket)
-		}
-		if rate.Load().sameRate(&m.bucket) {
-			if id := a.Word(at + m.column + 1 + int(i)); id.Load() == 0 {
-				hook.At(hook.AddRate)
-				id.CompareAndSwap(0, m.rateID)
-			}
-			return i << rateShift, true
-		}
-	}
-	return 0, false
-}
+func (a *array) log(at, column int) *atomic.Pointer[slidinglog.Log] { return &a.logsOf(at)[column] }
 
 // A cell is a rule's words or log as loaded, flags included.
 type cell struct {
 	word, prev uint64
 	log        *slidinglog.Log
-	rate       *gcra // see state
+	rate       *gcra       // see state
+	moved      *slots.Pair // where word is, if not in the slot
 }
 
 func (c *cell) state() state {
@@ -314,30 +299,37 @@ func (c *cell) load(a *array, at int, m *meter) {
 		}
 	default:
 		*c = cell{word: a.Word(at + m.column).Load()}
-		if m.namesRate() && slots.Payload(c.word) != 0 {
-			if rate := a.rate(at, m, c.word&rateBit>>rateShift).Load(); !rate.sameRate(&m.bucket) {
-				c.rate = rate
-			}
+		if m.namesRate() {
+			c.loadRate(a, at, m)
 		}
 	}
 }
 
+// swap replaces a cell's first word, and reports false if it had changed.
+func (a *array) swap(c *cell, at int, m *meter, next uint64) bool {
+	if c.moved == nil {
+		return a.Swap(at, m.column, c.word, next)
+	}
+	return a.SwapWord(&c.moved[0], m.column, c.word, next)
+}
+
+// isInUse reports whether a slot's first state word has been written and not cleared.
+func (a *array) isInUse(at int) bool {
+	word := a.Word(at + slots.First).Load()
+	if slots.IsLink(word) {
+		_, word = a.planned.moves.Follow(word)
+	}
+	return slots.Payload(word) != 0
+}
+
 // idleAt returns the first Unix time at which a slot equals a new key's.
 func (a *array) idleAt(at int) int64 {
-	idle := a.blockEnd(at)
-	for i := range a.ruleSet.meters {
-		m := &a.ruleSet.meters[i]
+	idle, meters := a.blockEnd(at), a.rules().meters
+	for i := range meters {
+		m := &meters[i]
 		idle = max(idle, m.base+m.idleAt(a.state(at, m)))
 	}
 	return idle
-}
-
-// blockEnd returns the Unix time at which a slot's block ends, or minTime.
-func (a *array) blockEnd(at int) int64 {
-	if a.block == 0 {
-		return minTime
-	}
-	return blockEnd(a.loadBlock(at))
 }
 
 func (a *array) state(at int, m *meter) state {
@@ -345,56 +337,3 @@ func (a *array) state(at int, m *meter) state {
 	c.load(a, at, m)
 	return c.state()
 }
-
-// A block word is the frozen bit and 63 bits of time: the end of the block, in
-// nanoseconds from minTime. So 0 and slots.Touched are blocks that ended long ago.
-func blockWord(now, d int64) uint64 { return min(uint64(now-minTime)+uint64(d), slots.Frozen-1) }
-
-func blockEnd(word uint64) int64 { return int64(word&^slots.Frozen) + minTime }
-
-// hasBlocks reports whether a's slots have block words.
-func (a *array) hasBlocks() bool { return a.block != 0 }
-
-// loadBlock returns a slot's block word. The array must have them.
-func (a *array) loadBlock(at int) uint64 { return a.Word(at + int(a.block)).Load() }
-
-// swapBlock replaces a slot's block word if it is still old.
-func (a *array) swapBlock(at int, old, next uint64) bool { return a.Swap(at, int(a.block), old, next) }
-
-// loadBooked returns a slot's booked word, or 0 if it has none.
-func (a *array) loadBooked(at int) uint64 {
-	if a.ruleSet.booked == 0 {
-		return 0
-	}
-	hook.At(hook.Load)
-	return a.Word(at + a.ruleSet.booked).Load()
-}
-
-// book records a reservation's turn, a Unix time, in a booked word, and returns the time that
-// the word held. It reports false if the word is frozen: so are the state words then, which
-// come before it.
-//
-// A booked word has the form of a block word, and is no earlier than any turn of its key that
-// is pending. It changes before the state words do, so whoever has loaded a reservation's
-// charge then finds its turn. Every booking raises it, if only by a nanosecond, so a
-// reservation can tell whether it is still the last. A time that is too late only makes
-// refunds smaller.
-func book(word *slots.Word, turn int64) (before int64, ok bool) {
-	for {
-		hook.At(hook.Commit)
-		old := word.Load()
-		before, ok = blockEnd(old), old&slots.Frozen == 0
-		if !ok || word.CompareAndSwap(old, bookedWord(turn, before)) {
-			return before, ok
-		}
-	}
-}
-
-// unbook takes back what book did, and reports false if the word has changed since.
-func unbook(word *slots.Word, turn, before int64) bool {
-	hook.At(hook.Commit)
-	return word.CompareAndSwap(bookedWord(turn, before), max(blockWord(before, 0), slots.Touched))
-}
-
-// bookedWord returns the word that book writes for a turn, if it held before.
-func bookedWord(turn, before int64) uint64 { return blockWord(max(turn, before+1), 0) }

@@ -22,7 +22,7 @@ import (
 // sweep drops the keys that have been idle for at least grace.
 func (tb *table) sweep(grace time.Duration) {
 	tb.renew()
-	now := int64(unread)
+	now, size := int64(unread), 0
 	for i := range tb.shards {
 		s := &tb.shards[i]
 		for a := s.current.Load(); a.Len() > 0; a = s.current.Load() {
@@ -30,7 +30,7 @@ func (tb *table) sweep(grace time.Duration) {
 				now = tb.clock.precise().now
 			}
 			sweepTo := max(now-int64(grace), minTime)
-			if !a.needsSweep(now, sweepTo) {
+			if !a.needsSweep(now, sweepTo) && !tb.hasOldRates(a) {
 				break
 			}
 			if asked := a.request.sweepTo.Load(); asked < sweepTo-minTime && !a.request.sweepTo.CompareAndSwap(asked, sweepTo-minTime) {
@@ -43,18 +43,19 @@ func (tb *table) sweep(grace time.Duration) {
 				break
 			}
 		}
+		size += s.current.Load().Len()
 	}
+	tb.retireRates(size)
 }
 
 // renew gives a new base to the shards whose rules are outdated, which the fast path
 // would not notice by itself. That moves the edges of calendar rules if the wall clock
 // has moved, as it does when it is set and across a suspend.
 func (tb *table) renew() {
-	if tb.ruleSet.Load().hasCalendar {
-		tb.clock.checkWall()
-	} else if !tb.hasReservations.Load() {
+	if !tb.ruleSet.Load().hasCalendar {
 		return
 	}
+	tb.clock.checkWall()
 	for i := range tb.shards {
 		s := &tb.shards[i]
 		for a := s.current.Load(); a.Len() > 0 && tb.isOutdated(a.ruleSet); a = s.current.Load() {
@@ -68,9 +69,29 @@ func (tb *table) renew() {
 	}
 }
 
+// rebaseEarly moves the shards to a new base while the old one still serves. If it ran out,
+// each shard would be converted by its next caller, and a batch would wait for them all.
+func (tb *table) rebaseEarly() {
+	now := tb.clock.precise().now
+	rs := tb.ruleSet.Load().latest()
+	if !rs.isAging(now) {
+		return
+	}
+	rs, now = tb.ruleSetFor(now)
+	tb.rebase(rs, now)
+	for i := range tb.shards {
+		s := &tb.shards[i]
+		for a := s.current.Load(); a.Len() > 0 && a.ruleSet.base < now; a = s.current.Load() {
+			if tb.rebuild(s, a, now); tb.ruleSet.Load().base < now { // another change of the rule set came first
+				return
+			}
+		}
+	}
+}
+
 // needsSweep reports whether a rebuild would free anything. It writes nothing.
 func (a *array) needsSweep(now, sweepTo int64) bool {
-	blocks := false
+	needed := noExtras
 	for at := 0; at < a.Len()*a.Stride(); at += a.Stride() {
 		if a.Tag(at) == 0 {
 			continue
@@ -78,9 +99,9 @@ func (a *array) needsSweep(now, sweepTo int64) bool {
 		if a.droppable(at, now, sweepTo) {
 			return true
 		}
-		blocks = blocks || a.blockEnd(at) > now
+		needed = max(needed, a.extrasOf(at, now))
 	}
-	return a.Count() == 0 || a.block != 0 && !blocks
+	return a.Count() == 0 || a.extras > needed || a.hasMoves()
 }
 
 // A sweeper sweeps in the background. Between sweeps it is a timer and not a
@@ -132,7 +153,7 @@ func (s *sweeper) run(tb *table, interval time.Duration) {
 		return
 	}
 	defer s.timer.Reset(interval)
-	if s.wallOnly {
+	if tb.rebaseEarly(); s.wallOnly {
 		tb.renew()
 		return
 	}
@@ -191,8 +212,8 @@ func (a *array) rank(at int, of evictionClass, now int64, salt uint64) uint64 {
 	if of == blocked {
 		weight = float32(uint64(a.blockEnd(at) - now))
 	} else {
-		for i := range a.ruleSet.meters {
-			m := &a.ruleSet.meters[i]
+		for i, meters := 0, a.rules().meters; i < len(meters); i++ {
+			m := &meters[i]
 			s := a.state(at, m)
 			t := max(now-m.base, m.notBefore(s))
 			if idle := m.idleAt(s); idle > t {

@@ -36,7 +36,7 @@ import (
 // and ask again.
 type rebuildRequest struct {
 	wantRoom   atomic.Bool   // for one more key
-	wantBlocks atomic.Bool   // a block word in every slot
+	wantExtras atomic.Uint32 // of type extras
 	tickets    atomic.Uint32 // drawn by would-be builders; see backOff
 	// full is nil, or the last finding that no key is idle.
 	full atomic.Pointer[fullNote]
@@ -63,15 +63,6 @@ var published = new(rebuildResult)
 // makeRoom rebuilds tag's array, a, with room for one more key.
 func (tb *table) makeRoom(tag uint64, a *array, now int64) {
 	a.request.wantRoom.Store(true)
-	tb.rebuild(tb.shard(tag), a, now)
-}
-
-// addBlocks rebuilds tag's array, a, with block words, and with room if the key is new.
-func (tb *table) addBlocks(tag uint64, a *array, isNew bool, now int64) {
-	a.request.wantBlocks.Store(true)
-	if isNew {
-		a.request.wantRoom.Store(true)
-	}
 	tb.rebuild(tb.shard(tag), a, now)
 }
 
@@ -106,7 +97,7 @@ func (tb *table) rebuild(s *shard, a *array, now int64) {
 	}
 	r := a.result.Load()
 	if r == nil {
-		a.Freeze(a.freezeLogs)
+		a.Freeze(a.freezeRest)
 		a.backOff()
 		if r = tb.buildNext(s, a, now); r == nil || !a.result.CompareAndSwap(nil, r) {
 			r = a.result.Load()
@@ -122,14 +113,17 @@ func (tb *table) rebuild(s *shard, a *array, now int64) {
 		tb.swept.Add(r.swept)
 		tb.evicted.Add(r.evicted)
 		tb.evictedThrottled.Add(r.evictedThrottled)
-		if s.refresh(r.to.ruleSet.directory); r.to.ruleSet != a.ruleSet {
+		if s.refresh(r.to.ruleSet.directory); r.to.ruleSet.directory != a.ruleSet.directory {
 			s.refresh(a.ruleSet.directory)
 		}
 	}
 }
 
-// freezeLogs freezes the logs of a range of slot numbers.
-func (a *array) freezeLogs(from, to int) {
+// freezeRest freezes the moved pairs and the logs of a range of slot numbers, whose words are frozen.
+func (a *array) freezeRest(from, to int) {
+	if a.hasMoves() {
+		a.eachPair(from, to, func(p *slots.Pair) { a.planned.moves.Freeze(p[0].Load()) })
+	}
 	for i := from * a.ruleSet.logs; i < to*a.ruleSet.logs; i++ {
 		for g := a.logs[i].Load(); !g.IsFrozen(); g = a.logs[i].Load() {
 			hook.At(hook.FreezeLog)
@@ -140,8 +134,8 @@ func (a *array) freezeLogs(from, to int) {
 
 // refresh brings s's entry in a directory up to date, unless dir is nil. It must
 // follow every rebuild to or from dir's rules, or an old array would be kept alive.
-// The entry leads nowhere if the array has other rules, or the shard has queues. Block
-// words make it wide.
+// The entry leads nowhere if the array has other rules, or the shard has queues. Extras
+// make it wide.
 func (s *shard) refresh(dir *slots.Directory) {
 	for dir != nil && dir.TryLock(s.number) {
 		a, hasQueues := s.current.Load(), s.queues.Load() != 0
@@ -171,27 +165,51 @@ func (a *array) backOff() {
 	}
 }
 
-// ruleSetFor returns the rule set for a new array, on a new base if the old one has run
-// out, and the later of now and that base.
+// ruleSetFor returns the table's rule set for a Unix time, in a new edition or on a new base
+// if the old one has run out, and the later of now and the time from which that holds.
 func (tb *table) ruleSetFor(now int64) (*ruleSet, int64) {
 	for {
 		rs := tb.ruleSet.Load()
+		if latest := rs.latest(); latest != rs {
+			tb.ruleSet.CompareAndSwap(rs, latest)
+			continue
+		}
 		now = max(now, rs.madeAt)
 		if rs.span > 0 {
-			now = max(now, rs.base)
+			now = max(now, rs.begins)
 		}
 		if tb.serves(rs, now) {
 			return rs, now
 		}
-		next := rs.rebased(now, tb.clock.wallLead.Load())
-		if tb.hasReservations.Load() {
-			next.addBookedWord()
+		if !tb.passEdge(rs, now) {
+			tb.rebase(rs, now)
 		}
-		if slots.HasDirectory && rs.fast {
-			next.directory = slots.NewDirectory(len(tb.shards), slots.First+next.words)
-		}
-		tb.ruleSet.CompareAndSwap(rs, next)
 	}
+}
+
+// passEdge reports whether rs has a later edition, after giving it one for a Unix time beyond
+// its span if that is possible.
+func (tb *table) passEdge(rs *ruleSet, now int64) bool {
+	if rs.editions != nil && !tb.isOutdated(rs) {
+		if next := rs.nextEdition(now, tb.nextGeneration(rs)); next != nil {
+			rs.publishEdition(next)
+			tb.ruleSet.CompareAndSwap(rs, rs.latest())
+		}
+	}
+	return rs.latest() != rs
+}
+
+// rebase replaces the table's rule set, if that is still rs, by the same rules on a new base.
+func (tb *table) rebase(rs *ruleSet, base int64) {
+	next := rs.rebased(base, tb.clock.wallLead.Load(), tb.nextGeneration(rs))
+	if slots.HasDirectory && tb.fast && rs.logs == 0 {
+		next.directory = slots.NewDirectory(len(tb.shards), slots.First+next.words)
+	}
+	tb.ruleSet.CompareAndSwap(rs, next)
+}
+
+func (tb *table) nextGeneration(rs *ruleSet) uint64 {
+	return rs.version<<versionShift + uint64(tb.generations.Add(1))
 }
 
 // buildNext chooses which keys of a frozen array to keep, and builds the array that
@@ -208,7 +226,7 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	rs, now := tb.ruleSetFor(max(now, a.builtAt))
 	wantRoom, maxKeys := a.request.wantRoom.Load(), tb.maxKeysOf(s)
 	full := wantRoom && a.Count() >= maxKeys
-	if rs != a.ruleSet && a.Len() > 0 || full && tb.denyNew {
+	if !rs.isEditionOf(a.ruleSet) && a.Len() > 0 || full && tb.denyNew {
 		// Converting state, or finding that there is no room, needs a time no earlier
 		// than the last write. So read the clock again, now that the array is frozen.
 		rs, now = tb.ruleSetFor(max(now, tb.clock.precise().now))
@@ -217,15 +235,15 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	// Growth keeps idle keys: under a fast refill a busy key is idle between
 	// any two calls, and dropping it would only bring it back.
 	sweepTo := min(a.request.sweepTo.Load()+minTime, now)
-	if full || rs != a.ruleSet {
+	if full || !rs.isEditionOf(a.ruleSet) {
 		sweepTo = now
 	}
-	if old := a.ruleSet; old.hasCalendar && rs.wallLead != old.wallLead {
+	if old := a.rules(); old.hasCalendar && rs.wallLead != old.wallLead {
 		// The wall clock has been set, so counts may outlast the edge that a knows of.
 		sweepTo = min(sweepTo, old.base+old.span-1)
 	}
 	r := new(rebuildResult)
-	keep, blocks := r.selectLive(a, now, sweepTo)
+	keep, needed := r.selectLive(a, now, sweepTo)
 	kept := keep.Count()
 	// Evict only if sweeping frees too little to keep rebuilds infrequent.
 	if full && !tb.denyNew && kept > maxKeys-max(maxKeys/32, 1) {
@@ -248,7 +266,7 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	case kept > 0:
 		size = tb.sizeFor(s, kept+1, maxKeys)
 	}
-	r.to.allocate(size, blocks || a.request.wantBlocks.Load(), a)
+	tb.allocate(r.to, size, max(needed, extras(a.request.wantExtras.Load())), a)
 	r.to.copyFrom(a, keep)
 	r.to.SetCount(kept)
 	r.sweptTo = sweepTo - minTime
@@ -259,29 +277,33 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	return r
 }
 
-// allocate gives a new array its slots, or none for the zero size, and block words if
-// blocks is set. It takes the spare memory of the array that it replaces.
-func (a *array) allocate(size slots.Size, blocks bool, replaced *array) {
+// cachedSlots is as many as are likely to stay in the cache. A shard's size stands for the others'.
+const cachedSlots = 64 << 10
+
+// allocate gives a new array its slots, or none for the zero size, with those extras. It takes
+// the spare memory of the array that it replaces.
+func (tb *table) allocate(a *array, size slots.Size, with extras, replaced *array) {
 	rs := a.ruleSet
-	stride := slots.First + rs.words
-	if blocks {
-		a.block = int32(stride)
-		stride++
+	if a.extras = with; size == (slots.Size{}) {
+		return
 	}
-	if size != (slots.Size{}) {
-		a.Allocate(size, stride, &replaced.Array)
-	}
+	a.Allocate(size, slots.First+rs.words+int(with), &replaced.Array)
 	a.logs = make([]atomic.Pointer[slidinglog.Log], a.Len()*rs.logs)
-	if rs.rates > 0 {
-		rates := make([]atomic.Pointer[gcra], a.Len()*rs.rates)
-		a.rates = &rates
+	if a.Len()*len(tb.shards) > cachedSlots && !tb.large.Load() {
+		tb.large.Store(true)
+	}
+	if rs.planned && rs.hasBuckets() {
+		a.planned = &plannedBuckets{rates: tb.ratesFor(a)}
 	}
 }
 
 // copyFrom copies some slots of an array that no longer changes into a private one.
 func (a *array) copyFrom(from *array, keep slots.Set) {
-	if rs := a.ruleSet; rs == from.ruleSet && rs.logs+rs.rates == 0 && from.block == 0 {
-		a.Fill(&from.Array, keep)
+	sameRates := a.planned == nil || from.planned != nil && a.planned.rates == from.planned.rates
+	if rs := a.ruleSet; rs.isEditionOf(from.ruleSet) && rs.logs == 0 && from.extras == noExtras && sameRates {
+		if a.Fill(&from.Array, keep); from.hasMoves() {
+			a.eachPair(0, a.Len(), from.planned.moves.Return)
+		}
 		return
 	}
 	for slot := keep.Next(0, from.Len()); slot < from.Len(); slot = keep.Next(slot+1, from.Len()) {
@@ -300,20 +322,20 @@ func (tb *table) sizeFor(s *shard, keys, maxKeys int64) slots.Size {
 // the margin, keys that come and go could cause one rebuild after another.
 func withRoom(keys int64) int64 { return keys + keys/8 + 1 }
 
-// selectLive returns the slots of a to keep, and whether any is blocked. It counts
+// selectLive returns the slots of a to keep, and the extras that they need. It counts
 // the idle keys that it leaves out in r.swept.
-func (r *rebuildResult) selectLive(a *array, now, sweepTo int64) (keep slots.Set, blocks bool) {
+func (r *rebuildResult) selectLive(a *array, now, sweepTo int64) (keep slots.Set, needed extras) {
 	// In the two commonest cases, each slot's first state word is enough to tell.
 	switch rs := a.ruleSet; {
-	case a.block != 0:
+	case a.extras != noExtras || a.hasMoves():
 	case sweepTo == minTime: // growth, which keeps every key if all are in use
 		if keep = a.AtLeast(slots.Touched); keep.Count() == a.Count() {
-			return keep, false
+			return keep, noExtras
 		}
 	case rs.loneBucket && rs.covers(sweepTo):
 		keep = a.AtLeast(rs.meters[0].leastBusyWord(max(sweepTo-rs.base, 0)))
 		r.swept = a.AtLeast(slots.Touched).Count() - keep.Count()
-		return keep, false
+		return keep, noExtras
 	}
 	keep = slots.NewSet(a.Len())
 	for slot, at := 0, 0; slot < a.Len(); slot, at = slot+1, at+a.Stride() {
@@ -322,18 +344,18 @@ func (r *rebuildResult) selectLive(a *array, now, sweepTo int64) (keep slots.Set
 		}
 		if !a.droppable(at, now, sweepTo) {
 			keep.Add(slot)
-			blocks = blocks || a.blockEnd(at) > now
-		} else if a.InUse(at) {
+			needed = max(needed, a.extrasOf(at, now))
+		} else if a.isInUse(at) {
 			r.swept++
 		}
 	}
-	return keep, blocks
+	return keep, needed
 }
 
 // droppable reports whether a slot was idle by sweepTo, or was reset or never
 // charged and is idle now.
 func (a *array) droppable(at int, now, sweepTo int64) bool {
-	if !a.InUse(at) {
+	if !a.isInUse(at) {
 		return a.idleAt(at) <= now
 	}
 	return sweepTo > minTime && a.idleAt(at) <= sweepTo
@@ -342,22 +364,22 @@ func (a *array) droppable(at int, now, sweepTo int64) bool {
 // convertSlot copies a frozen slot into a private array, whose rules, base and
 // columns may differ.
 func convertSlot(from *array, at int, to *array) {
-	toAt, booked := to.Place(from.Tag(at)), blockEnd(from.loadBooked(at))
+	toAt, booked, was := to.Place(from.Tag(at)), blockEnd(from.loadBooked(at)), from.rules()
 	for i := range to.ruleSet.meters {
 		m := &to.ruleSet.meters[i]
-		j := from.ruleSet.index(m)
+		j := was.index(m)
 		if j < 0 {
 			continue
 		}
-		old := &from.ruleSet.meters[j]
+		old := &was.meters[j]
 		s := from.state(at, old)
-		if old != m {
+		if !to.ruleSet.isEditionOf(was) {
 			s = m.carry(old, s, to.builtAt, booked)
 		}
 		to.putState(toAt, m, s)
 	}
 	if booked >= to.builtAt {
-		*to.Word(toAt + to.ruleSet.booked) = slots.Word(blockWord(booked, 0))
+		*to.bookedWord(toAt) = slots.Word(blockWord(booked, 0))
 	}
 	to.putMarks(toAt, from.IsRefused(at), from.blockEnd(at))
 }
@@ -370,8 +392,9 @@ func (a *array) putState(at int, m *meter, s state) {
 	case s.word == 0:
 	case m.namesRate():
 		rate := cmp.Or(s.rate, &m.bucket)
-		a.rate(at, m, 0).Store(rate)
-		*a.Word(at + m.column), *a.Word(at + m.column + 1) = slots.Word(s.word), slots.Word(rate.rateID())
+		id := rate.rateID()
+		a.planned.rates.add(id, rate)
+		*a.Pair(at + m.column) = slots.Pair{slots.Word(s.word), slots.Word(id)}
 	default:
 		if *a.Word(at + m.column) = slots.Word(s.word); s.prev != 0 {
 			*a.Word(at + m.column + 1) = slots.Word(s.prev)
@@ -387,6 +410,6 @@ func (a *array) putMarks(at int, refused bool, blockEnd int64) {
 		*first |= slots.Refused
 	}
 	if blockEnd > a.builtAt {
-		*a.Word(at + int(a.block)) = slots.Word(blockWord(blockEnd, 0))
+		*a.Word(at + a.ruleSet.blockColumn()) = slots.Word(blockWord(blockEnd, 0))
 	}
 }

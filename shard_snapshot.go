@@ -41,7 +41,7 @@ func (tb *table) save(to *snapshot.Writer) error {
 					n++
 				}
 			}
-			if a.ruleSet != sv.ruleSet || sv.section.Len()+n > snapshot.MaxKeys {
+			if sv.ruleSet == nil || !a.ruleSet.isEditionOf(sv.ruleSet) || sv.section.Len()+n > snapshot.MaxKeys {
 				if err := sv.flush(); err != nil {
 					return err
 				}
@@ -85,12 +85,13 @@ func (sv *saver) gather(a *array, found []int) {
 // flush writes the keys that have been gathered. Like a decision, it reads the clock
 // after their state.
 func (sv *saver) flush() error {
-	s, rs, clock := &sv.section, sv.ruleSet, &sv.tb.clock
+	s, clock := &sv.section, &sv.tb.clock
 	if s.Len() == 0 {
 		return nil
 	}
+	rs := sv.ruleSet.latest() // which no word that has been gathered is later than
 	clock.checkWall()
-	t := max(clock.precise().now, sv.builtAt) - rs.base
+	t := max(clock.precise().now, sv.builtAt, rs.begins) - rs.base
 	for i := range rs.meters {
 		if m := &rs.meters[i]; m.kind != kindBucket {
 			for _, state := range sv.states[i] {
@@ -130,7 +131,7 @@ type loader struct {
 
 type loadingShard struct {
 	saved, kept int64 // keys in the snapshot, and those of them that are not idle
-	blocks      bool
+	extras      extras
 	array       *array        // has room for the saved keys, even beyond maxKeys; nil until one is kept
 	empty       func() *array // returns that array, which only the first call allocates
 }
@@ -144,13 +145,13 @@ func (tb *table) newLoader(sections []snapshot.Section, now int64) *loader {
 		for k, mark := range s.Marks {
 			to := ld.shard(s.Tag(k))
 			if to.saved++; mark&snapshot.Blocked != 0 {
-				to.blocks = true
+				to.extras = withBlocks
 			}
 		}
 	}
 	for i := range ld.shards {
-		saved, blocks := ld.shards[i].saved, ld.shards[i].blocks
-		ld.shards[i].empty = sync.OnceValue(func() *array { return ld.newArray(&tb.shards[i], saved, blocks) })
+		saved, with := ld.shards[i].saved, ld.shards[i].extras
+		ld.shards[i].empty = sync.OnceValue(func() *array { return ld.newArray(&tb.shards[i], saved, with) })
 	}
 	return ld
 }
@@ -175,10 +176,10 @@ func (ld *loader) shard(tag uint64) *loadingShard {
 }
 
 // newArray returns a private array for shard s, with room for that many keys.
-func (ld *loader) newArray(s *shard, keys int64, blocks bool) *array {
+func (ld *loader) newArray(s *shard, keys int64, with extras) *array {
 	placeholder := s.current.Load()
 	a := &array{ruleSet: ld.ruleSet, builtAt: ld.now, maxKeys: placeholder.maxKeys}
-	a.allocate(ld.tb.sizeFor(s, keys+1, max(keys, a.maxKeys)), blocks, placeholder)
+	ld.tb.allocate(a, ld.tb.sizeFor(s, keys+1, max(keys, a.maxKeys)), with, placeholder)
 	return a
 }
 
@@ -249,7 +250,7 @@ func (ld *loader) finish() error {
 				tb.evicted.Add(r.evicted)
 				tb.evictedThrottled.Add(r.evictedThrottled)
 			}
-			a = ld.newArray(s, kept, loaded.blocks)
+			a = ld.newArray(s, kept, loaded.extras)
 			a.copyFrom(loaded.array, keep)
 		}
 		a.SetCount(kept)

@@ -41,7 +41,7 @@ func checkTable(l *Limiter, earlier ...*array) error {
 		for i := 0; rs.directory != nil && i < len(l.shards); i++ {
 			a, de := l.shards[i].current.Load(), &rs.directory.Entries[i]
 			n, stride := rs.directory.Shape(de.Len.Load())
-			switch wanted := a.ruleSet == rs && a.Len() > 0; {
+			switch wanted := a.ruleSet.isEditionOf(rs) && a.Len() > 0; {
 			case de.Locked.Load():
 				return fmt.Errorf("shard %d's directory entry is left busy", i)
 			case !wanted && de.Words.Load() != nil:

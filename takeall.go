@@ -44,13 +44,14 @@ func TakeAll(ctx context.Context, claims ...Claim) (Decision, error) {
 // for every i that each has room for. If the call is denied, those say how each
 // claim would have fared alone, and none of them is to be settled.
 func TakeEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision, err error) {
-	if len(claims) > 1 && takeAllFast(&d, each, claims) {
+	alone := len(claims) == 1 && claims[0].Leave == 0
+	if len(claims) > 0 && !alone && takeAllFast(&d, each, claims) {
 		return d, nil
 	}
 	if err := validateClaims(claims); err != nil {
 		return Decision{}, err
 	}
-	if len(claims) == 1 && claims[0].Leave == 0 {
+	if alone {
 		if d, err = claims[0].Backend.TakeContext(ctx, claims[0].Key, claims[0].N); len(each) > 0 {
 			each[0] = d
 		}

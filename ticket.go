@@ -3,6 +3,7 @@ package weir
 import (
 	"context"
 	"fmt"
+	"math/bits"
 	"slices"
 	"sync"
 	"time"
@@ -172,6 +173,9 @@ func (t *Ticket) close(claims claimSet, cost int64) error {
 	if t.open &^= claims; t.places() == 0 {
 		t.stopRenewing()
 	}
+	if i := bits.TrailingZeros64(uint64(claims)); claims == 1<<i && settleDirectly(&t.claims[i], &t.each[i], cost-t.claims[i].N) {
+		return nil
+	}
 	r := newRequest(&t.ctx)
 	for i, c := range t.claims {
 		if c.N = cost - c.N; claims.has(i) {
@@ -179,6 +183,17 @@ func (t *Ticket) close(claims claimSet, cost int64) error {
 		}
 	}
 	return r.settle()
+}
+
+// settleDirectly corrects an allowed claim by delta units without a request, if it is on a
+// Limiter that is at most observed.
+func settleDirectly(c *Claim, taken *Decision, delta int64) bool {
+	if l, ok := c.Backend.(*Limiter); ok {
+		l.Settle(c.Key, *taken, delta)
+		return true
+	}
+	w := wrapperOf(c.Backend)
+	return w != nil && w.settleDirectly(c.Key, taken, delta)
 }
 
 // An endless is a context that has the values of the one in it, and never ends. Unlike that

@@ -220,7 +220,7 @@ func (t *Ticket) renew() time.Duration {
 // can get them in between.
 func (l *Limiter) renew(key string, taken *Decision, n int64) error {
 	tx := l.txn(key)
-	if tx.open(); !tx.a.rules().concurrent {
+	if tx.open(); !tx.rules.concurrent {
 		return nil
 	}
 	m := &tx.meters[0]
@@ -233,6 +233,6 @@ func (l *Limiter) renew(key string, taken *Decision, n int64) error {
 	old := *taken
 	taken.UnixNano, taken.Spread = tx.now, 0
 	tx.open()
-	tx.refund(&old, n)
+	tx.settle(tx.meters, allRules, &old, -n)
 	return nil
 }

@@ -213,7 +213,7 @@ func (q *queue) serve(awake *waiter) {
 		}
 		head.until = q.tx.alarmFor(d)
 		q.due.Store(head.until)
-		q.setCounted(!stalled && q.tx.a.rules().hasBuckets())
+		q.setCounted(!stalled && q.tx.rules.hasBuckets())
 		if head == awake {
 			head.alarm = head.until
 		} else if head.until < head.alarm {

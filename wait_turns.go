@@ -56,19 +56,19 @@ func (tx *keyTxn) canChargeAt(turn int64) bool {
 			return false
 		}
 	}
-	return tx.a.rules().hasBuckets()
+	return tx.rules.hasBuckets()
 }
 
 // turn returns the Unix time at which the buckets let the head out, and which is the last to.
 func (q *queue) turn(w *waiter) (turn int64, rule int) {
-	tx, rs := &q.tx, q.tx.a.rules()
+	tx, rs := &q.tx, q.tx.rules
 	if rates := tx.rates(); rates != q.rates { // the state says nothing of the time before a new rate
 		q.rates, q.since = rates, tx.now
 	}
 	if w.version != rs.version || tx.bookedUntil() >= w.paced {
 		w.version, w.paced = rs.version, never
 	}
-	turn = max(q.since, w.arrived, tx.a.notBefore())
+	turn = max(q.since, w.arrived, tx.a.notBefore(tx.rules))
 	drained, leaky := int64(minTime), 0
 	for i := range tx.meters {
 		m, s := &tx.meters[i], tx.cells[i].state()
@@ -111,7 +111,7 @@ func (q *queue) denial(i int, end int64) Decision {
 // departure returns the Decision for a head that has been charged for a turn, and has that
 // many units behind it.
 func (q *queue) departure(turn, behind int64) Decision {
-	tx, at := &q.tx, max(turn, q.tx.a.notBefore())
+	tx, at := &q.tx, max(turn, q.tx.a.notBefore(q.tx.rules))
 	q.since, tx.t, tx.now = max(q.since, turn), tx.t+at-tx.now, at
 	tx.waiting = backlog{units: behind, due: never}
 	d := tx.describeCharge()
@@ -123,7 +123,7 @@ func (q *queue) departure(turn, behind int64) Decision {
 // stands, as after a block, a Reset or the addition of a window.
 func (q *queue) admitFixed(w *waiter) (_ Decision, stands bool) {
 	tx, r := &q.tx, &w.fixed
-	if tx.a.rules().windows != 0 || blockEnd(tx.block) > max(r.turn, tx.now) || r.isForgotten(tx) {
+	if tx.rules.windows != 0 || blockEnd(tx.block) > max(r.turn, tx.now) || r.isForgotten(tx) {
 		return Decision{}, false
 	}
 	if r.turn > tx.now {

@@ -172,6 +172,12 @@ func (w *window) covers(word, first, last int64) bool {
 	return first >= w.start(w.number(word)) && last < w.start(w.number(word)+1)
 }
 
+// isCurrent reports whether the words belong together, and are those of the window that holds
+// time t.
+func (w *window) isCurrent(word, prev, t int64) bool {
+	return word&closedBit == 0 && w.covers(word, t, t) && (word&hasPrevBit == 0 || w.number(prev) == w.number(word)-1)
+}
+
 // straddles reports whether an edge lies between two times that are close together.
 func (w *window) straddles(first, last int64) bool {
 	return last-first < w.period/4 && w.at(first) != w.at(last)

@@ -1,9 +1,12 @@
 package weir
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"reflect"
+	"sync/atomic"
 	"time"
 
 	"github.com/weir/weir/internal/callctx"
@@ -21,26 +24,72 @@ type Wrapper struct {
 	inner     Backend
 	intercept Interceptor
 	self      Backend // the Wrapper, or the type that has adopted it
+	// byPointer says that self is a pointer, so that comparing it cannot panic.
+	byPointer bool
+
+	observer Observer // nil unless inner is a Limiter
+	paused   *atomic.Bool
+}
+
+// An Observer stands in for an [Interceptor] that only counts; see [Wrapper.Observe]. Its
+// methods are called concurrently.
+type Observer interface {
+	// Passed is told of a claim that has been charged, by the rule that its Decision describes.
+	Passed(rule string, index uint8)
+	// Refunded is told of a settlement that gave units back.
+	Refunded()
+}
+
+// Observe lets claims that pass, and their settlements, go straight to a [Limiter] that w wraps.
+// The interceptor does not see those, and o is told of them instead. That is several times
+// faster. While paused is true, the interceptor sees every call again. Call it before w is used.
+func (w *Wrapper) Observe(o Observer, paused *atomic.Bool) {
+	if l, ok := w.inner.(*Limiter); ok && l != nil {
+		w.observer, w.paused = o, cmp.Or(paused, new(atomic.Bool))
+	}
+}
+
+// isPassive reports whether calls may go round the interceptor of w, which may be nil.
+func (w *Wrapper) isPassive() bool { return w != nil && w.observer != nil && !w.paused.Load() }
+
+// observed returns the Limiter in a Wrapper that has an Observer.
+func (w *Wrapper) observed() *Limiter {
+	l, _ := w.inner.(*Limiter)
+	return l
+}
+
+// settleDirectly is SettleContext without a request, and reports whether it could be done so.
+// A Decision that the limiter may not have made, as in shadow mode, is for the interceptor.
+func (w *Wrapper) settleDirectly(key string, taken *Decision, delta int64) bool {
+	if !w.isPassive() || !taken.Allowed || taken.Reason != ReasonNone || taken.Limit == 0 || delta == 0 {
+		return false
+	}
+	if w.observed().settle(key, taken, delta); delta < 0 {
+		w.observer.Refunded()
+	}
+	return true
 }
 
 // Wrap returns a Wrapper of inner. Neither argument may be nil.
 func Wrap(inner Backend, intercept Interceptor) *Wrapper {
 	w := &Wrapper{inner: inner, intercept: intercept}
-	w.self = w
+	w.self, w.byPointer = w, true
 	return w
 }
 
 // Adopt says that outer, which embeds w, does all its work in w's interceptor, so that
 // [TakeAll] and the like may go straight there. Without it they call outer's own methods,
 // one claim at a time. Call it before w is used.
-func (w *Wrapper) Adopt(outer Backend) { w.self = outer }
+func (w *Wrapper) Adopt(outer Backend) {
+	w.self, w.byPointer = outer, reflect.ValueOf(outer).Kind() == reflect.Pointer
+}
 
 func (w *Wrapper) wrapper() *Wrapper { return w }
 
 // wrapperOf returns the Wrapper that b is or has adopted, or nil.
 func wrapperOf(b Backend) *Wrapper {
 	if embeds, ok := b.(interface{ wrapper() *Wrapper }); ok {
-		if w := embeds.wrapper(); sameBackend(b, w.self) {
+		if w := embeds.wrapper(); w.byPointer && b == w.self || !w.byPointer && sameBackend(b, w.self) {
 			return w
 		}
 	}
@@ -98,6 +147,9 @@ func (w *Wrapper) ReserveContext(ctx context.Context, key string, n int64, maxDe
 
 // SettleContext is [Limiter.Settle].
 func (w *Wrapper) SettleContext(ctx context.Context, key string, taken Decision, delta int64) error {
+	if w.settleDirectly(key, &taken, delta) {
+		return nil
+	}
 	return SettleEach(ctx, []Decision{taken}, Claim{Backend: w.self, Key: key, N: delta})
 }
 

@@ -59,11 +59,11 @@ func (m *Monitor) lookUp(ctx context.Context, typed string) keyReport {
 
 // usage asks the backend directly, so that m counts nothing, not even a failure.
 func (m *Monitor) usage(ctx context.Context, key string) ([]weir.Decision, error) {
-	reader, ok := m.backend.(interface {
+	reader, ok := m.Unwrap().(interface {
 		UsageContext(context.Context, string) ([]weir.Decision, error)
 	})
 	if !ok {
-		return nil, fmt.Errorf("a %T has no UsageContext; give it one, or build it with weir.Wrap", m.backend)
+		return nil, fmt.Errorf("a %T has no UsageContext; give it one, or build it with weir.Wrap", m.Unwrap())
 	}
 	ctx, cancel := context.WithTimeout(ctx, lookupTimeout)
 	defer cancel()

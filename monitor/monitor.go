@@ -17,16 +17,25 @@ import (
 // request is. A wait that is refused or abandoned counts as the denial that made it wait.
 type Monitor struct {
 	*weir.Wrapper
-	backend weir.Backend
-	recent  *recentSeries
+	recent *recentSeries
 	*family
 }
 
 func newMonitor(backend weir.Backend, recent *recentSeries, f *family) *Monitor {
-	m := &Monitor{backend: backend, recent: recent, family: f}
+	m := &Monitor{recent: recent, family: f}
 	m.Wrapper = weir.Wrap(backend, m.observe)
 	m.Adopt(m)
+	m.Observe((*observer)(m), &f.shadow)
 	return m
+}
+
+// An observer is a Monitor as a [weir.Observer].
+type observer Monitor
+
+func (o *observer) Refunded() { o.events.add(countRefunds) }
+
+func (o *observer) Passed(rule string, index uint8) {
+	o.recent.find(&o.rules, rule, index).add(countAllowed)
 }
 
 // A family is what a Monitor shares with its plans.
@@ -71,7 +80,7 @@ func New(backend weir.Backend, c Config) (*Monitor, error) {
 // A plan's calls count under its rules' names. Leave those out to count with m's
 // rules, or name them after a tier. Only 64 names are kept apart.
 func (m *Monitor) WithRules(rules ...weir.Rule) (weir.Backend, error) {
-	backend, err := weir.WithRules(m.backend, rules...)
+	backend, err := weir.WithRules(m.Unwrap(), rules...)
 	if err != nil {
 		return nil, err
 	}
@@ -106,7 +115,7 @@ func (m *Monitor) Shadow() bool { return m.shadow.Load() }
 // TakeContext takes from the backend, and counts the outcome.
 func (m *Monitor) TakeContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
 	// This is observe written out for a lone take, which is the hot path.
-	if d, err = m.backend.TakeContext(ctx, key, n); err != nil {
+	if d, err = m.Unwrap().TakeContext(ctx, key, n); err != nil {
 		return m.unanswered(ctx, d, m.failed(ctx, "take", key, err))
 	}
 	if m.Shadow() {

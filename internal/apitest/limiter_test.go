@@ -80,10 +80,10 @@ func TestTakeReadsTheClockOnce(t *testing.T) {
 			for i := range 8 { // a new key, a known one, its first denial and later ones
 				before := r.Clock.Reads.Load()
 				require.Equal(t, i < 5, r.Take("a", 1).Allowed)
-				// The fast path hands a key's first denial, and a denial that must
-				// weigh several rules, to the general path, which starts afresh.
+				// The kernel hands a key's first denial to the general path, which starts
+				// afresh. It reads the clock again to deny by a later bucket.
 				want := 1
-				if fast := strings.HasSuffix(t.Name(), "fast") && len(rules) <= 4; fast && (i == 5 || i > 5 && len(rules) > 1) {
+				if fast := strings.HasSuffix(t.Name(), "fast"); fast && (i == 5 || i > 5 && len(rules) > 1) {
 					want = 2
 				}
 				assert.EqualValues(t, want, r.Clock.Reads.Load()-before, "%d rules, call %d", len(rules), i)

@@ -149,11 +149,28 @@ func (g *Log) LastOver(room int64) (int64, bool) {
 	if g == nil || g.After(g.call(0).at-1) <= room {
 		return 0, false
 	}
-	if room == 0 && g.rare == nil {
-		return g.newest.at, true
+	if g.rare == nil {
+		return g.call(g.firstWithin(room)).at, true
 	}
 	i := sort.Search(g.len(), func(i int) bool { return g.After(g.call(i).at) <= room })
 	return g.call(i).at, true
+}
+
+// firstWithin returns the position of the first call that is followed by at most room units,
+// in a log with no refunds. That is usually one of the first, so the search widens from there.
+func (g *Log) firstWithin(room int64) int {
+	first, last := 0, 0
+	for g.newest.total-g.call(last).total > room {
+		first, last = last+1, min(2*last+1, g.len()-1)
+	}
+	for first < last {
+		if middle := (first + last) / 2; g.newest.total-g.call(middle).total > room {
+			first = middle + 1
+		} else {
+			last = middle
+		}
+	}
+	return first
 }
 
 // Add returns g with n units charged at time t, no earlier than its newest

@@ -8,7 +8,7 @@ import (
 
 // A Directory lists the words of many arrays, so that a lookup can skip the two cache
 // lines that lead to them through an Array. Each has the directory's stride, or is
-// wide: it has one more word in every slot. A Directory is written only when an array
+// wide: it has up to three more words in every slot. A Directory is written only when an array
 // is replaced, so its entries need no padding.
 //
 // It is a cache. An entry that is out of date is harmless, since an array is
@@ -19,8 +19,7 @@ type Directory struct {
 	Entries []Entry
 	Mask    uint64 // the number of entries, less one
 	Stride  int
-	// NotBefore is the greatest value that Set has been given. It only rises. It
-	// is written before an entry, and must be read after it.
+	// NotBefore only rises. It is written before an entry, and must be read after it.
 	NotBefore atomic.Int64
 }
 
@@ -29,7 +28,7 @@ type Entry struct {
 	// Words is nil while Len changes, and never returns to an array once it has led to a
 	// later one. So a Len belongs to a pointer that was read both before and after it.
 	Words atomic.Pointer[Word]
-	Len   atomic.Uint32 // | wide: 1 bit | slots: 31 bits |
+	Len   atomic.Uint32 // | more words: 2 bits | slots: 30 bits |
 	// Locked admits one writer. Nobody waits for it: other writers leave their
 	// work to that one, and readers do without the entry meanwhile.
 	Locked atomic.Bool
@@ -38,8 +37,8 @@ type Entry struct {
 const (
 	// EntryShift is the lowest of the bits of a tag that pick its Entry.
 	EntryShift = 32
-	// WideBit is the position of the flag in an Entry's Len.
-	WideBit = 31
+	// WideShift is the position in an Entry's Len of its words beyond the stride.
+	WideShift = 30
 )
 
 // Load returns e's Words and Len, and whether they belong together and lead anywhere.
@@ -52,13 +51,25 @@ func (e *Entry) Load() (first *Word, length uint32, ok bool) {
 
 // Shape returns the number of slots and the stride that an Entry's Len stands for.
 func (d *Directory) Shape(length uint32) (slots, stride int) {
-	return int(length &^ (1 << WideBit)), d.Stride + int(length>>WideBit)
+	return int(length & (1<<WideShift - 1)), d.Stride + int(length>>WideShift)
 }
 
 // NewDirectory returns a Directory of n entries, a power of two, that lead nowhere.
 func NewDirectory(n, stride int) *Directory {
 	return &Directory{Entries: make([]Entry, n), Mask: uint64(n - 1), Stride: stride}
 }
+
+// RaiseNotBefore makes NotBefore at least t.
+func (d *Directory) RaiseNotBefore(t int64) {
+	for seen := d.NotBefore.Load(); seen < t && !d.NotBefore.CompareAndSwap(seen, t); {
+		seen = d.NotBefore.Load()
+	}
+}
+
+func (d *Directory) entry(tag uint64) *Entry { return &d.Entries[tag>>EntryShift&d.Mask] }
+
+// Extra returns the words beyond the stride in the array that tag's entry last led to.
+func (d *Directory) Extra(tag uint64) int { return int(d.entry(tag).Len.Load() >> WideShift) }
 
 // TryLock reports whether it has locked entry i. A writer that gets the lock must
 // look again for changes after Set, on behalf of those that did not.
@@ -73,10 +84,8 @@ func (d *Directory) Set(i int, a *Array, notBefore int64) {
 	e := &d.Entries[i]
 	e.Words.Store(nil)
 	if a != nil && a.slots > 0 {
-		for seen := d.NotBefore.Load(); seen < notBefore && !d.NotBefore.CompareAndSwap(seen, notBefore); {
-			seen = d.NotBefore.Load()
-		}
-		e.Len.Store(uint32(a.slots) | uint32(a.stride-d.Stride)<<WideBit)
+		d.RaiseNotBefore(notBefore)
+		e.Len.Store(uint32(a.slots) | uint32(a.stride-d.Stride)<<WideShift)
 		hook.At(hook.WriteDirectory)
 		e.Words.Store(&a.words[0])
 	}

@@ -24,6 +24,14 @@ type Search struct {
 // is never written.
 var nowhere Word
 
+// Prefetch begins to load the first slot that a lookup of tag will probe.
+func (d *Directory) Prefetch(tag uint64) {
+	if first, length, ok := d.entry(tag).Load(); ok {
+		n, stride := d.Shape(length)
+		prefetch(refFrom(first, Home(tag, n)*stride).Word(0))
+	}
+}
+
 // FindAll looks up many tags. It takes each step for all of them in turn, so that their
 // cache misses overlap. Bit i of the result is set if tag i was found in a wide array.
 func (d *Directory) FindAll(all *[MaxSearches]Search, tags []uint64) (wide uint64) {
@@ -32,7 +40,7 @@ func (d *Directory) FindAll(all *[MaxSearches]Search, tags []uint64) (wide uint6
 		switch first, length, ok := entries[tag>>EntryShift&mask].Load(); {
 		case !ok:
 			found[i].Slot = refFrom(&nowhere, 0)
-		case length < 1<<WideBit:
+		case length < 1<<WideShift:
 			found[i].Slot = refFrom(first, Home(tag, int(length))*stride)
 		default:
 			n, stride := d.Shape(length)
@@ -63,7 +71,7 @@ func (d *Directory) FindAll(all *[MaxSearches]Search, tags []uint64) (wide uint6
 			words := WordsFrom(first, n*stride)
 			if at, ok := Probe(words, stride, tag, Home(tag, n)*stride); ok {
 				found[i] = Search{RefTo(words, at), words[at+First].Load()}
-				wide |= uint64(length>>WideBit) << (i % MaxSearches)
+				wide |= uint64(min(length>>WideShift, 1)) << (i % MaxSearches)
 			}
 		}
 	}

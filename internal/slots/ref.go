@@ -31,3 +31,11 @@ func (r Ref) Word(column int) *Word { return (*Word)(unsafe.Add(unsafe.Pointer(r
 
 // IsFirstOf reports whether r is known to be the first slot of a.
 func (r Ref) IsFirstOf(a *Array) bool { return len(a.words) > 0 && r.tag == &a.words[0] }
+
+// IndexOf returns the index of r's slot, or -1 if that is another array's.
+func (a *Array) IndexOf(r Ref) int {
+	if at := (uintptr(unsafe.Pointer(r.tag)) - uintptr(unsafe.Pointer(unsafe.SliceData(a.words)))) / 8; at < uintptr(len(a.words)) {
+		return int(at)
+	}
+	return -1
+}

@@ -25,3 +25,11 @@ func (r Ref) Word(column int) *Word { return &r[column] }
 
 // IsFirstOf reports whether r is known to be the first slot of a, which it never is.
 func (r Ref) IsFirstOf(*Array) bool { return false }
+
+// IndexOf returns the index of r's slot, or -1 if that is another array's.
+func (a *Array) IndexOf(r Ref) int {
+	if at := len(a.words) - len(r); at >= 0 && &a.words[at] == &r[0] {
+		return at
+	}
+	return -1
+}

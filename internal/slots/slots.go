@@ -32,13 +32,15 @@ import (
 //	| Frozen: 1 bit | Refused: 1 bit | payload: 62 bits |
 //
 // Payloads below PayloadEnd belong to the array's owner, for whom 0 and Touched
-// must both mean unused. A payload from PayloadEnd up marks the word as cleared,
-// and its low bits hold a stamp. The stamp makes the compare-and-swap of a caller
-// fail if it loaded the word before an earlier clearing.
+// must both mean unused. A payload from there up to firstLink marks the word as
+// cleared, and its low bits hold a stamp. The stamp makes the compare-and-swap of a
+// caller fail if it loaded the word before an earlier clearing. A payload from
+// firstLink up is a link; see [Pair].
 const (
 	Frozen     = 1 << 63 // the array is being replaced
 	Refused    = 1 << 62 // in a slot's first state word: the key has been denied
 	PayloadEnd = 7 << 59
+	firstLink  = 15 << 58
 	Touched    = 1 // an unused payload that is not zero; see invariant 4
 )
 
@@ -46,11 +48,11 @@ const (
 const First = 1
 
 // Cleared returns a state word that is cleared, with a stamp such as the time.
-func Cleared(stamp int64) uint64 { return PayloadEnd | uint64(stamp)&(1<<59-1) }
+func Cleared(stamp int64) uint64 { return PayloadEnd | uint64(stamp)&(1<<58-1) }
 
-func isCleared(word uint64) bool { return word&^(Frozen|Refused) >= PayloadEnd }
+func isCleared(word uint64) bool { return word&^(Frozen|Refused)-PayloadEnd < firstLink-PayloadEnd }
 
-// Payload returns what a state word holds for the owner: 0 if it is cleared.
+// Payload returns what a state word holds for the owner: 0 if it is cleared, and never 0 for a link.
 func Payload(word uint64) int64 {
 	if isCleared(word) {
 		return 0
@@ -185,8 +187,13 @@ func (a *Array) Insert(tag uint64, at int) (slot int, last bool) {
 
 // Swap replaces a state word if it is still old, which must not be frozen.
 func (a *Array) Swap(at, column int, old, next uint64) bool {
+	return a.SwapWord(&a.words[at+column], column, old, next)
+}
+
+// SwapWord is Swap for a column's word, be it in its slot or in a pair that has moved.
+func (a *Array) SwapWord(w *Word, column int, old, next uint64) bool {
 	hook.At(hook.Commit)
-	if !a.words[at+column].CompareAndSwap(old, next) {
+	if !w.CompareAndSwap(old, next) {
 		return false
 	}
 	if column == First && isCleared(old) != isCleared(next) {
@@ -198,9 +205,6 @@ func (a *Array) Swap(at, column int, old, next uint64) bool {
 	}
 	return true
 }
-
-// InUse reports whether a slot's first state word has been written and not cleared.
-func (a *Array) InUse(at int) bool { return Payload(a.words[at+First].Load()) != 0 }
 
 // Touch marks a slot as in use, ahead of a write to anything but its first state
 // word. It is only a hint for counting keys: the owner must look at all of a

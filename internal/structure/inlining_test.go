@@ -13,10 +13,10 @@ import (
 // are within a few points of the compiler's budget.
 var mustInline = map[string][]string{
 	".": {
-		"(*Limiter).Take", "(*Limiter).TakeID", "(*table).shard", "(*ruleSet).isFast",
-		"(*fastCheck).ticks", "(*fastCheck).mark", "(*fastCheck).level", "(*fastCheck).slides", "(*fastCheck).refusesAgain", "(*fastCheck).describePass",
-		"(*ruleSet).admits", "hasBeenBlocked", "entry.prev", "entry.tag", "miss",
-		"(*table).arrayOf",
+		"(*Limiter).Take", "(*Limiter).TakeID", "(*Limiter).Peek", "(*Limiter).Settle", "(*table).shard", "(*table).arrayOf",
+		"(*fastCheck).ticks", "(*fastCheck).mark", "(*fastCheck).level", "(*fastCheck).agrees", "(*fastCheck).refusesAgain", "(*fastCheck).untilDrained",
+		"(*ruleSet).admits", "(*ruleSet).planFor", "hasBeenBlocked", "entry.load", "entry.second", "entry.tag", "miss",
+		"(*plan).newCharges", "(*target).aim", "swapAll",
 	},
 	"internal/arith":   {"Divisor.Into"},
 	"internal/keyhash": {"(*Hasher).Short", "(*Hasher).ID", "Scramble", "Word", "halfWord", "uint128.addProduct", "uint128.addMultiple"},

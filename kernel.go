@@ -1,0 +1,293 @@
+package weir
+
+import (
+	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/slidinglog"
+	"github.com/weir/weir/internal/slots"
+)
+
+// This file is the kernel, which decides a call under any rules, plan and number of claims,
+// provided that the verdict is clear. A known key allocates nothing, except in a log.
+//
+//  1. A lookup (lookup.go) finds each key's slot, loads its first state word and reads the clock.
+//  2. prepare works out a charge for each rule, and writes nothing.
+//  3. commit makes the charges, one after another. If it cannot finish, table.undo takes back
+//     those that it has made.
+//
+// What is in doubt goes to the general path in decide.go, which gives the same answers: a key's
+// first denial, a block, waiters, a rebuild, a change of rate and a supplied clock.
+//
+// A time older than the state can only overstate usage, so it is safe to allow a call by it. A
+// denial or a refund needs a time that was read after the state.
+
+// A target is one key's part in a call. Fill it in field by field: the compiler builds a literal
+// elsewhere and copies it, which takes as long as a whole Allow.
+type target struct {
+	entry
+	table *table
+	plan  *plan
+	n     int64   // the cost
+	logs  logRefs // nil unless the rules have any
+
+	wrapper *Wrapper // whose Observer is to be told of a claim, or nil
+	rule    uint8    // the position of the tightest, which a Decision describes
+	retry   bool     // a charge may be worked out afresh if its rule's state has changed
+}
+
+// A charge is what a call does to one rule.
+type charge struct {
+	word      *slots.Word // nil for a log
+	old, next uint64      // as it was loaded, and what is to replace it
+	left      int64       // the whole units that this leaves
+}
+
+// aim points k at a key that has been found, under the numbers that planFor has given.
+func (k *target) aim(tb *table, p *plan, e entry, n int64) {
+	k.entry, k.table, k.plan, k.n = e, tb, p, n
+}
+
+func (k *target) unixNano() int64 { return k.rules.base + k.t }
+
+// planFor returns the numbers for a call that has found its key under rs, or nil if it has not or
+// they are out of date. The caller's plan, p, is nil if there were no plans before the lookup.
+func (rs *ruleSet) planFor(p *plan) *plan {
+	switch {
+	case rs == nil:
+		return nil
+	case !rs.planned:
+		return &rs.plan
+	case p == nil || p.generation != rs.generation:
+		return nil
+	}
+	return p
+}
+
+// newCharges returns one for each rule. Once inlined it allocates on the caller's stack, where
+// clearing the room for the most rules would slow the usual call.
+func (p *plan) newCharges() []charge {
+	const fewRules = 5
+	if len(p.meters) <= fewRules {
+		return make([]charge, len(p.meters), fewRules)
+	}
+	return make([]charge, len(p.meters), maxRules)
+}
+
+// run takes or peeks at one key that has been found. It fills in d, which must be zero, unless d
+// is nil.
+func (l *Limiter) run(p *plan, e entry, n int64, want intent, d *Decision) bool {
+	var targets [1]target
+	k, charges := &targets[0], p.newCharges()
+	k.aim(l.table, p, e, n)
+	switch failed := k.prepare(charges); {
+	case failed < len(charges):
+		if (want == peek || k.old&slots.Refused != 0) && k.refuses(charges, failed, d) {
+			return false
+		}
+	case want == peek:
+		if k.describeUncharged(charges, d) {
+			return true
+		}
+	default:
+		// With one rule a Decision is linearizable, so a word that has changed needs a later time.
+		k.retry = len(charges) > 1 || d == nil
+		if done := swapAll(charges); done == len(charges) || commit(targets[:], charges, done) {
+			if d != nil {
+				k.describe(charges, d)
+			}
+			return true
+		}
+	}
+	return l.decideSlow(k.tag(), k.n, want, d)
+}
+
+// decideSlow hands a call over to the general path.
+//
+//go:noinline
+func (l *Limiter) decideSlow(tag uint64, n int64, want intent, d *Decision) bool {
+	var tx keyTxn // a literal would be copied
+	tx.tb, tx.tag, tx.plan, tx.verdictOnly = l.table, tag, &l.plan, d == nil
+	decision := tx.decide(n, want)
+	if d != nil {
+		*d = decision
+	}
+	return decision.Allowed
+}
+
+// prepare fills in the charge to each rule, until it meets one that does not clearly pass. It
+// returns the position of that, or the number of rules.
+func (k *target) prepare(charges []charge) int {
+	meters, least := k.plan.meters[:len(charges)], int64(never)
+	for i := range charges {
+		m, c := &meters[i], &charges[i]
+		fc := &m.check
+		old, mark := k.load(fc), fc.mark(k.t)
+		level := fc.level(old, mark, k.n)
+		c.word, c.old, c.next = k.slot.Word(fc.column), old, mark+level|old&slots.Refused
+		if level > fc.depth || fc.also != nothingMore && !fc.agrees(old, k.second(fc), mark, level) {
+			if m.kind == kindFixed || !k.step(m, c) {
+				return i
+			}
+		} else if c.left = int64(fc.perUnit.Into(fc.depth - level)); fc.also == roomForPrev && old&hasPrevBit != 0 {
+			c.left = k.left(m, c.next)
+		}
+		if c.left < least {
+			k.rule, least = uint8(i), c.left
+		}
+	}
+	return len(charges)
+}
+
+// load returns a rule's word.
+func (e entry) load(fc *fastCheck) uint64 {
+	if fc.column == slots.First {
+		return e.old
+	}
+	hook.At(hook.Load)
+	return e.slot.Word(fc.column).Load()
+}
+
+// second returns a sliding window's previous word, or the rate of a planned bucket's.
+func (e entry) second(fc *fastCheck) uint64 {
+	hook.At(hook.Load)
+	return e.slot.Word(fc.secondColumn).Load()
+}
+
+// prev returns a sliding window's second word, and 0 for any other rule.
+func (e entry) prev(m *meter) uint64 {
+	if m.kind != kindSliding {
+		return 0
+	}
+	return e.second(&m.check)
+}
+
+// countsInRateOf reports whether m can read its word as it is. Only a planned bucket's may
+// count in another rate.
+func (e entry) countsInRateOf(m *meter) bool {
+	return m.check.rateID == 0 || e.second(&m.check) == m.check.rateID
+}
+
+// step is the exact test of a log, or of a rule whose word is c.old. It reports whether that
+// passes, and then completes c.
+func (k *target) step(m *meter, c *charge) bool {
+	if m.kind == kindLog {
+		log := k.loadLog(m, k.findLogs())
+		c.word, c.left = nil, m.capacity-k.n-log.After(m.expired(k.t))
+		return log != nil && c.left >= 0
+	}
+	if !k.countsInRateOf(m) {
+		return false
+	}
+	next, v := m.step(c.old, k.prev(m), k.t, k.n)
+	if v == pass {
+		c.next, c.left = next, k.left(m, next)
+	}
+	return v == pass
+}
+
+func (k *target) findLogs() logRefs {
+	if k.logs == nil {
+		k.logs = k.table.logsOf(k.entry)
+	}
+	return k.logs
+}
+
+// loadLog returns m's log, or nil if the kernel cannot use it. Each call in it was made by e's
+// time, so it needs no later one.
+func (e entry) loadLog(m *meter, logs logRefs) *slidinglog.Log {
+	if logs == nil {
+		return nil
+	}
+	hook.At(hook.Load)
+	log := logs[m.column].Load()
+	if log == nil || log.IsFrozen() || log.Newest() > m.base+e.t || e.rules.flagsOnly && e.old&^slots.Refused != slots.Touched {
+		return nil
+	}
+	return log
+}
+
+// swapAll is all that it takes to commit the usual call. It stops at a log, or at a word that
+// has changed, and returns how many charges it has made.
+func swapAll(charges []charge) int {
+	for i := range charges {
+		c := &charges[i]
+		if hook.At(hook.Commit); c.word == nil || !c.word.CompareAndSwap(c.old, c.next) {
+			return i
+		}
+	}
+	return len(charges)
+}
+
+// commit goes on from where swapAll has stopped, among the charges of one target after another.
+// If it cannot make them all, it undoes those that are made.
+func commit(targets []target, charges []charge, done int) bool {
+	for i, first := 0, 0; i < len(targets); i++ {
+		k := &targets[i]
+		own := charges[first:][:len(k.plan.meters)]
+		for done < first+len(own) {
+			if !k.recharge(&k.plan.meters[done-first], &charges[done]) {
+				k.undo(1<<(done-first) - 1)
+				for j := range i {
+					targets[j].undo(allRules)
+				}
+				return false
+			}
+			k.rule = tightest(own)
+			done += 1 + swapAll(charges[done+1:])
+		}
+		first += len(own)
+	}
+	return true
+}
+
+func (k *target) undo(rules ruleMask) {
+	if rules != 0 {
+		k.table.undo(k.tag(), k.plan.meters, rules, k.n, k.unixNano())
+	}
+}
+
+// tightest returns the position of the first charge among those that leave the fewest units.
+func tightest(charges []charge) (rule uint8) {
+	for i := range charges {
+		if charges[i].left < charges[rule].left {
+			rule = uint8(i)
+		}
+	}
+	return rule
+}
+
+// recharge loads a rule's state again and charges it, for as long as it clearly passes.
+func (k *target) recharge(m *meter, c *charge) (ok bool) {
+	if m.kind == kindLog {
+		most := m.capacity
+		if !k.retry { // it must leave the units that prepare found
+			most -= c.left
+		}
+		c.left, ok = k.appendToLog(m, k.logs, k.n, most)
+		return ok
+	}
+	for k.retry {
+		hook.At(hook.Load)
+		if c.old = c.word.Load(); !k.step(m, c) {
+			break
+		}
+		if hook.At(hook.Commit); c.word.CompareAndSwap(c.old, c.next) {
+			return true
+		}
+	}
+	return false
+}
+
+// appendToLog charges a log with n units, if it then holds no more than most, and returns the units
+// left. It is not part of prepare, so that no call is added to a log in vain.
+func (e entry) appendToLog(m *meter, logs logRefs, n, most int64) (left int64, ok bool) {
+	for old := e.loadLog(m, logs); old != nil; old = e.loadLog(m, logs) {
+		next, used := old.AddWithin(most, m.base+e.t, n, m.expired(e.t))
+		if next == nil {
+			break
+		}
+		if hook.At(hook.LogAppend); logs[m.column].CompareAndSwap(old, next) {
+			return m.capacity - used, true
+		}
+	}
+	return 0, false
+}

@@ -1,0 +1,188 @@
+package weir
+
+import (
+	"github.com/weir/weir/internal/slots"
+	"math/bits"
+)
+
+// This file gives the kernel the claims of one request. It reads the time-stamp counter once, and
+// in large tables it begins to load every slot before it waits for any. It only ever allows, so
+// the time may be older than the state.
+
+// fewClaims is as many as most requests have. It takes time to clear the room for more.
+const fewClaims = 4
+
+// takeAllFast charges claims on Limiters that clearly pass. If it reports false, nothing stays
+// charged, d and each are of no use, and the claims must take the general path.
+func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
+	if len(claims) > fewClaims {
+		return len(claims) <= maxClaims && takeMany(d, each, claims)
+	}
+	var targets [fewClaims]target
+	var room [2 * fewClaims]charge
+	ok, fits := takeTargets(d, each, claims, targets[:len(claims)], room[:])
+	return ok || !fits && takeMany(d, each, claims)
+}
+
+//go:noinline
+func takeMany(d *Decision, each []Decision, claims []Claim) bool {
+	var targets [maxClaims]target
+	var room [2 * maxClaims]charge
+	ok, _ := takeTargets(d, each, claims, targets[:len(claims)], room[:])
+	return ok
+}
+
+// takeTargets is takeAllFast, given a target for each claim. It also reports whether their charges
+// fit the room. It does all that it can in one loop, as a loop for each step takes a tenth longer.
+func takeTargets(d *Decision, each []Decision, claims []Claim, targets []target, room []charge) (ok, fits bool) {
+	var ticks uint64
+	used, best, bestAt, least, prefetched := 0, 0, 0, int64(never), false
+	first, last, margin := int64(maxTime), int64(minTime), int64(never) // see isInDoubt
+	for i := range targets {
+		k, c := &targets[i], &claims[i]
+		l, _ := c.Backend.(*Limiter)
+		if l == nil {
+			if k.wrapper = wrapperOf(c.Backend); !k.wrapper.isPassive() {
+				return false, true
+			}
+			l = k.wrapper.observed()
+		}
+		if !prefetched && l.large.Load() {
+			prefetchClaims(claims[i:])
+			prefetched = true
+		}
+		p, e := l.plan.Load(), lookupAt(l.table, &c.Key, &ticks)
+		if e.rules == nil {
+			e = l.lookupInShard(e, 0, peek)
+		}
+		if p = e.rules.planFor(p); p == nil || uint64(c.N-1) >= uint64(p.maxCost) {
+			return false, true
+		}
+		for j := range i {
+			if targets[j].table != l.table {
+				continue
+			}
+			if e.t, ok = targets[j].shareTime(e); !ok {
+				return false, true
+			}
+		}
+		if used += len(p.meters); used > len(room) {
+			return false, false
+		}
+		k.aim(l.table, p, e, c.N)
+		k.retry = c.Leave == 0
+		own := room[used-len(p.meters) : used]
+		if k.prepare(own) < len(own) || uint64(c.Leave) > uint64(own[k.rule].left) {
+			return false, true
+		}
+		first, last = min(first, k.unixNano()), max(last, k.unixNano())
+		for windows := e.rules.windows; windows != 0; windows &= windows - 1 {
+			rule := bits.TrailingZeros32(uint32(windows))
+			margin = min(margin, p.meters[rule].margin(own[rule].next, e.t))
+		}
+		if left := own[k.rule].left; left < least {
+			best, least, bestAt = i, left, used-len(own)
+		}
+		if i < len(each) {
+			k.describeClaim(own, i, &each[i])
+		}
+	}
+	charges := room[:used]
+	if margin/4 < last-first && isInDoubt(targets, charges, first, last) {
+		return false, true
+	}
+	done := swapAll(charges)
+	if done < used && !commit(targets, charges, done) {
+		return false, true
+	}
+	if done < used {
+		describeClaims(d, each, targets, charges)
+	} else {
+		targets[best].describeClaim(charges[bestAt:], best, d)
+	}
+	if len(targets) > 1 {
+		d.Level = 0
+		d.cover(first, last)
+	}
+	for i := range targets {
+		if k := &targets[i]; k.wrapper != nil {
+			k.wrapper.observer.Passed(k.plan.meters[k.rule].rule.Name, k.rule)
+		}
+	}
+	return true, true
+}
+
+// shareTime returns k's time for e, a later claim on the same table, so that a refund can tell which
+// window both were charged to. It reports false if the general path is needed, as it is to sum
+// claims on one key.
+func (k *target) shareTime(e entry) (t int64, ok bool) {
+	tag := e.tag()
+	return k.t, e.rules == k.rules && tag != k.tag() && (e.t == k.t || k.unixNano() >= k.table.arrayOf(tag).notBefore(e.rules))
+}
+
+// margin returns how far time t is from the nearer edge of a word's window. A log has none to spare.
+func (m *meter) margin(word uint64, t int64) int64 {
+	since := t - m.window.start(m.window.number(int64(word&^slots.Refused)))
+	return min(since, m.window.period-since)
+}
+
+// describeClaims sets each for the claims that it has room for, and d for the tightest.
+func describeClaims(d *Decision, each []Decision, targets []target, charges []charge) {
+	best, itsCharges := 0, charges
+	for i := range targets {
+		k := &targets[i]
+		if charges[k.rule].left < itsCharges[targets[best].rule].left {
+			best, itsCharges = i, charges
+		}
+		if i < len(each) {
+			k.describeClaim(charges, i, &each[i])
+		}
+		charges = charges[len(k.plan.meters):]
+	}
+	targets[best].describeClaim(itsCharges, best, d)
+}
+
+// describeClaim replaces d by the Decision on k, the claim at a position.
+func (k *target) describeClaim(charges []charge, position int, d *Decision) {
+	*d = Decision{}
+	d.Claim, d.RuleIndex = uint8(position), k.rule
+	k.plan.meters[k.rule].describePass(d, charges[k.rule].next, k.t, charges[k.rule].left)
+}
+
+// prefetchClaims begins to load the slots of those claims that are on large tables.
+func prefetchClaims(claims []Claim) {
+	for i := range claims {
+		l, _ := claims[i].Backend.(*Limiter)
+		if w := wrapperOf(claims[i].Backend); w.isPassive() {
+			l = w.observed()
+		}
+		if l == nil || !l.large.Load() {
+			continue
+		}
+		if dir := l.ruleSet.Load().directory; dir != nil {
+			dir.Prefetch(l.tag(claims[i].Key))
+		}
+	}
+}
+
+// isInDoubt reports whether a refund might not be able to tell which window some rule was charged
+// to. The targets' Unix times are from first to last, and the refund goes by any one of them. There
+// is no doubt if every rule's margin is four times that span.
+func isInDoubt(targets []target, charges []charge, first, last int64) bool {
+	tolerance := toleranceOf(spreadFrom(first, first, last))
+	for i := range targets {
+		k := &targets[i]
+		for rule := 0; k.rules.windows>>rule != 0; rule++ {
+			m := &k.plan.meters[rule]
+			if m.kind == kindBucket || m.kind == kindLog {
+				continue
+			}
+			from, to := first-tolerance-m.base, last+tolerance-m.base
+			if !m.window.covers(int64(charges[rule].next&^slots.Refused), from, to) && 2*tolerance < m.window.period/4 {
+				return true
+			}
+		}
+		charges = charges[len(k.plan.meters):]
+	}
+	return false
+}

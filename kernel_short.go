@@ -1,0 +1,137 @@
+package weir
+
+import (
+	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/slots"
+)
+
+// This file is the kernel written out for one or two rules whose fast checks are enough. It keeps
+// the charges in registers, which saves a quarter to a half of such a call's time.
+
+// decide is the way into the kernel for a call on one key, given the result of its lookup. Plan
+// p was loaded before that. It fills in d, which must be zero, unless d is nil.
+func (l *Limiter) decide(p *plan, e entry, n int64, want intent, d *Decision) bool {
+	if e.rules == nil {
+		e = l.lookupInShard(e, n, want)
+	}
+	if p = e.rules.planFor(p); p == nil || uint64(n-1) >= uint64(p.maxCost) {
+		return l.decideSlow(e.tag(), n, want, d)
+	}
+	m := &p.meters[0]
+	fc := &m.check
+	mark := fc.mark(e.t)
+	level := fc.level(e.old, mark, n)
+	next := mark + level | e.old&slots.Refused
+	switch {
+	case len(p.meters) == 1 && fc.column == 0 && want == take:
+		return l.takeFromLog(p, e, n, d)
+	case len(p.meters) > 2 || fc.also != nothingMore && !fc.agrees(e.old, e.second(fc), mark, level):
+		return l.run(p, e, n, want, d)
+	case len(p.meters) == 2 && want == peek:
+		return l.run(p, e, n, want, d)
+	case len(p.meters) == 2:
+		if level > fc.depth {
+			next = 0
+		}
+		return l.takeTwo(p, e, n, d, next)
+	case level > fc.depth:
+		return !e.isRefusedBy(m, e.old, 0, n, d) && l.run(p, e, n, want, d)
+	case d == nil:
+	case m.kind == kindBucket:
+		if want == peek {
+			level -= uint64(n) * fc.unit
+		}
+		left := int64(fc.perUnit.Into(fc.depth - level))
+		d.Allowed, d.Rule, d.Limit, d.UnixNano = true, m.rule.Name, m.capacity, m.base+e.t
+		if d.Remaining, d.ResetAfter = left, fc.untilDrained(level); want == peek {
+			return true
+		}
+		d.Level = m.capacity - left
+	case want == peek:
+		return l.run(p, e, n, want, d)
+	default:
+		m.describePass(d, next, e.t, e.left(m, next))
+	}
+	hook.At(hook.Commit)
+	return e.slot.Word(slots.First).CompareAndSwap(e.old, next) || l.decideSlow(e.tag(), n, want, d)
+}
+
+// takeTwo is the rest of decide for two rules. The next word of the first is 0 unless that passes.
+func (l *Limiter) takeTwo(p *plan, e entry, n int64, d *Decision, next uint64) bool {
+	m := &p.meters[1]
+	fc := &m.check
+	old, mark := e.load(fc), fc.mark(e.t)
+	level := fc.level(old, mark, n)
+	switch {
+	case fc.also != nothingMore && !fc.agrees(old, e.second(fc), mark, level):
+	case level > fc.depth:
+		if next != 0 && e.isRefusedBy(m, old, 1, n, d) {
+			return false
+		}
+	case next == 0:
+		if e.isRefusedBy(&p.meters[0], e.old, 0, n, d) {
+			return false
+		}
+	default:
+		if hook.At(hook.Commit); !e.slot.Word(slots.First).CompareAndSwap(e.old, next) {
+			break
+		}
+		second := mark + level
+		if hook.At(hook.Commit); !e.slot.Word(fc.column).CompareAndSwap(old, second) {
+			if second = l.rechargeSecond(p, e, n); second == 0 {
+				return l.decideSlow(e.tag(), n, take, d)
+			}
+		}
+		if d != nil {
+			e.describeTwo(p, d, next, second)
+		}
+		return true
+	}
+	return l.run(p, e, n, take, d)
+}
+
+// rechargeSecond goes on when the first of two rules has been charged, and the word of the second
+// has changed. It returns that rule's next word, or 0 if it has had to undo the first.
+func (l *Limiter) rechargeSecond(p *plan, e entry, n int64) uint64 {
+	targets := []target{{entry: e, table: l.table, plan: p, n: n, retry: true}}
+	charges := []charge{{}, {word: e.slot.Word(p.meters[1].column)}}
+	if !commit(targets, charges, 1) {
+		return 0
+	}
+	return charges[1].next
+}
+
+// describeTwo fills in d for a call that has given two rules those words.
+func (e entry) describeTwo(p *plan, d *Decision, first, second uint64) {
+	m, next, left := &p.meters[0], first, e.left(&p.meters[0], first)
+	if less := e.left(&p.meters[1], second); less < left {
+		m, next, left, d.RuleIndex = &p.meters[1], second, less, 1
+	}
+	m.describePass(d, next, e.t, left)
+}
+
+// isRefusedBy reports whether the bucket or fixed window at a position surely denies a key that has
+// been denied before. It then fills in d, unless that is nil.
+func (e entry) isRefusedBy(m *meter, word uint64, position int, n int64, d *Decision) bool {
+	switch {
+	case e.old&slots.Refused == 0:
+		return false
+	case m.kind == kindFixed:
+		return m.judgeFixed(word, position, e.t, n, d) == refuse
+	}
+	// A later bucket's word was loaded after the time.
+	return position == 0 && m.judgeBucket(word, position, e.t, n, d) == refuse
+}
+
+// takeFromLog is the rest of decide for a log on its own. Most calls search it only once.
+func (l *Limiter) takeFromLog(p *plan, e entry, n int64, d *Decision) bool {
+	m, logs := &p.meters[0], l.logsOf(e)
+	if e.old&slots.Refused != 0 && e.judgeLog(m, logs, 0, n, d) == refuse {
+		return false
+	}
+	left, ok := e.appendToLog(m, logs, n, m.capacity)
+	if ok && d != nil {
+		m.describePass(d, 0, e.t, left)
+	}
+	return ok || l.decideSlow(e.tag(), n, take, d)
+}
