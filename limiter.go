@@ -52,7 +52,7 @@ func New(c Config) (*Limiter, error) {
 	return l, nil
 }
 
-// newLimiter returns a Limiter with no sweeper. It uses the fast path if fast is
+// newLimiter returns a Limiter with no sweeper. It uses the kernel if fast is
 // set, which needs a clock that never steps back.
 func newLimiter(c Config, fast bool) *Limiter {
 	l := &Limiter{table: newTable(c, fast), family: &family{pace: math.Inf(1)}}
