@@ -7,6 +7,8 @@ import (
 	"math/rand/v2"
 	"reflect"
 	"runtime"
+	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -19,7 +21,7 @@ import (
 	"github.com/weir/weir/internal/tsc"
 )
 
-// These tests hold lookup, where it is assembly, to lookupGeneric.
+// These tests hold lookup and lookupAt, where they are assembly, to lookupGeneric.
 
 // stopTSC makes l's TSC tell one Unix time.
 func stopTSC(l *Limiter, now int64) {
@@ -37,6 +39,10 @@ func requireSameLookup(t *testing.T, l *Limiter, key string) entry {
 	got, want := lookup(l.table, key), lookupGeneric(l.table, key)
 	if got != want || got.tag() != l.tag(key) {
 		t.Fatalf("wrong entry for key %q: got %+v, want %+v and tag %x", key, got, want, l.tag(key))
+	}
+	var ticks, genericTicks uint64
+	if at, generic := lookupAt(l.table, &key, &ticks), lookupAtGeneric(l.table, &key, &genericTicks); at != want || generic != want {
+		t.Fatalf("wrong entry for key %q: lookupAt got %+v and its generic twin %+v, want %+v", key, at, generic, want)
 	}
 	return got
 }
@@ -195,6 +201,99 @@ func TestLookupTrustsTheCounterOnlyAfterItsAnchor(t *testing.T) {
 	for age, found := range map[int64]bool{-trusted / 2: false, trusted / 2: true, 2 * trusted: false} {
 		cal.Anchor.Store(tsc.Read() - uint64(age))
 		require.Equal(t, found, requireSameLookup(t, l, knownKey).rules != nil, "wrong entry at %d ticks from the anchor", age)
+	}
+}
+
+// eachLookupAt runs test on both versions, with known keys that the assembly hashes in each of
+// its ways, and one that it leaves to Go.
+func eachLookupAt(t *testing.T, test func(t *testing.T, l *Limiter, at func(ticks *uint64) entry)) {
+	for name, find := range map[string]func(*table, *string, *uint64) entry{"native": lookupAt, "generic": lookupAtGeneric} {
+		for _, n := range []int{0, 3, 11, keyhash.BlockSize, keyhash.BlockSize + 1} {
+			t.Run(name+"/"+strconv.Itoa(n), func(t *testing.T) {
+				l, _ := oneShard(100)
+				key := strings.Repeat("k", n)
+				l.Allow(key)
+				test(t, l, func(ticks *uint64) entry {
+					e := find(l.table, &key, ticks)
+					require.Equal(t, l.tag(key), e.tag(), "wrong entry")
+					require.NotNil(t, e.rules, "wrong entry")
+					return e
+				})
+			})
+		}
+	}
+}
+
+// halveTicks makes l's TSC tell its present time at a reading, and a nanosecond more for every two ticks.
+func halveTicks(l *Limiter, ticks uint64) {
+	cal := &tsc.Calibration{Rate: 1 << 63, Trusted: math.MaxUint64}
+	cal.Offset.Store(l.clock.read().now - int64(ticks/2))
+	l.clock.tsc.Calibration.Store(cal)
+}
+
+func TestLookupAtGoesByTheTicksThatItIsGiven(t *testing.T) {
+	eachLookupAt(t, func(t *testing.T, l *Limiter, at func(*uint64) entry) {
+		start := at(new(uint64)).t
+		halveTicks(l, 1000)
+		ticks := uint64(1500)
+		require.Equal(t, start+250, at(&ticks).t, "wrong entry")
+		require.EqualValues(t, 1500, ticks, "wrong entry")
+	})
+}
+
+func TestLookupAtLeavesItsReadingForTheNext(t *testing.T) {
+	if !tsc.IsUsable() {
+		t.Skip("this machine's TSC is not used")
+	}
+	const margin = 1 << 18 // the processor may read the TSC a little early or late
+	eachLookupAt(t, func(t *testing.T, l *Limiter, at func(*uint64) entry) {
+		before := tsc.ReadOrdered() - margin
+		halveTicks(l, before)
+		var ticks uint64
+		first := at(&ticks)
+		require.True(t, before <= ticks && ticks <= tsc.ReadOrdered()+margin, "wrong entry: %d ticks, read after %d", ticks, before)
+		require.Equal(t, first, at(&ticks), "wrong entry")
+	})
+}
+
+func TestLookupAtIgnoresTicksWithoutACalibration(t *testing.T) {
+	eachLookupAt(t, func(t *testing.T, l *Limiter, at func(*uint64) entry) {
+		for _, given := range []uint64{0, 1500} {
+			ticks := given
+			e := at(&ticks)
+			require.Equal(t, l.clock.read().now, e.rules.base+e.t, "wrong entry")
+			require.Equal(t, given, ticks, "wrong entry")
+		}
+	})
+}
+
+// A booked word, which follows the block word, must not be taken for a block.
+func TestLookupInSlotsWithBlockAndBookedWords(t *testing.T) {
+	const keys, reserved, blocked = 300, 0, 1 // the last two are remainders of a key's number
+	bucket := TokenBucket(1, time.Hour, 5)
+	for _, rules := range [][]Rule{{bucket}, {bucket, TokenBucket(1, time.Minute, 5)}} {
+		l := newLimiter(Config{Rules: rules, MaxKeys: 2000, Clock: new(stageClock)}, true)
+		for id := range uint64(keys) {
+			switch l.TakeID(id, 5); id % 3 {
+			case reserved:
+				r := l.Reserve(IDKey(id), 1, Never)
+				require.Positive(t, r.Delay())
+			case blocked:
+				require.NoError(t, l.Block(IDKey(id), time.Hour))
+			}
+		}
+		a := arrayOf(l, "")
+		require.Equal(t, slots.First+len(rules)+2, a.Stride())
+		stopTSC(l, l.clock.read().now)
+		for id := range uint64(2 * keys) {
+			e := requireSameLookup(t, l, IDKey(id))
+			_, byID := lookupID(l.table, id)
+			require.Equal(t, e, byID, "wrong entry for ID %d", id)
+			require.Equal(t, id < keys && id%3 != blocked, e.rules != nil, "wrong entry for ID %d", id)
+			if e.rules != nil {
+				require.Equal(t, a.Find(e.tag()), a.IndexOf(e.slot), "wrong entry for ID %d", id)
+			}
+		}
 	}
 }
 
