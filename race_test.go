@@ -13,6 +13,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/testrig"
+	"github.com/weir/weir/monitor"
 )
 
 // keepRebuilding grows, sweeps and changes the rules of l's table, and blocks and
@@ -342,4 +343,20 @@ func TestFastClaimsOnOneLimiterAreChargedAtOneTime(t *testing.T) {
 		}
 		require.Positive(t, fast)
 	}
+}
+
+func TestStressGatewayRequestsAreCountedExactly(t *testing.T) {
+	weir.StressGatewayRequests(t, func(l *weir.Limiter) (weir.Backend, func() weir.MonitorCounts) {
+		m, err := monitor.New(l, monitor.Config{})
+		require.NoError(t, err)
+		return m, func() weir.MonitorCounts {
+			s := m.Snapshot()
+			counts := weir.MonitorCounts{Refunds: s.Refunds}
+			for _, rule := range s.Rules {
+				counts.Allowed += rule.Allowed
+				counts.Denied += rule.Denied.Total()
+			}
+			return counts
+		}
+	})
 }

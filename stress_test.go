@@ -546,8 +546,8 @@ func TestStressPlansShareOneUsage(t *testing.T) {
 	}
 }
 
-// The limiter is told that midnight is about to come. Later a sweep looks at the wall
-// clock and finds that it is noon already, which moves the next edge under traffic too.
+// The limiter is told that midnight is about to come, which gives its rules a new edition. Later a
+// sweep looks at the wall clock and finds that it is noon already, which gives them a new base.
 func TestStressCalendarEdgeGivesOneNewQuota(t *testing.T) {
 	const capacity, leastLead = 12, 300 * time.Microsecond
 	midnight := time.Now().Truncate(time.Minute).Add(-stressDay / 2).UnixNano()
@@ -576,7 +576,7 @@ func TestStressCalendarEdgeGivesOneNewQuota(t *testing.T) {
 		for k := range len(r.keys) / 2 { // the rest make the table grow
 			take(k)
 		}
-		inTime := !isToday.Load()
+		inTime, first := !isToday.Load(), r.l.ruleSet.Load()
 		if lead = max(lead-lead/8, leastLead); !inTime {
 			lead = min(2*lead, time.Second)
 		}
@@ -594,7 +594,7 @@ func TestStressCalendarEdgeGivesOneNewQuota(t *testing.T) {
 		}
 		r.callEach(capacity)
 		r.requireExact()
-		return inTime && r.l.clock.wallLead.Load() != midnight-edge
+		return inTime && first.latest() != first && r.l.Base() != first.base
 	}}.run(t)
 }
 
@@ -608,10 +608,10 @@ func stressBuckets(n int64) map[string][]Rule {
 	}
 }
 
-// The first reservation that has to wait gives every slot one more word.
+// The first reservation that has to wait gives every slot of its shard two more words.
 func TestStressFirstQueuedReservationLosesNoCharge(t *testing.T) {
 	const capacity = 20
-	stressScene{keys: 60, maxKeys: 1 << 13, capacity: capacity, sets: stressBuckets(capacity), play: func(r *stressRound) bool {
+	stressScene{keys: 60, maxKeys: 2000, capacity: capacity, sets: stressBuckets(capacity), play: func(r *stressRound) bool {
 		var widening, overlapped atomic.Bool
 		r.race(16*len(r.keys), func(i int) {
 			if i == (1+r.number%4)*len(r.keys) {
@@ -619,7 +619,6 @@ func TestStressFirstQueuedReservationLosesNoCharge(t *testing.T) {
 				r.l.Reserve("queued", capacity, Never)
 				queued := r.l.Reserve("queued", 1, Never)
 				assert.Positive(r, queued.Delay(), "wrong count")
-				r.l.Sweep() // which widens the shards that only the fast path has used
 				widening.Store(false)
 			}
 			if r.call(i / 2 % len(r.keys)); widening.Load() {
