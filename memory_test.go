@@ -223,3 +223,20 @@ func TestRefundBesideSleepersAllocatesNothing(t *testing.T) {
 		requireQueues(t, l, 0)
 	})
 }
+
+func TestBucketTakesUnder30BytesAKeyAndAPlannedOneAtMost56(t *testing.T) {
+	for most, planned := range map[float64]bool{29.99: false, 56: true} {
+		l, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Hour, 5)}, SweepInterval: -1})
+		require.NoError(t, err)
+		if planned {
+			l, err = l.WithRules(weir.TokenBucket(2, time.Hour, 5))
+			require.NoError(t, err)
+		}
+		for id := range uint64(400_000) {
+			if l.AllowID(id); id >= 250_000 && id%5000 == 0 {
+				st := l.Stats()
+				require.LessOrEqual(t, float64(st.Bytes)/float64(st.Keys), most, "at %d keys", id)
+			}
+		}
+	}
+}
