@@ -444,7 +444,7 @@ func TestCalendarEdgeRenewsTheQuotaAndRebuildsNoArray(t *testing.T) {
 					time.Sleep(24*time.Hour - 1)
 					require.False(t, l.Allow("k"))
 					before := arraysOf(l)
-					time.Sleep(1)
+					time.Sleep(time.Nanosecond)
 					today := first(t, l, plan)
 					require.Equal(t, []int64{today, 3 + today}, heldUnits(l, "k"))
 					require.True(t, slices.Equal(before, arraysOf(l)), "an array was rebuilt")
@@ -492,7 +492,7 @@ func spendDays(t *testing.T, l *Limiter, n int64) (rebasedOn int64) {
 		if rebasedOn < 0 && arrayOf(l, "k").ruleSet.base != base {
 			rebasedOn = day
 		}
-		time.Sleep(1)
+		time.Sleep(time.Nanosecond)
 	}
 	return rebasedOn
 }
