@@ -249,7 +249,6 @@ func (w *world) shared(keys int) (d digest) {
 	d.add(uint64(w.clock.Load()))
 	d.add(uint64(w.l.clock.latest.Load()))
 	d.add(uint64(w.l.shards[0].cancels.Load()))
-	d.add(uint64(w.l.generations.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.ruleSet.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.shards[0].current.Load()))
 	w.walk(&d, reflect.ValueOf(w.l.plan.Load()))

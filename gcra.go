@@ -89,7 +89,7 @@ func (g *gcra) isSlowerThan(o *gcra) bool {
 
 // rateID returns a payload, never 0, that tells apart the rates of which sameRate does not
 // hold. Usual rates fit in it whole. The rest get a hash of 57 bits, so the chance that
-// two of those in one shard are confused is about 2^-57.
+// two of those in one table are confused is about 2^-57.
 func (g *gcra) rateID() uint64 {
 	width := bits.Len64(uint64(g.num)) // at most 13 if den is 1
 	if g.den == 1 && bits.Len64(uint64(g.unit))+width <= 57 {

@@ -17,8 +17,8 @@ import (
 // What is in doubt goes to the general path in decide.go, which gives the same answers: a key's
 // first denial, a block, waiters, a rebuild, a change of rate and a supplied clock.
 //
-// A time older than the state can only overstate usage, so it is safe to allow a call by it. A
-// denial or a refund needs a time that was read after the state.
+// A time older than a word can only overstate usage, so it is safe to allow a call by it. A denial
+// or a refund needs a time that was read after the word.
 
 // A target is one key's part in a call. Fill it in field by field: the compiler builds a literal
 // elsewhere and copies it, which takes as long as a whole Allow.
@@ -27,7 +27,7 @@ type target struct {
 	table *table
 	plan  *plan
 	n     int64   // the cost
-	logs  logRefs // nil unless the rules have any
+	logs  logRefs // zero until one is needed
 
 	wrapper *Wrapper // whose Observer is to be told of a claim, or nil
 	rule    uint8    // the position of the tightest, which a Decision describes
@@ -88,8 +88,8 @@ func (l *Limiter) run(p *plan, e entry, n int64, want intent, d *Decision) bool 
 			return true
 		}
 	default:
-		// With one rule a Decision is linearizable, so a word that has changed needs a later time.
-		k.retry = len(charges) > 1 || d == nil
+		// With one rule calls are linearizable, so a word that has changed needs a new lookup.
+		k.retry = len(charges) > 1
 		if done := swapAll(charges); done == len(charges) || commit(targets[:], charges, done) {
 			if d != nil {
 				k.describe(charges, d)
@@ -185,21 +185,21 @@ func (k *target) step(m *meter, c *charge) bool {
 }
 
 func (k *target) findLogs() logRefs {
-	if k.logs == nil {
+	if k.logs.array == nil {
 		k.logs = k.table.logsOf(k.entry)
 	}
 	return k.logs
 }
 
-// loadLog returns m's log, or nil if the kernel cannot use it. Each call in it was made by e's
-// time, so it needs no later one.
+// loadLog returns m's log, or nil if the kernel cannot use it. A log is loaded after e's time, so
+// it must say itself that this is not too early. The block word is loaded after it, as always.
 func (e entry) loadLog(m *meter, logs logRefs) *slidinglog.Log {
-	if logs == nil {
+	if logs.array == nil {
 		return nil
 	}
 	hook.At(hook.Load)
-	log := logs[m.column].Load()
-	if log == nil || log.IsFrozen() || log.Newest() > m.base+e.t || e.rules.flagsOnly && e.old&^slots.Refused != slots.Touched {
+	log := logs.of(m).Load()
+	if log == nil || !log.Serves(m.base+e.t, m.expired(e.t)) || !e.isOpen(logs.array.hasBlocks()) || e.rules.flagsOnly && e.old&^slots.Refused != slots.Touched {
 		return nil
 	}
 	return log
@@ -285,7 +285,7 @@ func (e entry) appendToLog(m *meter, logs logRefs, n, most int64) (left int64, o
 		if next == nil {
 			break
 		}
-		if hook.At(hook.LogAppend); logs[m.column].CompareAndSwap(old, next) {
+		if hook.At(hook.LogAppend); logs.of(m).CompareAndSwap(old, next) {
 			return m.capacity - used, true
 		}
 	}

@@ -42,10 +42,10 @@ func takeTargets(d *Decision, each []Decision, claims []Claim, targets []target,
 		k, c := &targets[i], &claims[i]
 		l, _ := c.Backend.(*Limiter)
 		if l == nil {
-			if k.wrapper = wrapperOf(c.Backend); !k.wrapper.isPassive() {
+			k.wrapper = wrapperOf(c.Backend)
+			if l = k.wrapper.observed(); l == nil {
 				return false, true
 			}
-			l = k.wrapper.observed()
 		}
 		if !prefetched && l.large.Load() {
 			prefetchClaims(claims[i:])
@@ -153,8 +153,8 @@ func (k *target) describeClaim(charges []charge, position int, d *Decision) {
 func prefetchClaims(claims []Claim) {
 	for i := range claims {
 		l, _ := claims[i].Backend.(*Limiter)
-		if w := wrapperOf(claims[i].Backend); w.isPassive() {
-			l = w.observed()
+		if l == nil {
+			l = wrapperOf(claims[i].Backend).observed()
 		}
 		if l == nil || !l.large.Load() {
 			continue

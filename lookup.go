@@ -157,16 +157,21 @@ func (tb *table) locateInShard(missed entry, n int64, want intent) (*array, entr
 	return a, entry{rules: rs, slot: a.Ref(at), old: a.Word(at + slots.First).Load()}
 }
 
-// logRefs are the logs of a slot, followed by those of later slots.
-type logRefs []atomic.Pointer[slidinglog.Log]
+// logRefs lead to the logs of a slot, or nowhere if array is nil.
+type logRefs struct {
+	array *array
+	first int
+}
 
-// logsOf returns those of e's slot, or nil if its array has been replaced.
+func (r logRefs) of(m *meter) *atomic.Pointer[slidinglog.Log] { return &r.array.logs[r.first+m.column] }
+
+// logsOf returns those of e's slot, which lead nowhere if its array has been replaced.
 func (tb *table) logsOf(e entry) logRefs {
 	a := tb.arrayOf(e.slot.Word(0).Load())
 	if at := a.IndexOf(e.slot); at >= 0 {
-		return a.logsOf(at)
+		return logRefs{a, a.firstLog(at)}
 	}
-	return nil
+	return logRefs{}
 }
 
 // isOpen reports whether e's time is within its rule set's span, and its key is not blocked then.

@@ -123,7 +123,7 @@ func (m *meter) used(s state, t int64) int64 {
 }
 
 // share returns the part of the capacity that is in use at time t. For a bucket that
-// is the capacity of a plan that has charged it; a window does not record its plan.
+// is the capacity of some plan with its rate; a window does not record its plan.
 func (m *meter) share(s state, t int64) float32 {
 	capacity := m.capacity
 	if s.rate != nil {

@@ -47,9 +47,13 @@ type ruleSet struct {
 	version uint64
 }
 
-// A generation tells a rule set from every other of its table. Its high half is the version, and
-// its low half rises with each base and edition.
-const versionShift = 32
+// A generation tells a rule set from every other of its table, and is higher for a newer one:
+//
+//	| version: 32 bits | base: 24 bits | edition: 8 bits |
+const (
+	versionShift = 32
+	lastEdition  = 1<<8 - 1
+)
 
 // A ruleMask has a bit for each rule of a ruleSet.
 type ruleMask uint32
@@ -104,10 +108,10 @@ func (rs *ruleSet) place(m *meter) {
 }
 
 // rebased returns a copy of rs with times counted from base, and with no directory.
-func (rs *ruleSet) rebased(base, wallLead int64, generation uint64) *ruleSet {
+func (rs *ruleSet) rebased(base, wallLead int64) *ruleSet {
 	next := *rs
 	next.base, next.begins, next.meters, next.directory = base, base, slices.Clone(rs.meters), nil
-	next.span, next.baseSpan, next.generation, next.wallLead = maxSpan, maxSpan, generation, wallLead
+	next.span, next.baseSpan, next.generation, next.wallLead = maxSpan, maxSpan, (rs.generation|lastEdition)+1, wallLead
 	for i := range next.meters {
 		m := &next.meters[i]
 		if m.rebase(m.rule, base); m.rule.Algorithm == AlgorithmCalendar {

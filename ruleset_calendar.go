@@ -1,10 +1,6 @@
 package weir
 
-import (
-	"slices"
-
-	"github.com/weir/weir/internal/slots"
-)
+import "slices"
 
 // A calendar's edge ends a rule set's span. If the table took a new base there, every shard
 // would have to be rebuilt by the next call to reach it. So the rule set gets a new edition
@@ -30,17 +26,17 @@ func (rs *ruleSet) isEditionOf(other *ruleSet) bool {
 
 // nextEdition returns the edition of rs for a Unix time beyond its span. It returns nil if that
 // time needs a new base.
-func (rs *ruleSet) nextEdition(now int64, generation uint64) *ruleSet {
-	if rs.editions == nil || now-rs.base >= rs.baseSpan {
+func (rs *ruleSet) nextEdition(now int64) *ruleSet {
+	if rs.editions == nil || now-rs.base >= rs.baseSpan || rs.generation&lastEdition == lastEdition {
 		return nil
 	}
 	next := *rs
-	next.begins, next.span, next.generation, next.meters = now, rs.baseSpan, generation, slices.Clone(rs.meters)
+	next.begins, next.span, next.generation, next.meters = now, rs.baseSpan, rs.generation+1, slices.Clone(rs.meters)
 	for i := range next.meters {
 		m := &next.meters[i]
 		if last := m.calendar; last != nil && now >= last.to {
 			w := nextCalendarWindow(m.rule, last, now, rs.wallLead)
-			if w.number = last.number + 1; w.number > m.window.lastNumber() || w.start <= last.start || w.returned == last.dates() {
+			if w.number = last.number + 1; w.start <= last.start || w.returned == last.dates() {
 				return nil
 			}
 			m.useCalendar(w)
@@ -58,13 +54,8 @@ func (rs *ruleSet) publishEdition(next *ruleSet) {
 	rs.editions.CompareAndSwap(rs, next)
 }
 
-// lastNumber returns the highest window number that fits a word.
-func (w *window) lastNumber() int64 { return slots.PayloadEnd>>w.shift - 1 }
-
 // isAging reports whether half of the time or of the editions that rs's base is good for has
 // gone by a Unix time.
 func (rs *ruleSet) isAging(now int64) bool {
-	return rs.span > 0 && now-rs.base > rs.baseSpan/2 || slices.ContainsFunc(rs.meters, func(m meter) bool {
-		return m.calendar != nil && m.calendar.number > m.window.lastNumber()/2
-	})
+	return rs.span > 0 && now-rs.base > rs.baseSpan/2 || rs.generation&lastEdition > lastEdition/2
 }

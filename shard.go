@@ -44,7 +44,7 @@ type table struct {
 	shards  []shard // a power of two of them
 	clock   clock
 	denyNew bool   // DenyNewKeys
-	fast    bool   // the clock never steps back, as the fast path needs
+	fast    bool   // the clock never steps back, as the kernel needs
 	salt    uint64 // breaks ties between keys to evict
 
 	// ruleSet is what a new array takes, once SetRules has reached its shard. SetRules
@@ -70,9 +70,6 @@ type table struct {
 
 	swept, evicted, evictedThrottled, refusedFull atomic.Int64
 
-	// generations counts the bases and editions that have been made.
-	generations atomic.Uint32
-
 	// builders counts the callers that are building an array, in all shards.
 	builders atomic.Int64
 
@@ -90,7 +87,7 @@ const (
 type shard struct {
 	current atomic.Pointer[array] // never nil; changed only by CAS, to a new array
 	number  int
-	// queues counts the keys on whose buckets callers are waiting. The fast path knows
+	// queues counts the keys on whose buckets callers are waiting. The kernel knows
 	// nothing of waiters, so while there are any the directory does not lead to the shard.
 	queues atomic.Int32
 	// cancels counts the reservations that have been cancelled. It rises after one's units are
@@ -264,10 +261,13 @@ func (a *array) rules() *ruleSet { return a.ruleSet.latest() }
 // which rules has returned.
 func (a *array) notBefore(rs *ruleSet) int64 { return max(a.builtAt, rs.begins) }
 
-func (a *array) logsOf(at int) logRefs { return a.logs[at/a.Stride()*a.ruleSet.logs:] }
+// firstLog returns the index of a slot's first log.
+func (a *array) firstLog(at int) int { return at / a.Stride() * a.ruleSet.logs }
 
 // log returns one of a slot's logs.
-func (a *array) log(at, column int) *atomic.Pointer[slidinglog.Log] { return &a.logsOf(at)[column] }
+func (a *array) log(at, column int) *atomic.Pointer[slidinglog.Log] {
+	return &a.logs[a.firstLog(at)+column]
+}
 
 // A cell is a rule's words or log as loaded, flags included.
 type cell struct {

@@ -48,7 +48,7 @@ func (tb *table) sweep(grace time.Duration) {
 	tb.retireRates(size)
 }
 
-// renew gives a new base to the shards whose rules are outdated, which the fast path
+// renew gives a new base to the shards whose rules are outdated, which the kernel
 // would not notice by itself. That moves the edges of calendar rules if the wall clock
 // has moved, as it does when it is set and across a suspend.
 func (tb *table) renew() {

@@ -188,10 +188,10 @@ func (tb *table) ruleSetFor(now int64) (*ruleSet, int64) {
 }
 
 // passEdge reports whether rs has a later edition, after giving it one for a Unix time beyond
-// its span if that is possible.
+// its span if that is possible. Only the table's own rule set gets one, so that the next knows of it.
 func (tb *table) passEdge(rs *ruleSet, now int64) bool {
-	if rs.editions != nil && !tb.isOutdated(rs) {
-		if next := rs.nextEdition(now, tb.nextGeneration(rs)); next != nil {
+	if rs.editions != nil && !tb.isOutdated(rs) && rs.isEditionOf(tb.ruleSet.Load()) {
+		if next := rs.nextEdition(now); next != nil {
 			rs.publishEdition(next)
 			tb.ruleSet.CompareAndSwap(rs, rs.latest())
 		}
@@ -201,15 +201,11 @@ func (tb *table) passEdge(rs *ruleSet, now int64) bool {
 
 // rebase replaces the table's rule set, if that is still rs, by the same rules on a new base.
 func (tb *table) rebase(rs *ruleSet, base int64) {
-	next := rs.rebased(base, tb.clock.wallLead.Load(), tb.nextGeneration(rs))
+	next := rs.rebased(base, tb.clock.wallLead.Load())
 	if slots.HasDirectory && tb.fast && rs.logs == 0 {
 		next.directory = slots.NewDirectory(len(tb.shards), slots.First+next.words)
 	}
 	tb.ruleSet.CompareAndSwap(rs, next)
-}
-
-func (tb *table) nextGeneration(rs *ruleSet) uint64 {
-	return rs.version<<versionShift + uint64(tb.generations.Add(1))
 }
 
 // buildNext chooses which keys of a frozen array to keep, and builds the array that
@@ -220,6 +216,7 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	}
 	tb.builders.Add(1)
 	defer tb.builders.Add(-1)
+	was := a.rules() // before the time, so that no edge comes between them
 	if now == unread {
 		now = tb.clock.precise().now
 	}
@@ -238,9 +235,9 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	if full || !rs.isEditionOf(a.ruleSet) {
 		sweepTo = now
 	}
-	if old := a.rules(); old.hasCalendar && rs.wallLead != old.wallLead {
+	if was.hasCalendar && rs.wallLead != was.wallLead {
 		// The wall clock has been set, so counts may outlast the edge that a knows of.
-		sweepTo = min(sweepTo, old.base+old.span-1)
+		sweepTo = min(sweepTo, was.base+was.span-1)
 	}
 	r := new(rebuildResult)
 	keep, needed := r.selectLive(a, now, sweepTo)
@@ -267,7 +264,7 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 		size = tb.sizeFor(s, kept+1, maxKeys)
 	}
 	tb.allocate(r.to, size, max(needed, extras(a.request.wantExtras.Load())), a)
-	r.to.copyFrom(a, keep)
+	r.to.copyFrom(a, was, keep)
 	r.to.SetCount(kept)
 	r.sweptTo = sweepTo - minTime
 	if full && tb.denyNew && kept > maxKeys-maxKeys/8 {
@@ -297,8 +294,9 @@ func (tb *table) allocate(a *array, size slots.Size, with extras, replaced *arra
 	}
 }
 
-// copyFrom copies some slots of an array that no longer changes into a private one.
-func (a *array) copyFrom(from *array, keep slots.Set) {
+// copyFrom copies some slots of an array that no longer changes, and is read under was, into a
+// private one.
+func (a *array) copyFrom(from *array, was *ruleSet, keep slots.Set) {
 	sameRates := a.planned == nil || from.planned != nil && a.planned.rates == from.planned.rates
 	if rs := a.ruleSet; rs.isEditionOf(from.ruleSet) && rs.logs == 0 && from.extras == noExtras && sameRates {
 		if a.Fill(&from.Array, keep); from.hasMoves() {
@@ -308,7 +306,7 @@ func (a *array) copyFrom(from *array, keep slots.Set) {
 	}
 	for slot := keep.Next(0, from.Len()); slot < from.Len(); slot = keep.Next(slot+1, from.Len()) {
 		hook.At(hook.Copy)
-		convertSlot(from, slot*from.Stride(), a)
+		convertSlot(from, was, slot*from.Stride(), a)
 	}
 }
 
@@ -363,8 +361,8 @@ func (a *array) droppable(at int, now, sweepTo int64) bool {
 
 // convertSlot copies a frozen slot into a private array, whose rules, base and
 // columns may differ.
-func convertSlot(from *array, at int, to *array) {
-	toAt, booked, was := to.Place(from.Tag(at)), blockEnd(from.loadBooked(at)), from.rules()
+func convertSlot(from *array, was *ruleSet, at int, to *array) {
+	toAt, booked := to.Place(from.Tag(at)), blockEnd(from.loadBooked(at))
 	for i := range to.ruleSet.meters {
 		m := &to.ruleSet.meters[i]
 		j := was.index(m)

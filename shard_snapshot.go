@@ -251,7 +251,7 @@ func (ld *loader) finish() error {
 				tb.evictedThrottled.Add(r.evictedThrottled)
 			}
 			a = ld.newArray(s, kept, loaded.extras)
-			a.copyFrom(loaded.array, keep)
+			a.copyFrom(loaded.array, ld.ruleSet, keep)
 		}
 		a.SetCount(kept)
 		s.current.Store(a)

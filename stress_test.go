@@ -951,7 +951,7 @@ func probesFromTheEnd(l *Limiter, key string) bool { return slots.Home(l.tag(key
 
 // endBaseAt gives an unused limiter a base that runs out at a Unix time, and returns it.
 func endBaseAt(l *Limiter, end int64) int64 {
-	rs, _ := l.ruleSetFor(end - l.ruleSet.Load().rebased(end, 0, 0).span)
+	rs, _ := l.ruleSetFor(end - l.ruleSet.Load().rebased(end, 0).span)
 	return rs.base
 }
 

@@ -49,6 +49,7 @@ func TakeEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 		return d, nil
 	}
 	if err := validateClaims(claims); err != nil {
+		clear(each[:min(len(each), len(claims))]) // which may have passes that were never charged
 		return Decision{}, err
 	}
 	if alone {

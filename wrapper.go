@@ -1,12 +1,10 @@
 package weir
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"reflect"
-	"sync/atomic"
 	"time"
 
 	"github.com/weir/weir/internal/callctx"
@@ -28,7 +26,6 @@ type Wrapper struct {
 	byPointer bool
 
 	observer Observer // nil unless inner is a Limiter
-	paused   *atomic.Bool
 }
 
 // An Observer stands in for an [Interceptor] that only counts; see [Wrapper.Observe]. Its
@@ -40,20 +37,20 @@ type Observer interface {
 	Refunded()
 }
 
-// Observe lets claims that pass, and their settlements, go straight to a [Limiter] that w wraps.
-// The interceptor does not see those, and o is told of them instead. That is several times
-// faster. While paused is true, the interceptor sees every call again. Call it before w is used.
-func (w *Wrapper) Observe(o Observer, paused *atomic.Bool) {
+// Observe lets the usual joint calls that pass, and settlements, go straight to a [Limiter] that
+// w wraps, which is several times faster. Each call is then seen by either o or the interceptor,
+// never both. Call it before w is used.
+func (w *Wrapper) Observe(o Observer) {
 	if l, ok := w.inner.(*Limiter); ok && l != nil {
-		w.observer, w.paused = o, cmp.Or(paused, new(atomic.Bool))
+		w.observer = o
 	}
 }
 
-// isPassive reports whether calls may go round the interceptor of w, which may be nil.
-func (w *Wrapper) isPassive() bool { return w != nil && w.observer != nil && !w.paused.Load() }
-
-// observed returns the Limiter in a Wrapper that has an Observer.
+// observed returns the Limiter in w if w has an Observer, and otherwise nil. w may be nil.
 func (w *Wrapper) observed() *Limiter {
+	if w == nil || w.observer == nil {
+		return nil
+	}
 	l, _ := w.inner.(*Limiter)
 	return l
 }
@@ -61,7 +58,7 @@ func (w *Wrapper) observed() *Limiter {
 // settleDirectly is SettleContext without a request, and reports whether it could be done so.
 // A Decision that the limiter may not have made, as in shadow mode, is for the interceptor.
 func (w *Wrapper) settleDirectly(key string, taken *Decision, delta int64) bool {
-	if !w.isPassive() || !taken.Allowed || taken.Reason != ReasonNone || taken.Limit == 0 || delta == 0 {
+	if w.observer == nil || !taken.Allowed || taken.Reason != ReasonNone || taken.Limit == 0 || delta == 0 {
 		return false
 	}
 	if w.observed().settle(key, taken, delta); delta < 0 {

@@ -25,11 +25,11 @@ func newMonitor(backend weir.Backend, recent *recentSeries, f *family) *Monitor 
 	m := &Monitor{recent: recent, family: f}
 	m.Wrapper = weir.Wrap(backend, m.observe)
 	m.Adopt(m)
-	m.Observe((*observer)(m), &f.shadow)
+	m.Observe((*observer)(m))
 	return m
 }
 
-// An observer is a Monitor as a [weir.Observer].
+// An observer is a Monitor as a [weir.Observer]. Shadow mode changes nothing for the calls that it sees.
 type observer Monitor
 
 func (o *observer) Refunded() { o.events.add(countRefunds) }

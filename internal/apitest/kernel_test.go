@@ -194,3 +194,13 @@ func TestKernelLeavesWhatIsInDoubtToTheGeneralPath(t *testing.T) {
 	require.True(t, claiming(twice)())
 	require.False(t, r.staysInKernel(claiming(twice, twice)), "claims to sum")
 }
+
+func TestInvalidClaimsLeaveNoAllowedDecision(t *testing.T) {
+	l := testrig.Path(testrig.NewFast).Rules(t, weir.FixedWindow(3, time.Hour)).Limiter
+	require.True(t, l.Allow("k"))
+	each := make([]weir.Decision, 2)
+	_, err := weir.TakeEach(t.Context(), each, weir.Claim{Backend: l, Key: "k", N: 1}, weir.Claim{Key: "k", N: 1})
+	require.ErrorIs(t, err, weir.ErrInvalidClaims)
+	require.False(t, each[0].Allowed)
+	testrig.RequireCharged(t, l, "k", 1)
+}

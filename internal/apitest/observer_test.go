@@ -3,7 +3,6 @@ package apitest
 import (
 	"context"
 	"fmt"
-	"sync/atomic"
 	"testing"
 	"time"
 
@@ -16,8 +15,7 @@ import (
 // An observed is a Wrapper that lists what its observer and its interceptor see.
 type observed struct {
 	*weir.Wrapper
-	paused atomic.Bool
-	seen   []string
+	seen []string
 }
 
 func newObserved(inner weir.Backend) *observed {
@@ -27,7 +25,7 @@ func newObserved(inner weir.Backend) *observed {
 		c.Next(ctx)
 	})
 	o.Adopt(o)
-	o.Observe(o, &o.paused)
+	o.Observe(o)
 	return o
 }
 
@@ -69,62 +67,40 @@ func TestEachCallIsSeenByTheObserverOrTheInterceptor(t *testing.T) {
 	const passed = "Passed tight 1"
 	type seen = []string
 	for name, c := range map[string]struct {
-		call           func(r *observedRig)
-		active, paused seen
-		units          int64
+		call  func(r *observedRig)
+		want  seen
+		units int64
 	}{
-		"pass":            {func(r *observedRig) { r.acquire(3, 1) }, seen{passed}, seen{"take"}, 5},
-		"denial":          {func(r *observedRig) { r.acquire(9, 1) }, seen{"take"}, seen{"take"}, 2},
-		"other's denial":  {func(r *observedRig) { r.acquire(3, 4) }, seen{"take"}, seen{"take"}, 2},
-		"lone take":       {func(r *observedRig) { _, _ = r.TakeContext(r.Context(), "k", 3) }, seen{"take"}, seen{"take"}, 5},
-		"peek":            {func(r *observedRig) { _, _ = r.PeekContext(r.Context(), "k", 3) }, seen{"peek"}, seen{"peek"}, 2},
-		"refund":          {func(r *observedRig) { r.settle(r.taken, -1) }, seen{"Refunded"}, seen{"settle"}, 1},
-		"further charge":  {func(r *observedRig) { r.settle(r.taken, 4) }, nil, seen{"settle"}, 6},
-		"no correction":   {func(r *observedRig) { r.settle(r.taken, 0) }, nil, nil, 2},
-		"denial settled":  {func(r *observedRig) { r.taken.Allowed = false; r.settle(r.taken, -1) }, nil, nil, 2},
-		"shadowed refund": {func(r *observedRig) { r.taken.Reason = weir.ReasonLimited; r.settle(r.taken, -1) }, seen{"settle"}, seen{"settle"}, 1},
+		"pass":            {func(r *observedRig) { r.acquire(3, 1) }, seen{passed}, 5},
+		"denial":          {func(r *observedRig) { r.acquire(9, 1) }, seen{"take"}, 2},
+		"other's denial":  {func(r *observedRig) { r.acquire(3, 4) }, seen{"take"}, 2},
+		"lone take":       {func(r *observedRig) { _, _ = r.TakeContext(r.Context(), "k", 3) }, seen{"take"}, 5},
+		"peek":            {func(r *observedRig) { _, _ = r.PeekContext(r.Context(), "k", 3) }, seen{"peek"}, 2},
+		"refund":          {func(r *observedRig) { r.settle(r.taken, -1) }, seen{"Refunded"}, 1},
+		"further charge":  {func(r *observedRig) { r.settle(r.taken, 4) }, nil, 6},
+		"no correction":   {func(r *observedRig) { r.settle(r.taken, 0) }, nil, 2},
+		"denial settled":  {func(r *observedRig) { r.taken.Allowed = false; r.settle(r.taken, -1) }, nil, 2},
+		"shadowed refund": {func(r *observedRig) { r.taken.Reason = weir.ReasonLimited; r.settle(r.taken, -1) }, seen{"settle"}, 1},
 		"refund with no limit": {
-			func(r *observedRig) { r.taken.Limit = 0; r.settle(r.taken, -1) }, seen{"settle"}, seen{"settle"}, 1,
+			func(r *observedRig) { r.taken.Limit = 0; r.settle(r.taken, -1) }, seen{"settle"}, 1,
 		},
 		"ticket settled twice": {func(r *observedRig) {
 			ticket := r.acquire(3, 1)
 			require.NoError(r, ticket.Settle(0, 1))
 			require.NoError(r, ticket.Settle(0, 0))
-		}, seen{passed, "Refunded"}, seen{"take", "settle"}, 3},
+		}, seen{passed, "Refunded"}, 3},
 		"ticket cancelled": { // several corrections make a request
-			func(r *observedRig) { require.NoError(r, r.acquire(3, 1).Cancel()) }, seen{passed, "settle"}, seen{"take", "settle"}, 2,
+			func(r *observedRig) { require.NoError(r, r.acquire(3, 1).Cancel()) }, seen{passed, "settle"}, 2,
 		},
-		"denied ticket cancelled": {func(r *observedRig) { require.NoError(r, r.acquire(9, 1).Cancel()) }, seen{"take"}, seen{"take"}, 2},
+		"denied ticket cancelled": {func(r *observedRig) { require.NoError(r, r.acquire(9, 1).Cancel()) }, seen{"take"}, 2},
 	} {
-		for paused, want := range map[bool]seen{false: c.active, true: c.paused} {
-			t.Run(fmt.Sprint(name, "/paused=", paused), func(t *testing.T) {
-				r := newObservedRig(t)
-				r.paused.Store(paused)
-				c.call(r)
-				require.Equal(t, want, r.seen)
-				testrig.RequireCharged(t, r.inner, "k", c.units)
-			})
-		}
+		t.Run(name, func(t *testing.T) {
+			r := newObservedRig(t)
+			c.call(r)
+			require.Equal(t, c.want, r.seen)
+			testrig.RequireCharged(t, r.inner, "k", c.units)
+		})
 	}
-}
-
-func TestPauseBetweenAClaimAndItsSettlementChangesWhoSeesIt(t *testing.T) {
-	r := newObservedRig(t)
-	first := r.acquire(2, 1)
-	r.paused.Store(true)
-	require.NoError(t, first.Settle(0, 1))
-	second := r.acquire(2, 1)
-	r.paused.Store(false)
-	require.NoError(t, second.Settle(0, 1))
-	require.Equal(t, []string{"Passed tight 1", "settle", "take", "Refunded"}, r.seen)
-	testrig.RequireCharged(t, r.inner, "k", 4)
-}
-
-func TestObserverNeedsNoPauseSwitch(t *testing.T) {
-	r := newObservedRig(t)
-	r.Observe(r.observed, nil)
-	r.acquire(1, 1)
-	require.Equal(t, []string{"Passed tight 1"}, r.seen)
 }
 
 func TestObserverOfAnotherWrapperIsNeverUsed(t *testing.T) {

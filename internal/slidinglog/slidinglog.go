@@ -31,6 +31,9 @@ type rare struct {
 	// refunds lists what was given back and to which instant, so that a refund
 	// need not rewrite every later total.
 	refunds []refund
+	// dropped is a time up to which Rewrite has dropped calls, if it has.
+	dropped    int64
+	hasDropped bool
 	// frozen is set only in the marker that replaces a log while its array is
 	// rebuilt, and points to that log.
 	frozen *Log
@@ -79,6 +82,12 @@ func (g *Log) Thawed() *Log {
 		return g.rare.frozen
 	}
 	return g
+}
+
+// Serves reports whether g may be read at time t, when the calls up to time expired no longer count:
+// no call is later than t, and none that counts has been dropped. g must not be nil.
+func (g *Log) Serves(t, expired int64) bool {
+	return g.newest.at <= t && (g.rare == nil || g.rare.frozen == nil && (!g.rare.hasDropped || g.rare.dropped <= expired))
 }
 
 // Newest returns the time of the last call. g must not be nil.
@@ -149,7 +158,7 @@ func (g *Log) LastOver(room int64) (int64, bool) {
 	if g == nil || g.After(g.call(0).at-1) <= room {
 		return 0, false
 	}
-	if g.rare == nil {
+	if len(g.refunds()) == 0 {
 		return g.call(g.firstWithin(room)).at, true
 	}
 	i := sort.Search(g.len(), func(i int) bool { return g.After(g.call(i).at) <= room })
@@ -247,7 +256,11 @@ func (g *Log) Refund(at, n, expired int64) *Log {
 		return g
 	}
 	next := *g
-	next.rare = &rare{refunds: append(slices.Clip(g.refunds()), refund{at, n})}
+	next.rare = new(rare)
+	if g.rare != nil {
+		*next.rare = *g.rare
+	}
+	next.rare.refunds = append(slices.Clip(g.refunds()), refund{at, n})
 	// Rewriting at about √calls refunds balances its cost against theirs.
 	if k := len(next.refunds()); k > 4 && k*k > g.len() {
 		return next.Rewrite(expired, next.After(expired))
@@ -258,14 +271,13 @@ func (g *Log) Refund(at, n, expired int64) *Log {
 // Rewrite returns a log that shares no memory with g. It holds the units charged
 // after time expired, or the newest maxUnits of them if there are more.
 func (g *Log) Rewrite(expired, maxUnits int64) *Log {
-	excess := g.After(expired) - maxUnits
-	if g == nil || maxUnits == 0 {
-		return Empty()
+	excess, next := g.After(expired)-maxUnits, Empty()
+	if next.rare = (&rare{dropped: expired, hasDropped: true}); g == nil || maxUnits == 0 {
+		return next
 	}
 	refunds := slices.Clone(g.refunds())
 	sort.Slice(refunds, func(i, j int) bool { return refunds[i].at < refunds[j].at })
 	first, total := g.split(expired)
-	next := Empty()
 	next.earlier = make([]sharedCall, 1, 1+g.len()-first)
 	for i := first; i < g.len(); i++ {
 		c := g.call(i)
