@@ -160,6 +160,8 @@ type scene struct {
 	// inexact says that a refund may be smaller than in any order of the calls. Only the
 	// uses are then checked.
 	inexact bool
+	// strict says that no call has to undo a charge, so that none excuses a denial.
+	strict bool
 }
 
 type sceneCall struct {
@@ -226,9 +228,9 @@ var (
 	}()
 )
 
-func (sc *scene) newWorld() *world {
+func (sc *scene) newWorld(fast bool) *world {
 	w := new(world)
-	w.l = newLimiter(Config{Rules: sc.rules, MaxKeys: sc.keys + 1, Clock: &w.clock}, sc.fast)
+	w.l = newLimiter(Config{Rules: sc.rules, MaxKeys: sc.keys + 1, Clock: &w.clock}, fast)
 	w.l.hasher, w.l.salt = sceneHasher, 0
 	for _, c := range sc.setUp {
 		c.do(w)
@@ -449,7 +451,7 @@ func (e *explorer) advance(i int) hook.Point {
 // state, lets every call finish, and checks the outcome.
 func (e *explorer) run() {
 	e.runs++
-	e.world, e.returned, e.outcome, e.trace = e.newWorld(), 0, sceneOutcome{}, e.trace[:0]
+	e.world, e.returned, e.outcome, e.trace = e.newWorld(e.fast), 0, sceneOutcome{}, e.trace[:0]
 	e.arrays = append(e.arrays, e.l.shards[0].current.Load())
 	copy(e.next[:], e.first)
 	at := position{last: -1, preemptions: e.preemptions}
@@ -543,6 +545,11 @@ func (e *explorer) check() {
 	}
 	e.outcome.usage = e.usage(e.keys)
 	a := e.l.shards[0].current.Load()
+	for _, old := range e.arrays {
+		if old != a && old.Len() > 0 && old.Word(slots.First).Load()&slots.Frozen == 0 {
+			e.fail("wrong table: an array that has been replaced is not frozen")
+		}
+	}
 	var tags []uint64
 	for slot := range a.Len() {
 		if tag := a.Word(slot * a.Stride()).Load(); tag != 0 {
@@ -568,7 +575,7 @@ func (e *explorer) check() {
 
 // explains reports whether some order of the calls that starts as given, and
 // keeps each after those that returned before it began, has the same outcome
-// when they are made one at a time.
+// when they are made one at a time, on the general path.
 func (e *explorer) explains(order []int, placed uint8) bool {
 	for c := range e.calls {
 		if placed>>c&1 == 0 && e.outcome.after[c]&^placed == 0 && e.explains(append(order, c), placed|1<<c) {
@@ -578,10 +585,10 @@ func (e *explorer) explains(order []int, placed uint8) bool {
 	if len(order) < len(e.calls) {
 		return false
 	}
-	w := e.newWorld()
+	w := e.newWorld(false)
 	for _, c := range order {
 		want := e.outcome.answers[c]
-		if w.refusing = want.denied && e.mayBeRefused(c); w.refusing {
+		if w.refusing = want.denied && !e.strict && e.mayBeRefused(c); w.refusing {
 			if strings.Contains(e.calls[c].name, "under plan") {
 				e.calls[c].do(w)
 			}

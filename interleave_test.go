@@ -47,6 +47,17 @@ func callTakeAll(first, second int) sceneCall {
 	}}
 }
 
+// callLeave claims a unit of key 0, if that leaves another.
+var callLeave = sceneCall{"Take(0, 1) that leaves 1", func(w *world) answer {
+	d, _ := TakeAll(context.Background(), Claim{Backend: w.l, Key: sceneKeys[0], N: 1, Leave: 1})
+	return answer{!d.Allowed, d.Remaining}
+}}
+
+var callPeek = sceneCall{"Peek(0, 1)", func(w *world) answer {
+	d := w.l.Peek(sceneKeys[0], 1)
+	return answer{!d.Allowed, d.Remaining}
+}}
+
 func callOf(name string, do func(w *world)) sceneCall {
 	return sceneCall{name, func(w *world) answer { do(w); return answer{} }}
 }
@@ -135,6 +146,9 @@ var rareStates = map[string]func(e *explorer) bool{
 		dir := e.current().ruleSet.directory
 		return !e.l.fast || dir != nil && dir.Entries[0].Words.Load() != nil && !leadsTo(&dir.Entries[0], e.current())
 	},
+	"refused":           func(e *explorer) bool { return e.current().IsRefused(0) },
+	"link":              func(e *explorer) bool { return e.current().hasMoves() },
+	"bookings":          func(e *explorer) bool { return e.current().hasBookings() },
 	"undo":              func(e *explorer) bool { return e.stoppedAt(hook.Undo) > 0 },
 	"undo in a rebuild": func(e *explorer) bool { return e.stoppedAt(hook.Undo) > 0 && e.isFrozen() },
 	"growth":            func(e *explorer) bool { return e.current().Len() > e.arrays[0].Len() },
@@ -155,6 +169,7 @@ var rareStates = map[string]func(e *explorer) bool{
 		last := &e.reservations[1]
 		return last.cancelled != 0 && e.l.shards[0].cancels.Load() > 0 && e.booked() >= last.turn
 	},
+	"closed window": func(e *explorer) bool { return e.current().Word(slots.First).Load()&closedBit != 0 },
 	"half a roll": func(e *explorer) bool {
 		return e.current().Len() > 0 && e.current().Word(slots.First).Load()&closedBit != 0 && e.stoppedAt(hook.Commit) > 1
 	},
@@ -201,18 +216,25 @@ func inTurn(calls ...sceneCall) []sceneCall { return calls }
 // apart gives each call a goroutine.
 func apart(calls ...sceneCall) [][]sceneCall { return slices.Collect(slices.Chunk(calls, 1)) }
 
-func (s script) play(t *testing.T, rules map[string][]Rule) { s.playScenes(t, rules, false) }
+func (s script) play(t *testing.T, rules map[string][]Rule) { s.playScenes(t, rules, scene{}) }
+
+// playStrict is play for calls that cannot meet a charge that is later undone.
+func (s script) playStrict(t *testing.T, rules map[string][]Rule) {
+	s.playScenes(t, rules, scene{strict: true})
+}
 
 // playInexact is play for calls whose refunds may be smaller when they overlap.
-func (s script) playInexact(t *testing.T, rules map[string][]Rule) { s.playScenes(t, rules, true) }
+func (s script) playInexact(t *testing.T, rules map[string][]Rule) {
+	s.playScenes(t, rules, scene{inexact: true})
+}
 
-func (s script) playScenes(t *testing.T, rules map[string][]Rule, inexact bool) {
+func (s script) playScenes(t *testing.T, rules map[string][]Rule, like scene) {
 	s.preemptions = min(s.preemptions+*morePreemptions, unbounded)
 	for name, rules := range rules {
 		for path, fast := range stagePaths {
 			t.Run(s.name+"/"+name+"/"+path, func(t *testing.T) {
 				missing := slices.Clone(s.reaches)
-				sc := &scene{rules: rules, fast: fast, keys: s.keys, setUp: s.setUp, actors: s.actors, preemptions: s.preemptions, inexact: inexact}
+				sc := &scene{rules: rules, fast: fast, keys: s.keys, setUp: s.setUp, actors: s.actors, preemptions: s.preemptions, inexact: like.inexact, strict: like.strict}
 				e := explore(t, sc, func(e *explorer) {
 					missing = slices.DeleteFunc(missing, func(state string) bool { return rareStates[state](e) })
 				})
@@ -310,6 +332,17 @@ func TestInterleaveSlidingRoll(t *testing.T) {
 	}
 }
 
+// The cost fits only because the previous window has faded, which is too much for the short path.
+func TestInterleaveFadedWindow(t *testing.T) {
+	half := inTurn(callTake(0, 8), callTick(90*time.Minute), takeTwo)
+	for _, s := range []script{
+		{"Take", 1, unbounded, half, [][]sceneCall{{takeOne}, {callTick(15 * time.Minute), takeOne}}, []string{"rival commits"}},
+		{"Peek", 1, unbounded, half, [][]sceneCall{{callPeek}, {callTick(time.Hour), callTake(0, 4)}}, []string{"closed window"}},
+	} {
+		s.play(t, map[string][]Rule{"sliding": {stageRules(8)["sliding"]}})
+	}
+}
+
 func TestInterleaveStackedRules(t *testing.T) {
 	wide, tight := stageRules(8), stageRules(3)
 	undo, across := []string{"undo"}, []string{"undo in a rebuild"}
@@ -326,6 +359,43 @@ func TestInterleaveStackedRules(t *testing.T) {
 			"sliding+log": {wide["sliding"], tight["log"]},
 		})
 	}
+}
+
+// Three rules are too many for the short path.
+func TestInterleaveThreeRules(t *testing.T) {
+	wide, tight := stageRules(8), stageRules(3)
+	for _, s := range []script{
+		{"two callers", 1, 3, oneUsed, apart(takeTwo, callAllow()), []string{"undo"}},
+		{"three callers", 1, 2, oneUsed, apart(takeOne, takeOne, callAllow()), []string{"undo"}},
+	} {
+		s.play(t, map[string][]Rule{"token+calendar+fixed": {wide["token"], wide["calendar"], tight["fixed"]}})
+	}
+}
+
+// Only the first rule's word is loaded before the clock is read. By that time, a later
+// bucket may seem fuller than it is, and a charge younger.
+func TestInterleaveLaterBucket(t *testing.T) {
+	refill, refund := callTick(20*time.Minute), callSettle(0, -1)
+	refused, commits := inTurn(callTake(0, 3), takeOne, refill), []string{"rival commits"}
+	for _, s := range []script{
+		{"denial", 1, unbounded, refused, [][]sceneCall{{takeOne}, {refill, takeOne}}, []string{"refused"}},
+		{"Peek", 1, unbounded, refused, [][]sceneCall{{callPeek}, {refill, takeOne}}, []string{"refused"}},
+		{"late refund", 1, unbounded, inTurn(takeTwo), [][]sceneCall{{refund}, {nextWindow, takeOne}}, commits},
+		{"two refunds", 1, unbounded, inTurn(callTake(0, 3)), apart(refund, refund), commits},
+		{"refund and sweep", 2, 2, append(inTurn(takeOne), oneAndIdle...), apart(refund, callSweep), []string{"rival builders"}},
+	} {
+		s.playStrict(t, map[string][]Rule{"fixed+token": {stageRules(8)["fixed"], stageRules(3)["token"]}})
+	}
+}
+
+func TestInterleaveLeave(t *testing.T) {
+	script{"against Take", 1, unbounded, oneUsed, apart(callLeave, takeOne), []string{"rival commits"}}.playStrict(t, singleRules())
+}
+
+func TestInterleaveStackedClaims(t *testing.T) {
+	wide, tight := stageRules(8), stageRules(3)
+	script{"against Take", 2, 3, inTurn(takeTwo, callTake(1, 2)), apart(callTakeAll(0, 1), callTake(1, 1)), []string{"undo"}}.
+		play(t, map[string][]Rule{"token+log": {wide["token"], tight["log"]}, "log+token": {wide["log"], tight["token"]}})
 }
 
 func TestInterleaveTakeAll(t *testing.T) {
@@ -386,10 +456,25 @@ func TestInterleaveChangesOfRate(t *testing.T) {
 		{"Reset", 1, 3, planned(moved...), [][]sceneCall{{callUnder(1, 2)}, {callReset, takeOne}}, []string{"two links"}},
 		{"first move and sweep", 2, 3, planned(oneAndIdle...), apart(callUnder(0, 1), callSweep), []string{"rate in a rebuild"}},
 		{"second move and sweep", 2, 3, planned(withIdleKey...), apart(callUnder(1, 1), callSweep), []string{"rate in a rebuild"}},
+		{"two moves and sweep", 2, 2, planned(withIdleKey...), apart(callUnder(1, 1), callUnder(1, 1), callSweep), []string{"two links"}},
 		{"moved key and sweep", 2, 3, planned(withIdleKey...), apart(callUnder(0, 1), callSweep), []string{"rival builders"}},
+		{"refused before the move", 1, 3, planned(takeTwo, takeTwo, callUnder(0, 1), callSettle(0, -1)), apart(takeOne, callPeek), []string{"refused", "link"}},
 		{"worn array", 1, 2, append(planned(moved...), callWear), apart(callUnder(0, 1), callUnder(1, 1)), []string{"rival builders"}},
 	} {
 		s.play(t, map[string][]Rule{"token": singleRules()["token"]})
+	}
+}
+
+// A call that a window denies still moves the bucket to its faster rate. The label in
+// the key's slot may be that rate already, if the key has moved away.
+func TestInterleaveDenialUnderAFasterPlan(t *testing.T) {
+	allow := sceneCall{"Allow(0) under plan 0", func(w *world) answer { return answer{denied: !w.plans[0].Allow(sceneKeys[0])} }}
+	debt := callSettle(0, 1)
+	for _, s := range []script{
+		{"in its slot", 1, 2, planned(callTake(0, 3), debt, takeOne), apart(allow, allow), []string{"refused", "rival rates"}},
+		{"moved away", 1, 2, planned(callUnder(0, 2), takeOne, debt, takeOne), apart(allow, allow), []string{"refused", "two links"}},
+	} {
+		s.playStrict(t, map[string][]Rule{"fixed+token": {stageRules(3)["fixed"], stageRules(8)["token"]}})
 	}
 }
 
@@ -479,6 +564,7 @@ func TestInterleaveReservations(t *testing.T) {
 		{"three callers", 1, 2, oneQueued, apart(reserve(2, 1), reserve(3, 2), reserve(4, 3)), booked},
 		{"room for one", 1, unbounded, oneQueued, apart(callReserve(2, 3, 100*time.Minute), callReserve(3, 3, 100*time.Minute)), booked},
 		{"first to queue", 1, 2, inTurn(takeTwo), apart(reserve(1, 2), reserve(2, 3)), wider},
+		{"first to queue, beside a block", 2, 1, inTurn(takeTwo, takeTwo, callBlockOther), apart(reserve(1, 2), reserve(2, 3)), wider},
 		{"first to queue and Settle", 1, 2, oneUsed, apart(reserve(1, 3), callSettle(0, 1)), wider},
 		{"sweep", 2, 2, slices.Concat(oneQueued, inTurn(callTake(1, 1), callReset1)), apart(reserve(2, 3), callSweep), wider[1:]},
 		{"plans", 1, 3, planned(oneQueued...), apart(reserve(2, 1), reserve(3, 3)), booked},
@@ -503,6 +589,18 @@ func TestInterleaveCancel(t *testing.T) {
 		{"sweep", 2, 2, slices.Concat(oneQueued, inTurn(callTake(1, 1), callReset1)), apart(callCancel(1), callSweep), unbooked},
 	} {
 		s.play(t, bucketRules())
+	}
+}
+
+// A key that has been blocked is found through its shard, and any other through the directory.
+func TestInterleaveRefundUnderAReservation(t *testing.T) {
+	onceBlocked := inTurn(callOf("a short Block(0)", func(w *world) { _ = w.l.Block(sceneKeys[0], 1) }), callTick(1))
+	calls := apart(callSettle(0, -1), reserve(2, 1))
+	for _, s := range []script{
+		{"directory", 1, 3, oneQueued, calls, []string{"bookings"}},
+		{"shard", 1, 3, slices.Concat(oneQueued, onceBlocked), calls, []string{"bookings"}},
+	} {
+		s.play(t, map[string][]Rule{"token": singleRules()["token"]})
 	}
 }
 

@@ -5,16 +5,19 @@ package weir
 import (
 	"context"
 	"fmt"
+	"math"
 	"reflect"
 	"runtime"
 	"slices"
 	"strconv"
+	"strings"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/keyhash"
 	"github.com/weir/weir/internal/slots"
 	"github.com/weir/weir/internal/tsc"
 )
@@ -520,6 +523,238 @@ func TestCallParkedInBuiltInClockStopsNobody(t *testing.T) {
 		continue
 	}
 	p.requireTotals()
+}
+
+// atEachStep stops a call once at each of its steps. For each, prepare returns the call, what
+// others do while it is stopped, and a final check.
+func atEachStep(t *testing.T, prepare func() (call, others func(), check func(step int))) {
+	s := newStage(t)
+	a := s.newActor()
+	for skip := 0; ; skip++ {
+		call, others, check := prepare()
+		steps := 0
+		for a.call = call; s.step(a) != pointIdle; steps++ {
+			if steps == skip {
+				others()
+			}
+		}
+		if steps <= skip {
+			require.Positive(t, skip, "the call reached no point")
+			return
+		}
+		check(skip)
+	}
+}
+
+// twoShards returns a limiter, and a claim of one unit in each of its shards. Each key has used one.
+func twoShards(t *testing.T, clock *stageClock, rule Rule) (*Limiter, []Claim) {
+	l := newLimiter(Config{Rules: []Rule{rule}, MaxKeys: 2048, Clock: clock}, true)
+	require.Len(t, l.shards, 2)
+	l.hasher = sceneHasher
+	var claims []Claim
+	for i := 0; len(claims) < 2; i++ {
+		if key := strconv.Itoa(i); l.shard(l.tag(key)).number == len(claims) {
+			require.True(t, l.Allow(key))
+			claims = append(claims, Claim{Backend: l, Key: key, N: 1})
+		}
+	}
+	return l, claims
+}
+
+func TestParkedClaimsAreRefundedAcrossAnEdge(t *testing.T) {
+	for name, apart := range map[string]bool{"one limiter": false, "two limiters": true} {
+		t.Run(name, func(t *testing.T) {
+			atEachStep(t, func() (call, others func(), check func(int)) {
+				clock, rule := new(stageClock), FixedWindow(9, time.Hour)
+				_, claims := twoShards(t, clock, rule)
+				if _, more := twoShards(t, clock, rule); apart {
+					claims[1] = more[1]
+				}
+				clock.Add(int64(time.Hour - 1))
+				var d Decision
+				call = func() { d, _ = TakeAll(context.Background(), claims...) }
+				others = func() { clock.Add(2) }
+				return call, others, func(step int) {
+					require.True(t, d.Allowed)
+					for i, c := range claims {
+						l := c.Backend.(*Limiter)
+						l.Settle(c.Key, d, -1)
+						require.EqualValues(t, 9, l.Peek(c.Key, 1).Remaining, "wrong total for claim %d, stopped at step %d", i, step)
+					}
+				}
+			})
+		})
+	}
+}
+
+func TestParkedClaimsOnOneLimiterShareATime(t *testing.T) {
+	atEachStep(t, func() (call, others func(), check func(int)) {
+		clock := new(stageClock)
+		_, claims := twoShards(t, clock, TokenBucket(1, time.Hour, 9))
+		each := make([]Decision, 2)
+		call = func() { _, _ = TakeEach(context.Background(), each, claims...) }
+		return call, func() { clock.Add(1) }, func(step int) {
+			require.True(t, each[0].Allowed && each[0].UnixNano == each[1].UnixNano, "wrong total: %+v, stopped at step %d", each, step)
+		}
+	})
+}
+
+// The first claim's time may be from before the second one's key was swept.
+func TestParkedClaimsUseNoSweptKeyEarly(t *testing.T) {
+	atEachStep(t, func() (call, others func(), check func(int)) {
+		clock := new(stageClock)
+		l, claims := twoShards(t, clock, FixedWindow(2, time.Hour))
+		require.True(t, l.Allow(claims[1].Key))
+		each := make([]Decision, 2)
+		var d Decision
+		call = func() { d, _ = TakeEach(context.Background(), each, claims...) }
+		others = func() {
+			clock.Add(int64(time.Hour))
+			s, now, tag := &l.shards[1], clock.Now().UnixNano(), l.tag(claims[1].Key)
+			s.current.Load().request.sweepTo.Store(now - minTime)
+			l.makeRoom(tag, s.current.Load(), now)
+			require.EqualValues(t, 1, l.swept.Load())
+			a := s.current.Load()
+			l.insert(a, tag, a.Home(tag)) // as by a caller that has yet to charge it
+		}
+		return call, others, func(step int) {
+			require.False(t, d.Allowed && each[1].Time().Before(clock.Now()), "wrong total: a full window took more, stopped at step %d", step)
+		}
+	})
+}
+
+// While SetRules is under way, two shards count their times from different bases.
+func TestParkedSetRulesLeavesClaimsTheirTime(t *testing.T) {
+	mixed := 0
+	atEachStep(t, func() (call, others func(), check func(int)) {
+		clock := new(stageClock)
+		l, claims := twoShards(t, clock, TokenBucket(1, time.Hour, 9))
+		clock.Add(int64(time.Minute))
+		each := make([]Decision, 2)
+		others = func() {
+			if l.shards[0].current.Load().ruleSet.base != l.shards[1].current.Load().ruleSet.base {
+				mixed++
+			}
+			_, _ = TakeEach(context.Background(), each, claims...)
+		}
+		return func() { _ = l.Rebuild() }, others, func(step int) {
+			for i, d := range each {
+				require.True(t, d.Allowed && d.Time().Equal(clock.Now()), "wrong total: claim %d got %+v at step %d", i, d, step)
+			}
+		}
+	})
+	require.Positive(t, mixed)
+}
+
+// The first plan gives one shard after another a new base, and its numbers fit only that.
+func TestParkedPlanLeavesLaterShardsTheirRules(t *testing.T) {
+	mixed := 0
+	atEachStep(t, func() (call, others func(), check func(int)) {
+		clock, rule := new(stageClock), FixedWindow(9, time.Hour)
+		l, claims := twoShards(t, clock, rule)
+		clock.Add(int64(50 * time.Minute))
+		others = func() {
+			if l.shards[0].current.Load().ruleSet.planned != l.shards[1].current.Load().ruleSet.planned {
+				mixed++
+			}
+			for _, c := range claims {
+				l.Allow(c.Key)
+			}
+		}
+		return func() { _, _ = l.WithRules(rule) }, others, func(step int) {
+			for _, c := range claims {
+				require.EqualValues(t, 7, l.Peek(c.Key, 1).Remaining, "wrong total, stopped at step %d", step)
+			}
+		}
+	})
+	require.Positive(t, mixed)
+}
+
+// A call whose TSC trails may load a count of the next day, which here is an hour longer.
+func TestParkedCallBehindACalendarEdgeCountsInTheNewDay(t *testing.T) {
+	zone, err := time.LoadLocation("America/New_York")
+	if err != nil {
+		t.Skip("this machine has no time zones")
+	}
+	edge, late := time.Date(2027, time.November, 7, 0, 0, 0, 0, zone), 0
+	atEachStep(t, func() (call, others func(), check func(int)) {
+		clock := new(stageClock)
+		clock.Add(int64(edge.Sub(clock.Now()) - 1))
+		l := newLimiter(Config{Rules: []Rule{Calendar(9, Day, zone)}, MaxKeys: 100, Clock: clock}, false)
+		l.Allow("k")
+		trailing := &tsc.Calibration{Trusted: math.MaxUint64}
+		trailing.Offset.Store(clock.Now().UnixNano())
+		l.clock.tsc.Calibration.Store(trailing)
+		others = func() {
+			l.clock.tsc.Calibration.Store(nil)
+			clock.Add(1)
+			l.Take("k", 2)
+			l.clock.tsc.Calibration.Store(trailing)
+		}
+		var d Decision
+		return func() { d = l.Take("k", 1) }, others, func(step int) {
+			if d.Remaining == 6 {
+				late++
+				require.True(t, d.Time().Equal(edge) && d.ResetAfter.Round(time.Second) == 25*time.Hour, "wrong total: %+v, stopped at step %d", d, step)
+			}
+			require.EqualValues(t, 6, l.Peek("k", 1).Remaining, "wrong total, stopped at step %d", step)
+		}
+	})
+	require.Positive(t, late)
+}
+
+// countTicks makes l's TSC tell a Unix time and half a nanosecond more for each tick. It skips
+// the test in a build that has no TSC.
+func countTicks(t *testing.T, l *Limiter, from int64) {
+	if needDirectory(t); tsc.Read() == 0 {
+		t.Skip("this build has no TSC")
+	}
+	cal := &tsc.Calibration{Rate: 1 << 63, Trusted: math.MaxUint64}
+	cal.Offset.Store(from)
+	l.clock.tsc.Calibration.Store(cal)
+}
+
+// The claims of one request share a reading of the TSC, however long the caller has stood since.
+func TestEarlierTicksAreShared(t *testing.T) {
+	clock := new(stageClock)
+	l := newLimiter(Config{Rules: []Rule{FixedWindow(9, time.Hour)}, MaxKeys: 100, Clock: clock}, true)
+	keys := []string{"k", strings.Repeat("k", keyhash.BlockSize+1)}
+	for _, key := range keys {
+		l.Allow(key)
+	}
+	for _, key := range keys {
+		require.NotPanics(t, func() {
+			var ticks uint64
+			l.clock.tsc.Calibration.Store(nil)
+			require.NotNil(t, lookupAt(l.table, &key, &ticks).rules, "wrong entry without a calibration")
+		}, "wrong entry")
+		before := tsc.ReadOrdered()
+		countTicks(t, l, clock.Now().UnixNano())
+		var ticks uint64
+		first := lookupAt(l.table, &key, &ticks)
+		require.Greater(t, ticks, before/2, "wrong entry: it left no reading")
+		require.EqualValues(t, ticks/2, first.t, "wrong entry: it left another reading than it used")
+		ticks = 2000
+		require.EqualValues(t, 1000, lookupAt(l.table, &key, &ticks).t, "wrong entry: it did not use the reading")
+		require.Equal(t, l.tag(key), first.tag(), "wrong entry")
+	}
+}
+
+// A time from before a calendar's edge must not be charged to the window after it.
+func TestEarlierTicksReachNoLaterEdition(t *testing.T) {
+	clock, key := new(stageClock), "k"
+	l := newLimiter(Config{Rules: []Rule{stageRules(3)["calendar"]}, MaxKeys: 100, Clock: clock}, true)
+	start := clock.Now().UnixNano()
+	l.Allow(key)
+	before := l.arrayOf(l.tag(key))
+	clock.Add(int64(time.Hour))
+	l.Allow(key)
+	require.Same(t, before, l.arrayOf(l.tag(key)), "the edge caused a rebuild")
+	countTicks(t, l, start)
+	for at, found := range map[time.Duration]bool{time.Hour - 1: false, time.Hour: true} {
+		ticks := 2 * uint64(at)
+		require.Equal(t, found, lookupAt(l.table, &key, &ticks).rules != nil, "wrong entry at %v", at)
+	}
 }
 
 type standingClock time.Time
