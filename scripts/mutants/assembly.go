@@ -25,9 +25,20 @@ var (
 	trust     = looking("TrustsTheCounter")
 )
 
-// R13 is free in the assembly, so a mutant can keep an early load there.
+// These are how lookup and lookupAt end, after their tests for a calibration.
+const (
+	blockTest  = "CMPQ  CX, $const_asmBlockSize"
+	toHash     = "\n\tJHI   generic\n\tJMP   hash<>(SB)\n\ngeneric:\n\tJMP "
+	endOfPlain = toHash + "·lookupGeneric"
+	endOfAt    = toHash + "·lookupAtGeneric"
+)
+
+var earlierTicks = check{name: "lookups", dir: ".", tests: "^TestEarlierTicks", verdict: "wrong entry"}
+
+// R14 is free in the assembly, so a mutant can keep an early load there.
 var assemblyMutants = []mutant{
-	{"asm-no-calibration", assembly, "JEQ   generic\n\n\t// keyhash.IsShort", "//", looking("DoesWithoutACalibration")},
+	{"asm-no-calibration", assembly, "JEQ   generic\n\t" + blockTest + endOfPlain, blockTest + endOfPlain, looking("DoesWithoutACalibration")},
+	{"asm-at-no-calibration", assembly, "JEQ   generic\n\t" + blockTest + endOfAt, blockTest + endOfAt, []check{earlierTicks}},
 	{"asm-id-no-calibration", assembly, "JEQ   generic\n\n\t// Hasher.ID", "//", looking("DoesWithoutACalibration")},
 
 	// The hash.
@@ -39,7 +50,8 @@ var assemblyMutants = []mutant{
 	{"asm-no-length-carry", assembly, "ADCQ  DX, R11\n\tXORL", "ADDQ DX, R11\nXORL", hashing},
 	{"asm-no-sum-carry", assembly, "ADCQ DX, R9", "ADDQ DX, R9", hashing},
 	{"asm-no-id-carry", assembly, "ADCQ  DX, R8", "ADDQ DX, R8", hashing},
-	{"asm-sum-too-long", assembly, "$const_asmBlockSize", "$(const_asmBlockSize+1)", hashing},
+	{"asm-sum-too-long", assembly, blockTest + endOfPlain, "CMPQ CX, $(const_asmBlockSize+1)" + endOfPlain, hashing},
+	{"asm-at-sum-too-long", assembly, blockTest + endOfAt, "CMPQ CX, $(const_asmBlockSize+1)" + endOfAt, []check{earlierTicks}},
 	{"asm-sum-once-more", assembly, "JCS  sum", "JLS sum", hashing},
 	{"asm-bytes-to-4", assembly, "JCS  underFour", "JLS underFour", hashing},
 	{"asm-tag-zero", assembly, "JEQ   zero", "", looking("AvoidsTagZero")},
@@ -68,21 +80,19 @@ var assemblyMutants = []mutant{
 	{"asm-stale-miss", assembly, "XORL R10, R10", "", times},
 
 	// Blocks.
-	{"asm-narrow-stride", assembly, "INCQ R15", "", agreement},
+	{"asm-narrow-stride", assembly, "ADDQ AX, R15", "", agreement},
 	{"asm-past-blocks", assembly, "JNE  wide", "", append(stress("Blocks"), agreement...)},
 	{
 		"asm-block-first", assembly,
-		"-8(SI)(R15*8)" + also + "MOVQ  (8*const_asmFirst)(SI), R9",
-		"R13" + also + "MOVQ -8(SI)(R15*8), R13\nMOVQ (8*const_asmFirst)(SI), R9",
+		"CMPQ (SI)(AX*8)," + also + "MOVQ  (8*const_asmFirst)(SI), R9", "CMPQ R14," + also + "MOVQ asmDirectory_Stride(DI), R14\nMOVQ (SI)(R14*8), R14\nMOVQ (8*const_asmFirst)(SI), R9",
 		looking("InOrderReadsTheBlock"),
 	},
-	{"asm-wrong-block-word", assembly, "-8(SI)(R15*8)", "-16(SI)(R15*8)", agreement},
+	{"asm-wrong-block-word", assembly, "(SI)(AX*8)", "-8(SI)(AX*8)", agreement},
 
 	// The time.
 	{
 		"asm-time-before-state", assembly,
-		"MOVQ  (8*const_asmFirst)(SI), R9" + also + "RDTSC",
-		"" + also + "RDTSC\nMOVQ (8*const_asmFirst)(SI), R9",
+		"MOVQ  (8*const_asmFirst)(SI), R9" + also + "convert:", "" + also + "convert:\nMOVQ (8*const_asmFirst)(SI), R9",
 		looking("InOrderReadsTheTime"),
 	},
 	{"asm-always-trusted", assembly, "JCC  none", "", trust},
@@ -90,18 +100,23 @@ var assemblyMutants = []mutant{
 	{"asm-no-anchor", assembly, "SUBQ asmCalibration_Anchor(R12), DX", "", trust},
 	{
 		"asm-offset-first", assembly,
-		"asmCalibration_Offset(R12)" + also + "RDTSC",
-		"R13" + also + "MOVQ asmCalibration_Offset(R12), R13\nRDTSC",
+		"asmCalibration_Offset(R12)" + also + "TESTQ R13, R13", "R14" + also + "MOVQ asmCalibration_Offset(R12), R14\nTESTQ R13, R13",
 		looking("InOrderReadsTheOffset"),
 	},
 	{
 		"asm-not-before-first", assembly,
 		"asmDirectory_NotBefore(DI)" + also + "MOVQ  R8, CX",
-		"R13" + also + "MOVQ asmDirectory_NotBefore(DI), R13\nMOVQ R8, CX",
+		"R14" + also + "MOVQ asmDirectory_NotBefore(DI), R14\nMOVQ R8, CX",
 		looking("InOrderReadsTheFloor"),
 	},
 	{"asm-no-not-before", assembly, "CMPQ DX, asmDirectory_NotBefore(DI)", "CMPQ DX, $0", times},
 	{"asm-not-before-excluded", assembly, "JLT  none", "JLE none", times},
 	{"asm-no-span", assembly, "JGE  none", "", times},
 	{"asm-span-included", assembly, "JGE  none", "JGT none", times},
+
+	// The ticks that claims share.
+	{"asm-ticks-ignored", assembly, "JNE   convert", "", []check{earlierTicks}},
+	{"asm-ticks-never-read", assembly, "JNE   convert", "JMP convert", []check{earlierTicks}},
+	{"asm-ticks-not-left", assembly, "MOVQ  AX, (R13)", "", []check{earlierTicks}},
+	{"asm-half-of-ticks-left", assembly, "MOVQ  AX, (R13)", "MOVL AX, (R13)", []check{earlierTicks}},
 }

@@ -51,16 +51,6 @@ var mutants = []mutant{
 		[]check{parking, interleaving("StackedRules")},
 	},
 	{
-		"no-fast-undo", "decide_fast.go",
-		"tb.undo(e.tag(), rs.meters, 1<<i-1, n, rs.base+e.t)", "",
-		[]check{parking, interleaving("StackedRules")},
-	},
-	{
-		"no-claim-undo", "takeall_fast.go",
-		"c.rule == 0 && c.claim != ch.claim", "false",
-		[]check{parking, interleaving("TakeAll")},
-	},
-	{
 		"late-publisher-overwrites", "shard_rebuild.go",
 		"s.current.CompareAndSwap(a, r.to)", "s.current.Swap(r.to) == a",
 		[]check{parking, interleaving("WholeRebuild/key_swept")},
@@ -92,7 +82,7 @@ var mutants = []mutant{
 	},
 	{
 		"store-for-cas", "internal/slots/slots.go",
-		"!a.words[at+column].CompareAndSwap(old, next)", "atomic.SwapUint64((*uint64)(&a.words[at+column]), next)&Frozen != 0",
+		"!w.CompareAndSwap(old, next)", "atomic.SwapUint64((*uint64)(w), next)&Frozen != 0",
 		[]check{parking, interleaving("OneRule/two_callers$")},
 	},
 	{
@@ -100,12 +90,6 @@ var mutants = []mutant{
 		"if e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) {",
 		"if w := e.slot.Word(slots.First); w.CompareAndSwap(e.old, mark+level|e.old&slots.Refused) || w.Load()&slots.Frozen == 0 {",
 		[]check{interleaving("OneRule/two_callers$")},
-	},
-	{
-		"take-ignores-lost-cas", "decide_fast.go",
-		"\t\treturn tb.commitOne(e, next, n, d)\n\t}\n\thook.At(hook.Commit)\n\treturn e.slot.Word(slots.First).CompareAndSwap(e.old, next) ||",
-		"\t\treturn tb.commitOne(e, next, n, d)\n\t}\n\thook.At(hook.Commit)\n\treturn e.slot.Word(slots.First).CompareAndSwap(e.old, next) || e.slot.Word(slots.First).Load()&slots.Frozen == 0 ||",
-		[]check{parking, interleaving("OneRule/two_callers$")},
 	},
 	{
 		"torn-directory", "internal/slots/directory.go",
@@ -129,13 +113,13 @@ var mutants = []mutant{
 	},
 	{
 		"directory-never-wide", "internal/slots/directory.go",
-		" | uint32(a.stride-d.Stride)<<WideBit", "",
+		" | uint32(a.stride-d.Stride)<<WideShift", "",
 		[]check{parking},
 	},
 	{
-		"log-past-blocks", "decide_fast.go",
-		" || a.blockEnd(at) > now", "",
-		[]check{interleaving("OneRule/Block"), stress("Blocks")[0]},
+		"log-past-blocks", "lookup.go",
+		"e.isOpen(a.hasBlocks())", "e.isOpen(a.hasBlocks() && e.rules.logs == 0)",
+		[]check{interleaving("OneRule/Block")},
 	},
 	{
 		"batch-past-blocks", "internal/slots/findall.go",

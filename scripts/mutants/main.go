@@ -34,7 +34,7 @@ type mutant struct {
 const also = "\x00"
 
 func main() {
-	all := slices.Concat(mutants, planMutants, reserveMutants, waitMutants, assemblyMutants)
+	all := slices.Concat(mutants, kernelMutants, planMutants, reserveMutants, waitMutants, assemblyMutants)
 	chosen := all
 	if names := os.Args[1:]; len(names) > 0 {
 		chosen = nil

@@ -6,6 +6,7 @@ var (
 		verdict: `limiter \d:|Not equal`,
 	}
 	planParking = check{name: "parking", dir: ".", tests: "^TestParkedPlan", verdict: parking.verdict}
+	edgeParking = check{name: "parking", dir: ".", tests: "^TestParkedCallBehind", verdict: parking.verdict}
 )
 
 func conformance(suite string) check {
@@ -26,60 +27,34 @@ func behaviour(test string) check {
 // planMutants are the faults of plans and calendar rules.
 var planMutants = []mutant{
 	{
-		"plan-reads-any-rate", "decide_fast.go",
-		"if e.countsInRateOf(m, w.old) {", "if true {",
+		"plan-reads-any-rate", "kernel.go",
+		"if !k.countsInRateOf(m) {", "if false {",
+		[]check{model},
+	},
+	{
+		"allow-reads-any-rate", "fastcheck.go",
+		"return second == fc.rateID", "return true",
 		[]check{model, planParking},
 	},
 	{
-		"allow-reads-any-rate", "limiter.go",
-		" && e.rateID(column, old) == p.rateID", "",
+		"plan-on-old-base", "kernel.go",
+		"p == nil || p.generation != rs.generation", "p == nil",
 		[]check{model},
 	},
 	{
-		"plan-ignores-rate-bit", "decide_fast.go",
-		"column + 1 + int(word&rateBit>>rateShift)", "column + 1",
-		[]check{interleaving("Plans/there_and_back")},
+		"plan-on-unplanned-shard", "kernel.go",
+		"case !rs.planned:", "case !rs.planned && p != nil && p.meters[0].check.column != 0:\nreturn p\ncase !rs.planned:",
+		[]check{planParking},
 	},
 	{
-		"plan-ignores-lost-swap", "decide_fast.go",
-		"!e.slot.Word(meters[i].column).CompareAndSwap(words[i].old, words[i].next) {",
-		"!e.slot.Word(meters[i].column).CompareAndSwap(words[i].old, words[i].next) && false {",
-		append(stress("PlansShareOneUsage"), planParking, interleaving("Plans/two_plans")),
-	},
-	{
-		"plan-no-undo", "decide_fast.go",
-		"tb.undo(e.tag(), meters, 1<<i-1, n, e.rules.base+e.t)", "",
-		[]check{planParking, interleaving("StackedPlans")},
-	},
-	{
-		"plan-on-old-base", "decide_fast.go",
-		"e.rules.generation != p.generation", "!e.rules.planned",
+		"generation-repeats", "shard_rebuild.go",
+		" + uint64(tb.generations.Add(1))", " + 1",
 		[]check{model},
-	},
-	{
-		"plan-on-narrow-slots", "decide_fast.go",
-		"e.rules.generation != p.generation", "e.rules.planned && e.rules.generation != p.generation",
-		append(stress("FirstPlan"), interleaving("Plans/first_plan")),
-	},
-	{
-		"plan-time-before-state", "decide_fast.go",
-		"d != nil && len(meters) == 1 && m.kind == kindBucket", "false",
-		[]check{interleaving("Plans/moving_clock")},
-	},
-	{
-		"generations-meet", "ruleset.go",
-		"rs.generation = rs.version << 32", "rs.generation = old.generation + 1",
-		[]check{behaviour("NewBaseDuringTheFirstPlan")},
-	},
-	{
-		"rate-overwritten", "shard.go",
-		"rate.CompareAndSwap(nil, &m.bucket)", "rate.Store(&m.bucket)",
-		[]check{interleaving("ThirdRate")},
 	},
 	{
 		"rate-not-copied", "shard_rebuild.go",
 		"rate := cmp.Or(s.rate, &m.bucket)", "rate := cmp.Or(&m.bucket, s.rate)",
-		append(stress("PlansShareOneUsage"), model, planParking, interleaving("ThirdRate")),
+		[]check{model},
 	},
 	{
 		"refund-takes-own-rate", "decide.go",
@@ -119,12 +94,12 @@ var planMutants = []mutant{
 	{
 		"calendar-never-resets", "meter_carry.go",
 		"count == 0 || !m.keepsCountsOf(from)", "count == 0",
-		[]check{model, conformance("Calendar"), behaviour("CalendarRulesFollowTheWallClock")},
+		[]check{model, behaviour("CalendarRulesFollowTheWallClock")},
 	},
 	{
 		"calendar-always-resets", "calendar.go",
 		"counted.start == w.start || ", "",
-		append(stress("CalendarEdge"), model, conformance("Calendar")),
+		[]check{model},
 	},
 	{
 		"calendar-edge-late", "meter.go",
@@ -145,5 +120,80 @@ var planMutants = []mutant{
 		"calendar-wakes-nobody", "shard_drop.go",
 		"tb.waiters.notifyAll()", "",
 		[]check{behaviour("WaitEndsAfterASuspend")},
+	},
+	{
+		"refund-reads-any-rate", "kernel_settle.go",
+		" && isCharged(word) && e.countsInRateOf(m)", " && isCharged(word)",
+		[]check{model},
+	},
+	{
+		"stacked-refund-reads-any-rate", "kernel_settle.go",
+		"!e.countsInRateOf(m) || ", "",
+		[]check{model},
+	},
+	{
+		"denial-ignores-label", "kernel_refuse.go",
+		"!k.countsInRateOf(m) || ", "",
+		[]check{interleaving("DenialUnderAFasterPlan/in_its_slot")},
+	},
+	{
+		"denial-trusts-label-of-link", "kernel_refuse.go",
+		" || slots.IsLink(k.load(&m.check))", "",
+		[]check{interleaving("DenialUnderAFasterPlan/moved_away")},
+	},
+	{
+		"link-read-as-debt", "fastcheck.go",
+		"word^slots.Refused < slots.PayloadEnd", "(word^slots.Refused < slots.PayloadEnd || word&slots.Refused != 0 && slots.IsLink(word))",
+		[]check{interleaving("ChangesOfRate/refused")},
+	},
+	{
+		"label-written-twice", "shard_rates.go",
+		"p[1].CompareAndSwap(old, m.check.rateID)", "p[1].CompareAndSwap(p[1].Load(), m.check.rateID)",
+		[]check{interleaving("ChangesOfRate/first_rate")},
+	},
+	{
+		"move-ignores-lost-swap", "shard_rates.go",
+		"link|c.word&slots.Refused) {", "link|c.word&slots.Refused) && false {",
+		[]check{interleaving("ChangesOfRate/two_rates")},
+	},
+	{
+		"moves-not-frozen", "shard_rebuild.go",
+		"a.planned.moves.Freeze(p[0].Load())", "",
+		[]check{interleaving("ChangesOfRate/moved_key")},
+	},
+	{
+		"only-first-move-frozen", "internal/slots/moves.go",
+		"word = atomic.OrUint64((*uint64)(&ms.at(word)[0]), Frozen)", "atomic.OrUint64((*uint64)(&ms.at(word)[0]), Frozen)\nbreak",
+		[]check{interleaving("ChangesOfRate/two_moves")},
+	},
+	{
+		"move-returned-with-old-label", "internal/slots/moves.go",
+		"Word(moved[1].Load())}", "p[1]}\n_ = moved",
+		[]check{planParking},
+	},
+	{
+		"shortened-before-swap", "shard_rates.go",
+		"p, link := a.planned.moves.Add(word, m.check.rateID)", "p, link := a.planned.moves.Add(word, m.check.rateID)\nif c.moved != nil {\na.Pair(at + m.column).Shorten(link)\n}",
+		[]check{interleaving("ChangesOfRate/three_callers")},
+	},
+	{
+		"shorten-thaws", "internal/slots/moves.go",
+		"old&^Refused < link", "old&^(Frozen|Refused) < link",
+		[]check{interleaving("ChangesOfRate/second_move")},
+	},
+	{
+		"edition-keeps-number", "ruleset_calendar.go",
+		"w.number = last.number + 1;", "w.number = last.number;",
+		[]check{model, conformance("Calendar")},
+	},
+	{
+		"edition-without-not-before", "ruleset_calendar.go",
+		"rs.directory.RaiseNotBefore(next.begins - rs.base)", "",
+		[]check{earlierTicks},
+	},
+	{
+		"open-keeps-old-edition", "decide.go",
+		"rs.latest() != rs {", "false {",
+		[]check{edgeParking},
 	},
 }

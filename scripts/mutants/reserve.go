@@ -14,7 +14,7 @@ var reserveMutants = []mutant{
 	},
 	{
 		"reserve-books-nothing", "reserve.go",
-		"r.before, _ = book(e.slot.Word(rs.booked), r.turn)", "",
+		"r.before, _ = book(booked, r.turn)", "",
 		[]check{model},
 	},
 	{
@@ -23,7 +23,7 @@ var reserveMutants = []mutant{
 		[]check{model, interleaving("StackedReservations")},
 	},
 	{
-		"booking-raises-nothing", "shard.go",
+		"booking-raises-nothing", "shard_extras.go",
 		"max(turn, before+1)", "max(turn, before)",
 		[]check{interleaving("Cancel")},
 	},
@@ -43,13 +43,13 @@ var reserveMutants = []mutant{
 		[]check{model, behaviour("CancelPutsEveryBucketBack")},
 	},
 	{
-		"refund-ignores-turns", "decide_refund.go",
-		"elapsed: max(tx.bookedUntil(), tx.now) - charged", "elapsed: tx.now - charged",
+		"refund-ignores-turns", "meter.go",
+		"elapsed: m.base + booked - charged", "elapsed: m.base + t - charged",
 		[]check{model, behaviour("RefundLeavesWhatAReservationRestsOn")},
 	},
 	{
-		"refund-ignores-level", "decide_refund.go",
-		"taken.Level > 0 &&", "false &&",
+		"refund-ignores-level", "meter.go",
+		"return d.Level > 0 &&", "return false &&",
 		[]check{model, behaviour("RefundGivesABucketOnly")},
 	},
 	{
@@ -79,22 +79,22 @@ var reserveMutants = []mutant{
 	},
 	{
 		"widening-loses-state", "shard_rebuild.go",
-		"if j < 0 {", "if j < 0 || from.ruleSet.booked != to.ruleSet.booked {",
-		append(stress("FirstQueuedReservation"), behaviour("SnapshotKeepsQueued")),
+		"r.to.copyFrom(a, keep)", "if r.to.hasBookings() && !a.hasBookings() {\nkeep, kept = slots.NewSet(a.Len()), 0\n}\nr.to.copyFrom(a, keep)",
+		[]check{model, reserveParking},
 	},
 	{
-		"release-ignores-swap", "adjust.go",
-		"n))|e.old&slots.Refused) {", "n))|e.old&slots.Refused) && false {",
-		append(stress("ReleasesAreExact"), releaseParking, interleaving("Releases/one_window")),
+		"release-ignores-swap", "kernel_settle.go",
+		"next|old&slots.Refused) {", "next|old&slots.Refused) && false {",
+		[]check{releaseParking, interleaving("Releases/one_window")},
 	},
 	{
-		"release-from-any-window", "adjust.go",
-		"!w.covers(int64(word), t-spread, t+spread)", "t+spread < 0",
+		"release-from-any-window", "kernel_settle.go",
+		"min(charged-tolerance, t) < start ||", "",
 		[]check{model, interleaving("Releases")},
 	},
 	{
-		"release-wakes-nobody", "adjust.go",
-		"l.queues.notify(e.tag())", "",
+		"release-wakes-nobody", "kernel_settle.go",
+		"l.queues.notify(tag)", "",
 		[]check{behaviour("ReleaseWakesWaiters")},
 	},
 	{
@@ -116,5 +116,20 @@ var reserveMutants = []mutant{
 		"units-out-saved", "meter_snapshot.go",
 		"return r.Algorithm != AlgorithmConcurrency", "return true",
 		[]check{behaviour("SnapshotKeepsBlocks")},
+	},
+	{
+		"settle-past-bookings", "kernel_settle.go",
+		"extras(e.rules.directory.Extra(tag)) >= withBookings", "false",
+		[]check{interleaving("RefundUnderAReservation/directory")},
+	},
+	{
+		"settle-past-shards-bookings", "kernel_settle.go",
+		"l.arrayOf(tag).hasBookings()", "false",
+		[]check{interleaving("RefundUnderAReservation/shard")},
+	},
+	{
+		"booked-word-not-there", "reserve.go",
+		"tb.arrayOf(e.tag()); a.hasBookings()", "tb.arrayOf(e.tag()); a.hasBlocks()",
+		[]check{interleaving("Reservations/first_to_queue")},
 	},
 }

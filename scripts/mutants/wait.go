@@ -14,7 +14,7 @@ var waitMutants = []mutant{
 	},
 	{
 		"fast-path-past-queues", "lookup.go",
-		" || tb.backlog(tag).units != 0", "",
+		" || s.queues.Load() != 0 && tb.waiters.backlog(tag).units != 0", "",
 		[]check{queueParking},
 	},
 	{
@@ -34,7 +34,7 @@ var waitMutants = []mutant{
 	},
 	{
 		"refund-wakes-nobody", "decide_refund.go",
-		"tx.tb.waiters.notify(tx.tag)", "",
+		"tx.a.markFreed(tx.at)\n\ttx.tb.waiters.notify(tx.tag)", "tx.a.markFreed(tx.at)",
 		[]check{behaviour("WaitIsShortenedByARefund")},
 	},
 }

@@ -1,0 +1,154 @@
+package main
+
+var claimParking = check{name: "parking", dir: ".", tests: "^TestParked(Claims|SetRules)", verdict: parking.verdict}
+
+// kernelMutants are the faults of the kernel that need no plan or reservation.
+var kernelMutants = []mutant{
+	// Committing.
+	{
+		"no-own-undo", "kernel.go",
+		"k.undo(1<<(done-first) - 1)", "",
+		[]check{parking, planParking, interleaving("ThreeRules"), interleaving("StackedClaims")},
+	},
+	{
+		"undo-of-uncharged-rule", "kernel.go",
+		"k.undo(1<<(done-first) - 1)", "k.undo(1<<done - 1)",
+		[]check{interleaving("StackedClaims")},
+	},
+	{
+		"no-claim-undo", "kernel.go",
+		"targets[j].undo(allRules)", "_ = j",
+		[]check{parking, interleaving("TakeAll")},
+	},
+	{
+		"claim-half-undone", "kernel.go",
+		"targets[j].undo(allRules)", "targets[j].undo(1)",
+		[]check{interleaving("StackedClaims")},
+	},
+	{
+		"kernel-ignores-lost-swap", "kernel.go",
+		"!c.word.CompareAndSwap(c.old, c.next) {", "!c.word.CompareAndSwap(c.old, c.next) && false {",
+		[]check{parking, interleaving("ThreeRules")},
+	},
+	{
+		"recharge-ignores-lost-swap", "kernel.go",
+		"hook.At(hook.Commit); c.word.CompareAndSwap(c.old, c.next) {", "hook.At(hook.Commit); c.word.CompareAndSwap(c.old, c.next) || true {",
+		[]check{interleaving("ThreeRules/three_callers")},
+	},
+	{
+		"recharge-at-old-time", "kernel.go",
+		"k.retry = len(charges) > 1 || d == nil", "k.retry = true",
+		[]check{interleaving("FadedWindow/Take")},
+	},
+	{
+		"append-ignores-lost-swap", "kernel.go",
+		"CompareAndSwap(old, next) {", "CompareAndSwap(old, next) || true {",
+		[]check{interleaving("OneRule/two_callers$/log")},
+	},
+	{
+		"log-from-later-time", "kernel.go",
+		" || log.Newest() > m.base+e.t", "",
+		[]check{interleaving("MovingClock//log")},
+	},
+	{
+		"kernel-reads-frozen-log", "kernel.go",
+		" || log.IsFrozen()", "",
+		[]check{interleaving("OneRule/Take_and_sweep/log")},
+	},
+
+	// The short path.
+	{
+		"take-ignores-lost-cas", "kernel_short.go",
+		"CompareAndSwap(e.old, next) ||", "CompareAndSwap(e.old, next) || e.slot.Word(slots.First).Load()&slots.Frozen == 0 ||",
+		[]check{parking, interleaving("OneRule/two_callers$")},
+	},
+	{
+		"first-of-two-lost", "kernel_short.go",
+		"CompareAndSwap(e.old, next) {", "CompareAndSwap(e.old, next) && false {",
+		[]check{interleaving("StackedRules/two_callers$")},
+	},
+	{
+		"second-of-two-lost", "kernel_short.go",
+		"CompareAndSwap(old, second) {", "CompareAndSwap(old, second) && false {",
+		[]check{interleaving("StackedRules/two_callers$")},
+	},
+	{
+		"recharge-second-fails-unnoticed", "kernel_short.go",
+		"second == 0 {", "false {",
+		[]check{interleaving("StackedRules/two_callers$")},
+	},
+	{
+		"recharge-second-undoes-nothing", "kernel_short.go",
+		"!commit(targets, charges, 1)", "!targets[0].recharge(&p.meters[1], &charges[1])",
+		[]check{interleaving("StackedRules/two_callers$")},
+	},
+
+	// Denials and refunds.
+	{
+		"denial-by-old-time", "kernel_refuse.go",
+		"if stale {", "if stale && false {",
+		[]check{interleaving("LaterBucket/(denial|Peek)")},
+	},
+	{
+		"short-denial-by-old-time", "kernel_short.go",
+		"position == 0 && ", "",
+		[]check{interleaving("LaterBucket/denial")},
+	},
+	{
+		"refund-by-old-time", "kernel_settle.go",
+		"e.t = tb.laterTime(e)", "",
+		[]check{interleaving("LaterBucket/late_refund")},
+	},
+	{
+		"refund-ignores-lost-swap", "kernel_settle.go",
+		"!e.slot.Word(slots.First).CompareAndSwap(e.old, next|e.old&slots.Refused) {", "!e.slot.Word(slots.First).CompareAndSwap(e.old, next|e.old&slots.Refused) && false {",
+		[]check{interleaving("OneRule/Settle$/token")},
+	},
+	{
+		"rule-settled-twice", "kernel_settle.go",
+		"allRules<<done", "allRules",
+		[]check{interleaving("LaterBucket/two_refunds")},
+	},
+	{
+		"peek-mixes-windows", "kernel_describe.go",
+		"; !m.window.isCurrent(s.word, s.prev, k.t) {", "; false {",
+		[]check{interleaving("FadedWindow/Peek")},
+	},
+
+	// Claims.
+	{
+		"leave-with-retry", "kernel_claims.go",
+		"k.retry = c.Leave == 0", "k.retry = true",
+		[]check{interleaving("Leave//token")},
+	},
+	{
+		"leave-ignored-by-log", "kernel.go",
+		"most -= c.left", "",
+		[]check{interleaving("Leave//log")},
+	},
+	{
+		"claims-keep-own-times", "kernel_claims.go",
+		"return k.t, e.rules", "return e.t, e.rules",
+		[]check{claimParking},
+	},
+	{
+		"time-shared-across-bases", "kernel_claims.go",
+		"e.rules == k.rules && ", "",
+		[]check{claimParking},
+	},
+	{
+		"time-shared-across-sweep", "kernel_claims.go",
+		"e.t == k.t ||", "true ||",
+		[]check{claimParking},
+	},
+	{
+		"same-key-not-summed", "kernel_claims.go",
+		" && tag != k.tag()", "",
+		[]check{model},
+	},
+	{
+		"claims-left-in-doubt", "kernel_claims.go",
+		"margin/4 < last-first &&", "false &&",
+		[]check{claimParking},
+	},
+}
