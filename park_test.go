@@ -716,6 +716,7 @@ func countTicks(t *testing.T, l *Limiter, from int64) {
 
 // The claims of one request share a reading of the TSC, however long the caller has stood since.
 func TestEarlierTicksAreShared(t *testing.T) {
+	needDirectory(t)
 	clock := new(stageClock)
 	l := newLimiter(Config{Rules: []Rule{FixedWindow(9, time.Hour)}, MaxKeys: 100, Clock: clock}, true)
 	keys := []string{"k", strings.Repeat("k", keyhash.BlockSize+1)}
