@@ -5,8 +5,8 @@ import (
 	"github.com/weir/weir/internal/slots"
 )
 
-// This file is the kernel written out for one or two rules whose fast checks are enough. It keeps
-// the charges in registers, which saves a quarter to a half of such a call's time.
+// This file is the kernel written out for one or two rules. It keeps the charges in registers,
+// which saves from a fifth to a half of such a call's time.
 
 // decide is the way into the kernel for a call on one key, given the result of its lookup. Plan
 // p was loaded before that. It fills in d, which must be zero, unless d is nil.
@@ -63,6 +63,8 @@ func (l *Limiter) takeTwo(p *plan, e entry, n int64, d *Decision, next uint64) b
 	old, mark := e.load(fc), fc.mark(e.t)
 	level := fc.level(old, mark, n)
 	switch {
+	case m.kind == kindLog && next != 0:
+		return l.takeBesideLog(p, e, n, d, next)
 	case fc.also != nothingMore && !fc.agrees(old, e.second(fc), mark, level):
 	case level > fc.depth:
 		if next != 0 && e.isRefusedBy(m, old, 1, n, d) {
@@ -83,7 +85,7 @@ func (l *Limiter) takeTwo(p *plan, e entry, n int64, d *Decision, next uint64) b
 			}
 		}
 		if d != nil {
-			e.describeTwo(p, d, next, second)
+			e.describeTwo(p, d, next, second, e.left(m, second))
 		}
 		return true
 	}
@@ -101,11 +103,12 @@ func (l *Limiter) rechargeSecond(p *plan, e entry, n int64) uint64 {
 	return charges[1].next
 }
 
-// describeTwo fills in d for a call that has given two rules those words.
-func (e entry) describeTwo(p *plan, d *Decision, first, second uint64) {
+// describeTwo fills in d for a call that has given two rules those words, and has left so many
+// units in the second.
+func (e entry) describeTwo(p *plan, d *Decision, first, second uint64, secondLeft int64) {
 	m, next, left := &p.meters[0], first, e.left(&p.meters[0], first)
-	if less := e.left(&p.meters[1], second); less < left {
-		m, next, left, d.RuleIndex = &p.meters[1], second, less, 1
+	if secondLeft < left {
+		m, next, left, d.RuleIndex = &p.meters[1], second, secondLeft, 1
 	}
 	m.describePass(d, next, e.t, left)
 }
@@ -134,4 +137,23 @@ func (l *Limiter) takeFromLog(p *plan, e entry, n int64, d *Decision) bool {
 		m.describePass(d, 0, e.t, left)
 	}
 	return ok || l.decideSlow(e.tag(), n, take, d)
+}
+
+// takeBesideLog is the rest of takeTwo when the first rule passes, and the second is a log.
+func (l *Limiter) takeBesideLog(p *plan, e entry, n int64, d *Decision, next uint64) bool {
+	m, logs := &p.meters[1], l.logsOf(e)
+	log := e.loadLog(m, logs)
+	fits := log != nil && log.After(m.expired(e.t)) <= m.capacity-n
+	if hook.At(hook.Commit); !fits || !e.slot.Word(slots.First).CompareAndSwap(e.old, next) {
+		return l.run(p, e, n, take, d)
+	}
+	left, ok := e.appendToLog(m, logs, n, m.capacity)
+	if !ok {
+		l.undo(e.tag(), p.meters, 1, n, e.rules.base+e.t)
+		return l.decideSlow(e.tag(), n, take, d)
+	}
+	if d != nil {
+		e.describeTwo(p, d, next, 0, left)
+	}
+	return true
 }

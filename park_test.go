@@ -715,7 +715,7 @@ func countTicks(t *testing.T, l *Limiter, from int64) {
 }
 
 // The claims of one request share a reading of the TSC, however long the caller has stood since.
-func TestEarlierTicksAreShared(t *testing.T) {
+func TestParkedTicksAreShared(t *testing.T) {
 	needDirectory(t)
 	clock := new(stageClock)
 	l := newLimiter(Config{Rules: []Rule{FixedWindow(9, time.Hour)}, MaxKeys: 100, Clock: clock}, true)
@@ -742,7 +742,7 @@ func TestEarlierTicksAreShared(t *testing.T) {
 }
 
 // A time from before a calendar's edge must not be charged to the window after it.
-func TestEarlierTicksReachNoLaterEdition(t *testing.T) {
+func TestParkedTicksReachNoLaterEdition(t *testing.T) {
 	clock, key := new(stageClock), "k"
 	l := newLimiter(Config{Rules: []Rule{stageRules(3)["calendar"]}, MaxKeys: 100, Clock: clock}, true)
 	start := clock.Now().UnixNano()
@@ -762,7 +762,7 @@ type standingClock time.Time
 
 func (c standingClock) Now() time.Time { return time.Time(c) }
 
-func TestALateCopierRestoresNothingAfterAMove(t *testing.T) {
+func TestParkedCopierRestoresNothingAfterAMove(t *testing.T) {
 	start, rules := time.Unix(1_800_000_000, 0), []Rule{SlidingLog(3, time.Second)}
 	clock := standingClock(start)
 	from := newLimiter(Config{Rules: rules, Clock: &clock}, false)

@@ -33,7 +33,7 @@ const (
 	endOfAt    = toHash + "·lookupAtGeneric"
 )
 
-var earlierTicks = check{name: "lookups", dir: ".", tests: "^TestEarlierTicks", verdict: "wrong entry"}
+var earlierTicks = check{name: "lookups", dir: ".", tests: "^TestParkedTicks", verdict: "wrong entry"}
 
 // R14 is free in the assembly, so a mutant can keep an early load there.
 var assemblyMutants = []mutant{

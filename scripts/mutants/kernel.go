@@ -37,7 +37,7 @@ var kernelMutants = []mutant{
 	},
 	{
 		"recharge-at-old-time", "kernel.go",
-		"k.retry = len(charges) > 1 || d == nil", "k.retry = true",
+		"k.retry = len(charges) > 1", "k.retry = true",
 		[]check{interleaving("FadedWindow/Take")},
 	},
 	{
@@ -46,14 +46,24 @@ var kernelMutants = []mutant{
 		[]check{interleaving("OneRule/two_callers$/log")},
 	},
 	{
-		"log-from-later-time", "kernel.go",
-		" || log.Newest() > m.base+e.t", "",
+		"log-from-later-time", "internal/slidinglog/slidinglog.go",
+		"return g.newest.at <= t && (", "return (",
 		[]check{interleaving("MovingClock//log")},
 	},
 	{
-		"kernel-reads-frozen-log", "kernel.go",
-		" || log.IsFrozen()", "",
+		"kernel-reads-frozen-log", "internal/slidinglog/slidinglog.go",
+		"g.rare.frozen == nil && (", "(",
 		[]check{interleaving("OneRule/Take_and_sweep/log")},
+	},
+	{
+		"log-with-dropped-calls", "internal/slidinglog/slidinglog.go",
+		"g.rare.dropped <= expired", "true",
+		[]check{{name: "parking", dir: ".", tests: "^TestParkedLog", verdict: "has passed calls"}},
+	},
+	{
+		"log-after-the-block-word", "kernel.go",
+		" || !e.isOpen(logs.array.hasBlocks())", "",
+		[]check{{name: "parking", dir: ".", tests: "^TestParkedLog", verdict: "Should be false"}},
 	},
 
 	// The short path.
@@ -64,8 +74,18 @@ var kernelMutants = []mutant{
 	},
 	{
 		"first-of-two-lost", "kernel_short.go",
-		"CompareAndSwap(e.old, next) {", "CompareAndSwap(e.old, next) && false {",
+		"CompareAndSwap(e.old, next) {\n\t\t\tbreak", "CompareAndSwap(e.old, next) && false {\nbreak",
 		[]check{interleaving("StackedRules/two_callers$")},
+	},
+	{
+		"lost-beside-a-log", "kernel_short.go",
+		"!fits || !e.slot.Word(slots.First).CompareAndSwap(e.old, next) {", "!fits || !e.slot.Word(slots.First).CompareAndSwap(e.old, next) && false {",
+		[]check{interleaving("StackedRules//sliding.log")},
+	},
+	{
+		"no-undo-beside-a-log", "kernel_short.go",
+		"l.undo(e.tag(), p.meters, 1, n, e.rules.base+e.t)", "",
+		[]check{interleaving("StackedRules//sliding.log")},
 	},
 	{
 		"second-of-two-lost", "kernel_short.go",

@@ -62,7 +62,7 @@ var mutants = []mutant{
 	},
 	{
 		"publish-early", "shard_rebuild.go",
-		"r.to.copyFrom(a, keep)", "s.current.CompareAndSwap(a, r.to)\nr.to.copyFrom(a, keep)",
+		"r.to.copyFrom(a, was, keep)", "s.current.CompareAndSwap(a, r.to)\nr.to.copyFrom(a, was, keep)",
 		[]check{parking, interleaving("OneRule/Take_and_sweep"), linearizability},
 	},
 	{

@@ -47,9 +47,14 @@ var planMutants = []mutant{
 		[]check{planParking},
 	},
 	{
-		"generation-repeats", "shard_rebuild.go",
-		" + uint64(tb.generations.Add(1))", " + 1",
+		"generation-repeats", "ruleset_calendar.go",
+		"rs.generation+1", "rs.generation",
 		[]check{model},
+	},
+	{
+		"edition-of-an-old-base", "shard_rebuild.go",
+		" && rs.isEditionOf(tb.ruleSet.Load())", "",
+		[]check{{name: "behaviour", dir: ".", tests: "^TestQuotaIsNotRenewedTwice", defaultBuild: true, verdict: "a second call on one date"}},
 	},
 	{
 		"rate-not-copied", "shard_rebuild.go",
@@ -113,7 +118,7 @@ var planMutants = []mutant{
 	},
 	{
 		"calendar-swept-early", "shard_rebuild.go",
-		"old.hasCalendar && rs.wallLead != old.wallLead", "false",
+		"was.hasCalendar && rs.wallLead != was.wallLead", "false",
 		[]check{behaviour("StepBackNoticed")},
 	},
 	{

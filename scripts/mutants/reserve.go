@@ -79,7 +79,7 @@ var reserveMutants = []mutant{
 	},
 	{
 		"widening-loses-state", "shard_rebuild.go",
-		"r.to.copyFrom(a, keep)", "if r.to.hasBookings() && !a.hasBookings() {\nkeep, kept = slots.NewSet(a.Len()), 0\n}\nr.to.copyFrom(a, keep)",
+		"r.to.copyFrom(a, was, keep)", "if r.to.hasBookings() && !a.hasBookings() {\nkeep, kept = slots.NewSet(a.Len()), 0\n}\nr.to.copyFrom(a, was, keep)",
 		[]check{model, reserveParking},
 	},
 	{
