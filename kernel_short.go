@@ -23,9 +23,10 @@ func (l *Limiter) decide(p *plan, e entry, n int64, want intent, d *Decision) bo
 	level := fc.level(e.old, mark, n)
 	next := mark + level | e.old&slots.Refused
 	switch {
-	case len(p.meters) == 1 && fc.column == 0 && want == take:
-		return l.takeFromLog(p, e, n, d)
 	case len(p.meters) > 2 || fc.also != nothingMore && !fc.agrees(e.old, e.second(fc), mark, level):
+		if len(p.meters) == 1 && want == take {
+			return l.takeExactly(p, e, n, d)
+		}
 		return l.run(p, e, n, want, d)
 	case len(p.meters) == 2 && want == peek:
 		return l.run(p, e, n, want, d)
@@ -126,15 +127,32 @@ func (e entry) isRefusedBy(m *meter, word uint64, position int, n int64, d *Deci
 	return position == 0 && m.judgeBucket(word, position, e.t, n, d) == refuse
 }
 
-// takeFromLog is the rest of decide for a log on its own. Most calls search it only once.
-func (l *Limiter) takeFromLog(p *plan, e entry, n int64, d *Decision) bool {
-	m, logs := &p.meters[0], l.logsOf(e)
-	if e.old&slots.Refused != 0 && e.judgeLog(m, logs, 0, n, d) == refuse {
-		return false
+// takeExactly is the rest of decide for a single rule whose fast check is not enough.
+func (l *Limiter) takeExactly(p *plan, e entry, n int64, d *Decision) bool {
+	var next uint64
+	var left int64
+	var ok bool
+	m := &p.meters[0]
+	switch {
+	case m.kind == kindLog: // which most calls search only once
+		logs := l.logsOf(e)
+		if e.old&slots.Refused != 0 && e.judgeLog(m, logs, 0, n, d) == refuse {
+			return false
+		}
+		left, ok = e.appendToLog(m, logs, n, m.capacity)
+	case e.countsInRateOf(m):
+		var v verdict
+		if next, v = m.step(e.old, e.prev(m), e.t, n); v != pass {
+			return l.run(p, e, n, take, d)
+		}
+		if d != nil {
+			left = e.left(m, next)
+		}
+		hook.At(hook.Commit)
+		ok = e.slot.Word(slots.First).CompareAndSwap(e.old, next)
 	}
-	left, ok := e.appendToLog(m, logs, n, m.capacity)
 	if ok && d != nil {
-		m.describePass(d, 0, e.t, left)
+		m.describePass(d, next, e.t, left)
 	}
 	return ok || l.decideSlow(e.tag(), n, take, d)
 }
