@@ -36,7 +36,8 @@ func (l *Limiter) decide(p *plan, e entry, n int64, want intent, d *Decision) bo
 		}
 		return l.takeTwo(p, e, n, d, next)
 	case level > fc.depth:
-		return !e.isRefusedBy(m, e.old, 0, n, d) && l.run(p, e, n, want, d)
+		refused := d == nil && fc.refusesAgain(e.old, level) || e.isRefusedBy(m, e.old, 0, n, d)
+		return !refused && l.run(p, e, n, want, d)
 	case d == nil:
 	case m.kind == kindBucket:
 		if want == peek {
