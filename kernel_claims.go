@@ -1,25 +1,41 @@
 package weir
 
 import (
-	"github.com/weir/weir/internal/slots"
 	"math/bits"
+
+	"github.com/weir/weir/internal/slots"
 )
 
 // This file gives the kernel the claims of one request. It reads the time-stamp counter once, and
 // in large tables it begins to load every slot before it waits for any. It only ever allows, so
 // the time may be older than the state.
 
-// fewClaims is as many as most requests have. It takes time to clear the room for more.
-const fewClaims = 4
+// Most requests have few claims, and nearly all no more than some. It takes time to clear the room
+// for more.
+const (
+	fewClaims  = 4
+	someClaims = 12
+)
 
 // takeAllFast charges claims on Limiters that clearly pass. If it reports false, nothing stays
 // charged, d and each are of no use, and the claims must take the general path.
 func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
 	if len(claims) > fewClaims {
-		return len(claims) <= maxClaims && takeMany(d, each, claims)
+		return takeSome(d, each, claims)
 	}
 	var targets [fewClaims]target
 	var room [2 * fewClaims]charge
+	ok, fits := takeTargets(d, each, claims, targets[:len(claims)], room[:])
+	return ok || !fits && takeSome(d, each, claims)
+}
+
+//go:noinline
+func takeSome(d *Decision, each []Decision, claims []Claim) bool {
+	if len(claims) > someClaims {
+		return len(claims) <= maxClaims && takeMany(d, each, claims)
+	}
+	var targets [someClaims]target
+	var room [2 * someClaims]charge
 	ok, fits := takeTargets(d, each, claims, targets[:len(claims)], room[:])
 	return ok || !fits && takeMany(d, each, claims)
 }

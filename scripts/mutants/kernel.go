@@ -36,8 +36,8 @@ var kernelMutants = []mutant{
 		[]check{interleaving("ThreeRules/three_callers")},
 	},
 	{
-		"recharge-at-old-time", "kernel.go",
-		"k.retry = len(charges) > 1", "k.retry = true",
+		"exact-ignores-lost-swap", "kernel_short.go",
+		"ok = e.slot.Word(slots.First).CompareAndSwap(e.old, next)", "ok = e.slot.Word(slots.First).CompareAndSwap(e.old, next) || true",
 		[]check{interleaving("FadedWindow/Take")},
 	},
 	{

@@ -117,8 +117,8 @@ var mutants = []mutant{
 		[]check{parking},
 	},
 	{
-		"log-past-blocks", "lookup.go",
-		"e.isOpen(a.hasBlocks())", "e.isOpen(a.hasBlocks() && e.rules.logs == 0)",
+		"shard-past-blocks", "lookup.go",
+		"e.isOpen(a.hasBlocks())", "e.isOpen(false)",
 		[]check{interleaving("OneRule/Block")},
 	},
 	{

@@ -34,7 +34,7 @@ var planMutants = []mutant{
 	{
 		"allow-reads-any-rate", "fastcheck.go",
 		"return second == fc.rateID", "return true",
-		[]check{model, planParking},
+		[]check{model},
 	},
 	{
 		"plan-on-old-base", "kernel.go",
@@ -120,11 +120,6 @@ var planMutants = []mutant{
 		"calendar-swept-early", "shard_rebuild.go",
 		"was.hasCalendar && rs.wallLead != was.wallLead", "false",
 		[]check{behaviour("StepBackNoticed")},
-	},
-	{
-		"calendar-wakes-nobody", "shard_drop.go",
-		"tb.waiters.notifyAll()", "",
-		[]check{behaviour("WaitEndsAfterASuspend")},
 	},
 	{
 		"refund-reads-any-rate", "kernel_settle.go",

@@ -29,7 +29,7 @@ var reserveMutants = []mutant{
 	},
 	{
 		"cancel-unbooks-first", "reserve.go",
-		"\twas := *r.under\n", "was := *r.under\nif r.isLast(tx) {\ntx.tb.cancels(r.tag).Add(1)\nunbook(tx.bookedWord(), r.turn, r.before)\n}\n",
+		"\twas := *r.under\n", "was := *r.under\nif r.isLast(tx) {\ntx.tb.cancels(r.tag).Add(1)\nunbook(tx.a.bookedWord(tx.at), r.turn, r.before)\n}\n",
 		[]check{interleaving("Cancel")},
 	},
 	{
