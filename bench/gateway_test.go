@@ -115,13 +115,7 @@ func BenchmarkGateway(b *testing.B) {
 		}})
 	}
 	for round := 0; b.Loop(); round++ {
-		c.scoped(func(tb testing.TB) {
-			var runners []*runner
-			for _, e := range rotated(entrants, round) {
-				runners = append(runners, &runner{name: e.name, allow: w.prepare(tb, e, keys), calls: calls})
-			}
-			c.alternate(w, runners, min(4*time.Millisecond, *sampleTime))
-		})
+		c.round(w, rotated(entrants, round), keys, calls)
 	}
 	b.ReportMetric(0, "ns/op") // the length of a round is not a result
 }
@@ -134,15 +128,7 @@ func BenchmarkPlanMemory(b *testing.B) {
 			var perKey float64
 			for b.Loop() {
 				(&comparison{TB: b}).scoped(func(tb testing.TB) {
-					before := liveHeap()
-					allow := e.build(tb, million.quota)
-					for i := range uint32(million.keys) {
-						if !allow(ipv4(i).String()) {
-							tb.Fatalf("%s denied a new key", e.name)
-						}
-					}
-					perKey = (liveHeap() - before) / float64(million.keys)
-					runtime.KeepAlive(allow)
+					_, perKey = holdMillion(tb, e)
 				})
 			}
 			b.ReportMetric(perKey, "B/key")

@@ -78,6 +78,17 @@ func (c *comparison) runners(tb testing.TB, w workload, keys, calls []string) (r
 	return runners
 }
 
+// round builds the entrants anew, and takes one sample of each in alternate turns.
+func (c *comparison) round(w workload, entrants []contestant, keys, calls []string) {
+	c.scoped(func(tb testing.TB) {
+		var runners []*runner
+		for _, e := range entrants {
+			runners = append(runners, &runner{name: e.name, allow: w.prepare(tb, e, keys), calls: calls, denied: w.denied})
+		}
+		c.alternate(w, runners, min(4*time.Millisecond, *sampleTime))
+	})
+}
+
 // finalists leaves out all peers but the two that were fastest at a million
 // keys. If that workload did not run, it leaves out none.
 func (c *comparison) finalists(entrants []contestant) []contestant {

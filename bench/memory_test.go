@@ -18,14 +18,7 @@ func (c *comparison) held() {
 	for round := range fewRounds() {
 		for _, e := range c.lineUp(round) {
 			c.scoped(func(tb testing.TB) {
-				before := liveHeap()
-				allow := e.build(tb, million.quota)
-				for i := range uint32(million.keys) {
-					if !allow(ipv4(i).String()) {
-						tb.Fatalf("%s denied a new key", e.name)
-					}
-				}
-				perKey := (liveHeap() - before) / float64(million.keys)
+				allow, perKey := holdMillion(tb, e)
 				start := time.Now()
 				runtime.GC()
 				took := time.Since(start)
@@ -34,6 +27,18 @@ func (c *comparison) held() {
 			})
 		}
 	}
+}
+
+// holdMillion builds a contestant and gives it a million keys. It returns the live heap for each.
+func holdMillion(tb testing.TB, e contestant) (allow allowFunc, perKey float64) {
+	before := liveHeap()
+	allow = e.build(tb, million.quota)
+	for i := range uint32(million.keys) {
+		if !allow(ipv4(i).String()) {
+			tb.Fatalf("%s denied a new key", e.name)
+		}
+	}
+	return allow, (liveHeap() - before) / float64(million.keys)
 }
 
 // heapCurve reports weir's worst and best heap per key from 100,000 keys to ten

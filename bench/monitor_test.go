@@ -5,7 +5,6 @@ import (
 	"runtime"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -52,13 +51,7 @@ func BenchmarkMonitorOverhead(b *testing.B) {
 				continue
 			}
 			keys, calls := w.generate()
-			c.scoped(func(tb testing.TB) {
-				var runners []*runner
-				for _, e := range rotated(monitored, round) {
-					runners = append(runners, &runner{name: e.name, allow: w.prepare(tb, e, keys), calls: calls, denied: w.denied})
-				}
-				c.alternate(w, runners, min(4*time.Millisecond, *sampleTime))
-			})
+			c.round(w, rotated(monitored, round), keys, calls)
 		}
 	}
 	b.ReportMetric(0, "ns/op") // the length of a round is not a result

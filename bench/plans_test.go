@@ -4,7 +4,6 @@ import (
 	"runtime"
 	"slices"
 	"testing"
-	"time"
 
 	"github.com/puzpuzpuz/xsync/v4"
 	"github.com/stretchr/testify/require"
@@ -102,13 +101,7 @@ func BenchmarkPlans(b *testing.B) {
 		entrants = append(entrants, contestant{e.name, func(tb testing.TB, q quota) allowFunc { return e.build(tb, q, keys) }})
 	}
 	for round := 0; b.Loop(); round++ {
-		c.scoped(func(tb testing.TB) {
-			var runners []*runner
-			for _, e := range rotated(entrants, round) {
-				runners = append(runners, &runner{name: e.name, allow: w.prepare(tb, e, keys), calls: calls})
-			}
-			c.alternate(w, runners, min(4*time.Millisecond, *sampleTime))
-		})
+		c.round(w, rotated(entrants, round), keys, calls)
 	}
 	b.ReportMetric(0, "ns/op") // the length of a round is not a result
 }

@@ -98,13 +98,7 @@ func BenchmarkReserve(b *testing.B) {
 	w := workload{name: "1k-reserve", quota: thousand.quota}
 	keys, calls := w.generate()
 	for round := 0; b.Loop(); round++ {
-		c.scoped(func(tb testing.TB) {
-			var runners []*runner
-			for _, e := range rotated(reserveContestants, round) {
-				runners = append(runners, &runner{name: e.name, allow: w.prepare(tb, e, keys), calls: calls})
-			}
-			c.alternate(w, runners, min(4*time.Millisecond, *sampleTime))
-		})
+		c.round(w, rotated(reserveContestants, round), keys, calls)
 	}
 	b.ReportMetric(0, "ns/op") // the length of a round is not a result
 }
