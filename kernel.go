@@ -21,7 +21,7 @@ import (
 // or a refund needs a time that was read after the word.
 
 // A target is one key's part in a call. Fill it in field by field: the compiler builds a literal
-// elsewhere and copies it, which takes as long as a whole Allow.
+// elsewhere and copies it, which takes over half as long as a whole Allow.
 type target struct {
 	entry
 	table *table
@@ -92,7 +92,7 @@ func (l *Limiter) run(p *plan, e entry, n int64, want intent, d *Decision) bool 
 		k.retry = len(charges) > 1
 		if done := swapAll(charges); done == len(charges) || commit(targets[:], charges, done) {
 			if d != nil {
-				k.describe(charges, d)
+				k.describe(charges, 0, d)
 			}
 			return true
 		}

@@ -100,7 +100,7 @@ func takeTargets(d *Decision, each []Decision, claims []Claim, targets []target,
 			best, least, bestAt = i, left, used-len(own)
 		}
 		if i < len(each) {
-			k.describeClaim(own, i, &each[i])
+			k.describe(own, i, &each[i])
 		}
 	}
 	charges := room[:used]
@@ -114,7 +114,7 @@ func takeTargets(d *Decision, each []Decision, claims []Claim, targets []target,
 	if done < used {
 		describeClaims(d, each, targets, charges)
 	} else {
-		targets[best].describeClaim(charges[bestAt:], best, d)
+		targets[best].describe(charges[bestAt:], best, d)
 	}
 	if len(targets) > 1 {
 		d.Level = 0
@@ -151,18 +151,11 @@ func describeClaims(d *Decision, each []Decision, targets []target, charges []ch
 			best, itsCharges = i, charges
 		}
 		if i < len(each) {
-			k.describeClaim(charges, i, &each[i])
+			k.describe(charges, i, &each[i])
 		}
 		charges = charges[len(k.plan.meters):]
 	}
-	targets[best].describeClaim(itsCharges, best, d)
-}
-
-// describeClaim replaces d by the Decision on k, the claim at a position.
-func (k *target) describeClaim(charges []charge, position int, d *Decision) {
-	*d = Decision{}
-	d.Claim, d.RuleIndex = uint8(position), k.rule
-	k.plan.meters[k.rule].describePass(d, charges[k.rule].next, k.t, charges[k.rule].left)
+	targets[best].describe(itsCharges, best, d)
 }
 
 // prefetchClaims begins to load the slots of those claims that are on large tables.

@@ -22,9 +22,10 @@ func (e entry) left(m *meter, next uint64) int64 {
 	return max(left-w.weigh(w.count(int64(e.second(&m.check))), w.number(word), e.t), 0)
 }
 
-// describe fills in d for a call that has made the charges.
-func (k *target) describe(charges []charge, d *Decision) {
-	d.RuleIndex = k.rule
+// describe replaces d by the Decision on k's charges. Claim is k's position among those of its call.
+func (k *target) describe(charges []charge, claim int, d *Decision) {
+	*d = Decision{}
+	d.Claim, d.RuleIndex = uint8(claim), k.rule
 	k.plan.meters[k.rule].describePass(d, charges[k.rule].next, k.t, charges[k.rule].left)
 }
 

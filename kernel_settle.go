@@ -107,8 +107,8 @@ func (e entry) settled(meters []meter, position int, word uint64, taken *Decisio
 	return 0
 }
 
-// The next two are meter.settled written out for the usual refund, which halves its time: n units
-// of a recent charge under the same rule. They return the next word, or 0 for any other case.
+// The next two are meter.settled written out for the usual refund: n units of a recent charge under
+// the same rule. That saves Settle nearly a third. They return the next word, or 0 for any other case.
 
 // maxQuickTime is as many nanoseconds as any bucket can count in ticks without overflow.
 const maxQuickTime = math.MaxInt64 / maxTickRate / 2

@@ -119,28 +119,15 @@ func hasBeenBlocked(slot slots.Ref, dir *slots.Directory) bool {
 	return slot.Word(dir.Stride).Load() > slots.Touched
 }
 
-// lookupInShard is lookup through the key's shard, given the entry of one that has missed. It
-// misses too if the general path is needed. A new key gets a slot if the kernel is to take n
-// units, and could.
+// lookupInShard is lookup through the key's shard, given the entry of one that has missed, whose
+// probe it resumes. It misses too if the general path is needed. A new key gets a slot if the
+// kernel is to take n units, and could.
 func (tb *table) lookupInShard(missed entry, n int64, want intent) entry {
-	if a, e := tb.locateInShard(missed, n, want); a != nil {
-		now := tb.clock.read().now
-		if e.t = now - e.rules.base; now >= a.notBefore(e.rules) && e.isOpen(a.hasBlocks()) {
-			return e
-		}
-	}
-	return miss(missed.old)
-}
-
-// locateInShard is lookupInShard without the time, and also returns the key's array, or nil. It
-// resumes the probe that the miss records.
-func (tb *table) locateInShard(missed entry, n int64, want intent) (*array, entry) {
 	tag := missed.old
-	s := tb.shard(tag)
-	if !tb.fast || s.queues.Load() != 0 && tb.waiters.backlog(tag).units != 0 {
-		return nil, missed
+	if !tb.fast || tb.backlog(tag).units != 0 {
+		return miss(tag)
 	}
-	a, at := s.current.Load(), int(missed.t)
+	a, at := tb.arrayOf(tag), int(missed.t)
 	rs := a.rules()
 	if !missed.slot.IsFirstOf(&a.Array) {
 		at = a.Home(tag)
@@ -151,10 +138,15 @@ func (tb *table) locateInShard(missed entry, n int64, want intent) (*array, entr
 		found = at >= 0
 	}
 	if !found {
-		return nil, missed
+		return miss(tag)
 	}
 	hook.At(hook.Load)
-	return a, entry{rules: rs, slot: a.Ref(at), old: a.Word(at + slots.First).Load()}
+	e := entry{rules: rs, slot: a.Ref(at), old: a.Word(at + slots.First).Load()}
+	now := tb.clock.read().now
+	if e.t = now - rs.base; now >= a.notBefore(rs) && e.isOpen(a.hasBlocks()) {
+		return e
+	}
+	return miss(tag)
 }
 
 // logRefs lead to the logs of a slot, or nowhere if array is nil.

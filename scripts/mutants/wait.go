@@ -14,7 +14,7 @@ var waitMutants = []mutant{
 	},
 	{
 		"fast-path-past-queues", "lookup.go",
-		" || s.queues.Load() != 0 && tb.waiters.backlog(tag).units != 0", "",
+		" || tb.backlog(tag).units != 0", "",
 		[]check{queueParking},
 	},
 	{
