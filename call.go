@@ -47,11 +47,14 @@ type Call struct {
 	// have to sleep: every leaky bucket has drained, and nobody is waiting for a concurrency rule.
 	Paced bool
 
-	// An interceptor may set these four before it calls Next.
+	// An interceptor may set these five before it calls Next.
 
 	// Shadow keeps the call from waiting, and its denial or failure from holding back the
 	// other claims of its request. The interceptor must then turn either into a pass.
 	Shadow bool
+	// Deadline, if set, fails a request that waits as soon as this call is denied beyond it,
+	// however long the request would wait for its other claims.
+	Deadline time.Time
 	// Timeout, if positive, bounds the time that a remote store may take, unless the call waits.
 	Timeout time.Duration
 	// Fallback, if set, answers an OpTake, OpPeek, OpUsage or OpReserve that the store fails.

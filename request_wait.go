@@ -96,13 +96,30 @@ func (r *request) retryOrRefuse() {
 	if d.Allowed { // so it has failed
 		return
 	}
-	if err := checkWaitable(r.ctx, d); err != nil {
+	err := checkWaitable(r.ctx, d)
+	for i := 0; i < len(r.calls) && err == nil; i++ {
+		if r.calls[i].missesDeadline() {
+			err = context.DeadlineExceeded
+		}
+	}
+	if err != nil {
 		r.refuse(d, err)
 		return
 	}
 	for i := range r.calls {
 		r.calls[i].Retry = true
 	}
+}
+
+// missesDeadline reports whether c has been denied for longer than its own Deadline allows. Nobody
+// knows when the units of a concurrency rule will come free, so any time that is left may do for those.
+func (c *Call) missesDeadline() bool {
+	d := &c.Decision
+	if c.Deadline.IsZero() || c.Shadow || c.hasFailed() || d.Allowed {
+		return false
+	}
+	left := time.Until(c.Deadline)
+	return left <= 0 || d.RetryAfter > left && (!d.Concurrent || d.Reason == ReasonBlocked)
 }
 
 // refuse ends a wait, whose last denial is d.

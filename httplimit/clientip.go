@@ -63,25 +63,13 @@ func NewIPResolver(c IPConfig) (*IPResolver, error) {
 	for _, text := range c.TrustedProxies {
 		if text = strings.TrimSpace(text); text == clientkey.Unix {
 			p.trustUnix = true
-		} else if network, ok := parseNetwork(text); ok {
+		} else if network, ok := clientkey.ParseNetwork(text); ok {
 			p.trusted = append(p.trusted, network)
 		} else {
 			return nil, fmt.Errorf(`httplimit: trusted proxy %.100q is not valid; use an address, a network such as 10.0.0.0/8, or "unix"`, text)
 		}
 	}
 	return p, nil
-}
-
-func parseNetwork(text string) (netip.Prefix, bool) {
-	if addr, err := netip.ParseAddr(text); err == nil {
-		addr = addr.Unmap()
-		return netip.PrefixFrom(addr, addr.BitLen()), true
-	}
-	network, err := netip.ParsePrefix(text)
-	if network.Addr().Is4In6() {
-		network = netip.PrefixFrom(network.Addr().Unmap(), network.Bits()-96)
-	}
-	return network, err == nil && network.IsValid()
 }
 
 // Header returns the name of the header whose lines Key needs.
@@ -102,6 +90,12 @@ func (p *IPResolver) Header() string { return cmp.Or(p.header, defaultIPHeader) 
 func (p *IPResolver) Key(remoteAddr string, lines []string) string {
 	client, _ := p.client(remoteAddr, lines)
 	return client.Key(cmp.Or(p.bits, clientkey.IPv6Bits))
+}
+
+// Trusts reports whether the peer at a connection's remote address is a trusted proxy.
+func (p *IPResolver) Trusts(remoteAddr string) bool {
+	peer, known := p.client(remoteAddr, nil)
+	return known && p.trusts(peer.Addr)
 }
 
 // client returns the hop that Key describes, and whether it is certain to be the client.

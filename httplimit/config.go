@@ -57,6 +57,9 @@ type Config struct {
 	// A held request's body is read ahead, to notice a hang-up, if its
 	// Content-Length is at most 64 KiB.
 	MaxWait time.Duration
+	// Wait replaces MaxWait with a time for each claim. A request is denied at once if any
+	// claim would need longer than its own. A leaky bucket paces only a claim that may wait.
+	Wait func(weir.Claim) time.Duration
 
 	// Headers is the style of the headers that tell a client its quota.
 	Headers HeaderStyle
@@ -85,6 +88,8 @@ func (c *Config) validate() error {
 		return errors.New("httplimit: Claims is set together with Backend, Key or Cost; leave those nil, since each claim has its own")
 	case c.MaxWait < 0:
 		return fmt.Errorf("httplimit: MaxWait is %v; use a positive time, or 0 not to wait", c.MaxWait)
+	case c.MaxWait > 0 && c.Wait != nil:
+		return errors.New("httplimit: both MaxWait and Wait are set; keep one")
 	case c.Headers > HeadersNone:
 		return unknownStyle(c.Headers.String())
 	}

@@ -44,7 +44,7 @@ func Exempt(c ExemptConfig) (func(*http.Request) bool, error) {
 		e.paths = append(e.paths, u.EscapedPath())
 	}
 	for _, text := range c.Addresses {
-		network, ok := parseNetwork(strings.TrimSpace(text))
+		network, ok := clientkey.ParseNetwork(strings.TrimSpace(text))
 		if !ok {
 			return nil, fmt.Errorf("httplimit: exempt address %.100q is not valid; use an address, or a network such as 10.0.0.0/8", text)
 		}

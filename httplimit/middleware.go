@@ -45,7 +45,7 @@ func Middleware(c Config) (func(http.Handler) http.Handler, error) {
 		c.Key = RemoteIP
 	}
 	reporter := &Reporter{Style: c.Headers, policies: policyCache{single: c.Claims == nil}, relays: c.ReverseProxy}
-	gate := admit.Gate{MaxWait: c.MaxWait, FailOpen: c.FailOpen, Ban: c.Ban, Peers: new(admit.Peers)}
+	gate := admit.Gate{MaxWait: c.MaxWait, Wait: c.Wait, FailOpen: c.FailOpen, Ban: c.Ban, Peers: new(admit.Peers)}
 	if c.Ban != nil && c.Hidden != nil {
 		gate.Ban = func(claim weir.Claim) time.Duration {
 			if c.Hidden(claim) {
@@ -91,7 +91,11 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 func (h *handler) serveClaims(w http.ResponseWriter, r *http.Request) {
 	claims, err := h.Claims(r)
 	if err != nil {
-		h.fail(w, r, http.StatusBadRequest, fmt.Errorf("finding the claims: %w", err))
+		status := http.StatusBadRequest
+		if errors.Is(err, weir.ErrInvalidClaims) {
+			status = http.StatusInternalServerError
+		}
+		h.fail(w, r, status, fmt.Errorf("finding the claims: %w", err))
 		return
 	}
 	each := make([]weir.Decision, fewClaims)
@@ -125,7 +129,7 @@ func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Cl
 
 // decide asks the gate, and meanwhile watches for the hang-up of a client that may be held.
 func (h *handler) decide(r *http.Request, claims []weir.Claim, each []weir.Decision, denial *weir.Decision) (admit.Verdict, error) {
-	if h.MaxWait > 0 {
+	if h.gate.LongestWait(claims) > 0 {
 		defer readAhead(r)()
 	}
 	return h.gate.Admit(r.Context(), (*caller)(r), claims, each, denial)

@@ -23,6 +23,14 @@ func Decisions(ctx context.Context) []weir.Decision {
 	return nil
 }
 
+// Claims returns the claims that [Decisions] are about. It is nil only if ctx has no receipt.
+func Claims(ctx context.Context) []weir.Claim {
+	if rc, ok := ctx.Value(receiptKey{}).(*receipt); ok {
+		return append([]weir.Claim{}, rc.claims...)
+	}
+	return nil
+}
+
 // Settle replaces the cost of one of a request's claims with its real cost, such as the
 // tokens that a language model used. ctx is the request's context, and claim is an index
 // as for [Decisions]. It does nothing if the request has no Decisions.

@@ -84,6 +84,12 @@ func (m *Monitor) WithRules(rules ...weir.Rule) (weir.Backend, error) {
 	if err != nil {
 		return nil, err
 	}
+	return m.WithBackend(backend), nil
+}
+
+// WithBackend is [Monitor.WithRules] for a backend that is m's with other numbers by some other
+// means, such as another weight of a fair limiter. It must not be nil.
+func (m *Monitor) WithBackend(backend weir.Backend) *Monitor {
 	p := newMonitor(backend, m.recent, m.family)
 	own := m.Rules()
 	for i, r := range own {
@@ -93,7 +99,7 @@ func (m *Monitor) WithRules(rules ...weir.Rule) (weir.Backend, error) {
 	if !slices.EqualFunc(own, p.Rules(), func(a, b weir.Rule) bool { return a.Name == b.Name }) {
 		p.recent = new(recentSeries)
 	}
-	return p, nil
+	return p
 }
 
 // Name returns the monitor's [Config].Name, or "default".

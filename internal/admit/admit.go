@@ -30,25 +30,29 @@ const (
 type Gate struct {
 	// MaxWait is how long a request may be held until it can pass.
 	MaxWait time.Duration
+	// Wait, if set, replaces MaxWait with a time for each claim.
+	Wait func(weir.Claim) time.Duration
 	// FailOpen lets a request go on when a backend fails.
 	FailOpen bool
 	// Ban, if set, returns how long to block the key of a claim that has exceeded a rule.
 	Ban func(weir.Claim) time.Duration
-	// Peers is required, and lasts as long as the front end.
+	// Peers is required if requests have a Caller, and lasts as long as the front end.
 	Peers *Peers
 }
 
 // Admit charges all the claims or none, and sets each[i] to the decision on claims[i]. If the
 // request is denied, it sets *denial as well. The error is for the program's log: it is the
 // cause of any verdict but Allowed and Denied, or else that of a ban that was not stored.
+// The Caller is nil for a request that came by no connection.
 func (g *Gate) Admit(ctx context.Context, from Caller, claims []weir.Claim, each []weir.Decision, denial *weir.Decision) (Verdict, error) {
 	if g.Ban != nil {
 		g.Peers.meet(from) // a proxy must be known before the first denial, which may be of its health check
 	}
 	var err error
+	wait := g.LongestWait(claims)
 	switch local := loneLimiter(claims); {
-	case g.MaxWait > 0:
-		*denial, err = g.wait(ctx, claims, each)
+	case wait > 0:
+		*denial, err = g.wait(ctx, wait, claims, each)
 	case local == nil:
 		*denial, err = weir.TakeEach(ctx, each, claims...)
 	default: // as TakeEach would, with fewer copies of the Decision
@@ -63,11 +67,18 @@ func (g *Gate) Admit(ctx context.Context, from Caller, claims []weir.Claim, each
 	case denial.Allowed:
 		return Allowed, nil
 	}
-	g.Peers.warn(from, claims[denier(denial, claims)].Key)
-	if gaveUp := g.MaxWait > 0 && callctx.Ended(ctx) != nil; g.Ban == nil || gaveUp {
+	if from != nil {
+		g.Peers.warn(from, claims[denier(denial, claims)].Key)
+	}
+	if gaveUp := wait > 0 && callctx.Ended(ctx) != nil; g.Ban == nil || gaveUp {
 		return Denied, nil
 	}
 	return Denied, g.ban(ctx, g.Peers.meet(from), claims, each, denial)
+}
+
+// Conceal returns the denial of a hidden claim, with nothing in it about the rule.
+func Conceal(d weir.Decision) weir.Decision {
+	return weir.Decision{Reason: d.Reason, Claim: d.Claim, RetryAfter: d.RetryAfter, UnixNano: d.UnixNano}
 }
 
 // denier returns the index of the claim that a denial is about.
@@ -82,27 +93,6 @@ func loneLimiter(claims []weir.Claim) *weir.Limiter {
 	}
 	local, _ := claims[0].Backend.(*weir.Limiter)
 	return local
-}
-
-// wait calls weir.WaitEach for at most MaxWait. If the wait fails because the
-// claims are denied, it returns that denial and no error.
-func (g *Gate) wait(ctx context.Context, claims []weir.Claim, each []weir.Decision) (weir.Decision, error) {
-	bounded, cancel := context.WithTimeout(ctx, g.MaxWait)
-	defer cancel()
-	d, err := weir.WaitEach(bounded, each, claims...)
-	if err == nil {
-		return d, nil
-	}
-	var failed *weir.WaitError
-	if errors.As(err, &failed) && failed.Decision.Reason != weir.ReasonNone {
-		return failed.Decision, nil
-	}
-	if callctx.Ended(ctx) == nil && (failed != nil || callctx.Ended(bounded) != nil) {
-		// MaxWait ran out before the backend answered. That is not a backend
-		// failure, so ask once more without waiting.
-		return weir.TakeEach(ctx, each, claims...)
-	}
-	return d, err
 }
 
 // undecided returns the verdict on a request whose claims ended in err. One whose context

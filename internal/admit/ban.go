@@ -18,12 +18,13 @@ func (g *Gate) ban(ctx context.Context, from peer, claims []weir.Claim, each []w
 	denier := denier(denial, claims)
 	each[denier] = *denial
 	deadline, limited := ctx.Deadline()
+	waitedOut := !g.isCutShort(claims, each) // the denier's own wait is why the request has ended
 	for i, c := range claims {
 		own := &each[i]
 		if own.Allowed || own.Reason != weir.ReasonLimited || own.Fallback || isShared(c.Key, from) || isBanned(c.Key, claims, each) {
 			continue
 		}
-		if own.RetryAfter < g.MaxWait && (i != denier || limited && own.RetryAfter >= time.Until(deadline)) {
+		if g.wouldWait(c, own) && (i != denier || !waitedOut || limited && own.RetryAfter >= time.Until(deadline)) {
 			continue
 		}
 		length := min(g.Ban(c), weir.Never)
@@ -37,6 +38,23 @@ func (g *Gate) ban(ctx context.Context, from peer, claims []weir.Claim, each []w
 		denial.Remaining, denial.RetryAfter = 0, max(denial.RetryAfter, length)
 	}
 	return failures
+}
+
+// wouldWait reports whether a denied claim might have passed within its wait. Nobody knows when the
+// units of a concurrency rule will come free, so any wait may do for those.
+func (g *Gate) wouldWait(c weir.Claim, d *weir.Decision) bool {
+	wait := g.waitOf(c)
+	return d.RetryAfter < wait || wait > 0 && d.Concurrent && d.Reason == weir.ReasonLimited
+}
+
+// isCutShort reports whether some claim was denied for longer than it may be waited for.
+func (g *Gate) isCutShort(claims []weir.Claim, each []weir.Decision) bool {
+	for i := 0; i < len(claims) && g.Wait != nil; i++ {
+		if !each[i].Allowed && !g.wouldWait(claims[i], &each[i]) {
+			return true
+		}
+	}
+	return false
 }
 
 // isShared reports whether a ban of key would shut out other clients than the one that earned it.

@@ -43,6 +43,9 @@ type peer struct {
 
 // meet returns the peer of a request. It is shared if it has no IP address, or is a local proxy.
 func (p *Peers) meet(c Caller) peer {
+	if c == nil {
+		return peer{}
+	}
 	hop := clientkey.Peer(c.Address())
 	if !clientkey.IsLocal(hop.Addr) {
 		return peer{hop, c, !hop.Addr.IsValid()}

@@ -49,6 +49,19 @@ func IsAddress(key string) bool {
 	return err == nil || key == Unix || key == Unknown
 }
 
+// ParseNetwork reads a network such as "10.0.0.0/8", or one address.
+func ParseNetwork(text string) (netip.Prefix, bool) {
+	if addr, err := netip.ParseAddr(text); err == nil {
+		addr = addr.Unmap()
+		return netip.PrefixFrom(addr, addr.BitLen()), true
+	}
+	network, err := netip.ParsePrefix(text)
+	if network.Addr().Is4In6() {
+		network = netip.PrefixFrom(network.Addr().Unmap(), network.Bits()-96)
+	}
+	return network, err == nil && network.IsValid()
+}
+
 // Host returns a host's name, with or without a port, in lower case and without a final dot.
 // Servers give all those spellings the same site.
 func Host(host string) string {
