@@ -9,7 +9,7 @@ import (
 	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/statefile"
+	"github.com/weir/weir/internal/savefile"
 )
 
 // bansSuffix follows the state file's name in that of the file for a concurrency rule's
@@ -26,7 +26,7 @@ type state struct {
 
 type savedLimiter struct {
 	limiter *weir.Limiter
-	file    *statefile.File
+	file    *savefile.File
 }
 
 // open returns a limiter with the counts in the file that has this suffix, or a new one if
@@ -35,7 +35,7 @@ func (s *state) open(c weir.Config, suffix string) (*weir.Limiter, error) {
 	if s.path == "" {
 		return weir.New(c)
 	}
-	file := &statefile.File{Path: s.path + suffix, MakeDir: s.isDefault}
+	file := &savefile.File{Path: s.path + suffix, MakeDir: s.isDefault}
 	limiter, err := file.Read(c)
 	if unopened := new(*fs.PathError); errors.As(err, unopened) && (*unopened).Op == "open" {
 		return nil, fmt.Errorf("%w; %s", err, stateRemedy)
@@ -52,7 +52,7 @@ const stateRemedy = "give --state FILE in a directory that the proxy can write t
 // returned. Their files are locked throughout.
 func (s *state) keep(logger *log.Logger, serve func() error) (err error) {
 	for _, l := range s.saved {
-		if err := l.file.Lock(); errors.Is(err, statefile.ErrTaken) {
+		if err := l.file.Lock(); errors.Is(err, savefile.ErrTaken) {
 			return fmt.Errorf("%w; start this proxy once that one has exited, or give it a --state FILE of its own", err)
 		} else if err != nil {
 			return fmt.Errorf("%w; %s", l.explain(err), stateRemedy)

@@ -14,7 +14,7 @@ import (
 	"go.uber.org/zap"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/statefile"
+	"github.com/weir/weir/internal/savefile"
 )
 
 // maxFileName leaves room, within the usual 255 bytes, for a temporary file's suffixes.
@@ -31,7 +31,7 @@ type storeFiles struct {
 
 // A place is a snapshot's file in one directory.
 type place struct {
-	statefile.File
+	savefile.File
 	saved       time.Time // zero if there was no file
 	unenterable error     // why the directory cannot be entered, or nil
 }
@@ -87,7 +87,7 @@ func nowhereToSave(causes ...error) error {
 }
 
 func lookIn(dir, name string) *place {
-	p := &place{File: statefile.File{Path: filepath.Join(dir, "weir", name), MakeDir: true}}
+	p := &place{File: savefile.File{Path: filepath.Join(dir, "weir", name), MakeDir: true}}
 	if info, err := p.Stat(); err == nil {
 		p.saved = info.ModTime()
 	}
@@ -121,7 +121,7 @@ func (f *storeFiles) read(c weir.Config) (*weir.Limiter, error) {
 // the data directory's in any case, so that no second process starts from an older snapshot.
 func (f *storeFiles) lock() error {
 	dataErr := f.data.lock()
-	if errors.Is(dataErr, statefile.ErrTaken) || f.storage == nil || dataErr == nil && f.inUse == f.data {
+	if errors.Is(dataErr, savefile.ErrTaken) || f.storage == nil || dataErr == nil && f.inUse == f.data {
 		return onlyIfTaken(dataErr)
 	}
 	storageErr := f.storage.lock()
@@ -141,7 +141,7 @@ func (f *storeFiles) lock() error {
 
 // onlyIfTaken lets Caddy start in spite of a directory that it cannot write to.
 func onlyIfTaken(err error) error {
-	if errors.Is(err, statefile.ErrTaken) {
+	if errors.Is(err, savefile.ErrTaken) {
 		return fmt.Errorf("%w; start Caddy once that one has exited, or give each a data directory of its own with XDG_DATA_HOME", err)
 	}
 	return nil

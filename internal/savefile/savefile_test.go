@@ -1,4 +1,4 @@
-package statefile_test
+package savefile_test
 
 import (
 	"os"
@@ -11,13 +11,13 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/statefile"
+	"github.com/weir/weir/internal/savefile"
 )
 
 // read does what a process does when it starts.
-func read(t *testing.T, path string) (*statefile.File, *weir.Limiter) {
+func read(t *testing.T, path string) (*savefile.File, *weir.Limiter) {
 	t.Helper()
-	f := &statefile.File{Path: path}
+	f := &savefile.File{Path: path}
 	limiter, err := f.Read(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, 24*time.Hour, 1)}, SweepInterval: -1})
 	require.NoError(t, err)
 	t.Cleanup(f.Unlock)
@@ -35,7 +35,7 @@ func TestAFileThatWasSavedSinceItWasReadIsNotOverwritten(t *testing.T) {
 		old.Unlock()
 
 		err := late.Save(stale)
-		require.ErrorIs(t, err, statefile.ErrTaken)
+		require.ErrorIs(t, err, savefile.ErrTaken)
 		assert.ErrorContains(t, err, "since this one read it")
 		_, saved := read(t, path)
 		assert.False(t, saved.Allow(key))
@@ -51,11 +51,11 @@ func TestARemovedLockFileIsTakenAgainAtTheNextSave(t *testing.T) {
 	}
 	require.NoError(t, first.Save(counts))
 	second, _ := read(t, path)
-	assert.ErrorIs(t, second.Lock(), statefile.ErrTaken)
+	assert.ErrorIs(t, second.Lock(), savefile.ErrTaken)
 }
 
 func TestALoopOfLinksIsAnError(t *testing.T) {
-	f := statefile.File{Path: filepath.Join(t.TempDir(), "loop")}
+	f := savefile.File{Path: filepath.Join(t.TempDir(), "loop")}
 	if err := os.Symlink("loop", f.Path); err != nil {
 		t.Skip("this user cannot make links:", err)
 	}

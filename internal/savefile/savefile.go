@@ -1,8 +1,9 @@
-// Package statefile keeps a limiter's snapshot in a file, for the proxy and the Caddy module.
+// Package savefile reads, locks and replaces the file that has a limiter's snapshot. Package
+// statefile does those in one call; Caddy, which chooses between two directories, needs the steps.
 //
 // A process reads the file, then locks it, and only then saves to it. Locking fails if the
 // file has been saved since it was read, so no process erases counts that it has not seen.
-package statefile
+package savefile
 
 import (
 	"errors"

@@ -1,6 +1,6 @@
 //go:build unix && !aix && !solaris
 
-package statefile
+package savefile
 
 import "syscall"
 

@@ -1,6 +1,6 @@
 //go:build !unix && !windows
 
-package statefile
+package savefile
 
 import "os"
 

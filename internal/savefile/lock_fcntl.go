@@ -1,6 +1,6 @@
 //go:build aix || solaris
 
-package statefile
+package savefile
 
 import "syscall"
 
