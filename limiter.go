@@ -1,6 +1,7 @@
 package weir
 
 import (
+	"errors"
 	"math"
 	"reflect"
 	"slices"
@@ -163,8 +164,23 @@ func (l *Limiter) meters() []meter { return *l.ruleSet.Load().metersFor(&l.plan)
 // Blocks are kept, and so are the turns of reservations.
 //
 // Once there are plans, they follow what is added, dropped or reordered here, and a rule that
-// stays may change only as a plan may. On a plan, SetRules takes what [Limiter.WithRules] does.
-func (l *Limiter) SetRules(rules ...Rule) error {
+// stays may change only as a plan may, except by [Limiter.Reshape]. On a plan, SetRules takes
+// what [Limiter.WithRules] does.
+func (l *Limiter) SetRules(rules ...Rule) error { return l.setRules(rules, checkShapes) }
+
+// Reshape is [Limiter.SetRules], except that a rule may change its algorithm, zone, hold or
+// window even if there are plans. They then lose their own numbers for that rule, for good,
+// and have l's. On a plan it is an error.
+func (l *Limiter) Reshape(rules ...Rule) error {
+	if l.isPlan() {
+		return errors.New("weir: a plan has its parent's shapes; call Reshape on the limiter that New or Restore returned")
+	}
+	return l.setRules(rules, nil)
+}
+
+// setRules implements SetRules and Reshape. If there are plans, a check that is not nil may
+// refuse the change.
+func (l *Limiter) setRules(rules []Rule, check func(old, rules []Rule) error) error {
 	if err := validateRules(rules); err != nil {
 		return err
 	}
@@ -177,8 +193,8 @@ func (l *Limiter) SetRules(rules ...Rule) error {
 	if slices.Equal(rules, own) {
 		return nil
 	}
-	if l.hasPlans.Load() {
-		if err := checkShapes(own, rules); err != nil {
+	if check != nil && l.hasPlans.Load() {
+		if err := check(own, rules); err != nil {
 			return err
 		}
 	}

@@ -127,6 +127,8 @@ func (m *meter) carryCalendar(from *meter, s state) state {
 // earlier rules can be found. It never changes once its meter is shared.
 type history struct {
 	id uint64 // equal for rules that share their usage
+	// reshapes counts the changes that a plan's numbers cannot follow.
+	reshapes int
 	// setbacks counts the changes of shape, and those that lowered a bucket. Cuts counts the
 	// ones among them that may have dropped a charge, or moved it to another time.
 	setbacks, cuts int
@@ -142,7 +144,9 @@ type history struct {
 
 // inherit makes m go on from old, which it replaces at a Unix time.
 func (m *meter) inherit(old *meter, now int64) {
-	*m.history = *old.history
+	if *m.history = *old.history; !m.rule.sameShape(old.rule) {
+		m.history.reshapes++
+	}
 	switch m.history.peak = max(old.history.peak, old.capacity); {
 	case !m.countsLike(old):
 		if from := old.countsFrom(now); from > old.history.since {

@@ -52,6 +52,11 @@ const (
 	maxRules       = 16
 )
 
+// Unlimited is the Limit of a rule that never denies. A window, a log or a [Concurrency] rule
+// still counts, so a key keeps its usage when it comes under a finite limit. A bucket refills
+// at once, whatever its Burst.
+const Unlimited = math.MaxInt64
+
 // A Rule is one limit, applied to each key separately. It is a plain value:
 // build it with a constructor or [ParseRule], or decode it as text.
 type Rule struct {
@@ -65,10 +70,14 @@ type Rule struct {
 	// A window's Limit is at most 10^15. A calendar rule's Period is 1, 7 or
 	// 30 times 24 hours, which stand for a day, a week and a month. A concurrency
 	// rule's Period is its hold.
+	//
+	// Limit may also be [Unlimited], or 0. A limit of 0 denies every call with
+	// [ReasonImpossible], even at a cost of 0, and leaves usage as it is.
 	Limit  int64
 	Period time.Duration
 	// Burst is what a bucket holds: at least 1, and no more than refills in
-	// five years. It is 0 for windows.
+	// five years. It is 0 for windows. If Limit is 0 or Unlimited it has no
+	// effect, and may be anything but negative.
 	Burst int64
 	// Zone is the time zone of a calendar rule: an IANA name such as
 	// "Europe/Paris", a fixed offset such as "UTC+01:00", "Local", or "" for
@@ -84,10 +93,16 @@ func TokenBucket(limit int64, period time.Duration, burst int64) Rule {
 
 // PerSecond returns a token bucket that gains rate tokens a second. It reads
 // rate as the simplest fraction that rounds to it, so 0.5 is exactly 1 per 2 s,
-// and 1.0/3 is 1 per 3 s. If rate is NaN or out of range (see [Rule]),
+// and 1.0/3 is 1 per 3 s. A rate of 0 is a limit of 0, and +Inf and [math.MaxFloat64]
+// are [Unlimited], whatever the burst. If rate is NaN or out of range (see [Rule]),
 // [Rule.Validate] refuses the result and names the rate.
 func PerSecond(rate float64, burst int64) Rule {
-	if !rateInRange(rate) {
+	switch {
+	case rate == 0:
+		return TokenBucket(0, time.Second, burst)
+	case rate >= math.MaxFloat64:
+		return TokenBucket(Unlimited, time.Second, Unlimited)
+	case !rateInRange(rate):
 		return TokenBucket(int64(math.Float64bits(rate)), badRatePeriod, burst)
 	}
 	limit, period := ruletext.PerSecond(rate)
@@ -184,13 +199,17 @@ func (r Rule) Named(name string) Rule {
 }
 
 // Capacity returns the largest cost that r can ever admit, which a [Decision]
-// reports as its Limit: Burst for a bucket, Limit for a window.
+// reports as its Limit: Burst for a bucket, Limit for a window. It is 0 or
+// [Unlimited] if Limit is.
 func (r Rule) Capacity() int64 {
-	if r.Algorithm.isBucket() {
+	if r.Algorithm.isBucket() && r.hasRate() {
 		return r.Burst
 	}
 	return r.Limit
 }
+
+// hasRate reports whether r's Limit is neither 0 nor Unlimited.
+func (r Rule) hasRate() bool { return r.Limit != 0 && r.Limit != Unlimited }
 
 // ParseRule reads a rule written as
 //
@@ -210,7 +229,8 @@ func (r Rule) Capacity() int64 {
 // in "1000/day Europe/Paris".
 //
 // A LIMIT with a fraction is a rate, so it makes a bucket at any period: "0.5/s" is
-// "1/2s". A bucket's default burst is its LIMIT, rounded up.
+// "1/2s". A bucket's default burst is its LIMIT, rounded up. LIMIT may be 0 or
+// "unlimited", as in "unlimited/month", and that word alone is "unlimited/s".
 //
 // Outside the name and the zone, letter case and spare spaces do not matter, and
 // "10r/s", "100 requests per minute", "burst=20" and "1_000" are understood. Put
@@ -291,22 +311,28 @@ func (r Rule) validate() error {
 		return fmt.Errorf("zone is %.60q, but only calendar rules have one; leave it empty", r.Zone)
 	case isCalendar && r.Period != calendar.Day && r.Period != calendar.Week && r.Period != calendar.Month:
 		return fmt.Errorf("period is %v, which is no unit of the calendar; use Day, Week or Month, or a fixed window", r.Period)
-	case r.Limit < 1:
-		return fmt.Errorf("limit is %d; it must be at least 1", r.Limit)
+	case r.Limit < 0:
+		return fmt.Errorf("limit is %d; it must be at least 0", r.Limit)
 	case r.Period < 1 || r.Period > maxPeriod:
 		return fmt.Errorf("period is %v; it must be from 1ns to five years", r.Period)
-	case limit > maxPerNano*period || arith.ProductLess(limit, uint64(year), period, 1):
+	case r.hasRate() && (limit > maxPerNano*period || arith.ProductLess(limit, uint64(year), period, 1)):
 		return fmt.Errorf("rate is %d per %v; it must be from 1 per year to 10^10 per second", r.Limit, r.Period)
 	}
 	if !r.Algorithm.isBucket() {
 		switch {
 		case r.Burst != 0:
 			return fmt.Errorf("burst is %d, but only buckets have one; leave it 0", r.Burst)
-		case r.Limit > maxWindowLimit:
-			return fmt.Errorf("limit is %d; a window holds from 1 to 10^15", r.Limit)
+		case r.hasRate() && r.Limit > maxWindowLimit:
+			return fmt.Errorf("limit is %d; a window holds from 0 to 10^15, or is unlimited", r.Limit)
 		case isCalendar:
 			_, err := calendar.Load(r.Zone)
 			return err
+		}
+		return nil
+	}
+	if !r.hasRate() {
+		if r.Burst < 0 {
+			return fmt.Errorf("burst is %d; it must be at least 0", r.Burst)
 		}
 		return nil
 	}

@@ -26,9 +26,11 @@ type planHolder struct {
 	isParent atomic.Bool
 }
 
-// A givenRule is a plan's numbers for the rule whose history has that id.
+// A givenRule is a plan's numbers for the rule whose history has that id, for as long as that
+// rule keeps its shape.
 type givenRule struct {
 	id           uint64
+	reshapes     int    // see history
 	name         string // or "" for the parent's
 	limit, burst int64
 	period       time.Duration
@@ -43,7 +45,7 @@ func (rs *ruleSet) newPlan(parent *planHolder, given []givenRule) *plan {
 	for i := range p.meters {
 		m := &p.meters[i]
 		for _, g := range given {
-			if r := m.rule; g.id == m.history.id {
+			if r := m.rule; g.id == m.history.id && g.reshapes == m.history.reshapes {
 				// The parent may since have given the name to another rule.
 				if g.name != "" && !slices.ContainsFunc(p.meters, func(o meter) bool { return o.rule.Name == g.name }) {
 					r.Name = g.name

@@ -41,7 +41,7 @@ func (l *Limiter) Save(w io.Writer) error {
 // move into the current one, so that nobody waits for a wrong date.
 //
 // If the saved limiter had plans, so has this one: no usage is cut, whatever the numbers in
-// c, and SetRules may not change the shape of a rule. The plans' own numbers are not saved,
+// c, and only Reshape may change the shape of a rule. The plans' own numbers are not saved,
 // so make them again.
 //
 // If c.MaxKeys is too low for the keys in use, they are evicted as from any full table.

@@ -44,7 +44,7 @@ func (t *tokens) limit() (units, periods int64, err error) {
 		return 0, 0, fmt.Errorf("the point in limit %.40q is ambiguous; write thousands as a whole number, as in 1500, and a fraction with no zero at its end, as in 1.5", digits)
 	}
 	n, ok := new(big.Rat).SetString(digits)
-	if !ok || n.Sign() <= 0 || !n.Num().IsInt64() || !n.Denom().IsInt64() {
+	if !ok || n.Sign() < 0 || !n.Num().IsInt64() || !n.Denom().IsInt64() {
 		return 0, 0, fmt.Errorf("limit %.40q is out of range; use a positive number of at most 18 digits, as in 10 or 0.5", digits)
 	}
 	return n.Num().Int64(), n.Denom().Int64(), nil

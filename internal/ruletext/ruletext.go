@@ -23,6 +23,11 @@ const maxText = 1024
 // MaxPeriod is the longest period: five years of 366 days.
 const MaxPeriod = 5 * 366 * 24 * time.Hour
 
+// Unlimited is the limit or burst that is written as unlimitedWord.
+const Unlimited = math.MaxInt64
+
+const unlimitedWord = "unlimited"
+
 // The words for the algorithms.
 const (
 	Token      = "token"
@@ -49,14 +54,14 @@ func (r Rule) isBucket() bool { return r.Algorithm == Token || r.Algorithm == Le
 // String returns the canonical text of r. It leaves the algorithm out only for a month,
 // and for a token bucket of less than a day.
 func (r Rule) String() string {
-	s := fmt.Sprintf("%s%d/%s", formatName(r.Name), r.Limit, formatPeriod(r.Period))
+	s := fmt.Sprintf("%s%s/%s", formatName(r.Name), formatCount(r.Limit), formatPeriod(r.Period))
 	if r.Algorithm == Calendar && r.Period == calendar.Month {
-		s = fmt.Sprintf("%s%d/month", formatName(r.Name), r.Limit)
+		s = fmt.Sprintf("%s%s/month", formatName(r.Name), formatCount(r.Limit))
 	} else if r.Algorithm != Token || r.Period >= calendar.Day {
 		s += " " + r.Algorithm
 	}
 	if r.Burst != r.impliedBurst() {
-		s += " burst " + strconv.FormatInt(r.Burst, 10)
+		s += " burst " + formatCount(r.Burst)
 	}
 	if r.Zone != "" {
 		s += " " + r.Zone
@@ -82,6 +87,13 @@ func (r Rule) impliedBurst() int64 {
 		return r.Limit
 	}
 	return 0
+}
+
+func formatCount(n int64) string {
+	if n == Unlimited {
+		return unlimitedWord
+	}
+	return strconv.FormatInt(n, 10)
 }
 
 func formatName(name string) string {
@@ -144,7 +156,7 @@ func Parse(s string) (r Rule, err error) {
 	month := false
 	t.accept("r", "req", "reqs", "request", "requests", "call", "calls")
 	switch {
-	case t.accept("rps", "qps"):
+	case t.accept("rps", "qps"), written == unlimitedWord && len(t) == 0:
 		r.Period = time.Second
 	case t.accept("rpm", "qpm"):
 		r.Period = time.Minute
@@ -212,7 +224,7 @@ func cutName(s string) (name, rest string, err error) {
 		rest = after
 	} else {
 		before, after, found := strings.Cut(s, "=")
-		if !found || startsWithRate(before) { // as in "10/s burst=20"
+		if !found || startsWithRate(before) || isUnlimitedWithBurst(before, after) { // as in "10/s burst=20"
 			return "", s, nil
 		}
 		name, rest = strings.TrimSpace(before), after
@@ -228,6 +240,13 @@ func startsWithRate(s string) bool {
 	return isNumberToken(t.peek()) && slices.ContainsFunc(t, func(word string) bool {
 		return slices.Contains([]string{"/", "per", "every", "rps", "qps", "rpm", "qpm"}, word)
 	})
+}
+
+// isUnlimitedWithBurst reports whether the text around an "=" is like "unlimited/s burst=20", and
+// not a rule whose name begins with that word.
+func isUnlimitedWithBurst(before, after string) bool {
+	t, rest := split(before), split(after)
+	return t.accept(unlimitedWord) && isNumberToken(rest.peek()) && !startsWithRate(after)
 }
 
 // period consumes a bare unit, or multiples of ever smaller units.

@@ -84,8 +84,11 @@ func (t *tokens) number(what string) (string, error) {
 	return strings.ReplaceAll(token, "_", ""), nil
 }
 
-// count consumes a whole number.
+// count consumes a whole number, or the word for Unlimited.
 func (t *tokens) count(what string) (int64, error) {
+	if t.accept(unlimitedWord) {
+		return Unlimited, nil
+	}
 	if !isNumberToken(t.peek()) {
 		return 0, t.unexpected("a number for the "+what, "write [name=]LIMIT/PERIOD [algorithm] [burst N], as in 10/s burst 20")
 	}
