@@ -1,0 +1,142 @@
+package policy
+
+import (
+	"fmt"
+	"slices"
+
+	"github.com/weir/weir"
+	"github.com/weir/weir/fair"
+	"github.com/weir/weir/monitor"
+)
+
+// A part is a limit's rate limits, or its concurrency rule, which cannot share their limiter. A
+// request has one claim on each. Its backend is a monitor, round the fair shares if there are any,
+// round the counter.
+type part struct {
+	limit       *limit
+	concurrent  bool
+	from, to    int // its place among the limit's rules
+	monitorName string
+
+	// These are set when its table is loaded, and are the last table's where they can be.
+	counter *counter
+	fair    *fair.Limiter
+	monitor *monitor.Monitor
+}
+
+// split gives l its parts. That of the concurrency rule is first: on a Cluster a claim is undone if
+// a later one is denied, and a release always succeeds, where a refund can miss its window.
+func (l *limit) split(concurrent int) {
+	if concurrent > 0 {
+		l.parts = append(l.parts, &part{limit: l, concurrent: true, to: concurrent, monitorName: l.name})
+	}
+	if all := len(l.base.rules); all > concurrent {
+		l.parts = append(l.parts, &part{limit: l, from: concurrent, to: all, monitorName: l.name})
+	}
+	if len(l.parts) > 1 {
+		l.parts[0].monitorName += " (concurrent)"
+	}
+}
+
+// rules returns p's rules without a plan.
+func (p *part) rules() []weir.Rule { return p.limit.base.rules[p.from:p.to] }
+
+// varied returns p's share of the plans and overrides that give any of its rules.
+func (p *part) varied() (varied []numbers) {
+	for _, n := range p.limit.varied {
+		if own := n[p.from:p.to]; slices.ContainsFunc(own, func(r weir.Rule) bool { return r != weir.Rule{} }) {
+			varied = append(varied, own)
+		}
+	}
+	return varied
+}
+
+// in returns the part of t that p replaces or is replaced by, or nil. t may be nil.
+func (p *part) in(t *table) *part {
+	if t == nil || t.byName[p.limit.name] == nil {
+		return nil
+	}
+	for _, other := range t.byName[p.limit.name].parts {
+		if other.concurrent == p.concurrent {
+			return other
+		}
+	}
+	return nil
+}
+
+// prepare gives p a counter: that of old, which may be nil, or else a new one. It does all that
+// can fail in a reload, and changes nothing that is in use.
+func (p *part) prepare(old *part, s *stores) (err error) {
+	if old != nil && old.limit.maxKeys != p.limit.maxKeys {
+		return fmt.Errorf("max_keys is %d, and was %d; a reload cannot change that, so restart", p.limit.maxKeys, old.limit.maxKeys)
+	}
+	if err := s.check(p); err != nil {
+		return err
+	}
+	if old != nil && old.counter.canTake(p.rules()) {
+		p.counter = old.counter
+		return nil
+	}
+	p.counter, err = s.open(p)
+	return err
+}
+
+// assemble gives the counter rules under which both old and p can be used, and makes p's wrappers.
+func (p *part) assemble(old *part, o *Options) (err error) {
+	if old != nil && old.counter != p.counter {
+		old = nil
+	}
+	rules, varied := p.rules(), p.varied()
+	if old != nil && len(varied) > 0 {
+		rules, _ = bridge(p.counter.Rules(), rules, varied)
+	}
+	if err := p.counter.setRules(rules); err != nil {
+		return err
+	}
+	if len(varied) > 0 {
+		if err := p.counter.expectPlans(); err != nil {
+			return err
+		}
+	}
+	inner := p.counter.backend
+	if p.limit.shares {
+		if old != nil && old.fair != nil {
+			p.fair, err = old.fair, old.fair.SetRules(rules...)
+		} else {
+			p.fair, err = fair.New(inner, fair.Config{MaxKeys: p.limit.maxKeys, Clock: o.Clock})
+		}
+		if inner = p.fair; err != nil {
+			return err
+		}
+	}
+	if old != nil && old.fair == p.fair && old.monitorName == p.monitorName && old.limit.showKeys == p.limit.showKeys {
+		p.monitor = old.monitor
+		return nil
+	}
+	c := o.Monitor
+	c.Name, c.Shadow, c.ShowKeys = p.monitorName, p.limit.shadow, c.ShowKeys || p.limit.showKeys
+	p.monitor, err = monitor.New(inner, c)
+	return err
+}
+
+// finish gives the counter p's own rules, once p's table is the one in use.
+func (p *part) finish() error {
+	p.monitor.SetShadow(p.limit.shadow)
+	return p.counter.setRules(p.rules())
+}
+
+// backendFor returns p's backend with a tier's numbers. A plan is given every rule, so that it
+// keeps its numbers while a reload changes its parent's.
+func (p *part) backendFor(t *tier) (weir.Backend, error) {
+	if t.weight != 1 {
+		weighted, err := p.fair.WithWeight(t.weight)
+		if err != nil {
+			return nil, err
+		}
+		return p.monitor.WithBackend(weighted), nil
+	}
+	if rules := t.rules[p.from:p.to]; !slices.Equal(rules, p.rules()) {
+		return p.monitor.WithRules(rules...)
+	}
+	return p.monitor, nil
+}

@@ -1,0 +1,188 @@
+package policy
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// A tier is a limit with the numbers of one plan, or of an override on top of one.
+type tier struct {
+	rules    []weir.Rule
+	weight   float64
+	backends []weir.Backend // for each of the limit's parts
+	plan     *tier          // the one that an override changed, or nil
+}
+
+// An override is an Override that has been checked.
+type override struct {
+	until time.Time
+	*exception
+}
+
+// An exception is the numbers of all the overrides that give the same rules. Few of those are
+// in use at once, and each with few plans, so their tiers are made when they are first needed.
+type exception struct {
+	numbers numbers
+	tiers   atomic.Pointer[[]*tier] // replaced, never changed
+}
+
+func (l *limit) setPlans(t *table, c *Limit) error {
+	for _, name := range slices.Sorted(maps.Keys(c.Plans)) {
+		n, err := newNumbers(l.base.rules, c.Plans[name])
+		if err == nil {
+			l.varied = append(l.varied, n)
+			err = l.addPlan(t, name, &tier{rules: n.applyTo(l.base.rules, false), weight: 1})
+		}
+		if err != nil {
+			return in(fmt.Sprintf("plans.%.100s", quoteIfOdd(name)), err)
+		}
+	}
+	return nil
+}
+
+func (l *limit) setWeights(t *table, c *Limit) error {
+	const least, most = 1e-9, 1e9 // as in package fair
+	for _, name := range slices.Sorted(maps.Keys(c.Weights)) {
+		weight := c.Weights[name]
+		err := l.addPlan(t, name, &tier{rules: l.base.rules, weight: weight})
+		if !(weight >= least && weight <= most) {
+			err = fmt.Errorf("the weight is %v; use a positive number, from %v to %v", weight, least, most)
+		}
+		if err != nil {
+			return in(fmt.Sprintf("weights.%.100s", quoteIfOdd(name)), err)
+		}
+	}
+	return nil
+}
+
+func (l *limit) addPlan(t *table, name string, plan *tier) error {
+	if !isName(name) {
+		return fmt.Errorf("the plan's name is not valid; use 1 to %d bytes of printable text", maxName)
+	}
+	if l.plans == nil {
+		l.plans = map[string]*tier{}
+	}
+	l.plans[name], t.plans[name] = plan, true
+	return nil
+}
+
+func (l *limit) setOverrides(t *table, c *Limit) error {
+	if len(c.Overrides) == 0 {
+		return nil
+	}
+	l.overrides = make(map[string]override, len(c.Overrides))
+	exceptions := map[string]*exception{}
+	for i := range c.Overrides {
+		if err := l.addOverride(t, &c.Overrides[i], exceptions); err != nil {
+			return in(fmt.Sprintf("overrides[%d]", i), err)
+		}
+	}
+	return nil
+}
+
+// addOverride adds one. exceptions has those made so far, by the text of their rules.
+func (l *limit) addOverride(t *table, o *Override, exceptions map[string]*exception) error {
+	key, err := l.keyOfOverride(t, o)
+	if err != nil {
+		return in("key", err)
+	}
+	if len(o.Rules) == 0 {
+		return errors.New("rules: there is none; give those whose numbers differ")
+	}
+	var text strings.Builder
+	for _, r := range o.Rules[:min(len(o.Rules), len(l.base.rules)+1)] { // more are refused below
+		text.WriteString(r.String() + "\n")
+	}
+	e := exceptions[text.String()]
+	if e == nil {
+		e = new(exception)
+		if e.numbers, err = newNumbers(l.base.rules, o.Rules); err != nil {
+			return in("rules", err)
+		}
+		exceptions[text.String()], l.varied = e, append(l.varied, e.numbers)
+	}
+	l.overrides[key] = override{o.Until, e}
+	return nil
+}
+
+// keyOfOverride keeps the key out of its errors, since it may be a credential.
+func (l *limit) keyOfOverride(t *table, o *Override) (string, error) {
+	if len(o.Key) != len(l.key) {
+		return "", fmt.Errorf("there are %d values; give %d, one for each attribute of the limit's key", len(o.Key), len(l.key))
+	}
+	var v values
+	for j, i := range l.key {
+		if o.Key[j] == "" || len(o.Key[j]) > maxValue {
+			return "", fmt.Errorf("the value of %s has %d bytes; use 1 to %d", t.attributes[i].name, len(o.Key[j]), maxValue)
+		}
+		v[i] = t.attributes[i].spelt(o.Key[j])
+	}
+	key, err := t.keyOf(l, &v)
+	if _, twice := l.overrides[key]; err == nil && twice {
+		return "", errors.New("an earlier override has the same; join the two")
+	}
+	return key, err
+}
+
+// errUnmade is wrapped by the error for an override whose backends could not be made. That
+// happens if a reload has just changed the rules beneath its table.
+var errUnmade = errors.New("making an override's plan")
+
+// tierOf returns the tier of a key under a plan.
+func (t *table) tierOf(l *limit, key, plan string) (*tier, error) {
+	own := l.plans[plan]
+	if own == nil {
+		own = l.base
+	}
+	o, ok := l.overrides[key]
+	if !ok || !o.until.IsZero() && !t.now().Before(o.until) {
+		return own, nil
+	}
+	return o.onTopOf(own, l)
+}
+
+func (t *table) now() time.Time {
+	if t.clock == nil {
+		return time.Now()
+	}
+	return t.clock.Now()
+}
+
+func (e *exception) onTopOf(plan *tier, l *limit) (*tier, error) {
+	var tiers []*tier
+	known := e.tiers.Load()
+	if known != nil {
+		tiers = *known
+	}
+	for _, t := range tiers {
+		if t.plan == plan {
+			return t, nil
+		}
+	}
+	t := &tier{rules: e.numbers.applyTo(plan.rules, true), weight: 1, plan: plan}
+	if err := l.makeBackends(t); err != nil {
+		return nil, fmt.Errorf("%w: %w", errUnmade, err)
+	}
+	// If another request has added one meanwhile, the next to need this one makes it again.
+	tiers = append(slices.Clip(tiers), t)
+	e.tiers.CompareAndSwap(known, &tiers)
+	return t, nil
+}
+
+func (l *limit) makeBackends(t *tier) error {
+	for _, p := range l.parts {
+		backend, err := p.backendFor(t)
+		if err != nil {
+			return err
+		}
+		t.backends = append(t.backends, backend)
+	}
+	return nil
+}
