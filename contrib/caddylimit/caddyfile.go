@@ -72,6 +72,10 @@ func (z *Zone) parse(d *caddyfile.Dispenser) error {
 			return err
 		},
 		"key":         text(&z.Key, "one key, such as {client_ip}, in quotes if it has spaces"),
+		"share":       text(&z.Share, "one placeholder, such as {http.auth.user.id}"),
+		"plan":        text(&z.Plan, "one placeholder, such as {vars.plan}"),
+		"plans":       z.parsePlans,
+		"weight":      z.parseWeight,
 		"ipv4_prefix": number(&z.IPv4Prefix),
 		"ipv6_prefix": number(&z.IPv6Prefix),
 		"rule": func(d *caddyfile.Dispenser) error {
@@ -95,6 +99,41 @@ func (z *Zone) parse(d *caddyfile.Dispenser) error {
 		return start.Err("the zone has a window but no events; add events N, above zero")
 	}
 	return err
+}
+
+// parsePlans reads a block in which each line is a plan's name and its rules.
+func (z *Zone) parsePlans(d *caddyfile.Dispenser) error {
+	if d.NextArg() {
+		return d.Errf("%q is out of place; put plans in a block, each on a line such as pro 600/min", d.Val())
+	}
+	z.Plans = map[string][]weir.Rule{}
+	for nesting := d.Nesting(); d.NextBlock(nesting); {
+		name, texts := d.Val(), d.RemainingArgs()
+		if _, twice := z.Plans[name]; twice || len(texts) == 0 {
+			return d.Errf("plan %q is given twice, or has no rule; write one line with all its rules, such as pro 600/min", name)
+		}
+		z.Plans[name] = make([]weir.Rule, len(texts))
+		for i, text := range texts {
+			if err := z.Plans[name][i].UnmarshalText([]byte(text)); err != nil {
+				return d.Errf("%v; in a plan, put a rule in quotes if it has spaces", err)
+			}
+		}
+	}
+	return nil
+}
+
+func (z *Zone) parseWeight(d *caddyfile.Dispenser) error {
+	var plan, text string
+	complete := d.AllArgs(&plan, &text)
+	weight, err := strconv.ParseFloat(text, 64)
+	if _, twice := z.Weights[plan]; twice || !complete || err != nil {
+		return d.Errf("the weight of plan %q is given twice, or is not one number; write one line such as weight pro 4", plan)
+	}
+	if z.Weights == nil {
+		z.Weights = map[string]float64{}
+	}
+	z.Weights[plan] = weight
+	return nil
 }
 
 func (r *Redis) parse(d *caddyfile.Dispenser) error {
@@ -133,7 +172,7 @@ func parseBlock(d *caddyfile.Dispenser, settings map[string]setting) error {
 		case settings[name] == nil:
 			names := slices.DeleteFunc(slices.Sorted(maps.Keys(settings)), func(s string) bool { return s == "distributed" || s == "storage" })
 			return d.Errf("%q is not a setting here; use one of %s", name, strings.Join(names, ", "))
-		case seen[name] && name != "zone" && name != "match" && name != "rule":
+		case seen[name] && !slices.Contains([]string{"zone", "match", "rule", "weight"}, name):
 			return d.Errf("%s is given twice; keep one", name)
 		}
 		seen[name] = true

@@ -5,18 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"net/url"
-	"slices"
 	"strconv"
-	"strings"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/contrib/redislimit"
-	"github.com/weir/weir/fleet"
 )
 
 // A Zone is one limit: which requests it counts, under which key, and by which rules.
@@ -27,6 +22,9 @@ type Zone struct {
 	// budget, so without placeholders all do. If a placeholder is unknown, or all are empty,
 	// the client's address joins the key.
 	Key string `json:"key,omitempty"`
+	// Share replaces Key. The rules are then one ceiling, which is shared fairly among its values.
+	// Requests for which a placeholder is unknown, or all are empty, have one share between them.
+	Share string `json:"share,omitempty"`
 	// IPv4Prefix is how many leading bits make a client, where a placeholder of the key gives
 	// an IPv4 address. The default is all 32.
 	IPv4Prefix int `json:"ipv4_prefix,omitempty"`
@@ -44,6 +42,14 @@ type Zone struct {
 	// that give one. If it comes out empty, it is 1.
 	Cost string `json:"cost,omitempty"`
 
+	// Plan is text with placeholders that names a request's plan. It must come from something
+	// that a client cannot choose. A plan that the zone does not name has Rules, and a weight of 1.
+	Plan string `json:"plan,omitempty"`
+	// Plans has, for each plan, the rules whose numbers differ.
+	Plans map[string][]weir.Rule `json:"plans,omitempty"`
+	// Weights replaces Plans for a Share.
+	Weights map[string]float64 `json:"weights,omitempty"`
+
 	// Ban is how long to refuse a key once it has exceeded a rule.
 	Ban caddy.Duration `json:"ban,omitempty"`
 	// Wait is how long to hold a request until it can pass.
@@ -58,7 +64,7 @@ type Zone struct {
 
 // Redis says where zones are shared with other instances.
 type Redis struct {
-	// URL is as for [redislimit.Dial]. It may have placeholders such as {env.REDIS_URL}.
+	// URL is as for redislimit.Dial. It may have placeholders such as {env.REDIS_URL}.
 	URL string `json:"url"`
 	// Prefix starts the name of every stored key, before the zone's. The default is "weir".
 	// It may have placeholders too.
@@ -75,10 +81,8 @@ type Redis struct {
 	AllowEviction bool `json:"allow_eviction,omitempty"`
 }
 
-const (
-	maxZoneName = 100
-	maxZones    = 32 // a request takes at most 64 claims, and a zone with both kinds of rule makes two
-)
+// A request takes at most 64 claims, and a zone with both kinds of rule makes two.
+const maxZones = 32
 
 var errDistributed = errors.New(`"distributed" is not supported; to share zones exactly between instances, replace it with "redis URL"`)
 
@@ -101,138 +105,38 @@ func (h *Handler) validate() error {
 	return nil
 }
 
-func (r *Redis) validate() error {
-	_, known := r.fallback()
-	switch {
-	case !hasPlaceholder(r.URL) && !isRedisURL(r.URL):
-		// The URL is not quoted, since it may hold a password.
-		return errors.New("the Redis URL is not valid; write redis://HOST:PORT[/DB], rediss://HOST:PORT[/DB] or unix:///PATH, and percent-encode a password")
-	case !known:
-		return fmt.Errorf("fallback is %q; use local, allow or deny", r.Fallback)
-	case r.Nodes < 0 || r.Nodes > 1e6:
-		return fmt.Errorf("nodes is %d; use 1 to 1000000", r.Nodes)
-	case r.Timeout < 0 || time.Duration(r.Timeout) > time.Hour:
-		return fmt.Errorf("timeout is %v; use a time of up to 1h", time.Duration(r.Timeout))
-	}
-	return nil
-}
-
-func isRedisURL(text string) bool {
-	u, err := url.Parse(text)
-	return err == nil && (u.Scheme == "unix" || (u.Scheme == "redis" || u.Scheme == "rediss") && strings.Trim(u.Path, "/0123456789") == "")
-}
-
-func (r *Redis) fallback() (_ fleet.Fallback, known bool) {
-	for _, f := range []fleet.Fallback{fleet.FallbackLocal, fleet.FallbackAllow, fleet.FallbackDeny} {
-		if f.String() == cmp.Or(r.Fallback, "local") {
-			return f, true
-		}
-	}
-	return 0, false
-}
-
-// A definition is what every zone of one name must agree on, since they share their counts.
-type definition struct {
-	name              string
-	rates, concurrent []weir.Rule // named; they cannot share a limiter
-	shadow            bool
-	maxKeys           int
-	redis             Redis // zero: the counts are in memory
-}
-
-// definitions are those of one configuration, by name in lower case. A name is also that
-// of a file, and in a header, and there case may make no difference.
-type definitions map[string]definition
-
-// add checks a zone, by itself and against the others.
-func (all definitions) add(name string, z *Zone, redis *Redis) (definition, error) {
-	def, err := define(name, z, redis)
-	if err != nil {
-		return def, fmt.Errorf("zone %.100q: %w", name, err)
-	}
-	if old, ok := all[strings.ToLower(name)]; ok && (old.name != name || old.shadow != def.shadow || old.maxKeys != def.maxKeys ||
-		old.redis != def.redis || !slices.Equal(old.rates, def.rates) || !slices.Equal(old.concurrent, def.concurrent)) {
-		return def, fmt.Errorf("zone %q shares its counts with zone %q elsewhere; give both the same name, rules, shadow, max_keys and redis, or rename one", name, old.name)
-	}
-	all[strings.ToLower(name)] = def
-	return def, nil
-}
-
-func define(name string, z *Zone, redis *Redis) (def definition, err error) {
-	if name == "" || len(name) > maxZoneName || strings.ToValidUTF8(name, "") != name || strings.ContainsFunc(name, func(r rune) bool { return !strconv.IsPrint(r) }) {
-		return def, fmt.Errorf("the name is not valid; use 1 to %d bytes of printable text", maxZoneName)
-	}
-	if err := z.validate(); err != nil {
-		return def, err
-	}
-	def = definition{name: name, shadow: z.Shadow, maxKeys: z.MaxKeys}
-	rules := slices.Clone(z.Rules)
-	if z.Window != 0 {
-		rules = append(rules, weir.SlidingLog(max(z.MaxEvents, 1), time.Duration(z.Window)))
-	}
-	for _, r := range rules {
-		if r.Algorithm == weir.AlgorithmConcurrency {
-			def.concurrent = append(def.concurrent, r)
-		} else {
-			def.rates = append(def.rates, r)
-		}
-	}
-	if len(def.concurrent) > 1 {
-		return def, fmt.Errorf("rules %q and %q both limit requests in flight; keep one", def.concurrent[0], def.concurrent[1])
-	}
-	if redis != nil {
-		def.redis = *redis
-	}
-	def.nameRules()
-	for _, rules := range [][]weir.Rule{def.rates, def.concurrent} {
-		if len(rules) == 0 {
-			continue
-		}
-		if err = (weir.Config{Rules: rules, MaxKeys: z.MaxKeys}).Validate(); err == nil && redis != nil {
-			err = redislimit.Config{Rules: rules, Prefix: redis.prefix(name)}.Validate()
-		}
-		if err != nil {
-			return def, err
-		}
-	}
-	return def, z.validateCost(def.rates)
-}
-
+// validate checks what package policy cannot, since it never sees a template or a ban.
 func (z *Zone) validate() error {
 	switch {
-	case z == nil || len(z.Rules) == 0 && z.Window == 0 && z.MaxEvents == 0:
-		return errors.New(`there is no rule; add one such as "10/s burst 20"`)
 	case z.MaxEvents < 0 || z.Window < 0 || z.MaxEvents > 0 && z.Window == 0:
 		return fmt.Errorf("events is %d and window is %v; give both, above zero", z.MaxEvents, time.Duration(z.Window))
 	case z.IPv4Prefix < 0 || z.IPv4Prefix > 32:
 		return fmt.Errorf("ipv4_prefix is %d; use 1 to 32", z.IPv4Prefix)
 	case z.IPv6Prefix < 0 || z.IPv6Prefix > 128:
 		return fmt.Errorf("ipv6_prefix is %d; use 1 to 128", z.IPv6Prefix)
-	case isUnclosed(z.Key), isUnclosed(z.Cost):
-		return fmt.Errorf("the key %.100q or the cost %.100q opens a placeholder; close it with }", z.Key, z.Cost)
 	case z.Ban < 0 || z.Wait < 0:
 		return fmt.Errorf("ban is %v and wait is %v; neither may be negative", time.Duration(z.Ban), time.Duration(z.Wait))
-	case z.Ban > 0 && (z.isShared() || z.Hidden):
-		return errors.New("a ban in a zone that is hidden, or has one key for all, would shut out every client; give it a key such as {client_ip} and show it, or remove the ban")
+	case z.Ban > 0 && (z.isCommon() || z.Hidden):
+		return errors.New("a ban in a zone that is hidden, or has a share or one key for all, would shut out every client; give it a key such as {client_ip} and show it, or remove the ban")
+	case z.Share != "" && parseTemplate(z.Share).isShared():
+		return fmt.Errorf("the share %.100q is the same for every request; write a placeholder, such as {http.auth.user.id}", z.Share)
+	case z.Plan == "" && len(z.Plans)+len(z.Weights) > 0:
+		return errors.New("there are plans or weights, but nothing chooses among them; add a plan, such as {vars.plan}")
 	}
-	return nil
-}
-
-func (z *Zone) isShared() bool { return parseTemplate(z.Key).isShared() }
-
-func (z *Zone) validateCost(rates []weir.Rule) error {
-	if z.Cost != "" && len(rates) == 0 {
-		return errors.New("a concurrency rule counts requests, whatever their cost; remove the cost, or add a rate limit")
+	for _, text := range []string{z.Key, z.Share, z.Plan, z.Cost} {
+		if isUnclosed(text) {
+			return fmt.Errorf("%.100q opens a placeholder; close it with }", text)
+		}
 	}
 	if hasPlaceholder(z.Cost) {
 		return nil
 	}
-	cost, err := parseCost(z.Cost)
-	if i := slices.IndexFunc(rates, func(r weir.Rule) bool { return cost > r.Capacity() }); i >= 0 {
-		return fmt.Errorf("a cost of %d can never fit rule %q; lower the cost, or raise the limit", cost, rates[i])
-	}
+	_, err := parseCost(z.Cost)
 	return err
 }
+
+// isCommon reports whether all requests draw on one budget. A zone with a Share has no Key.
+func (z *Zone) isCommon() bool { return parseTemplate(z.Key).isShared() }
 
 func parseCost(text string) (int64, error) {
 	cost, err := strconv.ParseUint(cmp.Or(text, "1"), 10, 63)
@@ -240,38 +144,4 @@ func parseCost(text string) (int64, error) {
 		return 0, fmt.Errorf("the cost is %.40q; use a whole number, 0 or more", text)
 	}
 	return int64(cost), nil
-}
-
-// nameRules names the unnamed rules after the zone. Headers show those names, and by them
-// Redis knows a rule whose numbers have changed. So there a lone rule is named as it would be
-// among others. No name depends on the rules' order, unless two have the same period and
-// algorithm.
-func (def *definition) nameRules() {
-	onRedis := def.redis != Redis{}
-	for i := range def.concurrent {
-		if r := &def.concurrent[i]; r.Name == "" {
-			if r.Name = def.name; onRedis || len(def.rates) > 0 {
-				r.Name += "-concurrent"
-			}
-		}
-	}
-	unnamed := slices.Clone(def.rates)
-	for i, r := range unnamed {
-		if r.Name != "" {
-			continue
-		}
-		name := def.name
-		if onRedis || len(unnamed) > 1 {
-			_, period, _ := strings.Cut(r.String(), "/")
-			period, _, _ = strings.Cut(period, " ")
-			name += "-" + period
-		}
-		if slices.ContainsFunc(unnamed, func(o weir.Rule) bool { return o.Name == "" && o.Period == r.Period && o.Algorithm != r.Algorithm }) {
-			name += "-" + r.Algorithm.String()
-		}
-		if slices.ContainsFunc(def.rates, func(o weir.Rule) bool { return o.Name == name }) {
-			name += "-" + strconv.Itoa(i+1)
-		}
-		def.rates[i].Name = name
-	}
 }

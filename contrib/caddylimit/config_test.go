@@ -123,7 +123,7 @@ func TestBadCaddyfileNamesItsLineAndTheRemedy(t *testing.T) {
 		directive("zone a { #\nrule 5/s\ncost 6\n}"):                         "lower the cost",
 		directive("zone a { #\nrule 5/s\ncost 1.5\n}"):                       "use a whole number",
 		directive("zone a { #\nrule 5/s\nipv6_prefix 129\n}"):                "use 1 to 128",
-		directive("zone a { #\nrule 5/s\nmax_keys -1\n}"):                    "it must be from 1",
+		directive("zone a { #\nrule 5/s\nmax_keys -1\n}"):                    "max_keys is -1; use 1 to",
 		directive("zone a { #\nrule 1/m concurrent\nrule 2/m concurrent\n}"): "keep one",
 		directive(good) + directive("zone good { #\nrule 2/s\n}"):            "give both the same name, rules",
 		directive(good) + directive("zone GOOD { #\nrule 1/s\n}"):            "or rename one",

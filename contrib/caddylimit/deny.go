@@ -8,7 +8,6 @@ import (
 	"math/rand/v2"
 	"net"
 	"net/http"
-	"slices"
 	"strconv"
 	"time"
 
@@ -42,18 +41,18 @@ func (h *Handler) deny(w http.ResponseWriter, r *http.Request, d weir.Decision) 
 	c.err = caddyhttp.Error(http.StatusTooManyRequests, fmt.Errorf("the limit of zone %q was exceeded", name))
 }
 
-// ban returns the length of the ban for a claim that was denied when its request could be held
-// for wait. There is none for a pooled key, or if the claim's own zone would have held it until
-// it passed.
-func (h *Handler) ban(c weir.Claim, wait time.Duration) time.Duration {
-	z := h.zoneOf(c)
-	if z.Ban == 0 || slices.ContainsFunc(z.limiters, func(l zoneLimiter) bool { return c.Backend == l.pooled }) {
+// ban returns the length of the ban for a claim that has exceeded a rule.
+func (h *Handler) ban(c weir.Claim) time.Duration {
+	if _, spared := c.Backend.(*weir.Wrapper); spared {
 		return 0
 	}
-	if own := time.Duration(z.Wait); own > wait && !exceedsWait(context.Background(), c, own) {
-		return 0
-	}
-	return time.Duration(z.Ban)
+	return time.Duration(h.zoneOf(c).Ban)
+}
+
+// spare returns a backend whose claims earn no ban. A ban is chosen by the claim alone, so the
+// mark has to be on that.
+func spare(b weir.Backend) weir.Backend {
+	return weir.Wrap(b, func(ctx context.Context, c *weir.Call) { c.Next(ctx) })
 }
 
 // announce logs a denial and emits its event. Both have caddy-ratelimit's fields, in its order,

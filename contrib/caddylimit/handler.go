@@ -71,10 +71,9 @@ type Handler struct {
 	ctx     caddy.Context
 	events  *caddyevents.App
 	denials *denialLog
-	zones   []*zone                        // in the order in which they are charged
-	limited http.Handler                   // the middleware
-	waiting map[time.Duration]http.Handler // the same, for each time that a request may wait
-	early   http.Handler                   // the same for early data, which earns no ban
+	zones   []*zone      // in the order in which they are charged
+	limited http.Handler // the middleware
+	early   http.Handler // the same for early data, which never waits and earns no ban
 }
 
 // CaddyModule implements [caddy.Module].
@@ -98,7 +97,7 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	if err != nil {
 		return err
 	}
-	h.ctx, h.events, h.waiting = ctx, events.(*caddyevents.App), map[time.Duration]http.Handler{}
+	h.ctx, h.events = ctx, events.(*caddyevents.App)
 	if h.denials, err = newDenialLog(ctx); err != nil {
 		return err
 	}
@@ -112,31 +111,26 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 	// On a Cluster zones are charged in turn, and refunded if a later one denies. Those that all
 	// clients share come last, so that one client's denied requests never hold the others' quota.
 	rank := map[bool]int{true: 1}
-	slices.SortStableFunc(h.zones, func(a, b *zone) int { return cmp.Compare(rank[a.isShared()], rank[b.isShared()]) })
-	for _, z := range h.zones {
-		if wait := time.Duration(z.Wait); wait > 0 && h.waiting[wait] == nil {
-			if h.waiting[wait], err = h.middleware(wait, true); err != nil {
-				return err
-			}
-		}
-	}
-	if h.early, err = h.middleware(0, false); err != nil {
+	slices.SortStableFunc(h.zones, func(a, b *zone) int { return cmp.Compare(rank[a.isCommon()], rank[b.isCommon()]) })
+	if h.early, err = h.middleware(true); err != nil {
 		return err
 	}
-	h.limited, err = h.middleware(0, true)
+	h.limited, err = h.middleware(false)
 	return err
 }
 
-func (h *Handler) middleware(wait time.Duration, bans bool) (http.Handler, error) {
+func (h *Handler) middleware(early bool) (http.Handler, error) {
 	config := httplimit.Config{
 		Claims:       func(r *http.Request) ([]weir.Claim, error) { return callOf(r.Context()).claims, nil },
-		MaxWait:      wait,
 		Headers:      h.Headers,
 		ReverseProxy: h.Headers != httplimit.HeadersNone,
 		Denied:       h.deny,
 	}
-	if bans && slices.ContainsFunc(h.zones, func(z *zone) bool { return z.Ban > 0 }) {
-		config.Ban = func(c weir.Claim) time.Duration { return h.ban(c, wait) }
+	if !early && slices.ContainsFunc(h.zones, func(z *zone) bool { return z.wait() > 0 }) {
+		config.Wait = func(c weir.Claim) time.Duration { return h.zoneOf(c).wait() }
+	}
+	if !early && slices.ContainsFunc(h.zones, func(z *zone) bool { return z.Ban > 0 }) {
+		config.Ban = h.ban
 	}
 	if slices.ContainsFunc(h.zones, (*zone).isHidden) {
 		config.Hidden = func(c weir.Claim) bool { return h.zoneOf(c).isHidden() }

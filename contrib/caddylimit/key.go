@@ -19,17 +19,18 @@ import (
 // A keyMaker finds the key that a zone counts a request under.
 type keyMaker struct {
 	template
-	v4, v6 int // how many leading bits of an address make a client
+	v4, v6 int  // how many leading bits of an address make a client
+	shares bool // the template is a Share, which no address joins
 
 	logger *zap.Logger
 	logged []atomic.Bool // for each placeholder: the log has said that it is unknown
 }
 
 func newKeyMaker(z *Zone, logger *zap.Logger) *keyMaker {
-	t := parseTemplate(z.Key)
+	t := parseTemplate(cmp.Or(z.Share, z.Key))
 	return &keyMaker{
 		template: t, v4: cmp.Or(z.IPv4Prefix, 32), v6: cmp.Or(z.IPv6Prefix, clientkey.IPv6Bits),
-		logger: logger, logged: make([]atomic.Bool, len(t.placeholders)),
+		shares: z.Share != "", logger: logger, logged: make([]atomic.Bool, len(t.placeholders)),
 	}
 }
 
@@ -40,8 +41,8 @@ type requestKey struct {
 	pooled    bool // nothing in it tells the client from others
 }
 
-// of returns r's key. The client's address is joined to it if a placeholder is unknown, or all
-// are empty.
+// of returns r's key. If a placeholder is unknown, or all are empty, the client's address is
+// joined to it, or it is the empty key if it is a share.
 func (k *keyMaker) of(r *http.Request) (requestKey, error) {
 	var someUnknown, someEmpty, someFilled, byAddress, byClient bool
 	key := k.texts[0]
@@ -64,7 +65,10 @@ func (k *keyMaker) of(r *http.Request) (requestKey, error) {
 		}
 		key += k.spell(p, value) + k.texts[i+1]
 	}
-	if !byAddress && (someUnknown || someEmpty && !someFilled) {
+	switch lacking := someUnknown || someEmpty && !someFilled; {
+	case lacking && k.shares:
+		return requestKey{pooled: true}, nil
+	case lacking && !byAddress:
 		return requestKey{text: k.withClient(key, clientIP(r)), byAddress: true}, nil
 	}
 	return requestKey{withoutClient(key), byAddress, !byClient}, nil
@@ -171,7 +175,11 @@ func (k *keyMaker) logUnknown(i int) {
 	if k.logged[i].Load() || k.logged[i].Swap(true) {
 		return
 	}
-	k.logger.Warn("a placeholder in the key is unknown, so clients are told apart by their addresses; "+
-		"correct its name, or use a route block to put weir after the directive that sets it",
-		zap.String("placeholder", "{"+k.placeholders[i].name+"}"))
+	problem := "a placeholder in the key is unknown, so clients are told apart by their addresses; "
+	if k.shares {
+		problem = "a placeholder in the share is unknown, so such requests have one share between them; "
+	}
+	k.logger.Warn(problem+unknownRemedy, zap.String("placeholder", "{"+k.placeholders[i].name+"}"))
 }
+
+const unknownRemedy = "correct its name, or use a route block to put weir after the directive that sets it"

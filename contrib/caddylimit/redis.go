@@ -4,71 +4,45 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"net/url"
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
-	"go.uber.org/zap"
 
+	"github.com/weir/weir"
 	"github.com/weir/weir/contrib/redislimit"
 	"github.com/weir/weir/fleet"
+	"github.com/weir/weir/policy"
 )
 
-// A connection serves every store that has the same Redis settings, so that one script
-// call charges all of a request's zones.
+// connections has one for all the zones with the same Redis settings, so that one script call
+// charges all of a request's zones.
+var connections = caddy.NewUsagePool()
+
+// A connection counts the zones that use it.
 type connection struct {
-	owner  *redislimit.Limiter // only makes the stores' limiters
-	stores int                 // guarded by the lock of stores
+	policy.Redis
+	settings policy.Store
 }
 
-// dial gives s a guarded limiter on Redis. The caller holds the lock of stores.
-func (s *store) dial() error {
-	r := s.id.redis
-	if s.connection = stores.connections[r]; s.connection == nil {
-		owner, err := redislimit.Dial(r.URL, redislimit.Config{
-			Prefix: r.base(), Rules: s.config.Rules, LazyConnect: true, AllowEviction: r.AllowEviction,
-		})
-		if err != nil {
-			return err
-		}
-		s.connection = &connection{owner: owner}
-		stores.connections[r] = s.connection
-	}
-	s.connection.stores++
-	remote, err := s.connection.owner.Sibling(r.prefix(s.id.zone), s.config.Rules...)
-	if err == nil {
-		fallback, _ := r.fallback()
-		s.guard, err = fleet.NewGuard(remote, fleet.GuardConfig{
-			Fallback: fallback, Nodes: r.Nodes, MaxKeys: s.config.MaxKeys, Timeout: time.Duration(r.Timeout),
-			OnError: s.logError,
-		})
-	}
+// connect is for [policy.Options].Redis.
+func connect(settings policy.Store, clock weir.Clock) (policy.Redis, error) {
+	shared, _, err := connections.LoadOrNew(settings, func() (caddy.Destructor, error) {
+		redis, err := redislimit.Connect(settings, clock)
+		return connection{redis, settings}, err
+	})
 	if err != nil {
-		s.hangUp()
-		return err
+		return nil, err
 	}
-	s.backend = s.guard
-	return nil
+	return shared.(connection), nil
 }
 
-const droppedMessage = "some usage, bans or resets will not reach Redis"
-
-// logError logs what a guard reports.
-func (s *store) logError(err error) {
-	message := "Redis did not answer, so the fallback stands in"
-	if errors.Is(err, fleet.ErrDropped) {
-		message = droppedMessage
-	}
-	s.logger().Error(message, zap.Error(err))
+func (c connection) Close() error {
+	_, err := connections.Delete(c.settings)
+	return err
 }
 
-// hangUp ends a store's use of its connection. The caller holds the lock of stores.
-func (s *store) hangUp() {
-	if s.connection.stores--; s.connection.stores == 0 {
-		delete(stores.connections, s.id.redis)
-		_ = s.connection.owner.Close() // it does not fail
-	}
-}
+// Destruct is called once the last zone has closed c.
+func (c connection) Destruct() error { return c.Redis.Close() }
 
 // expand replaces the placeholders in the URL and the prefix.
 func (r *Redis) expand() (err error) {
@@ -85,10 +59,25 @@ func (r *Redis) expand() (err error) {
 	return nil
 }
 
-// base returns what starts the prefix of every zone.
-func (r *Redis) base() string { return cmp.Or(r.Prefix, "weir") }
+// store returns r as a policy has it. Without Redis, that is the zero Store.
+func (r *Redis) store() (policy.Store, error) {
+	if r == nil {
+		return policy.Store{}, nil
+	}
+	s := policy.Store{Redis: r.URL, Prefix: r.Prefix, Nodes: r.Nodes, Timeout: time.Duration(r.Timeout), AllowEviction: r.AllowEviction}
+	if r.URL == "" {
+		return s, errors.New("redis has no URL; write one such as redis://127.0.0.1:6379")
+	}
+	for _, s.Fallback = range []fleet.Fallback{fleet.FallbackLocal, fleet.FallbackAllow, fleet.FallbackDeny} {
+		if s.Fallback.String() == cmp.Or(r.Fallback, "local") {
+			return s, nil
+		}
+	}
+	return s, fmt.Errorf("fallback is %q; use local, allow or deny", r.Fallback)
+}
 
-// prefix returns the prefix of a zone's keys. The name is escaped, so it has no colon.
-func (r *Redis) prefix(zone string) string {
-	return r.base() + ":" + url.QueryEscape(zone)
+// validate tries r with a zone that has no mistake.
+func (r *Redis) validate() error {
+	_, err := define("zone", &Zone{Rules: []weir.Rule{weir.PerSecond(1, 1)}}, r)
+	return err
 }

@@ -2,10 +2,11 @@ package caddylimit
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
-	"go.uber.org/zap"
+	"github.com/weir/weir/monitor"
 )
 
 const (
@@ -31,17 +32,13 @@ func newRetireeGroup() *retireeGroup {
 	return g
 }
 
-// add closes s once it has no more to do. The guard goes first, since it sends what it can
-// of its journal on the connection.
+// add closes s once it has no more to do.
 func (g *retireeGroup) add(s *store) {
 	g.open.Go(func() {
 		s.awaitIdle(g.exiting)
-		if err := s.guard.Close(); err != nil {
-			s.logger().Error(droppedMessage, zap.Error(err))
+		if err := s.policy.Close(); err != nil {
+			s.logError(err)
 		}
-		stores.Lock()
-		defer stores.Unlock()
-		s.hangUp()
 	})
 }
 
@@ -61,8 +58,13 @@ func (s *store) awaitIdle(ctx context.Context) {
 		}
 		if s.requests.Load() > 0 {
 			lastUsed = time.Now()
-		} else if keys, _, _ := s.guard.Journal(); keys == 0 || time.Since(lastUsed) > retirePatience {
+		} else if !slices.ContainsFunc(s.policy.Monitors(), hasJournal) || time.Since(lastUsed) > retirePatience {
 			return
 		}
 	}
+}
+
+func hasJournal(m *monitor.Monitor) bool {
+	journal := m.Snapshot().Journal
+	return journal != nil && journal.Keys > 0
 }

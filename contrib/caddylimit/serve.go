@@ -1,15 +1,17 @@
 package caddylimit
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/http"
-	"time"
+	"slices"
 
 	"github.com/caddyserver/caddy/v2"
 	"github.com/caddyserver/caddy/v2/modules/caddyhttp"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/admit"
 )
 
 // A call is one request's way through the middleware, which knows nothing of Caddy's
@@ -19,7 +21,6 @@ type call struct {
 	one    [1]weir.Claim // room for claims
 	next   caddyhttp.Handler
 	err    error
-	held   time.Time // since when, if it may wait
 
 	earlier          *call // the request's call to another directive, if it made one
 	passed, returned bool
@@ -38,28 +39,19 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	c := &call{next: next}
 	c.claims = c.one[:0]
 	c.earlier, _ = caddyhttp.GetVar(r.Context(), callVar).(*call)
-	var wait time.Duration
 	var holdsOnRedis bool
 	for _, z := range h.zones {
 		matches, err := z.matchers.AnyMatchWithError(r)
 		if matches && err == nil {
+			if z.store.onRedis {
+				z.store.requests.Add(1)
+				defer z.store.requests.Add(-1)
+				holdsOnRedis = holdsOnRedis || z.hasPlaces
+			}
 			err = c.claim(z, r)
 		}
 		if err != nil && !z.Shadow {
 			return err
-		}
-		if !matches || err != nil {
-			continue
-		}
-		for _, l := range z.limiters {
-			if l.store.guard != nil {
-				l.store.requests.Add(1)
-				defer l.store.requests.Add(-1)
-				holdsOnRedis = holdsOnRedis || l.store.id.concurrent
-			}
-		}
-		if !z.Shadow {
-			wait = max(wait, time.Duration(z.Wait))
 		}
 	}
 	if holdsOnRedis {
@@ -70,8 +62,6 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	limited := h.limited
 	if isEarlyData(r) {
 		limited = h.early
-	} else if wait > 0 && !h.exceedsShorterWait(r.Context(), c.claims, wait) {
-		limited, c.held = h.waiting[wait], time.Now()
 	}
 	caddyhttp.SetVar(r.Context(), callVar, c)
 	limited.ServeHTTP(w, r)
@@ -89,33 +79,50 @@ func (c *call) claim(z *zone, r *http.Request) error {
 	if err != nil {
 		return caddyhttp.Error(http.StatusBadRequest, fmt.Errorf("zone %q: %w", z.name, err))
 	}
-	for _, l := range z.limiters {
-		claim := weir.Claim{Backend: l.backend, Key: key.text, N: cost}
-		if key.pooled {
-			claim.Backend = l.pooled
-		}
-		if l.store.id.concurrent {
-			claim.N = 1
+	from := len(c.claims)
+	all, err := z.store.policy.AppendClaims(c.claims, z.name, key.text, z.planOf(r), cost)
+	if err != nil {
+		return err
+	}
+	c.claims = all[:from] // the new ones are put back, unless they have been paid
+	for _, claim := range all[from:] {
+		if c.earlier != nil && !c.owes(&claim) {
+			continue
 		}
 		if key.byAddress && isEarlyData(r) && !z.Shadow {
-			claim.Leave = l.reserve
+			claim.Leave = reserve(claim.Backend.Rules())
 		}
-		if paid := c.paid(l.limiter, key.text); paid == 0 || claim.N > paid {
-			claim.N -= paid
-			c.claims = append(c.claims, claim)
+		if key.pooled && z.Ban > 0 {
+			claim.Backend = spare(claim.Backend)
 		}
+		c.claims = append(c.claims, claim)
 	}
 	return nil
 }
 
-// paid returns what the request has paid l for key in earlier directives, and not got back.
-func (c *call) paid(l limiter, key string) (n int64) {
+// owes takes from a claim what the request has paid for it in earlier directives, and not got
+// back. It reports whether the claim must still be made: if something is left to pay, or if
+// the request has not been checked under this plan.
+func (c *call) owes(claim *weir.Claim) bool {
+	own, checked := monitorOf(*claim), false
 	for e := c.earlier; e != nil; e = e.earlier {
-		for _, claim := range e.claims {
-			if l.has(claim) && claim.Key == key && e.passed && (!e.returned || !l.store.id.concurrent) {
-				n += claim.N
+		for _, paid := range e.claims {
+			m := monitorOf(paid)
+			if e.passed && m.Name() == own.Name() && paid.Key == claim.Key && (!e.returned || !admit.IsConcurrency(paid)) {
+				claim.N, checked = max(claim.N-paid.N, 0), checked || m == own
 			}
 		}
 	}
-	return n
+	return claim.N > 0 || !checked
+}
+
+// reserve returns what early data has to leave of an address's budget: half. Someone who forges the
+// address then cannot get its owner denied or banned, while most early data is still served.
+// Not every browser sends it again if it is refused.
+func reserve(rules []weir.Rule) int64 {
+	least := slices.MinFunc(rules, func(a, b weir.Rule) int { return cmp.Compare(a.Capacity(), b.Capacity()) }).Capacity()
+	if least == weir.Unlimited {
+		return 0
+	}
+	return least - least/2
 }

@@ -1,145 +1,191 @@
 package caddylimit
 
 import (
+	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/caddyserver/caddy/v2"
-	"go.uber.org/zap"
-
 	"github.com/weir/weir"
-	"github.com/weir/weir/fleet"
+	"github.com/weir/weir/internal/savefile"
+	"github.com/weir/weir/monitor"
+	"github.com/weir/weir/policy"
 )
 
 const saveInterval = 10 * time.Second
 
 // stores outlive configurations, and Caddy has no place for that but a package's variables.
 var stores = struct {
-	sync.Mutex  // also guards each store's holds and saving
-	byID        map[storeID]*store
-	connections map[Redis]*connection
-}{byID: map[storeID]*store{}, connections: map[Redis]*connection{}}
+	sync.Mutex // also guards each store's holds, and their limiters' saving
+	byID       map[storeID]*store
+}{byID: map[storeID]*store{}}
 
 type storeID struct {
-	zone       string
-	concurrent bool
-	redis      Redis
+	zone     string
+	settings policy.Store
 }
 
-// A store has the counts of a zone's rate limits, or of its concurrency rule, for as long
-// as any loaded configuration holds it.
+// A store has a zone's policy, and so its counts, for as long as any loaded configuration holds it.
 //
-// Its rules are those of the oldest hold. Caddy loads a new configuration before it drops
+// Its definition is that of the oldest hold. Caddy loads a new configuration before it drops
 // the old one, and drops the new one instead if that fails. So a reload changes the rules
 // only once it has succeeded.
 type store struct {
-	id         storeID
-	config     weir.Config // that it was opened with
-	backend    backend
-	saved      *weir.Limiter // the backend, if it is in memory
-	files      *storeFiles   // where that is saved
-	guard      *fleet.Guard  // the backend, if it is on Redis
-	connection *connection   // nil without Redis
-	requests   atomic.Int64  // those under way that use the guard
+	storeID
+	policy   *policy.Policy
+	onRedis  bool
+	requests atomic.Int64 // those under way, if it is on Redis
+	log      atomic.Pointer[slog.Logger]
 
-	holds  []*hold
-	saving func() error // nil until a configuration has started; it makes a last save, and stops
-}
+	// These are as they were when it was opened.
+	maxKeys       int
+	sweepInterval time.Duration
 
-// A backend is a limiter in memory, or a guard of one on Redis.
-type backend interface {
-	weir.Backend
-	SetRules(...weir.Rule) error
-	Close() error
+	holds []*hold
 }
 
 // A hold is one configuration's use of a store.
 type hold struct {
-	*store
-	rules []weir.Rule
+	store  *store
+	config policy.Config
+	log    *slog.Logger
+	// limiters has those that config needs in memory, by the names of their files. They are read and
+	// locked before the policy asks for them, while a failure can still stop Caddy's reload.
+	limiters map[string]*savedLimiter
 }
 
-// acquire returns a hold on a store, which it opens if there is none.
-func acquire(id storeID, c weir.Config, storageDir string) (*hold, error) {
+// A savedLimiter is a limiter in memory with its files.
+type savedLimiter struct {
+	*weir.Limiter
+	files  *storeFiles
+	saving func() error // nil until a configuration has started; it makes a last save, and stops
+}
+
+// acquire returns a hold on a zone's store, which it opens if there is none.
+func acquire(d definition, sweepInterval time.Duration, storageDir string, log *slog.Logger) (*hold, error) {
 	stores.Lock()
 	defer stores.Unlock()
+	id := storeID{d.Name, d.store}
 	s := stores.byID[id]
 	if s == nil {
-		s = &store{id: id, config: c}
-		if err := s.open(storageDir); err != nil {
-			return nil, err
-		}
-		stores.byID[id] = s
-	} else if s.config.MaxKeys != c.MaxKeys || s.config.SweepInterval != c.SweepInterval {
+		s = &store{storeID: id, onRedis: d.store.Redis != "", maxKeys: d.MaxKeys, sweepInterval: sweepInterval}
+		s.log.Store(log)
+	} else if s.maxKeys != d.MaxKeys || s.sweepInterval != sweepInterval {
 		s.logger().Warn("a change to max_keys or sweep_interval takes effect at the next restart")
+		d.MaxKeys = s.maxKeys
 	}
-	h := &hold{s, c.Rules}
+	h := &hold{store: s, config: d.config(), log: log, limiters: map[string]*savedLimiter{}}
 	s.holds = append(s.holds, h)
+	if err := h.open(d.parts, storageDir); err != nil {
+		return nil, errors.Join(err, h.drop())
+	}
+	stores.byID[id] = s
 	return h, nil
 }
 
-func (s *store) open(storageDir string) (err error) {
-	if s.id.redis != (Redis{}) {
-		return s.dial()
+// open gives h its limiters, and its store a policy if that has none.
+func (h *hold) open(parts []part, storageDir string) (err error) {
+	s := h.store
+	for i := 0; i < len(parts) && !s.onRedis; i++ {
+		name := savefile.Name(s.zone, parts[i].isConcurrent())
+		l := s.limiter(name)
+		if l == nil {
+			l = new(savedLimiter)
+			if l.files, err = findFiles(name, storageDir, s.logger()); err != nil {
+				return err
+			}
+			if l.Limiter, err = l.files.read(weir.Config{Rules: parts[i].rules, MaxKeys: s.maxKeys, SweepInterval: s.sweepInterval}); err != nil {
+				return err
+			}
+		}
+		h.limiters[name] = l
 	}
-	if s.files, err = findFiles(s.id, storageDir, s.logger()); err != nil {
-		return err
+	if s.policy != nil {
+		return reworded(s.zone, h.config.Validate()) // the max_keys that stays may not suit it
 	}
-	s.saved, err = s.files.read(s.config)
-	s.backend = s.saved
-	return err
+	s.policy, err = policy.Open(h.config, policy.Options{
+		Redis: connect, Local: s.lend, OnError: s.logError, Monitor: monitor.Config{Logger: slog.New(currentLog{store: s})},
+	})
+	return reworded(s.zone, err)
 }
 
-// logger follows the current configuration's default log.
-func (s *store) logger() *zap.Logger {
-	return caddy.Log().Named("weir").With(zap.String("zone", s.id.zone))
+// limiter returns the one that some hold has for a file, or nil.
+func (s *store) limiter(file string) *savedLimiter {
+	for _, h := range s.holds {
+		if l := h.limiters[file]; l != nil {
+			return l
+		}
+	}
+	return nil
 }
 
-// startSaving locks the files of the stores that are not being saved yet, and then saves
+// lend is for [policy.Options].Local. The holds close their limiters themselves.
+func (s *store) lend(zone string, c weir.Config) (*weir.Limiter, func() error, error) {
+	return s.limiter(savefile.Name(zone, part{rules: c.Rules}.isConcurrent())).Limiter, func() error { return nil }, nil
+}
+
+// startSaving locks the files of the limiters that are not being saved yet, and then saves
 // them at intervals. If one cannot be locked, none is written, and releasing the holds
 // unlocks the rest. It is not part of acquire, since "caddy validate" must work beside a
 // running server.
 func startSaving(holds []*hold) error {
 	stores.Lock()
 	defer stores.Unlock()
-	unsaved := slices.DeleteFunc(slices.Clone(holds), func(h *hold) bool { return h.files == nil || h.saving != nil })
-	for _, h := range unsaved {
-		if err := h.files.lock(); err != nil {
-			return fmt.Errorf("zone %q: %w", h.id.zone, err)
+	unsaved := map[*savedLimiter]*store{}
+	for _, h := range holds {
+		for _, l := range h.limiters {
+			if l.saving != nil {
+				continue
+			}
+			if err := l.files.lock(); err != nil {
+				return fmt.Errorf("zone %q: %w", h.store.zone, err)
+			}
+			unsaved[l] = h.store
 		}
 	}
-	for _, h := range unsaved {
-		h.saving = h.files.inUse.Keep(h.saved, saveInterval, h.logFailedSave)
+	for l, s := range unsaved {
+		l.saving = l.files.inUse.Keep(l.Limiter, saveInterval, s.logFailedSave)
 	}
 	return nil
 }
 
-func (s *store) logFailedSave(err error) {
-	s.logger().Error("cannot save the counts, so a restart will lose them", zap.Error(err))
-}
-
-// release ends a hold. The last one saves and closes the store, or retires it if it is on Redis.
-func (h *hold) release() error {
+// release ends a hold, and puts the next in force. The last one closes the store, or retires it
+// if it is on Redis. A closed store still decides for requests under way.
+func (h *hold) release() (err error) {
 	stores.Lock()
 	defer stores.Unlock()
-	if h.holds = slices.DeleteFunc(h.holds, func(o *hold) bool { return o == h }); len(h.holds) > 0 {
-		return h.backend.SetRules(h.holds[0].rules...)
-	}
-	delete(stores.byID, h.id)
-	if h.saving != nil {
-		if err := h.saving(); err != nil {
-			h.logFailedSave(err)
+	switch s := h.store; {
+	case len(s.holds) == 1:
+		if delete(stores.byID, s.storeID); s.onRedis {
+			retirees.add(s)
+		} else {
+			err = s.policy.Close()
 		}
+	case s.holds[0] == h:
+		s.log.Store(s.holds[1].log)
+		err = s.policy.Reload(s.holds[1].config)
 	}
-	if h.files != nil {
-		h.files.unlock()
+	return errors.Join(err, h.drop())
+}
+
+// drop takes h from its store, and saves and closes the limiters that no other hold has.
+func (h *hold) drop() (err error) {
+	s := h.store
+	s.holds = slices.DeleteFunc(s.holds, func(o *hold) bool { return o == h })
+	for name, l := range h.limiters {
+		if s.limiter(name) != nil {
+			continue
+		}
+		if l.saving != nil {
+			if err := l.saving(); err != nil {
+				s.logFailedSave(err)
+			}
+		}
+		l.files.unlock()
+		err = errors.Join(err, l.Close())
 	}
-	if h.guard != nil {
-		retirees.add(h.store)
-		return nil
-	}
-	return h.backend.Close() // it still decides for requests under way
+	return err
 }

@@ -1,11 +1,9 @@
 package caddylimit
 
 import (
-	"crypto/sha256"
 	"errors"
 	"fmt"
 	"io/fs"
-	"net/url"
 	"os"
 	"path/filepath"
 	"time"
@@ -17,10 +15,7 @@ import (
 	"github.com/weir/weir/internal/savefile"
 )
 
-// maxFileName leaves room, within the usual 255 bytes, for a temporary file's suffixes.
-const maxFileName = 200
-
-// storeFiles are the places for a store's snapshot. Caddy's data directory comes first,
+// storeFiles are the places for a limiter's snapshot. Caddy's data directory comes first,
 // since instances often share their storage. Once the storage has the newer snapshot it
 // stays in use, so that a data directory that comes and goes renews no quota.
 type storeFiles struct {
@@ -44,25 +39,14 @@ func storageDir(ctx caddy.Context) string {
 	return ""
 }
 
-func (id storeID) fileName() string {
-	name := url.QueryEscape(id.zone)
-	if len(name) > maxFileName {
-		name = fmt.Sprintf("%x", sha256.Sum256([]byte(id.zone)))
-	}
-	if id.concurrent {
-		return name + ".bans" // its requests end with the process
-	}
-	return name + ".snapshot"
-}
-
-// findFiles chooses the place to read a store's counts from. It writes nothing.
-func findFiles(id storeID, storageDir string, logger *zap.Logger) (*storeFiles, error) {
-	data := lookIn(caddy.AppDataDir(), id.fileName())
+// findFiles chooses the place to read a file of that name from. It writes nothing.
+func findFiles(name, storageDir string, logger *zap.Logger) (*storeFiles, error) {
+	data := lookIn(caddy.AppDataDir(), name)
 	f := &storeFiles{data: data, inUse: data}
 	if storageDir == "" || storageDir == filepath.Clean(caddy.AppDataDir()) {
 		return f, nowhereToSave(data.unenterable)
 	}
-	f.storage = lookIn(storageDir, id.fileName())
+	f.storage = lookIn(storageDir, name)
 	if data.unenterable != nil && f.storage.unenterable != nil {
 		return nil, nowhereToSave(data.unenterable, f.storage.unenterable)
 	}
