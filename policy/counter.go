@@ -2,114 +2,67 @@ package policy
 
 import (
 	"context"
-	"errors"
-	"fmt"
-	"os"
-	"path/filepath"
+	"slices"
 	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/fleet"
-	"github.com/weir/weir/internal/savefile"
-	"github.com/weir/weir/statefile"
 )
-
-// stores opens counters where a policy's Store says.
-type stores struct {
-	Store
-	options *Options
-	redis   Redis // nil if the counts are in memory
-}
-
-func openStores(s Store, o *Options) (*stores, error) {
-	all := &stores{Store: s, options: o}
-	var err error
-	switch {
-	case s.Redis != "" && o.Redis == nil:
-		err = errors.New("redis is given, but this program has no client for it; remove it, or set Options.Redis to redislimit.Connect")
-	case s.Redis != "":
-		all.redis, err = o.Redis(s, o.Clock)
-	case s.Dir != "" && o.Local == nil:
-		if err = os.MkdirAll(s.Dir, 0o700); err != nil {
-			err = fmt.Errorf("dir: %w; name a directory that this program can write to", err)
-		}
-	}
-	return all, in("store", err)
-}
-
-func (s *stores) close() error {
-	if s.redis == nil {
-		return nil
-	}
-	return s.redis.Close()
-}
-
-// check reports the first rule of p, or of its plans, that the store cannot keep.
-func (s *stores) check(p *part) error {
-	if s.redis == nil {
-		return nil
-	}
-	for _, n := range append([]numbers{p.rules()}, p.varied()...) {
-		if _, err := s.redis.Limiter(s.prefixOf(p.limit.name), n.applyTo(p.rules(), false)); err != nil {
-			return in("rules", err)
-		}
-	}
-	return nil
-}
-
-// open returns a new counter for p.
-func (s *stores) open(p *part) (*counter, error) {
-	name := p.limit.name
-	report := func(err error) { s.options.report(in(limitLabel(name, 0), err)) }
-	if s.redis != nil {
-		remote, err := s.redis.Limiter(s.prefixOf(name), p.rules())
-		if err != nil {
-			return nil, err
-		}
-		guard, err := fleet.NewGuard(remote, fleet.GuardConfig{
-			Fallback: s.Fallback, Nodes: s.Nodes, Timeout: s.Timeout, MaxKeys: p.limit.maxKeys, OnError: report,
-		})
-		if err != nil {
-			return nil, err
-		}
-		return &counter{backend: guard, guard: guard, close: guard.Close}, nil
-	}
-	c, config := new(counter), weir.Config{Rules: p.rules(), MaxKeys: p.limit.maxKeys, Clock: s.options.Clock}
-	var err error
-	switch {
-	case s.options.Local != nil:
-		c.local, c.close, err = s.options.Local(name, config)
-	case s.Dir != "":
-		path := filepath.Join(s.Dir, savefile.Name(name, p.concurrent))
-		c.local, c.close, err = statefile.Open(path, config, statefile.Options{Interval: s.SaveInterval, OnError: report})
-	default:
-		c.local, err = weir.New(config)
-		c.close = c.local.Close
-	}
-	if err != nil {
-		return nil, err
-	}
-	c.backend = c.local
-	return c, nil
-}
 
 // A counter has the counts of a part, for as long as each table in turn has that part. Only
 // the holder of the Policy's lock changes it.
+//
+// Requests go on during a reload, and one that waits may outlast it, so the backends of an old table
+// must stay right. Once a counter has plans, every tier is a plan that gives every rule, and so keeps
+// its numbers. The exception is a rule that is newer than the plan, for which it has the counter's
+// own. A new rule therefore has the largest plan's numbers there, until old requests have ended.
 type counter struct {
-	backend  weir.Backend // whichever of the next two is not nil
-	local    *weir.Limiter
-	guard    *fleet.Guard // round a limiter on Redis
+	backend weir.Backend // whichever of the next two is not nil
+	local   *weir.Limiter
+	guard   *fleet.Guard // round a limiter on Redis
+	close   func() error
+
 	hasPlans bool
-	close    func() error
+	isNew    []bool // for each rule
 }
 
-func (c *counter) Rules() []weir.Rule { return c.backend.Rules() }
-
-// canTake reports whether setRules would accept valid rules. A limiter on Redis that has plans keeps
+// canTake reports whether c can change to these valid rules. A limiter on Redis that has plans keeps
 // its rules' shapes, but the counts are not in it, so a new one can take its place.
 func (c *counter) canTake(rules []weir.Rule) bool {
-	_, reshapes := bridge(c.Rules(), rules, nil)
+	_, reshapes := counterparts(c.backend.Rules(), rules)
 	return c.local != nil || !c.hasPlans || !reshapes
+}
+
+// begin changes the rules, so that plans with the varied numbers can be made. If there are any, the rules
+// that stay keep their old numbers for now, since the table in use may have no plans.
+func (c *counter) begin(rules []weir.Rule, varied []numbers) error {
+	old, wasNew := c.backend.Rules(), c.isNew
+	if c.isNew = make([]bool, len(rules)); len(varied) == 0 {
+		return c.setRules(rules)
+	}
+	c.hasPlans = true
+	between := make([]weir.Rule, len(rules))
+	same, _ := counterparts(old, rules)
+	for j, i := range same {
+		if i < 0 {
+			between[j], c.isNew[j] = largest(rules, j, varied), true
+		} else {
+			between[j], c.isNew[j] = old[i].Named(rules[j].Name), i < len(wasNew) && wasNew[i]
+		}
+	}
+	return c.setRules(between)
+}
+
+// finish gives their numbers to those of the rules from begin that are not new. No request has these
+// numbers, but a full table evicts by them, and a monitor shows them.
+func (c *counter) finish(rules []weir.Rule) error {
+	rules, now := slices.Clone(rules), c.backend.Rules()
+	for j, isNew := range c.isNew {
+		if isNew {
+			rules[j] = now[j]
+		}
+	}
+	return c.setRules(rules)
 }
 
 func (c *counter) setRules(rules []weir.Rule) error {
@@ -117,13 +70,6 @@ func (c *counter) setRules(rules []weir.Rule) error {
 		return c.local.Reshape(rules...)
 	}
 	return c.guard.SetRules(rules...)
-}
-
-// expectPlans makes a first plan, which rebuilds a limiter's table, so that no request has to.
-func (c *counter) expectPlans() error {
-	c.hasPlans = true
-	_, err := weir.WithRules(c.backend, c.Rules()...)
-	return err
 }
 
 // awaitJournal waits until Redis has all that c has kept for it in an outage, or ctx ends. The

@@ -22,6 +22,8 @@ type part struct {
 	counter *counter
 	fair    *fair.Limiter
 	monitor *monitor.Monitor
+	// hasPlans says that every tier is a plan of the counter.
+	hasPlans bool
 }
 
 // split gives l its parts. That of the concurrency rule is first: on a Cluster a claim is undone if
@@ -86,22 +88,16 @@ func (p *part) assemble(old *part, o *Options) (err error) {
 	if old != nil && old.counter != p.counter {
 		old = nil
 	}
-	rules, varied := p.rules(), p.varied()
-	if old != nil && len(varied) > 0 {
-		rules, _ = bridge(p.counter.Rules(), rules, varied)
-	}
-	if err := p.counter.setRules(rules); err != nil {
-		return err
-	}
-	if len(varied) > 0 {
-		if err := p.counter.expectPlans(); err != nil {
+	if varied := p.varied(); old != nil || len(varied) > 0 {
+		if err := p.counter.begin(p.rules(), varied); err != nil {
 			return err
 		}
 	}
+	p.hasPlans = p.counter.hasPlans && !p.limit.shares
 	inner := p.counter.backend
 	if p.limit.shares {
 		if old != nil && old.fair != nil {
-			p.fair, err = old.fair, old.fair.SetRules(rules...)
+			p.fair, err = old.fair, old.fair.SetRules(p.rules()...)
 		} else {
 			p.fair, err = fair.New(inner, fair.Config{MaxKeys: p.limit.maxKeys, Clock: o.Clock})
 		}
@@ -119,14 +115,16 @@ func (p *part) assemble(old *part, o *Options) (err error) {
 	return err
 }
 
-// finish gives the counter p's own rules, once p's table is the one in use.
+// finish completes what assemble began, once p's table is the one in use.
 func (p *part) finish() error {
 	p.monitor.SetShadow(p.limit.shadow)
-	return p.counter.setRules(p.rules())
+	if !p.hasPlans {
+		return nil
+	}
+	return p.counter.finish(p.rules())
 }
 
-// backendFor returns p's backend with a tier's numbers. A plan is given every rule, so that it
-// keeps its numbers while a reload changes its parent's.
+// backendFor returns p's backend with a tier's numbers.
 func (p *part) backendFor(t *tier) (weir.Backend, error) {
 	if t.weight != 1 {
 		weighted, err := p.fair.WithWeight(t.weight)
@@ -135,8 +133,8 @@ func (p *part) backendFor(t *tier) (weir.Backend, error) {
 		}
 		return p.monitor.WithBackend(weighted), nil
 	}
-	if rules := t.rules[p.from:p.to]; !slices.Equal(rules, p.rules()) {
-		return p.monitor.WithRules(rules...)
+	if p.hasPlans {
+		return p.monitor.WithRules(t.rules[p.from:p.to]...)
 	}
 	return p.monitor, nil
 }

@@ -143,24 +143,28 @@ func (n numbers) applyTo(rules []weir.Rule, keepZero bool) []weir.Rule {
 	return rules
 }
 
-// bridge returns the rules that a store has while one table replaces another. They have the shapes
-// of next, so that its plans can be made, but deny no request that both tables would allow: a rule
-// that stays keeps its old numbers, and any other has the most that any plan gives it.
-func bridge(old, next []weir.Rule, plans []numbers) (rules []weir.Rule, reshapes bool) {
-	rules = slices.Clone(next)
-	for j, i := range pairing.Pair(plain(old...), plain(next...), nil) {
-		if pair := plain(next[j], old[max(i, 0)]); i >= 0 && pairing.SameShape(pair[0], pair[1]) {
-			rules[j] = old[i].Named(next[j].Name)
-			continue
-		}
-		reshapes = reshapes || i >= 0
-		for _, n := range plans {
-			if n[j] != (weir.Rule{}) && isLarger(n[j], rules[j]) {
-				rules[j] = n[j]
-			}
+// counterparts returns, for each rule of next, the index of the one in old that it goes on from with
+// the same shape, or -1. It also reports whether some rule goes on from one of another shape.
+func counterparts(old, next []weir.Rule) (same []int, reshapes bool) {
+	from, to := plain(old...), plain(next...)
+	same = pairing.Pair(from, to, nil)
+	for j, i := range same {
+		if i >= 0 && !pairing.SameShape(from[i], to[j]) {
+			same[j], reshapes = -1, true
 		}
 	}
-	return rules, reshapes
+	return same, reshapes
+}
+
+// largest returns the rule at index i with the most that it or any plan gives.
+func largest(rules []weir.Rule, i int, plans []numbers) weir.Rule {
+	most := rules[i]
+	for _, n := range plans {
+		if n[i] != (weir.Rule{}) && isLarger(n[i], most) {
+			most = n[i]
+		}
+	}
+	return most
 }
 
 // isLarger reports whether a admits more than b does in a second from rest.

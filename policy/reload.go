@@ -1,0 +1,140 @@
+package policy
+
+import (
+	"errors"
+	"iter"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// Reload replaces the Config under live traffic. If it returns an error, nothing has changed.
+//
+// A limit that keeps its name keeps its usage, bans and open tickets. Its rules pair with the old
+// ones as for [weir.Limiter.SetRules]. The Store and a limit's MaxKeys change only with a restart.
+func (p *Policy) Reload(c Config) error {
+	t, err := compile(c)
+	if err != nil {
+		return err
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	switch {
+	case p.closing.Err() != nil:
+		return errors.New("policy: the policy is closed; open another")
+	case c.Store != p.stores.Store:
+		return errors.New("policy: store: it has changed, and counts cannot move in a reload; restart, or change it back")
+	}
+	return p.load(t)
+}
+
+// load puts next in the place of the table in use, if there is one. Requests go on meanwhile
+// under the old table, whose counters next takes over.
+func (p *Policy) load(next *table) error {
+	old := p.table.Load()
+	next.clock = p.options.Clock
+	err := next.forEachPart(func(own *part) error { return own.prepare(own.in(old), p.stores) })
+	if err == nil {
+		// Only Options can make this fail, and they have been tried by the time of a reload.
+		err = next.assemble(old, &p.options)
+	}
+	if err != nil {
+		p.dropCounters(next, old)
+		return in("policy", err)
+	}
+	p.table.Store(next)
+	err = next.forEachPart((*part).finish)
+	p.dropCounters(old, next)
+	p.ageLater(next)
+	return in("policy", err)
+}
+
+// ageLater arranges for the new rules of t's counters to stop being new, unless t is replaced first.
+func (p *Policy) ageLater(t *table) {
+	if p.aging != nil {
+		p.aging.Stop()
+	}
+	anyNew := false
+	for own := range t.parts() {
+		p.grace, anyNew = max(p.grace, min(own.limit.wait, weir.Never)+time.Minute), anyNew || slices.Contains(own.counter.isNew, true)
+	}
+	if !anyNew {
+		return
+	}
+	p.aging = time.AfterFunc(p.grace, func() {
+		p.mu.Lock()
+		defer p.mu.Unlock()
+		if p.table.Load() == t {
+			p.options.report(t.forEachPart(func(own *part) error { clear(own.counter.isNew); return own.finish() }))
+		}
+	})
+}
+
+// parts yields every part of t, which may be nil.
+func (t *table) parts() iter.Seq[*part] {
+	return func(yield func(*part) bool) {
+		for i := 0; t != nil && i < len(t.limits); i++ {
+			for _, p := range t.limits[i].parts {
+				if !yield(p) {
+					return
+				}
+			}
+		}
+	}
+}
+
+// forEachPart calls do for each part in turn, and returns the first error with its limit's name.
+func (t *table) forEachPart(do func(*part) error) error {
+	for p := range t.parts() {
+		if err := do(p); err != nil {
+			return in(limitLabel(p.limit.name, 0), err)
+		}
+	}
+	return nil
+}
+
+// assemble gives t's plans their backends.
+func (t *table) assemble(old *table, o *Options) error {
+	if err := t.forEachPart(func(p *part) error { return p.assemble(p.in(old), o) }); err != nil {
+		return err
+	}
+	for _, l := range t.limits {
+		for _, plan := range append(slices.Collect(maps.Values(l.plans)), l.base) {
+			if err := l.makeBackends(plan); err != nil {
+				return in(limitLabel(l.name, 0), err)
+			}
+		}
+	}
+	return nil
+}
+
+// dropCounters closes the counters of one table that another lacks. They still decide, for the
+// requests and tickets that have them. One in memory is saved at once, so that its limit can come back.
+func (p *Policy) dropCounters(from, keep *table) {
+	for own := range from.parts() {
+		c, label := own.counter, limitLabel(own.limit.name, 0)
+		switch kept := own.in(keep); {
+		case c == nil || kept != nil && kept.counter == c:
+		case c.guard == nil:
+			p.options.report(in(label, c.close()))
+		default:
+			p.retiring.Go(func() {
+				c.awaitJournal(p.closing)
+				p.options.report(in(label, c.close()))
+			})
+		}
+	}
+}
+
+// isOutdated reports whether err came from using t while a reload replaced it, so that the caller
+// should try again. It waits for that reload.
+func (p *Policy) isOutdated(t *table, err error) bool {
+	if err == nil || !errors.Is(err, errUnmade) {
+		return false
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return p.table.Load() != t
+}
