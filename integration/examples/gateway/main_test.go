@@ -1,15 +1,20 @@
 package main
 
 import (
+	"bufio"
+	"bytes"
+	"context"
 	"encoding/json"
 	"fmt"
 	"io"
+	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -17,174 +22,293 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir/internal/program"
-	"github.com/weir/weir/weirtest"
 )
 
-const testCustomers = `{
-	"plans": {"free": {"requests": "3/min", "tokens": "600/min", "quota": "1000/month"}},
-	"customers": {
-		"ann": {"secret": "s", "plan": "free"},
-		"bob": {"secret": "s", "plan": "free", "requests": "60/min", "quota": "130/month"},
-		"eve": {"secret": "s", "plan": "free", "requests": "1/week token"}
-	}
-}`
+const self = "github.com/weir/weir/integration/examples/gateway"
 
-func writeConfig(t *testing.T, text string) string {
-	path := filepath.Join(t.TempDir(), "customers.json")
-	require.NoError(t, os.WriteFile(path, []byte(text), 0o600))
-	return path
+// The rules refill too slowly to notice, and a log has no edge for a test to cross.
+const testPolicy = `
+store: STORE
+limits:
+  - name: requests
+    key: [tenant]
+    rules: [3/30d token, 1/1m concurrent]
+    plans: {pro: [1000/30d token], enterprise: [1000/30d token], suspended: [0/30d token]}
+  - name: tokens
+    key: [tenant]
+    cost: tokens
+    rules: [100/30d log]
+    plans: {pro: [200/30d log], enterprise: [unlimited/30d log]}
+    overrides:
+      - {key: [acme], rules: [300/30d log]}
+      - {key: [gone], rules: [300/30d log], until: 2020-01-01}
+  - name: upstream
+    share: [tenant]
+    cost: tokens
+    rules: [10000/365d token]
+    weights: {pro: 4}
+    hidden: true
+`
+
+var testTenants = map[string]tenant{
+	"ann": {"s", ""}, "bob": {"s", "pro"}, "acme": {"s", "pro"}, "gone": {"s", "pro"},
+	"mega": {"s", "enterprise"}, "debtor": {"s", "suspended"}, "quiet": {"s", ""}, "slow": {"s", "pro"},
 }
 
-// A site is the two addresses of a gateway.
+// A site is a gateway process in front of a model.
 type site struct {
 	*testing.T
-	api, admin string
+	*program.Server
+	policyFile string
+	command    func(addr string) *exec.Cmd
+	resume     chan struct{} // ends an answer to the prompt "stall"
 }
 
-func start(t *testing.T, dir string, clock *weirtest.Clock) (site, *gateway) {
-	c, err := readConfig(writeConfig(t, testCustomers))
+func newSite(t *testing.T, binary, store string) *site {
+	dir := t.TempDir()
+	s := &site{T: t, policyFile: filepath.Join(dir, "policy.yaml"), resume: make(chan struct{})}
+	model := httptest.NewServer(http.HandlerFunc(s.model))
+	t.Cleanup(model.Close)
+	tenants, err := json.Marshal(testTenants)
 	require.NoError(t, err)
-	g, err := newGateway(c, dir, clock)
-	require.NoError(t, err)
-	api, admin := httptest.NewServer(g.api()), httptest.NewServer(g.admin())
-	t.Cleanup(api.Close)
-	t.Cleanup(admin.Close)
-	return site{t, api.URL, admin.URL}, g
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "tenants.json"), tenants, 0o600))
+	require.NoError(t, os.WriteFile(s.policyFile, []byte(strings.Replace(testPolicy, "STORE", store, 1)), 0o600))
+	s.command = func(addr string) *exec.Cmd {
+		return exec.Command(binary, "-policy", s.policyFile, "-tenants", filepath.Join(dir, "tenants.json"), "-listen", addr, "-upstream", model.URL)
+	}
+	s.Server = program.Serve(t, func(addr, _ string) *exec.Cmd { return s.command(addr) })
+	return s
 }
 
-type reply struct {
+// model is echo, apart from three prompts.
+func (s *site) model(w http.ResponseWriter, r *http.Request) {
+	body, _ := io.ReadAll(r.Body)
+	var q question
+	_ = json.Unmarshal(body, &q)
+	switch q.Prompt {
+	case "fail":
+		w.WriteHeader(http.StatusInternalServerError)
+	case "spend":
+		send(w, event{Usage: &usage{q.estimate()}})
+	case "stall":
+		send(w, event{Text: "first"})
+		select {
+		case <-s.resume:
+			send(w, event{Usage: &usage{7}})
+		case <-r.Context().Done():
+		}
+	default:
+		r.Body = io.NopCloser(bytes.NewReader(body))
+		echo(w, r)
+	}
+}
+
+type answer struct {
 	status int
 	header http.Header
 	body   string
 }
 
-func (s site) call(method, url, name, secret, body string) reply {
-	req, err := http.NewRequestWithContext(s.Context(), method, url, strings.NewReader(body))
+func (s *site) begin(ctx context.Context, method, path, name, secret, body string) *http.Response {
+	s.Helper()
+	request, err := http.NewRequestWithContext(ctx, method, s.URL()+path, strings.NewReader(body))
 	require.NoError(s, err)
-	req.SetBasicAuth(name, secret)
-	req.Close = true
-	res, err := http.DefaultClient.Do(req)
+	request.SetBasicAuth(name, secret)
+	request.Close = true // so that no connection is kept across a restart
+	response, err := http.DefaultClient.Do(request)
 	require.NoError(s, err)
-	defer res.Body.Close()
-	text, err := io.ReadAll(res.Body)
+	return response
+}
+
+func (s *site) call(method, path, name, secret, body string) answer {
+	s.Helper()
+	response := s.begin(s.Context(), method, path, name, secret, body)
+	defer response.Body.Close()
+	text, err := io.ReadAll(response.Body)
 	require.NoError(s, err)
-	return reply{res.StatusCode, res.Header, string(text)}
+	return answer{response.StatusCode, response.Header, string(text)}
 }
 
-// ask sends a prompt of so many words, which is estimated at half as many tokens.
-func (s site) ask(name string, words, most int) reply {
-	body := fmt.Sprintf(`{"prompt": %q, "max_tokens": %d}`, strings.Repeat("a ", words), most)
-	return s.call(http.MethodPost, s.api+"/v1/complete", name, "s", body)
+func (s *site) ask(name, prompt string, most int) answer {
+	s.Helper()
+	return s.call(http.MethodPost, "/v1/completions", name, "s", fmt.Sprintf(`{"prompt": %q, "max_tokens": %d}`, prompt, most))
 }
 
-func (s site) usage(method, name string) (byRule map[string]usage) {
-	require.NoError(s, json.Unmarshal([]byte(s.call(method, s.admin+"/usage/"+name, "", "", "").body), &byRule))
-	return byRule
+// stall begins an answer whose estimate is 50 tokens, and returns the rest of it after its first line.
+func (s *site) stall(ctx context.Context, name string) io.Reader {
+	s.Helper()
+	response := s.begin(ctx, http.MethodPost, "/v1/completions", name, "s", `{"prompt": "stall", "max_tokens": 48}`)
+	s.Cleanup(func() { _ = response.Body.Close() })
+	rest := bufio.NewReader(response.Body)
+	line, err := rest.ReadString('\n')
+	require.NoError(s, err)
+	require.Equal(s, `data: {"text":"first"}`+"\n", line)
+	return rest
 }
 
-func lastDayOfJanuary() *weirtest.Clock {
-	return weirtest.NewClock(time.Date(2030, time.January, 31, 0, 0, 0, 0, time.UTC))
-}
-
-func TestEachCustomerHasItsOwnLimits(t *testing.T) {
-	s, _ := start(t, t.TempDir(), lastDayOfJanuary())
-	for range 3 {
-		require.Equal(t, "a a\n", s.ask("ann", 2, 100).body)
+// used returns what /usage says is used of each rule.
+func (s *site) used(name string) map[string]int64 {
+	s.Helper()
+	var list []struct {
+		Name, Rule string
+		Used       int64
+		Fallback   bool
 	}
-	denied := s.ask("ann", 2, 100)
-	assert.Equal(t, http.StatusTooManyRequests, denied.status)
-	assert.Equal(t, "20", denied.header.Get("Retry-After"))
-	assert.Equal(t, `"requests";q=3;w=60`, denied.header.Get("RateLimit-Policy"))
-	assert.Equal(t, map[string]usage{"requests": {3, 3, 0}, "tokens": {600, 12, 0}, "quota": {1000, 12, 0}},
-		s.usage(http.MethodGet, "ann"), "the estimates were settled, and the denial cost nothing")
-	assert.Equal(t, `"requests";q=60;w=60`, s.ask("bob", 2, 2).header.Get("RateLimit-Policy"))
-}
-
-func TestTokensAMinute(t *testing.T) {
-	clock := lastDayOfJanuary()
-	s, _ := start(t, t.TempDir(), clock)
-	require.Equal(t, http.StatusOK, s.ask("ann", 200, 200).status)
-	denied := s.ask("ann", 200, 200)
-	assert.Equal(t, `"tokens";r=200;t=10`, denied.header.Get("RateLimit"))
-	assert.Equal(t, `"tokens";q=600;w=60, "quota";q=1000;w=2678400`, denied.header.Get("RateLimit-Policy"))
-	clock.Advance(10 * time.Second)
-	assert.Equal(t, http.StatusOK, s.ask("ann", 200, 200).status)
-}
-
-func TestDebtOutlivesARestartUntilTheMonthEnds(t *testing.T) {
-	dir, clock := t.TempDir(), lastDayOfJanuary()
-	s, g := start(t, dir, clock)
-	require.Equal(t, http.StatusOK, s.ask("bob", 80, 80).status, "estimated at 120, and 160 used")
-	require.NoError(t, g.save(dir))
-
-	clock.Advance(time.Second)
-	s, _ = start(t, dir, clock)
-	assert.Equal(t, map[string]usage{"requests": {60, 0, 0}, "tokens": {600, 150, 0}, "quota": {130, 160, 30}}, s.usage(http.MethodGet, "bob"))
-	assert.Equal(t, `"quota";r=0;t=86399`, s.ask("bob", 1, 1).header.Get("RateLimit"))
-	clock.Advance(86399 * time.Second)
-	assert.Equal(t, http.StatusOK, s.ask("bob", 1, 1).status)
-}
-
-func TestReset(t *testing.T) {
-	s, _ := start(t, t.TempDir(), lastDayOfJanuary())
-	s.ask("ann", 1, 1)
-	s.ask("bob", 80, 80)
-	require.Equal(t, http.StatusTooManyRequests, s.ask("bob", 1, 1).status)
-	assert.Equal(t, map[string]usage{"requests": {Limit: 60}, "tokens": {Limit: 600}, "quota": {Limit: 130}}, s.usage(http.MethodDelete, "bob"))
-	assert.Equal(t, http.StatusOK, s.ask("bob", 1, 1).status)
-	assert.EqualValues(t, 2, s.usage(http.MethodGet, "ann")["quota"].Used)
-}
-
-func TestBadRequestsCostNothing(t *testing.T) {
-	s, _ := start(t, t.TempDir(), lastDayOfJanuary())
-	assert.Equal(t, http.StatusUnauthorized, s.ask("nobody", 1, 1).status)
-	assert.Equal(t, http.StatusUnauthorized, s.call(http.MethodPost, s.api+"/v1/complete", "ann", "wrong", `{"max_tokens": 1}`).status)
-	assert.Equal(t, http.StatusBadRequest, s.ask("ann", 1, -1).status)
-	assert.Equal(t, http.StatusBadRequest, s.ask("ann", 1, maxTokens+1).status)
-	assert.Contains(t, s.ask("ann", 1, 601).body, "can never fit")
-	assert.Equal(t, http.StatusNotFound, s.call(http.MethodGet, s.admin+"/usage/nobody", "", "", "").status)
-	assert.Zero(t, s.usage(http.MethodGet, "ann")["requests"].Used)
-}
-
-func TestBadFilesStopTheGateway(t *testing.T) {
-	open := func(path, dir string) error {
-		c, err := readConfig(path)
-		if err == nil {
-			_, err = newGateway(c, dir, nil)
-		}
-		return err
+	require.NoError(s, json.Unmarshal([]byte(s.call(http.MethodGet, "/usage", name, "s", "").body), &list))
+	used := map[string]int64{}
+	for _, u := range list {
+		require.False(s, u.Fallback)
+		used[u.Name+" "+u.Rule] = u.Used
 	}
-	dir := t.TempDir()
-	require.NoError(t, open("customers.json", dir))
-	for want, change := range map[string][2]string{
-		`unknown plan "gold"`:    {`"plan": "free"`, `"plan": "gold"`},
-		`"ann" has no secret`:    {`"secret": "s"`, `"secret": ""`},
-		`unknown field "quotas"`: {`"quota"`, `"quotas"`},
-		`customer "bob": weir: rule 2 ("130/day calendar") pairs with none`: {"130/month", "130/day"},
+	return used
+}
+
+// reload edits the policy's file, and waits for the gateway to say what became of it.
+func (s *site) reload(from, to, outcome string) {
+	s.Helper()
+	text, err := os.ReadFile(s.policyFile)
+	require.NoError(s, err)
+	require.Contains(s, string(text), from)
+	require.NoError(s, os.WriteFile(s.policyFile, bytes.Replace(text, []byte(from), []byte(to), 1), 0o600))
+	require.NoError(s, s.Process.Signal(syscall.SIGHUP))
+	s.AwaitOutput(s.T, outcome)
+}
+
+func TestEveryFeatureOnBothStores(t *testing.T) {
+	binary := program.Build(t, self)
+	for name, store := range map[string]func(*testing.T) string{
+		"memory": func(t *testing.T) string { return fmt.Sprintf("{dir: %q}", t.TempDir()) },
+		"redis": func(t *testing.T) string {
+			server := program.Serve(t, func(addr, _ string) *exec.Cmd {
+				host, port, _ := net.SplitHostPort(addr)
+				return exec.Command(program.Find(t, "redis-server"), "--bind", host, "--port", port, "--save", "")
+			})
+			return fmt.Sprintf(`{redis: "redis://%s", timeout: 30s}`, server.Addr)
+		},
 	} {
-		assert.ErrorContains(t, open(writeConfig(t, strings.Replace(testCustomers, change[0], change[1], 1)), dir), want)
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t, binary, store(t))
+			for _, scene := range []func(){s.refusesStrangers, s.settlesEstimates, s.followsPlans, s.reloadsUnderAStream, s.sharesTheUpstream, s.restarts} {
+				scene()
+			}
+		})
 	}
-	damaged := filepath.Join(dir, "tokens")
-	require.NoError(t, os.WriteFile(damaged, []byte("not a snapshot"), 0o600))
-	assert.ErrorContains(t, open("customers.json", dir), damaged)
 }
 
-func TestSIGTERMSavesUsage(t *testing.T) {
-	binary := program.Build(t, "github.com/weir/weir/integration/examples/gateway")
-	path, state := writeConfig(t, testCustomers), filepath.Join(t.TempDir(), "state")
-	command := func(addr, _ string) *exec.Cmd {
-		return exec.Command(binary, "-customers", path, "-state", state, "-listen", addr, "-admin", "127.0.0.1:0")
-	}
-	first := program.Serve(t, command)
-	require.Equal(t, http.StatusOK, site{T: t, api: first.URL()}.ask("eve", 1, 1).status)
-	// Its address is the first one's, so that it would end even without the lock.
-	out, err := command(first.Addr, "").CombinedOutput()
-	require.Error(t, err)
-	assert.Contains(t, string(out), "cannot lock")
-	first.Terminate(t)
-	first.AwaitOutput(t, "usage saved")
+func (s *site) refusesStrangers() {
+	assert.Equal(s, http.StatusUnauthorized, s.call(http.MethodGet, "/usage", "ann", "wrong", "").status)
+	assert.Equal(s, http.StatusUnauthorized, s.call(http.MethodGet, "/usage", "nobody", "", "").status)
+	assert.Equal(s, http.StatusBadRequest, s.ask("ann", "hello", 0).status)
+}
 
-	second := site{T: t, api: program.Serve(t, command).URL()}
-	assert.Equal(t, http.StatusTooManyRequests, second.ask("eve", 1, 1).status)
-	assert.Equal(t, http.StatusOK, second.ask("ann", 1, 1).status)
+func (s *site) settlesEstimates() {
+	got := s.ask("ann", "one two three", 80)
+	require.Equal(s, http.StatusOK, got.status)
+	assert.Contains(s, got.body, `data: {"text":"three"}`)
+	assert.Contains(s, got.header.Get("RateLimit-Policy"), "q=100;")
+	assert.NotContains(s, fmt.Sprint(got.header), "upstream")
+	assert.Equal(s, map[string]int64{"requests 3/30d token": 1, "requests 1/min concurrent": 0, "tokens 100/30d log": 6}, s.used("ann"))
+
+	assert.Equal(s, http.StatusTooManyRequests, s.ask("ann", "one", 94).status, "an estimate of 95, with 94 left")
+	assert.Equal(s, http.StatusBadGateway, s.ask("ann", "fail", 90).status)
+	assert.Equal(s, map[string]int64{"requests 3/30d token": 2, "requests 1/min concurrent": 0, "tokens 100/30d log": 6}, s.used("ann"))
+
+	ctx, hangUp := context.WithCancel(s.Context())
+	s.stall(ctx, "ann")
+	hangUp()
+	require.Eventually(s, func() bool { return s.used("ann")["requests 1/min concurrent"] == 0 }, 20*time.Second, time.Millisecond)
+	assert.EqualValues(s, 56, s.used("ann")["tokens 100/30d log"], "a client that hangs up pays its estimate")
+	got = s.ask("ann", "one", 1)
+	assert.Equal(s, http.StatusTooManyRequests, got.status, "its fourth request")
+	assert.NotEmpty(s, got.header.Get("Retry-After"))
+}
+
+func (s *site) followsPlans() {
+	for name, most := range map[string]int{"bob": 200, "acme": 300, "gone": 200} {
+		assert.Equal(s, http.StatusTooManyRequests, s.ask(name, "spend", most-1).status, name)
+		assert.Equal(s, http.StatusOK, s.ask(name, "spend", most-2).status, name)
+	}
+	assert.Equal(s, http.StatusOK, s.ask("mega", "spend", 998).status)
+	assert.EqualValues(s, 1000, s.used("mega")["tokens unlimited/30d log"])
+	assert.Equal(s, http.StatusTooManyRequests, s.ask("debtor", "one", 1).status)
+}
+
+func (s *site) reloadsUnderAStream() {
+	rest := s.stall(s.Context(), "slow")
+	assert.Equal(s, http.StatusTooManyRequests, s.ask("slow", "one", 1).status, "a second request at once")
+	s.reload("pro: [200/30d log]", "pro: [250/fortnight]", `nothing has changed: policy: limit "tokens": plans.pro[0]`)
+	assert.Equal(s, map[string]int64{"requests 1000/30d token": 1, "requests 1/min concurrent": 1, "tokens 200/30d log": 50}, s.used("slow"))
+	s.reload("250/fortnight", "250/30d log", "reloaded")
+	s.resume <- struct{}{}
+	_, err := io.Copy(io.Discard, rest)
+	require.NoError(s, err)
+	assert.Equal(s, map[string]int64{"requests 1000/30d token": 1, "requests 1/min concurrent": 0, "tokens 250/30d log": 7}, s.used("slow"))
+	assert.Equal(s, http.StatusOK, s.ask("bob", "spend", 48).status)
+	assert.Equal(s, http.StatusTooManyRequests, s.ask("bob", "one", 1).status)
+}
+
+func (s *site) sharesTheUpstream() {
+	var got answer
+	passed := -1
+	for ; passed < 0 || got.status == http.StatusOK; passed++ {
+		require.Less(s, passed, 100, "the ceiling does not hold")
+		got = s.ask("mega", "spend", 98)
+	}
+	assert.Equal(s, http.StatusTooManyRequests, got.status)
+	assert.Positive(s, passed)
+	assert.NotContains(s, fmt.Sprint(got.header, got.body), "upstream")
+	assert.Equal(s, http.StatusOK, s.ask("quiet", "spend", 98).status, "the loud tenant has had to leave room")
+}
+
+func (s *site) restarts() {
+	before := map[string]map[string]int64{}
+	for name := range testTenants {
+		before[name] = s.used(name)
+	}
+	s.Terminate(s.T)
+	s.Server = s.Restart(s.T, func() *exec.Cmd { return s.command(s.Addr) })
+	for name := range testTenants {
+		assert.Equal(s, before[name], s.used(name), name)
+	}
+	assert.Equal(s, http.StatusTooManyRequests, s.ask("bob", "one", 1).status)
+}
+
+func TestTheFilesBesideItWork(t *testing.T) {
+	binary := program.Build(t, self)
+	here, err := os.Getwd()
+	require.NoError(t, err)
+	s := &site{T: t, Server: program.Serve(t, func(addr, _ string) *exec.Cmd {
+		return exec.Command(binary, "-policy", filepath.Join(here, "policy.yaml"), "-tenants", filepath.Join(here, "tenants.json"), "-listen", addr)
+	})}
+	for _, name := range []string{"hobbyist", "startup", "acme", "megacorp"} {
+		got := s.call(http.MethodPost, "/v1/completions", name, "change-me", `{"prompt": "hello there", "max_tokens": 50}`)
+		assert.Equal(t, http.StatusOK, got.status, name)
+		assert.Contains(t, got.body, `"total_tokens":4`)
+	}
+	assert.Contains(t, s.call(http.MethodGet, "/usage", "acme", "change-me", "").body, `"rule":"900000000/month","limit":900000000,`)
+}
+
+// The lines that count are those of limits.go after its imports, and those elsewhere that use it.
+func TestAtMostFortyLinesAreAboutLimiting(t *testing.T) {
+	files, err := filepath.Glob("*.go")
+	require.NoError(t, err)
+	count := 0
+	for _, file := range files {
+		text, err := os.ReadFile(file)
+		require.NoError(t, err)
+		imports, code, _ := strings.Cut(string(text), "\n)\n")
+		if file == "main_test.go" {
+			continue
+		}
+		assert.Equal(t, file == "limits.go", strings.Contains(imports, "/weir"), file)
+		for line := range strings.Lines(code) {
+			line = strings.TrimSpace(line)
+			if line != "" && !strings.HasPrefix(line, "//") && (file == "limits.go" || strings.Contains(line, "g.limits")) {
+				count++
+			}
+		}
+	}
+	t.Log(count)
+	assert.Greater(t, count, 20)
+	assert.LessOrEqual(t, count, 40)
 }
