@@ -120,6 +120,11 @@ func (tx *keyTxn) clear(i int) bool {
 		hook.At(hook.LogAppend)
 		return tx.a.log(tx.at, m.column).CompareAndSwap(tx.cells[i].log, slidinglog.Empty())
 	}
+	if c := &tx.cells[i]; m.refillsAtOnce() { // so the transaction has not kept its state
+		if c.load(tx.a, tx.at, m); c.isFrozen() {
+			return false
+		}
+	}
 	return tx.a.swap(&tx.cells[i], tx.at, m, slots.Cleared(tx.now))
 }
 

@@ -125,6 +125,9 @@ func (tx *keyTxn) load() bool {
 		if tx.cells[i].moved != nil {
 			a.planned.detours.Add(1)
 		}
+		if meters[i].refillsAtOnce() {
+			tx.cells[i] = cell{}
+		}
 	}
 	if a.hasBlocks() {
 		hook.At(hook.Load)
@@ -205,6 +208,9 @@ func (tx *keyTxn) ensureSlot() bool {
 // store replaces the state of rule i, and reports false if it had changed.
 func (tx *keyTxn) store(i int, next state) bool {
 	a, m, c := tx.a, &tx.meters[i], &tx.cells[i]
+	if m.refillsAtOnce() {
+		return true
+	}
 	if m.kind == kindLog {
 		a.Touch(tx.at)
 		hook.At(hook.LogAppend)
@@ -315,7 +321,7 @@ func (tx *keyTxn) inTurn(d Decision) Decision {
 			}
 		}
 	}
-	if first := tx.tb.waiters.first(tx.tag); d.Allowed && tx.rules.needsTurns() && first != nil && first != tx.holder {
+	if first := tx.tb.waiters.first(tx.tag); d.Allowed && tx.rules.needsTurns() && first != nil && first != tx.holder && keepsOrder(tx.meters) {
 		return tx.denial(0, tx.now+int64(retryHint))
 	}
 	return d
@@ -334,7 +340,7 @@ func (tx *keyTxn) denial(i int, end int64) Decision {
 // speedUp moves the key's buckets to the caller's rates where those are faster, unless a
 // cost of n is impossible. It reports false if the transaction must be opened again.
 func (tx *keyTxn) speedUp(n int64) bool {
-	if rs := tx.rules; !rs.planned || n < 0 || n > rs.maxCostFor(tx.plan) {
+	if !tx.rules.planned || !canHoldAll(tx.meters, n) {
 		return true
 	}
 	for i := range tx.meters {
@@ -389,9 +395,9 @@ func (tx *keyTxn) evaluate(n int64, rules ruleMask) (best Decision) {
 		d := Decision{RuleIndex: uint8(i)}
 		m.describe(&d, s, tx.t, tx.lag)
 		switch {
-		case n < 0 || n > m.capacity:
+		case !m.canHold(n):
 			d.Reason, d.RetryAfter = ReasonImpossible, Never
-		case n > d.Remaining:
+		case n > d.Remaining && m.capacity != Unlimited:
 			d.Reason, d.RetryAfter = ReasonLimited, until(m.fitsAt(s, tx.t, n), tx.t, tx.lag)
 		default:
 			d.Allowed = true

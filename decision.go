@@ -23,8 +23,8 @@ const (
 	// ReasonFull means that the key is new and there is no room for it; see
 	// [DenyNewKeys].
 	ReasonFull
-	// ReasonImpossible means that the cost is negative, or more than a rule
-	// can ever hold.
+	// ReasonImpossible means that the cost is negative or more than a rule
+	// can ever hold, or that a rule's limit is 0.
 	ReasonImpossible
 )
 

@@ -27,6 +27,8 @@ type fastCheck struct {
 
 	// unit is what one unit adds to a word, and depth the highest level that passes.
 	unit, depth uint64
+	// beyond is the part of an unlimited window's or log's capacity that it cannot count, and is otherwise 0.
+	beyond int64
 
 	also         condition
 	secondColumn int    // of the word that the condition is about; column, if there is none
@@ -46,12 +48,15 @@ const (
 	nothingMore condition = iota
 	sameRate              // the word is labelled with the rateID
 	roomForPrev           // there is room for the previous window's count at its full weight
-	exactAlways           // the level means nothing: the rule is a log, or its ticks need 128 bits
+	exactAlways           // the level means nothing: the rule is a log, has no rate, or its ticks need 128 bits
 )
 
 // newFastCheck returns that of m.
 func newFastCheck(m *meter) fastCheck {
 	fc := fastCheck{column: m.column, secondColumn: m.column, unit: 1, surelyRefused: math.MaxUint64}
+	if m.kind != kindBucket {
+		fc.beyond = m.capacity - m.window.limit
+	}
 	switch b, w := &m.bucket, &m.window; m.kind {
 	case kindLog:
 		fc.column, fc.secondColumn, fc.also = 0, 0, exactAlways
@@ -59,7 +64,7 @@ func newFastCheck(m *meter) fastCheck {
 		if fc.unit = uint64(b.unit); m.planned {
 			fc.also, fc.secondColumn, fc.rateID = sameRate, m.column+1, b.rateID()
 		}
-		if b.den != 1 {
+		if b.den != 1 || !m.rule.hasRate() {
 			fc.also = exactAlways
 			break
 		}
@@ -163,7 +168,7 @@ func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
 	switch {
 	case room >= 0 && w.fits(previous, left, room):
 		return old + uint64(w.pack(0, n)), pass
-	case left > tsc.MaxLag && (room < 0 || !w.fits(previous, left-tsc.MaxLag, room)):
+	case left-m.check.beyond > tsc.MaxLag && (room < 0 || !w.fits(previous, left-tsc.MaxLag, room)): // never if unlimited
 		return 0, refuse
 	}
 	return 0, unsure

@@ -127,7 +127,7 @@ func (k *target) prepare(charges []charge) int {
 			if m.kind == kindFixed || !k.step(m, c) {
 				return i
 			}
-		} else if c.left = int64(fc.perUnit.Into(fc.depth - level)); fc.also == roomForPrev && old&hasPrevBit != 0 {
+		} else if c.left = int64(fc.perUnit.Into(fc.depth-level)) + fc.beyond; fc.also == roomForPrev && old&hasPrevBit != 0 {
 			c.left = k.left(m, c.next)
 		}
 		if c.left < least {
@@ -172,7 +172,7 @@ func (k *target) step(m *meter, c *charge) bool {
 	if m.kind == kindLog {
 		log := k.loadLog(m, k.findLogs())
 		c.word, c.left = nil, m.capacity-k.n-log.After(m.expired(k.t))
-		return log != nil && c.left >= 0
+		return log != nil && c.left >= m.check.beyond
 	}
 	if !k.countsInRateOf(m) {
 		return false
@@ -258,9 +258,9 @@ func tightest(charges []charge) (rule uint8) {
 // recharge loads a rule's state again and charges it, for as long as it clearly passes.
 func (k *target) recharge(m *meter, c *charge) (ok bool) {
 	if m.kind == kindLog {
-		most := m.capacity
+		most := m.window.limit
 		if !k.retry { // it must leave the units that prepare found
-			most -= c.left
+			most = m.capacity - c.left
 		}
 		c.left, ok = k.appendToLog(m, k.logs, k.n, most)
 		return ok

@@ -115,7 +115,9 @@ const maxQuickTime = math.MaxInt64 / maxTickRate / 2
 
 func (m *meter) refundedBucket(word uint64, t int64, taken *Decision, n int64, isDescribed bool) uint64 {
 	fc, elapsed := &m.check, m.base+t-taken.UnixNano
-	if fc.also == exactAlways || uint64(n) > uint64(m.capacity) || uint64(elapsed) > maxQuickTime || taken.UnixNano <= m.history.since {
+	// The test of the time also turns away a Limit of Unlimited, which is over twice any other.
+	longest := max(uint64(elapsed), uint64(taken.Limit)/maxTickRate)
+	if fc.also == exactAlways || uint64(n) > uint64(m.capacity) || longest > maxQuickTime || taken.UnixNano <= m.history.since {
 		return 0
 	}
 	left := fc.depth

@@ -140,7 +140,7 @@ func (l *Limiter) takeExactly(p *plan, e entry, n int64, d *Decision) bool {
 		if e.old&slots.Refused != 0 && e.judgeLog(m, logs, 0, n, d) == refuse {
 			return false
 		}
-		left, ok = e.appendToLog(m, logs, n, m.capacity)
+		left, ok = e.appendToLog(m, logs, n, m.window.limit)
 	case e.countsInRateOf(m):
 		var v verdict
 		if next, v = m.step(e.old, e.prev(m), e.t, n); v != pass {
@@ -162,11 +162,11 @@ func (l *Limiter) takeExactly(p *plan, e entry, n int64, d *Decision) bool {
 func (l *Limiter) takeBesideLog(p *plan, e entry, n int64, d *Decision, next uint64) bool {
 	m, logs := &p.meters[1], l.logsOf(e)
 	log := e.loadLog(m, logs)
-	fits := log != nil && log.After(m.expired(e.t)) <= m.capacity-n
+	fits := log != nil && log.After(m.expired(e.t)) <= m.window.limit-n
 	if hook.At(hook.Commit); !fits || !e.slot.Word(slots.First).CompareAndSwap(e.old, next) {
 		return l.run(p, e, n, take, d)
 	}
-	left, ok := e.appendToLog(m, logs, n, m.capacity)
+	left, ok := e.appendToLog(m, logs, n, m.window.limit)
 	if !ok {
 		l.undo(e.tag(), p.meters, 1, n, e.rules.base+e.t)
 		return l.decideSlow(e.tag(), n, take, d)

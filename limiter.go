@@ -94,8 +94,8 @@ func (l *Limiter) Allow(key string) bool {
 }
 
 // Take charges n units to key if every rule lets them pass, and otherwise
-// nothing. A cost of 0 passes unless the key is blocked. One that is negative,
-// or more than a rule can hold, is denied with a RetryAfter of [Never].
+// nothing. A cost of 0 passes unless the key is blocked or a limit is 0. One that
+// is negative, or more than a rule can hold, is denied with a RetryAfter of [Never].
 func (l *Limiter) Take(key string, n int64) (d Decision) {
 	l.decideKey(key, n, take, &d)
 	return d

@@ -22,7 +22,7 @@ type state struct {
 type meter struct {
 	// A call that passes reads little but these, so they come first.
 	kind    meterKind
-	planned bool // its state is shared with other plans; see ruleSet.planned
+	planned bool // its state may be of other numbers: another plan's, or those from before a limit of 0
 	column  int  // index of its first word in a slot, or of its log among a slot's logs
 	check   fastCheck
 
@@ -45,7 +45,7 @@ const (
 )
 
 func newMeter(r Rule, h *history, planned bool) meter {
-	m := meter{kind: kindBucket, planned: planned, history: h}
+	m := meter{kind: kindBucket, planned: planned || r.Limit == 0, history: h}
 	switch r.Algorithm {
 	case AlgorithmFixedWindow, AlgorithmCalendar:
 		m.kind = kindFixed
@@ -68,9 +68,10 @@ func (m *meter) rebase(r Rule, base int64) {
 
 // setNumbers gives m the numbers of r, which differs from its rule only as a plan may.
 func (m *meter) setNumbers(r Rule) {
-	m.rule, m.capacity, m.window.limit = r, r.Capacity(), r.Limit
+	counted := r.standIn()
+	m.rule, m.capacity, m.window.limit = r, r.Capacity(), counted.Limit
 	if m.kind == kindBucket {
-		m.bucket = newGCRA(r, m.base)
+		m.bucket = newGCRA(counted, m.base)
 	}
 	m.check = newFastCheck(m)
 }
@@ -125,7 +126,7 @@ func (m *meter) used(s state, t int64) int64 {
 // share returns the part of the capacity that is in use at time t. For a bucket that
 // is the capacity of some plan with its rate; a window does not record its plan.
 func (m *meter) share(s state, t int64) float32 {
-	capacity := m.capacity
+	capacity := max(m.capacity, 1)
 	if s.rate != nil {
 		capacity = s.rate.depth / s.rate.unit
 	}
@@ -212,7 +213,12 @@ func (m *meter) refund(s state, t, charged, spread, n int64) state {
 // settled returns s at time t, corrected by delta units for the charge that taken describes. It
 // is the state of the rule at a position among so many, and booked is the key's last turn, or t.
 func (m *meter) settled(s state, taken *Decision, position, rules int, delta, t, booked int64) state {
-	if delta > 0 {
+	switch {
+	case m.refillsAtOnce() || m.kind == kindBucket && taken.Limit == Unlimited: // so no bucket has been charged
+		return s
+	case m.kind == kindBucket && m.capacity == 0:
+		return m.settledShut(s, taken, delta, t, booked)
+	case delta > 0:
 		if m.kind == kindBucket {
 			delta = min(delta, 2*m.capacity)
 		}

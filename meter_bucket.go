@@ -57,16 +57,17 @@ func (m *meter) spedUp(s state, t, booked int64) state {
 }
 
 // chargeBucket is charge for a bucket, which takes on m's rate unless a turn is pending at
-// a faster one. The units then count for as long as they would take to refill at m's.
+// a faster one. The units then count for as long as they would take to refill at m's. A limit
+// of 0 has no rate to take on.
 func (m *meter) chargeBucket(s state, c spend) state {
 	t := min(c.t, c.turn)
 	pending := max(c.booked, c.turn) > t
-	if s.rate != nil && (!pending || m.idleAt(s) <= t || s.rate.isSlowerThan(&m.bucket)) {
+	if s.rate != nil && (m.idleAt(s) <= t || m.capacity != 0 && (!pending || s.rate.isSlowerThan(&m.bucket))) {
 		s = m.atOwnRate(s, t, c.booked, c.n)
 	}
 	g := m.rateOf(s, new(gcra))
 	cost := g.cost(c.n)
-	if s.rate != nil && pending {
+	if s.rate != nil && pending && m.capacity != 0 {
 		cost = max(cost, min(g.gained(arith.MulDivUp(c.n, int64(m.rule.Period), m.rule.Limit)), g.ceiling))
 	}
 	// A turn is rounded up to a nanosecond. If units counted from that, a queue would drift.
@@ -80,6 +81,9 @@ func (m *meter) chargeBucket(s state, c spend) state {
 // plus returns s at time t with n more units after those that it has held. It is for
 // looking ahead, and changes no rate.
 func (m *meter) plus(s state, t, n int64) state {
+	if m.refillsAtOnce() {
+		return s
+	}
 	g := m.rateOf(s, new(gcra))
 	s.word = g.raise(s.word, t, g.cost(n))
 	return s
@@ -104,6 +108,9 @@ func (m *meter) turn(s state, n int64) int64 {
 
 // canBook reports whether the timestamp has room for a reservation.
 func (m *meter) canBook(s state, c spend) bool {
+	if m.refillsAtOnce() {
+		return true
+	}
 	if g := m.bucketOf(s); m.idleAt(s) > c.t && g.gained(c.turn-c.t) > g.ceiling || m.bucket.gained(c.turn-c.t) > m.bucket.ceiling {
 		return false
 	}
@@ -136,6 +143,9 @@ type credit struct {
 // credit returns the refund of a whole charge of n units under m, whose level is not known.
 // It was at least those units.
 func (m *meter) credit(n, elapsed int64) credit {
+	if m.refillsAtOnce() { // which was not charged
+		n = 0
+	}
 	return credit{n: n, rate: &m.bucket, left: m.bucket.cost(n), elapsed: elapsed}
 }
 

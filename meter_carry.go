@@ -43,12 +43,15 @@ func (m *meter) countsLike(from *meter) bool {
 // lowers reports whether m is a bucket that holds less than from or refills more slowly, and
 // so keeps only twice its capacity. With plans none does, as the units may be a larger plan's.
 func (m *meter) lowers(from *meter) bool {
-	return m.kind == kindBucket && !m.planned && !from.planned && (m.capacity < from.capacity || m.rule.isSlowerThan(from.rule))
+	return m.kind == kindBucket && m.rule.hasRate() && !m.planned && !from.planned && (m.capacity < from.capacity || m.rule.isSlowerThan(from.rule))
 }
 
 // carry converts a state of the meter from into a state of m, at the Unix time now. The
 // key's last turn is at the Unix time booked.
 func (m *meter) carry(from *meter, s state, now, booked int64) state {
+	if m.keepsNothing() {
+		return state{}
+	}
 	if !m.countsLike(from) {
 		return m.recharge(from, s, now)
 	}
@@ -127,8 +130,8 @@ func (m *meter) carryCalendar(from *meter, s state) state {
 // earlier rules can be found. It never changes once its meter is shared.
 type history struct {
 	id uint64 // equal for rules that share their usage
-	// reshapes counts the changes that a plan's numbers cannot follow.
-	reshapes int
+	// shapeID is equal for those that also have had one shape all along, so that a plan's numbers fit.
+	shapeID uint64
 	// setbacks counts the changes of shape, and those that lowered a bucket. Cuts counts the
 	// ones among them that may have dropped a charge, or moved it to another time.
 	setbacks, cuts int
@@ -144,8 +147,9 @@ type history struct {
 
 // inherit makes m go on from old, which it replaces at a Unix time.
 func (m *meter) inherit(old *meter, now int64) {
+	fresh := m.history.shapeID
 	if *m.history = *old.history; !m.rule.sameShape(old.rule) {
-		m.history.reshapes++
+		m.history.shapeID = fresh
 	}
 	switch m.history.peak = max(old.history.peak, old.capacity); {
 	case !m.countsLike(old):

@@ -170,7 +170,7 @@ func (m *meter) restoreLevels(states []state, from *meter, d *snapshot.Decoder, 
 		return
 	}
 	refilled := from.bucket.ticksOrEnd(now-from.base) - firstTick
-	unchanged := m.kind == kindBucket && from.bucket.sameRate(&m.bucket) && !m.lowers(from)
+	unchanged := m.kind == kindBucket && from.bucket.sameRate(&m.bucket) && !m.lowers(from) && !m.keepsNothing()
 	var mark int64
 	if unchanged {
 		mark = m.bucket.ticks(now - m.base)

@@ -113,7 +113,7 @@ func pairPlan(meters []meter, rules []Rule) ([]givenRule, error) {
 		if !r.sameShape(parent[i]) {
 			return nil, fmt.Errorf("weir: rule %d (%.200q) does not pair with %.200q; %s", j+1, r.String(), parent[i].String(), planRemedy)
 		}
-		given[j] = givenRule{meters[i].history.id, meters[i].history.reshapes, r.Name, r.Limit, r.Burst, r.Period}
+		given[j] = givenRule{meters[i].history.shapeID, r.Name, r.Limit, r.Burst, r.Period}
 	}
 	return given, nil
 }

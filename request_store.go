@@ -118,7 +118,7 @@ func takePlainly(ctx context.Context, c *Call) (Decision, error) {
 		return d, err // with a Reason, it is a denial that shadow mode lets through
 	}
 	d, err := b.TakeContext(ctx, c.Key, c.N)
-	if err == nil && d.Allowed && d.Remaining < c.Leave && d.Reason == ReasonNone {
+	if err == nil && d.Allowed && d.Remaining < c.Leave && d.Limit != Unlimited && d.Reason == ReasonNone {
 		giveBack(ctx, b, c.Key, d, c.N) // another call has come between
 		d.Allowed, d.Reason, d.Level, d.RetryAfter = false, ReasonLimited, 0, min(d.ResetAfter, retryHint)
 	}
@@ -142,7 +142,7 @@ func peekPlainly(ctx context.Context, b Backend, key string, n int64) (Decision,
 	}
 	if d, err = b.TakeContext(ctx, key, n); err == nil && d.Allowed && d.Reason == ReasonNone {
 		giveBack(ctx, b, key, d, n) // units came free between the two calls
-		d.Remaining, d.Level = min(d.Remaining+n, d.Limit), 0
+		d.Remaining, d.Level = d.Remaining+min(n, d.Limit-d.Remaining), 0
 	}
 	return d, err
 }

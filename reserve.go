@@ -124,9 +124,11 @@ func (l *Limiter) reserveSlow(key string, tag uint64, n int64, maxDelay time.Dur
 			return Reservation{}
 		}
 	}
-	if q := l.queues.lockIfAny(tag); q != nil {
-		defer q.unlock()
-		return q.reserve(l, n, maxDelay)
+	if keepsOrder(l.meters()) {
+		if q := l.queues.lockIfAny(tag); q != nil {
+			defer q.unlock()
+			return q.reserve(l, n, maxDelay)
+		}
 	}
 	tx := keyTxn{tb: l.table, tag: tag, precise: true}
 	return tx.reserve(l, n, minTime, maxDelay)
@@ -262,7 +264,7 @@ func (r *Reservation) giveBack(tx *keyTxn, rules ruleMask) {
 	tx.update(was, func(i int, m *meter, s state) state {
 		last := max(tx.bookedUntil(), tx.now)
 		switch {
-		case !rules.has(i) || m.history.setbacks != was[i].history.setbacks:
+		case !rules.has(i) || m.history.setbacks != was[i].history.setbacks || was[i].refillsAtOnce():
 			return s
 		case r.isLast(tx) && r.before < r.turn:
 			return r.undone(tx, i, m, s)

@@ -367,7 +367,7 @@ func validateRules(rules []Rule) error {
 
 // needsTurns reports whether a waiter may have to sleep for r even though its cost fits.
 func (r Rule) needsTurns() bool {
-	return r.Algorithm == AlgorithmLeakyBucket || r.Algorithm == AlgorithmConcurrency
+	return (r.Algorithm == AlgorithmLeakyBucket || r.Algorithm == AlgorithmConcurrency) && r.Limit != Unlimited
 }
 
 // isSlowerThan reports whether r has a lower rate than o.

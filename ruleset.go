@@ -25,7 +25,7 @@ type ruleSet struct {
 	windows    ruleMask // the rules that are not buckets
 	leaky      bool     // some rule is a leaky bucket
 	concurrent bool     // the only rule is a concurrency rule
-	loneBucket bool     // the only rule is a bucket, and the set is not planned
+	loneBucket bool     // the only rule is a bucket with a rate, and the set is not planned
 	flagsOnly  bool     // every rule is a log, so the first state word holds only flags
 
 	// hasCalendar says that some rule is a calendar rule. Its edges are right for as
@@ -72,8 +72,8 @@ func newRuleSet(rules []Rule, old *ruleSet, now int64, planned bool) *ruleSet {
 	rs.generation = rs.version << versionShift
 	rs.concurrent = rules[0].Algorithm == AlgorithmConcurrency
 	for j, i := range matchRules(old.rules(), rules) {
-		r := rules[j]
-		h := &history{id: rs.version*maxRules + uint64(j), since: now, carriedFrom: now, replacedOtherKind: rs.concurrent != old.concurrent}
+		r, id := rules[j], rs.version*maxRules+uint64(j)
+		h := &history{id: id, shapeID: id, since: now, carriedFrom: now, replacedOtherKind: rs.concurrent != old.concurrent}
 		m := newMeter(r, h, planned)
 		if rs.place(&m); i >= 0 {
 			m.inherit(&old.meters[i], now)
@@ -88,7 +88,7 @@ func newRuleSet(rules []Rule, old *ruleSet, now int64, planned bool) *ruleSet {
 	if rs.setMaxCost(); rs.words == 0 {
 		rs.words, rs.flagsOnly = 1, true
 	}
-	rs.loneBucket = len(rules) == 1 && rs.windows == 0 && !planned
+	rs.loneBucket = len(rules) == 1 && rs.windows == 0 && !planned && rules[0].hasRate()
 	return rs
 }
 
@@ -137,6 +137,16 @@ func (rs *ruleSet) needsTurns() bool { return rs.leaky || rs.concurrent }
 
 // hasBuckets reports whether some rule is a bucket.
 func (rs *ruleSet) hasBuckets() bool { return rs.windows != 1<<len(rs.meters)-1 }
+
+// namesRates reports whether some rule's state does; see meter.namesRate.
+func (rs *ruleSet) namesRates() bool {
+	for i := range rs.meters {
+		if rs.meters[i].namesRate() {
+			return true
+		}
+	}
+	return false
+}
 
 // isLoneCost reports whether rs is a loneBucket that can hold a cost of n, which is not 0.
 func (rs *ruleSet) isLoneCost(n int64) bool { return rs.loneBucket && uint64(n-1) < uint64(rs.maxCost) }

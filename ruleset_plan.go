@@ -11,7 +11,7 @@ import (
 type plan struct {
 	generation uint64 // of the ruleSet that the meters were made for
 	meters     []meter
-	maxCost    int64 // least capacity among the rules
+	maxCost    int64 // the greatest that the kernel may try
 	given      []givenRule
 }
 
@@ -26,11 +26,9 @@ type planHolder struct {
 	isParent atomic.Bool
 }
 
-// A givenRule is a plan's numbers for the rule whose history has that id, for as long as that
-// rule keeps its shape.
+// A givenRule is a plan's numbers for the rule whose history has that shapeID.
 type givenRule struct {
-	id           uint64
-	reshapes     int    // see history
+	shapeID      uint64
 	name         string // or "" for the parent's
 	limit, burst int64
 	period       time.Duration
@@ -45,7 +43,7 @@ func (rs *ruleSet) newPlan(parent *planHolder, given []givenRule) *plan {
 	for i := range p.meters {
 		m := &p.meters[i]
 		for _, g := range given {
-			if r := m.rule; g.id == m.history.id && g.reshapes == m.history.reshapes {
+			if r := m.rule; g.shapeID == m.history.shapeID {
 				// The parent may since have given the name to another rule.
 				if g.name != "" && !slices.ContainsFunc(p.meters, func(o meter) bool { return o.rule.Name == g.name }) {
 					r.Name = g.name
@@ -62,7 +60,7 @@ func (rs *ruleSet) newPlan(parent *planHolder, given []givenRule) *plan {
 func (p *plan) setMaxCost() {
 	p.maxCost = never
 	for i := range p.meters {
-		p.maxCost = min(p.maxCost, p.meters[i].capacity)
+		p.maxCost = min(p.maxCost, p.meters[i].maxFastCost())
 	}
 }
 
@@ -85,12 +83,4 @@ func (rs *ruleSet) metersFor(holder *planHolder) *[]meter {
 		return &rs.meters
 	}
 	return &rs.planIn(holder).meters
-}
-
-// maxCostFor returns the least capacity among the meters that metersFor does.
-func (rs *ruleSet) maxCostFor(holder *planHolder) int64 {
-	if !rs.planned || holder == nil {
-		return rs.maxCost
-	}
-	return rs.planIn(holder).maxCost
 }

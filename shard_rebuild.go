@@ -289,7 +289,7 @@ func (tb *table) allocate(a *array, size slots.Size, with extras, replaced *arra
 	if a.Len()*len(tb.shards) > cachedSlots && !tb.large.Load() {
 		tb.large.Store(true)
 	}
-	if rs.planned && rs.hasBuckets() {
+	if rs.namesRates() {
 		a.planned = &plannedBuckets{rates: tb.ratesFor(a)}
 	}
 }

@@ -10,7 +10,7 @@ import (
 // These are the reasons, besides its context, why a wait can fail. A [WaitError]
 // wraps them.
 var (
-	// ErrImpossible means that the cost is negative or above a rule's capacity.
+	// ErrImpossible means that the cost is negative or above a rule's capacity, or that a limit is 0.
 	ErrImpossible = errors.New("the cost can never fit")
 	// ErrQueueFull means that a leaky bucket would have more than its capacity
 	// queued, or that any bucket's queue is too long to count: nine days at the least.
@@ -32,6 +32,8 @@ func (e *WaitError) Error() string {
 		rule = fmt.Sprintf("rule %q", e.Decision.Rule)
 	}
 	switch {
+	case errors.Is(e.Err, ErrImpossible) && e.Decision.Limit == 0:
+		return fmt.Sprintf("weir: waiting on %s: %v, since the limit is 0", rule, e.Err)
 	case errors.Is(e.Err, ErrImpossible):
 		return fmt.Sprintf("weir: waiting on %s: %v; use a cost from 0 to %d", rule, e.Err, e.Decision.Limit)
 	case e.Decision.RetryAfter > 0:
@@ -94,7 +96,7 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 	tag := l.tag(key)
 	// Try without queueing, unless a bucket has to pace this call or others have a
 	// right to go first.
-	if rs := l.arrayOf(tag).rules(); n <= 0 || !rs.hasBuckets() && !rs.concurrent || !rs.leaky && l.queues.find(tag) == nil {
+	if rs := l.arrayOf(tag).rules(); n <= 0 || !rs.leaky && l.queues.find(tag) == nil || !keepsOrder(*rs.metersFor(&l.plan)) {
 		if d := l.Take(key, n); d.Allowed {
 			return d, nil
 		}

@@ -178,7 +178,7 @@ func (w *waiter) letGo() {
 func (q *queue) failImpossible() {
 	for place := q.waiters.Back(); place != nil; {
 		w := waiterAt(place)
-		if place = place.Prev(); w.n > w.l.ruleSet.Load().maxCostFor(&w.l.plan) {
+		if place = place.Prev(); !canHoldAll(w.l.meters(), w.n) {
 			w.d = q.open(w.l, w.n).evaluate(w.n, allRules)
 			q.fail(w, ErrImpossible)
 		}

@@ -208,7 +208,7 @@ func (q *queue) forecast(l *Limiter, n int64) Decision {
 			d = q.denial(i, turn)
 		}
 	}
-	if d.Allowed && d.Concurrent && q.waiters.Len() > 0 {
+	if d.Allowed && d.Concurrent && q.waiters.Len() > 0 && keepsOrder(tx.meters) {
 		d = q.denial(0, tx.now+int64(retryHint)) // the free units are for those ahead
 	}
 	if !d.Allowed && tx.at >= 0 {
@@ -229,7 +229,7 @@ func (q *queue) checkRoom(n int64, d Decision) (Decision, error) {
 	tx := &q.tx
 	for i := range tx.meters {
 		m := &tx.meters[i]
-		if m.kind != kindBucket || n == 0 || d.Reason == ReasonImpossible || q.units == 0 {
+		if m.kind != kindBucket || m.refillsAtOnce() || n == 0 || d.Reason == ReasonImpossible || q.units == 0 {
 			continue
 		}
 		if m.rule.Algorithm == AlgorithmLeakyBucket && q.units+n > m.capacity {

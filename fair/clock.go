@@ -84,8 +84,9 @@ func (f *family) rescale() {
 		return
 	}
 	s := newScale(rules, f.config.Memory, old.lightest, old.heaviest)
-	// Another Memory has other ticks, and so forgets all usage. A small change is not worth that.
-	if s.memory > old.memory/2 && s.memory < old.memory*2 {
+	// Another Memory has other ticks, and so forgets all usage. A small change is not worth that,
+	// nor is a spell in which nothing is shared.
+	if !s.isShared || s.memory > old.memory/2 && s.memory < old.memory*2 {
 		s = newScale(rules, old.memory, old.lightest, old.heaviest)
 	}
 	_ = f.keys.SetRules(s.placesRule()) // which is valid

@@ -98,9 +98,10 @@ type family struct {
 
 // New returns a Limiter that shares ceiling, with a weight of 1. It charges ceiling's empty key.
 //
-// The first of ceiling's rules must be a bucket or a concurrency rule, and each must hold at least
-// two units. Shares are accurate if the bucket holds about a hundred calls or more. To survive an
-// outage of a remote ceiling, put a guard round the ceiling, not round the Limiter.
+// The first of ceiling's rules must be a bucket or a concurrency rule, and none may hold just one
+// unit. A limit of 0 denies every call, and under an unlimited bucket or concurrency rule no key has
+// to leave anything. Shares are accurate if the bucket holds about a hundred calls or more.
+// To survive an outage of a remote ceiling, put a guard round the ceiling, not round the Limiter.
 func New(ceiling weir.Backend, c Config) (*Limiter, error) {
 	local, isLocal := ceiling.(*weir.Limiter)
 	if ceiling == nil || isLocal && local == nil {

@@ -70,11 +70,11 @@ func (l *Limiter) correct(ctx context.Context, c *weir.Call) {
 	case s.concurrent:
 		l.keys.Settle(key, place, n)
 	case n > 0:
-		l.recent.find(key).add(min(n, 2*s.capacity), s.tick(now))
+		l.recent.find(key).add(s.counted(n), s.tick(now))
 	case now-taken.UnixNano < int64(s.memory):
 		// A refund counts from now, like a charge. So a key that always estimates too much has the
 		// usage of its real costs, however long its calls take.
-		l.recent.find(key).add(max(n, -s.capacity), s.tick(now))
+		l.recent.find(key).add(s.counted(n), s.tick(now))
 	}
 	if n < 0 {
 		l.usageFell(key)
@@ -88,7 +88,7 @@ func (l *Limiter) usage(key string) []weir.Decision {
 	if !s.concurrent {
 		used = float64(l.recent.find(key).usage(s.tick(now)).long)
 	}
-	units := int64(math.Round(used))
+	units := int64(min(math.Round(used), math.MaxInt64/2))
 	block, isBlocked := l.blockOf(s, key, 1)
 	usage := make([]weir.Decision, len(s.rules))
 	for i, r := range s.rules {
@@ -98,7 +98,9 @@ func (l *Limiter) usage(key string) []weir.Decision {
 		if units > 0 && !s.concurrent {
 			d.ResetAfter = s.memory
 		}
-		if isBlocked {
+		if r.Limit == 0 {
+			d.Allowed, d.Reason, d.RetryAfter = false, weir.ReasonImpossible, weir.Never
+		} else if isBlocked {
 			d.Allowed, d.Reason, d.RetryAfter = false, block.Reason, block.RetryAfter
 		}
 	}

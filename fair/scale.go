@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math"
 	"math/bits"
+	"slices"
 	"time"
 
 	"github.com/weir/weir"
@@ -38,6 +39,9 @@ type scale struct {
 	rules             []weir.Rule
 	capacities        []int64 // of the rules
 	concurrent, leaky bool
+	// isShared is false if a limit is 0, or no bucket or concurrency rule is finite. No key then has
+	// to leave anything.
+	isShared bool
 	// smallest is the position of the rule that holds the fewest units, and capacity is how many.
 	smallest uint8
 	capacity int64
@@ -69,7 +73,7 @@ func checkShareable(rules []weir.Rule) error {
 		return fmt.Errorf("fair: the ceiling's first rule, %q, is a window, whose units all come back at once; put a bucket or a concurrency rule first", first)
 	}
 	for _, r := range rules {
-		if r.Capacity() < 2 {
+		if r.Capacity() == 1 {
 			return fmt.Errorf("fair: the ceiling's rule %q holds one unit, so none can be kept for another key; let it hold 2 or more", r)
 		}
 	}
@@ -81,22 +85,31 @@ func isSteady(r weir.Rule) bool {
 	return r.Algorithm == weir.AlgorithmTokenBucket || r.Algorithm == weir.AlgorithmLeakyBucket || r.Algorithm == weir.AlgorithmConcurrency
 }
 
+// hasRate reports whether r's limit is neither 0 nor unlimited.
+func hasRate(r weir.Rule) bool { return r.Limit != 0 && r.Limit != weir.Unlimited }
+
 // newScale returns that of one or more valid rules. A memory of 0 means the default.
 func newScale(rules []weir.Rule, memory time.Duration, lightest, heaviest float64) *scale {
-	first := rules[0]
-	s := &scale{rules: rules, capacity: first.Capacity(), memory: memory, lightest: lightest, heaviest: heaviest}
-	s.concurrent, s.interval = first.Algorithm == weir.AlgorithmConcurrency, float64(first.Period)/float64(first.Limit)
+	s := &scale{rules: rules, capacity: rules[0].Capacity(), memory: memory, lightest: lightest, heaviest: heaviest}
+	s.concurrent = rules[0].Algorithm == weir.AlgorithmConcurrency
 	for i, r := range rules {
 		s.capacities = append(s.capacities, r.Capacity())
 		if s.leaky = s.leaky || r.Algorithm == weir.AlgorithmLeakyBucket; r.Capacity() < s.capacity {
 			s.smallest, s.capacity = uint8(i), r.Capacity()
 		}
 	}
+	var burst int64
+	if i := slices.IndexFunc(rules, func(r weir.Rule) bool { return isSteady(r) && hasRate(r) }); i >= 0 {
+		burst, s.interval = rules[i].Capacity(), float64(rules[i].Period)/float64(rules[i].Limit)
+	}
 	if memory == 0 {
-		s.memory = max(s.timeToGain(max(first.Capacity(), memoryUnits), longestMemory), shortestMemory)
+		s.memory = max(s.timeToGain(max(burst, memoryUnits), longestMemory), shortestMemory)
 	}
 	s.perTick = arith.NewDivisor(int64(s.memory / ticksPerMemory))
 
+	if s.isShared = burst > 0 && s.capacity > 0; !s.isShared {
+		return s
+	}
 	if s.concurrent {
 		s.reserve, s.power = s.capacity/5, 1/math.Log2(max(heaviest/lightest, 4))
 		return s
@@ -171,15 +184,22 @@ func (s *scale) poll() time.Duration {
 	return s.memory / shortPart
 }
 
-// placesRule returns the rule by which each key's units out are counted. It is as high as a rule
-// can be, so that it denies nothing, and its units lapse with the ceiling's.
+// placesRule returns the rule by which each key's units out are counted. It denies nothing,
+// and its units lapse with the ceiling's.
 func (s *scale) placesRule() weir.Rule {
 	hold := time.Minute
 	if s.concurrent {
 		hold = s.rules[0].Period
 	}
-	const mostPerNanosecond, most = 10, 1e15
-	return weir.Concurrency(min(mostPerNanosecond*int64(hold), most), hold)
+	return weir.Concurrency(weir.Unlimited, hold)
+}
+
+// counted returns how much of a correction by n units counts as its key's usage.
+func (s *scale) counted(n int64) int64 {
+	if !s.isShared {
+		return n
+	}
+	return min(max(n, -s.capacity), 2*s.capacity)
 }
 
 // tick returns the number of the tick that holds a Unix time.
@@ -192,7 +212,7 @@ func (s *scale) tick(unixNano int64) uint32 {
 // has to stay, for refunds, but is in no header.
 func (s *scale) conceal(d *weir.Decision, n int64) {
 	switch {
-	case d.Limit == 0: // there has been no answer
+	case d.Limit == 0 && d.Reason != weir.ReasonImpossible: // there has been no answer
 	case d.Reason == weir.ReasonNone:
 		if d.RuleIndex != s.smallest {
 			d.RuleIndex, d.Rule, d.Level = s.smallest, s.rules[s.smallest].Name, 0

@@ -96,7 +96,7 @@ func (f *family) used(s *scale, key string, n int64) float64 {
 
 // blockOf returns the denial of a call of n units, if key is blocked and the call is possible.
 func (f *family) blockOf(s *scale, key string, n int64) (d weir.Decision, isBlocked bool) {
-	if !f.hasBlocks.Load() || n < 0 || n > s.capacity {
+	if !f.hasBlocks.Load() || n < 0 || n > s.capacity || s.capacity == 0 {
 		return d, false
 	}
 	if d = f.keys.Peek(key, 1); d.Reason != weir.ReasonBlocked {

@@ -14,9 +14,9 @@ const (
 	// FallbackLocal limits each key in this process, to this node's share of what
 	// the backend last said was left. The backend is charged afterwards.
 	FallbackLocal Fallback = iota
-	// FallbackAllow passes every call, and counts nothing.
+	// FallbackAllow passes every call that the rules could ever hold, and counts nothing.
 	FallbackAllow
-	// FallbackDeny denies every call, even of cost 0.
+	// FallbackDeny denies every call, even of cost 0, unless all its rules are unlimited.
 	FallbackDeny
 )
 

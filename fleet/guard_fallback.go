@@ -39,7 +39,7 @@ func (s *fallback) decide(ctx context.Context, key string, n int64, charge bool)
 	d := decisionOnUnusedKey(share.rules, n)
 	switch {
 	case !d.Allowed:
-	case s.mode == FallbackDeny:
+	case s.denies(&d):
 		s.deny(&d)
 	case s.mode == FallbackLocal:
 		shard := s.journal.lock(key)
@@ -61,6 +61,11 @@ func (s *fallback) decide(ctx context.Context, key string, n int64, charge bool)
 	}
 	d.Fallback = true
 	return d, nil
+}
+
+// denies reports whether FallbackDeny refuses a call that would get d on an unused key.
+func (s *fallback) denies(d *weir.Decision) bool {
+	return s.mode == FallbackDeny && d.Allowed && d.Limit != weir.Unlimited
 }
 
 // deny makes d the answer of FallbackDeny.
@@ -86,7 +91,7 @@ func (s *fallback) UsageContext(_ context.Context, key string) (usage []weir.Dec
 	rules := share.rules
 	for i := range rules {
 		d := decisionOnUnusedKey(rules[i:i+1], 0)
-		if d.RuleIndex, d.Fallback = uint8(i), true; s.mode == FallbackDeny {
+		if d.RuleIndex, d.Fallback = uint8(i), true; s.denies(&d) {
 			s.deny(&d)
 		}
 		usage = append(usage, d)
@@ -103,7 +108,7 @@ func (s *fallback) ReserveContext(_ context.Context, key string, n int64, maxDel
 		return s.reserve(share, strings.Clone(key), n, maxDelay), nil
 	}
 	onlyBuckets := !slices.ContainsFunc(share.rules, func(r weir.Rule) bool { return !isBucket(r) })
-	if s.mode == FallbackAllow && onlyBuckets && maxDelay >= 0 && decisionOnUnusedKey(share.rules, n).Allowed {
+	if d := decisionOnUnusedKey(share.rules, n); onlyBuckets && maxDelay >= 0 && d.Allowed && !s.denies(&d) {
 		return weir.NewReservation(0, nil), nil
 	}
 	return new(weir.Reservation), nil
@@ -224,7 +229,7 @@ func decisionOnUnusedKey(rules []weir.Rule, n int64) weir.Decision {
 			d.RuleIndex, d.Rule, d.Limit, d.Remaining = uint8(i), r.Name, r.Capacity(), r.Capacity()
 			d.Concurrent = r.Algorithm == weir.AlgorithmConcurrency
 		}
-		if n < 0 || n > d.Limit {
+		if n < 0 || n > d.Limit || d.Limit == 0 {
 			d.Allowed, d.Reason, d.RetryAfter = false, weir.ReasonImpossible, weir.Never
 			break
 		}

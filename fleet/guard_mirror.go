@@ -100,7 +100,8 @@ func (s *fallback) follow(asked *action, answer *weir.Call, latest int64, isAhea
 		}
 		return max(latest, s.now())
 	}
-	if usage[0].UnixNano < latest || usage[0].Limit == 0 {
+	// Without Debt, which only a Usage has, a Limit of 0 says nothing of what is in use.
+	if usage[0].UnixNano < latest || usage[0].Limit == 0 && len(answer.Usage) != len(share.rules) {
 		return latest
 	}
 

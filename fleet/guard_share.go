@@ -25,10 +25,13 @@ func (s nodeShare) part(total int64) int64 {
 
 // ofUsage returns the usage that leaves this node its part of what is left, or of the debt, when a
 // rule of some capacity has so much in use. Own is the capacity of the node's share.
+// Under an unlimited rule it is this node's part of the usage.
 func (s nodeShare) ofUsage(used, capacity, own int64) int64 {
 	switch {
 	case used <= 0:
 		return 0
+	case capacity == weir.Unlimited:
+		return (used-1)/s.nodes + 1
 	case used <= capacity:
 		return max(own-s.part(capacity-used), 0)
 	}
@@ -46,7 +49,7 @@ func (s nodeShare) ofRules(rules []weir.Rule) []weir.Rule {
 // ofRule returns this node's share of r. The result is valid if r is.
 func (s nodeShare) ofRule(r weir.Rule) weir.Rule {
 	valid := func(r weir.Rule) bool { return weir.Config{Rules: []weir.Rule{r}}.Validate() == nil }
-	if !valid(r) {
+	if !valid(r) || !hasRate(r) {
 		return r
 	}
 	if isBucket(r) {

@@ -36,9 +36,21 @@ type span struct{ first, last, units int64 }
 // tally's. The others came first, and so refill first.
 type level struct{ all, own float64 }
 
-// refill returns the nanoseconds in which one of so many nodes regains a unit of a bucket.
+// refill returns the nanoseconds in which one of so many nodes regains a unit of a bucket. As in
+// the mirror, one whose limit is 0 regains a unit in each period.
 func refill(r weir.Rule, nodes int64) float64 {
-	return float64(r.Period) / float64(r.Limit) * float64(nodes)
+	return float64(r.Period) / float64(max(r.Limit, 1)) * float64(nodes)
+}
+
+// settled returns how many of n units one charge adds to a bucket.
+func settled(r weir.Rule, n int64) float64 {
+	switch r.Limit {
+	case 0:
+		return float64(n)
+	case weir.Unlimited:
+		return 0
+	}
+	return min(float64(n), 2*float64(r.Burst))
 }
 
 // after returns the time d after t, or the end of time.
@@ -99,7 +111,7 @@ func (t *tally) add(n, nodes, now int64) {
 			t.lapses = max(t.lapses, lapse(r, now))
 			continue
 		}
-		l, units := &t.levels[i], min(float64(n), 2*float64(r.Burst))
+		l, units := &t.levels[i], settled(r, n)
 		l.all, l.own = l.all+units, l.own+units
 		t.lapses = max(t.lapses, after(now, l.all*refill(r, nodes)))
 	}
@@ -162,7 +174,10 @@ func (t *tally) refund(taken *weir.Decision, n, nodes int64) (found int64) {
 		if !isBucket(r) {
 			continue
 		}
-		left := float64(r.Burst) / float64(nodes)
+		left := settled(r, found)
+		if hasRate(r) {
+			left = float64(r.Burst) / float64(nodes)
+		}
 		if taken.Level > 0 && int(taken.RuleIndex) == i {
 			left = float64(taken.Level)
 		}

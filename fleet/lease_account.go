@@ -89,7 +89,7 @@ func (a *account) describe(d *weir.Decision, b *batch, left int64, now time.Dura
 		}
 	}
 	*d = latest.taken
-	d.Remaining = min(max(latest.backendLeft.Load()+left, 0), d.Limit)
+	d.Remaining = min(max(latest.backendLeft.Load(), -left), d.Limit-left) + left
 	d.Fallback = b.taken.Fallback // see batch.sameWindow
 	if b.pinned {
 		d.UnixNano = b.taken.UnixNano

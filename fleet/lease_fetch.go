@@ -114,7 +114,7 @@ func (l *Leases) endTake(take directTake, d *weir.Decision) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if d.Reason == weir.ReasonImpossible {
-		d.Remaining = min(d.Remaining+a.unspentOn(t), d.Limit)
+		d.Remaining = min(addUnits(a.unspentOn(t), d.Remaining), d.Limit)
 		return
 	}
 	if d.Allowed {
@@ -124,7 +124,7 @@ func (l *Leases) endTake(take directTake, d *weir.Decision) {
 			a.demand.observe(d, t, trip)
 			a.invalidateDenials()
 		}
-		d.Remaining = min(d.Remaining+a.unspentOn(t), max(d.Limit-n, d.Remaining))
+		d.Remaining = min(addUnits(a.unspentOn(t), d.Remaining), max(d.Limit-n, d.Remaining))
 		restateLevel(d, n)
 		return
 	}

@@ -123,7 +123,7 @@ func (l *Leases) usage(ctx context.Context, c *weir.Call) {
 // countAsAvailable restates the backend's answer d without this node's unspent units.
 func countAsAvailable(d *weir.Decision, unspent int64) {
 	repaid := min(d.Debt, unspent)
-	d.Debt, d.Remaining = d.Debt-repaid, min(d.Remaining+unspent-repaid, d.Limit)
+	d.Debt, d.Remaining = d.Debt-repaid, min(addUnits(unspent-repaid, d.Remaining), d.Limit)
 }
 
 // settle makes a correction in a batch if one can take it, and otherwise at the backend.

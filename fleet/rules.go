@@ -8,7 +8,12 @@ import (
 
 // This file is what both Leases and a Guard need to know of a rule.
 
-func isBucket(r weir.Rule) bool { return r.Burst > 0 }
+func isBucket(r weir.Rule) bool {
+	return r.Algorithm == weir.AlgorithmTokenBucket || r.Algorithm == weir.AlgorithmLeakyBucket
+}
+
+// hasRate reports whether r's limit is neither 0 nor unlimited.
+func hasRate(r weir.Rule) bool { return r.Limit != 0 && r.Limit != weir.Unlimited }
 
 // windowEnd returns the end of the window that holds the Unix time t, for a rule that has windows.
 // If its zone is unknown, that is t itself.

@@ -45,8 +45,9 @@ type Reporter struct {
 }
 
 // Headers calls set for each header that goes with d: those of the Style, and
-// Retry-After if d is a denial that waiting can end. A Decision with no Limit
-// gets Retry-After alone.
+// Retry-After if d is a denial that waiting can end. A Decision on an unlimited
+// rule gets Retry-After alone. So does one with no Limit, unless that is the
+// backend's limit of 0.
 //
 // The backend is the one that made d. If it is nil, RateLimit-Policy describes
 // only the rule in d, without its window.
@@ -54,7 +55,7 @@ func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name,
 	if admit.IsMissing(backend) {
 		backend = nil
 	}
-	if p.reports(&d) {
+	if p.reports(&d) || p.reportsZero(backend, &d) {
 		names, values := p.quota(backend, &d)
 		for i, value := range values {
 			set(names[i], value)
@@ -65,13 +66,21 @@ func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name,
 	}
 }
 
-// reports reports whether d gets any quota headers.
-func (p *Reporter) reports(d *weir.Decision) bool { return d.Limit > 0 && p.Style < HeadersNone }
+// reports reports whether d gets quota headers for a limit above 0.
+func (p *Reporter) reports(d *weir.Decision) bool {
+	return d.Limit > 0 && d.Limit != weir.Unlimited && p.Style < HeadersNone
+}
+
+// reportsZero reports whether d gets quota headers for a limit of 0. Only the backend's rules
+// tell that from a Decision that states no limit.
+func (p *Reporter) reportsZero(backend weir.Backend, d *weir.Decision) bool {
+	return d.Limit == 0 && d.Reason == weir.ReasonImpossible && p.Style < HeadersNone && backend != nil && describes(backend.Rules(), d)
+}
 
 // write sets the quota headers in h, which may already have those of another claim, another
 // middleware or an upstream.
 func (p *Reporter) write(h http.Header, backend weir.Backend, d *weir.Decision) {
-	if !p.reports(d) {
+	if !p.reports(d) && !p.reportsZero(backend, d) {
 		return
 	}
 	if len(h) > 0 && p.Style == HeadersLegacy {
@@ -109,6 +118,9 @@ func (p *Reporter) quota(backend weir.Backend, d *weir.Decision) (names, values 
 	wait := reset(d)
 	if d.Concurrent && (d.Allowed || d.Reason != weir.ReasonBlocked) {
 		wait = weir.Never // units come back when requests end, which no one can foresee
+	}
+	if d.Limit == 0 {
+		wait = weir.Never // usage may lapse, but nothing comes back
 	}
 	if p.Style == HeadersLegacy {
 		// Clients take this time for the end of a window, and wait for it once nothing remains.

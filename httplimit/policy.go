@@ -56,7 +56,7 @@ func policyName(name string, index int) string {
 
 // barePolicy describes a decision whose rule is not known.
 func barePolicy(d *weir.Decision) policy {
-	rule := weir.Rule{Burst: d.Limit}
+	rule := weir.FixedWindow(d.Limit, 0)
 	if d.Concurrent {
 		rule = weir.Concurrency(d.Limit, 0)
 	}
@@ -66,8 +66,8 @@ func barePolicy(d *weir.Decision) policy {
 }
 
 // newPolicy returns the policy for decisions that describe rules[binding] at the
-// Unix time now; it lists all the rules. Names in the header must differ by more
-// than case, so a rule whose name clashes with an earlier one, or with that of
+// Unix time now; it lists all but the unlimited rules. Names in the header must differ
+// by more than case, so a rule whose name clashes with an earlier one, or with that of
 // rules[binding], is left out. rules[binding] is always listed.
 //
 // With many plans it runs for most requests, so it has to be cheap.
@@ -85,7 +85,7 @@ func newPolicy(rules []weir.Rule, binding int, now int64) policy {
 		name := seen[0]
 		if i != binding {
 			name = policyName(r.Name, i)
-			if slices.ContainsFunc(seen, func(s string) bool { return strings.EqualFold(s, name) }) {
+			if r.Limit == weir.Unlimited || slices.ContainsFunc(seen, func(s string) bool { return strings.EqualFold(s, name) }) {
 				continue
 			}
 			seen = append(seen, name)
@@ -135,6 +135,8 @@ func appendParameters(b []byte, r weir.Rule) []byte {
 		refill := min(arith.MulDivUp(quota, int64(r.Period), r.Limit), int64(weir.Never))
 		window = seconds(time.Duration(refill))
 		quota, _ = arith.MulDiv(window*int64(time.Second), r.Limit, int64(r.Period))
+	} else if r.Limit == 0 && r.Period > 0 {
+		window = seconds(r.Period)
 	}
 	if b = strconv.AppendInt(append(b, ";q="...), min(quota, maxInteger), 10); window > 0 {
 		b = strconv.AppendInt(append(b, ";w="...), window, 10)

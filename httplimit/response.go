@@ -94,6 +94,10 @@ func appendProblem(b []byte, d *weir.Decision) []byte {
 	case weir.ReasonFull:
 		b, violates = append(b, plain+"The server has no room for new clients."...), false
 	case weir.ReasonImpossible:
+		if d.Limit == 0 && d.RetryAfter >= weir.Never { // the limit is 0, or hidden
+			b = append(appendRule(append(b, exceeded+"The rate limit"...), d.Rule), " does not admit this request."...)
+			break
+		}
 		b = append(appendRule(append(b, exceeded+"The cost of this request can never fit the rate limit"...), d.Rule), '.')
 	default:
 		b = append(appendRule(append(b, exceeded+"The rate limit"...), d.Rule), " was exceeded."...)

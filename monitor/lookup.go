@@ -33,6 +33,9 @@ type ruleUsage struct {
 	Fallback   bool    `json:"fallback,omitempty"` // the backend is down, and its stand-in answered
 }
 
+// IsUnlimited tells the page to show a word in place of Limit and Remaining.
+func (u ruleUsage) IsUnlimited() bool { return u.Limit == weir.Unlimited }
+
 // lookUp reports on the recently denied key that typed stands for, or else on typed itself.
 func (m *Monitor) lookUp(ctx context.Context, typed string) keyReport {
 	key, denials := m.findDenied(typed)

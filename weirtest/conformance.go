@@ -11,8 +11,8 @@ import (
 
 // TestBackend checks that a [weir.Backend] means what a [weir.Limiter] does: for
 // every algorithm and for stacked rules, in every field of a Decision, through
-// Settle, Block and Reset, with odd costs and keys, with a claim's Leave, and under
-// concurrency. If the backend is a [weir.Peeker], or has the method
+// Settle, Block and Reset, with odd costs and keys, with a claim's Leave, with limits
+// of 0 and [weir.Unlimited], and under concurrency. If the backend is a [weir.Peeker], or has the method
 //
 //	SetRules(...weir.Rule) error
 //
@@ -29,7 +29,8 @@ import (
 // provided that is no sooner than the state is due to lapse by the clock.
 func TestBackend(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
 	t.Helper()
-	runChecks(t, factory, slices.Concat(algorithmChecks(), settleChecks(), stackChecks(), commonChecks(profiles()...), setRulesChecks()))
+	runChecks(t, factory, slices.Concat(algorithmChecks(), settleChecks(), stackChecks(), commonChecks(profiles()...), setRulesChecks(),
+		extremeChecks(extremeShapes()...), extremeStackChecks()))
 }
 
 // TestPlans checks that a backend's plans, made by [weir.WithRules], mean what those
@@ -39,7 +40,7 @@ func TestBackend(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clo
 func TestPlans(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
 	t.Helper()
 	alike := without(slices.Concat(algorithmChecks(), settleChecks(), stackChecks(), commonChecks(profiles()...)), "SetRules")
-	runChecks(t, factory, slices.Concat(planChecks(), planRuleChecks(), onPlan(alike)))
+	runChecks(t, factory, slices.Concat(planChecks(), planRuleChecks(), extremePlanChecks(), onPlan(alike)))
 }
 
 // TestCalendar checks a backend's [weir.Calendar] rules: the edges of days, weeks and
@@ -48,7 +49,7 @@ func TestPlans(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock
 // no zone database.
 func TestCalendar(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
 	t.Helper()
-	runChecks(t, factory, calendarChecks(t))
+	runChecks(t, factory, slices.Concat(calendarChecks(t), extremeChecks(weir.Calendar(10, weir.Month, nil))))
 }
 
 // TestConcurrency checks a backend's [weir.Concurrency] rules: when units are released,
@@ -56,7 +57,7 @@ func TestCalendar(t *testing.T, factory func(t *testing.T, rules []weir.Rule, cl
 // factory is as for TestBackend.
 func TestConcurrency(t *testing.T, factory func(t *testing.T, rules []weir.Rule, clock *Clock) weir.Backend) {
 	t.Helper()
-	runChecks(t, factory, concurrencyChecks())
+	runChecks(t, factory, slices.Concat(concurrencyChecks(), extremeChecks(weir.Concurrency(10, time.Hour))))
 }
 
 // TestReservations checks a backend that makes reservations as [weir.Limiter.Reserve]
@@ -68,7 +69,7 @@ func TestReservations(t *testing.T, factory func(t *testing.T, rules []weir.Rule
 	reserve func(b weir.Backend, key string, n int64, maxDelay time.Duration) (delay time.Duration, cancel func()),
 ) {
 	t.Helper()
-	checks := reservationChecks()
+	checks := slices.Concat(reservationChecks(), extremeReservationChecks())
 	for i, c := range checks {
 		checks[i].run = func(s *subject) {
 			s.reserver = reserve

@@ -43,7 +43,7 @@ func pairing(s *subject) {
 		{"burst", rules(weir.LeakyBucket(1, minute, 20).Named("burst"), hourly)},
 		{"hour", rules(bucket, weir.SlidingWindow(10, time.Hour).Named("hour"))},
 		{"hour", rules(bucket, weir.FixedWindow(10, minute).Named("hour"))},
-		{"hour", rules(bucket, resized(hourly, 0))},
+		{"hour", rules(bucket, resized(hourly, -1))},
 	} {
 		if _, err := weir.WithRules(s.backend, c.rules...); err == nil || !strings.Contains(err.Error(), c.named+"=") {
 			s.fail("WithRules of %v returned %v; want an error that names %q", c.rules, err, c.named)

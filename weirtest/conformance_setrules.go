@@ -86,7 +86,7 @@ func invalidRules(s *subject) {
 	for _, invalid := range [][]weir.Rule{
 		nil,
 		{valid, valid},
-		{valid, weir.FixedWindow(0, minute)},
+		{valid, weir.FixedWindow(-1, minute)},
 		{weir.FixedWindow(1, 0)},
 		{weir.TokenBucket(1, minute, 0)},
 	} {

@@ -36,6 +36,9 @@ func (m *meter) read(in *reader) reading {
 func (m *meter) measure(r reading, t int64) (used, reset int64) {
 	switch m.rule.Algorithm {
 	case weir.AlgorithmTokenBucket, weir.AlgorithmLeakyBucket:
+		if refillsAtOnce(m.rule) {
+			return 0, 0
+		}
 		used, _ = mulAddDiv(r.a, r.rate, r.b+r.span-1, r.span)
 		return used, r.a + min(r.b, 1)
 	case weir.AlgorithmSlidingLog:
@@ -135,11 +138,11 @@ func (r *request) decodeDecision(in *reader, now, place int64) {
 			d.ResetAfter = duration(reset + t - now)
 		}
 		switch {
-		case n < 0 || n > d.Limit:
+		case n < 0 || n > d.Limit || d.Limit == 0:
 			d.Reason, d.RetryAfter = weir.ReasonImpossible, weir.Never
 		case r.op <= opPeek && r.y&paced != 0 && !r.charged && m.rule.Algorithm == weir.AlgorithmLeakyBucket && used > 0:
 			d.Reason, d.RetryAfter = weir.ReasonLimited, d.ResetAfter
-		case n > d.Remaining && (r.y != waitersPart || !isBucket(m.rule)):
+		case n > d.Remaining && d.Limit != weir.Unlimited && (r.y != waitersPart || !isBucket(m.rule)):
 			d.Reason, d.RetryAfter = weir.ReasonLimited, duration(m.wait(state, t, n)+t-now)
 		default:
 			d.Allowed, d.UnixNano = true, t*1000 // Settle uses this time to find the charge
@@ -157,7 +160,7 @@ func (r *request) decodeDecision(in *reader, now, place int64) {
 		if r.usage != nil {
 			if isBucket(m.rule) && booked > t {
 				reserved, _ := mulAddDiv(booked-t, state.rate, state.span-1, state.span)
-				used -= reserved
+				used = max(used-reserved, 0)
 			}
 			d.Debt = max(used-d.Limit, 0)
 			if r.op == opUsage {

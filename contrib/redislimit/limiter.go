@@ -57,6 +57,8 @@ type family struct {
 	setting sync.Mutex    // one change of rules at a time; guards stored and each local
 	stored  []storedRule  // for the rules of the Limiter that is no plan
 	version atomic.Uint64 // counts the changes
+
+	sleepers sync.Map // from the chan struct{} that wakes a waiter with a turn, to its *Limiter
 }
 
 // A hub is a connection, and the queue of calls for it.
@@ -161,7 +163,14 @@ func (l *Limiter) SettleContext(ctx context.Context, key string, taken weir.Deci
 // settling returns the request that corrects a charge by r.n units.
 func (r request) settling(taken weir.Decision) request {
 	if r.n > 0 {
-		return r.then(opCharge, min(r.n, maxOperand))
+		next := r.then(opCharge, min(r.n, maxOperand))
+		switch {
+		case taken.Limit <= 0:
+			next.x = next.n
+		case taken.Limit != weir.Unlimited:
+			next.x = min(2*taken.Limit, next.n)
+		}
+		return next
 	}
 	return r.about(opRefund, -max(r.n, -maxOperand), taken)
 }

@@ -47,6 +47,7 @@ func (l *Limiter) SetRules(rules ...weir.Rule) error {
 		l.stored = l.replace(rules)
 	}
 	l.cached.Store(newRuleSet(rules, l.stored, l.version.Add(1)))
+	l.wakeShutOut()
 	return nil
 }
 

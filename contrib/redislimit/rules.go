@@ -15,6 +15,8 @@ const (
 	// float64s, which hold the sum of two such numbers exactly.
 	maxOperand = 1 << 52
 	maxBurst   = 1_000_000_000_000_000
+	// unlimitedCapacity stands for weir.Unlimited in the script. It is above any count and two operands.
+	unlimitedCapacity = 1 << 55
 )
 
 // A meter is a rule converted to the numbers that the script works with.
@@ -30,6 +32,12 @@ type meter struct {
 func isBucket(r weir.Rule) bool {
 	return r.Algorithm == weir.AlgorithmTokenBucket || r.Algorithm == weir.AlgorithmLeakyBucket
 }
+
+// hasRate reports whether r's limit is neither 0 nor unlimited.
+func hasRate(r weir.Rule) bool { return r.Limit != 0 && r.Limit != weir.Unlimited }
+
+// refillsAtOnce reports whether r is an unlimited bucket. Its calls leave the key's level alone.
+func refillsAtOnce(r weir.Rule) bool { return isBucket(r) && r.Limit == weir.Unlimited }
 
 // newMeter converts a rule that weir accepts. It fails if the script cannot
 // represent the rule exactly.
@@ -52,6 +60,9 @@ func newMeter(r weir.Rule) (m meter, err error) {
 
 func newBucketMeter(r weir.Rule) (meter, error) {
 	m := meter{rule: r}
+	if !hasRate(r) { // as in weir, this rate is only for units that have no other
+		r = weir.TokenBucket(1, min(r.Period, 366*calendar.Day), 1)
+	}
 	if r.Burst > maxBurst {
 		return m, fmt.Errorf("burst is %d; it must be at most 10^15", r.Burst)
 	}
@@ -98,7 +109,7 @@ type ruleSet struct {
 
 // newRuleSet returns the set for valid rules.
 func newRuleSet(rules []weir.Rule, stored []storedRule, version uint64) *ruleSet {
-	s := &ruleSet{meters: make([]meter, len(rules)), stored: stored, maxCost: maxOperand, version: version}
+	s := &ruleSet{meters: make([]meter, len(rules)), stored: stored, maxCost: weir.Unlimited, version: version}
 	for i, r := range rules {
 		s.meters[i], _ = newMeter(r)
 		s.maxCost = min(s.maxCost, r.Capacity())
@@ -114,7 +125,10 @@ func (s *ruleSet) isConcurrency() bool {
 	return s.meters[0].rule.Algorithm == weir.AlgorithmConcurrency
 }
 
-func (s *ruleSet) canHold(n int64) bool { return n >= 0 && n <= s.maxCost }
+// hasLine reports whether callers that wait for units of a concurrency rule have to take turns.
+func (s *ruleSet) hasLine() bool { return s.isConcurrency() && s.maxCost != weir.Unlimited }
+
+func (s *ruleSet) canHold(n int64) bool { return n >= 0 && n <= s.maxCost && s.maxCost != 0 }
 
 // sharesUsage reports whether s and o count in some same record of a key.
 func (s *ruleSet) sharesUsage(o *ruleSet) bool {

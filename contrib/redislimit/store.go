@@ -76,7 +76,7 @@ func (l *Limiter) decide(ctx context.Context, calls []*weir.Call, requests []req
 			if r.rules.leaky {
 				r.y |= paced
 			}
-			behindWaiters[i] = r.rules.isConcurrency() && r.from.lines.has(r.key)
+			behindWaiters[i] = r.rules.hasLine() && r.from.lines.has(r.key)
 		}
 		charge = charge && r.rules.canHold(r.needed()) && !behindWaiters[i]
 	}

@@ -61,7 +61,8 @@ type history struct {
 	renamed     time.Time
 	formerNames string // their digests, the latest first
 	// Changed is when a bucket last got other numbers, before there were plans. It then had
-	// the rate of span and rate. If it was lowered, cut is the most units that it kept.
+	// the rate of span and rate. If it was lowered, cut is the most units that it kept. If it
+	// was or became unlimited, all three are 0, and it kept none.
 	changed         time.Time
 	span, rate, cut int64
 }
@@ -102,6 +103,13 @@ func (s *storedRule) inherit(old *storedRule, now time.Time) {
 		s.began, s.changed, s.cut = now, time.Time{}, 0
 	}
 	if !isBucket(to) || s.shape[0]&hasPlans != 0 || from.Limit == to.Limit && from.Period == to.Period && from.Burst == to.Burst {
+		return
+	}
+	if refillsAtOnce(from) || refillsAtOnce(to) {
+		s.changed, s.span, s.rate, s.cut = now, 0, 0, 0
+		return
+	}
+	if to.Limit == 0 { // so keys keep their rates
 		return
 	}
 	m, _ := newMeter(to)

@@ -68,7 +68,7 @@ func (r request) givingUp() request {
 func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
 	var wake <-chan struct{}
 	concurrent := l.ruleSet().isConcurrency()
-	if concurrent && n > 0 && l.ruleSet().canHold(n) {
+	if s := l.ruleSet(); s.hasLine() && n > 0 && s.canHold(n) {
 		stored, _ := l.names(key)
 		line, first := l.lines.join(ctx, stored)
 		defer l.lines.leave(stored, line, first)
@@ -92,7 +92,7 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (d weir.
 		} else if d.RetryAfter > timeLeft(ctx) {
 			return waitFailed(d, context.DeadlineExceeded)
 		} else {
-			callctx.Sleep(ctx, l.clock, d.RetryAfter, nil)
+			l.sleep(ctx, d.RetryAfter)
 		}
 	}
 	return waitFailed(d, ctx.Err())
@@ -127,11 +127,33 @@ func (l *Limiter) tryTurn(ctx context.Context, key string, n int64) (weir.Decisi
 		d.RetryAfter = max(denial, r.delay)
 		return waitFailed(d, context.DeadlineExceeded)
 	}
-	if d.RetryAfter = r.delay; !callctx.Sleep(ctx, l.clock, r.delay, nil) {
-		l.undo(ctx, []request{r})
+	if d.RetryAfter = r.delay; l.sleep(ctx, r.delay) {
+		return l.leave(ctx, r)
+	}
+	if l.undo(ctx, []request{r}); ctx.Err() != nil {
 		return waitFailed(d, ctx.Err())
 	}
-	return l.leave(ctx, r)
+	return l.tryTurn(ctx, key, n)
+}
+
+// sleep waits for d. It reports false if ctx ends first, or one of l's limits becomes 0.
+func (l *Limiter) sleep(ctx context.Context, d time.Duration) bool {
+	shut := make(chan struct{})
+	l.sleepers.Store(shut, l)
+	woke := l.ruleSet().canHold(0) && callctx.Sleep(ctx, l.clock, d, shut)
+	_, undisturbed := l.sleepers.LoadAndDelete(shut)
+	return woke && undisturbed
+}
+
+// wakeShutOut wakes the sleepers that have a limit of 0. The caller holds f.setting.
+func (f *family) wakeShutOut() {
+	for key, value := range f.sleepers.Range {
+		if l, _ := value.(*Limiter); !l.refresh().canHold(0) {
+			shut, _ := key.(chan struct{})
+			f.sleepers.Delete(shut)
+			close(shut)
+		}
+	}
 }
 
 // leave ends the wait of a reservation whose turn has come. It charges the rules that are not
@@ -165,7 +187,7 @@ func (l *Limiter) leave(ctx context.Context, made request) (weir.Decision, error
 func (s *ruleSet) longestQueue(n int64) time.Duration {
 	longest := longestDelay
 	for i := range s.meters {
-		if r := s.meters[i].rule; r.Algorithm == weir.AlgorithmLeakyBucket && s.canHold(n) {
+		if r := s.meters[i].rule; r.Algorithm == weir.AlgorithmLeakyBucket && hasRate(r) && s.canHold(n) {
 			longest = min(longest, time.Duration(arith.MulDivUp(r.Burst-n+1, int64(r.Period), r.Limit))+time.Microsecond)
 		}
 	}

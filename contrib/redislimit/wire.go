@@ -24,7 +24,7 @@ const (
 	opPeek               // likewise
 	opUsage              // units
 	opReserve            // units, and the longest delay
-	opCharge             // units, nothing, and where the charges that stand in for them are, if it is late
+	opCharge             // units, the most of them for a bucket of 0, and where the charges that stand in for them are, if it is late
 	opRefund             // units, the time of the charge, and where its description is
 	opCancel             // nothing, 1 if it is unused even though its turn may have passed, and where its receipt is
 	opBlock              // microseconds
@@ -58,6 +58,8 @@ const (
 	layoutVersion = 2
 	requestSize   = 36
 	maxSpread     = 32 // of a Decision
+	// noBucketCharged takes the place of a bucket's number if every rule of a charge was unlimited.
+	noBucketCharged = 255
 )
 
 // A request is one operation on one stored key, and then its answer.
@@ -140,12 +142,12 @@ func appendAge(b []byte, t, now time.Time) []byte {
 
 // append packs the rules, after a flag that says whether the short path handles them.
 func (s *ruleSet) append(b []byte, now time.Time) []byte {
-	first := s.meters[0].rule.Algorithm
-	b = appendFlag(b, len(s.meters) == 1 && first != weir.AlgorithmSlidingLog && first != weir.AlgorithmConcurrency)
+	first := s.meters[0].rule
+	b = appendFlag(b, len(s.meters) == 1 && hasRate(first) && first.Algorithm != weir.AlgorithmSlidingLog && !s.isConcurrency())
 	b = append(b, byte(len(s.meters)))
 	for i := range s.meters {
 		m, stored := &s.meters[i], &s.stored[i]
-		b = appendNumber(append(b, stored.shape[:]...), m.rule.Capacity())
+		b = appendNumber(append(b, stored.shape[:]...), min(m.rule.Capacity(), unlimitedCapacity))
 		numbers := [...]int64{m.span, m.rate, m.depth, m.depthPart}
 		if m.zone != nil {
 			numbers = m.edges(now)
@@ -177,6 +179,9 @@ func (s *ruleSet) describeCharge(taken weir.Decision, n int64) string {
 			left = m.levelLeft(taken, n)
 		}
 	}
+	if taken.Limit == weir.Unlimited {
+		described = noBucketCharged
+	}
 	spread := (int64(1)<<min(taken.Spread, maxSpread) - 1) / 1000
 	b := appendFlag(appendFlag(make([]byte, 0, 32), taken.Concurrent), taken.Fallback)
 	b = append(appendNumber(b, spread), described)
@@ -188,7 +193,10 @@ func (s *ruleSet) describeCharge(taken weir.Decision, n int64) string {
 func (s *ruleSet) describeLate(late *replay.Late, n int64) string {
 	b := binary.BigEndian.AppendUint16(appendNumber(nil, micros(late.LevelsAt)), uint16(len(late.Charges)))
 	for i := range s.meters {
-		level := min(n, 2*s.meters[i].rule.Capacity())
+		level := n
+		if r := s.meters[i].rule; hasRate(r) {
+			level = min(n, 2*r.Capacity())
+		}
 		if len(late.Levels) == len(s.meters) {
 			level = late.Levels[i]
 		}
@@ -247,8 +255,13 @@ func (e *encoder) add(r *request, more int) {
 		e.offsets[r.rules], e.data = set, r.rules.append(e.data, e.now)
 	}
 	op, n, x, y := r.op, r.n, r.x, r.y
-	if op <= opReserve && !r.rules.canHold(r.needed()) {
+	switch {
+	case op <= opReserve && op != opUsage && !r.rules.canHold(r.needed()):
 		op, n, x = opPeek, 0, 0
+	case op <= opPeek: // only unlimited rules hold more, and they cannot count it
+		n, x = min(n, maxOperand), min(x, maxOperand)
+	case op != opBlock:
+		n = min(n, maxOperand)
 	}
 	if op != opTake {
 		more = 0

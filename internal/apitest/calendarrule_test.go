@@ -42,7 +42,7 @@ func TestCalendarRuleValues(t *testing.T) {
 	assert.NoError(t, rule(day, "UTC").Validate())
 	for want, r := range map[string]weir.Rule{
 		"use Day, Week or Month":    weir.Calendar(5, 9, nil),
-		"limit is 0":                weir.Calendar(0, weir.Day, nil),
+		"limit is -1":               weir.Calendar(-1, weir.Day, nil),
 		"period is 1h0m0s":          rule(time.Hour, ""),
 		"time/tzdata":               rule(day, "Mars/Olympus"),
 		"only calendar rules have ": {Algorithm: weir.AlgorithmFixedWindow, Limit: 1, Period: day, Zone: "CET"},
@@ -103,7 +103,7 @@ func TestPerSecond(t *testing.T) {
 		require.NoError(t, r.Validate())
 		require.InEpsilon(t, rate, float64(r.Limit)/r.Period.Seconds(), 1e-8)
 	}
-	for _, rate := range []float64{math.NaN(), math.Inf(1), math.Inf(-1), 0, -2.5, 1e-9, 2e10} {
+	for _, rate := range []float64{math.NaN(), math.MaxFloat64 / 2, math.Inf(-1), -2.5, 1e-9, 2e10} {
 		r := weir.PerSecond(rate, 1)
 		assert.ErrorContains(t, r.Validate(), fmt.Sprintf(`"%v/s burst 1": rate is %v per second`, rate, rate))
 		_, err := weir.ParseRule(r.String())

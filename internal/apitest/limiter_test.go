@@ -258,7 +258,7 @@ func TestRulesChangeOnlyByAValidSetRules(t *testing.T) {
 	given[0].Limit, r.Rules()[0].Limit = 1, 1
 	require.ErrorContains(t, r.SetRules(), "no rules")
 	require.ErrorContains(t, r.SetRules(rule, rule), "duplicate name")
-	require.ErrorContains(t, r.SetRules(rule, weir.Rule{}), "limit is 0")
+	require.ErrorContains(t, r.SetRules(rule, weir.Rule{}), "period is 0s")
 	require.Equal(t, []weir.Rule{rule}, r.Rules())
 	require.EqualValues(t, 4, testrig.Drain(r.Limiter, "a"))
 }

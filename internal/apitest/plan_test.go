@@ -87,7 +87,7 @@ func TestPlanRulesMustPair(t *testing.T) {
 		`rule 4 ("5/hour fixed") pairs with none`: {bucket, bucket.Named(""), fixed, fixed.Named("")},
 		`rule 1 ("1/s leaky") pairs with none`:    {weir.LeakyBucket(1, time.Second, 1), bucket.Named(""), fixed},
 		`rule 1 ("b=5/min fixed") does not pair`:  {weir.FixedWindow(5, time.Minute).Named("b")},
-		"limit is 0":                              {bucket, bucket.Named(""), weir.FixedWindow(0, time.Hour)},
+		"limit is -1":                             {bucket, bucket.Named(""), weir.FixedWindow(-1, time.Hour)},
 	} {
 		b, err := weir.WithRules(r.Limiter, rules...)
 		require.ErrorContains(t, err, want)

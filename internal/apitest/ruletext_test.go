@@ -84,12 +84,13 @@ var badRuleTexts = map[string]string{
 	"1.000/s":                  "whole number",
 	"0.5/s fixed":              `"0.5" has a fraction, which only buckets`,
 	"0.5/month":                "only buckets",
-	"0.0/s":                    `limit "0.0" is out of range`,
+	"-0.5/s":                   `limit "-0.5" is out of range`,
 	"-0.5/s":                   `limit "-0.5" is out of range`,
 	"1.2.3/s":                  `limit "1.2.3"`,
 	"1.0001/week":              "fewer decimal places",
 	"1/s burst 1.5":            "whole number",
-	"0/s":                      "limit is 0",
+	"unlimited sliding":        `"/" or "per" after the limit`,
+	"10/s burst unlimited":     "burst is 9223372036854775807",
 	"-5/s":                     "limit is -5",
 	"9223372036854775808/s":    "out of range",
 	"10000000001/s":            "10^10 per second",
@@ -218,7 +219,7 @@ func TestRuleJSON(t *testing.T) {
 
 func TestMarshalTextRefusesInvalidRule(t *testing.T) {
 	text, err := weir.Rule{}.MarshalText()
-	require.EqualError(t, err, `weir: rule "0/0s": limit is 0; it must be at least 1`)
+	require.EqualError(t, err, `weir: rule "0/0s": period is 0s; it must be from 1ns to five years`)
 	assert.Nil(t, text)
 }
 

@@ -466,7 +466,7 @@ func TestRestoreRefusesImpossibleState(t *testing.T) {
 		"it holds a key twice":       func(*snapshot.Section) {},
 		"its time":                   func(s *snapshot.Section) { s.At = math.MaxInt64 },
 		"a bucket's numbers":         func(s *snapshot.Section) { s.Rates[0].Period = 0 },
-		`rule "0/hour`:               func(s *snapshot.Section) { s.Columns[0].Limit = 0 },
+		`rule "5/0s`:                 func(s *snapshot.Section) { s.Columns[0].Period = 0 },
 		"the window of rule":         func(s *snapshot.Section) { s.Columns[2].End = s.Columns[2].Start },
 		`the usage of rule "5/hour"`: func(s *snapshot.Section) { s.Columns[0].Usage = snapshot.AppendLevel(nil, math.MaxInt64, 0) },
 		`the usage of rule "5/day`:   func(s *snapshot.Section) { s.Columns[2].Usage = snapshot.AppendCount(nil, 1<<60) },

@@ -148,7 +148,7 @@ var kernelMutants = []mutant{
 	},
 	{
 		"leave-ignored-by-log", "kernel.go",
-		"most -= c.left", "",
+		"most = m.capacity - c.left", "",
 		[]check{interleaving("Leave//log")},
 	},
 	{

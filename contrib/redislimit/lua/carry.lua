@@ -72,8 +72,9 @@ local function newOpener(stored, pairing, meters, logs)
   local function applyChange(state, s, shape, rule)
     local change = rule.change
     if not change or shape == rule.shape or shape.hasPlans or s.written > change.at then return false end
-    if rule.cut > 0 and bucket.cut(s, rule.cut, max(change.at, state.booked)) then state.epoch = state.epoch + 1 end
-    bucket.follow(s, change, change.at, state.booked)
+    local refilled = change.c == 0 -- It was or became unlimited.
+    if (refilled or rule.cut > 0) and bucket.cut(s, rule.cut, max(change.at, state.booked)) then state.epoch = state.epoch + 1 end
+    if not refilled then bucket.follow(s, change, change.at, state.booked) end
     return true
   end
 

@@ -22,6 +22,8 @@ local function newGeneral()
       local shape = stored.shape(text)
       rules[i], at = {
         shape = shape, meter = meters[shape.algorithm], capacity = capacity, c = c, d = d, depth = depth,
+        -- An unlimited bucket leaves the key's level alone, and so is not metered.
+        isMeteredBucket = shape.isBucket and capacity < UNLIMITED,
         edges = shape.algorithm == CALENDAR and {c, d, depth, depthPart},
         began = timeOf(began), renamed = timeOf(renamed),
         change = changed > 0 and {at = timeOf(changed), c = changedC, d = changedD}, cut = cut,
@@ -31,6 +33,9 @@ local function newGeneral()
     parsed[set] = rules
     return rules
   end
+
+  -- rateFor returns the rate that a bucket's record is to take on. A limit of 0 has none of its own.
+  local function rateFor(rule, s) return rule.capacity > 0 and rule or s end
 
   -- block extends the block to d after a time, or lifts it. If it is late, it gives way to a
   -- reset, and to the opposite call, that came after it.
@@ -92,7 +97,11 @@ local function newGeneral()
       local at = chargedAt(state, s, rule, charged, concurrent == 1)
       if at and rule.shape.isBucket then
         local elapsed = max(max(t, state.booked) - at, 0)
-        if i == described then
+        if not rule.isMeteredBucket or described == NO_BUCKET_CHARGED then
+          -- There is nothing to give back.
+        elseif rule.capacity == 0 then
+          bucket.refund(s, t, n, state, s, elapsed, muldiv(n, s.c, s.d))
+        elseif i == described then
           bucket.refund(s, t, n, state, rule, elapsed, bucket.left(rule, units, time, life, elapsed))
         else
           bucket.refund(s, t, n, state, rule, elapsed, bucket.left(rule, rule.capacity, 0, 0, elapsed))
@@ -104,13 +113,15 @@ local function newGeneral()
     if rules[1].shape.isConcurrency then releaseElsewhere(state, t, n, charged) end
   end
 
-  -- charge adds n units to the rules, or to those that are not buckets.
-  local function charge(state, rules, t, n, withBuckets)
+  -- charge adds n units to the rules, or to those that are not buckets. A bucket gets at most
+  -- two capacities, or mostIfShut if its limit is 0.
+  local function charge(state, rules, t, n, withBuckets, mostIfShut)
     for i, rule in ipairs(rules) do
       if not rule.shape.isBucket then
         rule.meter.charge(state[i], t, n)
-      elseif withBuckets then
-        bucket.charge(state[i], t, min(n, 2 * rule.capacity), bucket.follow(state[i], rule, t, state.booked))
+      elseif withBuckets and rule.isMeteredBucket then
+        local s, most = state[i], rule.capacity > 0 and 2 * rule.capacity or mostIfShut
+        bucket.charge(s, t, min(n, most), bucket.follow(s, rateFor(rule, s), t, state.booked))
       end
     end
   end
@@ -130,10 +141,11 @@ local function newGeneral()
       end
     end
     for i, rule in ipairs(rules) do
-      local level = rule.shape.isBucket and min(total, (unpack('>I7', data, levels + 7 * (i - 1))))
-      local n = level and level - muldiv(max(t - levelsAt, 0), rule.d, rule.c) or 0
+      local level = rule.isMeteredBucket and min(total, (unpack('>I7', data, levels + 7 * (i - 1))))
+      local rate = rateFor(rule, state[i])
+      local n = level and level - muldiv(max(t - levelsAt, 0), rate.d, rate.c) or 0
       if n > 0 then
-        bucket.charge(state[i], t, n, bucket.follow(state[i], rule, t, state.booked))
+        bucket.charge(state[i], t, n, bucket.follow(state[i], rate, t, state.booked))
         changed = true
       end
     end
@@ -151,14 +163,15 @@ local function newGeneral()
 
   local function fits(state, rules, t, n, withBuckets)
     for i, rule in ipairs(rules) do
-      if n > 0 and (withBuckets or not rule.shape.isBucket) and rule.meter.used(state[i], t) + n > rule.capacity then return false end
+      local applies = rule.capacity < UNLIMITED and (withBuckets or not rule.shape.isBucket)
+      if n > 0 and applies and rule.meter.used(state[i], t) + n > rule.capacity then return false end
     end
     return state.block <= now
   end
 
   local function hasDrained(state, rules, t)
     for i, rule in ipairs(rules) do
-      if rule.shape.algorithm == LEAKY and bucket.drains(state[i], 0) > t then return false end
+      if rule.shape.algorithm == LEAKY and rule.isMeteredBucket and bucket.drains(state[i], 0) > t then return false end
     end
     return true
   end
@@ -193,8 +206,8 @@ local function newGeneral()
     local changed = carried and not looks
     for i, rule in ipairs(rules) do
       if rule.meter.advance(state[i], t, rule) then return pack('B', NO_WINDOW) end
-      if rule.shape.isBucket and not looks and op ~= REFUND and op ~= CANCEL and not late then
-        changed = bucket.speedUp(state[i], rule, t, state.booked) or changed
+      if rule.isMeteredBucket and not looks and op ~= REFUND and op ~= CANCEL and not late then
+        changed = bucket.speedUp(state[i], rateFor(rule, state[i]), t, state.booked) or changed
       end
     end
     if op == RESERVE or op == CANCEL then turns = turns or newTurns(stored, pairing, bucket) end
@@ -203,7 +216,7 @@ local function newGeneral()
     if op == CHARGE and y > 0 then
       changed = backdate(state, rules, t, y) or changed
     elseif op == CHARGE then
-      charge(state, rules, t, n, true)
+      charge(state, rules, t, n, true, x)
       changed = true
     elseif op == REFUND then
       refund(state, rules, t, n, x, y, late)

@@ -13,6 +13,8 @@ local TOKEN, LEAKY, FIXED, SLIDING, LOG, CALENDAR, CONCURRENCY = 0, 1, 2, 3, 4, 
 -- Where a call finds what layout 1 stored for its key.
 local OLD_NOWHERE, OLD_IN_KEYS, OLD_ELSEWHERE, OLD_IN_DATA = 0, 1, 2, 3
 local EXACT = 2^52
+-- The capacity of an unlimited rule, and what a refund has for its bucket if no bucket was charged.
+local UNLIMITED, NO_BUCKET_CHARGED = 2^55, 255
 -- LINGER is the least time for which a key is kept only so that it can turn a late call away.
 local LINGER = 600e6
 

@@ -32,7 +32,7 @@ local function newTurns(stored, pairing, bucket)
   -- next returns the first time, from t on, at which every bucket lets n units leave.
   function turns.next(state, rules, t, n)
     for i, rule in ipairs(rules) do
-      if rule.shape.isBucket then t = max(t, bucket.drains(state[i], rule.shape.algorithm == LEAKY and 0 or rule.capacity - n)) end
+      if rule.isMeteredBucket then t = max(t, bucket.drains(state[i], rule.shape.algorithm == LEAKY and 0 or rule.capacity - n)) end
     end
     return t
   end
@@ -46,7 +46,7 @@ local function newTurns(stored, pairing, bucket)
       r.number = state.turns
     end
     for i, rule in ipairs(rules) do
-      if rule.shape.isBucket then
+      if rule.isMeteredBucket then
         local s = state[i]
         local rate = bucket.follow(s, rule, t, state.booked)
         local e = {shape = s.shape, a = s.a, b = s.b, c = s.c, d = s.d}
