@@ -1,5 +1,7 @@
 package weir
 
+import "time"
+
 // This file is about rules whose limit is 0 or Unlimited. The arithmetic never sees those numbers,
 // but the ones that standIn gives. The kernel passes only costs that both the rule and its stand-in
 // hold, and the general path decides the rest by the rule's own capacity.
@@ -14,8 +16,9 @@ package weir
 func (r Rule) standIn() Rule {
 	switch {
 	case r.hasRate():
-	case r.Algorithm.isBucket(): // this rate is only for units that have no other
-		r.Limit, r.Period, r.Burst = 1, min(r.Period, year), 1
+	case r.Algorithm.isBucket():
+		// This rate is only for units that have no other. A slower one could count too few of them.
+		r.Limit, r.Period, r.Burst = 1, min(r.Period, time.Hour), 1
 	case r.Limit == Unlimited:
 		r.Limit = maxCount(r.Period)
 	}

@@ -107,9 +107,11 @@ func TestChangingNumbersBesideRate(t *testing.T) {
 
 func TestWhereRateMeansSomethingElse(t *testing.T) {
 	t.Run("zero and infinite rates", func(t *testing.T) {
-		for _, rule := range []weir.Rule{weir.PerSecond(float64(rate.Inf), 1), weir.PerSecond(0, 1), weir.PerSecond(1, 0)} {
-			require.Error(t, rule.Validate())
-		}
+		require.Error(t, weir.PerSecond(1, 0).Validate())
+		require.Zero(t, weir.PerSecond(0, 2).Capacity())
+		require.EqualValues(t, weir.Unlimited, weir.PerSecond(float64(rate.Every(0)), 0).Capacity())
+		require.True(t, rate.NewLimiter(rate.Inf, 0).AllowN(time.Now(), 1000))
+		require.True(t, new(rate.Limiter).AllowN(time.Now(), 0))
 		zero := rate.NewLimiter(0, 2)
 		require.Equal(t, []bool{true, true, false}, []bool{zero.Allow(), zero.Allow(), zero.Allow()})
 	})

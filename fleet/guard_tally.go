@@ -3,6 +3,7 @@ package fleet
 import (
 	"math"
 	"slices"
+	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/pairing"
@@ -37,9 +38,12 @@ type span struct{ first, last, units int64 }
 type level struct{ all, own float64 }
 
 // refill returns the nanoseconds in which one of so many nodes regains a unit of a bucket. As in
-// the mirror, one whose limit is 0 regains a unit in each period.
+// the mirror, one whose limit is 0 regains a unit in each period, or hour if that is less.
 func refill(r weir.Rule, nodes int64) float64 {
-	return float64(r.Period) / float64(max(r.Limit, 1)) * float64(nodes)
+	if r.Limit == 0 {
+		r.Limit, r.Period = 1, min(r.Period, time.Hour)
+	}
+	return float64(r.Period) / float64(r.Limit) * float64(nodes)
 }
 
 // settled returns how many of n units one charge adds to a bucket.

@@ -61,7 +61,7 @@ func newMeter(r weir.Rule) (m meter, err error) {
 func newBucketMeter(r weir.Rule) (meter, error) {
 	m := meter{rule: r}
 	if !hasRate(r) { // as in weir, this rate is only for units that have no other
-		r = weir.TokenBucket(1, min(r.Period, 366*calendar.Day), 1)
+		r = weir.TokenBucket(1, min(r.Period, time.Hour), 1)
 	}
 	if r.Burst > maxBurst {
 		return m, fmt.Errorf("burst is %d; it must be at most 10^15", r.Burst)

@@ -85,7 +85,6 @@ var badRuleTexts = map[string]string{
 	"0.5/s fixed":              `"0.5" has a fraction, which only buckets`,
 	"0.5/month":                "only buckets",
 	"-0.5/s":                   `limit "-0.5" is out of range`,
-	"-0.5/s":                   `limit "-0.5" is out of range`,
 	"1.2.3/s":                  `limit "1.2.3"`,
 	"1.0001/week":              "fewer decimal places",
 	"1/s burst 1.5":            "whole number",
