@@ -90,6 +90,10 @@ func TestCaddyRatelimitConfigurationsWork(t *testing.T) {
 
 func TestBadCaddyfileNamesItsLineAndTheRemedy(t *testing.T) {
 	good := zone("good", "rule 1/s")
+	faulty := func(settings ...string) string {
+		return directive("zone a { #\n" + strings.Join(settings, "\n") + "\n}")
+	}
+	const byShare = "share {header.X-Key}"
 	// In each, the line at fault ends in a comment.
 	for site, remedy := range map[string]string{
 		"weir #":                                                             "there is no zone; add one",
@@ -127,6 +131,28 @@ func TestBadCaddyfileNamesItsLineAndTheRemedy(t *testing.T) {
 		directive("zone a { #\nrule 1/m concurrent\nrule 2/m concurrent\n}"): "keep one",
 		directive(good) + directive("zone good { #\nrule 2/s\n}"):            "give both the same name, rules",
 		directive(good) + directive("zone GOOD { #\nrule 1/s\n}"):            "or rename one",
+
+		directive(zone("a", "plans pro #")):                                 "put plans in a block",
+		directive(zone("a", plans("pro 9/s burst 20 #"))):                   "put a rule in quotes",
+		directive(zone("a", plans("pro 9/s", "pro 8/s #"))):                 `plan "pro" is given twice`,
+		directive(zone("a", "weight pro #")):                                "such as weight pro 4",
+		directive(zone("a", "weight pro 2", "weight pro 3 #")):              `plan "pro" is given twice`,
+		faulty("rule 5/s", plans("pro 9/s")):                                "nothing chooses among them",
+		faulty("rule 5/s", "plan {vars.plan"):                               "close it with }",
+		faulty("rule 5/s", byPlan, plans("pro 9/month")):                    `zone "a": plans.pro: "9/month`,
+		faulty("rule 5/s", byPlan, plans("pro 9/s 9/min")):                  "but the zone has 1",
+		faulty("rule 5/s", byPlan, "weight pro 2"):                          "write share in place of key",
+		faulty("rule 5/s", byShare, byPlan, "weight pro 0"):                 "use a positive number",
+		faulty("rule 5/s", byShare, byKey):                                  "both key and share",
+		faulty("rule 5/s", byShare, "ban 1m"):                               "would shut out every client",
+		faulty("rule 5/s", "share tenant"):                                  "write a placeholder",
+		faulty("rule 5/month", byShare):                                     "only a bucket or a concurrency rule",
+		directive("redis {env.URL}", "zone a { #\nrule 5/1500100ns log\n}"): "redislimit: rule 1",
+
+		directive(zone("a", "rule 5/s")) + faulty("rule 5/s", byShare):                                  "both a share or neither",
+		directive(zone("a", "rule 5/s")) + faulty("rule 5/s", byPlan, plans("pro 9/s")):                 "the same name, rules, plans",
+		directive(zone("a", "rule 5/s", byShare)) + faulty("rule 5/s", byShare, byPlan, "weight pro 2"): "plans, weights",
+		directive(zone(`"a (concurrent)"`, "rule 5/s")) + faulty("rule 5/s", "rule 5/s concurrent"):     "or rename one",
 	} {
 		c := newInstance(t)
 		config := c.caddyfile("127.0.0.1:1", site)
@@ -141,13 +167,14 @@ func TestBadCaddyfileNamesItsLineAndTheRemedy(t *testing.T) {
 
 func TestBadJSONNamesItsZoneAndTheRemedy(t *testing.T) {
 	for settings, remedy := range map[string]string{
-		`"distributed": {}`:                                                                   "redis URL",
-		`"rate_limits": {"a": null}`:                                                          "there is no rule",
-		`"rate_limits": {"a": {"rules": ["often"]}}`:                                          "often",
-		`"rate_limits": {"a\n": {"rules": ["1/s"]}}`:                                          "printable text",
-		`"rate_limits": {"a": {"rules": ["1/s"]}}, "jitter": -1`:                              "such as 0.2",
-		`"rate_limits": {"a": {"rules": ["1/s"], "match": [{"x":1}]}}`:                        "unknown module",
-		`"rate_limits": {"a": {"rules": ["1/s"]}}, "redis": {"url": "{env.WEIR_TEST_UNSET}"}`: "comes out empty; set",
+		`"distributed": {}`: "redis URL",
+		`"rate_limits": {"a": {"rules": ["1/s"]}}, "redis": {}`:                                                                 "redis has no URL",
+		`"rate_limits": {"a": null}`:                                                                                            "there is no rule",
+		`"rate_limits": {"a": {"rules": ["often"]}}`:                                                                            "often",
+		`"rate_limits": {"a\n": {"rules": ["1/s"]}}`:                                                                            "printable text",
+		`"rate_limits": {"a": {"rules": ["1/s"]}}, "jitter": -1`:                                                                "such as 0.2",
+		`"rate_limits": {"a": {"rules": ["1/s"], "match": [{"x":1}]}}`:                                                          "unknown module",
+		`"rate_limits": {"a": {"rules": ["1/s"]}}, "redis": {"url": "{env.WEIR_TEST_UNSET}"}`:                                   "comes out empty; set",
 		`"rate_limits": {"a": {"rules": ["1/s"]}}, "redis": {"url": "redis://127.0.0.1:1", "prefix": "a{env.WEIR_TEST_UNSET}"}`: "is empty; set",
 	} {
 		c := newInstance(t)

@@ -143,3 +143,14 @@ func TestEarlyDataSharesNoKeyAndEarnsNoBan(t *testing.T) {
 	assert.Equal(t, []int{200, 200}, first.statuses(2, "/counted", early))
 	assert.Equal(t, map[string]int{"counted": 0}, c.remaining("counted", noisy))
 }
+
+func TestEarlyDataLeavesHalfOfItsPlan(t *testing.T) {
+	c := startHTTP3(t, directive(zone("api", "match path /api", "key {client_ip}{query.plan}", byPlan, "rule 2/day log",
+		plans(`pro "6/day log"`, `staff "unlimited/day log"`, `suspended "0/day log"`))))
+	h := newH3Client(c, noisy)
+	assert.Equal(t, []int{200, 425}, h.statuses(2, "/api", true))
+	assert.Equal(t, []int{200, 200, 200, 425}, h.statuses(4, "/api?plan=pro", true))
+	assert.Equal(t, []int{200, 200}, h.statuses(2, "/api?plan=staff", true))
+	assert.Equal(t, []int{425}, h.statuses(1, "/api?plan=suspended", true))
+	assert.Equal(t, []int{429}, h.statuses(1, "/api?plan=suspended", false))
+}

@@ -169,3 +169,34 @@ func TestZoneWithALongNameIsSaved(t *testing.T) {
 	c.restart(site)
 	assert.Equal(t, http.StatusTooManyRequests, c.get("/").status)
 }
+
+func TestReloadThatAddsARuleIsRefusedIfItsFileIsDamaged(t *testing.T) {
+	site := func(rules ...string) string { return directive(zone("api", rules...)) + "respond hello" }
+	c := start(t, site("rule 3/day log"))
+	c.get("/")
+	bans := filepath.Join(c.home, "caddy", "weir", "api.bans")
+	require.NoError(t, os.WriteFile(bans, []byte("not a snapshot"), 0o600))
+	require.ErrorContains(t, c.reload(site("rule 5/day log", "rule 1/1h concurrent")), "api.bans was left as it is")
+	assert.Equal(t, map[string]int{"api": 2}, c.remaining("api", ""))
+
+	require.NoError(t, os.Remove(bans))
+	require.NoError(t, c.reload(site("rule 5/day log", "rule 1/1h concurrent")))
+	assert.Equal(t, map[string]int{"api": 4, "api-concurrent": 1}, c.remaining("api", ""))
+	assert.Contains(t, c.askAdmin(http.MethodGet, "/metrics").body, `limiter="api (concurrent)"`)
+	require.NoError(t, c.reload(site("rule 5/day log")))
+	assert.FileExists(t, bans, "it is saved when its rule goes")
+}
+
+func TestReloadKeepsCountsAndMaxKeysAndFollowsTheNewLog(t *testing.T) {
+	c := start(t, directive(zone("api", "rule 1/day log", "max_keys 100"))+"respond hello")
+	c.get("/")
+	path := filepath.Join(t.TempDir(), "new.log")
+	c.options = "log {\noutput file " + path + "\n}"
+	require.NoError(t, c.reload(directive(zone("api", "rule 2/day log", "max_keys 200"))+"respond hello"))
+	assert.Equal(t, []int{200, 429}, c.statuses(2, "/"))
+	assert.Contains(t, c.askAdmin(http.MethodGet, "/metrics").body, `weir_decisions_total{limiter="api",outcome="allowed",reason="none",rule="api"} 2`)
+	log, err := os.ReadFile(path)
+	require.NoError(t, err)
+	assert.Contains(t, string(log), `"msg":"rate limit denial","limiter":"api"`)
+	assert.Contains(t, string(log), "takes effect at the next restart")
+}

@@ -6,21 +6,12 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
-	"github.com/stretchr/testify/require"
 )
 
 // streaming starts Caddy with these zones before an upstream whose /stream never ends, and opens that.
 func streaming(t *testing.T, store string, zones ...string) (c *instance, end func()) {
-	c = start(t, directive(append(zones, store)...)+proxyTo(t, func(w http.ResponseWriter, r *http.Request) {
-		if r.URL.Path == "/stream" {
-			_ = http.NewResponseController(w).Flush()
-			<-r.Context().Done()
-		}
-	}))
-	res, err := client.Get(c.URL() + "/stream")
-	require.NoError(t, err)
-	end = func() { _ = res.Body.Close() }
-	t.Cleanup(end)
+	c = start(t, directive(append(zones, store)...)+endlessStream(t))
+	_, end = c.open("/stream", "")
 	return c, end
 }
 
