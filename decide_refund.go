@@ -41,8 +41,10 @@ func (tb *table) undoAfter(booked int64, tag uint64, was []meter, rules ruleMask
 	tx.open()
 	tx.update(was, func(i int, m *meter, s state) state {
 		switch {
-		case !rules.has(i) || m.history.cuts != was[i].history.cuts:
+		case !rules.has(i):
 			return s
+		case m.history.cuts != was[i].history.cuts:
+			return m.undoCarried(&was[i], s, tx.t, charged, n)
 		case m.kind != kindBucket:
 			return m.refund(s, tx.t, charged, 0, n)
 		case tx.bookedUntil() == booked:

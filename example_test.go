@@ -5,14 +5,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"log"
 	"net"
 	"net/netip"
-	"os"
-	"os/signal"
-	"path/filepath"
-	"syscall"
 	"time"
 
 	"github.com/weir/weir"
@@ -516,74 +511,4 @@ func ExampleRestore() {
 	// Output:
 	// 900 of 1000
 	// 30 of 100
-}
-
-// openLimiter restores the limiter that is saved at path, if there is one.
-func openLimiter(config weir.Config, path string) (*weir.Limiter, error) {
-	file, err := os.Open(path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return weir.New(config)
-	} else if err != nil {
-		return nil, err
-	}
-	defer file.Close()
-	return weir.Restore(config, file)
-}
-
-// saveLimiter replaces the file in one step, so a crash leaves the old one or the new.
-func saveLimiter(limiter *weir.Limiter, path string) error {
-	temp, err := os.CreateTemp(filepath.Dir(path), "limiter-*.tmp") // with mode 0600
-	if err != nil {
-		return err
-	}
-	defer os.Remove(temp.Name())
-	if err := errors.Join(limiter.Save(temp), temp.Sync(), temp.Close()); err != nil {
-		return err
-	}
-	return os.Rename(temp.Name(), path)
-}
-
-// serveAndSave saves every 10 s, and when serve has finished its requests after SIGTERM.
-func serveAndSave(limiter *weir.Limiter, path string, serve func(context.Context) error) error {
-	ctx, stop := signal.NotifyContext(context.Background(), os.Interrupt, syscall.SIGTERM)
-	defer stop()
-	served := make(chan error)
-	go func() { served <- serve(ctx) }()
-	for tick := time.Tick(10 * time.Second); ; {
-		select {
-		case <-tick:
-			if err := saveLimiter(limiter, path); err != nil {
-				log.Print(err)
-			}
-		case err := <-served:
-			return errors.Join(err, saveLimiter(limiter, path))
-		}
-	}
-}
-
-func Example_restarts() {
-	dir, err := os.MkdirTemp("", "example")
-	if err != nil {
-		log.Fatal(err)
-	}
-	defer os.RemoveAll(dir)
-	path := filepath.Join(dir, "limiter")
-	for range 3 { // runs of the program
-		limiter, err := openLimiter(weir.Config{Rules: []weir.Rule{weir.TokenBucket(2, 24*time.Hour, 2)}}, path)
-		if err != nil {
-			log.Fatal(err)
-		}
-		err = serveAndSave(limiter, path, func(context.Context) error {
-			fmt.Println(limiter.Allow("alice"))
-			return nil
-		})
-		if err != nil {
-			log.Fatal(err)
-		}
-		limiter.Close()
-	}
-	// Output:
-	// true
-	// true
-	// false
 }

@@ -188,6 +188,17 @@ func (m *meter) countsFrom(now int64) int64 {
 	}
 }
 
+// undoCarried returns s at time t without n units that were charged, at a Unix time, to a meter
+// of another shape. It returns s itself unless they are certain to have been carried over whole,
+// which a bucket's never are.
+func (m *meter) undoCarried(was *meter, s state, t, charged, n int64) state {
+	at, _, ok := m.find(&Decision{UnixNano: charged, Concurrent: m.window.concurrent})
+	if !ok || m.kind == kindBucket || was.kind == kindBucket || charged < was.countsFrom(m.base+t) {
+		return s
+	}
+	return m.refund(s, t, at, 0, n)
+}
+
 // find returns the Unix time, give or take spread, under which m holds the charge that d
 // describes. It reports false if m does not hold it.
 func (m *meter) find(d *Decision) (charged, spread int64, ok bool) {

@@ -33,14 +33,11 @@ func (c *counter) canTake(rules []weir.Rule) bool {
 	return c.local != nil || !c.hasPlans || !reshapes
 }
 
-// begin changes the rules, so that plans with the varied numbers can be made. If there are any, the rules
-// that stay keep their old numbers for now, since the table in use may have no plans.
+// begin changes the rules, so that plans with the varied numbers can be made. The rules that stay
+// keep their old numbers for now, since the table in use may have no plans.
 func (c *counter) begin(rules []weir.Rule, varied []numbers) error {
 	old, wasNew := c.backend.Rules(), c.isNew
-	if c.isNew = make([]bool, len(rules)); len(varied) == 0 {
-		return c.setRules(rules)
-	}
-	c.hasPlans = true
+	c.hasPlans, c.isNew = true, make([]bool, len(rules))
 	between := make([]weir.Rule, len(rules))
 	same, _ := counterparts(old, rules)
 	for j, i := range same {

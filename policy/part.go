@@ -88,12 +88,15 @@ func (p *part) assemble(old *part, o *Options) (err error) {
 	if old != nil && old.counter != p.counter {
 		old = nil
 	}
-	if varied := p.varied(); old != nil || len(varied) > 0 {
-		if err := p.counter.begin(p.rules(), varied); err != nil {
-			return err
-		}
+	varied := p.varied()
+	if p.hasPlans = len(varied) > 0 || p.counter.hasPlans && !p.limit.shares; p.hasPlans {
+		err = p.counter.begin(p.rules(), varied)
+	} else if old != nil {
+		p.counter.isNew, err = nil, p.counter.setRules(p.rules())
 	}
-	p.hasPlans = p.counter.hasPlans && !p.limit.shares
+	if err != nil {
+		return err
+	}
 	inner := p.counter.backend
 	if p.limit.shares {
 		if old != nil && old.fair != nil {

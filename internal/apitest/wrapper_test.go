@@ -289,3 +289,33 @@ func TestRefusedWaitDescribesEveryClaim(t *testing.T) {
 	require.Equal(t, d, each[0])
 	require.Equal(t, weir.ReasonLimited, each[1].Reason)
 }
+
+func TestAChargeIsUndoneAcrossAChangeOfShapeOnlyIfItWasCarriedOver(t *testing.T) {
+	fixed, log := weir.FixedWindow(100, time.Hour).Named("r"), weir.SlidingLog(100, 2*time.Hour).Named("r")
+	for name, c := range map[string]struct {
+		from, to weir.Rule
+		delay    time.Duration
+		used     int64
+	}{
+		"window to window":       {fixed, weir.SlidingWindow(100, time.Hour).Named("r"), time.Second, 30},
+		"window to log":          {fixed, log, time.Second, 30},
+		"its window had ended":   {fixed, weir.FixedWindow(100, 24*time.Hour).Named("r"), time.Hour, 25},
+		"a bucket may have none": {weir.TokenBucket(1, time.Hour, 100).Named("r"), log, time.Second, 40},
+	} {
+		clock := new(weirtest.Clock)
+		l, err := weir.New(weir.Config{Rules: []weir.Rule{c.from}, Clock: clock, SweepInterval: -1})
+		require.NoError(t, err)
+		l.Take("k", 5)
+		regretful := weir.Wrap(l, func(ctx context.Context, call *weir.Call) {
+			call.Next(ctx)
+			require.True(t, call.Passed)
+			clock.Advance(c.delay)
+			require.NoError(t, l.SetRules(c.to))
+			l.Take("k", 25)
+			call.Decision.Allowed = false
+		})
+		_, err = regretful.TakeContext(t.Context(), "k", 10)
+		require.NoError(t, err)
+		assert.Equal(t, 100-c.used, l.Peek("k", 0).Remaining, name)
+	}
+}

@@ -205,7 +205,7 @@ func (s *site) settlesEstimates() {
 	got := s.ask("ann", "one two three", 80)
 	require.Equal(s, http.StatusOK, got.status)
 	assert.Contains(s, got.body, `data: {"text":"three"}`)
-	assert.Contains(s, got.header.Get("RateLimit-Policy"), "q=100;")
+	assert.Contains(s, got.header.Get("RateLimit-Policy"), "q=3;")
 	assert.NotContains(s, fmt.Sprint(got.header), "upstream")
 	assert.Equal(s, map[string]int64{"requests 3/30d token": 1, "requests 1/min concurrent": 0, "tokens 100/30d log": 6}, s.used("ann"))
 

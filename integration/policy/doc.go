@@ -1,0 +1,2 @@
+// Package policy tests package policy with what the root module cannot import: YAML, and Redis.
+package policy
