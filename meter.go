@@ -214,8 +214,10 @@ func (m *meter) refund(s state, t, charged, spread, n int64) state {
 // is the state of the rule at a position among so many, and booked is the key's last turn, or t.
 func (m *meter) settled(s state, taken *Decision, position, rules int, delta, t, booked int64) state {
 	switch {
-	case m.refillsAtOnce() || m.kind == kindBucket && taken.Limit == Unlimited: // so no bucket has been charged
+	case m.refillsAtOnce():
 		return s
+	case m.kind == kindBucket && taken.Limit == Unlimited && (delta < 0 || m.capacity == 0):
+		return s // no bucket was charged, so there is nothing to give back, nor a capacity to go by
 	case m.kind == kindBucket && m.capacity == 0:
 		return m.settledShut(s, taken, delta, t, booked)
 	case delta > 0:

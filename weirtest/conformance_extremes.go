@@ -116,6 +116,9 @@ func (s *subject) uses(want int64) *subject {
 		return s
 	}
 	usage, err := reader.UsageContext(s.t.Context(), s.key)
+	if errors.Is(err, errors.ErrUnsupported) {
+		return s
+	}
 	if s.must("UsageContext", err); usage[0].Limit-usage[0].Remaining+usage[0].Debt != want {
 		s.fail("UsageContext returned %+v; want %d units in use", usage[0], want)
 	}
@@ -216,6 +219,8 @@ func throughUnlimited(s *subject) {
 	s.allows(10)
 	s.settle(during, -20) // which was charged nothing
 	s.denies(1, weir.ReasonLimited)
+	s.settle(during, 3)
+	s.uses(13)
 }
 
 func extremePlans(s *subject) {

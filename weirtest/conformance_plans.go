@@ -61,11 +61,7 @@ func (s *subject) plan(rules ...weir.Rule) *subject {
 // planIfAny is plan for a suite that a backend without plans may run too.
 func (s *subject) planIfAny(rules ...weir.Rule) *subject {
 	s.t.Helper()
-	switch s.backend.(type) {
-	case *weir.Limiter, interface {
-		WithRules(...weir.Rule) (weir.Backend, error)
-	}:
-	default:
+	if _, err := weir.WithRules(s.backend, slices.Clone(rules)...); errors.Is(err, errors.ErrUnsupported) {
 		s.t.Skipf("%T has no plans", s.backend)
 	}
 	return s.plan(rules...)
