@@ -27,6 +27,9 @@ func TestEveryFallbackHeedsZeroAndUnlimited(t *testing.T) {
 					require.True(t, d.Fallback && !d.Allowed && d.Reason == weir.ReasonImpossible && d.RetryAfter == weir.Never, "%v, %v: %+v", mode, rule, d)
 				}
 				require.False(t, reserves())
+				usage, err := g.UsageContext(t.Context(), "k")
+				require.NoError(t, err)
+				require.True(t, usage[0].Limit == 0 && usage[0].Reason == weir.ReasonImpossible, "%v, %v: %+v", mode, rule, usage)
 
 				open := rule
 				open.Limit = weir.Unlimited

@@ -108,6 +108,35 @@ func TestKernelAgreesWithTheGeneralPathOnExtremeRules(t *testing.T) {
 	require.Greater(t, saturated, 100)
 }
 
+func TestASaturatedWindowStillPasses(t *testing.T) {
+	testrig.OnBothPaths(t, func(t *testing.T, p testrig.Path) {
+		for _, shape := range everyShape[2:] {
+			r := p.Rules(t, rulesIn(t, "unlimited"+shape)...)
+			r.SetUsage("k", weir.Unlimited)
+			most := unitsUsed(r.Limiter, "k")
+			require.True(t, r.Peek("k", 1).Allowed && r.Allow("k"), shape)
+			require.Equal(t, 2*min(10*int64(r.Rules()[0].Period), 1e15), most, shape)
+			require.Equal(t, most, unitsUsed(r.Limiter, "k"), shape)
+		}
+	})
+}
+
+func TestAWaiterFailsBehindAnotherPlansWhenItsLimitBecomesZero(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		l, start := limiterOf(t, configOf(t, nil, "1/hour")), time.Now()
+		plan, results := planOf(t, l, l.Rules()...), make(chan error)
+		l.Allow("k")
+		for _, caller := range []*weir.Limiter{l, plan} {
+			go func() { results <- caller.Wait(t.Context(), "k", 1) }()
+			synctest.Wait()
+		}
+		require.NoError(t, plan.SetRules(weir.PerSecond(0, 0)))
+		require.ErrorIs(t, <-results, weir.ErrImpossible)
+		require.Zero(t, time.Since(start))
+		require.NoError(t, <-results)
+	})
+}
+
 func TestUsageSurvivesExtremeRulesInSnapshotsAndMoves(t *testing.T) {
 	for _, shape := range everyShape[:6] {
 		for _, limit := range []string{"0", "unlimited"} {
