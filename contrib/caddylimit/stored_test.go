@@ -44,7 +44,7 @@ func TestStoredSnapshotsAreRead(t *testing.T) {
 		require.NoError(t, os.WriteFile(filepath.Join(c.dataDir(), "weir", name), snapshot.Bytes(), 0o600))
 	}
 	save("a+b.snapshot", storedRates, func(l *weir.Limiter) { l.Take(noisy, 3) })
-	save("a+b.bans", storedPlaces, func(l *weir.Limiter) { l.Block(bystander, time.Hour) })
+	save("a+b.bans", storedPlaces, func(l *weir.Limiter) { require.NoError(t, l.Block(bystander, time.Hour)) })
 	c.restart(directive(storedZone))
 	requireStoredUsage(t, c)
 }
