@@ -1,7 +1,6 @@
 package fleet
 
 import (
-	"bytes"
 	"context"
 	"fmt"
 	"slices"
@@ -63,9 +62,8 @@ type localLimiter struct {
 	current   atomic.Pointer[localShare]
 	hasBlocks atomic.Bool // some key has been blocked
 
-	mu     sync.Mutex // held to change current, and guards the rest
-	named  int        // how many names shares have been given
-	closed bool
+	mu    sync.Mutex // held to change current, and guards the rest
+	named int        // how many names shares have been given
 }
 
 func newLocalLimiter(backend weir.Backend, share nodeShare, c weir.Config) (*localLimiter, error) {
@@ -88,18 +86,10 @@ func (l *localLimiter) follow() (*localShare, error) {
 		return old, nil
 	}
 	next := l.successor(old, rules)
-	config := l.configOf(next)
-	// The backend may have changed several times since the last call here, and a limiter
-	// that has plans refuses some of those changes as one.
-	if old.limiter.SetRules(config.Rules...) != nil {
-		var err error
-		if next.limiter, err = copyLimiter(old.limiter, config); err != nil {
-			return nil, fmt.Errorf("fleet: the fallback cannot follow the backend's rules: %w", err)
-		}
-		_ = old.limiter.Close() // it does not fail
-		if l.closed {
-			_ = next.limiter.Close()
-		}
+	// The backend may have changed several times since the last call here, and SetRules
+	// refuses some of those changes as one if there are plans.
+	if err := next.limiter.Reshape(l.configOf(next).Rules...); err != nil {
+		return nil, fmt.Errorf("fleet: the fallback cannot follow the backend's rules: %w", err)
 	}
 	l.current.Store(next)
 	return next, nil
@@ -128,7 +118,7 @@ func (l *localLimiter) followPlan(plan weir.Backend) (*localShare, error) {
 	}
 }
 
-// successor returns what takes over from old under new rules. It has old's limiter still.
+// successor returns what takes over from old under new rules. It has old's limiter.
 func (l *localLimiter) successor(old *localShare, rules []weir.Rule) *localShare {
 	next := &localShare{limiter: old.limiter, rules: rules}
 	for _, i := range pairing.Pair(forPairing(old.rules), forPairing(rules), nil) {
@@ -161,19 +151,7 @@ func (l *localLimiter) block(s *localShare, key string, d time.Duration) {
 }
 
 func (l *localLimiter) close() error {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	l.closed = true
 	return l.current.Load().limiter.Close()
-}
-
-// copyLimiter returns a new limiter that has the usage and the blocks of old.
-func copyLimiter(old *weir.Limiter, c weir.Config) (*weir.Limiter, error) {
-	var saved bytes.Buffer
-	if err := old.Save(&saved); err != nil {
-		return nil, err
-	}
-	return weir.Restore(c, &saved)
 }
 
 func forPairing(rules []weir.Rule) []pairing.Rule {

@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"strings"
 	"time"
 	"unicode/utf8"
 
@@ -30,6 +31,8 @@ func ReadFile(path string) (c Config, err error) {
 		return c, in("policy", err)
 	case len(data) > maxFileSize:
 		return c, in("policy", errTooLarge)
+	case len(bytes.TrimSpace(data)) == 0:
+		return c, errors.New(`policy: the file is empty; write {"limits": [...]}`)
 	case !utf8.Valid(data) || bytes.IndexByte(data, 0) >= 0:
 		return c, errors.New("policy: the file is not UTF-8 text; save it in that encoding")
 	}
@@ -140,7 +143,7 @@ func (o *Override) decode(n *node) error {
 		{"key", list(&o.Key, text)},
 		{"rules", rules(&o.Rules)},
 		{"until", scalar("a time such as 2027-02-01T00:00:00Z, or a date, which begins at midnight UTC", func(s string) bool {
-			at, timeErr := time.Parse(time.RFC3339, s)
+			at, timeErr := time.Parse(time.RFC3339, strings.Replace(s, " ", "T", 1))
 			date, dateErr := time.Parse(time.DateOnly, s)
 			o.Until = cmp.Or(at, date)
 			return timeErr == nil || dateErr == nil

@@ -75,7 +75,7 @@ func (p *part) prepare(old *part, s *stores) (err error) {
 	if err := s.check(p); err != nil {
 		return err
 	}
-	if old != nil && old.counter.canTake(p.rules()) {
+	if old != nil {
 		p.counter = old.counter
 		return nil
 	}
@@ -85,19 +85,16 @@ func (p *part) prepare(old *part, s *stores) (err error) {
 
 // assemble gives the counter rules under which both old and p can be used, and makes p's wrappers.
 func (p *part) assemble(old *part, o *Options) (err error) {
-	if old != nil && old.counter != p.counter {
-		old = nil
-	}
 	varied := p.varied()
 	if p.hasPlans = len(varied) > 0 || p.counter.hasPlans && !p.limit.shares; p.hasPlans {
 		err = p.counter.begin(p.rules(), varied)
 	} else if old != nil {
-		p.counter.isNew, err = nil, p.counter.setRules(p.rules())
+		p.counter.isNew, err = nil, p.counter.store.Reshape(p.rules()...)
 	}
 	if err != nil {
 		return err
 	}
-	inner := p.counter.backend
+	inner := p.counter.backend()
 	if p.limit.shares {
 		if old != nil && old.fair != nil {
 			p.fair, err = old.fair, old.fair.SetRules(p.rules()...)

@@ -43,7 +43,7 @@ func (o *Options) report(err error) {
 
 // Redis is a connection to a server that nodes share.
 type Redis interface {
-	// Limiter returns a backend whose keys have that prefix. It has plans and SetRules, and needs
+	// Limiter returns a backend whose keys have that prefix. It has plans and Reshape, and needs
 	// no closing. Making it sends nothing to the server.
 	Limiter(prefix string, rules []weir.Rule) (weir.Backend, error)
 	Close() error

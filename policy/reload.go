@@ -115,8 +115,8 @@ func (t *table) assemble(old *table, o *Options) error {
 func (p *Policy) dropCounters(from, keep *table) {
 	for own := range from.parts() {
 		c, label := own.counter, limitLabel(own.limit.name, 0)
-		switch kept := own.in(keep); {
-		case c == nil || kept != nil && kept.counter == c:
+		switch {
+		case c == nil || own.in(keep) != nil:
 		case c.guard == nil:
 			p.options.report(in(label, c.close()))
 		default:

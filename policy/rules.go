@@ -144,16 +144,16 @@ func (n numbers) applyTo(rules []weir.Rule, keepZero bool) []weir.Rule {
 }
 
 // counterparts returns, for each rule of next, the index of the one in old that it goes on from with
-// the same shape, or -1. It also reports whether some rule goes on from one of another shape.
-func counterparts(old, next []weir.Rule) (same []int, reshapes bool) {
+// the same shape, or -1.
+func counterparts(old, next []weir.Rule) []int {
 	from, to := plain(old...), plain(next...)
-	same = pairing.Pair(from, to, nil)
+	same := pairing.Pair(from, to, nil)
 	for j, i := range same {
 		if i >= 0 && !pairing.SameShape(from[i], to[j]) {
-			same[j], reshapes = -1, true
+			same[j] = -1
 		}
 	}
-	return same, reshapes
+	return same
 }
 
 // largest returns the rule at index i with the most that it or any plan gives.

@@ -57,36 +57,44 @@ func (s *stores) check(p *part) error {
 
 // open returns a new counter for p.
 func (s *stores) open(p *part) (*counter, error) {
-	name := p.limit.name
-	report := func(err error) { s.options.report(in(limitLabel(name, 0), err)) }
+	report := func(err error) { s.options.report(in(limitLabel(p.limit.name, 0), err)) }
 	if s.redis != nil {
-		remote, err := s.redis.Limiter(s.prefixOf(name), p.rules())
-		if err != nil {
-			return nil, err
-		}
-		guard, err := fleet.NewGuard(remote, fleet.GuardConfig{
-			Fallback: s.Fallback, Nodes: s.Nodes, Timeout: s.Timeout, MaxKeys: p.limit.maxKeys, OnError: report,
-		})
-		if err != nil {
-			return nil, err
-		}
-		return &counter{backend: guard, guard: guard, close: guard.Close}, nil
+		return s.openRemote(p, report)
 	}
-	c, config := new(counter), weir.Config{Rules: p.rules(), MaxKeys: p.limit.maxKeys, Clock: s.options.Clock}
-	var err error
-	switch {
-	case s.options.Local != nil:
-		c.local, c.close, err = s.options.Local(name, config)
-	case s.Dir != "":
-		path := filepath.Join(s.Dir, savefile.Name(name, p.concurrent))
-		c.local, c.close, err = statefile.Open(path, config, statefile.Options{Interval: s.SaveInterval, OnError: report})
-	default:
-		c.local, err = weir.New(config)
-		c.close = c.local.Close
-	}
+	local, done, err := s.openLocal(p, report)
 	if err != nil {
 		return nil, err
 	}
-	c.backend = c.local
-	return c, nil
+	return &counter{store: local, close: done}, nil
+}
+
+func (s *stores) openLocal(p *part, report func(error)) (_ *weir.Limiter, done func() error, _ error) {
+	config := weir.Config{Rules: p.rules(), MaxKeys: p.limit.maxKeys, Clock: s.options.Clock}
+	switch {
+	case s.options.Local != nil:
+		return s.options.Local(p.limit.name, config)
+	case s.Dir != "":
+		path := filepath.Join(s.Dir, savefile.Name(p.limit.name, p.concurrent))
+		return statefile.Open(path, config, statefile.Options{Interval: s.SaveInterval, OnError: report})
+	}
+	local, err := weir.New(config)
+	return local, local.Close, err
+}
+
+func (s *stores) openRemote(p *part, report func(error)) (*counter, error) {
+	backend, err := s.redis.Limiter(s.prefixOf(p.limit.name), p.rules())
+	if err != nil {
+		return nil, err
+	}
+	remote, ok := backend.(reshaper)
+	if !ok {
+		return nil, fmt.Errorf("Options.Redis makes a %T, which has no Reshape; use redislimit.Connect", backend)
+	}
+	guard, err := fleet.NewGuard(remote, fleet.GuardConfig{
+		Fallback: s.Fallback, Nodes: s.Nodes, Timeout: s.Timeout, MaxKeys: p.limit.maxKeys, OnError: report,
+	})
+	if err != nil {
+		return nil, err
+	}
+	return &counter{store: remote, guard: guard, close: guard.Close}, nil
 }

@@ -123,6 +123,8 @@ func (t *table) use(name string) (int, error) {
 // in a header, and there case may make no difference.
 func (t *table) add(c *Limit, taken map[string]bool) error {
 	switch lower := strings.ToLower(c.Name); {
+	case c.Name == "":
+		return errors.New("name: there is none; add one, under which the limit's counts are kept")
 	case !isName(c.Name):
 		return fmt.Errorf("the name is not valid; use 1 to %d bytes of printable text", maxName)
 	case taken[lower]:

@@ -32,13 +32,23 @@ func (l *Limiter) refresh() *ruleSet {
 // server: a key's usage is converted when the key is next used. So a rule that is dropped
 // and later restored still has its earlier usage.
 func (l *Limiter) SetRules(rules ...weir.Rule) error {
+	return l.setRules(rules, (*weir.Limiter).SetRules)
+}
+
+// Reshape is [weir.Limiter.Reshape], as [Limiter.SetRules] is that of a weir.Limiter.
+func (l *Limiter) Reshape(rules ...weir.Rule) error {
+	return l.setRules(rules, (*weir.Limiter).Reshape)
+}
+
+// setRules changes the rules. If there are plans, set does so for the local limiter that has their numbers.
+func (l *Limiter) setRules(rules []weir.Rule, set func(*weir.Limiter, ...weir.Rule) error) error {
 	if err := validateRules(rules); err != nil {
 		return err
 	}
 	l.setting.Lock()
 	defer l.setting.Unlock()
 	if l.local != nil {
-		if err := l.local.SetRules(rules...); err != nil {
+		if err := set(l.local, rules...); err != nil {
 			return err
 		}
 		rules = l.local.Rules()

@@ -82,8 +82,8 @@ func TestNodesShareUsageBansAndResets(t *testing.T) {
 	as := func(plan, n string) policy.Attributes {
 		return policy.Attributes{"tenant": "acme", "plan": plan, "n": n}
 	}
-	ticket := a.acquire(as("open", "500"))
-	assert.Equal(t, []int64{500, 1}, b.used(as("", "")))
+	ticket := a.acquire(as("pro", "180"))
+	assert.Equal(t, []int64{180, 1}, b.used(as("", "")))
 	require.NoError(t, ticket.Settle("n", 150))
 	require.NoError(t, ticket.Release())
 	assert.Equal(t, weir.ReasonImpossible, b.acquire(as("suspended", "0")).Reason)
@@ -92,6 +92,10 @@ func TestNodesShareUsageBansAndResets(t *testing.T) {
 	assert.Equal(t, weir.ReasonBlocked, b.acquire(as("open", "1")).Reason)
 	require.NoError(t, a.Reset(t.Context(), as("", "")))
 	assert.True(t, b.acquire(as("", "200")).Allowed)
+
+	mega := policy.Attributes{"tenant": "mega", "plan": "open", "n": "5000"}
+	assert.True(t, a.acquire(mega).Allowed)
+	assert.Equal(t, []int64{5000, 1}, b.used(mega))
 }
 
 func TestARuleThatRedisCannotKeepChangesNothing(t *testing.T) {

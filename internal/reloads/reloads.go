@@ -119,7 +119,8 @@ func (s *scene) config(first bool) policy.Config {
 func (s *scene) quota(hasEveryPlan bool) policy.Limit {
 	r := s.random
 	shapes := []weir.Rule{weir.FixedWindow(0, forever).Named("total"), weir.Concurrency(0, time.Hour).Named("places")}
-	// On Redis each shape has a record of its own, so only a limiter in memory can go to and fro.
+	// On Redis each shape has a record of its own, which is seeded only once. So only a limiter in
+	// memory can go to and fro.
 	if s.store.Redis == "" && r.IntN(10) == 0 {
 		shapes[0].Algorithm, shapes[1].Period = weir.AlgorithmSlidingWindow, 2*time.Hour
 	}
