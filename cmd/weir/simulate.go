@@ -14,6 +14,9 @@ func runSimulate(ctx context.Context, args []string, stdout, stderr io.Writer) e
 	if err != nil {
 		return usageError{err}
 	}
+	if err := o.readPolicies(); err != nil {
+		return plainError{err}
+	}
 	logs, err := findLogs(o)
 	if err != nil {
 		return plainError{err}

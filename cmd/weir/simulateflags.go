@@ -21,6 +21,7 @@ const (
 )
 
 const simulateHelp = `Usage: weir simulate --rule RULE [--rule RULE ...] [flags] [FILE ...]
+       weir simulate --policy FILE [flags] [FILE ...]
 
 Replays access logs through the limiter, on the logs' own time, and says who
 would have been refused. It reads the logs of common servers and gateways, JSON
@@ -29,6 +30,9 @@ standard input.
 
 What to try:
   --rule RULE              a limit for each key; repeat it to stack up to 16
+  --policy FILE            a whole policy, in JSON; repeat it to compare several.
+                           Its store is never touched, and its concurrency rules
+                           and waits are left out
   --compare POLICY         another candidate, tried in the same pass: a RULE, or
                            several joined by "+"; repeat it for up to 8 in all
   --suggest PERIOD         find the smallest sliding-log limit for PERIOD that
@@ -42,7 +46,8 @@ Input:
                            caddy-console, json or csv (default: what fits)
   --log-format STRING      any other format, as nginx's log_format has it
   --key PART[,PART...]     what has a budget of its own: ip (default), path,
-                           user-agent, header:NAME or field:NAME
+                           user-agent, header:NAME or field:NAME; for a policy
+                           file, only who the report calls a client
   --trusted-proxy NETS     proxies whose X-Forwarded-For is believed: addresses
                            or networks, joined by commas
   --ipv6-prefix BITS       how much of an IPv6 address is a client (default 64)
@@ -50,6 +55,9 @@ Input:
   --ip-field NAME          the field of the client's address
   --cost-field NAME        the field of a request's cost, or "none" (default: that
                            of CSV as time,key,cost; else each counts as 1)
+  --attribute NAME=FIELD   the field of a policy's attribute, if it has another
+                           name: tenant=remote_user, tenant=header:X-Tenant, or
+                           plan=none if no request has it; repeat it for more
   --time-zone ZONE         for times without one: Europe/Paris, +02:00 (default UTC)
   --date-order dmy|mdy     how to read dates such as 01/02/2026
   --max-clients N          stop at more keys than this, each of which takes about
@@ -68,6 +76,7 @@ Output:
 ` + ruleHelp + `
 Examples:
   weir simulate --rule "10/s burst 20" --rule 300/min access.log access.log.1.gz
+  weir simulate --policy policy.json --attribute tenant=remote_user access.log
   weir simulate --suggest 1m --share 99.9% access.log
   weir simulate --generate edge --rule "100/min fixed" --compare "100/min log"
 `
@@ -79,6 +88,9 @@ type simulateOptions struct {
 	generate string   // empty: read logs
 	json     bool
 	html     string // empty: no page
+
+	policyPaths     []string
+	attributeFields map[string]string
 }
 
 func parseSimulateFlags(args []string) (o simulateOptions, err error) {
@@ -93,6 +105,7 @@ func parseSimulateFlags(args []string) (o simulateOptions, err error) {
 	flags.StringVar(&suggest, "suggest", "", "")
 	flags.StringVar(&share, "share", "99%", "")
 	client.define(flags)
+	o.definePolicyFlags(flags)
 	for name, value := range map[string]*string{
 		"format": &o.log.Format, "log-format": &o.log.LogFormat, "time-zone": &o.log.TimeZone, "date-order": &o.log.DateOrder,
 		"time-field": &o.log.TimeField, "ip-field": &o.log.IPField, "cost-field": &o.log.CostField,
@@ -111,13 +124,17 @@ func parseSimulateFlags(args []string) (o simulateOptions, err error) {
 	given := map[string]bool{}
 	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
 
-	if o.replay.Policies, err = parsePolicies(rules, compare, given["suggest"]); err != nil {
+	if o.replay.Policies, err = parsePolicies(rules, compare, given["suggest"] || given["policy"]); err != nil {
 		return o, err
 	}
 	if given["suggest"] {
 		if o.replay.Suggest, err = parseGoal(suggest, share); err != nil {
 			return o, err
 		}
+	}
+	o.log.Key, o.log.IP, o.log.Several = strings.Join(client.keys, ","), client.ip, len(o.files) > 1
+	if err := o.checkPolicyFlags(given); err != nil {
+		return o, err
 	}
 	o.replay.Horizon, err = time.ParseDuration(*horizon)
 	switch {
@@ -138,7 +155,6 @@ func parseSimulateFlags(args []string) (o simulateOptions, err error) {
 	case len(o.files) > maxFiles:
 		return o, fmt.Errorf("%d files; name at most %d", len(o.files), maxFiles)
 	}
-	o.log.Key, o.log.IP, o.log.Several = strings.Join(client.keys, ","), client.ip, len(o.files) > 1
 	return o, cmp.Or(client.validate(), o.log.Validate())
 }
 
@@ -167,9 +183,6 @@ func parsePolicies(rules, compare ruleFlag, optional bool) (policies [][]weir.Ru
 	}
 	for _, policy := range compare {
 		texts = append(texts, strings.Split(policy, "+"))
-	}
-	if len(texts) > maxPolicies {
-		return nil, fmt.Errorf("%d policies; compare at most %d in one run", len(texts), maxPolicies)
 	}
 	policies = make([][]weir.Rule, len(texts))
 	for i := range texts {

@@ -38,6 +38,7 @@ func reportText(r *replay.Report) string {
 		printf(w, "%s\t%s\t%s\t  %s\n", show.Number(p.Allowed), withShare(p.Denied, r.Requests), withShare(p.ClientsAffected, r.Clients), show.Text(p.Name))
 	}
 	for _, p := range r.Policies {
+		writeLimits(w, p)
 		writeDenials(w, p)
 	}
 
@@ -65,7 +66,34 @@ func hidesText(r *replay.Report) bool {
 		return false
 	}
 	isDigest := func(c replay.Client) bool { return strings.Contains(c.Key, "key:") }
-	return r.Unreadable > 0 || slices.ContainsFunc(r.Policies, func(p replay.Policy) bool { return slices.ContainsFunc(p.MostDenied, isDigest) })
+	hides := func(p replay.Policy) bool { return p.Invalid > 0 || slices.ContainsFunc(p.MostDenied, isDigest) }
+	return r.Unreadable > 0 || slices.ContainsFunc(r.Policies, hides)
+}
+
+// writeLimits writes the outcome for each limit of a policy file, and under it for each rule.
+func writeLimits(w io.Writer, p replay.Policy) {
+	if len(p.Limits) == 0 {
+		return
+	}
+	printf(w, "\nLimits of %s:\nAllowed\tDenied\t  Limit\n", show.Text(p.Name))
+	for _, l := range p.Limits {
+		row := func(allowed string, denied, wouldDeny int64, text string) {
+			if l.Shadow {
+				text += " (shadow: would deny " + show.Number(wouldDeny) + ")"
+			}
+			printf(w, "%s\t%s\t  %s\n", allowed, show.Number(denied), text)
+		}
+		row(show.Number(l.Allowed), l.Denied, l.WouldDeny, show.Text(l.Name))
+		for _, rule := range l.Rules {
+			row("", rule.Denied, rule.WouldDeny, "  "+show.Text(rule.Rule))
+		}
+		if l.Banned > 0 {
+			row("", l.Banned, 0, "  while banned")
+		}
+	}
+	if p.Invalid > 0 {
+		printf(w, "\t\t  and %s\n", show.Count(p.Invalid, "invalid request"))
+	}
 }
 
 func writeDenials(w io.Writer, p replay.Policy) {

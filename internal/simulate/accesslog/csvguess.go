@@ -35,6 +35,7 @@ func (p *csvParser) guessKey(cells []string) {
 	switch {
 	case len(addresses) == 1:
 		p.assign(roleIP, addresses[0])
+	case len(p.parts) == 0: // a policy's ip can only be an address
 	case keyAndCost && isNumber(cells[rest[0]]) && !isNumber(cells[rest[1]]):
 		p.assign(roleIP, rest[1])
 	case keyAndCost || len(rest) == 1:
@@ -51,7 +52,7 @@ func (p *csvParser) guessCost(cells []string) {
 	case len(cells) == 2:
 		p.likelyCost = 2 // later rows may have one
 	}
-	if p.CostField != noCost {
+	if p.CostField != noField {
 		p.columns[slotCost], p.likelyCost = p.likelyCost, -1
 	}
 }

@@ -3,6 +3,7 @@ package accesslog
 import (
 	"strings"
 
+	"github.com/weir/weir/httplimit"
 	"github.com/weir/weir/internal/clientkey"
 )
 
@@ -42,14 +43,40 @@ func cutLast(list string) (earlier, last string) {
 	return list[:max(i, 0)], strings.TrimSpace(list[i+1:])
 }
 
+// proxies say how to find the client behind those that are trusted.
+type proxies struct {
+	resolver *httplimit.IPResolver
+	trusted  bool // there are some
+	slot     int  // of the header in which they name the client
+}
+
+func newProxies(c httplimit.IPConfig, slot int) (proxies, error) {
+	resolver, err := httplimit.NewIPResolver(c)
+	return proxies{resolver, len(c.TrustedProxies) > 0, slot}, err
+}
+
+// forwardedWant returns the want for the header in which proxies name the client.
+func forwardedWant(c httplimit.IPConfig) want {
+	if c.Header == "" || fold(c.Header) == "xforwardedfor" {
+		return newWant(roleForwarded, "")
+	}
+	w := newWant(roleHeader, c.Header)
+	w.role, w.optional = roleForwarded, true
+	return w
+}
+
 // client returns the key that the middleware gives the client of a line, by [clientkey.Walk].
 // It returns false if address is not one. If it is a list, its last entry stands for the peer,
 // being the only one that the client cannot have made up.
-func (r *Reader) client(address, forwarded string) (key string, ok bool) {
+func (r *Reader) client(address string, behind *proxies) (key string, ok bool) {
 	earlier, peer := cutLast(readList(trimQuotes(address)))
-	r.hops = [2]string{readList(trimQuotes(forwarded)), earlier}
+	r.hops = [2]string{readList(trimQuotes(r.values[behind.slot].text)), earlier}
+	hops := r.hops[:]
+	if earlier == "" {
+		hops = hops[:1] // or the empty line would be the last of a header such as X-Real-IP
+	}
 	r.clues.forwarded = r.clues.forwarded || earlier != ""
-	key = r.resolver.Key(peer, r.hops[:])
+	key = behind.resolver.Key(peer, hops)
 	return key, key != clientkey.Unknown && key != clientkey.Unix
 }
 

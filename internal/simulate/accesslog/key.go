@@ -10,7 +10,7 @@ const (
 	redacted      = "REDACTED" // what Caddy and Traefik log in place of a secret
 	partSeparator = "|"
 
-	errRedacted  problem = "the server logged REDACTED in place of the key; have it log the value, as Caddy's log_credentials does, or choose another --key"
+	errRedacted  problem = "the server logged REDACTED in place of the key; have it log the value, as Caddy's log_credentials does, or choose another field"
 	errAddress   problem = "the client's address is empty"
 	errForwarded problem = "X-Forwarded-For does not end in an address"
 )
@@ -55,11 +55,11 @@ func (r *Reader) keyPart(part *keyPart) (string, error) {
 	w, v := &r.wants[part.slot], r.values[part.slot]
 	switch {
 	case part.role == roleIP:
-		return r.addressKey(part.slot)
+		return r.addressKey(part.slot, &r.proxies)
 	case v.text == redacted:
 		return "", errRedacted
 	case part.role == roleHeader && v.text == "":
-		return r.addressKey(part.slot + 1)
+		return r.addressKey(part.slot+1, &r.proxies)
 	case part.role == roleHeader:
 		return w.given + "=" + part.spell(v.text), nil
 	case v.field == "" && part.role != roleAgent:
@@ -72,7 +72,7 @@ func (r *Reader) keyPart(part *keyPart) (string, error) {
 
 // addressKey returns the key of the client in a slot. Text that is no address is its own key,
 // except in a forwarded list, where the client chose it.
-func (r *Reader) addressKey(slot int) (string, error) {
+func (r *Reader) addressKey(slot int, behind *proxies) (string, error) {
 	v := r.values[slot]
 	switch {
 	case v.text == redacted:
@@ -83,10 +83,10 @@ func (r *Reader) addressKey(slot int) (string, error) {
 		return "", errAddress
 	}
 	forwarded := isForwardedName(v.field)
-	if !forwarded && !r.trustsProxies() && !strings.ContainsAny(v.text, ":, \t") {
+	if !forwarded && !behind.trusted && !strings.ContainsAny(v.text, ":, \t") {
 		return v.text, nil // an IPv4 address or a name, which has no other spelling
 	}
-	if key, ok := r.client(v.text, r.values[slotForwarded].text); ok {
+	if key, ok := r.client(v.text, behind); ok {
 		return key, nil
 	}
 	// A log whose addresses were all replaced by pseudonyms can still be read.
@@ -99,15 +99,25 @@ func (r *Reader) addressKey(slot int) (string, error) {
 // cleanPath returns the path of a request line, URL or target as the middleware
 // keys it: decoded, cleaned and without the query.
 func cleanPath(s string) string {
+	_, decoded := splitTarget(s)
+	return path.Clean(decoded)
+}
+
+// splitTarget returns the host of a request line, URL or target if it has one, and its path,
+// decoded and without the query.
+func splitTarget(s string) (host, decodedPath string) {
 	if _, target, ok := strings.Cut(s, " "); ok && s[0] != '/' {
 		s, _, _ = strings.Cut(target, " HTTP/")
 	}
 	s, _, _ = strings.Cut(s, "?")
 	if _, rest, ok := strings.Cut(s, "://"); ok && s[0] != '/' {
-		_, s, _ = strings.Cut(rest, "/")
+		host, s, _ = strings.Cut(rest, "/")
 	}
 	if decoded, err := url.PathUnescape(s); err == nil {
 		s = decoded
 	}
-	return path.Clean("/" + strings.TrimPrefix(s, "/"))
+	if !strings.HasPrefix(s, "/") {
+		s = "/" + s
+	}
+	return host, s
 }

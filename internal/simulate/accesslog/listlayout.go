@@ -161,7 +161,7 @@ func (r *Reader) weigh(layout listLayout) evidence {
 		case endsInAddress && strings.Contains(s.list, ","), s.list == "-" && !elsewhere:
 			e.lists++
 		case endsInAddress && !servesWeb && !elsewhere:
-			e.addSingle(s, hop.Addr, r.resolver)
+			e.addSingle(s, hop.Addr, r.proxies.resolver)
 		case s.list != "-" && (!endsInAddress || servesWeb):
 			e.others++
 		}

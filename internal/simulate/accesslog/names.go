@@ -21,6 +21,9 @@ var usualNames = map[role][]string{
 	roleIP:        slices.Concat(addressNames, strings.Fields(`key client address addr clientid apikey userid user propertiesclientip`)),
 	rolePath: strings.Fields(`requestpath requesturi path uri url requesturl clientrequesturi httprequestrequesturl csuristem
 		uriisargsargs request propertiesrequesturi`),
+	roleMethod: strings.Fields(`requestmethod method httpmethod csmethod clientrequestmethod httprequestrequestmethod propertieshttpmethod request`),
+	roleHost: strings.Fields(`requesthost requestheadershost xhostheader httphost authority host vhost cshost clientrequesthost domainname
+		propertieshostname requesturl httprequestrequesturl propertiesrequesturi servername`),
 	roleAgent: append(headerNames("useragent"), "clientrequestuseragent", "httprequestuseragent", "agent", "ua", "propertiesuseragent"),
 }
 

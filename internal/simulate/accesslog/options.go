@@ -8,6 +8,7 @@ import (
 
 	"github.com/weir/weir/httplimit"
 	"github.com/weir/weir/internal/clientkey"
+	"github.com/weir/weir/internal/simulate/replay"
 )
 
 // Options say which fields of a log to read, and how. The zero value keys by
@@ -20,7 +21,12 @@ type Options struct {
 	DateOrder                     string // "dmy" or "mdy", for dates such as 01/02/2026
 	IP                            httplimit.IPConfig
 	Several                       bool // these options serve other files too, perhaps in other formats
-	ShowKeys                      bool // summaries and errors may quote a log's text, which can hold credentials
+	// Files are policies whose attributes are read too. If there is no Key, the first of
+	// them says who the client is.
+	Files []*replay.PolicyFile
+	// AttributeFields has the field of any attribute that is not under its usual name, or "none".
+	AttributeFields map[string]string
+	ShowKeys        bool // summaries and errors may quote a log's text, which can hold credentials
 }
 
 // Validate returns an error that names the flag at fault.
@@ -30,7 +36,7 @@ func (o *Options) Validate() error {
 }
 
 // A slot is the index of a want. Every plan wants a time, a cost, X-Forwarded-For, and
-// then the parts of the key.
+// then the parts of the key, and then the attributes of any policy files.
 const (
 	slotTime = iota
 	slotCost
@@ -40,7 +46,7 @@ const (
 
 const (
 	maxKeyParts = 8
-	noCost      = "none" // as the CostField
+	noField     = "none" // as the CostField, or an attribute's field
 )
 
 // keyRoles are the kinds of part that a key may have.
@@ -51,8 +57,10 @@ type plan struct {
 	*Options
 	wants      []want
 	parts      []keyPart
+	keyEnd     int // the slot after the key's
+	files      []filePlan
 	zone       *time.Location
-	resolver   *httplimit.IPResolver
+	proxies    proxies
 	candidates []*format
 }
 
@@ -63,7 +71,7 @@ func (o *Options) plan() (p *plan, err error) {
 		p.wants[slotCost] = newWant(roleCost, o.CostField)
 	}
 	if o.trustsProxies() {
-		p.wants[slotForwarded] = newWant(roleForwarded, "")
+		p.wants[slotForwarded] = forwardedWant(o.IP)
 	}
 	if order := strings.ToLower(o.DateOrder); order != "" && order != "dmy" && order != "mdy" {
 		return nil, fmt.Errorf("--date-order is %q; use dmy or mdy", o.DateOrder)
@@ -71,10 +79,13 @@ func (o *Options) plan() (p *plan, err error) {
 	if p.zone, err = parseZone(o.TimeZone); err != nil {
 		return nil, fmt.Errorf("--time-zone is %q; write a name such as Europe/Paris, or an offset such as +02:00", o.TimeZone)
 	}
-	if p.resolver, err = httplimit.NewIPResolver(o.IP); err != nil {
+	if p.proxies, err = newProxies(o.IP, slotForwarded); err != nil {
 		return nil, fmt.Errorf("--trusted-proxy: %w", err)
 	}
-	parts := strings.Split(cmp.Or(o.Key, "ip"), ",")
+	var parts []string
+	if o.Key != "" || len(o.Files) == 0 {
+		parts = strings.Split(cmp.Or(o.Key, "ip"), ",")
+	}
 	if len(parts) > maxKeyParts {
 		return nil, fmt.Errorf("--key has %d parts; use at most %d", len(parts), maxKeyParts)
 	}
@@ -83,11 +94,15 @@ func (o *Options) plan() (p *plan, err error) {
 			return nil, err
 		}
 	}
+	p.keyEnd = len(p.wants)
+	if err := p.addFiles(); err != nil {
+		return nil, err
+	}
 	p.candidates, err = candidates(o.Format, o.LogFormat)
 	return p, err
 }
 
-func (o *Options) namesCost() bool     { return o.CostField != "" && o.CostField != noCost }
+func (o *Options) namesCost() bool     { return o.CostField != "" && o.CostField != noField }
 func (o *Options) trustsProxies() bool { return len(o.IP.TrustedProxies) > 0 }
 
 func (p *plan) addKeyPart(text string) error {

@@ -4,7 +4,7 @@
 // (wrapper.go). A sample of the lines shows the format (detect.go). The format's parser
 // (text.go, w3c.go, json.go, console.go, csv.go) finds in each line the values that are
 // wanted (want.go), and those become the request's time, cost and key (time.go, number.go,
-// key.go).
+// key.go), and its attributes for a policy (attribute.go).
 package accesslog
 
 import (
@@ -47,6 +47,8 @@ type Reader struct {
 	line   line      // the current one
 	values []value   // of that line, for each want
 	hops   [2]string // room for its lines of X-Forwarded-For
+
+	attributes replay.Values // of that line
 
 	first []value // for each want, the first that was seen, or better one not empty or redacted
 	clues clues
@@ -113,6 +115,11 @@ func (r *Reader) read() (e replay.Event, err error) {
 	}
 	if e.Key, err = r.key(); err != nil {
 		return e, err
+	}
+	if len(r.files) > 0 {
+		if e.Key, err = r.readAttributes(e.Key); err != nil {
+			return e, err
+		}
 	}
 	e.Cost, err = parseCost(r.values[slotCost].text)
 	return e, err

@@ -15,6 +15,7 @@ const maxExamples, maxExampleText = 5, 200
 type clues struct {
 	costColumn    string   // a column of CSV that is not the cost, but looks like one
 	forwarded     bool     // the address field has held a list
+	untrusted     string   // the first attribute whose header came from a peer that is not trusted
 	services      []string // the first two of Compose's services that logged a request
 	composePrefix string   // that of the latest request
 }
@@ -35,12 +36,13 @@ func (r *Reader) Summary() replay.Input {
 	s := r.sum
 	s.Lines, s.Wrappers, s.Hidden = r.lines.count, r.lines.wrappers, !r.ShowKeys
 	s.TimeField, s.CostField = r.first[slotTime].field, r.first[slotCost].field
-	for _, v := range slices.Concat(r.first[slotKey:], r.first[slotForwarded:slotKey]) {
+	s.Attributes = r.attributeFields()
+	for _, v := range slices.Concat(r.first[slotKey:r.keyEnd], r.clientValues(), r.first[slotForwarded:slotKey]) {
 		if v.field != "" && !slices.Contains(s.KeyFields, v.field) {
 			s.KeyFields = append(s.KeyFields, v.field)
 		}
 	}
-	for _, note := range []string{r.costNote(), r.proxyNote(), r.serviceNote()} {
+	for _, note := range []string{r.costNote(), r.proxyNote(), r.untrustedNote(), r.serviceNote()} {
 		if note != "" {
 			s.Notes = append(s.Notes, note)
 		}
@@ -66,9 +68,13 @@ func (r *Reader) costNote() string {
 }
 
 func (r *Reader) proxyNote() string {
-	keyedByAddress := slices.ContainsFunc(r.parts, func(p keyPart) bool { return p.role == roleIP })
+	keyedByAddress := slices.ContainsFunc(r.parts, func(p keyPart) bool { return p.role == roleIP }) ||
+		len(r.files) > 0 && r.first[r.files[0].ip].field != ""
 	if !r.trustsProxies() || !keyedByAddress || r.clues.forwarded || r.first[slotForwarded].text != "" {
 		return ""
+	}
+	if len(r.files) > 0 {
+		return fmt.Sprintf("no line has an %s, so each client is the address that was logged, whatever trusted_proxies says.", r.proxies.resolver.Header())
 	}
 	return "no line has an X-Forwarded-For, so --trusted-proxy changed nothing. If the log has the header, name its field with --ip-field or --log-format."
 }
@@ -114,7 +120,7 @@ func (r *Reader) checkFields() error {
 		if r.first[slot].text == redacted {
 			return errRedacted
 		}
-		standsInForHeader := slot > slotKey && r.wants[slot-1].role == roleHeader
+		standsInForHeader := slot > slotKey && slot < r.keyEnd && r.wants[slot-1].role == roleHeader
 		lacked := r.first[slot].field == "" && w.needed() && !standsInForHeader
 		if lacked && (anyParsed || onlyMessages && slot >= slotKey) {
 			return r.lacks(&w, r.sum.Format, strings.Join(r.fields, ", "))

@@ -10,7 +10,7 @@ type textParser struct {
 	matcher
 	format   *format
 	readings []reading
-	method   int // the slot that takes the first word of the request line, or -1
+	methods  []int // the slots that take the first word of the request line
 
 	layout    listLayout // nil unless lines begin with forwarded lists
 	hasList   bool       // the layout has a list apart from the address
@@ -28,7 +28,7 @@ type reading struct {
 
 // useTemplates reads the lines as f. The log has the fields of the templates in met.
 func (r *Reader) useTemplates(f *format, met []*template) error {
-	p := &textParser{matcher: matcher{whole: f.name == formatCustom}, format: f, method: -1}
+	p := &textParser{matcher: matcher{whole: f.name == formatCustom}, format: f}
 	r.parse, r.sum.Format, r.fields = p.parse, f.name, fieldNames(met)
 	if f.ncsa {
 		if err := p.findList(r); err != nil {
@@ -48,7 +48,7 @@ func (r *Reader) useTemplates(f *format, met []*template) error {
 			return err
 		}
 		if isMethod {
-			p.method = slot
+			p.methods = append(p.methods, slot)
 		}
 		p.addWant(slot, &w, r.fields)
 	}
@@ -89,6 +89,8 @@ func (r *Reader) wantAmongFields(slot int) (w want, isMethod bool, err error) {
 	switch others := synonymsOf(fold(w.given)); {
 	case others != nil:
 		w.names = slices.Concat(w.names, others)
+	case w.role == roleHost && w.given == "" && (r.sum.Format == "alb" || r.sum.Format == "elb"):
+		w.names = []string{"request"} // which has a whole URL
 	case w.role == roleIP && w.given == "":
 		w.names = slices.Concat(addressNames, usualNames[roleForwarded])
 	case w.find(r.fields) >= 0:
@@ -169,7 +171,7 @@ func (p *textParser) fitAny(text string) *reading {
 // value returns what a slot takes from a field's text.
 func (p *textParser) value(slot int, f *field, text string) value {
 	switch {
-	case slot == p.method:
+	case slices.Contains(p.methods, slot):
 		method, _, _ := strings.Cut(text, " ")
 		return value{method, "method"}
 	case isNoBytes(f.name, text):

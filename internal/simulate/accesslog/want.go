@@ -12,6 +12,9 @@ type want struct {
 	names  []string // folded, best first
 	given  string   // the name as the user wrote it, if they did
 	header string   // in lower case; if the field is a header, this ends in its exact name
+
+	attribute string // of a policy, if that is what it is for
+	optional  bool   // a log may lack it, whatever its role
 }
 
 // A role is what a field is read for.
@@ -24,6 +27,8 @@ const (
 	roleIP        role = "address or key"
 	rolePath      role = "path"
 	roleAgent     role = "User-Agent"
+	roleMethod    role = "method"
+	roleHost      role = "host"
 	roleField     role = "named"
 	roleHeader    role = "header" // followed by a roleIP, which stands in where the header is empty
 )
@@ -50,7 +55,9 @@ func newWant(r role, given string) want {
 }
 
 // needed reports whether a log must have w.
-func (w *want) needed() bool { return w.given != "" || w.role != roleCost && w.role != roleForwarded }
+func (w *want) needed() bool {
+	return !w.optional && (w.given != "" || w.role != roleCost && w.role != roleForwarded)
+}
 
 // rank returns how good a name is for w: the more the better, and 0 if it is not one of w's.
 func (w *want) rank(name string) int {
@@ -85,6 +92,9 @@ func (w *want) acceptsHeader(name string) bool {
 // missing says that a line lacks w, and what to do about it.
 func (w *want) missing() problem {
 	switch {
+	case w.attribute != "":
+		return problem(fmt.Sprintf("no field for the attribute %s; name one with --attribute %[1]s=FIELD or, if no request has it, give --attribute %[1]s=%s",
+			w.attribute, noField))
 	case w.given != "":
 		return problem(fmt.Sprintf("no field named %q", w.given))
 	case w.role == roleTime:

@@ -33,9 +33,18 @@ type Source interface {
 	Summary() Input
 }
 
+// An AttributeSource is a Source that can be replayed against policy files.
+type AttributeSource interface {
+	Source
+	// Attributes returns those of the latest event: for each file in turn, a value for each of
+	// its Attributes. They are valid until the next call of Next.
+	Attributes() Values
+}
+
 // A feed reads a source in sorted batches, and tracks how far it has got.
 type feed struct {
-	source Source
+	source     Source
+	attributes AttributeSource // the same, or nil if no attributes are needed
 	// mark is the greatest median time of a batch so far. Unlike the greatest
 	// time, it is not carried off by a few wild ones.
 	mark int64
@@ -51,7 +60,7 @@ type feed struct {
 
 // read fills batch with the next requests, stably sorted by time. It counts and
 // leaves out those before replayed, whose turn has passed.
-func (f *feed) read(batch, spare []request, c *clients, replayed int64) ([]request, error) {
+func (f *feed) read(batch, spare []request, c *clients, lines *lineValues, replayed int64) ([]request, error) {
 	batch = batch[:0]
 	for range batchSize {
 		e, err := f.source.Next()
@@ -77,7 +86,11 @@ func (f *feed) read(batch, spare []request, c *clients, replayed int64) ([]reque
 		if err != nil {
 			return nil, err
 		}
-		batch = append(batch, request{e.UnixNano, e.Cost, client})
+		var line uint32
+		if f.attributes != nil {
+			line = lines.add(f.attributes.Attributes())
+		}
+		batch = append(batch, request{e.UnixNano, e.Cost, client, line})
 	}
 	sortByTime(batch, spare)
 	// Counting from the top ranks the lines left out lowest, so that one wild

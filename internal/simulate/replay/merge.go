@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"container/heap"
 	"context"
+	"fmt"
 	"math"
 	"slices"
 )
@@ -16,8 +17,9 @@ const maxBuffer = 64 << 20
 type run struct {
 	cursor
 	// rank breaks ties in time: by feed, in the top 24 bits, then by batch.
-	rank uint64
-	size int
+	rank   uint64
+	values Values // of head and the rest
+	size   int
 }
 
 func (r *run) before(o *run) bool {
@@ -52,6 +54,9 @@ type merger struct {
 	replayed   int64 // the time of the last request let out
 	overflowed bool  // limit, not horizon, has let a request out
 	out        []request
+
+	width  int    // how many attributes a request has
+	values Values // those of out
 }
 
 // newMerger orders sources by name, so that ties between them fall the same
@@ -67,6 +72,17 @@ func newMerger(sources []Source, horizon int64) *merger {
 	return m
 }
 
+// carry makes each request's n attributes come out with it, in m.values.
+func (m *merger) carry(n int) error {
+	m.width = n
+	for _, f := range m.feeds {
+		if f.attributes, _ = f.source.(AttributeSource); f.attributes == nil {
+			return fmt.Errorf("%s has no attributes for a policy; give a log", f.source.Summary().Name)
+		}
+	}
+	return nil
+}
+
 // each hands every request that is not late to visit, in batches that are valid
 // for the call.
 func (m *merger) each(ctx context.Context, visit func([]request) error) (err error) {
@@ -74,6 +90,7 @@ func (m *merger) each(ctx context.Context, visit func([]request) error) (err err
 		batch  []request
 		spare  = make([]request, batchSize)
 		packed []byte
+		lines  lineValues
 	)
 	for n := uint64(0); ; n++ {
 		i := m.hindmost()
@@ -83,11 +100,12 @@ func (m *merger) each(ctx context.Context, visit func([]request) error) (err err
 		if err = m.release(ctx, m.feeds[i].mark-m.horizon, visit); err != nil {
 			return err
 		}
-		if batch, err = m.feeds[i].read(batch, spare, m.clients, m.replayed); err != nil {
+		if batch, err = m.feeds[i].read(batch, spare, m.clients, &lines, m.replayed); err != nil {
 			return err
 		}
 		packed = pack(packed[:0], batch)
-		if r := (&run{cursor{rest: bytes.Clone(packed)}, uint64(i)<<40 | n, len(packed)}); r.next() {
+		values := lines.take(batch)
+		if r := (&run{cursor{rest: bytes.Clone(packed)}, uint64(i)<<40 | n, values, len(packed) + len(values)}); r.next() {
 			heap.Push(&m.waiting, r)
 			m.held += r.size
 		}
@@ -123,7 +141,7 @@ func (m *merger) release(ctx context.Context, before int64, visit func([]request
 // fill moves up to a batch of the requests that are due to m.out. While one
 // run stays ahead of the others, as in a sorted log, the heap is left alone.
 func (m *merger) fill(before int64) {
-	m.out = m.out[:0]
+	m.out, m.values = m.out[:0], m.values[:0]
 	for len(m.waiting) > 0 && len(m.out) < batchSize {
 		h := m.waiting
 		r := h[0]
@@ -134,6 +152,9 @@ func (m *merger) fill(before int64) {
 			m.overflowed = true
 		}
 		m.out = append(m.out, r.head)
+		if m.width > 0 {
+			m.values.move(&r.values, m.width)
+		}
 		switch {
 		case !r.next():
 			heap.Pop(&m.waiting)

@@ -6,6 +6,7 @@ import "encoding/binary"
 type request struct {
 	at, cost int64
 	client   uint32
+	line     uint32 // finds its attributes until its batch is sorted; not packed
 }
 
 // pack encodes requests, which are in time order, in about four bytes each:

@@ -13,8 +13,10 @@ import (
 // MaxHorizon is the longest horizon.
 const MaxHorizon = 366 * 24 * time.Hour
 
-// Config says what to replay against. It needs a policy or a goal.
+// Config says what to replay against. It needs a policy, a file or a goal.
 type Config struct {
+	// Files come first among the report's policies. With any, each source must be an [AttributeSource].
+	Files []*PolicyFile
 	// Policies are tried side by side, each on its own limiter.
 	Policies [][]weir.Rule
 	// Suggest, if not nil, asks for a suggestion.
@@ -22,8 +24,11 @@ type Config struct {
 	// Horizon is how far a request may trail those before it in its source
 	// and be sure of its turn.
 	Horizon time.Duration
-	// MaxClients is how many distinct keys there may be; by default the most there can be.
+	// MaxClients is how many distinct keys there may be, and how many each limit of a file may
+	// have in use; by default the most there can be.
 	MaxClients int
+	// ShowKeys lets the notes quote a request's attributes.
+	ShowKeys bool
 }
 
 // Run replays the sources, of which there is at least one, merged by time.
@@ -41,10 +46,10 @@ func (c Config) run(ctx context.Context, m *merger) (*Report, error) {
 	var err error
 	switch {
 	case c.Suggest == nil:
-		err = r.judge(ctx, c.Policies, m.clients, m.each)
-	case len(c.Policies) > 0:
+		err = r.judge(ctx, c, m, m.each)
+	case len(c.Files)+len(c.Policies) > 0:
 		p := &peaks{goal: *c.Suggest, clients: m.clients}
-		if err = r.judge(ctx, c.Policies, m.clients, tee(m.each, p.add)); err == nil {
+		if err = r.judge(ctx, c, m, tee(m.each, p.add)); err == nil {
 			_, r.Suggestion, err = p.suggest()
 		}
 	default:
@@ -77,13 +82,15 @@ func tee(p pass, also func([]request) error) pass {
 	}
 }
 
-func (r *Report) judge(ctx context.Context, policies [][]weir.Rule, c *clients, p pass) error {
-	j := newJudge(policies, c)
+func (r *Report) judge(ctx context.Context, c Config, m *merger, p pass) error {
+	j, err := newJudge(c, m)
+	if err != nil {
+		return err
+	}
 	if err := p(ctx, j.add); err != nil {
 		return err
 	}
-	j.finish(r)
-	return nil
+	return j.finish(r)
 }
 
 // judgeSuggestion finds a rule in one pass, and tries it in a second.
@@ -101,7 +108,7 @@ func (r *Report) judgeSuggestion(ctx context.Context, g Goal, m *merger) error {
 	if rule, r.Suggestion, err = p.suggest(); err != nil {
 		return err
 	}
-	return r.judge(ctx, [][]weir.Rule{{rule}}, m.clients, s.each)
+	return r.judge(ctx, Config{Policies: [][]weir.Rule{{rule}}}, m, s.each)
 }
 
 func lateNote(in Input, behind time.Duration, m *merger) string {

@@ -4,6 +4,8 @@ package replay
 
 import (
 	"cmp"
+	"maps"
+	"slices"
 	"strings"
 	"time"
 )
@@ -16,7 +18,7 @@ type Report struct {
 	Allowed int64 `json:"allowed"`
 	Denied  int64 `json:"denied"`
 
-	Requests int64     `json:"requests"` // replayed: each policy's allowed plus denied
+	Requests int64     `json:"requests"` // replayed: each policy's allowed, denied and invalid
 	Clients  int64     `json:"clients"`  // distinct keys among them
 	Start    time.Time `json:"start"`    // of the first request
 	End      time.Time `json:"end"`      // of the last
@@ -41,21 +43,36 @@ type Report struct {
 	fractions    bool // a time was not a whole second
 }
 
-// A Policy is the outcome for one set of stacked rules.
+// A Policy is the outcome for one set of stacked rules, or for a policy file.
 type Policy struct {
-	Name            string      `json:"name"` // the rules' text, joined by " + "
-	Rules           []RuleCount `json:"rules"`
+	Name            string      `json:"name"`             // the rules' text, joined by " + ", or the file's name
+	Rules           []RuleCount `json:"rules"`            // empty for a file
+	Limits          []Limit     `json:"limits,omitempty"` // of a file
 	Allowed         int64       `json:"allowed"`
 	Denied          int64       `json:"denied"`
-	ClientsAffected int64       `json:"clients_affected"` // denied at least once
-	MostDenied      []Client    `json:"most_denied"`      // most denials first
+	Invalid         int64       `json:"invalid,omitempty"` // requests whose attributes a file refuses
+	ClientsAffected int64       `json:"clients_affected"`  // denied at least once
+	MostDenied      []Client    `json:"most_denied"`       // most denials first
+}
+
+// A Limit is the outcome for one limit of a policy file. Where several refuse a request, the
+// one with the longest wait has the denial.
+type Limit struct {
+	Name      string      `json:"name"`
+	Shadow    bool        `json:"shadow,omitempty"`
+	Allowed   int64       `json:"allowed"`              // the requests that were charged to it
+	Denied    int64       `json:"denied"`               // by its rules and its bans
+	Banned    int64       `json:"banned"`               // those of them that came during a ban
+	WouldDeny int64       `json:"would_deny,omitempty"` // but for shadow mode
+	Rules     []RuleCount `json:"rules"`                // with the numbers of no plan
 }
 
 // A RuleCount is a rule and the denials put down to it. Where several rules
 // refuse a request, the one with the longest wait has the denial.
 type RuleCount struct {
-	Rule   string `json:"rule"`
-	Denied int64  `json:"denied"`
+	Rule      string `json:"rule"`
+	Denied    int64  `json:"denied"`
+	WouldDeny int64  `json:"would_deny,omitempty"` // but for shadow mode
 
 	subsecond bool // the rule tells apart requests within one second
 }
@@ -84,7 +101,7 @@ type Timeline struct {
 // MaxPoints bounds the points of a [Timeline].
 const MaxPoints = 600
 
-// A Point is one step of a [Timeline]. Policy i allowed Requests − Denied[i].
+// A Point is one step of a [Timeline]. Policy i did not deny Requests − Denied[i].
 type Point struct {
 	Time     time.Time `json:"time"` // when the step begins
 	Requests int64     `json:"requests"`
@@ -104,18 +121,20 @@ type Suggestion struct {
 
 // An Input is one file, or one generated pattern.
 type Input struct {
-	Name       string    `json:"name"`
-	Format     string    `json:"format"`
-	Wrappers   []string  `json:"wrappers"`   // what was taken off its lines, such as syslog
-	TimeField  string    `json:"time_field"` // these three as the log names them
-	KeyFields  []string  `json:"key_fields"`
-	CostField  string    `json:"cost_field"` // empty if each request costs 1
-	Lines      int64     `json:"lines"`
-	Requests   int64     `json:"requests"`   // read from it
-	Unreadable int64     `json:"unreadable"` // lines skipped, with those too long
-	TooLong    int64     `json:"too_long"`
-	Late       int64     `json:"late"`     // requests too far out of order to be replayed
-	Problems   []Problem `json:"problems"` // the first few unreadable lines
+	Name      string   `json:"name"`
+	Format    string   `json:"format"`
+	Wrappers  []string `json:"wrappers"`   // what was taken off its lines, such as syslog
+	TimeField string   `json:"time_field"` // these three as the log names them
+	KeyFields []string `json:"key_fields"`
+	CostField string   `json:"cost_field"` // empty if each request costs 1
+	// Attributes has the fields that each attribute of the policy files was found in.
+	Attributes map[string]string `json:"attributes,omitempty"`
+	Lines      int64             `json:"lines"`
+	Requests   int64             `json:"requests"`   // read from it
+	Unreadable int64             `json:"unreadable"` // lines skipped, with those too long
+	TooLong    int64             `json:"too_long"`
+	Late       int64             `json:"late"`     // requests too far out of order to be replayed
+	Problems   []Problem         `json:"problems"` // the first few unreadable lines
 
 	// Notes qualify how it was read. The report has them among its own.
 	Notes []string `json:"-"`
@@ -129,10 +148,16 @@ func (in Input) Reading() string {
 	if len(in.Wrappers) > 0 {
 		text += " in " + strings.Join(in.Wrappers, ", ")
 	}
-	if len(in.KeyFields) == 0 {
-		return text
+	if len(in.KeyFields) > 0 {
+		text += "; key: " + strings.Join(in.KeyFields, ", ")
 	}
-	return text + "; key: " + strings.Join(in.KeyFields, ", ") + "; cost: " + cmp.Or(in.CostField, "1 each")
+	if in.CostField != "" || len(in.KeyFields) > 0 && in.Attributes == nil {
+		text += "; cost: " + cmp.Or(in.CostField, "1 each")
+	}
+	for _, name := range slices.Sorted(maps.Keys(in.Attributes)) {
+		text += "; " + name + ": " + in.Attributes[name]
+	}
+	return text
 }
 
 // A Problem is an unreadable line.

@@ -70,6 +70,9 @@ func New(pattern string, rule weir.Rule) (*Source, error) {
 	if err := (weir.Config{Rules: []weir.Rule{rule}}).Validate(); err != nil {
 		return nil, err
 	}
+	if rule.Limit == 0 || rule.Limit == weir.Unlimited {
+		return nil, fmt.Errorf("traffic is scaled to the first rule, and %q has no rate; put one such as 100/min first, and give this one to --compare", rule)
+	}
 	s := scaleTo(rule)
 	source := &Source{scale: s, start: origin - origin%s.period, runs: all, key: "client"}
 	if rule.Algorithm == weir.AlgorithmCalendar {
