@@ -32,7 +32,9 @@ func (r *Reader) readAttributes(key string) (string, error) {
 			if text == redacted {
 				return "", errRedacted
 			}
-			text = a.spelt(text)
+			if text = a.spelt(text); a.IsCost && text != "" {
+				text = r.spellCost(a, text)
+			}
 			if r.attributes = r.attributes.Append(text); namesClient && key == "" && text != "" && a.namesClient() {
 				key = a.Name + "=" + text
 			}
@@ -92,10 +94,22 @@ func (a *attributePlan) spelt(text string) string {
 		_, text = splitTarget(text)
 	case a.role == roleHost && strings.Contains(text, "/"):
 		text, _ = splitTarget(text)
-	case a.IsCost: // one that is no whole number is for the policy to refuse
-		if cost, err := parseCost(text); err == nil && strings.ContainsAny(text, "0123456789") {
-			text = strconv.FormatInt(cost, 10)
-		}
+	}
+	return text
+}
+
+// spellCost returns a cost in digits alone. One that is not surely a whole number is left for the
+// policy to refuse or replace, and is noted, since a default_cost would hide it.
+func (r *Reader) spellCost(a *attributePlan, text string) string {
+	if isNumeric(text, "") {
+		return text
+	}
+	if cost, err := parseCost(text); err == nil && strings.ContainsAny(text, "0123456789") {
+		return strconv.FormatInt(cost, 10)
+	}
+	if r.clues.oddCost == "" {
+		r.clues.oddCost = fmt.Sprintf("the cost %s is not always plainly a whole number, first on line %d. Such a request is invalid, "+
+			"or costs its limit's default_cost. Write costs in digits alone.", a.Name, r.line.number)
 	}
 	return text
 }

@@ -16,6 +16,7 @@ type clues struct {
 	costColumn    string   // a column of CSV that is not the cost, but looks like one
 	forwarded     bool     // the address field has held a list
 	untrusted     string   // the first attribute whose header came from a peer that is not trusted
+	oddCost       string   // a note on the first cost of a policy that was not a whole number
 	services      []string // the first two of Compose's services that logged a request
 	composePrefix string   // that of the latest request
 }
@@ -42,7 +43,7 @@ func (r *Reader) Summary() replay.Input {
 			s.KeyFields = append(s.KeyFields, v.field)
 		}
 	}
-	for _, note := range []string{r.costNote(), r.proxyNote(), r.untrustedNote(), r.serviceNote()} {
+	for _, note := range []string{r.costNote(), r.proxyNote(), r.untrustedNote(), r.clues.oddCost, r.serviceNote()} {
 		if note != "" {
 			s.Notes = append(s.Notes, note)
 		}
