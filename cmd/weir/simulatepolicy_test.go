@@ -167,7 +167,8 @@ func TestSimulateComparesPoliciesAndRules(t *testing.T) {
 	r := simulateJSON(t, "--rule", "3/min fixed", "--policy", byAgent, "--policy", byIP, "--suggest", "1m fixed", "a.log", "b.log")
 	require.Len(t, r.Policies, 3)
 	assert.Equal(t, []int64{5, 2, 1, 4}, []int64{r.Policies[0].Denied, r.Policies[1].Denied, r.Policies[2].Denied, r.Suggestion.Limit})
-	assert.Equal(t, []int64{2, 1, 0}, r.Busiest[0].Denied)
+	assert.Equal(t, []int64{2, 1, 0}, r.Timeline.Points[2].Denied)
+	assert.Equal(t, []int64{1, 1, 1}, r.Timeline.Points[3].Denied)
 }
 
 func TestSimulatePolicyEvictsNoKey(t *testing.T) {
