@@ -140,6 +140,7 @@
 //
 // [Limiter.Save] writes every key's usage and block without stopping callers, and
 // [Restore] makes a limiter from that. Time that has passed meanwhile counts.
+// Package statefile does both with a file.
 //
 // # Goroutines
 //
@@ -170,8 +171,9 @@
 // # Backends and other packages
 //
 // A [Backend] is a limiter wherever it lives: a *Limiter, a Redis server, or a
-// wrapper round either, such as [Wrap] makes. Other packages build on it: httplimit and iolimit limit
-// HTTP requests and bandwidth, fair shares one limit among keys, monitor shows what a
-// limiter does, and fleet adds leases and outage handling to a shared one. The modules under contrib add
-// Redis, gRPC, Prometheus and OpenTelemetry.
+// wrapper round either, such as [Wrap] makes. Other packages build on it: policy makes
+// all of a service's limiters from one file, httplimit and iolimit limit HTTP requests and
+// bandwidth, fair shares one limit among keys, monitor shows what a limiter does, and fleet
+// adds leases and outage handling to a shared one. The modules under contrib add Redis, gRPC,
+// Prometheus and OpenTelemetry.
 package weir

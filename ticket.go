@@ -71,6 +71,12 @@ func newTicket(ctx context.Context, claims []Claim) *Ticket {
 	case n <= 4:
 		r := new(ticketRoom[[4]Claim, [4]Decision])
 		t = r.with(r.claims[:n], r.each[:n])
+	case n <= 6:
+		r := new(ticketRoom[[6]Claim, [6]Decision])
+		t = r.with(r.claims[:n], r.each[:n])
+	case n <= 12:
+		r := new(ticketRoom[[12]Claim, [12]Decision])
+		t = r.with(r.claims[:n], r.each[:n])
 	default:
 		r, n := new(ticketRoom[[maxClaims]Claim, [maxClaims]Decision]), min(n, maxClaims)
 		t = r.with(r.claims[:n], r.each[:n])
@@ -80,7 +86,7 @@ func newTicket(ctx context.Context, claims []Claim) *Ticket {
 	return t
 }
 
-type ticketRoom[C [1]Claim | [4]Claim | [maxClaims]Claim, D [1]Decision | [4]Decision | [maxClaims]Decision] struct {
+type ticketRoom[C [1]Claim | [4]Claim | [6]Claim | [12]Claim | [maxClaims]Claim, D [1]Decision | [4]Decision | [6]Decision | [12]Decision | [maxClaims]Decision] struct {
 	ticket Ticket
 	claims C
 	each   D

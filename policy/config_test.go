@@ -202,6 +202,9 @@ func withOverrides(n int) string {
 
 // Bytes that are allocated stand for work too. BenchmarkLoad has the time.
 func TestOverridesLoadInLinearMemory(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it takes long under emulation")
+	}
 	perOverride := func(n int) (allocated, kept float64) {
 		document := withOverrides(n)
 		var before, after runtime.MemStats

@@ -8,7 +8,7 @@ export GOWORK=off
 
 root_module=github.com/weir/weir
 # The root package, and those that hold its parts and its other tests.
-core_packages=". ./internal/apitest ./internal/arith ./internal/keyhash ./internal/refmodel ./internal/slots ./internal/snapshot ./internal/tsc ./fair"
+core_packages=". ./internal/apitest ./internal/arith ./internal/keyhash ./internal/refmodel ./internal/slots ./internal/snapshot ./internal/tsc ./fair ./policy"
 # Caddy takes minutes to compile, so its module has a script of its own.
 caddy_module=./contrib/caddylimit
 golangci_version=2.15.0
