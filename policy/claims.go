@@ -43,7 +43,7 @@ func (t *table) check(v *values) error {
 
 // claim appends a request's claims to an empty list, and notes their limits.
 func (t *table) claim(claims []weir.Claim, of *owners, v *values) ([]weir.Claim, error) {
-	if err := t.check(v); err != nil {
+	if err := t.check(v); err != nil && slices.ContainsFunc(t.limits, func(l *limit) bool { return !l.shadow }) {
 		return nil, err
 	}
 	for _, l := range t.charged {
