@@ -19,13 +19,6 @@ type clientFlags struct {
 	ip   httplimit.IPConfig
 }
 
-// clients is the parsed form of clientFlags.
-type clients struct {
-	key       httplimit.KeyFunc
-	addresses *httplimit.IPResolver // gives whole addresses, not IPv6 networks
-	shared    bool                  // the key has no part that tells clients apart
-}
-
 func (f *clientFlags) define(flags *flag.FlagSet) {
 	flags.Func("key", "", func(s string) error { f.keys = append(f.keys, s); return nil })
 	flags.Func("trusted-proxy", "", func(s string) error {
@@ -33,22 +26,6 @@ func (f *clientFlags) define(flags *flag.FlagSet) {
 		return nil
 	})
 	flags.IntVar(&f.ip.IPv6Prefix, "ipv6-prefix", clientkey.IPv6Bits, "")
-}
-
-func (f *clientFlags) parse() (c clients, err error) {
-	if err = f.validate(); err != nil {
-		return c, err
-	}
-	whole := f.ip
-	whole.IPv6Prefix = 128
-	if c.addresses, err = httplimit.NewIPResolver(whole); err != nil {
-		return c, err
-	}
-	if c.key, err = httplimit.ClientIP(f.ip); err != nil || len(f.keys) == 0 {
-		return c, err
-	}
-	c.key, c.shared, err = parseKey(f.keys[0], c.key)
-	return c, err
 }
 
 // validate checks the flags here so that an error names a flag. httplimit's
@@ -74,29 +51,30 @@ func (f *clientFlags) validate() error {
 	return nil
 }
 
-// parseKey also reports whether different clients get the same key, as they do from a path,
-// a host or a user agent.
-func parseKey(text string, ip httplimit.KeyFunc) (key httplimit.KeyFunc, shared bool, err error) {
-	parts := strings.Split(text, ",")
+// attributes returns the parts of the key, as a policy names them.
+func (f *clientFlags) attributes() ([]string, error) {
+	if len(f.keys) == 0 {
+		return []string{"ip"}, nil
+	}
+	parts := strings.Split(f.keys[0], ",")
 	if len(parts) > maxKeyParts {
-		return nil, false, fmt.Errorf("--key has %d parts; use at most %d", len(parts), maxKeyParts)
+		return nil, fmt.Errorf("--key has %d parts; use at most %d", len(parts), maxKeyParts)
 	}
-	named := map[string]httplimit.KeyFunc{"ip": ip, "path": httplimit.Path, "user-agent": httplimit.UserAgent}
-	keys := make([]httplimit.KeyFunc, len(parts))
-	shared = true
 	for i, part := range parts {
-		lower := strings.ToLower(strings.TrimSpace(part))
-		if name, ok := strings.CutPrefix(lower, "header:"); ok && isHeaderName(name) {
-			keys[i] = httplimit.Header(name, ip)
-		} else if keys[i] = named[lower]; keys[i] == nil {
-			return nil, false, fmt.Errorf("--key has the part %q; use ip, path, user-agent or header:NAME", part)
+		parts[i] = strings.ToLower(strings.TrimSpace(part))
+		name, isHeader := strings.CutPrefix(parts[i], "header:")
+		if isHeader && isHeaderName(name) || slices.Contains([]string{"ip", "path", "user-agent"}, parts[i]) {
+			continue
 		}
-		shared = shared && slices.Contains([]string{"path", "user-agent", "header:user-agent", "header:host"}, lower)
+		return nil, fmt.Errorf("--key has the part %q; use ip, path, user-agent or header:NAME", part)
 	}
-	if len(keys) == 1 {
-		return keys[0], shared, nil
-	}
-	return httplimit.Join(keys...), shared, nil
+	return parts, nil
+}
+
+// tellsClientsApart reports whether a part of a key says who asks, and not just what for or
+// with which program.
+func tellsClientsApart(part string) bool {
+	return !slices.Contains([]string{"path", "user-agent", "header:user-agent", "header:host"}, part)
 }
 
 func isHeaderName(s string) bool {

@@ -6,9 +6,11 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
+	"slices"
 	"strings"
 
 	"github.com/weir/weir/monitor"
+	"github.com/weir/weir/policy"
 )
 
 // parseDebugListen returns the address to listen on, which must be loopback.
@@ -24,10 +26,15 @@ func parseDebugListen(addr string) (string, error) {
 	return net.JoinHostPort(host, port), nil
 }
 
-// debugPage serves the monitors' figures, but not where a scraper would take them for metrics.
-func debugPage(monitors []*monitor.Monitor) http.Handler {
+// debugPage serves the figures of the limits in force, by name, but not where a scraper would
+// take them for metrics.
+func debugPage(p *policy.Policy) http.Handler {
 	mux := http.NewServeMux()
-	mux.Handle("/", monitor.Handler(monitors...))
+	mux.HandleFunc("/", func(w http.ResponseWriter, r *http.Request) {
+		monitors := p.Monitors()
+		slices.SortFunc(monitors, func(a, b *monitor.Monitor) int { return strings.Compare(a.Name(), b.Name()) })
+		monitor.Handler(monitors...).ServeHTTP(w, r)
+	})
 	mux.HandleFunc("/metrics", func(w http.ResponseWriter, _ *http.Request) {
 		http.Error(w, "the proxy has no Prometheus metrics; its counts are at /?format=json", http.StatusNotFound)
 	})

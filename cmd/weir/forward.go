@@ -10,25 +10,26 @@ import (
 	"net/url"
 	"strings"
 	"time"
-
-	"github.com/weir/weir/httplimit"
 )
 
 // forwardTo returns a reverse proxy for upstream. It connects directly,
 // whatever HTTP_PROXY says, and replaces any forwarding headers a client sent.
-// From a trusted proxy it passes on the client's address and scheme.
-func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.Logger) http.Handler {
+// From a trusted proxy it passes on the client's address and scheme, and the headers of attributes.
+func forwardTo(upstream *url.URL, inForce func() *trust, logger *log.Logger) http.Handler {
 	proxy := httputil.ReverseProxy{
 		Rewrite: func(r *httputil.ProxyRequest) {
+			t := inForce()
+			t.screen(r.Out.Header, t.addresses.Trusts(r.In.RemoteAddr))
 			r.Out.URL.RawQuery = r.In.URL.RawQuery // with what ReverseProxy could not parse, and dropped
 			keepEscapes(r.Out.URL)
 			r.SetURL(upstream)
 			r.SetXForwarded()
 			if r.Out.Trailer != nil && r.Out.Body != nil {
-				r.Out.Body = trailedBody{r.Out.Body, r.In.Trailer, r.Out.Trailer}
+				t.screen(r.Out.Trailer, false)
+				r.Out.Body = trailedBody{r.Out.Body, r.In.Trailer, r.Out.Trailer, t}
 			}
-			client := addresses.Key(r.In.RemoteAddr, r.In.Header[addresses.Header()])
-			if client == addresses.Key(r.In.RemoteAddr, nil) {
+			client := t.addresses.Key(r.In.RemoteAddr, r.In.Header[t.addresses.Header()])
+			if client == t.addresses.Key(r.In.RemoteAddr, nil) {
 				return // no trusted proxy has spoken for it
 			}
 			r.Out.Header.Set("X-Forwarded-For", client)
@@ -76,12 +77,14 @@ func forwardTo(upstream *url.URL, addresses *httplimit.IPResolver, logger *log.L
 type trailedBody struct {
 	io.ReadCloser
 	from, to http.Header
+	trust    *trust
 }
 
 func (b trailedBody) Read(p []byte) (int, error) {
 	n, err := b.ReadCloser.Read(p)
 	if err == io.EOF {
 		maps.Copy(b.to, b.from)
+		b.trust.screen(b.to, false) // no attribute is read from a trailer
 	}
 	return n, err
 }

@@ -1,7 +1,10 @@
 package main
 
 import (
+	"context"
+	"io"
 	"log"
+	"log/slog"
 	"time"
 
 	"github.com/weir/weir"
@@ -32,4 +35,25 @@ func (l *boundedLog) Write(line []byte) (int, error) {
 		l.out.Printf("%s", line)
 	}
 	return len(line), nil
+}
+
+// newShadowLog returns a logger for monitors. It leaves out the denials that clients really
+// got, so a limit is logged for just as long as it is in shadow mode.
+func newShadowLog(out io.Writer) *slog.Logger {
+	return slog.New(shadowHandler{slog.NewTextHandler(out, nil)})
+}
+
+type shadowHandler struct{ slog.Handler }
+
+func (h shadowHandler) WithAttrs(attrs []slog.Attr) slog.Handler {
+	return shadowHandler{h.Handler.WithAttrs(attrs)}
+}
+
+func (h shadowHandler) Handle(ctx context.Context, r slog.Record) error {
+	for attr := range r.Attrs {
+		if attr.Equal(slog.Bool("shadow", false)) {
+			return nil
+		}
+	}
+	return h.Handler.Handle(ctx, r)
 }

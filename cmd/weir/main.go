@@ -3,6 +3,7 @@
 // Usage:
 //
 //	weir proxy --rule RULE [--rule RULE ...] [flags]
+//	weir proxy --policy FILE [flags]
 //	weir simulate --rule RULE [--rule RULE ...] [flags] [FILE ...]
 //	weir version
 //

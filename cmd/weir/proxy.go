@@ -6,19 +6,19 @@ import (
 	"fmt"
 	"io"
 	"log"
-	"log/slog"
 	"net"
 	"net/http"
+	"os"
 	"os/signal"
+	"sync/atomic"
 	"syscall"
-	"time"
 
-	"github.com/weir/weir"
 	"github.com/weir/weir/httplimit"
 	"github.com/weir/weir/monitor"
+	"github.com/weir/weir/policy"
 )
 
-func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) error {
+func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) (err error) {
 	o, err := parseProxyFlags(args)
 	if err != nil {
 		return usageError{err}
@@ -28,118 +28,121 @@ func runProxy(ctx context.Context, args []string, stdout, stderr io.Writer) erro
 	if err != nil {
 		return err
 	}
-	// There is nothing to reload, and losing a terminal or a log's reader is no reason to stop.
+	// Losing a terminal or a log's reader is no reason to stop.
 	signal.Ignore(syscall.SIGHUP, syscall.SIGPIPE)
 	hurry, release := onSecondSignal()
 	defer release()
-	if err := o.state.locate(); err != nil {
-		return err
+	hangups := make(chan os.Signal, 1)
+	if o.policyFile != "" {
+		signal.Notify(hangups, syscall.SIGHUP)
+		defer close(hangups)
+		defer signal.Stop(hangups)
 	}
-	var monitors []*monitor.Monitor
-	if len(o.rules) > 0 {
-		rates, err := o.state.open(weir.Config{Rules: o.rules}, "")
-		if err != nil {
-			return err
-		}
-		defer func() { _ = rates.Close() }()
-		watched, err := monitor.New(rates, o.monitorConfig("proxy", stderr))
-		if err != nil {
-			return err
-		}
-		monitors = append(monitors, watched)
-	}
-	if len(o.concurrent) > 0 {
-		inFlight, err := o.openInFlight()
-		if err != nil {
-			return err
-		}
-		defer func() { _ = inFlight.Close() }()
-		watched, err := monitor.New(inFlight, o.monitorConfig("proxy-concurrent", stderr))
-		if err != nil {
-			return err
-		}
-		monitors = append(monitors, watched)
-	}
-	limit, err := httplimit.Middleware(o.middlewareConfig(monitors))
+	config, err := o.config()
 	if err != nil {
 		return err
 	}
-	var next http.Handler = http.HandlerFunc(answerOK)
-	if o.upstream != nil {
-		next = forwardTo(o.upstream, o.clients.addresses, errorLog)
-	}
 
-	sites := []site{{"--listen", o.listen, "listening", limit(next)}}
+	// Open every address or none, and first, so that a proxy that cannot listen leaves its files alone.
+	sites := []site{{flag: "--listen", addr: o.listen, label: "listening"}}
 	if o.debugListen != "" {
-		sites = append(sites, site{"--debug-listen", o.debugListen, "debug page", debugPage(monitors)})
+		sites = append(sites, site{flag: "--debug-listen", addr: o.debugListen, label: "debug page"})
 	}
-	// Open every address or none. A proxy that cannot start leaves the state file alone.
-	listeners := make([]net.Listener, len(sites))
 	for i, s := range sites {
-		if listeners[i], err = new(net.ListenConfig).Listen(ctx, "tcp", s.addr); err != nil {
+		if sites[i].listener, err = new(net.ListenConfig).Listen(ctx, "tcp", s.addr); err != nil {
 			return fmt.Errorf("%w; choose another address with %s", err, s.flag)
 		}
-		defer listeners[i].Close()
+		defer sites[i].listener.Close()
 	}
-	return o.state.keep(logger, func() error { return serveSites(ctx, hurry, sites, listeners, o.limits, stdout, errorLog) })
+	p := &proxy{proxyOptions: o, logger: logger}
+	if err := p.open(config); err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, p.policy.Close()) }()
+	if sites[0].handler, err = p.handler(errorLog); err != nil {
+		return err
+	}
+	if o.debugListen != "" {
+		sites[1].handler = debugPage(p.policy)
+	}
+	if o.policyFile != "" {
+		go p.reloadAtEach(hangups)
+	}
+	return serveSites(ctx, hurry, sites, o.limits, stdout, errorLog)
 }
 
-// openInFlight returns the limiter of the concurrency rule, which has only bans to save.
-func (o *proxyOptions) openInFlight() (*weir.Limiter, error) {
-	c := weir.Config{Rules: o.concurrent}
-	if o.ban == 0 {
-		return weir.New(c)
-	}
-	return o.state.open(c, bansSuffix)
+// A proxy is the policy in force, and what goes with it.
+type proxy struct {
+	proxyOptions
+	logger *log.Logger
+
+	policy *policy.Policy
+	trust  atomic.Pointer[trust] // replaced by each reload
+	// written is the store that a policy file had at the start, and store is the one in use.
+	written, store policy.Store
 }
 
-// middlewareConfig charges a request to one monitor, or to that of the rate limits and
-// that of the concurrency rule.
-func (o proxyOptions) middlewareConfig(monitors []*monitor.Monitor) httplimit.Config {
-	c := httplimit.Config{Headers: o.style, Exempt: o.exempt, ReverseProxy: o.upstream != nil}
-	if o.ban > 0 {
-		c.Ban = func(weir.Claim) time.Duration { return o.ban }
+// config returns the policy that the flags describe, or that is in the file.
+func (o *proxyOptions) config() (policy.Config, error) {
+	if o.policyFile == "" {
+		return o.flagConfig(), nil
 	}
-	if len(monitors) == 1 {
-		c.Backend, c.Key = monitors[0], o.clients.key
-		return c
-	}
-	rates, inFlight := monitors[0], monitors[1]
-	c.Claims = func(r *http.Request) ([]weir.Claim, error) {
-		key, err := o.clients.key(r)
-		// The first claim is undone if the second is denied. A release always succeeds,
-		// where a refund can miss its window.
-		return []weir.Claim{{Backend: inFlight, Key: key, N: 1}, {Backend: rates, Key: key, N: 1}}, err
-	}
-	return c
+	c, err := o.fileConfig()
+	return c, o.inFile(err)
 }
 
-func (o proxyOptions) monitorConfig(name string, stderr io.Writer) monitor.Config {
-	c := monitor.Config{Name: name, Shadow: o.shadow, ShowKeys: o.showKeys}
-	if o.shadow {
-		c.Logger = slog.New(slog.NewTextHandler(stderr, nil))
+// open puts c in force, with the counts that were saved.
+func (p *proxy) open(c policy.Config) error {
+	t, err := newTrust(c, p.exempt)
+	if err != nil {
+		return err
 	}
-	if o.debugListen == "" {
-		c.TopKeys = -1
+	p.trust.Store(t)
+	options := policy.Options{
+		Monitor: monitor.Config{ShowKeys: p.showKeys, Logger: newShadowLog(p.logger.Writer())},
+		OnError: func(err error) { p.logger.Print(err) },
 	}
-	return c
+	if p.debugListen == "" {
+		options.Monitor.TopKeys = -1
+	}
+	if p.policyFile == "" {
+		return p.openFlags(c, options)
+	}
+	return p.inFile(p.openFile(c, options))
+}
+
+// handler limits requests, and forwards or answers those that pass.
+func (p *proxy) handler(errorLog *log.Logger) (http.Handler, error) {
+	limit, err := p.policy.Middleware(httplimit.Config{
+		Headers:      p.style,
+		Exempt:       func(r *http.Request) bool { return p.trust.Load().exempts(r) },
+		ReverseProxy: p.upstream != nil,
+	}, nil)
+	if err != nil {
+		return nil, err
+	}
+	if p.upstream == nil {
+		return limit(http.HandlerFunc(answerOK)), nil
+	}
+	return limit(forwardTo(p.upstream, p.trust.Load, errorLog)), nil
 }
 
 // A site is a handler, the address that a flag gave it, and its announcement.
 type site struct {
 	flag, addr, label string
+	listener          net.Listener
 	handler           http.Handler
 }
 
 // serveSites serves each site on its listener, until ctx is done or one fails. Requests
 // under way are then cut short once hurry is done.
-func serveSites(ctx, hurry context.Context, sites []site, listeners []net.Listener, l limits, stdout io.Writer, logger *log.Logger) (err error) {
+func serveSites(ctx, hurry context.Context, sites []site, l limits, stdout io.Writer, logger *log.Logger) (err error) {
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	ended := make(chan error)
-	for i, s := range sites {
-		printf(stdout, "weir proxy: %s on http://%s\n", s.label, listeners[i].Addr())
-		go func() { ended <- serve(ctx, hurry, listeners[i], s.handler, l, logger) }()
+	for _, s := range sites {
+		printf(stdout, "weir proxy: %s on http://%s\n", s.label, s.listener.Addr())
+		go func() { ended <- serve(ctx, hurry, s.listener, s.handler, l, logger) }()
 	}
 	for range sites {
 		err = errors.Join(err, <-ended)

@@ -1,12 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"flag"
 	"fmt"
 	"net"
-	"net/http"
 	"net/url"
+	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
@@ -18,79 +19,23 @@ import (
 
 const defaultListen = "127.0.0.1:8080"
 
-const proxyHelp = `Usage: weir proxy --rule RULE [--rule RULE ...] [flags]
-
-Limits HTTP requests for each client. A request that every rule allows goes to
-the upstream; any other gets 429 and Retry-After. For routes, TLS or Redis, use
-weir's module for Caddy.
-
-Flags:
-  --rule RULE              a limit for each key; repeat it for up to 16
-  --listen ADDR            HOST:PORT to listen on (default ` + defaultListen + `);
-                           ":8080" is every interface, port 0 any free port
-  --upstream URL           where to forward, such as http://127.0.0.1:3000;
-                           without one, the proxy answers 200 itself
-  --key PART[,PART...]     what has a budget of its own: ip (default), path,
-                           user-agent, header:NAME, or several together; a
-                           request without that header counts under its ip
-  --trusted-proxy NET      an address or network, such as 10.0.0.0/8, that may
-                           name the client; repeat it, or separate by commas
-  --client-ip-header NAME  where those proxies name it: X-Forwarded-For
-                           (default), Forwarded, or one such as X-Real-IP
-  --ipv6-prefix BITS       how much of an IPv6 address is a client (default 64)
-  --exempt WHAT            do not limit: preflight (of CORS), path:PREFIX such
-                           as path:/health, or ip:NET; repeat it for several
-  --ban TIME               refuse a key for this long once it exceeds a rule;
-                           the key needs an ip or a header part
-  --header-style STYLE     how responses state the quota: ietf (default),
-                           ietf-12, legacy (X-RateLimit-*) or none
-  --shadow                 deny nothing, and log what the rules would deny;
-                           the default header style is then none
-  --debug-listen ADDR      serve counts and the most-denied keys on a loopback
-                           address, such as 127.0.0.1:8081
-  --show-keys              show every key there and in the log; by default a key
-                           that is not an address appears as a digest
-  --state FILE             where to keep the counts across restarts, or none; a
-                           rule or ban of a day or more is kept by default, in
-                           a file that the proxy names when it starts
-  --state-interval TIME    how often to save it (default 10s)
-  --drain TIME             how long requests under way have to finish, after
-                           SIGTERM or Ctrl-C (default 10s); a second such
-                           signal ends the wait
-  --max-connections N      how many may be open; others get 503 (default 4096)
-  --max-header-bytes N     the most for a request's headers (default 32768)
-
-` + ruleHelp + `  concurrent
-            at most LIMIT requests under way at once, as "20/min concurrent",
-            however long they take. One such rule may stand beside the others,
-            and it needs --upstream
-
-A client gets a new budget with each path, user-agent or header value that it
-invents. Only ip is beyond its choice.
-
-The upstream sees its own name in Host, and the client's address, host and
-scheme in X-Forwarded-For, -Host and -Proto. A client has 10 s to send its
-headers, and may stall for 60 s while sending or receiving a body; the upstream
-has 5 min to begin its answer. A stream may last any time.
-
-Example:
-  weir proxy --rule "10/s burst 20" --rule 300/min --upstream http://127.0.0.1:3000
-`
-
 type proxyOptions struct {
 	listen      string
-	debugListen string      // empty: no debug page
-	rules       []weir.Rule // the rate limits
-	concurrent  []weir.Rule // at most one
-	upstream    *url.URL    // nil: answer 200
-	clients     clients
-	exempt      func(*http.Request) bool // nil: none
-	ban         time.Duration
+	debugListen string   // empty: no debug page
+	upstream    *url.URL // nil: answer 200
+	exempt      httplimit.ExemptConfig
 	limits      limits
 	style       httplimit.HeaderStyle
 	shadow      bool
 	showKeys    bool
 	state       state
+	policyFile  string // if it is empty, these describe the policy:
+
+	rules      []weir.Rule // the rate limits
+	concurrent []weir.Rule // at most one
+	key        []string
+	ip         httplimit.IPConfig
+	ban        time.Duration
 }
 
 func parseProxyFlags(args []string) (o proxyOptions, err error) {
@@ -103,6 +48,7 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	o.limits = defaultLimits
 	flags := newFlagSet()
 	flags.Func("rule", "", rules.add)
+	flags.StringVar(&o.policyFile, "policy", "", "")
 	flags.StringVar(&o.listen, "listen", defaultListen, "")
 	flags.StringVar(&upstream, "upstream", "", "")
 	who.define(flags)
@@ -127,9 +73,6 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	given := map[string]bool{}
 	flags.Visit(func(f *flag.Flag) { given[f.Name] = true })
 
-	if o.rules, o.concurrent, err = rules.parse(); err != nil {
-		return o, err
-	}
 	if _, port, err := net.SplitHostPort(o.listen); err != nil || !isPort(port) {
 		return o, fmt.Errorf("--listen is %q; write HOST:PORT, such as %s", o.listen, defaultListen)
 	}
@@ -142,9 +85,6 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 		if o.debugListen, err = parseDebugListen(o.debugListen); err != nil {
 			return o, err
 		}
-	}
-	if err = o.completeConcurrent(); err != nil {
-		return o, err
 	}
 	if o.state.interval, err = time.ParseDuration(interval); err != nil || o.state.interval < time.Millisecond {
 		return o, fmt.Errorf("--state-interval is %q; write a time of at least 1ms, such as 30s", interval)
@@ -167,25 +107,70 @@ func parseProxyFlags(args []string) (o proxyOptions, err error) {
 	if o.style.UnmarshalText([]byte(style)) != nil {
 		return o, fmt.Errorf("--header-style is %q; use ietf, ietf-12, legacy or none", style)
 	}
-	if o.clients, err = who.parse(); err != nil {
+	if o.exempt, err = parseExempt(exempt); err != nil {
 		return o, err
 	}
-	if o.ban > 0 && o.clients.shared {
-		return o, fmt.Errorf("--ban would let one client shut out all who share its key; write --key ip,%s, or remove --ban", who.keys[0])
+	if given["policy"] {
+		err = o.completePolicyFile(given, upstream)
+	} else if err = o.completeLimits(rules, who); err == nil {
+		err = o.completeState(given, fmt.Sprintf("%q %q %d", upstream, who.keys, who.ip.IPv6Prefix))
 	}
-	if o.exempt, err = parseExempt(exempt, who.ip); err != nil {
-		return o, err
-	}
-	err = o.completeState(given, defaultStateName(o.listen, upstream, who))
 	return o, err
 }
 
-// completeState decides whether the proxy saves its counts, and under what name.
-func (o *proxyOptions) completeState(given map[string]bool, defaultName string) error {
+// completePolicyFile refuses the flags that a policy file has fields for.
+func (o *proxyOptions) completePolicyFile(given map[string]bool, upstream string) error {
+	for _, f := range []struct{ flag, field string }{
+		{"rule", "a limit's rules"}, {"key", "a limit's key"}, {"ban", "a limit's ban"},
+		{"trusted-proxy", "trusted_proxies"}, {"client-ip-header", "client_ip_header"}, {"ipv6-prefix", "ipv6_prefix"},
+		{"state-interval", "store.save_interval"},
+	} {
+		if given[f.flag] {
+			return fmt.Errorf("--%s cannot stand beside --policy; write it in the file, as %s", f.flag, f.field)
+		}
+	}
+	switch {
+	case o.policyFile == "":
+		return errors.New(`--policy is ""; name a JSON file, such as /etc/weir/policy.json`)
+	case o.state.path == "none":
+		o.state.path = ""
+		return nil
+	case given["state"]:
+		return fmt.Errorf("--state is %q, but beside --policy it can only be none; name a directory in the file, as store.dir", o.state.path)
+	}
+	file, err := filepath.Abs(o.policyFile)
+	o.state.path, o.state.isDefault = defaultStateName(o.listen, fmt.Sprintf("%q %q", upstream, file))+".limits", true
+	return err
+}
+
+// completeLimits reads the flags that stand in for a policy file.
+func (o *proxyOptions) completeLimits(rules ruleFlag, who clientFlags) (err error) {
+	if len(rules) == 0 {
+		return errors.New(`no rule; give at least one, such as --rule "10/s burst 20", or --policy FILE`)
+	}
+	if o.rules, o.concurrent, err = rules.parse(); err != nil {
+		return err
+	}
+	if err = cmp.Or(o.completeConcurrent(), who.validate()); err != nil {
+		return err
+	}
+	if o.key, err = who.attributes(); err != nil {
+		return err
+	}
+	if o.ban > 0 && !slices.ContainsFunc(o.key, tellsClientsApart) {
+		return fmt.Errorf("--ban would let one client shut out all who share its key; write --key ip,%s, or remove --ban", who.keys[0])
+	}
+	o.ip = who.ip
+	return nil
+}
+
+// completeState decides whether the proxy saves its counts, and under what name. Other proxies
+// on port 0 differ from this one in those flags.
+func (o *proxyOptions) completeState(given map[string]bool, flags string) error {
 	switch {
 	case !given["state"]:
-		if o.hasLastingUsage() {
-			o.state.path, o.state.isDefault = defaultName, true
+		if slices.ContainsFunc(o.flagConfig().Limits, hasLastingUsage) {
+			o.state.path, o.state.isDefault = defaultStateName(o.listen, flags)+".state", true
 		}
 	case o.state.path == "":
 		return errors.New(`--state is ""; name a file, such as /var/lib/weir/state, or write none`)
@@ -200,8 +185,7 @@ func (o *proxyOptions) completeState(given map[string]bool, defaultName string) 
 	return nil
 }
 
-func parseExempt(values []string, ip httplimit.IPConfig) (exempt func(*http.Request) bool, err error) {
-	c := httplimit.ExemptConfig{IP: ip}
+func parseExempt(values []string) (c httplimit.ExemptConfig, err error) {
 	for _, value := range values {
 		kind, rest, _ := strings.Cut(value, ":")
 		known := true
@@ -215,11 +199,11 @@ func parseExempt(values []string, ip httplimit.IPConfig) (exempt func(*http.Requ
 		default:
 			known = false
 		}
-		if exempt, err = httplimit.Exempt(c); err != nil || !known {
-			return nil, fmt.Errorf("--exempt is %q; write preflight, path:PREFIX or ip:NET, such as path:/health or ip:10.0.0.0/8, and repeat the flag for more", value)
+		if _, err = httplimit.Exempt(c); err != nil || !known {
+			return c, fmt.Errorf("--exempt is %q; write preflight, path:PREFIX or ip:NET, such as path:/health or ip:10.0.0.0/8, and repeat the flag for more", value)
 		}
 	}
-	return exempt, nil
+	return c, nil
 }
 
 // completeConcurrent checks the concurrency rule, if there is one, against the other
@@ -233,7 +217,7 @@ func (o *proxyOptions) completeConcurrent() error {
 	case len(o.concurrent) > 1:
 		return fmt.Errorf("rules %q and %q both limit a key's requests in flight; keep one", rule, o.concurrent[1])
 	case o.upstream == nil:
-		return fmt.Errorf("rule %q limits requests in flight, but a proxy that answers by itself never sees them end; add --upstream, or leave the rule out", rule)
+		return needsUpstream(*rule)
 	case len(o.rules) == 0:
 		return nil
 	case rule.Name == "":
@@ -243,6 +227,10 @@ func (o *proxyOptions) completeConcurrent() error {
 		return fmt.Errorf("rule %q has the duplicate name %q; give each rule its own", rule, rule.Name)
 	}
 	return nil
+}
+
+func needsUpstream(rule weir.Rule) error {
+	return fmt.Errorf("rule %q limits requests in flight, but a proxy that answers by itself never sees them end; add --upstream, or leave the rule out", rule)
 }
 
 // parseUpstream keeps a URL's user, password and query out of its errors. Any may be a token.

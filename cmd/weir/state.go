@@ -5,77 +5,62 @@ import (
 	"fmt"
 	"io/fs"
 	"log"
+	"os"
+	"path/filepath"
 	"strings"
 	"time"
 
 	"github.com/weir/weir"
-	"github.com/weir/weir/internal/savefile"
+	"github.com/weir/weir/statefile"
 )
 
-// bansSuffix follows the state file's name in that of the file for a concurrency rule's
-// limiter. Only its bans outlast the proxy.
-const bansSuffix = ".bans"
-
-// A state is where the proxy keeps its counts across restarts.
+// A state is where the proxy keeps its counts across restarts: a file or, under --policy, a directory.
 type state struct {
 	path      string // empty: nowhere
 	isDefault bool   // the proxy chose the path, so it makes the directory and says where
 	interval  time.Duration
-	saved     []savedLimiter
 }
 
-type savedLimiter struct {
-	limiter *weir.Limiter
-	file    *savefile.File
-}
-
-// open returns a limiter with the counts in the file that has this suffix, or a new one if
-// there is no such file. It writes nothing.
-func (s *state) open(c weir.Config, suffix string) (*weir.Limiter, error) {
-	if s.path == "" {
-		return weir.New(c)
+// locate returns the whole path. A default one is only a name until then.
+func (s state) locate() (string, error) {
+	if !s.isDefault {
+		return s.path, nil
 	}
-	file := &savefile.File{Path: s.path + suffix, MakeDir: s.isDefault}
-	limiter, err := file.Read(c)
-	if unopened := new(*fs.PathError); errors.As(err, unopened) && (*unopened).Op == "open" {
-		return nil, fmt.Errorf("%w; %s", err, stateRemedy)
-	} else if err != nil {
-		return nil, fmt.Errorf("--state %q was left as it is: %s", file.Path, strings.TrimPrefix(err.Error(), "weir: "))
-	}
-	s.saved = append(s.saved, savedLimiter{limiter, file})
-	return limiter, nil
-}
-
-const stateRemedy = "give --state FILE in a directory that the proxy can write to, or --state none to lose the counts at each restart"
-
-// keep saves the limiters before serve runs, at each interval while it does, and once it has
-// returned. Their files are locked throughout.
-func (s *state) keep(logger *log.Logger, serve func() error) (err error) {
-	for _, l := range s.saved {
-		if err := l.file.Lock(); errors.Is(err, savefile.ErrTaken) {
-			return fmt.Errorf("%w; start this proxy once that one has exited, or give it a --state FILE of its own", err)
-		} else if err != nil {
-			return fmt.Errorf("%w; %s", l.explain(err), stateRemedy)
-		}
-		defer l.file.Unlock()
-	}
-	for _, l := range s.saved {
-		if err := l.file.Save(l.limiter); err != nil {
-			return fmt.Errorf("%w; %s", l.explain(err), stateRemedy)
-		}
-		if s.isDefault {
-			logger.Printf("saving the counts in %s; see --state", l.file.Path)
-		}
-		stop := l.file.Keep(l.limiter, s.interval, func(err error) { logger.Print(l.explain(err)) })
-		defer func() { err = errors.Join(err, l.explain(stop())) }()
-	}
-	return serve()
-}
-
-// explain adds the file's name to the error of a save, if there is one.
-func (l savedLimiter) explain(err error) error {
+	dir, err := defaultStateDir()
 	if err == nil {
-		return nil
+		err = os.MkdirAll(dir, 0o700)
 	}
-	return fmt.Errorf("cannot save the counts in %q: %w", l.file.Path, err)
+	if err != nil {
+		return "", fmt.Errorf("there is no directory to save the counts in: %w", err)
+	}
+	return filepath.Join(dir, s.path), nil
+}
+
+// A stateError says all that is needed about a state file, in terms of flags.
+type stateError struct{ error }
+
+// open returns a limiter that is kept in the file with this suffix, and the function that closes both.
+func (s state) open(c weir.Config, suffix string, logger *log.Logger) (*weir.Limiter, func() error, error) {
+	const remedy = "give --state FILE in a directory that the proxy can write to, or --state none to lose the counts at each restart"
+	path, err := s.locate()
+	if err != nil {
+		return nil, nil, stateError{fmt.Errorf("%w; %s", err, remedy)}
+	}
+	limiter, done, err := statefile.Open(path+suffix, c, statefile.Options{Interval: s.interval, OnError: func(err error) { logger.Print(err) }})
+	if err == nil {
+		if s.isDefault {
+			logger.Printf("saving the counts in %s; see --state", path+suffix)
+		}
+		return limiter, done, nil
+	}
+	text := strings.TrimPrefix(err.Error(), "statefile: ")
+	switch {
+	case errors.Is(err, statefile.ErrTaken):
+		text += "; start this proxy once that one has exited, or give it a --state FILE of its own"
+	case errors.As(err, new(*fs.PathError)), errors.As(err, new(*os.LinkError)):
+		text += "; " + remedy
+	default:
+		text = "--state " + text
+	}
+	return nil, nil, stateError{errors.New(text)}
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"io"
 	"log"
 	"net"
 	"net/http"
@@ -17,6 +16,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/savefile"
+	"github.com/weir/weir/policy"
 )
 
 func runWithState(path string, flags ...string) (status int, stdout, stderr string) {
@@ -40,7 +41,7 @@ func TestABadStateFileStopsTheProxyAndIsLeftAsItIs(t *testing.T) {
 		status, stdout, stderr := runWithState(path)
 		assert.Equal(t, 1, status)
 		assert.Empty(t, stdout)
-		assert.Regexp(t, `--state ".*state" was left as it is: .*`+want, stderr)
+		assert.Regexp(t, `--state ".*state" was left as it is; .*`+want, stderr)
 		after, err := os.ReadFile(path)
 		require.NoError(t, err)
 		assert.Equal(t, content, string(after))
@@ -89,26 +90,25 @@ func TestStateIsSavedOnATimerThatOutlastsAFailure(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		dir := filepath.Join(t.TempDir(), "dir")
 		require.NoError(t, os.Mkdir(dir, 0o700))
-		f := state{path: filepath.Join(dir, "state"), interval: time.Minute}
-		c := weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, 24*time.Hour, 1)}, SweepInterval: -1}
-		limiter, err := f.open(c, "")
+		path := filepath.Join(dir, "state")
+		o, err := parseProxyFlags([]string{"--rule=1/day token", "--state", path, "--state-interval=1m"})
 		require.NoError(t, err)
-		var logged strings.Builder
-		err = f.keep(log.New(&logged, "", 0), func() error {
-			limiter.Allow("k")
-			assert.NoError(t, os.RemoveAll(dir))
-			time.Sleep(90 * time.Second)
-			assert.NoError(t, os.Mkdir(dir, 0o700))
-			time.Sleep(time.Minute)
-			if saved, err := (&state{path: f.path}).open(c, ""); assert.NoError(t, err) {
-				assert.False(t, saved.Allow("k"))
-			}
-			assert.NoError(t, os.RemoveAll(dir))
-			return io.EOF
-		})
-		assert.Equal(t, 1, strings.Count(logged.String(), "cannot save"))
-		assert.ErrorIs(t, err, io.EOF)
-		assert.ErrorContains(t, err, "cannot save")
+		stderr, logged := captureLog(t)
+		p := &proxy{proxyOptions: o, logger: log.New(stderr, "", 0)}
+		require.NoError(t, p.open(o.flagConfig()))
+		_, err = p.policy.Acquire(t.Context(), policy.Attributes{"ip": "192.0.2.1"})
+		assert.NoError(t, err)
+
+		assert.NoError(t, os.RemoveAll(dir))
+		time.Sleep(90 * time.Second)
+		assert.NoError(t, os.Mkdir(dir, 0o700))
+		time.Sleep(time.Minute)
+		if saved, err := (&savefile.File{Path: path}).Read(weir.Config{Rules: o.rules, SweepInterval: -1}); assert.NoError(t, err) {
+			assert.False(t, saved.Allow("192.0.2.1"))
+		}
+		assert.NoError(t, os.RemoveAll(dir))
+		assert.ErrorContains(t, p.policy.Close(), "cannot save")
+		assert.Equal(t, 1, strings.Count(logged(), "cannot save"))
 	})
 }
 

@@ -3,6 +3,7 @@ package main
 import (
 	"crypto/sha256"
 	"fmt"
+	"maps"
 	"net"
 	"net/url"
 	"os"
@@ -13,24 +14,30 @@ import (
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/policy"
 )
 
-// hasLastingUsage reports whether a quota or a ban lasts a day or more, and so can be
-// expected to span a restart.
-func (o proxyOptions) hasLastingUsage() bool {
+// hasLastingUsage reports whether a limit has a quota or a ban that lasts a day or more, and so
+// can be expected to span a restart.
+func hasLastingUsage(l policy.Limit) bool {
 	const day = 24 * time.Hour
-	return o.ban >= day || slices.ContainsFunc(o.rules, func(r weir.Rule) bool { return r.Period >= day })
+	lists := append(slices.Collect(maps.Values(l.Plans)), l.Rules)
+	for _, o := range l.Overrides {
+		lists = append(lists, o.Rules)
+	}
+	return l.Ban >= day || slices.ContainsFunc(slices.Concat(lists...), func(r weir.Rule) bool {
+		return r.Period >= day && r.Algorithm != weir.AlgorithmConcurrency
+	})
 }
 
-// defaultStateName names a proxy's file for its address, which only one process can hold.
-// Any number can ask for port 0, so those are told apart by their upstream and key.
-func defaultStateName(listen, upstream string, who clientFlags) string {
+// defaultStateName names a proxy's counts for its address, which only one process can hold.
+// Any number can ask for port 0, so those are told apart by a digest of their other flags.
+func defaultStateName(listen, flags string) string {
 	name := "proxy-" + url.QueryEscape(strings.ReplaceAll(listen, ":", "_"))
 	if _, port, _ := net.SplitHostPort(listen); strings.Trim(port, "0") == "" {
-		flags := fmt.Appendf(nil, "%q %q %d", upstream, who.keys, who.ip.IPv6Prefix)
-		name += fmt.Sprintf("-%.6x", sha256.Sum256(flags))
+		name += fmt.Sprintf("-%.6x", sha256.Sum256([]byte(flags)))
 	}
-	return name + ".state"
+	return name
 }
 
 // defaultStateDir returns the directory that systemd gives a service for its state, or else
@@ -48,17 +55,4 @@ func defaultStateDir() (string, error) {
 	}
 	home, err := os.UserHomeDir()
 	return filepath.Join(home, ".local", "state", "weir"), err
-}
-
-// locate completes the default path, which is only a file's name until then.
-func (s *state) locate() error {
-	if !s.isDefault {
-		return nil
-	}
-	dir, err := defaultStateDir()
-	if err != nil {
-		return fmt.Errorf("there is no directory to save the counts in, since %w; %s", err, stateRemedy)
-	}
-	s.path = filepath.Join(dir, s.path)
-	return nil
 }

@@ -27,7 +27,9 @@ func buildWeir(t *testing.T) weirBinary {
 
 func (w weirBinary) proxy(t *testing.T, flags ...string) *program.Server {
 	t.Helper()
-	return program.Serve(t, func(addr, dir string) *exec.Cmd { return w.command([]string{"HOME=" + dir}, addr, flags...) })
+	server := program.Serve(t, func(addr, dir string) *exec.Cmd { return w.command([]string{"HOME=" + dir}, addr, flags...) })
+	server.AwaitOutput(t, "listening on") // it accepts connections before it has read its counts
+	return server
 }
 
 // command returns a proxy that has only this environment, so that it saves nothing in the
