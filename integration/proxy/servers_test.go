@@ -82,6 +82,7 @@ func get(t *testing.T, from, url string, header http.Header) reply {
 	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, url, nil)
 	require.NoError(t, err)
 	maps.Copy(req.Header, header)
+	req.Host = header.Get("Host")
 	res, err := client.Do(req)
 	require.NoError(t, err)
 	body, err := io.ReadAll(res.Body)
