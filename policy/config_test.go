@@ -104,7 +104,7 @@ func TestAMistakeOutsideALimitNamesTheFieldAndTheRemedy(t *testing.T) {
 		`[]`:                      `it is a list; write an object, with some of store, limits,`,
 		`{"limits": {"a": {}}}`:   `limits: it is an object; write a list`,
 		`{"limit": []}`:           `"limit" is not a field here; use one of store, limits,`,
-		withLimits(`{}`):          `limits[0]: the name is not valid; use 1 to 100 bytes`,
+		withLimits(`{}`):          `limits[0]: name: there is none; add one`,
 		withLimits(`{"key": {}}`): `limits[0]: key: it is an object; write text`,
 		withLimits(`{"name": "a", "rules": "1/s"}, {"name": "A", "rules": "1/s"}`): `limit "A": the name is that of another limit; rename one`,
 		`{"store": "redis://:secret@h"` + limits:                                   `store: it is text; write an object`,
@@ -145,6 +145,7 @@ func TestAFileAsPeopleSaveIt(t *testing.T) {
 		strings.Replace(clean, "}\n]", "},\n]", 1): "line 4: invalid character ']'",
 		"# limits\nlimits: []":                     "line 1: invalid character '#' looking for beginning of value; write JSON",
 		clean[:20]:                                 "unexpected end of JSON input",
+		"\n":                                       "the file is empty",
 		clean + clean:                              "line 6: invalid character '{' after top-level value",
 		"\xff\xfe{\x00}\x00":                       "not UTF-8",
 		strings.Repeat("[", 20) + strings.Repeat("]", 20): "nested too deeply",
@@ -201,6 +202,9 @@ func withOverrides(n int) string {
 
 // Bytes that are allocated stand for work too. BenchmarkLoad has the time.
 func TestOverridesLoadInLinearMemory(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it takes long under emulation")
+	}
 	perOverride := func(n int) (allocated, kept float64) {
 		document := withOverrides(n)
 		var before, after runtime.MemStats

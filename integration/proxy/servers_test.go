@@ -27,7 +27,9 @@ func buildWeir(t *testing.T) weirBinary {
 
 func (w weirBinary) proxy(t *testing.T, flags ...string) *program.Server {
 	t.Helper()
-	return program.Serve(t, func(addr, dir string) *exec.Cmd { return w.command([]string{"HOME=" + dir}, addr, flags...) })
+	server := program.Serve(t, func(addr, dir string) *exec.Cmd { return w.command([]string{"HOME=" + dir}, addr, flags...) })
+	server.AwaitOutput(t, "listening on") // it accepts connections before it has read its counts
+	return server
 }
 
 // command returns a proxy that has only this environment, so that it saves nothing in the
@@ -80,6 +82,7 @@ func get(t *testing.T, from, url string, header http.Header) reply {
 	req, err := http.NewRequestWithContext(t.Context(), http.MethodGet, url, nil)
 	require.NoError(t, err)
 	maps.Copy(req.Header, header)
+	req.Host = header.Get("Host")
 	res, err := client.Do(req)
 	require.NoError(t, err)
 	body, err := io.ReadAll(res.Body)
