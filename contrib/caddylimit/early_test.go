@@ -145,12 +145,14 @@ func TestEarlyDataSharesNoKeyAndEarnsNoBan(t *testing.T) {
 }
 
 func TestEarlyDataLeavesHalfOfItsPlan(t *testing.T) {
-	c := startHTTP3(t, directive(zone("api", "match path /api", "key {client_ip}{query.plan}", byPlan, "rule 2/day log",
-		plans(`pro "6/day log"`, `staff "unlimited/day log"`, `suspended "0/day log"`))))
-	h := newH3Client(c, noisy)
-	assert.Equal(t, []int{200, 425}, h.statuses(2, "/api", true))
-	assert.Equal(t, []int{200, 200, 200, 425}, h.statuses(4, "/api?plan=pro", true))
-	assert.Equal(t, []int{200, 200}, h.statuses(2, "/api?plan=staff", true))
-	assert.Equal(t, []int{425}, h.statuses(1, "/api?plan=suspended", true))
-	assert.Equal(t, []int{429}, h.statuses(1, "/api?plan=suspended", false))
+	inMemoryAndOnRedis(t, func(t *testing.T, store string) {
+		c := startHTTP3(t, directive(store, zone("api", "match path /api", "key {client_ip}{query.plan}", byPlan, "rule 2/day log",
+			plans(`pro "6/day log"`, `staff "unlimited/day log"`, `suspended "0/day log"`))))
+		h := newH3Client(c, noisy)
+		assert.Equal(t, []int{200, 425}, h.statuses(2, "/api", true))
+		assert.Equal(t, []int{200, 200, 200, 425}, h.statuses(4, "/api?plan=pro", true))
+		assert.Equal(t, []int{200, 200}, h.statuses(2, "/api?plan=staff", true))
+		assert.Equal(t, []int{425}, h.statuses(1, "/api?plan=suspended", true))
+		assert.Equal(t, []int{429}, h.statuses(1, "/api?plan=suspended", false))
+	})
 }
