@@ -146,8 +146,8 @@ func TestEarlyDataSharesNoKeyAndEarnsNoBan(t *testing.T) {
 
 func TestEarlyDataLeavesHalfOfItsPlan(t *testing.T) {
 	inMemoryAndOnRedis(t, func(t *testing.T, store string) {
-		c := startHTTP3(t, directive(store, zone("api", "match path /api", "key {client_ip}{query.plan}", byPlan, "rule 2/day log",
-			plans(`pro "6/day log"`, `staff "unlimited/day log"`, `suspended "0/day log"`))))
+		c := startHTTP3(t, directive(store, zone("api", "match path /api", "key {client_ip}{query.plan}", byPlan, "rule 2/day log", "rule 9/hour",
+			plans(`pro "6/day log"`, `staff "unlimited/day log" unlimited/hour`, `suspended "0/day log"`))))
 		h := newH3Client(c, noisy)
 		assert.Equal(t, []int{200, 425}, h.statuses(2, "/api", true))
 		assert.Equal(t, []int{200, 200, 200, 425}, h.statuses(4, "/api?plan=pro", true))

@@ -121,8 +121,5 @@ func (c *call) owes(claim *weir.Claim) bool {
 // Not every browser sends it again if it is refused.
 func reserve(rules []weir.Rule) int64 {
 	least := slices.MinFunc(rules, func(a, b weir.Rule) int { return cmp.Compare(a.Capacity(), b.Capacity()) }).Capacity()
-	if least == weir.Unlimited {
-		return 0
-	}
 	return least - least/2
 }
