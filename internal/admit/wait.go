@@ -34,7 +34,10 @@ func (g *Gate) waitOf(c weir.Claim) time.Duration {
 func (g *Gate) wait(ctx context.Context, longest time.Duration, claims []weir.Claim, each []weir.Decision) (weir.Decision, error) {
 	bounded, cancel := context.WithTimeout(ctx, longest)
 	defer cancel()
-	waiting, ranOut := g.withOwnWaits(claims, longest)
+	waiting, ranOut := claims, (*bool)(nil)
+	if slices.ContainsFunc(claims, func(c weir.Claim) bool { return g.waitOf(c) < longest }) {
+		waiting, ranOut = g.withOwnWaits(claims, longest)
+	}
 	d, err := weir.WaitEach(bounded, each, waiting...)
 	if err == nil {
 		return d, nil
@@ -43,7 +46,7 @@ func (g *Gate) wait(ctx context.Context, longest time.Duration, claims []weir.Cl
 	if errors.As(err, &failed) && failed.Decision.Reason != weir.ReasonNone {
 		return failed.Decision, nil
 	}
-	if callctx.Ended(ctx) == nil && (failed != nil || callctx.Ended(bounded) != nil || *ranOut) {
+	if callctx.Ended(ctx) == nil && (failed != nil || callctx.Ended(bounded) != nil || ranOut != nil && *ranOut) {
 		// The wait ran out before the backend answered. That is not a backend
 		// failure, so ask once more without waiting.
 		return weir.TakeEach(ctx, each, claims...)
