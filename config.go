@@ -59,6 +59,9 @@ type Config struct {
 	// anyway outside linux/amd64. That is slower, but does not rely on the processor's
 	// time-stamp counter. [Stats] says which is in use.
 	DisableTSC bool
+	// HasPlans tells [Restore] that plans will be made, so that it cuts no usage that is beyond
+	// these rules but may be within a plan's. A snapshot of a limiter with plans says so itself.
+	HasPlans bool
 }
 
 // Validate returns the error that [New] would.

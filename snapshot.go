@@ -40,7 +40,7 @@ func (l *Limiter) Save(w io.Writer) error {
 // the snapshot, no time has passed. If it is behind by more than a rule's window, the counts
 // move into the current one, so that nobody waits for a wrong date.
 //
-// If the saved limiter had plans, so has this one: no usage is cut, whatever the numbers in
+// If the saved limiter had plans, or c.HasPlans is set, so has this one: no usage is cut, whatever the numbers in
 // c, and only Reshape may change the shape of a rule. The plans' own numbers are not saved,
 // so make them again.
 //
@@ -61,7 +61,7 @@ func Restore(c Config, r io.Reader) (*Limiter, error) {
 	l := newLimiter(c, c.Clock == nil || steady)
 	l.hasher = keyhash.New(snap.Seed)
 	if len(snap.Sections) > 0 {
-		if err := l.restore(snap.Sections); err != nil {
+		if err := l.restore(snap.Sections, c.HasPlans); err != nil {
 			return nil, err
 		}
 	}
@@ -70,14 +70,14 @@ func Restore(c Config, r io.Reader) (*Limiter, error) {
 }
 
 // restore fills a limiter that is new, and not yet shared.
-func (l *Limiter) restore(sections []snapshot.Section) error {
+func (l *Limiter) restore(sections []snapshot.Section, hasPlans bool) error {
 	rules, savedAt := l.Rules(), int64(minTime)
 	for i := range sections {
 		s := &sections[i]
 		if s.At < minTime || s.At > maxTime {
 			return snapshot.Damaged(fmt.Sprintf("its time, %d, is out of range", s.At))
 		}
-		if savedAt = max(savedAt, s.At); s.Planned && !l.hasPlans.Load() {
+		if savedAt = max(savedAt, s.At); (s.Planned || hasPlans) && !l.hasPlans.Load() {
 			if _, err := l.WithRules(rules...); err != nil {
 				return err
 			}

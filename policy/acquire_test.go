@@ -219,7 +219,8 @@ func TestEachLimitKeepsToItsOwnWait(t *testing.T) {
 
 func TestResetAndBlockLeaveSharedBudgetsAlone(t *testing.T) {
 	r := open(t, `{"name": "own", "key": "tenant", "rules": "9/day"}, {"name": "v1", "match": {"path": "/v1/*"}, "key": "tenant", "rules": "9/day"},
-		{"name": "route", "key": "path", "rules": "9/day"}, {"name": "all", "rules": "9/day"}, {"name": "addresses", "key": "ip", "rules": "9/day"}`)
+		{"name": "route", "key": "path", "rules": "9/day"}, {"name": "all", "rules": "9/day"}, {"name": "addresses", "key": "ip", "rules": "9/day"},
+		{"name": "fair", "share": "x", "rules": "900/s", "hidden": true}`)
 	ann, bob := attrs{"tenant": "ann", "path": "/v1/a", "ip": "192.0.2.1"}, attrs{"tenant": "bob", "path": "/v1/a", "ip": "192.0.2.2"}
 	used := func() string {
 		return strings.NewReplacer(" 9/day calendar", "").Replace(strings.Join(r.usage(ann), ", "))
@@ -235,7 +236,7 @@ func TestResetAndBlockLeaveSharedBudgetsAlone(t *testing.T) {
 	require.NoError(t, r.Reset(t.Context(), ann))
 	r.pass(ann)
 
-	assert.ErrorContains(t, r.Block(t.Context(), attrs{"path": "/v1/a"}, time.Hour), "match no limit in which a client has its own budget")
+	assert.ErrorContains(t, r.Block(t.Context(), attrs{"path": "/v1/a", "x": "y"}, time.Hour), "match no limit in which a client has its own budget")
 	assert.ErrorContains(t, r.Reset(t.Context(), ann, "own", "missing"), `there is no limit "missing"`)
 	assert.ErrorIs(t, r.Reset(t.Context(), nil, "own"), policy.ErrAttributes)
 	assert.Equal(t, "own: 1, v1: 1, route: 3, all: 2, addresses: 1", used())

@@ -50,7 +50,7 @@ func (u Usage) MarshalJSON() ([]byte, error) {
 // apart from hidden ones. It needs no cost, and charges nothing. If limits are named, it reports on
 // just those, whatever they match.
 func (p *Policy) Usage(ctx context.Context, attributes Attributes, limits ...string) ([]Usage, error) {
-	targets, err := p.find(attributes, limits, func(l *limit, _ string) bool { return !l.hidden })
+	targets, err := p.find(attributes, limits, func(l *limit) bool { return !l.hidden })
 	if err != nil {
 		return nil, err
 	}
@@ -71,7 +71,7 @@ func (p *Policy) Usage(ctx context.Context, attributes Attributes, limits ...str
 }
 
 // Reset forgets the usage and bans of the client with these attributes, in the limits that it matches.
-// It leaves alone any budget that clients share, unless that limit is named. If limits are named, it
+// It leaves alone a common budget or a Share, unless that limit is named. If limits are named, it
 // resets just those, whatever they match. It is an error if there is nothing to reset.
 func (p *Policy) Reset(ctx context.Context, attributes Attributes, limits ...string) error {
 	return p.change(attributes, limits, func(t target) error { return t.monitor.ResetContext(ctx, t.key) })
@@ -85,7 +85,7 @@ func (p *Policy) Block(ctx context.Context, attributes Attributes, d time.Durati
 
 // change calls do for each of one client's targets, and returns their errors joined.
 func (p *Policy) change(attributes Attributes, limits []string, do func(target) error) error {
-	targets, err := p.find(attributes, limits, func(l *limit, key string) bool { return l.isPersonal && key != "" })
+	targets, err := p.find(attributes, limits, func(l *limit) bool { return l.isPersonal })
 	if err == nil && len(targets) == 0 {
 		return fmt.Errorf("%w: they match no limit in which a client has its own budget; give those of its requests, or name the limits", ErrAttributes)
 	}
@@ -120,7 +120,7 @@ func (t target) usage(ctx context.Context) ([]weir.Rule, []weir.Decision, error)
 
 // find returns the targets of the named limits or, if there are none, of the wanted ones among those
 // that the attributes match and have a key for.
-func (p *Policy) find(attributes Attributes, names []string, wanted func(l *limit, key string) bool) ([]target, error) {
+func (p *Policy) find(attributes Attributes, names []string, wanted func(l *limit) bool) ([]target, error) {
 	for {
 		t := p.table.Load()
 		if targets, err := t.find(attributes, names, wanted); !p.isOutdated(t, err) {
@@ -129,7 +129,7 @@ func (p *Policy) find(attributes Attributes, names []string, wanted func(l *limi
 	}
 }
 
-func (t *table) find(attributes Attributes, names []string, wanted func(l *limit, key string) bool) (targets []target, err error) {
+func (t *table) find(attributes Attributes, names []string, wanted func(l *limit) bool) (targets []target, err error) {
 	var v values
 	t.read(&v, attributes)
 	if err := t.check(&v); err != nil {
@@ -146,7 +146,7 @@ func (t *table) find(attributes Attributes, names []string, wanted func(l *limit
 			continue
 		}
 		key, err := t.keyOf(l, &v)
-		if !named && (errors.Is(err, errNoKey) || err == nil && !wanted(l, key)) {
+		if !named && (errors.Is(err, errNoKey) || err == nil && !wanted(l)) {
 			continue
 		} else if err != nil {
 			return nil, l.invalid(err)
@@ -156,7 +156,7 @@ func (t *table) find(attributes Attributes, names []string, wanted func(l *limit
 			return nil, err
 		}
 		for _, c := range slices.Backward(claims) { // rates first, as people write them
-			targets = append(targets, target{l, c.Backend.(*monitor.Monitor), key})
+			targets = append(targets, target{l, c.Backend.(*Backend).Monitor, key})
 		}
 	}
 	return targets, nil

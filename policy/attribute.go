@@ -98,17 +98,17 @@ func isHeaderName(s string) bool {
 	return isName(s) && err == nil
 }
 
-// in returns a's value among attributes, as it was given.
-func (a *attribute) in(attributes Attributes) string {
-	value, ok := attributes[a.name]
+// in returns a's value among attributes, as it was given, and whether it was.
+func (a *attribute) in(attributes Attributes) (value string, ok bool) {
+	value, ok = attributes[a.name]
 	if !ok && a.kind == kindHeader {
 		for name, value := range attributes {
 			if strings.EqualFold(name, a.name) {
-				return value
+				return value, true
 			}
 		}
 	}
-	return value
+	return value, ok
 }
 
 // spelt returns the usual spelling of one of a's values.

@@ -22,7 +22,8 @@ type owners [maxClaims]uint16
 func (t *table) read(v *values, attributes Attributes) {
 	for i := range t.attributes {
 		a := &t.attributes[i]
-		v[i] = a.spelt(a.in(attributes))
+		value, _ := a.in(attributes)
+		v[i] = a.spelt(value)
 	}
 }
 
@@ -82,6 +83,11 @@ func (t *table) appendClaims(claims []weir.Claim, l *limit, key, plan string, co
 	if err != nil {
 		return nil, in("policy: "+limitLabel(l.name, 0), err)
 	}
+	for _, former := range l.formerParts {
+		if former.Peek(key, 0).Reason == weir.ReasonBlocked {
+			former.Move(key, l.parts[0].counter.store.(*weir.Limiter))
+		}
+	}
 	for i, backend := range own.backends {
 		c := weir.Claim{Backend: backend, Key: key, N: cost}
 		if l.parts[i].concurrent {
@@ -94,8 +100,8 @@ func (t *table) appendClaims(claims []weir.Claim, l *limit, key, plan string, co
 
 // AppendClaims appends the claims that charge a cost to one limit, for a front end that matches
 // requests and makes their keys by itself. There is one for the concurrency rule and then one for the
-// rate limits, each on a [*monitor.Monitor] with a name from [Policy.Monitors]. A plan that the limit
-// does not name has its own rules. Bans, waits and hiding are left to the caller.
+// rate limits, each on a [*Backend]. A plan that the limit does not name
+// has its own rules. Bans, waits and hiding are left to the caller.
 func (p *Policy) AppendClaims(claims []weir.Claim, limit, key, plan string, cost int64) ([]weir.Claim, error) {
 	for {
 		t := p.table.Load()
@@ -116,19 +122,15 @@ func (t *table) limitNamed(name string) (*limit, error) {
 	return nil, fmt.Errorf("%w: there is no limit %.100q; give one of %.400q", ErrAttributes, name, slices.Sorted(maps.Keys(t.byName)))
 }
 
-// dropped stands for a limit that a reload has dropped since a claim on it was made.
-var dropped = limit{hidden: true}
-
-// limitOf returns the limit of one of a policy's claims.
-func (t *table) limitOf(c weir.Claim) *limit {
-	if m, ok := c.Backend.(*monitor.Monitor); ok {
-		if p := t.byMonitor[m.Name()]; p != nil {
-			return p.limit
-		}
-	}
-	return &dropped
+// A Backend is that of a policy's claim: one of [Policy.Monitors], with the numbers of a plan.
+type Backend struct {
+	*monitor.Monitor
+	limit *limit // as it was in the table that made the claim
 }
 
-func (t *table) banOf(c weir.Claim) time.Duration { return t.limitOf(c).ban }
+// limitOf returns the limit of one of a policy's claims.
+func limitOf(c weir.Claim) *limit { return c.Backend.(*Backend).limit }
 
-func (t *table) waitOf(c weir.Claim) time.Duration { return t.limitOf(c).wait }
+func banOf(c weir.Claim) time.Duration { return limitOf(c).ban }
+
+func waitOf(c weir.Claim) time.Duration { return limitOf(c).wait }

@@ -15,11 +15,15 @@ import (
 // Requests go on during a reload, and one that waits may outlast it, so the backends of an old table
 // must stay right. Once a counter has plans, every tier is a plan that gives every rule, and so keeps
 // its numbers. The exception is a rule that is newer than the plan, for which it has the counter's
-// own. A new rule therefore has the largest plan's numbers there, until old requests have ended.
+// own. So a limit whose rules come, go or change shape takes no more requests under the old table,
+// and a new rule has the largest plan's numbers until those under way have ended.
 type counter struct {
 	store reshaper
 	guard *fleet.Guard // round a store on Redis, and otherwise nil
 	close func() error
+	// startSaving is set while a file has been read but is not being saved. A Config that is refused
+	// must leave the file alone, since it may have dropped a rule.
+	startSaving func()
 
 	hasPlans bool
 	isNew    []bool // for each rule

@@ -34,14 +34,8 @@ func (p *Policy) Middleware(c httplimit.Config, attributes func(*http.Request) (
 		}
 		return p.claimHTTP(r, own)
 	}
-	c.Hidden = func(c weir.Claim) bool { return p.table.Load().limitOf(c).isSilent() }
-	c.Ban = func(c weir.Claim) time.Duration { return p.table.Load().banOf(c) }
-	c.Wait = func(c weir.Claim) time.Duration {
-		if t := p.table.Load(); t.gate.Wait != nil {
-			return t.waitOf(c)
-		}
-		return 0
-	}
+	c.Hidden = func(c weir.Claim) bool { return limitOf(c).isSilent() }
+	c.Ban, c.Wait = banOf, waitOf
 	if c.OnError == nil {
 		budget, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Second, 10)}, MaxKeys: 1, SweepInterval: -1})
 		if err != nil {
@@ -62,7 +56,7 @@ func (p *Policy) claimHTTP(r *http.Request, own Attributes) ([]weir.Claim, error
 		t := p.table.Load()
 		for i := range t.attributes {
 			a := &t.attributes[i]
-			value, given := own[a.name]
+			value, given := a.in(own)
 			if !given {
 				value = t.valueIn(r, a)
 			}
@@ -103,18 +97,18 @@ func (t *table) valueIn(r *http.Request, a *attribute) string {
 // Settle is [Ticket.Settle] for the request whose context is ctx, in a handler under
 // [Policy.Middleware]. It works even if the client has gone. A second call for one limit is an error.
 func (p *Policy) Settle(ctx context.Context, name string, cost int64) (err error) {
-	t, claims, each := p.table.Load(), httplimit.Claims(ctx), httplimit.Decisions(ctx)
+	claims, each := httplimit.Claims(ctx), httplimit.Decisions(ctx)
 	if claims == nil {
 		return errors.New("policy: the context is not that of a limited request; pass the request's context, in a handler under Middleware")
 	}
 	found := false
 	for i, c := range claims {
-		if !each[i].Concurrent && t.limitOf(c).isSettledAs(name) {
+		if b, ok := c.Backend.(*Backend); ok && !each[i].Concurrent && b.limit.isSettledAs(name) {
 			found, err = true, errors.Join(err, httplimit.Settle(ctx, i, cost))
 		}
 	}
 	if !found {
-		return t.checkSettled(name)
+		return p.table.Load().checkSettled(name)
 	}
 	return err
 }

@@ -78,7 +78,7 @@ func TestAHandlerSettlesAcrossAReload(t *testing.T) {
 	const ceiling = `{"name": "ceiling", "cost": "n", "rules": "60/day", "hidden": true}, {"name": "trial", "rules": "1/day", "shadow": true}`
 	r := open(t, places+","+tokens+","+ceiling)
 	h := r.handler(func(*http.Request) (attrs, error) { return attrs{"n": "50"}, nil }, func(_ http.ResponseWriter, request *http.Request) {
-		r.reload(ceiling + "," + tokens + "," + places)
+		r.reload(ceiling + "," + strings.Replace(tokens, `"n"`, `"renamed", "default_cost": 1`, 1) + "," + places)
 		r.deny(attrs{"n": "1"}, "places")
 		assert.NoError(t, r.Settle(request.Context(), "n", 20))
 		assert.ErrorContains(t, r.Settle(request.Context(), "tokens", 1), "settled already")

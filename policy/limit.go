@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"time"
 
 	"github.com/weir/weir"
@@ -21,7 +22,7 @@ type limit struct {
 	key   []int
 	// shares says that key has the attributes of a Share.
 	shares bool
-	// isPersonal says that the key tells clients apart.
+	// isPersonal says that each client has a budget of its own.
 	isPersonal bool
 
 	costFrom int    // the attribute that has the cost, or -1
@@ -34,6 +35,11 @@ type limit struct {
 	// varied has the numbers of each plan, and of each override that differs from the rest.
 	varied []numbers
 	parts  []*part
+	// formerParts are the limiters in memory of parts that earlier reloads have dropped. They may have
+	// bans, and keys cannot be listed, so each ban moves to a part that stays when its key next comes.
+	formerParts []*weir.Limiter
+	// isStale is set once a reload has begun to change which rules l's counters have.
+	isStale atomic.Bool
 
 	ban, wait                time.Duration
 	shadow, hidden, showKeys bool
@@ -69,7 +75,7 @@ func (t *table) newLimit(c *Limit) (*limit, error) {
 			return nil, err
 		}
 	}
-	if l.ban > 0 && (!l.isPersonal || l.shares || l.hidden) {
+	if l.ban > 0 && (!l.isPersonal || l.hidden) {
 		return nil, errors.New("ban: in a limit that is hidden, or whose budget clients share, one client could shut out the rest; " +
 			"give it a key such as [ip] and show it, or remove the ban")
 	}
@@ -132,7 +138,7 @@ func (l *limit) setKey(t *table, c *Limit) error {
 		if err != nil {
 			return in(field, err)
 		}
-		l.key, l.isPersonal = append(l.key, i), l.isPersonal || t.attributes[i].tellsClientsApart()
+		l.key, l.isPersonal = append(l.key, i), l.isPersonal || !l.shares && t.attributes[i].tellsClientsApart()
 	}
 	return nil
 }

@@ -68,7 +68,7 @@ func (p *part) in(t *table) *part {
 
 // prepare gives p a counter: that of old, which may be nil, or else a new one. It does all that
 // can fail in a reload, and changes nothing that is in use.
-func (p *part) prepare(old *part, s *stores) (err error) {
+func (p *part) prepare(old *part, s *stores) error {
 	if old != nil && old.limit.maxKeys != p.limit.maxKeys {
 		return fmt.Errorf("max_keys is %d, and was %d; a reload cannot change that, so restart", p.limit.maxKeys, old.limit.maxKeys)
 	}
@@ -79,12 +79,18 @@ func (p *part) prepare(old *part, s *stores) (err error) {
 		p.counter = old.counter
 		return nil
 	}
-	p.counter, err = s.open(p)
+	c, err := s.open(p)
+	if err == nil {
+		p.counter = c
+	}
 	return err
 }
 
 // assemble gives the counter rules under which both old and p can be used, and makes p's wrappers.
 func (p *part) assemble(old *part, o *Options) (err error) {
+	if old != nil && !haveSameShapes(old.rules(), p.rules()) {
+		old.limit.isStale.Store(true)
+	}
 	varied := p.varied()
 	if p.hasPlans = len(varied) > 0 || p.counter.hasPlans && !p.limit.shares; p.hasPlans {
 		err = p.counter.begin(p.rules(), varied)
@@ -118,6 +124,10 @@ func (p *part) assemble(old *part, o *Options) (err error) {
 // finish completes what assemble began, once p's table is the one in use.
 func (p *part) finish() error {
 	p.monitor.SetShadow(p.limit.shadow)
+	if c := p.counter; c.startSaving != nil {
+		c.startSaving()
+		c.startSaving = nil
+	}
 	if !p.hasPlans {
 		return nil
 	}
@@ -125,16 +135,17 @@ func (p *part) finish() error {
 }
 
 // backendFor returns p's backend with a tier's numbers.
-func (p *part) backendFor(t *tier) (weir.Backend, error) {
+func (p *part) backendFor(t *tier) (*Backend, error) {
+	inner, err := p.monitor.Unwrap(), error(nil)
 	if t.weight != 1 {
-		weighted, err := p.fair.WithWeight(t.weight)
-		if err != nil {
-			return nil, err
-		}
-		return p.monitor.WithBackend(weighted), nil
+		inner, err = p.fair.WithWeight(t.weight)
+	} else if p.hasPlans {
+		inner, err = weir.WithRules(inner, t.rules[p.from:p.to]...)
 	}
-	if p.hasPlans {
-		return p.monitor.WithRules(t.rules[p.from:p.to]...)
+	if err != nil {
+		return nil, err
 	}
-	return p.monitor, nil
+	b := &Backend{p.monitor.WithBackend(inner), p.limit}
+	b.Adopt(b)
+	return b, nil
 }

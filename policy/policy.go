@@ -27,7 +27,8 @@ type Options struct {
 	// Clock replaces the built-in clock, and that of Redis.
 	Clock weir.Clock
 	// OnError is told of what fails with no caller to return it to, such as a save, or a call to
-	// Redis that the fallback answers. It is called concurrently. The default is [slog.Error].
+	// Redis that the fallback answers. It is called concurrently, and must not use
+	// the Policy. The default is [slog.Error].
 	OnError func(error)
 }
 

@@ -14,6 +14,10 @@ import (
 //
 // A limit that keeps its name keeps its usage, bans and open tickets. Its rules pair with the old
 // ones as for [weir.Limiter.SetRules]. The Store and a limit's MaxKeys change only with a restart.
+//
+// If a limit's rules come, go or change shape, its requests wait for the reload, which rebuilds the
+// limit's keys. One that is being decided or held at that moment meets the new rule with the numbers
+// of the largest plan, so that no reload causes a denial or a ban.
 func (p *Policy) Reload(c Config) error {
 	t, err := compile(c)
 	if err != nil {
@@ -41,6 +45,9 @@ func (p *Policy) load(next *table) error {
 		err = next.assemble(old, &p.options)
 	}
 	if err != nil {
+		for own := range old.parts() {
+			own.limit.isStale.Store(false)
+		}
 		p.dropCounters(next, old)
 		return in("policy", err)
 	}
@@ -101,6 +108,9 @@ func (t *table) assemble(old *table, o *Options) error {
 		return err
 	}
 	for _, l := range t.limits {
+		if old != nil && old.byName[l.name] != nil {
+			l.inheritBans(old.byName[l.name], t)
+		}
 		for _, plan := range append(slices.Collect(maps.Values(l.plans)), l.base) {
 			if err := l.makeBackends(plan); err != nil {
 				return in(limitLabel(l.name, 0), err)
@@ -108,6 +118,21 @@ func (t *table) assemble(old *table, o *Options) error {
 		}
 	}
 	return nil
+}
+
+// inheritBans gives l, which is in t, the limiters in memory that old has and l has not, while they have keys.
+// On Redis a limit's parts have their bans in common.
+func (l *limit) inheritBans(old *limit, t *table) {
+	for _, former := range old.formerParts {
+		if former.Sweep(); former.Len() > 0 {
+			l.formerParts = append(l.formerParts, former)
+		}
+	}
+	for _, p := range old.parts {
+		if local, ok := p.counter.store.(*weir.Limiter); ok && p.counter.guard == nil && p.in(t) == nil {
+			l.formerParts = append(l.formerParts, local)
+		}
+	}
 }
 
 // dropCounters closes the counters of one table that another lacks. They still decide, for the
@@ -131,7 +156,7 @@ func (p *Policy) dropCounters(from, keep *table) {
 // isOutdated reports whether err came from using t while a reload replaced it, so that the caller
 // should try again. It waits for that reload.
 func (p *Policy) isOutdated(t *table, err error) bool {
-	if err == nil || !errors.Is(err, errUnmade) {
+	if err == nil || !errors.Is(err, errStale) {
 		return false
 	}
 	p.mu.Lock()

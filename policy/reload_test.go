@@ -3,9 +3,12 @@ package policy_test
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
+	"sync"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -38,7 +41,7 @@ func TestAReloadThatFailsChangesNothing(t *testing.T) {
 	require.NoError(t, os.WriteFile(filepath.Join(dir, "damaged.snapshot"), []byte("no snapshot"), 0o600))
 	for text, want := range map[string]string{
 		document(raised + `, {"name": "b"}`): `limit "b": rules: there is no rule`,
-		document(raised + `, {"name": "new", "rules": "1/s"}, {"name": "damaged", "rules": "1/s"}`): `limit "damaged": statefile:`,
+		document(raised + `, {"name": "new", "rules": "1/s"}, {"name": "damaged", "rules": "1/s"}`): `damaged.snapshot" was left as it is`,
 		document(`{"name": "a", "rules": "9/day", "max_keys": 5}`):                                  `limit "a": max_keys is 5, and was 0; a reload cannot change that, so restart`,
 		`{"limits": [` + raised + `]}`:                                                              "store: it has changed",
 	} {
@@ -133,6 +136,72 @@ func TestCloseReturnsASaveThatFailed(t *testing.T) {
 	r.pass(nil)
 	require.NoError(t, os.RemoveAll(dir))
 	err := r.Close()
-	assert.ErrorContains(t, err, `limit "a": statefile: cannot save the counts`)
+	assert.ErrorContains(t, err, `limit "a": cannot save the counts`)
 	assert.True(t, errors.Is(err, os.ErrNotExist), err)
+}
+
+func TestASuspendedTenantDoesNotGetAnotherPlansNumbersDuringAReload(t *testing.T) {
+	limit := func(period string) string {
+		return strings.ReplaceAll(`{"name": "a", "key": "t", "rules": "5/P", "plans": {"pro": "unlimited/P", "suspended": "0/P"}}`, "P", period)
+	}
+	r := open(t, limit("day"))
+	for i := range 20_000 { // so that a rebuild takes a while
+		r.pass(attrs{"t": fmt.Sprint(i)})
+	}
+	var calls, passed atomic.Int64
+	var done atomic.Bool
+	var caller sync.WaitGroup
+	caller.Go(func() {
+		for ; !done.Load(); calls.Add(1) {
+			if ticket, err := r.Acquire(t.Context(), attrs{"t": "x", "plan": "suspended"}); err != nil || ticket.Allowed {
+				passed.Add(1)
+			}
+		}
+	})
+	var reloads int64
+	for ; reloads < 6 || calls.Load() < 100; reloads++ {
+		r.reload(limit([]string{"day fixed", "day"}[reloads%2]))
+	}
+	done.Store(true)
+	caller.Wait()
+	assert.LessOrEqual(t, passed.Load(), reloads, "only a request that is being decided as a reload begins may pass")
+}
+
+func TestABanOutlastsTheKindOfRuleThatEarnedIt(t *testing.T) {
+	limit := func(rules string) string { return `{"name": "a", "key": "t", "ban": "1h", "rules": ` + rules + `}` }
+	r := open(t, limit(`"1/1m concurrent"`))
+	ann, bob, cy := attrs{"t": "ann"}, attrs{"t": "bob"}, attrs{"t": "cy"}
+	for _, client := range []attrs{ann, bob, cy} {
+		ticket := r.pass(client)
+		r.deny(client, "a")
+		require.NoError(t, ticket.Release())
+	}
+	r.reload(limit(`"9/s"`))
+	assert.Equal(t, time.Hour, r.deny(ann, "a").RetryAfter)
+	require.NoError(t, r.Block(t.Context(), cy, 0))
+	r.reload(limit(`"9/1m concurrent"`))
+	for _, client := range []attrs{ann, bob} {
+		assert.Equal(t, weir.ReasonBlocked, r.deny(client, "a").Reason)
+	}
+	r.pass(cy)
+}
+
+func TestARestartKeepsUsageThatItsFirstPlansOrARefusedConfigWouldCut(t *testing.T) {
+	dir := t.TempDir()
+	document := func(limits string) string {
+		return `{"store": {"dir": ` + quote(dir) + `}, "limits": [` + limits + `]}`
+	}
+	r := openDocument(t, document(`{"name": "a", "cost": 40, "rules": ["100/hour", "100/month"]}`))
+	r.pass(nil)
+	require.NoError(t, r.Close())
+
+	require.NoError(t, os.WriteFile(filepath.Join(dir, "damaged.snapshot"), nil, 0o600))
+	_, err := policy.Open(decode(t, document(`{"name": "a", "rules": "1/s"}, {"name": "damaged", "rules": "1/s"}`)), policy.Options{Clock: r.clock})
+	require.Error(t, err)
+
+	r = openDocument(t, document(`{"name": "a", "rules": ["5/hour", "100/month"], "plans": {"pro": "100/hour"}}`))
+	pro := attrs{"plan": "pro"}
+	assert.Equal(t, []string{"a 100/hour: 40", "a 100/month: 40"}, r.usage(pro))
+	r.clock.Advance(6 * time.Minute)
+	assert.Equal(t, "a 100/hour: 30", r.usage(pro)[0], "it refills at the rate that it had")
 }

@@ -38,6 +38,11 @@ func arrangeRules(c *Limit, onRedis bool) (rules []weir.Rule, concurrent int, er
 			return nil, 0, err
 		}
 	}
+	if onRedis {
+		if err := checkUnnamed(rates); err != nil {
+			return nil, 0, err
+		}
+	}
 	nameRates(rates, c.Name, onRedis)
 	if len(places) > 0 && places[0].Name == "" {
 		if places[0].Name = c.Name; onRedis || len(rates) > 0 {
@@ -59,6 +64,17 @@ func arrangeRules(c *Limit, onRedis bool) (rules []weir.Rule, concurrent int, er
 		}
 	}
 	return rules, len(places), nil
+}
+
+// checkUnnamed refuses unnamed rules of one period. Adding the second would rename the first, and Redis
+// would then start it afresh.
+func checkUnnamed(rules []weir.Rule) error {
+	for i, r := range rules {
+		if j := slices.IndexFunc(rules[:i], func(o weir.Rule) bool { return o.Name == "" && o.Period == r.Period }); j >= 0 && r.Name == "" {
+			return fmt.Errorf("on Redis nothing would tell %.200q from %.200q, which has the same period; give the newer a name, as in peak=%v", rules[j], r, r)
+		}
+	}
+	return nil
 }
 
 // nameRates names the unnamed rules after their limit. Headers show those names, and by them
@@ -154,6 +170,11 @@ func counterparts(old, next []weir.Rule) []int {
 		}
 	}
 	return same
+}
+
+// haveSameShapes reports whether two lists of rules differ only in their order, names and numbers.
+func haveSameShapes(old, next []weir.Rule) bool {
+	return len(old) == len(next) && !slices.Contains(counterparts(old, next), -1)
 }
 
 // largest returns the rule at index i with the most that it or any plan gives.

@@ -9,7 +9,6 @@ import (
 	"github.com/weir/weir"
 	"github.com/weir/weir/fleet"
 	"github.com/weir/weir/internal/savefile"
-	"github.com/weir/weir/statefile"
 )
 
 // stores opens counters where a policy's Store says.
@@ -61,24 +60,24 @@ func (s *stores) open(p *part) (*counter, error) {
 	if s.redis != nil {
 		return s.openRemote(p, report)
 	}
-	local, done, err := s.openLocal(p, report)
+	return s.openLocal(p, report)
+}
+
+func (s *stores) openLocal(p *part, report func(error)) (*counter, error) {
+	config := weir.Config{Rules: p.rules(), MaxKeys: p.limit.maxKeys, Clock: s.options.Clock, HasPlans: len(p.varied()) > 0}
+	switch {
+	case s.options.Local != nil:
+		local, done, err := s.options.Local(p.limit.name, config)
+		return &counter{store: local, close: done}, err
+	case s.Dir == "":
+		local, err := weir.New(config)
+		return &counter{store: local, close: local.Close}, err
+	}
+	kept, err := savefile.Open(filepath.Join(s.Dir, savefile.Name(p.limit.name, p.concurrent)), config)
 	if err != nil {
 		return nil, err
 	}
-	return &counter{store: local, close: done}, nil
-}
-
-func (s *stores) openLocal(p *part, report func(error)) (_ *weir.Limiter, done func() error, _ error) {
-	config := weir.Config{Rules: p.rules(), MaxKeys: p.limit.maxKeys, Clock: s.options.Clock}
-	switch {
-	case s.options.Local != nil:
-		return s.options.Local(p.limit.name, config)
-	case s.Dir != "":
-		path := filepath.Join(s.Dir, savefile.Name(p.limit.name, p.concurrent))
-		return statefile.Open(path, config, statefile.Options{Interval: s.SaveInterval, OnError: report})
-	}
-	local, err := weir.New(config)
-	return local, local.Close, err
+	return &counter{store: kept.Limiter, close: kept.Close, startSaving: func() { kept.Start(s.SaveInterval, report) }}, nil
 }
 
 func (s *stores) openRemote(p *part, report func(error)) (*counter, error) {
@@ -88,7 +87,7 @@ func (s *stores) openRemote(p *part, report func(error)) (*counter, error) {
 	}
 	remote, ok := backend.(reshaper)
 	if !ok {
-		return nil, fmt.Errorf("Options.Redis makes a %T, which has no Reshape; use redislimit.Connect", backend)
+		return nil, fmt.Errorf("the Redis of the Options makes a %T, which has no Reshape; use redislimit.Connect", backend)
 	}
 	guard, err := fleet.NewGuard(remote, fleet.GuardConfig{
 		Fallback: s.Fallback, Nodes: s.Nodes, Timeout: s.Timeout, MaxKeys: p.limit.maxKeys, OnError: report,

@@ -145,10 +145,10 @@ func (t *table) add(c *Limit, taken map[string]bool) error {
 	l.index = uint16(len(t.limits))
 	t.limits, t.byName[l.name] = append(t.limits, l), l
 	if l.ban > 0 {
-		t.gate.Ban = t.banOf
+		t.gate.Ban = banOf
 	}
 	if l.wait > 0 {
-		t.gate.Wait = t.waitOf
+		t.gate.Wait = waitOf
 	}
 	return nil
 }

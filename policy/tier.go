@@ -16,8 +16,8 @@ import (
 type tier struct {
 	rules    []weir.Rule
 	weight   float64
-	backends []weir.Backend // for each of the limit's parts
-	plan     *tier          // the one that an override changed, or nil
+	backends []*Backend // for each of the limit's parts
+	plan     *tier      // the one that an override changed, or nil
 }
 
 // An override is an Override that has been checked.
@@ -131,12 +131,15 @@ func (l *limit) keyOfOverride(t *table, o *Override) (string, error) {
 	return key, err
 }
 
-// errUnmade is wrapped by the error for an override whose backends could not be made. That
-// happens if a reload has just changed the rules beneath its table.
-var errUnmade = errors.New("making an override's plan")
+// errStale is wrapped by the error for a limit whose rules a reload is changing beneath its table. That
+// is also why an override's backends may not be made.
+var errStale = errors.New("its rules are being reloaded")
 
 // tierOf returns the tier of a key under a plan.
 func (t *table) tierOf(l *limit, key, plan string) (*tier, error) {
+	if l.isStale.Load() {
+		return nil, errStale
+	}
 	own := l.plans[plan]
 	if own == nil {
 		own = l.base
@@ -168,7 +171,7 @@ func (e *exception) onTopOf(plan *tier, l *limit) (*tier, error) {
 	}
 	t := &tier{rules: e.numbers.applyTo(plan.rules, true), weight: 1, plan: plan}
 	if err := l.makeBackends(t); err != nil {
-		return nil, fmt.Errorf("%w: %w", errUnmade, err)
+		return nil, fmt.Errorf("%w: %w", errStale, err)
 	}
 	// If another request has added one meanwhile, the next to need this one makes it again.
 	tiers = append(slices.Clip(tiers), t)

@@ -14,8 +14,6 @@ import (
 	"github.com/weir/weir/internal/savefile"
 )
 
-const defaultInterval = 10 * time.Second
-
 // ErrTaken is wrapped by the error for a file that another process is using.
 var ErrTaken = savefile.ErrTaken
 
@@ -41,25 +39,22 @@ func Open(path string, c weir.Config, o Options) (limiter *weir.Limiter, closeFi
 	if err := cmp.Or(c.Validate(), o.validate(path)); err != nil {
 		return nil, nil, err
 	}
-	file := &savefile.File{Path: path}
-	if limiter, err = file.Read(c); err != nil {
-		return nil, nil, fmt.Errorf("statefile: %q was left as it is; mend it, or remove it to start afresh: %w", path, err)
+	kept, err := savefile.Open(path, c)
+	if err != nil {
+		return nil, nil, wrap(err)
 	}
-	unsaved := func(err error) error {
-		if err == nil {
-			return nil
-		}
-		return fmt.Errorf("statefile: cannot save the counts in %q: %w", path, err)
+	if err := kept.Save(); err != nil {
+		return nil, nil, wrap(errors.Join(err, kept.Close()))
 	}
-	if err := file.Save(limiter); err != nil {
-		file.Unlock()
-		return nil, nil, errors.Join(unsaved(err), limiter.Close())
+	kept.Start(o.Interval, func(err error) { o.report(wrap(err)) })
+	return kept.Limiter, sync.OnceValue(func() error { return wrap(kept.Close()) }), nil
+}
+
+func wrap(err error) error {
+	if err == nil {
+		return nil
 	}
-	stop := file.Keep(limiter, cmp.Or(o.Interval, defaultInterval), func(err error) { o.report(unsaved(err)) })
-	return limiter, sync.OnceValue(func() error {
-		defer file.Unlock()
-		return errors.Join(unsaved(stop()), limiter.Close())
-	}), nil
+	return fmt.Errorf("statefile: %w", err)
 }
 
 func (o Options) validate(path string) error {
@@ -67,7 +62,7 @@ func (o Options) validate(path string) error {
 	case path == "":
 		return errors.New("statefile: the path is empty; name a file, such as /var/lib/app/limits")
 	case o.Interval != 0 && o.Interval < time.Millisecond:
-		return fmt.Errorf("statefile: Interval is %v; use at least 1ms, or 0 for %v", o.Interval, defaultInterval)
+		return fmt.Errorf("statefile: Interval is %v; use at least 1ms, or 0 for %v", o.Interval, savefile.DefaultInterval)
 	}
 	return nil
 }

@@ -28,7 +28,9 @@ type part struct {
 	rules   []weir.Rule // with their names
 }
 
-func (p part) isConcurrent() bool { return p.rules[0].Algorithm == weir.AlgorithmConcurrency }
+func (p part) isConcurrent() bool { return isConcurrency(p.rules[0]) }
+
+func isConcurrency(r weir.Rule) bool { return r.Algorithm == weir.AlgorithmConcurrency }
 
 func (d definition) config() policy.Config {
 	return policy.Config{Store: d.store, Limits: []policy.Limit{d.Limit}}
@@ -80,6 +82,17 @@ func define(name string, z *Zone, redis *Redis) (d definition, err error) {
 	}
 	if d.store, err = redis.store(); err != nil {
 		return d, err
+	}
+	// A policy on Redis wants names for rules of one period. Zones have stored theirs under the names
+	// that they would have in memory.
+	if rates := slices.DeleteFunc(slices.Clone(d.Rules), isConcurrency); d.store.Redis != "" && len(rates) > 1 {
+		if d.parts, err = rehearse(policy.Config{Limits: []policy.Limit{{Name: name, Rules: d.Rules}}}); err != nil {
+			return d, reworded(name, err)
+		}
+		d.Rules = nil
+		for _, p := range d.parts {
+			d.Rules = append(d.Rules, p.rules...)
+		}
 	}
 	d.parts, err = rehearse(d.config())
 	return d, reworded(name, err)

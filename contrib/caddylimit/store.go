@@ -15,8 +15,6 @@ import (
 	"github.com/weir/weir/policy"
 )
 
-const saveInterval = 10 * time.Second
-
 // stores outlive configurations, and Caddy has no place for that but a package's variables.
 var stores = struct {
 	sync.Mutex // also guards each store's holds, and their limiters' saving
@@ -79,7 +77,7 @@ func acquire(d definition, sweepInterval time.Duration, storageDir string, log *
 	}
 	h := &hold{store: s, config: d.config(), log: log, limiters: map[string]*savedLimiter{}}
 	s.holds = append(s.holds, h)
-	if err := h.open(d.parts, storageDir); err != nil {
+	if err := h.open(d, storageDir); err != nil {
 		return nil, errors.Join(err, h.drop())
 	}
 	stores.byID[id] = s
@@ -87,8 +85,8 @@ func acquire(d definition, sweepInterval time.Duration, storageDir string, log *
 }
 
 // open gives h its limiters, and its store a policy if that has none.
-func (h *hold) open(parts []part, storageDir string) (err error) {
-	s := h.store
+func (h *hold) open(d definition, storageDir string) (err error) {
+	s, parts := h.store, d.parts
 	for i := 0; i < len(parts) && !s.onRedis; i++ {
 		name := savefile.Name(s.zone, parts[i].isConcurrent())
 		l := s.limiter(name)
@@ -97,7 +95,8 @@ func (h *hold) open(parts []part, storageDir string) (err error) {
 			if l.files, err = findFiles(name, storageDir, s.logger()); err != nil {
 				return err
 			}
-			if l.Limiter, err = l.files.read(weir.Config{Rules: parts[i].rules, MaxKeys: s.maxKeys, SweepInterval: s.sweepInterval}); err != nil {
+			c := weir.Config{Rules: parts[i].rules, MaxKeys: s.maxKeys, SweepInterval: s.sweepInterval, HasPlans: len(d.Plans) > 0}
+			if l.Limiter, err = l.files.read(c); err != nil {
 				return err
 			}
 		}
@@ -147,7 +146,7 @@ func startSaving(holds []*hold) error {
 		}
 	}
 	for l, s := range unsaved {
-		l.saving = l.files.inUse.Keep(l.Limiter, saveInterval, s.logFailedSave)
+		l.saving = l.files.inUse.Keep(l.Limiter, savefile.DefaultInterval, s.logFailedSave)
 	}
 	return nil
 }

@@ -13,6 +13,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/monitor"
+	"github.com/weir/weir/policy"
 )
 
 // A zone is a Zone that is ready for requests.
@@ -75,12 +76,12 @@ func (z *zone) wait() time.Duration {
 	return time.Duration(z.Wait)
 }
 
-// monitorOf returns the backend that a policy gave a claim.
+// monitorOf returns the monitor that a policy gave a claim.
 func monitorOf(c weir.Claim) *monitor.Monitor {
 	if spared, ok := c.Backend.(*weir.Wrapper); ok {
-		return spared.Unwrap().(*monitor.Monitor)
+		c.Backend = spared.Unwrap()
 	}
-	return c.Backend.(*monitor.Monitor)
+	return c.Backend.(*policy.Backend).Monitor
 }
 
 // zoneOf returns the zone that made a claim.

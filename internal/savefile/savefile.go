@@ -1,5 +1,5 @@
 // Package savefile reads, locks and replaces the file that has a limiter's snapshot. Package
-// statefile does those in one call; Caddy, which chooses between two directories, needs the steps.
+// statefile does those in one call. A policy and the Caddy module need the steps.
 //
 // A process reads the file, then locks it, and only then saves to it. Locking fails if the
 // file has been saved since it was read, so no process erases counts that it has not seen.
