@@ -132,7 +132,8 @@ func (p *Policy) find(attributes Attributes, names []string, wanted func(l *limi
 func (t *table) find(attributes Attributes, names []string, wanted func(l *limit) bool) (targets []target, err error) {
 	var v values
 	t.read(&v, attributes)
-	if err := t.check(&v); err != nil {
+	plan, err := t.check(&v)
+	if err != nil {
 		return nil, err
 	}
 	for _, name := range names {
@@ -151,7 +152,7 @@ func (t *table) find(attributes Attributes, names []string, wanted func(l *limit
 		} else if err != nil {
 			return nil, l.invalid(err)
 		}
-		claims, err := t.appendClaims(nil, l, key, v[planIndex], 0)
+		claims, err := t.appendClaims(nil, l, key, plan, 0)
 		if err != nil {
 			return nil, err
 		}

@@ -158,6 +158,9 @@ func mayBeAddress(s string) bool {
 // ipKey returns the key of the client with that ip, of which so many bits count under IPv6.
 // It also takes such a key.
 func ipKey(ip string, bits int) (string, error) {
+	if key, ok := clientkey.IPv4Key(ip); ok || key == ip { // with a port, or without
+		return key, nil
+	}
 	if hop := clientkey.Peer(ip); hop.Addr.IsValid() {
 		return hop.Key(bits), nil
 	}

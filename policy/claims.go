@@ -15,8 +15,11 @@ import (
 // fewClaims is how many claims a request can have without an allocation for them.
 const fewClaims = 6
 
-// owners has, for each claim of a request, the index of its limit.
-type owners [maxClaims]uint16
+// owners says which limit each of a request's claims on rate limits belongs to.
+type owners struct {
+	limits [maxClaims]uint16 // indexes into the table's
+	rates  uint64            // a bit for each such claim
+}
 
 // read sets v to the attributes that t uses.
 func (t *table) read(v *values, attributes Attributes) {
@@ -27,24 +30,26 @@ func (t *table) read(v *values, attributes Attributes) {
 	}
 }
 
-// check returns an error if a request has a plan that no limit names, or an ip that would
+// check returns the number of a request's plan. It fails if no limit names that, or if the ip would
 // escape a match by being no address.
-func (t *table) check(v *values) error {
+func (t *table) check(v *values) (plan int, _ error) {
 	if t.matchesIP && v[ipIndex] != "" {
 		if _, err := ipKey(v[ipIndex], t.ipv6Bits); err != nil {
-			return fmt.Errorf("%w: %w", ErrAttributes, err)
+			return 0, fmt.Errorf("%w: %w", ErrAttributes, err)
 		}
 	}
-	if plan := v[planIndex]; plan != "" && !t.plans[plan] {
-		return fmt.Errorf("%w: no limit names the plan %.100q; give one of %.400q or none, or add it to a limit's plans, with [] if no rule differs",
-			ErrAttributes, plan, slices.Sorted(maps.Keys(t.plans)))
+	name := v[planIndex]
+	if plan = t.plans[name]; plan == 0 && name != "" {
+		return 0, fmt.Errorf("%w: no limit names the plan %.100q; give one of %.400q or none, or add it to a limit's plans, with [] if no rule differs",
+			ErrAttributes, name, slices.Sorted(maps.Keys(t.plans)))
 	}
-	return nil
+	return plan, nil
 }
 
 // claim appends a request's claims to an empty list, and notes their limits.
 func (t *table) claim(claims []weir.Claim, of *owners, v *values) ([]weir.Claim, error) {
-	if err := t.check(v); err != nil && slices.ContainsFunc(t.limits, func(l *limit) bool { return !l.shadow }) {
+	plan, err := t.check(v)
+	if err != nil && slices.ContainsFunc(t.limits, func(l *limit) bool { return !l.shadow }) {
 		return nil, err
 	}
 	for _, l := range t.charged {
@@ -64,11 +69,11 @@ func (t *table) claim(claims []weir.Claim, of *owners, v *values) ([]weir.Claim,
 		case len(claims)+len(l.parts) > maxClaims:
 			return nil, in("policy", errTooManyLimits)
 		}
-		for i := range l.parts {
-			of[len(claims)+i] = l.index
-		}
-		if claims, err = t.appendClaims(claims, l, key, v[planIndex], cost); err != nil {
+		if claims, err = t.appendClaims(claims, l, key, plan, cost); err != nil {
 			return nil, err
+		}
+		if last := len(claims) - 1; !l.parts[len(l.parts)-1].concurrent {
+			of.limits[last], of.rates = l.index, of.rates|1<<last
 		}
 	}
 	return claims, nil
@@ -78,7 +83,7 @@ func (l *limit) invalid(err error) error {
 	return fmt.Errorf("%w: limit %q: %w", ErrAttributes, l.name, err)
 }
 
-func (t *table) appendClaims(claims []weir.Claim, l *limit, key, plan string, cost int64) ([]weir.Claim, error) {
+func (t *table) appendClaims(claims []weir.Claim, l *limit, key string, plan int, cost int64) ([]weir.Claim, error) {
 	own, err := t.tierOf(l, key, plan)
 	if err != nil {
 		return nil, in("policy: "+limitLabel(l.name, 0), err)
@@ -109,7 +114,7 @@ func (p *Policy) AppendClaims(claims []weir.Claim, limit, key, plan string, cost
 		if err != nil {
 			return nil, err
 		}
-		if all, err := t.appendClaims(claims, l, key, plan, cost); !p.isOutdated(t, err) {
+		if all, err := t.appendClaims(claims, l, key, t.plans[plan], cost); !p.isOutdated(t, err) {
 			return all, err
 		}
 	}

@@ -30,7 +30,7 @@ type limit struct {
 	cost     int64  // if there is no such attribute, or it will not do; -1 if that is an error
 
 	base      *tier
-	plans     map[string]*tier
+	plans     []*tier // by their numbers in the table; nil or missing if l does not name them
 	overrides map[string]override
 	// varied has the numbers of each plan, and of each override that differs from the rest.
 	varied []numbers
@@ -118,7 +118,7 @@ func (l *limit) setMatch(t *table, c *Limit) error {
 		l.match, t.matchesIP = append(l.match, cond), t.matchesIP || i == ipIndex
 		if i == planIndex {
 			for _, plan := range cond.exact {
-				t.plans[plan] = true
+				t.usePlan(plan)
 			}
 		}
 	}

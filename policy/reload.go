@@ -3,7 +3,6 @@ package policy
 import (
 	"errors"
 	"iter"
-	"maps"
 	"slices"
 	"time"
 
@@ -111,7 +110,10 @@ func (t *table) assemble(old *table, o *Options) error {
 		if old != nil && old.byName[l.name] != nil {
 			l.inheritBans(old.byName[l.name], t)
 		}
-		for _, plan := range append(slices.Collect(maps.Values(l.plans)), l.base) {
+		for _, plan := range append(slices.Clip(l.plans), l.base) {
+			if plan == nil {
+				continue
+			}
 			if err := l.makeBackends(plan); err != nil {
 				return in(limitLabel(l.name, 0), err)
 			}

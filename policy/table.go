@@ -20,8 +20,8 @@ import (
 type table struct {
 	store      Store
 	attributes []attribute
-	plans      map[string]bool // those that some limit names
-	matchesIP  bool            // some limit does
+	plans      map[string]int // those that some limit names, numbered from 1
+	matchesIP  bool           // some limit does
 	ipv6Bits   int
 	addresses  *httplimit.IPResolver // gives whole addresses, for matching
 
@@ -38,7 +38,7 @@ type table struct {
 func compile(c Config) (*table, error) {
 	t := &table{
 		store: c.Store, attributes: slices.Clone(builtIn[:ipIndex+1]), ipv6Bits: cmp.Or(c.IPv6Prefix, clientkey.IPv6Bits),
-		plans: map[string]bool{}, byName: map[string]*limit{}, byMonitor: map[string]*part{},
+		plans: map[string]int{}, byName: map[string]*limit{}, byMonitor: map[string]*part{},
 	}
 	if err := t.fill(c); err != nil {
 		return nil, in("policy", err)
@@ -117,6 +117,14 @@ func (t *table) use(name string) (int, error) {
 	}
 	t.attributes = append(t.attributes, a)
 	return len(t.attributes) - 1, nil
+}
+
+// usePlan returns the number of the plan with that name, which it adds if it is new.
+func (t *table) usePlan(name string) int {
+	if t.plans[name] == 0 {
+		t.plans[name] = len(t.plans) + 1
+	}
+	return t.plans[name]
 }
 
 // add adds a limit. taken has the names so far in lower case: a name is also that of a file, and

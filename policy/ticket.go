@@ -22,7 +22,6 @@ type Ticket struct {
 
 	table  *table
 	owners owners
-	rates  uint64 // a bit for each claim that is not on a concurrency rule
 }
 
 // Acquire charges a request to every limit that it matches, or to none. It waits and bans as those
@@ -46,47 +45,34 @@ func (p *Policy) acquire(ctx context.Context, attributes Attributes, ticket *Tic
 		ticket.Ticket = new(weir.Ticket)
 		return err
 	}
-	each := make([]weir.Decision, fewClaims)
-	if len(claims) > fewClaims {
-		each = make([]weir.Decision, len(claims))
-	}
-	each, ticket.table = each[:len(claims)], t
-	var denial weir.Decision
-	switch verdict, err := t.gate.Admit(ctx, nil, claims, each, &denial); verdict {
-	case admit.Allowed:
-		ticket.Ticket = weir.Hold(ctx, weir.Decision{Allowed: true}, each, claims...)
-		ticket.describe(each)
-	case admit.Denied:
-		p.options.report(err)
-		l := ticket.limitOf(int(denial.Claim))
-		if ticket.DeniedBy = l.name; l.hidden {
-			denial = admit.Conceal(denial)
+	ticket.Ticket, err = t.gate.Acquire(ctx, claims)
+	switch ticket.table = t; {
+	case len(claims) == 0:
+	case ticket.Allowed:
+		if limitOf(claims[ticket.Claim]).isSilent() {
+			ticket.Decision = leastVisible(claims, ticket.Decisions())
 		}
-		ticket.Ticket = weir.Hold(ctx, denial, each, claims...)
-	default:
-		ticket.Ticket = new(weir.Ticket)
+	case ticket.Reason == weir.ReasonNone:
 		return in("policy", err)
+	default:
+		p.options.report(err)
+		l := limitOf(claims[ticket.Claim])
+		if ticket.DeniedBy = l.name; l.hidden {
+			ticket.Decision = admit.Conceal(ticket.Decision)
+		}
 	}
 	return nil
 }
 
-func (t *Ticket) limitOf(claim int) *limit { return t.table.limits[t.owners[claim]] }
-
-// describe gives an allowed ticket the Decision with the least left that a client may see.
-func (t *Ticket) describe(each []weir.Decision) {
-	var least *weir.Decision
-	for i := range each {
-		d := &each[i]
-		if !d.Concurrent {
-			t.rates |= 1 << i
-		}
-		if !t.limitOf(i).isSilent() && (least == nil || d.Remaining < least.Remaining) {
-			least = d
+// leastVisible returns, of an allowed request's decisions that a client may see, the one with the least left.
+func leastVisible(claims []weir.Claim, each []weir.Decision) weir.Decision {
+	least, found := weir.Decision{Allowed: true}, false
+	for i, d := range each {
+		if !limitOf(claims[i]).isSilent() && (!found || d.Remaining < least.Remaining) {
+			least, found = d, true
 		}
 	}
-	if least != nil {
-		t.Decision = *least
-	}
+	return least
 }
 
 // Settle says what the request really cost. The name is that of a limit, or of an attribute that
@@ -97,8 +83,8 @@ func (t *Ticket) Settle(name string, cost int64) (err error) {
 		return nil
 	}
 	found := false
-	for i := 0; t.rates>>i != 0; i++ {
-		if t.rates>>i&1 != 0 && t.limitOf(i).isSettledAs(name) {
+	for i := 0; t.owners.rates>>i != 0; i++ {
+		if t.owners.rates>>i&1 != 0 && t.table.limits[t.owners.limits[i]].isSettledAs(name) {
 			found = true
 			if failure := t.Ticket.Settle(i, cost); failure != nil {
 				err = errors.Join(err, failure)

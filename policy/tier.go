@@ -66,10 +66,9 @@ func (l *limit) addPlan(t *table, name string, plan *tier) error {
 	if !isName(name) {
 		return fmt.Errorf("the plan's name is not valid; use 1 to %d bytes of printable text", maxName)
 	}
-	if l.plans == nil {
-		l.plans = map[string]*tier{}
-	}
-	l.plans[name], t.plans[name] = plan, true
+	number := t.usePlan(name)
+	l.plans = append(l.plans, make([]*tier, max(number+1-len(l.plans), 0))...)
+	l.plans[number] = plan
 	return nil
 }
 
@@ -136,13 +135,16 @@ func (l *limit) keyOfOverride(t *table, o *Override) (string, error) {
 var errStale = errors.New("its rules are being reloaded")
 
 // tierOf returns the tier of a key under a plan.
-func (t *table) tierOf(l *limit, key, plan string) (*tier, error) {
+func (t *table) tierOf(l *limit, key string, plan int) (*tier, error) {
 	if l.isStale.Load() {
 		return nil, errStale
 	}
-	own := l.plans[plan]
-	if own == nil {
-		own = l.base
+	own := l.base
+	if plan < len(l.plans) && l.plans[plan] != nil {
+		own = l.plans[plan]
+	}
+	if l.overrides == nil {
+		return own, nil
 	}
 	o, ok := l.overrides[key]
 	if !ok || !o.until.IsZero() && !t.now().Before(o.until) {

@@ -23,6 +23,25 @@ func Hold(ctx context.Context, claims []weir.Claim, each []weir.Decision) *weir.
 	return weir.Hold(ctx, weir.Decision{Allowed: true}, each, claims...)
 }
 
+// Acquire is [Gate.Admit] for a request that came by no connection, and wants a ticket in any case.
+// That is never nil. An error beside a denial with a Reason is that of a ban that was not stored.
+func (g *Gate) Acquire(ctx context.Context, claims []weir.Claim) (*weir.Ticket, error) {
+	if g.LongestWait(claims) == 0 {
+		t, err := weir.Acquire(ctx, claims...)
+		if err == nil && !t.Allowed && g.Ban != nil {
+			err = g.ban(ctx, peer{}, claims, t.Decisions(), &t.Decision)
+		}
+		return t, err
+	}
+	each := make([]weir.Decision, len(claims))
+	var d weir.Decision
+	verdict, err := g.Admit(ctx, nil, claims, each, &d)
+	if verdict != Allowed && verdict != Denied {
+		d = weir.Decision{}
+	}
+	return weir.Hold(ctx, d, each, claims...), err
+}
+
 // Release frees the place of a request, whose ticket is nil if it needed none.
 func Release(t *weir.Ticket) error {
 	if t == nil {
