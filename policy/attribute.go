@@ -186,7 +186,11 @@ func hostName(host string) string {
 // cleanPath is path.Clean for a path that may not begin with a slash. It keeps a final slash,
 // since "/v1/" is under "/v1/*".
 func cleanPath(p string) string {
-	if p[0] == '/' && !strings.Contains(p, "//") && !strings.Contains(p, "/.") {
+	isClean := p[0] == '/'
+	for i := 1; i < len(p) && isClean; i++ {
+		isClean = p[i] > '/' || p[i-1] != '/'
+	}
+	if isClean {
 		return p
 	}
 	clean := path.Clean("/" + p)

@@ -47,7 +47,7 @@ func throughPolicy(b *testing.B, document string, settles bool) func(tenant stri
 }
 
 // byHand is throughPolicy for the same claims, on backends that the caller has at hand.
-func byHand(b *testing.B, shared, monitored, settles bool) func(tenant string) bool {
+func byHand(b *testing.B, shared, monitored bool) func(tenant string) bool {
 	backend := func(own, plan string, isFair bool) weir.Backend {
 		parse := func(text string) (rules []weir.Rule) {
 			for one := range strings.SplitSeq(text, ",") {
@@ -89,7 +89,7 @@ func byHand(b *testing.B, shared, monitored, settles bool) func(tenant string) b
 			weir.Claim{Backend: tokens, Key: tenant, N: 900},
 			weir.Claim{Backend: upstream, Key: upstreamKey, N: 900},
 		)
-		return err == nil && ticket.Allowed && (!settles || ticket.Settle(3, 130) == nil && ticket.Settle(4, 130) == nil) && ticket.Release() == nil
+		return err == nil && ticket.Allowed && ticket.Settle(3, 130) == nil && ticket.Settle(4, 130) == nil && ticket.Release() == nil
 	}
 }
 
@@ -98,26 +98,28 @@ func byHand(b *testing.B, shared, monitored, settles bool) func(tenant string) b
 func BenchmarkRequest(b *testing.B) {
 	for _, shared := range []bool{false, true} {
 		for _, monitored := range []bool{true, false} {
-			for _, settles := range []bool{true, false} {
-				b.Run(fmt.Sprintf("fair=%v/monitors-by-hand=%v/settles=%v", shared, monitored, settles), func(b *testing.B) {
-					upstream := map[bool]string{false: `"key": []`, true: `"share": "tenant", "weights": {"pro": 4}`}[shared]
-					document := withLimits(strings.Replace(benchLimits, "UPSTREAM", upstream, 1))
-					compare(b, throughPolicy(b, document, settles), byHand(b, shared, monitored, settles))
-				})
-			}
+			b.Run(fmt.Sprintf("fair=%v/monitors-by-hand=%v", shared, monitored), func(b *testing.B) {
+				upstream := map[bool]string{false: `"key": []`, true: `"share": "tenant", "weights": {"pro": 4}`}[shared]
+				document := withLimits(strings.Replace(benchLimits, "UPSTREAM", upstream, 1))
+				compare(b, throughPolicy(b, document, true), byHand(b, shared, monitored))
+			})
 		}
 	}
 }
 
-// BenchmarkOverrides times a request under 100,000 overrides against one under none.
+// BenchmarkOverrides times requests under 100,000 overrides against the same under fewer. If the
+// tenants that call have overrides, each has other numbers.
 func BenchmarkOverrides(b *testing.B) {
-	for _, has := range []bool{false, true} {
-		b.Run(fmt.Sprint("tenant-has-one=", has), func(b *testing.B) {
+	for _, c := range []struct {
+		callersHaveThem bool
+		fewer           int
+	}{{false, 0}, {true, benchTenants}, {true, 0}} {
+		b.Run(fmt.Sprintf("callers-have-them=%v/against=%d", c.callersHaveThem, c.fewer), func(b *testing.B) {
 			many := withOverrides(100_000)
-			if !has {
+			if !c.callersHaveThem {
 				many = strings.ReplaceAll(many, `"tenant-`, `"another-`)
 			}
-			compare(b, throughPolicy(b, many, false), throughPolicy(b, withOverrides(0), false))
+			compare(b, throughPolicy(b, many, false), throughPolicy(b, withOverrides(c.fewer), false))
 		})
 	}
 }

@@ -93,12 +93,12 @@ func (t *table) appendClaims(claims []weir.Claim, l *limit, key string, plan int
 			former.Move(key, l.parts[0].counter.store.(*weir.Limiter))
 		}
 	}
-	for i, backend := range own.backends {
-		c := weir.Claim{Backend: backend, Key: key, N: cost}
-		if l.parts[i].concurrent {
+	for i, p := range l.parts {
+		claims = append(claims, weir.Claim{}) // and then filled in, which spares a copy
+		c := &claims[len(claims)-1]
+		if c.Backend, c.Key, c.N = own.backends[i], key, cost; p.concurrent {
 			c.N = 1
 		}
-		claims = append(claims, c)
 	}
 	return claims, nil
 }

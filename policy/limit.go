@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -174,9 +173,15 @@ func (l *limit) setCost(t *table, c *Limit) (err error) {
 	return nil
 }
 
+// parseCost reads up to 18 digits. It is on each request's path, where strconv shows.
 func parseCost(text string) (cost int64, ok bool) {
-	n, err := strconv.ParseUint(text, 10, 63)
-	return int64(n), err == nil
+	for _, c := range []byte(text) {
+		if c < '0' || c > '9' {
+			return 0, false
+		}
+		cost = cost*10 + int64(c-'0')
+	}
+	return cost, len(text) > 0 && len(text) <= 18
 }
 
 // applies reports whether a request matches l.
@@ -198,7 +203,7 @@ func (l *limit) costOf(v *values) (int64, error) {
 		return cost, nil
 	}
 	if l.cost < 0 {
-		return 0, fmt.Errorf("the cost %s is %.40q; give a whole number, 0 or more", l.costName, v[l.costFrom])
+		return 0, fmt.Errorf("the cost %s is %.40q; give a whole number, 0 or more, of up to 18 digits", l.costName, v[l.costFrom])
 	}
 	return l.cost, nil
 }

@@ -14,10 +14,12 @@ import (
 
 // A tier is a limit with the numbers of one plan, or of an override on top of one.
 type tier struct {
-	rules    []weir.Rule
-	weight   float64
-	backends []*Backend // for each of the limit's parts
-	plan     *tier      // the one that an override changed, or nil
+	backends [2]*Backend // for each of the limit's parts
+	// An override's tier has the one that it changed, and the next in its exception's list.
+	plan, next *tier
+
+	rules  []weir.Rule
+	weight float64
 }
 
 // An override is an Override that has been checked.
@@ -30,7 +32,7 @@ type override struct {
 // in use at once, and each with few plans, so their tiers are made when they are first needed.
 type exception struct {
 	numbers numbers
-	tiers   atomic.Pointer[[]*tier] // replaced, never changed
+	tiers   atomic.Pointer[tier] // a list that grows only at its head
 }
 
 func (l *limit) setPlans(t *table, c *Limit) error {
@@ -161,33 +163,24 @@ func (t *table) now() time.Time {
 }
 
 func (e *exception) onTopOf(plan *tier, l *limit) (*tier, error) {
-	var tiers []*tier
-	known := e.tiers.Load()
-	if known != nil {
-		tiers = *known
-	}
-	for _, t := range tiers {
+	first := e.tiers.Load()
+	for t := first; t != nil; t = t.next {
 		if t.plan == plan {
 			return t, nil
 		}
 	}
-	t := &tier{rules: e.numbers.applyTo(plan.rules, true), weight: 1, plan: plan}
+	t := &tier{rules: e.numbers.applyTo(plan.rules, true), weight: 1, plan: plan, next: first}
 	if err := l.makeBackends(t); err != nil {
 		return nil, fmt.Errorf("%w: %w", errStale, err)
 	}
 	// If another request has added one meanwhile, the next to need this one makes it again.
-	tiers = append(slices.Clip(tiers), t)
-	e.tiers.CompareAndSwap(known, &tiers)
+	e.tiers.CompareAndSwap(first, t)
 	return t, nil
 }
 
-func (l *limit) makeBackends(t *tier) error {
-	for _, p := range l.parts {
-		backend, err := p.backendFor(t)
-		if err != nil {
-			return err
-		}
-		t.backends = append(t.backends, backend)
+func (l *limit) makeBackends(t *tier) (err error) {
+	for i := 0; i < len(l.parts) && err == nil; i++ {
+		t.backends[i], err = l.parts[i].backendFor(t)
 	}
-	return nil
+	return err
 }
