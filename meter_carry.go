@@ -189,11 +189,11 @@ func (m *meter) countsFrom(now int64) int64 {
 }
 
 // undoCarried returns s at time t without n units that were charged, at a Unix time, to a meter
-// of another shape. It returns s itself unless they are certain to have been carried over whole,
-// which a bucket's never are.
+// of another shape. It returns s itself unless they are certain to have been carried over whole.
+// The charge may have raced with the change, so it must be one that the old meter would still count.
 func (m *meter) undoCarried(was *meter, s state, t, charged, n int64) state {
 	at, _, ok := m.find(&Decision{UnixNano: charged, Concurrent: m.window.concurrent})
-	if !ok || m.kind == kindBucket || was.kind == kindBucket || charged < was.countsFrom(m.base+t) {
+	if !ok || m.kind == kindBucket || charged < was.countsFrom(m.base+t) {
 		return s
 	}
 	return m.refund(s, t, at, 0, n)

@@ -205,3 +205,26 @@ func TestARestartKeepsUsageThatItsFirstPlansOrARefusedConfigWouldCut(t *testing.
 	r.clock.Advance(6 * time.Minute)
 	assert.Equal(t, "a 100/hour: 30", r.usage(pro)[0], "it refills at the rate that it had")
 }
+
+func TestALimitMayBecomeAShareAndBack(t *testing.T) {
+	const keyed = `{"name": "a", "key": "t", "rules": ["9/day token", "9/1m concurrent"], "plans": {"pro": "20/day token"}}`
+	shared := func(rule string) string {
+		return `{"name": "a", "share": "t", "rules": "` + rule + `", "weights": {"pro": 2}}`
+	}
+	r := open(t, keyed)
+	ann, bob := attrs{"t": "ann", "plan": "pro"}, attrs{"t": "bob"}
+	ticket := r.pass(ann)
+	r.reload(shared("0/day token"))
+	assert.Equal(t, weir.ReasonImpossible, r.deny(bob, "a").Reason)
+	r.reload(shared("unlimited/day token"))
+	r.pass(bob)
+	r.reload(shared("1000/day token"))
+	assert.Equal(t, "a 1000/day token", strings.Split(r.usage(bob)[0], ":")[0])
+	assert.EqualValues(t, 1000, r.pass(bob).Limit)
+	assert.Less(t, r.drain(bob), 900, "it must leave some for the others")
+	r.pass(ann)
+	r.reload(keyed)
+	assert.Equal(t, "a 20/day token: 1", r.usage(ann)[0])
+	require.NoError(t, ticket.Cancel())
+	assert.Equal(t, "a 20/day token: 0", r.usage(ann)[0])
+}

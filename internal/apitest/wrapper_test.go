@@ -314,7 +314,7 @@ func TestAChargeIsUndoneAcrossAChangeOfShapeOnlyIfItWasCarriedOver(t *testing.T)
 			l.Take("k", 25)
 			call.Decision.Allowed = false
 		})
-		_, err = regretful.TakeContext(t.Context(), "k", 10)
+		_, err = weir.TakeAll(t.Context(), weir.Claim{Backend: regretful, Key: "k", N: 10}, weir.Claim{Backend: l, Key: "other", N: 1})
 		require.NoError(t, err)
 		assert.Equal(t, 100-c.used, l.Peek("k", 0).Remaining, name)
 	}
