@@ -9,6 +9,7 @@ import (
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -133,4 +134,19 @@ func TestAReloadInAnOutageLosesNoCharge(t *testing.T) {
 	require.NoError(t, n.reload("limits: [{name: another, rules: 1/s}]"))
 	require.NoError(t, server.Process.Signal(syscall.SIGCONT))
 	assert.Eventually(t, func() bool { return witness.used(ann)[0] == 21 }, 30*time.Second, 10*time.Millisecond)
+}
+
+func TestARequestIsOneScriptCall(t *testing.T) {
+	server := startRedis(t)
+	n := newNode(t, server, time.Minute, tenantLimits+"  - {name: upstream, share: tenant, cost: n, rules: 1000/s}")
+	client := redis.NewClient(&redis.Options{Addr: server.Addr})
+	defer client.Close()
+	ann := policy.Attributes{"tenant": "ann", "plan": "pro", "n": "1"}
+	require.Eventually(t, func() bool { // the first calls also look for keys to migrate
+		require.NoError(t, client.ConfigResetStat(t.Context()).Err())
+		ticket := n.acquire(ann)
+		stats := client.Info(t.Context(), "commandstats").Val()
+		require.NoError(t, ticket.Cancel())
+		return len(ticket.Decisions()) == 3 && ticket.Allowed && strings.Count(stats, "cmdstat_eval") == 1 && strings.Contains(stats, "cmdstat_evalsha:calls=1,")
+	}, 20*time.Second, 10*time.Millisecond)
 }
