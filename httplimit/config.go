@@ -26,7 +26,8 @@ type Config struct {
 	// Claims replaces Backend, Key and Cost, for plans and ceilings. A request
 	// is charged all its claims, at most 64, or none. One without claims is
 	// exempt. Remember to set N: a claim of 0 is free. Every tenant may have a
-	// plan of its own, from [weir.WithRules].
+	// plan of its own, from [weir.WithRules]. Claims on a policy's backends are asked
+	// for again if a reload has overtaken them.
 	Claims func(*http.Request) ([]weir.Claim, error)
 	// Hidden reports whether a claim should be hidden from the client, as a
 	// ceiling shared by all clients should be. A hidden claim appears in no

@@ -88,7 +88,20 @@ func (h *handler) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	h.serve(w, r, claims[:], each[:])
 }
 
+// maxAttempts ends the work for a Claims that keeps returning outdated ones.
+const maxAttempts = 100
+
 func (h *handler) serveClaims(w http.ResponseWriter, r *http.Request) {
+	for range maxAttempts {
+		if h.tryClaims(w, r) {
+			return
+		}
+	}
+	h.fail(w, r, http.StatusInternalServerError, errors.New("the claims are from before a reload; make them afresh in each call of Claims"))
+}
+
+// tryClaims reports whether it has answered, as serve does.
+func (h *handler) tryClaims(w http.ResponseWriter, r *http.Request) bool {
 	claims, err := h.Claims(r)
 	if err != nil {
 		status := http.StatusBadRequest
@@ -96,20 +109,25 @@ func (h *handler) serveClaims(w http.ResponseWriter, r *http.Request) {
 			status = http.StatusInternalServerError
 		}
 		h.fail(w, r, status, fmt.Errorf("finding the claims: %w", err))
-		return
+		return true
 	}
 	each := make([]weir.Decision, fewClaims)
 	if len(claims) > fewClaims {
 		each = make([]weir.Decision, len(claims))
 	}
-	h.serve(w, r, claims, each[:len(claims)])
+	return h.serve(w, r, claims, each[:len(claims)])
 }
 
-// serve charges the claims and answers. each has room for their decisions.
-func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Claim, each []weir.Decision) {
+// serve charges the claims and answers. each has room for their decisions. It reports false,
+// with nothing charged or answered, if the claims are outdated.
+func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Claim, each []weir.Decision) bool {
 	var denial weir.Decision
 	switch verdict, err := h.decide(r, claims, each, &denial); verdict {
 	case admit.Allowed:
+		if h.Claims != nil && admit.IsOutdated(claims) {
+			h.report(r, admit.Hold(r.Context(), claims, each).Cancel())
+			return false
+		}
 		h.pass(w, r, claims, each)
 	case admit.Denied:
 		h.report(r, err)
@@ -125,6 +143,7 @@ func (h *handler) serve(w http.ResponseWriter, r *http.Request, claims []weir.Cl
 		}
 		h.fail(w, r, http.StatusServiceUnavailable, err)
 	}
+	return true
 }
 
 // decide asks the gate, and meanwhile watches for the hang-up of a client that may be held.

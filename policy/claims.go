@@ -130,11 +130,15 @@ func (t *table) limitNamed(name string) (*limit, error) {
 // A Backend is that of a policy's claim: one of [Policy.Monitors], with the numbers of a plan.
 type Backend struct {
 	*monitor.Monitor
-	limit *limit // as it was in the table that made the claim
+	part *part // as it was in the table that made the claim
 }
 
+// IsOutdated reports whether a reload has changed which rules b's limit has. A claim that has passed
+// meanwhile must be cancelled, and made again. [httplimit.Middleware] does that by itself.
+func (b *Backend) IsOutdated() bool { return b.part.isStale.Load() }
+
 // limitOf returns the limit of one of a policy's claims.
-func limitOf(c weir.Claim) *limit { return c.Backend.(*Backend).limit }
+func limitOf(c weir.Claim) *limit { return c.Backend.(*Backend).part.limit }
 
 func banOf(c weir.Claim) time.Duration { return limitOf(c).ban }
 

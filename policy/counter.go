@@ -16,7 +16,8 @@ import (
 // must stay right. Once a counter has plans, every tier is a plan that gives every rule, and so keeps
 // its numbers. The exception is a rule that is newer than the plan, for which it has the counter's
 // own. So a limit whose rules come, go or change shape takes no more requests under the old table,
-// and a new rule has the largest plan's numbers until those under way have ended.
+// and a new rule has the largest plan's numbers until those under way have ended. None of those is then
+// denied, or has its settlement cut, by numbers that are not its own. One that passes is decided again.
 type counter struct {
 	store reshaper
 	guard *fleet.Guard // round a store on Redis, and otherwise nil

@@ -103,7 +103,7 @@ func (p *Policy) Settle(ctx context.Context, name string, cost int64) (err error
 	}
 	found := false
 	for i, c := range claims {
-		if b, ok := c.Backend.(*Backend); ok && !each[i].Concurrent && b.limit.isSettledAs(name) {
+		if b, ok := c.Backend.(*Backend); ok && !each[i].Concurrent && b.part.limit.isSettledAs(name) {
 			found, err = true, errors.Join(err, httplimit.Settle(ctx, i, cost))
 		}
 	}

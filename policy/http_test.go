@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/weir/weir"
 	"github.com/weir/weir/httplimit"
 	"github.com/weir/weir/policy"
 )
@@ -135,4 +136,15 @@ func TestTheMiddlewareReportsRefusalsAtABoundedRate(t *testing.T) {
 
 	_, err = p.Middleware(httplimit.Config{MaxWait: time.Second}, nil)
 	assert.ErrorContains(t, err, "leave those to the policy")
+}
+
+func TestClaimsThatAreKeptAcrossAReloadAreAnError(t *testing.T) {
+	r := open(t, `{"name": "l", "rules": "9/day"}`)
+	kept, err := r.AppendClaims(nil, "l", "", "", 1)
+	require.NoError(t, err)
+	limit, err := httplimit.Middleware(httplimit.Config{Claims: func(*http.Request) ([]weir.Claim, error) { return kept, nil }})
+	require.NoError(t, err)
+	r.reload(`{"name": "l", "rules": ["9/day", "9/s"]}`)
+	assert.Equal(t, http.StatusInternalServerError, send(limit(http.NotFoundHandler()), "GET /", "192.0.2.1").Code)
+	assert.Equal(t, []string{"l 9/day calendar: 0", "l 9/s: 0"}, r.usage(nil))
 }

@@ -7,7 +7,6 @@ import (
 	"maps"
 	"slices"
 	"strings"
-	"sync/atomic"
 	"time"
 
 	"github.com/weir/weir"
@@ -37,8 +36,6 @@ type limit struct {
 	// formerParts are the limiters in memory of parts that earlier reloads have dropped. They may have
 	// bans, and keys cannot be listed, so each ban moves to a part that stays when its key next comes.
 	formerParts []*weir.Limiter
-	// isStale is set once a reload has begun to change which rules l's counters have.
-	isStale atomic.Bool
 
 	ban, wait                time.Duration
 	shadow, hidden, showKeys bool

@@ -3,6 +3,7 @@ package policy
 import (
 	"fmt"
 	"slices"
+	"sync/atomic"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/fair"
@@ -24,6 +25,9 @@ type part struct {
 	monitor *monitor.Monitor
 	// hasPlans says that every tier is a plan of the counter.
 	hasPlans bool
+	// isStale is set once a reload has begun to change which rules the counter has. The parts of all
+	// the tables since the last such reload have the same one.
+	isStale *atomic.Bool
 }
 
 // split gives l its parts. That of the concurrency rule is first: on a Cluster a claim is undone if
@@ -88,8 +92,10 @@ func (p *part) prepare(old *part, s *stores) error {
 
 // assemble gives the counter rules under which both old and p can be used, and makes p's wrappers.
 func (p *part) assemble(old *part, o *Options) (err error) {
-	if old != nil && !haveSameShapes(old.rules(), p.rules()) {
-		old.limit.isStale.Store(true)
+	if p.isStale = new(atomic.Bool); old != nil && haveSameShapes(old.rules(), p.rules()) {
+		p.isStale = old.isStale
+	} else if old != nil {
+		old.isStale.Store(true)
 	}
 	varied := p.varied()
 	if p.hasPlans = len(varied) > 0 || p.counter.hasPlans && !p.limit.shares; p.hasPlans {
@@ -145,7 +151,7 @@ func (p *part) backendFor(t *tier) (*Backend, error) {
 	if err != nil {
 		return nil, err
 	}
-	b := &Backend{p.monitor.WithBackend(inner), p.limit}
+	b := &Backend{p.monitor.WithBackend(inner), p}
 	b.Adopt(b)
 	return b, nil
 }

@@ -15,8 +15,7 @@ import (
 // ones as for [weir.Limiter.SetRules]. The Store and a limit's MaxKeys change only with a restart.
 //
 // If a limit's rules come, go or change shape, its requests wait for the reload, which rebuilds the
-// limit's keys. One that is being decided or held at that moment meets the new rule with the numbers
-// of the largest plan, so that no reload causes a denial or a ban.
+// limit's keys. One that is being decided or held at that moment is decided again, and may be held again.
 func (p *Policy) Reload(c Config) error {
 	t, err := compile(c)
 	if err != nil {
@@ -45,7 +44,7 @@ func (p *Policy) load(next *table) error {
 	}
 	if err != nil {
 		for own := range old.parts() {
-			own.limit.isStale.Store(false)
+			own.isStale.Store(false)
 		}
 		p.dropCounters(next, old)
 		return in("policy", err)

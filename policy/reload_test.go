@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"path/filepath"
 	"strings"
@@ -17,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/httplimit"
 	"github.com/weir/weir/internal/reloads"
 	"github.com/weir/weir/policy"
 	"github.com/weir/weir/statefile"
@@ -164,7 +166,7 @@ func TestASuspendedTenantDoesNotGetAnotherPlansNumbersDuringAReload(t *testing.T
 	}
 	done.Store(true)
 	caller.Wait()
-	assert.LessOrEqual(t, passed.Load(), reloads, "only a request that is being decided as a reload begins may pass")
+	assert.Zero(t, passed.Load())
 }
 
 func TestABanOutlastsTheKindOfRuleThatEarnedIt(t *testing.T) {
@@ -227,4 +229,37 @@ func TestALimitMayBecomeAShareAndBack(t *testing.T) {
 	assert.Equal(t, "a 20/day token: 1", r.usage(ann)[0])
 	require.NoError(t, ticket.Cancel())
 	assert.Equal(t, "a 20/day token: 0", r.usage(ann)[0])
+}
+
+func TestARequestThatWaitsAcrossAReloadDoesNotGetAnotherPlansNumbers(t *testing.T) {
+	limit := func(own, pro string) policy.Config {
+		return decode(t, withLimits(`{"name": "a", "wait": "1h", "rules": [`+own+`], "plans": {"pro": [`+pro+`]}}`))
+	}
+	for _, overHTTP := range []bool{false, true} {
+		synctest.Test(t, func(t *testing.T) {
+			p, err := policy.Open(limit(`"1/min"`, `"1000/min"`), policy.Options{})
+			require.NoError(t, err)
+			defer p.Close()
+			middleware, err := p.Middleware(httplimit.Config{}, nil)
+			require.NoError(t, err)
+			passes := func() bool {
+				if overHTTP {
+					return send(middleware(http.NotFoundHandler()), "GET /", "192.0.2.1").Code == http.StatusNotFound
+				}
+				ticket, err := p.Acquire(t.Context(), nil)
+				return assert.NoError(t, err) && ticket.Allowed
+			}
+			require.True(t, passes())
+			began, passed := time.Now(), make(chan bool)
+			go func() { passed <- passes() }()
+			synctest.Wait()
+			require.NoError(t, p.Reload(limit(`"1/min"`, `"2000/min"`))) // so that the waiter's table is not the last
+			require.NoError(t, p.Reload(limit(`"1/min log"`, `"1000/min log"`)))
+			assert.True(t, <-passed)
+			assert.GreaterOrEqual(t, time.Since(began), time.Minute)
+			usage, err := p.Usage(t.Context(), nil)
+			require.NoError(t, err)
+			assert.EqualValues(t, 1, usage[0].Used, "it is charged once")
+		})
+	}
 }

@@ -40,6 +40,7 @@ func (p *Policy) acquire(ctx context.Context, attributes Attributes, ticket *Tic
 	claims, err := t.claim(room[:0], &ticket.owners, &v)
 	if err != nil {
 		if p.isOutdated(t, err) {
+			*ticket = Ticket{}
 			return p.acquire(ctx, attributes, ticket)
 		}
 		ticket.Ticket = new(weir.Ticket)
@@ -48,6 +49,10 @@ func (p *Policy) acquire(ctx context.Context, attributes Attributes, ticket *Tic
 	ticket.Ticket, err = t.gate.Acquire(ctx, claims)
 	switch ticket.table = t; {
 	case len(claims) == 0:
+	case ticket.Allowed && admit.IsOutdated(claims):
+		p.options.report(ticket.Cancel())
+		*ticket = Ticket{}
+		return p.acquire(ctx, attributes, ticket)
 	case ticket.Allowed:
 		if limitOf(claims[ticket.Claim]).isSilent() {
 			ticket.Decision = leastVisible(claims, ticket.Decisions())

@@ -138,8 +138,10 @@ var errStale = errors.New("its rules are being reloaded")
 
 // tierOf returns the tier of a key under a plan.
 func (t *table) tierOf(l *limit, key string, plan int) (*tier, error) {
-	if l.isStale.Load() {
-		return nil, errStale
+	for _, p := range l.parts {
+		if p.isStale.Load() {
+			return nil, errStale
+		}
 	}
 	own := l.base
 	if plan < len(l.plans) && l.plans[plan] != nil {

@@ -121,7 +121,7 @@ func (h *Handler) Provision(ctx caddy.Context) error {
 
 func (h *Handler) middleware(early bool) (http.Handler, error) {
 	config := httplimit.Config{
-		Claims:       func(r *http.Request) ([]weir.Claim, error) { return callOf(r.Context()).claims, nil },
+		Claims:       h.claimsOf,
 		Headers:      h.Headers,
 		ReverseProxy: h.Headers != httplimit.HeadersNone,
 		Denied:       h.deny,

@@ -19,6 +19,7 @@ import (
 type call struct {
 	claims []weir.Claim
 	one    [1]weir.Claim // room for claims
+	zones  uint32        // a bit for each of the handler's that the claims are from
 	next   caddyhttp.Handler
 	err    error
 
@@ -40,7 +41,7 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	c.claims = c.one[:0]
 	c.earlier, _ = caddyhttp.GetVar(r.Context(), callVar).(*call)
 	var holdsOnRedis bool
-	for _, z := range h.zones {
+	for i, z := range h.zones {
 		matches, err := z.matchers.AnyMatchWithError(r)
 		if matches && err == nil {
 			if z.store.onRedis {
@@ -48,7 +49,9 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 				defer z.store.requests.Add(-1)
 				holdsOnRedis = holdsOnRedis || z.hasPlaces
 			}
-			err = c.claim(z, r)
+			if err = c.claim(z, r); err == nil {
+				c.zones |= 1 << i
+			}
 		}
 		if err != nil && !z.Shadow {
 			return err
@@ -67,6 +70,24 @@ func (h *Handler) ServeHTTP(w http.ResponseWriter, r *http.Request, next caddyht
 	limited.ServeHTTP(w, r)
 	c.returned = true
 	return c.err
+}
+
+// claimsOf returns a request's claims, which it makes again if a reload has overtaken them.
+func (h *Handler) claimsOf(r *http.Request) ([]weir.Claim, error) {
+	c := callOf(r.Context())
+	if !admit.IsOutdated(c.claims) {
+		return c.claims, nil
+	}
+	c.claims = nil
+	for i, z := range h.zones {
+		if c.zones>>i&1 == 0 {
+			continue
+		}
+		if err := c.claim(z, r); err != nil {
+			return nil, err
+		}
+	}
+	return c.claims, nil
 }
 
 // claim adds the claims of a zone that the request matches.

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 )
 
 // streaming starts Caddy with these zones before an upstream whose /stream never ends, and opens that.
@@ -41,4 +42,19 @@ func TestPlaceThatComesFreeInTimeLeavesTheOtherZoneItsWait(t *testing.T) {
 	c, end := streaming(t, "", zone("places", "rule 1/1h concurrent", "wait 2s"), zone("rate", "rule 1/3s", "wait 1h"))
 	time.AfterFunc(100*time.Millisecond, end)
 	assert.Equal(t, http.StatusOK, c.get("/").status)
+}
+
+func TestRequestThatIsHeldAcrossAReloadDoesNotGetAnotherPlansNumbers(t *testing.T) {
+	site := func(own, pro string) string {
+		return directive(zone("api", "rule "+own, "wait 2h", "plan {header.X-Plan}", "plans {\npro "+pro+"\n}")) + "respond 200\n"
+	}
+	c := start(t, site("1/hour", "1000/hour"))
+	require.Equal(t, http.StatusOK, c.get("/").status)
+	status := make(chan int, 1)
+	go func() {
+		defer close(status)
+		status <- fetchBy(t, &http.Client{Transport: client.Transport, Timeout: 30 * time.Second}, http.MethodGet, c.URL(), "").status
+	}()
+	require.NoError(t, c.reload(site(`"0/hour log"`, `"1000/hour log"`)))
+	assert.Equal(t, http.StatusTooManyRequests, <-status)
 }

@@ -42,6 +42,22 @@ func (g *Gate) Acquire(ctx context.Context, claims []weir.Claim) (*weir.Ticket, 
 	return weir.Hold(ctx, d, each, claims...), err
 }
 
+// IsOutdated reports whether the backend of some claim, or the one in its Wrapper, says that its rules
+// were replaced after the claim was made. A pass may then rest on the wrong numbers, so the caller
+// must cancel the charge and make its claims again.
+func IsOutdated(claims []weir.Claim) bool {
+	for i := range claims {
+		backend := claims[i].Backend
+		if w, ok := backend.(*weir.Wrapper); ok {
+			backend = w.Unwrap()
+		}
+		if b, ok := backend.(interface{ IsOutdated() bool }); ok && b.IsOutdated() {
+			return true
+		}
+	}
+	return false
+}
+
 // Release frees the place of a request, whose ticket is nil if it needed none.
 func Release(t *weir.Ticket) error {
 	if t == nil {
