@@ -45,17 +45,14 @@ type IPResolver struct {
 	bits      int
 }
 
-const (
-	defaultIPHeader = "X-Forwarded-For"
-	tokenBytes      = "!#$%&'*+-.^_`|~0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
-)
+const defaultIPHeader = "X-Forwarded-For"
 
 // NewIPResolver returns a resolver, or an error that names what is wrong with c.
 func NewIPResolver(c IPConfig) (*IPResolver, error) {
 	if c.IPv6Prefix < 0 || c.IPv6Prefix > 128 {
 		return nil, fmt.Errorf("httplimit: IPv6Prefix is %d; use 1 to 128, or 0 for 64", c.IPv6Prefix)
 	}
-	if strings.Trim(c.Header, tokenBytes) != "" {
+	if c.Header != "" && !clientkey.IsHeaderName(c.Header) {
 		return nil, fmt.Errorf("httplimit: Header %.100q is not a header's name; use one such as X-Forwarded-For", c.Header)
 	}
 	p := &IPResolver{header: http.CanonicalHeaderKey(cmp.Or(c.Header, defaultIPHeader)), bits: c.IPv6Prefix}

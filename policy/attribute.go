@@ -10,7 +10,6 @@ import (
 	"strconv"
 	"strings"
 
-	"github.com/weir/weir/httplimit"
 	"github.com/weir/weir/internal/clientkey"
 )
 
@@ -93,10 +92,7 @@ func isName(s string) bool {
 	return s != "" && len(s) <= maxName && strings.ToValidUTF8(s, "") == s && !strings.ContainsFunc(s, func(r rune) bool { return !strconv.IsPrint(r) })
 }
 
-func isHeaderName(s string) bool {
-	_, err := httplimit.NewIPResolver(httplimit.IPConfig{Header: s})
-	return isName(s) && err == nil
-}
+func isHeaderName(s string) bool { return len(s) <= maxName && clientkey.IsHeaderName(s) }
 
 // in returns a's value among attributes, as it was given, and whether it was.
 func (a *attribute) in(attributes Attributes) (value string, ok bool) {

@@ -30,9 +30,7 @@ type limit struct {
 	base      *tier
 	plans     []*tier // by their numbers in the table; nil or missing if l does not name them
 	overrides map[string]override
-	// varied has the numbers of each plan, and of each override that differs from the rest.
-	varied []numbers
-	parts  []*part
+	parts     []*part
 	// formerParts are the limiters in memory of parts that earlier reloads have dropped. They may have
 	// bans, and keys cannot be listed, so each ban moves to a part that stays when its key next comes.
 	formerParts []*weir.Limiter
@@ -163,7 +161,7 @@ func (l *limit) setCost(t *table, c *Limit) (err error) {
 		return fmt.Errorf("cost is %.40q; use a whole number, 0 or more, or the name of an attribute", c.Cost)
 	}
 	for _, r := range rules {
-		if !isConcurrency(r) && r.Limit != 0 && l.cost > r.Capacity() && len(l.varied) == 0 {
+		if !isConcurrency(r) && r.Limit != 0 && l.cost > r.Capacity() && len(c.Plans)+len(c.Overrides) == 0 {
 			return fmt.Errorf("a cost of %d can never fit rule %q; lower the cost, or raise the limit", l.cost, r)
 		}
 	}

@@ -18,6 +18,8 @@ type part struct {
 	concurrent  bool
 	from, to    int // its place among the limit's rules
 	monitorName string
+	// varied has its share of each plan and override that gives any of its rules.
+	varied []numbers
 
 	// These are set when its table is loaded, and are the last table's where they can be.
 	counter *counter
@@ -47,14 +49,13 @@ func (l *limit) split(concurrent int) {
 // rules returns p's rules without a plan.
 func (p *part) rules() []weir.Rule { return p.limit.base.rules[p.from:p.to] }
 
-// varied returns p's share of the plans and overrides that give any of its rules.
-func (p *part) varied() (varied []numbers) {
-	for _, n := range p.limit.varied {
+// vary notes the numbers of a plan or an override in the parts whose rules they give.
+func (l *limit) vary(n numbers) {
+	for _, p := range l.parts {
 		if own := n[p.from:p.to]; slices.ContainsFunc(own, func(r weir.Rule) bool { return r != weir.Rule{} }) {
-			varied = append(varied, own)
+			p.varied = append(p.varied, own)
 		}
 	}
-	return varied
 }
 
 // in returns the part of t that p replaces or is replaced by, or nil. t may be nil.
@@ -97,9 +98,8 @@ func (p *part) assemble(old *part, o *Options) (err error) {
 	} else if old != nil {
 		old.isStale.Store(true)
 	}
-	varied := p.varied()
-	if p.hasPlans = len(varied) > 0 || p.counter.hasPlans && !p.limit.shares; p.hasPlans {
-		err = p.counter.begin(p.rules(), varied)
+	if p.hasPlans = len(p.varied) > 0 || p.counter.hasPlans && !p.limit.shares; p.hasPlans {
+		err = p.counter.begin(p.rules(), p.varied)
 	} else if old != nil {
 		p.counter.isNew, err = nil, p.counter.store.Reshape(p.rules()...)
 	}

@@ -46,7 +46,7 @@ func (s *stores) check(p *part) error {
 	if s.redis == nil {
 		return nil
 	}
-	for _, n := range append([]numbers{p.rules()}, p.varied()...) {
+	for _, n := range append([]numbers{p.rules()}, p.varied...) {
 		if _, err := s.redis.Limiter(s.prefixOf(p.limit.name), n.applyTo(p.rules(), false)); err != nil {
 			return in("rules", err)
 		}
@@ -64,7 +64,7 @@ func (s *stores) open(p *part) (*counter, error) {
 }
 
 func (s *stores) openLocal(p *part, report func(error)) (*counter, error) {
-	config := weir.Config{Rules: p.rules(), MaxKeys: p.limit.maxKeys, Clock: s.options.Clock, HasPlans: len(p.varied()) > 0}
+	config := weir.Config{Rules: p.rules(), MaxKeys: p.limit.maxKeys, Clock: s.options.Clock, HasPlans: len(p.varied) > 0}
 	switch {
 	case s.options.Local != nil:
 		local, done, err := s.options.Local(p.limit.name, config)

@@ -39,7 +39,7 @@ func (l *limit) setPlans(t *table, c *Limit) error {
 	for _, name := range slices.Sorted(maps.Keys(c.Plans)) {
 		n, err := newNumbers(l.base.rules, c.Plans[name])
 		if err == nil {
-			l.varied = append(l.varied, n)
+			l.vary(n)
 			err = l.addPlan(t, name, &tier{rules: n.applyTo(l.base.rules, false), weight: 1})
 		}
 		if err != nil {
@@ -107,7 +107,8 @@ func (l *limit) addOverride(t *table, o *Override, exceptions map[string]*except
 		if e.numbers, err = newNumbers(l.base.rules, o.Rules); err != nil {
 			return in("rules", err)
 		}
-		exceptions[text.String()], l.varied = e, append(l.varied, e.numbers)
+		exceptions[text.String()] = e
+		l.vary(e.numbers)
 	}
 	l.overrides[key] = override{o.Until, e}
 	return nil

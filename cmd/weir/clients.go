@@ -43,7 +43,7 @@ func (f *clientFlags) validate() error {
 	case f.ip.IPv6Prefix < 1 || f.ip.IPv6Prefix > 128:
 		return fmt.Errorf("--ipv6-prefix is %d; use 1 to 128", f.ip.IPv6Prefix)
 	case f.ip.Header == "":
-	case !isHeaderName(f.ip.Header):
+	case !clientkey.IsHeaderName(f.ip.Header):
 		return fmt.Errorf("--client-ip-header is %q; write a header's name, such as X-Real-IP", f.ip.Header)
 	case len(f.ip.TrustedProxies) == 0:
 		return errors.New("--client-ip-header is read only from trusted proxies; add --trusted-proxy with their addresses")
@@ -63,7 +63,7 @@ func (f *clientFlags) attributes() ([]string, error) {
 	for i, part := range parts {
 		parts[i] = strings.ToLower(strings.TrimSpace(part))
 		name, isHeader := strings.CutPrefix(parts[i], "header:")
-		if isHeader && isHeaderName(name) || slices.Contains([]string{"ip", "path", "user-agent"}, parts[i]) {
+		if isHeader && clientkey.IsHeaderName(name) || slices.Contains([]string{"ip", "path", "user-agent"}, parts[i]) {
 			continue
 		}
 		return nil, fmt.Errorf("--key has the part %q; use ip, path, user-agent or header:NAME", part)
@@ -75,9 +75,4 @@ func (f *clientFlags) attributes() ([]string, error) {
 // with which program.
 func tellsClientsApart(part string) bool {
 	return !slices.Contains([]string{"path", "user-agent", "header:user-agent", "header:host"}, part)
-}
-
-func isHeaderName(s string) bool {
-	_, err := httplimit.NewIPResolver(httplimit.IPConfig{Header: s})
-	return s != "" && err == nil
 }

@@ -62,6 +62,12 @@ func ParseNetwork(text string) (netip.Prefix, bool) {
 	return network, err == nil && network.IsValid()
 }
 
+// IsHeaderName reports whether s could be the name of an HTTP header.
+func IsHeaderName(s string) bool {
+	const tokenBytes = "!#$%&'*+-.^_`|~0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
+	return s != "" && strings.Trim(s, tokenBytes) == ""
+}
+
 // Host returns a host's name, with or without a port, in lower case and without a final dot.
 // Servers give all those spellings the same site.
 func Host(host string) string {
