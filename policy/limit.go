@@ -231,7 +231,11 @@ func (t *table) keyPart(i int, v *values) (string, error) {
 	case i != ipIndex && (v[i] != "" || a.kind == kindAgent):
 		return a.key(v[i]), nil
 	case v[ipIndex] != "":
-		return ipKey(v[ipIndex], t.ipv6Bits)
+		key, err := ipKey(v[ipIndex], t.ipv6Bits)
+		if a.kind == kindHeader && strings.HasPrefix(key, a.header) { // as httplimit.Header has stored it
+			key = a.header + "!" + key
+		}
+		return key, err
 	case i == ipIndex:
 		return "", fmt.Errorf("%w; give the attribute ip", errNoKey)
 	default:

@@ -64,7 +64,7 @@ func TestStoredKeysAreStillThoseOfTheSameRequests(t *testing.T) {
 	for name, key := range map[string]string{
 		"ip": "--key=ip", "ip-48": "--ipv6-prefix=48", "ip-128": "--ipv6-prefix=128", "path": "--key=path", "agent": "--key=User-Agent",
 		"header": "--key=header:x-api-key", "authorization": "--key=header:Authorization", "host": "--key=header:host",
-		"agent-header": "--key=header:user-agent", "ip-path": "--key=ip,path",
+		"digit-header": "--key=header:1", "agent-header": "--key=header:user-agent", "ip-path": "--key=ip,path",
 		"all": "--key=header:X-API-KEY, path,ip,user-agent,header:authorization,header:Host,ip,header:Absent",
 	} {
 		t.Run(name, func(t *testing.T) {
