@@ -102,16 +102,20 @@ func validateClaims(claims []Claim) error {
 	return nil
 }
 
+func validateCorrections(each []Decision, claims []Claim) error {
+	if len(each) < len(claims) {
+		return fmt.Errorf("weir: %d decisions for %d claims; give the one that TakeEach set for each claim", len(each), len(claims))
+	}
+	return validateClaims(claims)
+}
+
 // SettleEach corrects the charges of a call of [TakeEach] or [WaitEach] that passed. It
 // settles each[i] on the backend and key of claims[i], whose N is here the correction.
 // Redis limiters that share a client are settled in one call. It tries every claim, and
 // returns their errors joined.
 func SettleEach(ctx context.Context, each []Decision, claims ...Claim) error {
-	if err := validateClaims(claims); err != nil {
+	if err := validateCorrections(each, claims); err != nil {
 		return err
-	}
-	if len(each) < len(claims) {
-		return fmt.Errorf("weir: %d decisions for %d claims; give the one that TakeEach set for each claim", len(each), len(claims))
 	}
 	r := newRequest(ctx)
 	for i, c := range claims {

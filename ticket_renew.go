@@ -2,6 +2,7 @@ package weir
 
 import (
 	"context"
+	"errors"
 	"maps"
 	"math/rand/v2"
 	"slices"
@@ -198,22 +199,47 @@ func (t *Ticket) renew() time.Duration {
 	}
 	// A stopped timer keeps its context for a while. If that pointed into t, as t.ctx does, a
 	// dropped ticket might never be collected.
-	r := newRequest(context.WithoutCancel(t.ctx.Context))
-	for i, c := range t.claims {
+	_ = renewSet(context.WithoutCancel(t.ctx.Context), places, t.each, t.claims)
+	hold, _ := t.shortestHold()
+	return hold
+}
+
+// RenewEach renews once, as a [Ticket] keeps doing, the units of [Concurrency] rules that a call of
+// [TakeEach] or [WaitEach] has taken. It ignores the other claims. It changes each to match, so release the
+// units with those decisions. It tries every claim, and returns their errors joined.
+func RenewEach(ctx context.Context, each []Decision, claims ...Claim) error {
+	if err := validateCorrections(each, claims); err != nil {
+		return err
+	}
+	var places claimSet
+	for i, c := range claims {
+		if d := &each[i]; d.Allowed && d.Reason == ReasonNone && d.Concurrent && c.N > 0 {
+			places |= 1 << i
+		}
+	}
+	if places == 0 {
+		return nil
+	}
+	return renewSet(ctx, places, each, claims)
+}
+
+// renewSet renews some of the claims, at least one, and gives their decisions the new time.
+func renewSet(ctx context.Context, places claimSet, each []Decision, claims []Claim) (err error) {
+	r := newRequest(ctx)
+	defer r.free()
+	for i, c := range claims {
 		if places.has(i) {
-			r.add(&Call{Op: OpRenew, Claim: c, Decision: t.each[i], Timeout: callctx.Timeout})
+			r.add(&Call{Op: OpRenew, Claim: c, Decision: each[i], Timeout: callctx.Timeout})
 		}
 	}
 	r.run()
 	calls := r.calls
-	for i := range t.claims {
+	for i := range claims {
 		if places.has(i) {
-			t.each[i].UnixNano, calls = calls[0].Decision.UnixNano, calls[1:]
+			each[i].UnixNano, err, calls = calls[0].Decision.UnixNano, errors.Join(err, calls[0].Err), calls[1:]
 		}
 	}
-	r.free()
-	hold, _ := t.shortestHold()
-	return hold
+	return err
 }
 
 // renew is OpRenew. It takes the units again before it releases them, so that no other call
