@@ -59,7 +59,8 @@ type Call struct {
 	Timeout time.Duration
 	// Fallback, if set, answers an OpTake, OpPeek, OpUsage or OpReserve that the store fails.
 	// Err is then still the store's error, and the interceptor accepts the answer by clearing it.
-	// A take that the store turns out to have charged all the same is given back.
+	// A take that the store turns out to have charged all the same is given back. A fallback that
+	// has only a share of the store's rules scales Leave by the method ShareOf(units int64) int64.
 	Fallback Backend
 	// WantUsage asks a [Store] to set Usage too: each rule as the call leaves it, as a Peek of
 	// no units would describe it. Of two such answers, the later has the greater UnixNano.

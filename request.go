@@ -184,6 +184,9 @@ func (r *request) rescue(c *Call, op Op) bool {
 	}
 	was := c.Op
 	c.Backend, c.Op = c.Fallback, op
+	if share, ok := c.Fallback.(interface{ ShareOf(int64) int64 }); ok {
+		c.Leave = share.ShareOf(c.Leave)
+	}
 	if c.rescued = doPlainly(r.ctx, c) == nil; c.rescued {
 		c.setHeld(op == OpTake && c.Decision.Allowed)
 	}

@@ -7,6 +7,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/internal/callctx"
+	"github.com/weir/weir/internal/replay"
 )
 
 // intercept is l's [weir.Interceptor].
@@ -57,7 +58,7 @@ func (l *Limiter) correct(ctx context.Context, c *weir.Call) {
 	c.Key = ceilingKey
 	c.Next(ctx)
 	c.Key = key
-	if taken.Reason != weir.ReasonNone { // so nothing was charged
+	if taken.Reason != weir.ReasonNone || replay.IsPreview(ctx) { // nothing was charged, or the call will come again
 		return
 	}
 	place := weir.Decision{Allowed: true, Concurrent: true, UnixNano: taken.UnixNano - l.clock.lead.Load(), Spread: taken.Spread}

@@ -22,6 +22,14 @@ type fallback struct {
 
 func (s *fallback) Rules() []weir.Rule { return s.backend.Rules() }
 
+// ShareOf returns how many of the units that a claim must leave are to be left on this node.
+func (s *fallback) ShareOf(units int64) int64 {
+	if s.local == nil || units == 0 {
+		return units
+	}
+	return s.share.ofUnits(units)
+}
+
 func (s *fallback) TakeContext(ctx context.Context, key string, n int64) (weir.Decision, error) {
 	return s.decide(ctx, key, n, true)
 }

@@ -103,10 +103,7 @@ func (g *Guard) fallBack(ctx context.Context, c *weir.Call) {
 		c.Err = err
 		return
 	}
-	if g.local != nil && c.Leave > 0 {
-		c.Leave = g.share.ofUnits(c.Leave)
-	}
-	c.Backend = g.fallback
+	c.Backend, c.Leave = g.fallback, g.fallback.ShareOf(c.Leave)
 	if c.Next(ctx); !c.Skipped {
 		g.fallbacks.Add(1)
 	}
@@ -118,6 +115,10 @@ func (g *Guard) correct(ctx context.Context, c *weir.Call) {
 		return
 	}
 	asked := actionOf(c)
+	if replay.IsPreview(ctx) {
+		g.fallback.await(&asked, nil)
+		return
+	}
 	phase, ok := breakerPhase(0), false
 	if !g.refundsDroppedCharge(c) {
 		phase, ok = g.admit(ctx, c.Key, true)

@@ -40,6 +40,15 @@ func From(ctx context.Context) *Late {
 	return late
 }
 
+type previewKey struct{}
+
+// Preview returns a context for a Settle that its caller will make again once the store is back.
+// Until then only a guard's mirror is to follow it.
+func Preview(ctx context.Context) context.Context { return context.WithValue(ctx, previewKey{}, true) }
+
+// IsPreview reports whether ctx is from Preview.
+func IsPreview(ctx context.Context) bool { return ctx.Value(previewKey{}) != nil }
+
 // Pending is the error of a correction that the store's client has kept, and will make once.
 type Pending struct {
 	Err error
