@@ -3,6 +3,7 @@ package httplimit
 import (
 	"context"
 	"net/http"
+	"slices"
 	"strconv"
 	"time"
 	"unsafe"
@@ -64,6 +65,43 @@ func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name,
 	if wait, ok := retrySeconds(&d); ok {
 		set(fieldRetryAfter, strconv.FormatInt(wait, 10))
 	}
+}
+
+// Announce adds to h the headers that [Middleware] gives a request that has passed. each has the
+// decisions on its claims, as from [weir.TakeEach]. hidden is as [Config].Hidden, and may be nil.
+func (p *Reporter) Announce(ctx context.Context, h http.Header, claims []weir.Claim, each []weir.Decision, hidden func(weir.Claim) bool) {
+	var own gathered
+	gathers := len(claims) > 1 && len(h) == 0 && p.Style != HeadersLegacy
+	for i := range claims {
+		c, d := &claims[i], &each[i]
+		if hiding(hidden).hides(*c) || d.Concurrent && !p.showsConcurrency(claims, hidden) {
+			continue
+		}
+		if d.Remaining < max(c.N, 1) && p.reports(d) {
+			last := p.withNextUnit(ctx, *c, *d)
+			d = &last
+		}
+		if !gathers {
+			p.write(h, c.Backend, d)
+		} else if p.reports(d) || p.reportsZero(c.Backend, d) {
+			_, values := p.quota(c.Backend, d)
+			own.add(h, item{values[0], d.Concurrent}, values[1], remaining(d))
+		}
+	}
+	own.flush(h)
+}
+
+// A hiding is a [Config].Hidden, which may be nil.
+type hiding func(weir.Claim) bool
+
+func (hidden hiding) hides(c weir.Claim) bool { return hidden != nil && hidden(c) }
+
+// showsConcurrency reports whether the headers may describe a concurrency rule. A client
+// that is told of a rate in the legacy headers would take them for that.
+func (p *Reporter) showsConcurrency(claims []weir.Claim, hidden hiding) bool {
+	return p.Style != HeadersLegacy || !slices.ContainsFunc(claims, func(c weir.Claim) bool {
+		return !hidden.hides(c) && !admit.IsConcurrency(c)
+	})
 }
 
 // reports reports whether d gets quota headers for a limit above 0.

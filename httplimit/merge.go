@@ -1,6 +1,7 @@
 package httplimit
 
 import (
+	"iter"
 	"net/http"
 	"slices"
 	"strconv"
@@ -33,6 +34,75 @@ func (p *Reporter) keepsLegacy(h http.Header, d *weir.Decision) bool {
 type item struct {
 	text       string
 	concurrent bool
+}
+
+// gathered is the items of one request's claims, on their way to a header that had none. It spares
+// them the parsing of mergeIETF for as long as their names differ, and gives the same result.
+type gathered struct {
+	items     [fewClaims]gatheredItem // in the header's order
+	n         int
+	isFlushed bool
+}
+
+type gatheredItem struct {
+	item
+	policies string
+	units    int64
+}
+
+func (g *gathered) add(h http.Header, added item, policies string, units int64) {
+	own := g.items[:g.n]
+	if g.isFlushed || g.n == len(g.items) || slices.ContainsFunc(own, func(o gatheredItem) bool { return shareName(o.policies, policies) }) {
+		g.flush(h)
+		mergeIETF(h, added, policies)
+		return
+	}
+	units = min(units, maxInteger)
+	at := slices.IndexFunc(own, func(o gatheredItem) bool {
+		return o.concurrent && !added.concurrent || o.concurrent == added.concurrent && units < o.units
+	})
+	if at < 0 {
+		at = g.n
+	}
+	g.n = len(slices.Insert(own, at, gatheredItem{added, policies, units}))
+}
+
+// flush writes the items to h, once.
+func (g *gathered) flush(h http.Header) {
+	if n := g.n; n > 0 && !g.isFlushed {
+		lines := make([]string, 2*n)
+		for i, it := range g.items[:n] {
+			lines[i], lines[n+i] = it.text, it.policies
+		}
+		h[fieldRateLimit], h[fieldPolicy], g.isFlushed = lines[:n:n], lines[n:], true
+	}
+}
+
+// shareName reports whether two lists of policies, as newPolicy writes them, may have a name in common.
+func shareName(a, b string) bool {
+	if strings.Contains(a, `\`) || strings.Contains(b, `\`) { // a name may then have quotes in it
+		return true
+	}
+	for name := range quotedNames(a) {
+		for other := range quotedNames(b) {
+			if len(name) == len(other) && strings.EqualFold(name, other) {
+				return true
+			}
+		}
+	}
+	return false
+}
+
+// quotedNames yields each text between quotes.
+func quotedNames(list string) iter.Seq[string] {
+	return func(yield func(string) bool) {
+		for name, ok := "", true; ok; {
+			_, list, _ = strings.Cut(list, `"`)
+			if name, list, ok = strings.Cut(list, `"`); ok && !yield(name) {
+				return
+			}
+		}
+	}
 }
 
 // mergeIETF adds an item and the policies of its backend to h. Each item gets a line, the

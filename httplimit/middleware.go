@@ -14,7 +14,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"slices"
 	"time"
 
 	"github.com/weir/weir"
@@ -194,26 +193,7 @@ func (h *handler) passWithReceipt(w http.ResponseWriter, r *http.Request, claims
 
 // announce writes the quota's headers for the claims of an allowed request.
 func (h *handler) announce(ctx context.Context, header http.Header, claims []weir.Claim, each []weir.Decision) {
-	for i := range claims {
-		switch c, d := &claims[i], &each[i]; {
-		case h.hides(*c), d.Concurrent && !h.showsConcurrency(claims):
-		case d.Remaining < max(c.N, 1) && h.reporter.reports(d):
-			last := h.reporter.withNextUnit(ctx, *c, *d)
-			h.reporter.write(header, c.Backend, &last)
-		default:
-			h.reporter.write(header, c.Backend, d)
-		}
-	}
-}
-
-func (h *handler) hides(c weir.Claim) bool { return h.Hidden != nil && h.Hidden(c) }
-
-// showsConcurrency reports whether the headers may describe a concurrency rule. A client
-// that is told of a rate in the legacy headers would take them for that.
-func (h *handler) showsConcurrency(claims []weir.Claim) bool {
-	return h.Headers != HeadersLegacy || !slices.ContainsFunc(claims, func(c weir.Claim) bool {
-		return !h.hides(c) && !admit.IsConcurrency(c)
-	})
+	h.reporter.Announce(ctx, header, claims, each, h.Hidden)
 }
 
 func (h *handler) fail(w http.ResponseWriter, r *http.Request, status int, err error) {
