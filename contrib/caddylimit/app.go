@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/caddyserver/caddy/v2"
-	"github.com/prometheus/client_golang/prometheus"
 
 	"github.com/weir/weir/contrib/promlimit"
 	"github.com/weir/weir/policy"
@@ -67,19 +66,7 @@ func (a *app) share(h *Handler, name string) (*sharedZone, error) {
 	a.holds = append(a.holds, held)
 	a.zones[name] = &sharedZone{held.store, slices.ContainsFunc(d.parts, part.isConcurrent), h.Zones[name]}
 	if !h.DisableMetrics {
-		err = a.ctx.GetMetricsRegistry().Register(collector{held.store.policy})
+		err = a.ctx.GetMetricsRegistry().Register(promlimit.NewCollectorFunc(held.store.policy.Monitors))
 	}
 	return a.zones[name], err
-}
-
-// A collector exports the monitors that a policy has at each scrape. It describes no metric
-// ahead, since a reload can change them.
-type collector struct{ policy *policy.Policy }
-
-func (collector) Describe(chan<- *prometheus.Desc) {}
-
-func (c collector) Collect(out chan<- prometheus.Metric) {
-	for _, m := range c.policy.Monitors() {
-		promlimit.NewCollector(m).Collect(out)
-	}
 }

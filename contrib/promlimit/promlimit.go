@@ -46,6 +46,22 @@ func NewCollector(m *monitor.Monitor) prometheus.Collector {
 	return c
 }
 
+// NewCollectorFunc is [NewCollector] for monitors that come and go, such as a policy's. It calls
+// monitors at each scrape. It describes no metric ahead, so a registry cannot check their names.
+func NewCollectorFunc(monitors func() []*monitor.Monitor) prometheus.Collector {
+	return changing(monitors)
+}
+
+type changing func() []*monitor.Monitor
+
+func (changing) Describe(chan<- *prometheus.Desc) {}
+
+func (monitors changing) Collect(out chan<- prometheus.Metric) {
+	for _, m := range monitors() {
+		NewCollector(m).Collect(out)
+	}
+}
+
 type collector struct {
 	monitor *monitor.Monitor
 	all     []*prometheus.Desc
