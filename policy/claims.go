@@ -140,6 +140,8 @@ func (b *Backend) IsOutdated() bool { return b.part.isStale.Load() }
 // limitOf returns the limit of one of a policy's claims.
 func limitOf(c weir.Claim) *limit { return c.Backend.(*Backend).part.limit }
 
+func isSilent(c weir.Claim) bool { return limitOf(c).isSilent() }
+
 func banOf(c weir.Claim) time.Duration { return limitOf(c).ban }
 
 func waitOf(c weir.Claim) time.Duration { return limitOf(c).wait }

@@ -21,11 +21,8 @@ import (
 // The policy sets c's Backend, Key, Cost, Claims, Hidden, Ban and waits, so leave those out. Without
 // c.OnError, errors go to that of the [Options], ten at once and then one a second.
 func (p *Policy) Middleware(c httplimit.Config, attributes func(*http.Request) (Attributes, error)) (func(http.Handler) http.Handler, error) {
-	if c.Backend != nil || c.Key != nil || c.Cost != nil || c.Claims != nil || c.Hidden != nil || c.Ban != nil || c.MaxWait != 0 || c.Wait != nil {
-		return nil, errors.New("policy: the httplimit.Config has a Backend, Key, Cost, Claims, Hidden, Ban, MaxWait or Wait; leave those to the policy")
-	}
 	c.Receipts = true
-	c.Claims = func(r *http.Request) (_ []weir.Claim, err error) {
+	return p.middleware(c, func(r *http.Request) (_ []weir.Claim, err error) {
 		var own Attributes
 		if attributes != nil {
 			if own, err = attributes(r); err != nil {
@@ -33,9 +30,15 @@ func (p *Policy) Middleware(c httplimit.Config, attributes func(*http.Request) (
 			}
 		}
 		return p.claimHTTP(r, own)
+	})
+}
+
+// middleware completes c with the claims, and with the policy's bans, waits and hiding.
+func (p *Policy) middleware(c httplimit.Config, claims func(*http.Request) ([]weir.Claim, error)) (func(http.Handler) http.Handler, error) {
+	if c.Backend != nil || c.Key != nil || c.Cost != nil || c.Claims != nil || c.Hidden != nil || c.Ban != nil || c.MaxWait != 0 || c.Wait != nil {
+		return nil, errors.New("policy: the httplimit.Config has a Backend, Key, Cost, Claims, Hidden, Ban, MaxWait or Wait; leave those to the policy")
 	}
-	c.Hidden = func(c weir.Claim) bool { return limitOf(c).isSilent() }
-	c.Ban, c.Wait = banOf, waitOf
+	c.Claims, c.Hidden, c.Ban, c.Wait = claims, isSilent, banOf, waitOf
 	if c.OnError == nil {
 		budget, err := weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Second, 10)}, MaxKeys: 1, SweepInterval: -1})
 		if err != nil {

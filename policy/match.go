@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"github.com/weir/weir/internal/clientkey"
+	"github.com/weir/weir/internal/wildcard"
 )
 
 // A condition is what one attribute must be for a limit to apply: any of some values.
@@ -18,7 +19,7 @@ type condition struct {
 	empty    bool     // no value will do
 	anything bool     // every other will
 	exact    []string // sorted
-	patterns []pattern
+	patterns []wildcard.Pattern
 	networks []netip.Prefix
 }
 
@@ -51,7 +52,7 @@ func (c *condition) add(a *attribute, value string) error {
 		}
 		c.networks = append(c.networks, network)
 	case a.kind == kindPath && value[0] == '*':
-		c.patterns = append(c.patterns, strings.Split(withoutFinalSlash(value), "*"))
+		c.patterns = append(c.patterns, wildcard.New(withoutFinalSlash(value)))
 	case a.kind == kindPath && (value[0] != '/' || strings.Contains(value, "?")):
 		return fmt.Errorf("%.100q would match no path; begin it with /, and leave out any query", value)
 	default:
@@ -59,7 +60,7 @@ func (c *condition) add(a *attribute, value string) error {
 			value = withoutFinalSlash(value)
 		}
 		if strings.Contains(value, "*") {
-			c.patterns = append(c.patterns, strings.Split(value, "*"))
+			c.patterns = append(c.patterns, wildcard.New(value))
 		} else {
 			c.exact = append(c.exact, value)
 		}
@@ -85,22 +86,10 @@ func (c *condition) holds(value string) bool {
 
 func (c *condition) has(value string) bool {
 	for _, p := range c.patterns {
-		if p.matches(value) {
+		if p.Matches(value) {
 			return true
 		}
 	}
 	_, found := slices.BinarySearch(c.exact, value)
 	return found
-}
-
-// A pattern is the texts round and between its wildcards, so it has at least two.
-type pattern []string
-
-func (p pattern) matches(value string) bool {
-	last := len(p) - 1
-	rest, ok := strings.CutPrefix(value, p[0])
-	for i := 1; ok && i < last; i++ {
-		_, rest, ok = strings.Cut(rest, p[i])
-	}
-	return ok && strings.HasSuffix(rest, p[last])
 }

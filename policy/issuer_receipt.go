@@ -1,0 +1,180 @@
+package policy
+
+import (
+	"encoding/binary"
+	"fmt"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/weir/weir"
+)
+
+// maxReceiptText bounds the keys and limits' names in a receipt, and so the size of a ticket.
+const maxReceiptText = 24 << 10
+
+// A receipt is what a sealed ticket holds: what one request was charged.
+type receipt struct {
+	id      ticketID
+	expires time.Time
+	plan    string
+	claims  []weir.Claim
+	each    []weir.Decision
+	dropped []string // the names of its limits that the policy no longer has
+}
+
+var receipts = sync.Pool{New: func() any { return new(receipt) }}
+
+func newReceipt() *receipt { return receipts.Get().(*receipt) }
+
+// free makes r ready for another use. It keeps no key or backend.
+func (r *receipt) free() {
+	clear(r.claims[:cap(r.claims)])
+	*r = receipt{claims: r.claims[:0], each: r.each[:0]}
+	receipts.Put(r)
+}
+
+// A ticketID stands for one request, through all the renewals of its ticket.
+type ticketID struct {
+	issuer [saltSize]byte
+	number uint64
+}
+
+func (id ticketID) key() string {
+	return string(binary.BigEndian.AppendUint64(id.issuer[:], id.number))
+}
+
+func (r *receipt) textSize() (size int) {
+	for _, c := range r.claims {
+		size += len(c.Key) + len(limitOf(c).name)
+	}
+	return size
+}
+
+// The flags of a claim in a receipt's bytes.
+const (
+	flagConcurrent = 1 << iota
+	flagFallback
+)
+
+// appendTo appends r's bytes. They have only what a correction needs.
+func (r *receipt) appendTo(b []byte) []byte {
+	b = append(b, r.id.issuer[:]...)
+	b = appendText(appendNumbers(b, int64(r.id.number), r.expires.Unix()), r.plan)
+	for i, c := range r.claims {
+		d, flags := &r.each[i], int64(0)
+		if d.Reason != weir.ReasonNone || d.Limit == 0 { // shadow mode let it through uncharged
+			continue
+		}
+		if d.Concurrent {
+			flags |= flagConcurrent
+		}
+		if d.Fallback {
+			flags |= flagFallback
+		}
+		b = appendText(appendText(appendText(b, limitOf(c).name), c.Key), d.Rule)
+		b = appendNumbers(b, c.N, flags, d.UnixNano, int64(d.Spread), int64(d.RuleIndex), d.Limit, d.Level)
+	}
+	return b
+}
+
+func appendNumbers(b []byte, numbers ...int64) []byte {
+	for _, n := range numbers {
+		b = binary.AppendVarint(b, n)
+	}
+	return b
+}
+
+func appendText(b []byte, s string) []byte { return append(appendNumbers(b, int64(len(s))), s...) }
+
+// A receiptReader has the rest of a receipt's bytes. They have been authenticated, so they are well formed.
+type receiptReader string
+
+func (b *receiptReader) next(n int64) string {
+	first := (*b)[:n]
+	*b = (*b)[n:]
+	return string(first)
+}
+
+func (b *receiptReader) number() int64 {
+	n, size := binary.Varint([]byte((*b)[:min(len(*b), binary.MaxVarintLen64)]))
+	*b = (*b)[size:]
+	return n
+}
+
+func (b *receiptReader) text() string { return b.next(b.number()) }
+
+// readReceipt is the reverse of appendTo. It leaves out the claims whose rules a reload has dropped.
+func (p *Policy) readReceipt(r *receipt, data string) error {
+	for {
+		t := p.table.Load()
+		if err := t.readReceipt(r, receiptReader(data)); !p.isOutdated(t, err) {
+			return err
+		}
+	}
+}
+
+func (t *table) readReceipt(r *receipt, b receiptReader) error {
+	*r = receipt{claims: r.claims[:0], each: r.each[:0]}
+	copy(r.id.issuer[:], b.next(saltSize))
+	r.id.number, r.expires, r.plan = uint64(b.number()), time.Unix(b.number(), 0), b.text()
+	for len(b) > 0 {
+		name, key, rule, n, flags := b.text(), b.text(), b.text(), b.number(), b.number()
+		d := weir.Decision{
+			Allowed: true, Rule: rule, Concurrent: flags&flagConcurrent != 0, Fallback: flags&flagFallback != 0,
+			UnixNano: b.number(), Spread: uint8(b.number()), RuleIndex: uint8(b.number()), Limit: b.number(), Level: b.number(),
+		}
+		l := t.byName[name]
+		if l == nil {
+			r.dropped = append(r.dropped, name)
+			continue
+		}
+		own, err := t.tierOf(l, key, t.plans[r.plan])
+		if err != nil {
+			return err
+		}
+		if i := slices.IndexFunc(l.parts, func(p *part) bool { return p.concurrent == d.Concurrent }); i >= 0 {
+			r.claims, r.each = append(r.claims, weir.Claim{Backend: own.backends[i], Key: key, N: n}), append(r.each, d)
+		}
+	}
+	return nil
+}
+
+// setCosts turns r's claims into the corrections that end its request at these costs.
+func (r *receipt) setCosts(costs map[string]int64, t *table) error {
+	for name, cost := range costs {
+		if cost < 0 {
+			return fmt.Errorf("%w: the cost of %.100q is %d; give all that the request should cost, not the difference", ErrAttributes, name, cost)
+		}
+		if !slices.Contains(r.dropped, name) && t.checkSettled(name) != nil {
+			return fmt.Errorf("%w: there is nothing to settle as %.100q; give the name of a limit, or of an attribute that is a cost", ErrAttributes, name)
+		}
+	}
+	for i := range r.claims {
+		c, l := &r.claims[i], limitOf(r.claims[i])
+		cost, given := costs[l.name]
+		if !given && l.costName != "" {
+			cost, given = costs[l.costName]
+		}
+		switch {
+		case r.each[i].Concurrent:
+			c.N = -c.N
+		case given:
+			c.N = cost - c.N
+		default:
+			c.N = 0
+		}
+	}
+	return nil
+}
+
+// extract moves the claims whose decisions are chosen to a receipt of their own.
+func (r *receipt) extract(chosen func(*weir.Decision) bool) (other receipt) {
+	for i := len(r.claims) - 1; i >= 0; i-- {
+		if chosen(&r.each[i]) {
+			other.claims, other.each = append(other.claims, r.claims[i]), append(other.each, r.each[i])
+			r.claims, r.each = slices.Delete(r.claims, i, i+1), slices.Delete(r.each, i, i+1)
+		}
+	}
+	return other
+}
