@@ -9,4 +9,6 @@ for target in linux/arm64 linux/386 darwin/arm64 windows/amd64; do
 		done
 	done
 done
+# The server has no code of its own for any platform, and its libraries take minutes to compile.
+check "$server_module" env CGO_ENABLED=0 GOOS=windows GOARCH=arm64 go build ./...
 exit "$status"

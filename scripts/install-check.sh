@@ -2,25 +2,7 @@
 # Installs and imports HEAD as a user would, from a local git URL.
 . "$(dirname "$0")/lib.sh"
 
-commit=$(git rev-parse HEAD)
-tmp=$(mktemp -d)
-trap 'rm -rf "$tmp"' EXIT
-trap 'exit 130' INT TERM
-
-# The go command finds only commits that are on a branch, and HEAD may be detached.
-git clone --quiet --bare . "$tmp/weir.git"
-git --git-dir="$tmp/weir.git" update-ref refs/heads/install-check "$commit"
-
-export GIT_CONFIG_COUNT=1
-export GIT_CONFIG_KEY_0="url.file://$tmp/weir.git.insteadOf"
-export GIT_CONFIG_VALUE_0="https://$root_module"
-export GOPRIVATE="${root_module%/*}" GONOPROXY="${root_module%/*}" GONOSUMDB="${root_module%/*}"
-
-# weir comes from git into an empty cache. The usual cache serves the rest, and
-# -trimpath lets their compiled packages be reused from run to run.
-GOPROXY="file://$(go env GOMODCACHE)/cache/download,$(go env GOPROXY)"
-GOFLAGS="$(go env GOFLAGS) -modcacherw -trimpath"
-export GOPROXY GOFLAGS GOMODCACHE="$tmp/mod" GOBIN="$tmp/bin"
+fetch_from_head
 
 # new_consumer starts an empty module in $consumer.
 new_consumer() {
@@ -30,6 +12,26 @@ new_consumer() {
 
 check "$tmp" go install "$root_module/cmd/weir@$commit"
 check "$tmp" "$GOBIN/weir" --help
+
+# serves_example starts the installed server on its example's policy, and takes a ticket from it.
+serves_example() {
+	"$GOBIN/weir-server" --policy "$GOMODCACHE/$root_module"/cmd/weir-server@*/example/policy.yaml --http 127.0.0.1:0 2>server.log &
+	server=$!
+	while kill -0 "$server" && ! address=$(grep -oE '127\.0\.0\.1:[0-9]+' server.log); do sleep 0.1; done
+	answer=$(curl -sS --noproxy '*' --max-time 30 -d '{"attributes": {"tenant": "acme", "tokens": "900"}}' "http://${address:-}/v1/take") || true
+	kill "$server" && wait "$server"
+	stopped=$?
+	cat server.log
+	[ "$stopped" = 0 ] && echo "$answer" | grep -F '{"allowed":true,"ticket":"'
+}
+
+check "$tmp" go install "$root_module/cmd/weir-server@$commit"
+check "$tmp" serves_example
+check "$server_module" go mod tidy -diff
+# The installed server has the pinned code, so that must be the code that has been tested.
+pinned=$(sed -nE "s,^[[:space:]]+$root_module v.*-([0-9a-f]{12})$,\1,p" "$server_module/go.mod")
+git diff --stat --exit-code "$pinned" HEAD -- '*.go' '*.s' '*.lua' ':!*_test.go' ':!cmd' ':!bench' ':!integration' ":!$caddy_module" ||
+	fail "$server_module requires a version of weir from before these changes; run make pin and commit"
 
 new_consumer
 cp scripts/testdata/consumer.go "$consumer"

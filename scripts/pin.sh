@@ -15,4 +15,8 @@ for dir in $(all_modules); do
 		fi
 	done
 done
+
+# With no replace directive, the server's go.sum has the hashes of those versions.
+fetch_from_head
+check "$server_module" go mod tidy
 exit "$status"

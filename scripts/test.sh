@@ -26,10 +26,12 @@ needs() {
 	(PATH=$PATH:/usr/sbin && command -v "$1" >/dev/null) || skipped="$skipped
   $1: $2"
 }
-needs nginx "the proxy's tests behind nginx, in integration"
+needs nginx "the tests behind nginx, in integration and cmd/weir-server"
+needs traefik "the server's tests behind Traefik, in cmd/weir-server"
+needs caddy "the server's tests behind Caddy, in cmd/weir-server"
 needs haproxy "the proxy's tests behind HAProxy, in integration"
-needs wrk "the proxy's test under load, in integration"
-needs redis-server "the tests against Redis, in contrib/redislimit, integration and bench"
+needs wrk "the tests under load, in integration and cmd/weir-server"
+needs redis-server "the tests against Redis, in contrib/redislimit, cmd/weir-server, integration and bench"
 needs valkey-server "the tests against Valkey, in contrib/redislimit and integration"
 needs node "kvlimit's tests against Miniflare, in integration/kv"
 [ -f integration/kv/node_modules/miniflare/package.json ] || skipped="$skipped
@@ -59,9 +61,8 @@ concurrent() {
 for dir in $(modules | grep -vxF .); do
 	# A cached skip would outlast the program's absence.
 	uncached=${skipped:+-count=1}
-	# The integration tests build cmd/weir and read docs/. Both are outside their
-	# module, where the test cache does not notice changes.
-	[ "$dir" != ./integration ] || uncached=-count=1
+	# These tests build a command and read docs/, where the test cache does not notice changes.
+	case $dir in ./integration | "$server_module") uncached=-count=1 ;; esac
 	# shellcheck disable=SC2086 # each is one flag or none
 	check "$dir" go test $race $uncached ./...
 done

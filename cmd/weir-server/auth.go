@@ -1,0 +1,46 @@
+package main
+
+import (
+	"net/http"
+	"net/url"
+	"strconv"
+	"strings"
+)
+
+// This file adapts forward authentication to the gateways that ask in their own way.
+
+// serveAuth answers a gateway's question about a client's request.
+func (s *server) serveAuth(w http.ResponseWriter, r *http.Request) {
+	if r.Header.Get("Weir-Gateway") == "nginx" {
+		w = &nginxWriter{ResponseWriter: w}
+	}
+	switch path := strings.TrimPrefix(r.URL.Path, "/auth"); {
+	case s.policy == nil:
+		s.fail(w, http.StatusNotFound, errNoPolicy)
+	case !s.credentials.Load().isCaller(r.Header):
+		s.fail(w, http.StatusUnauthorized, errNoToken)
+	case path == "":
+		s.auth.ServeHTTP(w, r)
+	default:
+		// Envoy asks with the client's own method, host and path, so these headers could only be the client's.
+		r = r.Clone(r.Context())
+		r.URL = &url.URL{Path: path}
+		for _, name := range []string{"X-Forwarded-Method", "X-Forwarded-Host", "X-Forwarded-Uri"} {
+			delete(r.Header, name)
+		}
+		s.auth.ServeHTTP(w, r)
+	}
+}
+
+// An nginxWriter sends every refusal as 403, with its real status in a header, since auth_request
+// turns other statuses into 500. It drops the body, after which nginx would close the connection.
+type nginxWriter struct {
+	http.ResponseWriter
+}
+
+func (w *nginxWriter) WriteHeader(status int) {
+	w.Header().Set("Weir-Status", strconv.Itoa(status))
+	w.ResponseWriter.WriteHeader(http.StatusForbidden)
+}
+
+func (w *nginxWriter) Write(body []byte) (int, error) { return len(body), nil }

@@ -1,0 +1,71 @@
+package envoy
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/weir/weir/cmd/weir-server/internal/configfile"
+)
+
+// The most that a configuration may have.
+const (
+	maxFiles   = 1000 // directories among them
+	maxBytes   = 16 << 20
+	maxNesting = 4 // of directories
+)
+
+// Files returns the paths of the files in and below dir. It follows links, and leaves out the names
+// that begin with a dot, as those of a ConfigMap's own entries do.
+func Files(dir string) (files []string, _ error) {
+	seen := 0
+	var walk func(dir string, depth int) error
+	walk = func(dir string, depth int) error {
+		entries, err := os.ReadDir(dir)
+		for i := 0; i < len(entries) && err == nil; i++ {
+			if strings.HasPrefix(entries[i].Name(), ".") {
+				continue
+			}
+			path := filepath.Join(dir, entries[i].Name())
+			if seen++; seen > maxFiles || depth > maxNesting {
+				return fmt.Errorf("%s is beyond %d files or %d levels of directories; name a directory that has only the rules", path, maxFiles, maxNesting)
+			}
+			if info, statErr := os.Stat(path); statErr == nil && info.IsDir() {
+				err = walk(path, depth+1)
+			} else {
+				files = append(files, path)
+			}
+		}
+		return err
+	}
+	if err := walk(dir, 1); err != nil {
+		return nil, err
+	}
+	if len(files) == 0 {
+		return nil, fmt.Errorf("%s has no files; put a YAML file there for each domain", dir)
+	}
+	return files, nil
+}
+
+// Load reads and checks the files in dir, whatever their names end in.
+func Load(dir string) (*Config, error) {
+	files, err := Files(dir)
+	if err != nil {
+		return nil, err
+	}
+	c, room := newConfig(), maxBytes
+	for _, path := range files {
+		data, err := configfile.Read(path, maxBytes)
+		if err != nil {
+			return nil, err
+		}
+		if room -= len(data); room < 0 {
+			return nil, fmt.Errorf("the files in %s have more than %d MiB; name a directory that has only the rules", dir, maxBytes>>20)
+		}
+		if err := c.addFile(path, data); err != nil {
+			return nil, fmt.Errorf("%s: %w", path, err)
+		}
+	}
+	return c, c.validate()
+}
