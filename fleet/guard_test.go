@@ -349,3 +349,16 @@ func TestGuardTimeoutIsNotTheCallersDeadline(t *testing.T) {
 		assert.NotErrorIs(t, err, context.DeadlineExceeded)
 	})
 }
+
+func TestANodeLeavesItsShareAlsoBeforeAnOutageHasBegun(t *testing.T) {
+	withGuard(t, fleet.GuardConfig{Nodes: 3}, func(t *testing.T, g guardRig) {
+		g.backend.refuse.Store(true)
+		for _, want := range []bool{true, true, false} { // of a share of 4, it leaves 2
+			d, err := weir.TakeAll(t.Context(), weir.Claim{Backend: g.Guard, Key: "k", N: 1, Leave: 6})
+			require.NoError(t, err)
+			assert.True(t, d.Fallback)
+			assert.Equal(t, want, d.Allowed)
+		}
+		g.expect(false, 0)
+	})
+}

@@ -3,18 +3,21 @@ package httplimit_test
 import (
 	"io"
 	"maps"
+	"math/rand/v2"
 	"net/http"
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/httplimit"
+	"github.com/weir/weir/weirtest"
 )
 
 // throughProxy sends a request through the middleware and a real reverse proxy to upstream,
@@ -138,4 +141,35 @@ func FuzzUpstreamHeaders(f *testing.F) {
 		}), someone, "/")
 		assert.Regexp(t, `(?is)default.*;\s*[ra]=[-+]?0|[ra]=-`, strings.Join(w.Header().Values("RateLimit"), "\n"))
 	})
+}
+
+func TestAnnouncingClaimsTogetherIsMergingThemInTurn(t *testing.T) {
+	random := rand.New(rand.NewPCG(1, 2))
+	names := []string{"", "a", "A", "b", "c", "d", "e", "f", `q"a`, "a-concurrent", "é", "a,b"}
+	for range 3000 {
+		claims := make([]weir.Claim, 2+random.IntN(5))
+		for i := range claims {
+			first := random.IntN(len(names))
+			rules := []weir.Rule{weir.FixedWindow(random.Int64N(4)+1, time.Hour).Named(names[first])}
+			if kind := random.IntN(4); kind == 0 {
+				rules[0].Algorithm = weir.AlgorithmConcurrency
+			} else if kind == 1 {
+				rules = append(rules, weir.FixedWindow(9, time.Minute).Named(names[(first+3)%len(names)]))
+			}
+			l, err := weir.New(weir.Config{Rules: rules, MaxKeys: 1, SweepInterval: -1, Clock: new(weirtest.Clock)})
+			require.NoError(t, err)
+			claims[i] = weir.Claim{Backend: l, N: 1}
+		}
+		each := make([]weir.Decision, len(claims))
+		_, err := weir.TakeEach(t.Context(), each, claims...)
+		require.NoError(t, err)
+
+		together, inTurn := http.Header{}, http.Header{}
+		new(httplimit.Reporter).Announce(t.Context(), together, claims, each, nil)
+		for i := range claims {
+			new(httplimit.Reporter).Announce(t.Context(), inTurn, claims[i:i+1], each[i:], nil)
+		}
+		require.NotEmpty(t, together)
+		require.Equal(t, inTurn, together)
+	}
 }

@@ -85,3 +85,29 @@ func ExamplePolicy_Reload() {
 	// <nil>
 	// policy: limit "api": a cost of 50 can never fit rule "api=20/s"; lower the cost, or raise the limit
 }
+
+func ExampleIssuer() {
+	p, err := policy.Open(mustParse(tenantLimits), policy.Options{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer p.Close()
+	issuer, err := policy.NewIssuer(p, policy.IssuerConfig{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	defer issuer.Close()
+
+	ctx := context.Background()
+	answer, err := issuer.Take(ctx, policy.Attributes{"tenant": "acme", "tokens": "900"}, http.Header{})
+	if err != nil {
+		log.Fatal(err)
+	}
+	// The ticket is text, which another process can keep and send back, even twice.
+	for range 2 {
+		fmt.Println(issuer.Settle(ctx, answer.Ticket, map[string]int64{"tokens": 130}))
+	}
+	// Output:
+	// true <nil>
+	// false <nil>
+}

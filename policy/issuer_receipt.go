@@ -57,7 +57,7 @@ const (
 	flagFallback
 )
 
-// appendTo appends r's bytes. They have only what a correction needs.
+// appendTo appends r's bytes. They have only the claims that were charged.
 func (r *receipt) appendTo(b []byte) []byte {
 	b = append(b, r.id.issuer[:]...)
 	b = appendText(appendNumbers(b, int64(r.id.number), r.expires.Unix()), r.plan)
@@ -73,7 +73,7 @@ func (r *receipt) appendTo(b []byte) []byte {
 			flags |= flagFallback
 		}
 		b = appendText(appendText(appendText(b, limitOf(c).name), c.Key), d.Rule)
-		b = appendNumbers(b, c.N, flags, d.UnixNano, int64(d.Spread), int64(d.RuleIndex), d.Limit, d.Level)
+		b = appendNumbers(b, c.N, flags, d.UnixNano, int64(d.Spread), int64(d.RuleIndex), d.Limit, d.Remaining, d.Level, int64(d.ResetAfter))
 	}
 	return b
 }
@@ -122,7 +122,8 @@ func (t *table) readReceipt(r *receipt, b receiptReader) error {
 		name, key, rule, n, flags := b.text(), b.text(), b.text(), b.number(), b.number()
 		d := weir.Decision{
 			Allowed: true, Rule: rule, Concurrent: flags&flagConcurrent != 0, Fallback: flags&flagFallback != 0,
-			UnixNano: b.number(), Spread: uint8(b.number()), RuleIndex: uint8(b.number()), Limit: b.number(), Level: b.number(),
+			UnixNano: b.number(), Spread: uint8(b.number()), RuleIndex: uint8(b.number()),
+			Limit: b.number(), Remaining: b.number(), Level: b.number(), ResetAfter: time.Duration(b.number()),
 		}
 		l := t.byName[name]
 		if l == nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/weir/weir/contrib/promlimit"
+	"github.com/weir/weir/monitor"
 )
 
 // scrape returns each sample by its name and its labels' values, in label order.
@@ -104,4 +105,14 @@ func TestPlansAddToTheirMonitorsSeries(t *testing.T) {
 		"weir_decisions_total local denied limited " + oddName: 1003,
 		"weir_table_keys local":                                1001,
 	})
+}
+
+func TestMonitorsThatComeAndGo(t *testing.T) {
+	all, shown := subjects(t), 1
+	registry := prometheus.NewRegistry()
+	require.NoError(t, registry.Register(promlimit.NewCollectorFunc(func() []*monitor.Monitor { return all[:shown] })))
+	require.Contains(t, scrape(t, registry), "weir_errors_total "+all[0].Name())
+	require.NotContains(t, scrape(t, registry), "weir_errors_total "+all[1].Name())
+	shown = 2
+	require.Contains(t, scrape(t, registry), "weir_errors_total "+all[1].Name())
 }

@@ -221,3 +221,23 @@ func TestOpenTicketsNeedNoGoroutines(t *testing.T) {
 		}
 	})
 }
+
+func TestRenewEachKeepsOnlyPlaces(t *testing.T) {
+	clock := new(weirtest.Clock)
+	places, rate := claimLimiter(t, "3/1s concurrent", clock), claimLimiter(t, "5/1h log", clock)
+	claims, each := []weir.Claim{claimOn(rate, 1), claimOn(places, 2)}, make([]weir.Decision, 2)
+	_, err := weir.TakeEach(t.Context(), each, claims...)
+	require.NoError(t, err)
+	charged := each[0]
+	for range 10 {
+		clock.Advance(time.Second)
+		require.NoError(t, weir.RenewEach(t.Context(), each, claims...))
+		require.EqualValues(t, 2, unitsUsed(places, "k"))
+	}
+	assert.Equal(t, charged, each[0])
+	assert.NoError(t, weir.RenewEach(t.Context(), each, claims[0]))
+	assert.ErrorContains(t, weir.RenewEach(t.Context(), each[:1], claims...), "1 decisions for 2 claims")
+	places.Settle("k", each[1], -2)
+	assert.Zero(t, unitsUsed(places, "k"))
+	assert.EqualValues(t, 1, unitsUsed(rate, "k"))
+}
