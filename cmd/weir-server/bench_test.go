@@ -10,7 +10,6 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptest"
-	"os"
 	"os/exec"
 	"path/filepath"
 	"regexp"
@@ -25,9 +24,6 @@ import (
 	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
 	"github.com/stretchr/testify/require"
 	"golang.org/x/sync/errgroup"
-	"google.golang.org/grpc"
-	"google.golang.org/grpc/credentials/insecure"
-	"google.golang.org/protobuf/encoding/protojson"
 
 	"github.com/weir/weir/internal/program"
 	"github.com/weir/weir/policy"
@@ -73,9 +69,7 @@ func post(path, body string) string {
 
 func BenchmarkRoutes(b *testing.B) {
 	dir := b.TempDir()
-	require.NoError(b, os.WriteFile(filepath.Join(dir, ".policy"), []byte(benchPolicy), 0o600))
-	require.NoError(b, os.WriteFile(filepath.Join(dir, "edge"), []byte(benchRules), 0o600))
-	s, err := openServer(&options{policyFile: filepath.Join(dir, ".policy"), envoyDir: dir}, slog.New(slog.DiscardHandler))
+	s, err := openServer(&options{policyFile: file(b, benchPolicy), envoyDir: filepath.Dir(file(b, benchRules))}, slog.New(slog.DiscardHandler))
 	require.NoError(b, err)
 	b.Cleanup(func() { require.NoError(b, s.close()) })
 
@@ -180,25 +174,13 @@ func cannedHandler(b *testing.B, h http.Handler, request string) http.Handler {
 	})
 }
 
-// startOnLoopback runs a server until the test ends, and returns its address.
-func startOnLoopback(t testing.TB, serve func(context.Context, net.Listener) error) string {
-	listener, err := net.Listen("tcp", "127.0.0.1:0")
-	require.NoError(t, err)
-	var group errgroup.Group
-	group.Go(func() error { return serve(t.Context(), listener) })
-	t.Cleanup(func() { require.NoError(t, group.Wait()) })
-	return listener.Addr().String()
-}
-
 // writeScript writes a script by which wrk sends some requests in turn, and returns its path.
 func writeScript(b *testing.B, dir string, count int, request func(i int) string) string {
 	var requests strings.Builder
 	for i := range count {
 		requests.WriteString(request(i) + "|")
 	}
-	data, script := filepath.Join(dir, ".requests"), filepath.Join(dir, ".script")
-	require.NoError(b, os.WriteFile(data, []byte(requests.String()), 0o600))
-	require.NoError(b, os.WriteFile(script, fmt.Appendf(nil, `
+	return write(b, dir, "script", fmt.Sprintf(`
 local all, at = {}, 0
 function init()
   for text in io.open(%q, "rb"):read("*a"):gmatch("[^|]+") do all[#all + 1] = text end
@@ -206,8 +188,7 @@ end
 function request()
   at = at %% #all + 1
   return all[at]
-end`, data), 0o600))
-	return script
+end`, write(b, dir, "requests", requests.String())))
 }
 
 var wrkRate = regexp.MustCompile(`Requests/sec:\s*([\d.]+)`)
@@ -230,18 +211,9 @@ func (s cannedService) ShouldRateLimit(context.Context, *rls.RateLimitRequest) (
 	return s.answer, nil
 }
 
-func parseCall(t testing.TB, text string) *rls.RateLimitRequest {
-	call := new(rls.RateLimitRequest)
-	require.NoError(t, protojson.Unmarshal([]byte(text), call))
-	return call
-}
-
 // grpcLoad returns a function that calls a server for a second, from a client in this process.
 func grpcLoad(b *testing.B, addr string) func() float64 {
-	conn, err := grpc.NewClient(addr, grpc.WithTransportCredentials(insecure.NewCredentials()))
-	require.NoError(b, err)
-	b.Cleanup(func() { _ = conn.Close() })
-	client, calls := rls.NewRateLimitServiceClient(conn), make([]*rls.RateLimitRequest, 256)
+	client, calls := rls.NewRateLimitServiceClient(dial(b, addr)), make([]*rls.RateLimitRequest, 256)
 	for i := range calls {
 		calls[i] = parseCall(b, benchCall(i))
 	}

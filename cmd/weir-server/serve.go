@@ -102,7 +102,7 @@ func (s *server) serveAndDrain(stopping, hurrying context.Context, l lifecycle) 
 	ctx, cancel := context.WithTimeout(hurrying, drainTimeout)
 	defer cancel()
 	if l.drain(ctx); ctx.Err() != nil {
-		s.logger.Warn("closing the connections that are still busy")
+		s.logger.Warn("closing the connections that are still busy", "cause", ctx.Err())
 	}
 	return nil
 }
