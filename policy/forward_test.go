@@ -34,7 +34,7 @@ func TestForwardAuthBelievesOnlyATrustedProxy(t *testing.T) {
 	first := ask("10.0.0.1", "192.0.2.1", "/login")
 	assert.Equal(t, http.StatusOK, first.Code, "the concurrency rule does not apply")
 	assert.Equal(t, []string{`"login";r=0;t=43200`}, first.Header().Values("RateLimit"))
-	for _, uri := range []string{"/login?next=/", "/login#x", "//login", "/a/../%6cogin/", "http://other/login"} {
+	for _, uri := range []string{"/login?next=/", "//login", "/a/../%6cogin/", "http://other/login"} {
 		assert.Equal(t, http.StatusTooManyRequests, ask("10.0.0.1", "192.0.2.1", uri).Code, uri)
 	}
 	assert.Equal(t, http.StatusOK, ask("10.0.0.1", "192.0.2.2", "/login").Code)
@@ -46,6 +46,8 @@ func TestForwardAuthBelievesOnlyATrustedProxy(t *testing.T) {
 	require.Len(t, told, 1)
 	assert.ErrorContains(t, told[0], "add it to trusted_proxies")
 
-	assert.Equal(t, http.StatusBadRequest, ask("10.0.0.1", "192.0.2.3", "/login%zz").Code)
+	for _, uri := range []string{"/login%zz", "/free#/../login"} {
+		assert.Equal(t, http.StatusBadRequest, ask("10.0.0.1", "192.0.2.3", uri).Code, uri)
+	}
 	assert.Equal(t, http.StatusOK, ask("10.0.0.1", "192.0.2.3", "/login").Code, "nobody has spent this client's quota")
 }

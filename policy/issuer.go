@@ -14,9 +14,15 @@ import (
 	"github.com/weir/weir/internal/admit"
 )
 
-// ticketLife is how long a sealed ticket lasts unless it is renewed. Replicas must agree on it,
-// since it is also how long they remember that one has been settled.
-const ticketLife = 15 * time.Minute
+// Replicas must agree on these times.
+const (
+	// ticketLife is how long a sealed ticket lasts unless it is renewed.
+	ticketLife = 15 * time.Minute
+	// lateMargin is how long after that a settlement that was held up may still be made.
+	lateMargin = time.Minute
+	// settledMemory is how long a settlement is remembered. The last minute is for clocks that differ.
+	settledMemory = ticketLife + lateMargin + time.Minute
+)
 
 var (
 	// ErrTicket is wrapped by the error for a sealed ticket that is not genuine or has expired.
@@ -34,10 +40,9 @@ type Issuer struct {
 	sealer   *sealer
 	issued   atomic.Uint64 // how many tickets have been
 
-	// In memory, settled has the numbers of the tickets that have been. On Redis the ledger has those, and
-	// settled only the ones whose places this replica has given in an outage and taken back.
-	settled numberSet
+	settled ticketSet
 	ledger  *ledger // nil in memory
+	moves   marker
 }
 
 // IssuerConfig describes an [Issuer].
@@ -49,26 +54,55 @@ type IssuerConfig struct {
 	Headers httplimit.HeaderStyle
 }
 
-// NewIssuer returns an Issuer for p. Close it before p.
+// Validate returns the error that [NewIssuer] would for a policy of c, apart from any about the key.
+// From then on [Policy.Reload] refuses such a Config too.
+func (IssuerConfig) Validate(c Config) error {
+	t, err := compile(c)
+	if err != nil {
+		return err
+	}
+	return t.checkIssuable()
+}
+
+func (t *table) checkIssuable() error {
+	return in("policy", t.forEachPart(func(p *part) error {
+		if !p.concurrent || !p.limit.shares || t.store.Redis == "" {
+			return nil
+		}
+		return errors.New("a share counts its requests in flight on each replica, but a ticket may be settled on another; " +
+			"move the concurrency rule to a limit with no key, and give each client its own in one with a key")
+	}))
+}
+
+// NewIssuer returns an Issuer for p. Close it before p. On Redis, p can have no share of a concurrency rule.
 func NewIssuer(p *Policy, c IssuerConfig) (_ *Issuer, err error) {
 	s := &Issuer{policy: p, reporter: httplimit.Reporter{Style: c.Headers}}
 	if p.stores.redis == nil {
-		s.sealer, err = newSealer(randomKey(), "")
+		// If this is full it forgets some moves, which is no worse than a ticket that is never settled.
+		if s.moves, err = weir.New(weir.Config{Rules: []weir.Rule{markRule}, Clock: p.options.Clock}); err == nil {
+			s.sealer, err = newSealer(randomKey(), "")
+		}
 		return s, err
 	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := p.table.Load().checkIssuable(); err != nil {
+		return nil, err
+	}
 	if s.sealer, err = newSealer(c.Key, p.stores.prefixOf("")); err == nil {
-		s.ledger, err = newLedger(p)
+		s.ledger, err = newLedger(p, s.sealer.salt, &s.settled)
 	}
 	if err != nil {
 		return nil, in("policy", err)
 	}
+	s.moves, p.hasIssuer = s.ledger.marks, true
 	return s, nil
 }
 
 // Close sends Redis the settlements that an outage has held up, and returns an error if it cannot.
 func (s *Issuer) Close() error {
 	if s.ledger == nil {
-		return nil
+		return s.moves.(*weir.Limiter).Close()
 	}
 	return in("policy", s.ledger.close())
 }
@@ -134,6 +168,12 @@ func (s *Issuer) take(ctx context.Context, t *table, r *receipt, h http.Header) 
 	s.reporter.Announce(ctx, h, r.claims, r.each, isSilent)
 	now := t.now()
 	r.id, r.expires = ticketID{s.sealer.salt, s.issued.Add(1)}, now.Add(ticketLife)
+	if slices.ContainsFunc(r.each, func(d weir.Decision) bool { return d.Fallback }) {
+		r.outage = s.ledger.currentOutage()
+	}
+	for _, c := range r.claims {
+		r.costNames = append(r.costNames, limitOf(c).costName)
+	}
 	return s.answer(r, now), nil
 }
 
@@ -152,7 +192,7 @@ func (s *Issuer) answer(r *receipt, now time.Time) Answer {
 	lasts := r.expires.Sub(now)
 	for _, c := range r.claims {
 		if isPlace(c) {
-			lasts = min(lasts, c.Backend.(*Backend).part.rules()[0].Period)
+			lasts = min(lasts, holdOf(c))
 		}
 	}
 	return Answer{Allowed: true, Ticket: s.sealer.seal(r), RenewAfter: lasts / 2}
@@ -170,43 +210,12 @@ func (s *Issuer) open(r *receipt, ticket string, now time.Time) error {
 	return err
 }
 
-// Renew keeps a request's concurrency units, and returns a ticket that lasts another 15 minutes, unless Redis is
-// down. It stands for the same request as the old one. Use the new one from then on: only that knows
-// where the units are, which would otherwise stay out until they lapse.
-func (s *Issuer) Renew(ctx context.Context, ticket string) (Answer, error) {
-	r, now := newReceipt(), s.policy.now()
-	defer r.free()
-	if err := s.open(r, ticket, now); err != nil {
-		return Answer{}, err
-	}
-	ctx, state := context.WithoutCancel(ctx), unsettled
-	if s.isOwn(r) && s.settled.has(r.id.number) {
-		state = settled
-	} else if s.ledger != nil {
-		state = s.ledger.look(ctx, r.id)
-	}
-	switch state {
-	case settled:
-		return Answer{}, ErrSettled
-	case unsettled: // or else the ticket might outlast the memory of its settlement
-		r.expires = now.Add(ticketLife)
-	}
-	if err := weir.RenewEach(ctx, r.each, r.claims...); err != nil {
-		return Answer{}, in("policy", err)
-	}
-	return s.answer(r, now), nil
-}
-
-// isOwn reports whether s gave out the first ticket of r's request.
-func (s *Issuer) isOwn(r *receipt) bool { return r.id.issuer == s.sealer.salt }
-
 // Settle ends a ticket's request. It releases, and corrects the charges that costs names as [Ticket.Settle]
 // does, with a limit's own name before that of its cost. It changes nothing if the request has been settled
 // before, and then reports false if it can tell so yet.
 //
-// While Redis is down no replica can know what the others have settled. So it keeps the settlement, and
-// makes it when Redis is back, if it is still the first. Meanwhile its own counts follow as far as they
-// can. Concurrency units that a replica gave out in an outage are released by that one alone, or lapse.
+// While Redis is down a replica settles the requests that it has admitted meanwhile. It cannot know if any
+// other has been settled elsewhere, so it keeps that settlement, and makes it later if it is still the first.
 func (s *Issuer) Settle(ctx context.Context, ticket string, costs map[string]int64) (first bool, err error) {
 	r, now := newReceipt(), s.policy.now()
 	defer r.free()
@@ -217,18 +226,11 @@ func (s *Issuer) Settle(ctx context.Context, ticket string, costs map[string]int
 		return false, err
 	}
 	ctx = context.WithoutCancel(ctx)
-	if s.ledger == nil {
-		if first = s.settled.add(r.id.number, now); first {
-			err = weir.SettleEach(ctx, r.each, r.claims...)
-		}
-		return first, in("policy", err)
+	if s.findPlaces(ctx, r, now); s.ledger != nil {
+		first, err = s.ledger.settle(ctx, r, now)
+	} else if first = s.settled.add(r.id, now); first {
+		err = weir.SettleEach(ctx, r.each, r.claims...)
 	}
-	isOwn := s.isOwn(r)
-	places := r.extract(func(d *weir.Decision) bool { return d.Concurrent && d.Fallback })
-	if isOwn && len(places.claims) > 0 && s.settled.add(r.id.number, now) {
-		s.policy.options.report(weir.SettleEach(ctx, places.each, places.claims...))
-	}
-	first, err = s.ledger.settle(ctx, r, isOwn)
 	return first, in("policy", err)
 }
 

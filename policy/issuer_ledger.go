@@ -1,51 +1,44 @@
 package policy
 
 import (
-	"cmp"
 	"context"
-	"errors"
 	"fmt"
-	"maps"
 	"slices"
 	"sync"
-	"sync/atomic"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/fleet"
 	"github.com/weir/weir/internal/replay"
 )
 
-// This file makes each settlement once among all the replicas on a Redis.
+// maxHeldBytes bounds what a ledger keeps for Redis.
+const maxHeldBytes = 64 << 20
 
-const (
-	// maxHeldBytes bounds the settlements that an outage holds up.
-	maxHeldBytes = 64 << 20
-	// retryEvery is how often they are tried.
-	retryEvery = 250 * time.Millisecond
-	// replayGrace is how long another replica may take to send its journal once Redis is back. A refund
-	// that came before its charge would find nothing to give back.
-	replayGrace = 5 * time.Second
-	// senders is how many are sent at a time, which is one batch for Redis.
-	senders = 64
-	// closePatience is how long close goes on trying while Redis does not answer.
-	closePatience = 2 * time.Second
-)
+var errLedgerFull = fmt.Errorf("%w, and no more settlements can wait for it; send this one again later", fleet.ErrOutage)
 
-// A ledger marks on Redis the requests that have been settled. Only the replica that has made a
-// request's mark corrects its charges.
+// A ledger makes each settlement once among all the replicas on a Redis. Only the replica that
+// makes a request's mark there corrects its charges, so without Redis a settlement is held.
 //
-// A mark is the one unit of a concurrency rule, under the request's id, and is never released. With
-// that kind of rule, a take whose answer is lost is undone, so a mark can be tried again.
+// The exception is a request that a fallback has admitted. Its charge is only in that replica's journal, so
+// it belongs to that replica's outage, and until the outage ends only that replica settles it, with no mark.
+// Afterwards the replica hands the outage over: it sends those marks, waits for its journals, and
+// then marks the outage itself. The others hold their settlements of such requests until they see that.
+//
+// A mark is the one unit of a concurrency rule, and is never released. With that kind of rule, a
+// take whose answer is lost is undone, so a mark can be tried again.
 type ledger struct {
-	policy *Policy
-	marks  *fleet.Guard
+	policy  *Policy
+	marks   *fleet.Guard
+	self    [saltSize]byte // this replica, as in its tickets' ids
+	settled *ticketSet     // those that this replica knows of
 
-	mu        sync.Mutex // guards the next four
+	mu        sync.Mutex // guards the next seven
 	held      map[ticketID]*settlement
 	heldBytes int
+	outages   uint64    // how many have begun
+	current   *outage   // nil if there is none
+	ended     []*outage // those that have yet to be handed over, oldest first
 	downAt    time.Time // when Redis last failed to answer
 	isClosed  bool
 
@@ -53,30 +46,41 @@ type ledger struct {
 	stopped sync.WaitGroup
 }
 
+// An outage is a time in which this replica's fallbacks have admitted requests.
+type outage struct {
+	number  uint64   // from 1
+	settled []uint64 // the numbers of those that were settled in it, and have yet to be marked
+	endedAt time.Time
+}
+
+// bytesPerNumber is about what each of an outage's settled takes.
+const bytesPerNumber = 16
+
 // A settlement is a receipt whose claims are corrections, and which has yet to be marked.
 type settlement struct {
 	receipt
-	made time.Time // by the policy's clock
-	// waitsFrom is the real time at which it was made, if it has to follow another replica's journal.
-	waitsFrom time.Time
+	made time.Time
 }
 
-// A markState is what is known of whether a request has been settled.
+// size is about how many bytes s takes.
+func (s *settlement) size() int { return 300 + 200*len(s.claims) + s.textSize() }
+
+// A markState is what is known of a mark.
 type markState uint8
 
 const (
 	unknown markState = iota
-	unsettled
-	settled
+	unmarked
+	marked
 )
 
-func newLedger(p *Policy) (*ledger, error) {
+func newLedger(p *Policy, self [saltSize]byte, settled *ticketSet) (*ledger, error) {
 	// A limit's prefix has no parentheses, since its name is escaped.
-	backend, err := p.stores.redis.Limiter(p.stores.prefixOf("")+"(tickets)", []weir.Rule{weir.Concurrency(1, settledMemory)})
+	backend, err := p.stores.redis.Limiter(p.stores.prefixOf("")+"(tickets)", []weir.Rule{markRule})
 	if err != nil {
 		return nil, err
 	}
-	l := &ledger{policy: p, held: map[ticketID]*settlement{}, stop: make(chan struct{})}
+	l := &ledger{policy: p, self: self, settled: settled, held: map[ticketID]*settlement{}, stop: make(chan struct{})}
 	l.marks, err = fleet.NewGuard(backend, fleet.GuardConfig{
 		Fallback: fleet.FallbackDeny, Timeout: p.stores.Timeout, OnError: func(err error) { p.options.report(in("tickets", err)) },
 	})
@@ -86,201 +90,135 @@ func newLedger(p *Policy) (*ledger, error) {
 	return l, err
 }
 
+var markRule = weir.Concurrency(1, settledMemory)
+
 // stateIn returns what the answer to a take or a peek of a mark says of the time before it.
-func (l *ledger) stateIn(d weir.Decision, err error) markState {
+func stateIn(d weir.Decision, err error) markState {
 	switch {
 	case err != nil || d.Fallback:
-		l.mu.Lock()
-		defer l.mu.Unlock()
-		l.downAt = time.Now()
 		return unknown
 	case d.Allowed:
-		return unsettled
+		return unmarked
 	}
-	return settled
+	return marked
 }
 
-func (l *ledger) look(ctx context.Context, id ticketID) markState {
-	if l.isHeld(id) {
-		return settled
-	}
-	return l.stateIn(l.marks.PeekContext(ctx, id.key(), 1))
+func (l *ledger) look(ctx context.Context, key string) markState {
+	return stateIn(l.marks.PeekContext(ctx, key, 1))
 }
 
-func (l *ledger) isHeld(id ticketID) bool {
+// mark makes a mark, and returns its state before.
+func (l *ledger) mark(ctx context.Context, key string) markState {
+	return stateIn(l.marks.TakeContext(ctx, key, 1))
+}
+
+// outageKey returns that of the mark by which a replica hands over one of its outages.
+func outageKey(issuer [saltSize]byte, number uint64) string {
+	return "outage " + ticketID{issuer, number}.key()
+}
+
+// currentOutage returns the number of the outage that a request belongs to, if a fallback has just admitted it.
+func (l *ledger) currentOutage() uint64 {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	return l.held[id] != nil
+	if l.current == nil {
+		l.outages++
+		l.current = &outage{number: l.outages}
+	}
+	return l.current.number
+}
+
+// isInOutage reports whether r belongs to an outage of this replica's that has not ended. The caller holds l.mu.
+func (l *ledger) isInOutage(r *receipt) bool {
+	return l.current != nil && r.id.issuer == l.self && r.outage == l.current.number
+}
+
+// mayMark reports whether r belongs to no other replica's outage, or to one that has been handed over.
+func (l *ledger) mayMark(ctx context.Context, r *receipt) bool {
+	return r.outage == 0 || r.id.issuer == l.self || l.look(ctx, outageKey(r.id.issuer, r.outage)) == marked
+}
+
+// stateOf returns whether r's request has been settled. It takes r out of an outage that has been
+// handed over, since a renewed ticket may outlast the mark of that.
+func (l *ledger) stateOf(ctx context.Context, r *receipt) markState {
+	l.mu.Lock()
+	isSettled, isInOutage := l.held[r.id] != nil || l.settled.has(r.id), l.isInOutage(r)
+	l.mu.Unlock()
+	switch {
+	case isSettled:
+		return marked
+	case isInOutage:
+		return unmarked
+	case r.outage != 0 && l.look(ctx, outageKey(r.id.issuer, r.outage)) == marked:
+		r.outage = 0
+	case r.outage != 0 && r.id.issuer != l.self:
+		return unknown
+	}
+	return l.look(ctx, r.id.key())
 }
 
 // settle makes r's corrections, now or later, unless its request has been settled. It reports false
-// if it knows that it has. isOwn says that this replica admitted the request.
-func (l *ledger) settle(ctx context.Context, r *receipt, isOwn bool) (first bool, err error) {
-	if l.isHeld(r.id) {
-		return false, nil
+// if it knows that it has.
+func (l *ledger) settle(ctx context.Context, r *receipt, now time.Time) (first bool, _ error) {
+	state, err := l.markHere(r, now)
+	if err != nil {
+		return false, err
 	}
-	s, state := &settlement{receipt: *r, made: l.policy.now()}, unknown
-	if !isOwn && r.refundsFallback() {
-		s.waitsFrom = time.Now()
-		if l.look(ctx, r.id) == settled {
-			state = settled
-		}
-	} else {
-		state = l.stateIn(l.marks.TakeContext(ctx, r.id.key(), 1))
+	if state == unknown && l.mayMark(ctx, r) {
+		state = l.mark(ctx, r.id.key())
 	}
-	switch state {
-	case settled:
-		return false, nil
-	case unsettled:
+	if state == unknown {
+		return l.hold(ctx, r, now)
+	}
+	if l.settled.add(r.id, now); state == unmarked {
 		// An error would have the caller try again, which could change nothing.
 		l.policy.options.report(weir.SettleEach(ctx, r.each, r.claims...))
-		return true, nil
 	}
-	s.claims, s.each = slices.Clone(r.claims), slices.Clone(r.each) // r will be reused
-	if first, err = l.hold(s); first {
+	return state == unmarked, nil
+}
+
+// markHere is mark for what this replica can tell without Redis.
+func (l *ledger) markHere(r *receipt, now time.Time) (markState, error) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	switch {
+	case l.held[r.id] != nil || l.settled.has(r.id):
+		return marked, nil
+	case !l.isInOutage(r):
+		return unknown, nil
+	case l.isClosed || l.heldBytes+bytesPerNumber > maxHeldBytes:
+		return unknown, errLedgerFull
+	}
+	l.settled.add(r.id, now)
+	l.current.settled, l.heldBytes = append(l.current.settled, r.id.number), l.heldBytes+bytesPerNumber
+	return unmarked, nil
+}
+
+// hold keeps r's corrections for later, and reports whether they are the first of its request here.
+func (l *ledger) hold(ctx context.Context, r *receipt, now time.Time) (first bool, err error) {
+	s := &settlement{receipt{id: r.id, outage: r.outage, expires: r.expires, claims: slices.Clone(r.claims), each: slices.Clone(r.each)}, now}
+	l.mu.Lock()
+	switch {
+	case l.held[s.id] != nil || l.settled.has(s.id):
+	case l.isClosed || l.heldBytes+s.size() > maxHeldBytes:
+		err = errLedgerFull
+	default:
+		l.held[s.id], l.heldBytes, first = s, l.heldBytes+s.size(), true
+	}
+	l.mu.Unlock()
+	if first {
 		s.preview(ctx)
 	}
 	return first, err
 }
 
-// refundsFallback reports whether r gives back some of a charge that a fallback admitted.
-func (r *receipt) refundsFallback() bool {
-	for i := range r.claims {
-		if r.claims[i].N < 0 && r.each[i].Fallback {
-			return true
-		}
-	}
-	return false
-}
-
-// size is about how many bytes s takes.
-func (s *settlement) size() int { return 300 + 200*len(s.claims) + s.textSize() }
-
-// hold keeps s for later, and reports whether it is its request's first.
-func (l *ledger) hold(s *settlement) (bool, error) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	switch {
-	case l.held[s.id] != nil:
-		return false, nil
-	case l.isClosed || l.heldBytes+s.size() > maxHeldBytes:
-		return false, fmt.Errorf("%w, and no more settlements can wait for it; send this one again later", fleet.ErrOutage)
-	}
-	l.held[s.id], l.heldBytes = s, l.heldBytes+s.size()
-	return true, nil
-}
-
-// preview has this replica's mirrors follow s. It leaves out a refund of what a fallback has admitted. The
-// journal still has that charge whole, and would grow into a debt if the mirror gave the units out again.
+// preview has this replica's mirrors follow s, apart from its refunds. Those may be repeats, and
+// the units that the mirror gave out again would become debt.
 func (s *settlement) preview(ctx context.Context) {
 	for i, c := range s.claims {
-		if c.N > 0 || !s.each[i].Fallback {
+		if c.N > 0 || s.each[i].Concurrent {
 			// This goes round the monitor, which would count it twice. A mirror cannot fail.
 			_ = c.Backend.(*Backend).Unwrap().SettleContext(replay.Preview(ctx), c.Key, s.each[i], c.N)
 		}
 	}
-}
-
-func (l *ledger) keepSending() {
-	for tick := time.Tick(retryEvery); ; {
-		select {
-		case <-l.stop:
-			return
-		case <-tick:
-			l.sendHeld(replayGrace)
-		}
-	}
-}
-
-// sendHeld tries the settlements that are held, until Redis fails. It returns how many are left.
-func (l *ledger) sendHeld(grace time.Duration) (left int) {
-	l.mu.Lock()
-	var some *settlement
-	for _, some = range l.held {
-		break
-	}
-	l.mu.Unlock()
-	ctx := context.Background()
-	if some != nil && l.stateIn(l.marks.PeekContext(ctx, some.id.key(), 1)) != unknown {
-		l.sendAll(ctx, grace)
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return len(l.held)
-}
-
-func (l *ledger) sendAll(ctx context.Context, grace time.Duration) {
-	l.mu.Lock()
-	all, isUpForLong := slices.Collect(maps.Values(l.held)), time.Since(l.downAt) >= grace
-	l.mu.Unlock()
-	slices.SortFunc(all, func(a, b *settlement) int { return cmp.Compare(a.made.UnixNano(), b.made.UnixNano()) })
-	var group errgroup.Group
-	var failed atomic.Bool
-	group.SetLimit(senders)
-	for _, s := range all {
-		if failed.Load() {
-			break
-		}
-		if s.waitsFrom.IsZero() || isUpForLong && time.Since(s.waitsFrom) >= grace {
-			group.Go(func() error { failed.CompareAndSwap(false, !l.send(ctx, s)); return nil })
-		}
-	}
-	_ = group.Wait() // none returns an error
-}
-
-var errTooLate = errors.New("a settlement was dropped, since Redis was down for so long that it may have forgotten an earlier one")
-
-// send marks a settlement that was held, and makes it if it is the first. It reports whether Redis answered.
-func (l *ledger) send(ctx context.Context, s *settlement) bool {
-	switch l.stateIn(l.marks.TakeContext(ctx, s.id.key(), 1)) {
-	case unknown:
-		return false
-	case unsettled:
-		// A request that was admitted in the outage cannot have been marked before it.
-		if l.policy.now().Before(s.expires) || slices.ContainsFunc(s.each, func(d weir.Decision) bool { return d.Fallback }) {
-			l.policy.options.report(s.makeLate(ctx))
-		} else {
-			l.policy.options.report(errTooLate)
-		}
-	}
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	delete(l.held, s.id)
-	l.heldBytes -= s.size()
-	return true
-}
-
-// makeLate makes s's corrections as of the time of s, so that only what would still count is charged.
-func (s *settlement) makeLate(ctx context.Context) (err error) {
-	at := s.made.UnixNano()
-	for i, c := range s.claims {
-		late := &replay.Late{At: at, LevelsAt: at, Charges: []replay.Charge{{At: at, Units: c.N}}}
-		err = errors.Join(err, weir.SettleEach(replay.With(ctx, late), s.each[i:i+1], c))
-	}
-	return err
-}
-
-// close sends what is held, for as long as that gets anywhere.
-func (l *ledger) close() error {
-	l.mu.Lock()
-	wasClosed, left := l.isClosed, len(l.held)
-	l.isClosed = true
-	l.mu.Unlock()
-	if wasClosed {
-		return nil
-	}
-	close(l.stop)
-	l.stopped.Wait()
-	for giveUp := time.Now().Add(closePatience); left > 0 && time.Now().Before(giveUp); {
-		before := left
-		if left = l.sendHeld(0); left < before {
-			giveUp = time.Now().Add(closePatience)
-		} else {
-			time.Sleep(retryEvery)
-		}
-	}
-	if err := l.marks.Close(); left == 0 {
-		return err
-	}
-	return fmt.Errorf("%w: %d settlements could not be sent", fleet.ErrDropped, left)
 }

@@ -1,6 +1,7 @@
 package policy
 
 import (
+	"cmp"
 	"encoding/binary"
 	"fmt"
 	"slices"
@@ -16,11 +17,15 @@ const maxReceiptText = 24 << 10
 // A receipt is what a sealed ticket holds: what one request was charged.
 type receipt struct {
 	id      ticketID
+	outage  uint64 // of the replica in the id, if a fallback admitted the request; see ledger
 	expires time.Time
 	plan    string
-	claims  []weir.Claim
-	each    []weir.Decision
-	dropped []string // the names of its limits that the policy no longer has
+
+	claims    []weir.Claim
+	each      []weir.Decision
+	costNames []string // for each claim, as its limit then had it
+	// dropped has the names and costs' names of the limits that a reload has since dropped.
+	dropped []string
 }
 
 var receipts = sync.Pool{New: func() any { return new(receipt) }}
@@ -30,8 +35,14 @@ func newReceipt() *receipt { return receipts.Get().(*receipt) }
 // free makes r ready for another use. It keeps no key or backend.
 func (r *receipt) free() {
 	clear(r.claims[:cap(r.claims)])
-	*r = receipt{claims: r.claims[:0], each: r.each[:0]}
+	clear(r.each[:cap(r.each)])
+	clear(r.costNames[:cap(r.costNames)])
+	r.reset()
 	receipts.Put(r)
+}
+
+func (r *receipt) reset() {
+	*r = receipt{claims: r.claims[:0], each: r.each[:0], costNames: r.costNames[:0]}
 }
 
 // A ticketID stands for one request, through all the renewals of its ticket.
@@ -60,7 +71,10 @@ const (
 // appendTo appends r's bytes. They have only the claims that were charged.
 func (r *receipt) appendTo(b []byte) []byte {
 	b = append(b, r.id.issuer[:]...)
-	b = appendText(appendNumbers(b, int64(r.id.number), r.expires.Unix()), r.plan)
+	b = appendText(appendNumbers(b, int64(r.id.number), int64(r.outage), r.expires.Unix(), int64(len(r.dropped))), r.plan)
+	for _, name := range r.dropped {
+		b = appendText(b, name)
+	}
 	for i, c := range r.claims {
 		d, flags := &r.each[i], int64(0)
 		if d.Reason != weir.ReasonNone || d.Limit == 0 { // shadow mode let it through uncharged
@@ -72,7 +86,7 @@ func (r *receipt) appendTo(b []byte) []byte {
 		if d.Fallback {
 			flags |= flagFallback
 		}
-		b = appendText(appendText(appendText(b, limitOf(c).name), c.Key), d.Rule)
+		b = appendText(appendText(appendText(appendText(b, limitOf(c).name), r.costNames[i]), c.Key), d.Rule)
 		b = appendNumbers(b, c.N, flags, d.UnixNano, int64(d.Spread), int64(d.RuleIndex), d.Limit, d.Remaining, d.Level, int64(d.ResetAfter))
 	}
 	return b
@@ -115,28 +129,34 @@ func (p *Policy) readReceipt(r *receipt, data string) error {
 }
 
 func (t *table) readReceipt(r *receipt, b receiptReader) error {
-	*r = receipt{claims: r.claims[:0], each: r.each[:0]}
+	r.reset()
 	copy(r.id.issuer[:], b.next(saltSize))
-	r.id.number, r.expires, r.plan = uint64(b.number()), time.Unix(b.number(), 0), b.text()
+	r.id.number, r.outage, r.expires = uint64(b.number()), uint64(b.number()), time.Unix(b.number(), 0)
+	r.dropped, r.plan = make([]string, b.number()), b.text()
+	for i := range r.dropped {
+		r.dropped[i] = b.text()
+	}
 	for len(b) > 0 {
-		name, key, rule, n, flags := b.text(), b.text(), b.text(), b.number(), b.number()
+		name, costName, key, rule, n, flags := b.text(), b.text(), b.text(), b.text(), b.number(), b.number()
 		d := weir.Decision{
 			Allowed: true, Rule: rule, Concurrent: flags&flagConcurrent != 0, Fallback: flags&flagFallback != 0,
 			UnixNano: b.number(), Spread: uint8(b.number()), RuleIndex: uint8(b.number()),
 			Limit: b.number(), Remaining: b.number(), Level: b.number(), ResetAfter: time.Duration(b.number()),
 		}
-		l := t.byName[name]
-		if l == nil {
-			r.dropped = append(r.dropped, name)
+		l, i := t.byName[name], -1
+		if l != nil {
+			i = slices.IndexFunc(l.parts, func(p *part) bool { return p.concurrent == d.Concurrent })
+		}
+		if i < 0 {
+			r.dropped = append(r.dropped, name, cmp.Or(costName, name))
 			continue
 		}
 		own, err := t.tierOf(l, key, t.plans[r.plan])
 		if err != nil {
 			return err
 		}
-		if i := slices.IndexFunc(l.parts, func(p *part) bool { return p.concurrent == d.Concurrent }); i >= 0 {
-			r.claims, r.each = append(r.claims, weir.Claim{Backend: own.backends[i], Key: key, N: n}), append(r.each, d)
-		}
+		r.claims = append(r.claims, weir.Claim{Backend: own.backends[i], Key: key, N: n})
+		r.each, r.costNames = append(r.each, d), append(r.costNames, costName)
 	}
 	return nil
 }
@@ -147,15 +167,15 @@ func (r *receipt) setCosts(costs map[string]int64, t *table) error {
 		if cost < 0 {
 			return fmt.Errorf("%w: the cost of %.100q is %d; give all that the request should cost, not the difference", ErrAttributes, name, cost)
 		}
-		if !slices.Contains(r.dropped, name) && t.checkSettled(name) != nil {
+		if isOwn := name != "" && slices.Contains(r.costNames, name) || slices.Contains(r.dropped, name); !isOwn && t.checkSettled(name) != nil {
 			return fmt.Errorf("%w: there is nothing to settle as %.100q; give the name of a limit, or of an attribute that is a cost", ErrAttributes, name)
 		}
 	}
 	for i := range r.claims {
-		c, l := &r.claims[i], limitOf(r.claims[i])
-		cost, given := costs[l.name]
-		if !given && l.costName != "" {
-			cost, given = costs[l.costName]
+		c := &r.claims[i]
+		cost, given := costs[limitOf(*c).name]
+		if !given {
+			cost, given = costs[r.costNames[i]]
 		}
 		switch {
 		case r.each[i].Concurrent:
@@ -167,15 +187,4 @@ func (r *receipt) setCosts(costs map[string]int64, t *table) error {
 		}
 	}
 	return nil
-}
-
-// extract moves the claims whose decisions are chosen to a receipt of their own.
-func (r *receipt) extract(chosen func(*weir.Decision) bool) (other receipt) {
-	for i := len(r.claims) - 1; i >= 0; i-- {
-		if chosen(&r.each[i]) {
-			other.claims, other.each = append(other.claims, r.claims[i]), append(other.each, r.each[i])
-			r.claims, r.each = slices.Delete(r.claims, i, i+1), slices.Delete(r.each, i, i+1)
-		}
-	}
-	return other
 }

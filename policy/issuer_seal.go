@@ -24,7 +24,7 @@ const (
 	nonceSize  = 12 // the salt's last four bytes, and the counter
 	headSize   = saltSize + 8
 	// maxTicket is more than the text of the largest receipt's ticket.
-	maxTicket = 60 << 10
+	maxTicket = 62 << 10
 	// ticketFormat goes into each key, so a process cannot misread the tickets of another format.
 	ticketFormat = "weir ticket 1 "
 )

@@ -176,6 +176,25 @@ func TestRenewingKeepsAPlaceThatWouldLapse(t *testing.T) {
 	assert.Equal(t, []int64{2, 0, 10}, s.used(acme))
 }
 
+func TestAnOlderTicketFindsItsPlace(t *testing.T) {
+	s := issue(t, sealedLimits)
+	free := attrs{"tenant": "acme", "n": "0"}
+	old, other := s.ticket(free), s.ticket(free)
+	for range 5 {
+		s.clock.Advance(time.Minute)
+		for range 3 { // as if each answer had been lost
+			s.renew(old)
+		}
+		other = s.renew(other)
+		require.Equal(t, []int64{2, 2, 0}, s.used(acme))
+	}
+	s.clock.Advance(time.Minute)
+	s.settle(old, nil)
+	assert.Equal(t, []int64{2, 1, 0}, s.used(acme))
+	s.settle(other, nil)
+	assert.Equal(t, []int64{2, 0, 0}, s.used(acme))
+}
+
 func TestATicketExpiresBeforeItsSettlementIsForgotten(t *testing.T) {
 	s := issue(t, `{"name": "n", "cost": "n", "rules": "1000000/day"}`)
 	answer, _ := s.take(attrs{"n": "10"})
@@ -187,7 +206,8 @@ func TestATicketExpiresBeforeItsSettlementIsForgotten(t *testing.T) {
 	for ; repeats < 100; repeats++ {
 		s.clock.Advance(time.Minute + time.Second)
 		s.settle(s.ticket(attrs{"n": "0"}), nil) // which sweeps
-		if first, err := s.issuer.Settle(t.Context(), answer.Ticket, costs{"n": 20}); err != nil || first {
+		first, err := s.issuer.Settle(t.Context(), answer.Ticket, costs{"n": 20})
+		if require.False(t, first); err != nil {
 			require.ErrorIs(t, err, policy.ErrTicket)
 			break
 		}
@@ -205,6 +225,15 @@ func TestASealedTicketOutlastsAReload(t *testing.T) {
 		{"name": "requests", "key": "tenant", "rules": "3/1m concurrent"}`)
 	assert.True(t, s.settle(ticket, costs{"n": 4000, "ceiling": 1, "requests": 1}))
 	assert.Equal(t, []int64{0, 4000, 0}, s.used(pro))
+
+	small := attrs{"tenant": "acme", "plan": "pro", "n": "5"}
+	renamed, dropped := s.ticket(small), s.ticket(small)
+	s.reload(`{"name": "words", "key": "tenant", "cost": "m", "rules": "9000/day"}, {"name": "requests", "key": "tenant", "rules": "3/1m concurrent"}`)
+	assert.True(t, s.settle(renamed, costs{"n": 1}))
+	assert.Equal(t, []int64{4006, 1}, s.used(acme))
+	s.reload(`{"name": "requests", "key": "tenant", "rules": "3/1m concurrent"}`)
+	assert.True(t, s.settle(s.renew(dropped), costs{"n": 1}))
+	assert.Equal(t, []int64{0}, s.used(acme))
 }
 
 func TestARefundByASealedTicketIsThatOfATicket(t *testing.T) {

@@ -65,6 +65,8 @@ type Policy struct {
 	// aging fires once requests from before the last reload have ended. They can take up to grace.
 	aging *time.Timer
 	grace time.Duration
+	// hasIssuer says that other replicas may settle its requests.
+	hasIssuer bool
 }
 
 // Open returns a Policy with the usage that its store has, or an error that names the limit, the

@@ -28,6 +28,10 @@ func (p *Policy) Reload(c Config) error {
 		return errors.New("policy: the policy is closed; open another")
 	case c.Store != p.stores.Store:
 		return errors.New("policy: store: it has changed, and counts cannot move in a reload; restart, or change it back")
+	case p.hasIssuer:
+		if err := t.checkIssuable(); err != nil {
+			return err
+		}
 	}
 	return p.load(t)
 }

@@ -87,6 +87,7 @@ func TestBadInputGets400AndChargesNothing(t *testing.T) {
 		{"take", with("") + with(""), "more after the object"},
 		{"take", with("") + "x", "more after the object"},
 		{"take", with("") + `"`, "more after the object"},
+		{"take", with("") + `[1,`, "more after the object"},
 		{"take", acme, `"tenant": it is not a field here; use attributes`},
 		{"take", with(`, "tenant": "other"`), `"tenant" is given twice`},
 		{"take", with(`, "t\u0065nant": "other"`), `"tenant" is given twice`},

@@ -66,7 +66,7 @@ func (o *options) readPolicy() (c policy.Config, err error) {
 	if len(c.Limits) == 0 && o.envoyDir != "" {
 		return c, o.inPolicy(envoy.CheckStore(c.Store))
 	}
-	return c, o.inPolicy(c.Validate())
+	return c, o.inPolicy(policy.IssuerConfig{}.Validate(c))
 }
 
 func decodePolicy(path string) (c policy.Config, _ error) {

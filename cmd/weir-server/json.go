@@ -23,7 +23,7 @@ func (x *exchange) readFields(field func(name []byte) error) error {
 	}
 	x.decoder.ResetBytes(body)
 	err := readObject(&x.decoder, field)
-	if err == nil && !errors.Is(x.decoder.Skip(), io.EOF) {
+	if err == nil && (x.decoder.Next() != jx.Invalid || !errors.Is(x.decoder.Skip(), io.EOF)) {
 		err = errors.New("there is more after the object; send only one")
 	}
 	if err != nil {

@@ -44,6 +44,7 @@ func TestCommandLines(t *testing.T) {
 		{check("--policy", file(t, quotaOf("many"))), 1, `file: limit "a": rules:`},
 		{check("--policy", file(t, "limits:\n\t- name: a")), 1, "line 2"},
 		{check("--policy", file(t, quotaOf("1")+"\n---\n"+quotaOf("2"))), 1, "a second document"},
+		{check("--policy", file(t, "store: {redis: 'unix://"+unused+"'}\nlimits: [{name: a, share: t, rules: 9/1m concurrent}]")), 1, "move the concurrency rule"},
 		{check("--envoy-config", t.TempDir()), 1, "has no files"},
 		{check("--token-file", file(t, " \n")), 1, "is empty"},
 		{check("--token-file", file(t, "\xff\xfea\x00")), 1, "save it as UTF-8"},

@@ -224,7 +224,7 @@ func testASecondSignalCutsTheDrainShort(t *testing.T, binary string) {
 	p, args, answers := startWaiting(t, binary, "30m")
 	require.NoError(t, p.Process.Signal(syscall.SIGINT))
 	p.Terminate(t)
-	assert.Zero(t, nextStatus(answers))
+	assert.Equal(t, http.StatusTooManyRequests, nextStatus(answers))
 	assert.Contains(t, p.Output(), `still busy" cause="context canceled"`)
 	assert.Equal(t, []int64{1}, startProcess(t, binary, args...).used(acme))
 }

@@ -67,8 +67,11 @@ func (s *server) tlsConfig() *tls.Config {
 }
 
 func (s *server) serveHTTP(stopping, hurrying context.Context, listener net.Listener, h http.Handler) error {
+	requests, endRequests := context.WithCancel(context.Background())
+	defer endRequests()
 	web := &http.Server{
-		Handler: h, TLSConfig: s.tlsConfig(), ErrorLog: log.New((*errorWriter)(s), "", 0),
+		BaseContext: func(net.Listener) context.Context { return requests },
+		Handler:     h, TLSConfig: s.tlsConfig(), ErrorLog: log.New((*errorWriter)(s), "", 0),
 		ReadTimeout: readTimeout, IdleTimeout: idleTimeout, MaxHeaderBytes: maxHeaderBytes,
 	}
 	return s.serveAndDrain(stopping, hurrying, lifecycle{
@@ -79,7 +82,13 @@ func (s *server) serveHTTP(stopping, hurrying context.Context, listener net.List
 			return web.Serve(listener)
 		},
 		drain: func(ctx context.Context) { _ = web.Shutdown(ctx) }, // it fails only when ctx ends
-		close: func() { _ = web.Close() },
+		close: func() {
+			// Those that are still waiting are denied, and are undone before the counts are saved.
+			endRequests()
+			ctx, cancel := context.WithTimeout(context.Background(), time.Second)
+			defer cancel()
+			_, _ = web.Shutdown(ctx), web.Close()
+		},
 	})
 }
 

@@ -4,10 +4,13 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"time"
 
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -42,7 +45,7 @@ const sharedKey = "0123456789abcdef"
 
 // newReplicas returns two that give up on Redis soon, and a witness that waits for it.
 func newReplicas(t *testing.T, server *program.Server) (a, b replica, witness *node) {
-	a, b = withIssuer(newNode(t, server, 300*time.Millisecond, sealedLimits), sharedKey), withIssuer(newNode(t, server, 300*time.Millisecond, sealedLimits), sharedKey)
+	a, b = withIssuer(newNode(t, server, time.Second, sealedLimits), sharedKey), withIssuer(newNode(t, server, time.Second, sealedLimits), sharedKey)
 	a.awaitRedis()
 	b.awaitRedis()
 	return a, b, newNode(t, server, time.Minute, sealedLimits)
@@ -52,12 +55,10 @@ func as(tenant string, n int) policy.Attributes {
 	return policy.Attributes{"tenant": tenant, "n": fmt.Sprint(n)}
 }
 
-func (r replica) awaitRedis() { r.awaitFallback(false) }
-
-func (r replica) awaitFallback(want bool) {
+func (r replica) awaitRedis() {
 	require.Eventually(r.t, func() bool {
 		usage, err := r.Usage(r.t.Context(), as("nobody", 0))
-		return err == nil && usage[0].Fallback == want && usage[1].Fallback == want
+		return err == nil && !usage[0].Fallback && !usage[1].Fallback
 	}, patience, poll)
 }
 
@@ -72,6 +73,12 @@ func (r replica) settle(ticket string, n int64) bool {
 	first, err := r.issuer.Settle(r.t.Context(), ticket, map[string]int64{"n": n})
 	require.NoError(r.t, err)
 	return first
+}
+
+func (r replica) renew(ticket string) string {
+	answer, err := r.issuer.Renew(r.t.Context(), ticket)
+	require.NoError(r.t, err)
+	return answer.Ticket
 }
 
 func (n *node) awaitUsed(tenant string, want ...int64) {
@@ -101,49 +108,123 @@ func TestAnOutageSettlesNoTicketTwice(t *testing.T) {
 	server := startRedis(t)
 	a, b, witness := newReplicas(t, server)
 	// Each tenant has another request under way, whose units a second refund or release would take.
-	for _, tenant := range []string{"settled", "open", "late"} {
+	tenants := []string{"settled", "open", "late", "elsewhere"}
+	for _, tenant := range tenants {
 		a.ticket(as(tenant, 1000))
 	}
 	settled, open := a.ticket(as("settled", 900)), a.ticket(as("open", 900))
 	require.True(t, a.settle(settled, 130))
 
-	require.NoError(t, server.Process.Signal(syscall.SIGSTOP))
-	a.awaitFallback(true)
+	setUser(t, server, "default", "-@scripting") // unlike a pause, this leaves no take to run later
 	late, elsewhere := a.ticket(as("late", 900)), a.ticket(as("elsewhere", 900))
+	assert.False(t, a.settle(settled, 2000))
 	b.settle(settled, 2000)
-	for _, ticket := range []string{open, late} {
-		assert.True(t, a.settle(ticket, 1500))
-		assert.False(t, a.settle(ticket, 1500))
-		b.settle(ticket, 1500)
+	for ticket, cost := range map[string]int64{open: 1500, late: 130} {
+		b.settle(ticket, cost)
+		assert.True(t, a.settle(ticket, cost))
+		assert.False(t, a.settle(ticket, cost))
 	}
-	assert.True(t, b.settle(elsewhere, 130))
+	assert.True(t, b.settle(a.renew(elsewhere), 130))
 	_, err := b.issuer.Renew(t.Context(), elsewhere)
 	assert.ErrorIs(t, err, policy.ErrSettled)
-	for _, tenant := range []string{"open", "late"} {
-		assert.Equal(t, []int64{2500, 1}, a.used(as(tenant, 0)), "the mirror of %q follows", tenant)
-	}
+	assert.Equal(t, []int64{2500, 1}, a.used(as("open", 0)), "the mirror follows")
+	assert.Equal(t, []int64{1130, 1}, a.used(as("late", 0)), "likewise")
 
-	require.NoError(t, server.Process.Signal(syscall.SIGCONT))
-	witness.awaitUsed("elsewhere", 130, 1) // only a could have released its place
+	setUser(t, server, "default", "+@all")
+	witness.awaitUsed("elsewhere", 1130, 1)
 	require.NoError(t, a.issuer.Close())
 	require.NoError(t, b.issuer.Close())
-	witness.awaitUsed("settled", 1130, 1)
-	witness.awaitUsed("open", 2500, 1)
-	witness.awaitUsed("late", 2500, 1)
+	for i, want := range []int64{1130, 2500, 1130, 1130} {
+		witness.awaitUsed(tenants[i], want, 1)
+	}
 }
 
-func TestARefundWaitsForTheChargeThatAnotherReplicaHasYetToSend(t *testing.T) {
+func setUser(t *testing.T, server *program.Server, name string, rules ...string) {
+	admin := redis.NewClient(&redis.Options{Addr: server.Addr})
+	defer admin.Close()
+	require.NoError(t, admin.ACLSetUser(t.Context(), name, rules...).Err())
+}
+
+// cutOff returns a replica that cannot reach the server until mend is called.
+func cutOff(t *testing.T, server *program.Server) (_ replica, mend func()) {
+	n := newNode(t, &program.Server{Addr: "late:secret@" + server.Addr}, time.Minute, sealedLimits)
+	return withIssuer(n, sharedKey), func() { setUser(t, server, "late", "on", ">secret", "~*", "+@all") }
+}
+
+func TestOthersWaitForAReplicaThatIsCutOff(t *testing.T) {
 	t.Parallel()
 	server := startRedis(t)
-	a, b, witness := newReplicas(t, server)
-	require.NoError(t, server.Process.Signal(syscall.SIGSTOP))
-	for range 6 { // after which a leaves Redis alone for a second at a time
-		a.used(as("nobody", 0))
+	a, mend := cutOff(t, server)
+	b := withIssuer(newNode(t, server, time.Minute, sealedLimits), sharedKey)
+	twice, once, renewed := a.ticket(as("twice", 900)), a.ticket(as("once", 900)), a.ticket(as("renewed", 900))
+	assert.True(t, a.settle(twice, 1000))
+	b.settle(twice, 1000)
+	assert.True(t, b.settle(once, 130))
+	renewed = b.renew(renewed)
+	for _, tenant := range []string{"twice", "once", "renewed"} {
+		assert.Equal(t, []int64{0, 0}, b.used(as(tenant, 0)), tenant)
 	}
-	ticket := a.ticket(as("ann", 900))
-	require.NoError(t, server.Process.Signal(syscall.SIGCONT))
-	assert.True(t, b.settle(ticket, 130))
-	witness.awaitUsed("ann", 130, 1)
+
+	mend()
+	b.awaitUsed("once", 130, 0)
+	require.NoError(t, a.issuer.Close())
+	assert.True(t, b.settle(b.renew(renewed), 130))
+	require.NoError(t, b.issuer.Close())
+	assert.Equal(t, []int64{1000, 0}, b.used(as("twice", 0)))
+	assert.Equal(t, []int64{130, 0}, b.used(as("renewed", 0)))
+}
+
+// onClock returns a replica on a fake clock, and what it reports.
+func onClock(t *testing.T, server *program.Server, clock *weirtest.Clock, limits string) (_ replica, told func() string) {
+	var mu sync.Mutex
+	var all string
+	p, err := policy.Open(decode(t, fmt.Sprintf("store: {redis: 'redis://%s', timeout: 1s}", server.Addr)+limits),
+		policy.Options{Redis: redislimit.Connect, Clock: clock, OnError: func(err error) { mu.Lock(); defer mu.Unlock(); all += err.Error() }})
+	require.NoError(t, err)
+	t.Cleanup(func() { assert.NoError(t, p.Close()) })
+	r := withIssuer(&node{Policy: p, t: t}, sharedKey)
+	r.awaitRedis()
+	return r, func() string { mu.Lock(); defer mu.Unlock(); return all }
+}
+
+func TestASettlementIsGivenUpIfItsReplicaNeverReturns(t *testing.T) {
+	t.Parallel()
+	server, clock := startRedis(t), weirtest.NewClock(time.Now())
+	a, mend := cutOff(t, server)
+	defer func() { mend(); a.awaitRedis() }()
+	b, told := onClock(t, server, clock, sealedLimits)
+	b.ticket(as("ann", 1000))
+	assert.True(t, b.settle(a.ticket(as("ann", 900)), 130))
+	clock.Advance(16 * time.Minute)
+	require.Eventually(t, func() bool { return strings.Contains(told(), "has not come back") }, patience, poll)
+	assert.Equal(t, []int64{1000, 1}, b.used(as("ann", 0)))
+}
+
+func TestARenewalThatIsRepeatedElsewhereMovesOnePlace(t *testing.T) {
+	t.Parallel()
+	server, clock := startRedis(t), weirtest.NewClock(time.Now().Truncate(time.Hour))
+	limits := strings.Replace(sealedLimits, "1h concurrent", "1m concurrent", 1)
+	a, _ := onClock(t, server, clock, limits)
+	b, _ := onClock(t, server, clock, limits)
+	ticket := a.ticket(as("ann", 1))
+	for range 3 {
+		clock.Advance(time.Minute)
+		a.renew(ticket)
+		b.renew(ticket)
+		require.Equal(t, []int64{1, 1}, a.used(as("ann", 0)))
+	}
+	b.settle(ticket, 1)
+	assert.Equal(t, []int64{1, 0}, a.used(as("ann", 0)))
+}
+
+func TestAnIssuerOnRedisRefusesAShareOfPlaces(t *testing.T) {
+	const shared = "limits: [{name: a, share: tenant, rules: 9/1m concurrent}]"
+	server := startRedis(t)
+	n := newNode(t, server, time.Minute, shared)
+	_, err := policy.NewIssuer(n.Policy, policy.IssuerConfig{Key: []byte(sharedKey)})
+	assert.ErrorContains(t, err, `limit "a": a share counts`)
+	require.NoError(t, n.reload(sealedLimits))
+	assert.ErrorContains(t, withIssuer(n, sharedKey).reload(shared), `limit "a": a share counts`)
 }
 
 func TestCallersThatGiveUpDoNotHideAStall(t *testing.T) {
@@ -158,42 +239,35 @@ func TestCallersThatGiveUpDoNotHideAStall(t *testing.T) {
 		answer, _ := a.issuer.Take(ctx, as("ann", 1), http.Header{})
 		return answer.Allowed
 	}, patience, poll)
+	for _, m := range a.Monitors() {
+		assert.Zero(t, m.Snapshot().Errors, "no call has ended with its caller")
+	}
 	assert.Equal(t, []int64{1, 1}, a.used(as("ann", 0)), "those that gave up were not charged")
 }
 
 func TestALongOutageChargesOnlyWhatStillCounts(t *testing.T) {
 	t.Parallel()
 	server, clock := startRedis(t), weirtest.NewClock(time.Now().Truncate(time.Hour).Add(time.Minute))
-	told := make(chan error, 1000)
-	p, err := policy.Open(decode(t, fmt.Sprintf("store: {redis: 'redis://%s', timeout: 300ms}", server.Addr)+`
-limits:
-  - {name: words, key: tenant, cost: n, rules: [5000/min, 90000/1h fixed]}`),
-		policy.Options{Redis: redislimit.Connect, Clock: clock, OnError: func(err error) { told <- err }})
-	require.NoError(t, err)
-	t.Cleanup(func() { assert.NoError(t, p.Close()) })
-	r := withIssuer(&node{Policy: p, t: t}, sharedKey)
-	r.awaitRedis()
+	r, told := onClock(t, server, clock, "\nlimits: [{name: words, key: tenant, cost: n, rules: [5000/min, 90000/1h fixed]}]")
 	before := r.ticket(as("before", 10))
+	clock.Advance(9 * time.Minute)
+	recent := r.ticket(as("recent", 10))
 
 	require.NoError(t, server.Process.Signal(syscall.SIGSTOP))
-	clock.Advance(10 * time.Minute)
+	clock.Advance(time.Minute)
 	renewed, err := r.issuer.Renew(t.Context(), before)
 	require.NoError(t, err)
 	assert.Equal(t, 150*time.Second, renewed.RenewAfter, "it may have been settled, so it lasts no longer")
 	r.settle(renewed.Ticket, 4000)
-	r.settle(r.ticket(as("during", 10)), 4000)
-	clock.Advance(30 * time.Minute)
+	r.settle(recent, 4000)
+	clock.Advance(14*time.Minute + 30*time.Second) // which is just past its expiry
 	require.NoError(t, server.Process.Signal(syscall.SIGCONT))
 	r.awaitRedis()
 
 	require.NoError(t, r.issuer.Close())
-	r.awaitUsed("during", 0, 4000)
+	r.awaitUsed("recent", 0, 4000)
 	r.awaitUsed("before", 0, 10)
-	var all []string
-	for len(told) > 0 {
-		all = append(all, (<-told).Error())
-	}
-	assert.Contains(t, fmt.Sprint(all), "a settlement was dropped")
+	assert.Contains(t, told(), "may have forgotten")
 }
 
 func TestSettlementsThatWaitAreBoundedAndCounted(t *testing.T) {
@@ -206,10 +280,10 @@ func TestSettlementsThatWaitAreBoundedAndCounted(t *testing.T) {
 	t.Cleanup(func() { assert.NoError(t, p.Close()) })
 	issuer, err := policy.NewIssuer(p, policy.IssuerConfig{Key: []byte(sharedKey)})
 	require.NoError(t, err)
-	r, long, held := replica{&node{Policy: p, t: t}, issuer}, as(fmt.Sprintf("%12000d", 1), 1), 0
+	other, long, held := withIssuer(&node{Policy: p, t: t}, sharedKey), as(fmt.Sprintf("%12000d", 1), 1), 0
 	for ; err == nil; held++ {
 		require.Less(t, held, 6000)
-		_, err = issuer.Settle(t.Context(), r.ticket(long), nil)
+		_, err = issuer.Settle(t.Context(), other.ticket(long), nil)
 	}
 	assert.ErrorIs(t, err, fleet.ErrOutage)
 	assert.ErrorContains(t, issuer.Close(), fmt.Sprintf("%d settlements could not be sent", held-1))

@@ -4,6 +4,7 @@ descriptors:
     rate_limit: {unit: minute, requests_per_unit: 100}
   - key: path
     value: /login*
+    share_threshold: true
     descriptors:
       - key: remote_address
         rule: 5/10m sliding
