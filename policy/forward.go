@@ -53,8 +53,11 @@ func forwarded(question *http.Request) (_ *http.Request, err error) {
 		r.Host = lines[len(lines)-1]
 	}
 	if lines := r.Header[forwardedURI]; len(lines) > 0 {
-		// nginx passes on a fragment, but routes the request without it.
-		uri, _, _ := strings.Cut(lines[len(lines)-1], "#")
+		uri := lines[len(lines)-1]
+		// nginx routes /a#/../b as /a, but passes it on whole, to a server that may take it for /b.
+		if path, _, _ := strings.Cut(uri, "?"); strings.Contains(path, "#") {
+			return nil, fmt.Errorf("%w: the path in %s is %.100q; send it without a fragment", ErrAttributes, forwardedURI, path)
+		}
 		if r.URL, err = url.ParseRequestURI(uri); err != nil {
 			return nil, fmt.Errorf("%w: %s is not a request's path: %.100w", ErrAttributes, forwardedURI, errors.Unwrap(err))
 		}
