@@ -13,6 +13,7 @@ import (
 func (s *server) serveAuth(w http.ResponseWriter, r *http.Request) {
 	if r.Header.Get("Weir-Gateway") == "nginx" {
 		w = &nginxWriter{ResponseWriter: w}
+		defer joinLines(w.Header()) // of an allowed request, whose answer is sent only after this returns
 	}
 	switch path := strings.TrimPrefix(r.URL.Path, "/auth"); {
 	case s.policy == nil:
@@ -40,7 +41,17 @@ type nginxWriter struct {
 
 func (w *nginxWriter) WriteHeader(status int) {
 	w.Header().Set("Weir-Status", strconv.Itoa(status))
+	joinLines(w.Header())
 	w.ResponseWriter.WriteHeader(http.StatusForbidden)
 }
 
 func (w *nginxWriter) Write(body []byte) (int, error) { return len(body), nil }
+
+// joinLines gives each header one line, since nginx before 1.23 reads only the first of several.
+func joinLines(h http.Header) {
+	for name, lines := range h {
+		if len(lines) > 1 {
+			h[name] = []string{strings.Join(lines, ", ")}
+		}
+	}
+}
