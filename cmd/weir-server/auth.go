@@ -41,7 +41,6 @@ type nginxWriter struct {
 
 func (w *nginxWriter) WriteHeader(status int) {
 	w.Header().Set("Weir-Status", strconv.Itoa(status))
-	joinLines(w.Header())
 	w.ResponseWriter.WriteHeader(http.StatusForbidden)
 }
 

@@ -93,7 +93,9 @@ func oneConnectionServesWithoutABody(t *testing.T, s *site) {
 	relay := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: s.weir.Addr})
 	tap := httptest.NewUnstartedServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		questions.Add(1)
-		assert.Zero(t, r.ContentLength, "the length of a body sent to weir")
+		if !assert.Zero(t, r.ContentLength, "the length of a body sent to weir") {
+			panic(http.ErrAbortHandler) // or both sides would wait for it
+		}
 		relay.ServeHTTP(w, r)
 	}))
 	tap.Config.ConnState = func(_ net.Conn, state http.ConnState) {
