@@ -3,7 +3,9 @@ package main
 import (
 	"flag"
 	"net"
+	"os"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
 
@@ -71,4 +73,17 @@ func TestTheAddressesAreLoopbackUnlessTold(t *testing.T) {
 	assert.Empty(t, o.grpcAddr)
 	_, err = parseOptions([]string{"-h"})
 	assert.ErrorIs(t, err, flag.ErrHelp)
+}
+
+func TestTheManualShowsTheExampleAndEveryFlag(t *testing.T) {
+	page, err := os.ReadFile("../../docs/server.md")
+	require.NoError(t, err)
+	example, err := os.ReadFile(exampleEnvoy + "/edge.yaml")
+	require.NoError(t, err)
+	assert.Contains(t, string(page), string(example))
+	flags := regexp.MustCompile(`(?m)^  (--[a-z-]+)`).FindAllStringSubmatch(help, -1)
+	require.NotEmpty(t, flags)
+	for _, match := range flags {
+		assert.Contains(t, string(page), "`"+match[1])
+	}
 }

@@ -9,7 +9,6 @@ import (
 	"github.com/caddyserver/caddy/v2"
 
 	"github.com/weir/weir/contrib/promlimit"
-	"github.com/weir/weir/policy"
 )
 
 const appID = "weir"
