@@ -2,14 +2,10 @@
 package configfile
 
 import (
-	"bytes"
-	"errors"
 	"fmt"
 	"io"
 	"os"
 	"slices"
-
-	"go.yaml.in/yaml/v3"
 )
 
 // Read returns a file's bytes, or an error if there are more than most.
@@ -24,26 +20,6 @@ func Read(path string, most int) ([]byte, error) {
 		return nil, fmt.Errorf("%s has more than %d bytes; check that it is the right file", path, most)
 	}
 	return data, err
-}
-
-// ParseYAML returns the one document in data that is not empty.
-func ParseYAML(data []byte) (found *yaml.Node, _ error) {
-	for decoder := yaml.NewDecoder(bytes.NewReader(data)); ; {
-		var document yaml.Node
-		switch err := decoder.Decode(&document); {
-		case errors.Is(err, io.EOF) && found == nil:
-			return nil, errors.New("the file is empty; write its rules, or remove it")
-		case errors.Is(err, io.EOF):
-			return found, nil
-		case err != nil:
-			return nil, fmt.Errorf("%w; write YAML, indented with spaces and saved as UTF-8", err)
-		case document.Content[0].ShortTag() == "!!null":
-		case found != nil:
-			return nil, fmt.Errorf("line %d: a second document begins; keep one in each file", document.Line)
-		default:
-			found = document.Content[0]
-		}
-	}
 }
 
 // A Stamp tells one version of some files from another. It follows links, so it sees a ConfigMap's change.
