@@ -1,13 +1,11 @@
 package envoy
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"maps"
 	"slices"
 	"strings"
-	"time"
 
 	"go.yaml.in/yaml/v3"
 
@@ -19,64 +17,20 @@ import (
 
 // A Config is the rules in a directory, once they have been checked. Give it to one Service, once.
 type Config struct {
-	// Warnings name the fields that are ignored because of where they stand.
+	// Warnings name what is accepted, as envoyproxy/ratelimit accepts it, but is likely a mistake.
 	Warnings []string
 
 	domains map[string]*node
 	files   map[string]string // by domain
 	limits  []*limit
+	items   int // in all lists
 }
 
 func newConfig() *Config { return &Config{domains: map[string]*node{}, files: map[string]string{}} }
 
-// These have the fields of a file. Where a field is a yaml.Node, that is for its line or its tag.
-type (
-	fileFields struct {
-		Domain      string
-		Descriptors []nodeFields
-		Rest        otherFields `yaml:",inline"`
-	}
-	nodeFields struct {
-		Key            yaml.Node
-		Value          string
-		RateLimit      *limitFields `yaml:"rate_limit"`
-		Rule           string
-		Descriptors    []nodeFields
-		ShadowMode     bool `yaml:"shadow_mode"`
-		QuotaMode      bool `yaml:"quota_mode"`
-		ShareThreshold bool `yaml:"share_threshold"`
-		// These three are about that service's metrics and metadata.
-		DetailedMetric bool `yaml:"detailed_metric"`
-		ValueToMetric  bool `yaml:"value_to_metric"`
-		Metadata       yaml.Node
-		Rest           otherFields `yaml:",inline"`
-	}
-	limitFields struct {
-		Name            string
-		Unit            string
-		UnitMultiplier  yaml.Node `yaml:"unit_multiplier"`
-		RequestsPerUnit yaml.Node `yaml:"requests_per_unit"`
-		Unlimited       bool
-		Replaces        []replacedFields
-		Rest            otherFields `yaml:",inline"`
-	}
-	replacedFields struct {
-		Name string
-		Rest otherFields `yaml:",inline"`
-	}
-	otherFields map[string]yaml.Node
-)
-
-// knownFields are those that envoyproxy/ratelimit accepts anywhere in a file, and ignores where they do not belong.
-var knownFields = []string{
-	"descriptors", "detailed_metric", "domain", "key", "metadata", "name", "quota_mode", "rate_limit", "replaces", "requests_per_unit",
-	"shadow_mode", "share_threshold", "unit", "unit_multiplier", "unlimited", "value", "value_to_metric",
-}
-
-// A fileReader adds one file to a Config.
-type fileReader struct {
-	*Config
-	path, domain string
+// HasQuota reports whether some rule has a period of a day or more.
+func (c *Config) HasQuota() bool {
+	return slices.ContainsFunc(c.limits, func(l *limit) bool { return l.rule.Period >= day })
 }
 
 func (c *Config) addFile(path string, data []byte) error {
@@ -84,134 +38,157 @@ func (c *Config) addFile(path string, data []byte) error {
 	if err != nil {
 		return err
 	}
-	var f fileFields
-	if err := document.Decode(&f); err != nil {
-		return fmt.Errorf("%.2000w", err)
-	}
-	r := fileReader{c, path, f.Domain}
-	switch err := r.checkOthers(f.Rest); {
+	r := &fileReader{Config: c, path: path, names: map[string]bool{}, replaced: map[string]int{}}
+	f := r.fieldsOf("the file", document)
+	r.domain = f.text("domain")
+	children := f.list("descriptors")
+	switch err := f.finish(); {
 	case err != nil:
 		return err
-	case f.Domain == "":
+	case r.domain == "":
 		return errors.New("there is no domain; add the one that Envoy's filter names")
-	case c.domains[f.Domain] != nil:
-		return fmt.Errorf("%s has the domain %.100q too; keep each domain in one file", c.files[f.Domain], f.Domain)
+	case c.domains[r.domain] != nil:
+		return fmt.Errorf("%s has the domain %.100q too; keep each domain in one file", c.files[r.domain], r.domain)
 	}
-	c.domains[f.Domain], c.files[f.Domain] = new(node), path
-	return r.addAll(c.domains[f.Domain], nil, document.Line, f.Descriptors)
-}
-
-func (r fileReader) checkOthers(fields otherFields) error {
-	for _, name := range slices.Sorted(maps.Keys(fields)) {
-		line := fields[name].Line
-		if !slices.Contains(knownFields, name) {
-			return fmt.Errorf("line %d: %.100q is not a field here; use a descriptor's rule, or one of %s", line, name, strings.Join(knownFields, ", "))
+	c.domains[r.domain], c.files[r.domain] = new(node), path
+	if err := r.addAll(c.domains[r.domain], nil, children); err != nil {
+		return err
+	}
+	for _, name := range slices.Sorted(maps.Keys(r.replaced)) {
+		if !r.names[name] {
+			r.warn(r.replaced[name], fmt.Sprintf("no limit in this file has the name %.100q, so nothing is replaced; check its spelling", name))
 		}
-		r.Warnings = append(r.Warnings, fmt.Sprintf("%s: line %d: %s is ignored where it stands; check its indentation", r.path, line, name))
 	}
 	return nil
 }
 
-// addAll gives children to a parent, which has these keys on the way to it and stands at that line.
-func (r fileReader) addAll(parent *node, keys []string, line int, children []nodeFields) error {
-	for i := range children {
-		f := &children[i]
-		if err := r.checkOthers(f.Rest); err != nil {
+// A descriptor is the fields of one in a file.
+type descriptor struct {
+	line                        int
+	key, value, rule            string
+	rateLimit                   *rateLimit
+	children                    []*yaml.Node
+	isShadow, isQuota, isShared bool
+}
+
+// A rateLimit is the fields of a rate_limit.
+type rateLimit struct {
+	name, unit           string
+	requests, multiplier uint32
+	isUnlimited          bool
+	replaces             []string
+}
+
+func (r *fileReader) readDescriptor(n *yaml.Node) (descriptor, error) {
+	f := r.fieldsOf("a descriptor", n)
+	d := descriptor{
+		line: n.Line, key: f.text("key"), value: f.text("value"), rule: f.text("rule"), children: f.list("descriptors"),
+		isShadow: f.flag("shadow_mode"), isQuota: f.flag("quota_mode"), isShared: f.flag("share_threshold"),
+	}
+	if limit := f.take("rate_limit"); limit != nil {
+		d.rateLimit = r.readRateLimit(limit)
+	} else if d.isShadow && d.rule == "" {
+		r.warn(d.line, "shadow_mode does not reach the descriptors below; put it beside each rate_limit or rule")
+	}
+	// These are about that service's metrics and metadata.
+	for _, name := range []string{"detailed_metric", "value_to_metric", "metadata"} {
+		f.take(name)
+	}
+	return d, f.finish()
+}
+
+func (r *fileReader) readRateLimit(n *yaml.Node) *rateLimit {
+	f := r.fieldsOf("rate_limit", n)
+	l := &rateLimit{name: f.text("name"), unit: f.text("unit"), isUnlimited: f.flag("unlimited")}
+	if _, ok := f.byName["requests_per_unit"]; !ok && !l.isUnlimited {
+		r.warn(n.Line, "there is no requests_per_unit, so every request is denied; add it")
+	}
+	l.requests, l.multiplier = f.number("requests_per_unit", 0), f.number("unit_multiplier", 1)
+	for _, item := range f.list("replaces") {
+		other := r.fieldsOf("an item of replaces", item)
+		name := other.text("name")
+		l.replaces, r.replaced[name] = append(l.replaces, name), item.Line
+		other.checkRest()
+	}
+	f.checkRest()
+	return l
+}
+
+// addAll gives children to a parent, which has these keys on the way to it.
+func (r *fileReader) addAll(parent *node, keys []string, children []*yaml.Node) error {
+	for _, item := range children {
+		d, err := r.readDescriptor(item)
+		if err != nil {
 			return err
 		}
-		var key string
-		if f.Key.Decode(&key) != nil || key == "" {
-			return fmt.Errorf("line %d: a descriptor here or below has no key; give it one, as text", cmp.Or(f.Key.Line, line))
+		if d.key == "" {
+			return fmt.Errorf("line %d: a descriptor has no key; give it one", d.line)
 		}
-		keys, line := append(slices.Clip(keys), key), f.Key.Line
-		child, err := r.newNode(f, keys)
+		keys := append(slices.Clip(keys), d.key)
+		child, err := r.newNode(&d, keys)
 		if err == nil {
-			err = parent.add(key, f.Value, child)
+			err = parent.add(d.key, d.value, child)
 		}
 		if err != nil {
-			return fmt.Errorf("line %d: descriptor %.100q: %w", line, key, err)
+			return fmt.Errorf("line %d: descriptor %.100q: %w", d.line, d.key, err)
 		}
-		if err := r.addAll(child, keys, line, f.Descriptors); err != nil {
+		if err := r.addAll(child, keys, d.children); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-func (r fileReader) newNode(f *nodeFields, keys []string) (n *node, err error) {
+func (r *fileReader) newNode(d *descriptor, keys []string) (n *node, err error) {
 	n = new(node)
-	if f.ShareThreshold {
-		n.shared = f.Value
+	if d.isShared {
+		n.shared = d.value
 	}
 	switch {
 	case len(keys) > MaxEntries:
 		return nil, fmt.Errorf("it is nested %d deep, and a call's descriptor has at most %d entries; remove a level", len(keys), MaxEntries)
-	case f.QuotaMode:
+	case d.isQuota:
 		return nil, errors.New("quota_mode is not supported; remove it, and a request must be within all its limits")
-	case f.ShareThreshold && !strings.Contains(f.Value, "*"):
+	case d.isShared && !strings.Contains(d.value, "*"):
 		return nil, errors.New("share_threshold is for a value with a *; add one, or remove share_threshold")
-	case f.RateLimit != nil && f.Rule != "":
+	case d.rateLimit != nil && d.rule != "":
 		return nil, errors.New("both rate_limit and rule are given; keep one")
-	case f.RateLimit != nil:
-		n.limit, err = r.newLimit(f.RateLimit)
-	case f.Rule != "":
-		n.limit, err = parseLimit(f.Rule)
+	case d.rateLimit != nil:
+		n.limit, err = d.rateLimit.newLimit()
+	case d.rule != "":
+		n.limit, err = parseLimit(d.rule)
 	default:
 		return n, nil
 	}
 	if err != nil {
 		return nil, err
 	}
+	r.names[n.limit.rule.Name] = true
 	if l := n.limit; !l.isUnlimited() {
-		l.counter, l.shadow, r.limits = counterName(r.domain, keys, l.rule), f.ShadowMode, append(r.limits, l)
+		l.counter, l.shadow, r.limits = counterName(r.domain, keys, l.rule), d.isShadow, append(r.limits, l)
 		err = checkRule(l.rule)
 	}
 	return n, err
 }
 
 // newLimit returns the limit of a rate_limit, which is a fixed window.
-func (r fileReader) newLimit(f *limitFields) (*limit, error) {
-	l := &limit{terms: terms{rule: weir.Rule{Name: f.Name, Limit: weir.Unlimited}}}
-	if err := r.checkOthers(f.Rest); err != nil {
-		return nil, err
-	}
-	for _, other := range f.Replaces {
-		if err := r.checkOthers(other.Rest); err != nil {
-			return nil, err
+func (f *rateLimit) newLimit() (_ *limit, err error) {
+	for _, name := range f.replaces {
+		if name == "" || name == f.name {
+			return nil, fmt.Errorf("replaces has the name %.100q; give that of another rate_limit", name)
 		}
-		if other.Name == "" || other.Name == f.Name {
-			return nil, fmt.Errorf("replaces has the name %.100q; give that of another rate_limit", other.Name)
-		}
-		l.replaces = append(l.replaces, other.Name)
 	}
-	length := unitLength(strings.ToUpper(f.Unit))
-	switch {
-	case f.Unlimited && length > 0:
+	rule := weir.Rule{Limit: weir.Unlimited}
+	switch length := unitLength(strings.ToUpper(f.unit)); {
+	case f.isUnlimited && length > 0:
 		return nil, errors.New("both unlimited and a unit are given; keep one")
-	case f.Unlimited:
-		return l, nil
+	case f.isUnlimited:
 	case length == 0:
-		return nil, fmt.Errorf("the unit is %.100q; use second, minute, hour, day, week, month or year", f.Unit)
+		return nil, fmt.Errorf("the unit is %.100q; use second, minute, hour, day, week, month or year", f.unit)
+	default:
+		rule, err = fixedWindow(f.requests, length, f.multiplier)
 	}
-	count, countErr := wholeNumber("requests_per_unit", &f.RequestsPerUnit, 0)
-	multiplier, err := wholeNumber("unit_multiplier", &f.UnitMultiplier, 1)
-	if err := cmp.Or(countErr, err); err != nil {
-		return nil, err
-	}
-	l.rule, err = fixedWindow(count, length, multiplier)
-	l.rule.Name = f.Name
-	return l, err
-}
-
-// wholeNumber returns the value of a field, which may be missing. The library would round a fraction down.
-func wholeNumber(field string, n *yaml.Node, otherwise uint32) (value uint32, _ error) {
-	if n.ShortTag() == "!!null" {
-		return otherwise, nil
-	}
-	if n.ShortTag() != "!!int" || n.Decode(&value) != nil {
-		return 0, fmt.Errorf("%s is %.40q; write a whole number below 2^32, in plain digits and without quotes", field, n.Value)
-	}
-	return value, nil
+	return &limit{terms: terms{rule: rule.Named(f.name)}, replaces: f.replaces}, err
 }
 
 // parseLimit returns the limit of a rule's text.
@@ -222,7 +199,7 @@ func parseLimit(text string) (*limit, error) {
 		return nil, err
 	case rule.Algorithm == weir.AlgorithmConcurrency:
 		return nil, fmt.Errorf("%q counts requests in flight, but Envoy does not say when one ends; use a rate limit", rule)
-	case rule.Algorithm == weir.AlgorithmCalendar && rule.Period == 24*time.Hour && rule.Zone == "":
+	case rule.Algorithm == weir.AlgorithmCalendar && rule.Period == day && rule.Zone == "":
 		rule.Algorithm = weir.AlgorithmFixedWindow // which counts alike, and shares the counts of "unit: day"
 	}
 	return &limit{terms: terms{rule: rule}}, nil

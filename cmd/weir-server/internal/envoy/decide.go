@@ -3,25 +3,16 @@ package envoy
 import (
 	"context"
 	"errors"
-	"fmt"
 	"math"
 	"slices"
 
-	common "github.com/envoyproxy/go-control-plane/envoy/extensions/common/ratelimit/v3"
 	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	"github.com/weir/weir"
 )
 
-// The most that a call may have.
-const (
-	MaxDescriptors = 64
-	MaxEntries     = 16   // in a descriptor
-	maxText        = 8192 // bytes in the domain, a key or a value
-)
+// This file charges and refunds the hits of a call, and makes its answer.
 
 // fewHits is how many descriptors a call can have without an allocation for them.
 const fewHits = 4
@@ -36,90 +27,6 @@ type hit struct {
 }
 
 func (h *hit) counts() bool { return h.limit != nil && h.meter != nil }
-
-// ShouldRateLimit charges all of a call's descriptors or none, apart from refunds and debts.
-func (s *Service) ShouldRateLimit(ctx context.Context, call *rls.RateLimitRequest) (*rls.RateLimitResponse, error) {
-	if err := checkSizes(call); err != nil {
-		return nil, status.Error(codes.InvalidArgument, err.Error())
-	}
-	hits, r := make([]hit, 0, fewHits), s.current.Load()
-	for i, d := range call.GetDescriptors() {
-		hits = append(hits, hit{})
-		if code, err := s.find(&hits[i], r, call, d); err != nil {
-			return nil, status.Errorf(code, "descriptors[%d]: %v", i, err)
-		}
-	}
-	dropReplaced(hits)
-	if i := slices.IndexFunc(hits, func(h hit) bool { return h.counts() && h.isRefund && h.rule.Algorithm == weir.AlgorithmSlidingLog }); i >= 0 {
-		return nil, status.Errorf(codes.InvalidArgument, "descriptors[%d]: a sliding log cannot tell which call is refunded; use a sliding window", i)
-	}
-	// Envoy gives up after 20 ms, which is sooner than a guard does. A call that ended with it would
-	// never show the guard that Redis has stalled.
-	answer, err := decide(context.WithoutCancel(ctx), hits)
-	if err != nil {
-		return nil, status.Error(codes.Unavailable, err.Error())
-	}
-	return answer, nil
-}
-
-func checkSizes(call *rls.RateLimitRequest) error {
-	if n := len(call.GetDomain()); n == 0 || n > maxText {
-		return fmt.Errorf("the domain has %d bytes; give one of 1 to %d", n, maxText)
-	}
-	if n := len(call.GetDescriptors()); n == 0 || n > MaxDescriptors {
-		return fmt.Errorf("there are %d descriptors; give 1 to %d", n, MaxDescriptors)
-	}
-	for i, d := range call.GetDescriptors() {
-		if n := len(d.GetEntries()); n > MaxEntries {
-			return fmt.Errorf("descriptors[%d] has %d entries; give at most %d", i, n, MaxEntries)
-		}
-		for _, entry := range d.GetEntries() {
-			if key, value := len(entry.GetKey()), len(entry.GetValue()); key == 0 || max(key, value) > maxText {
-				return fmt.Errorf("descriptors[%d] has a key of %d bytes with a value of %d; give a key, and at most %d bytes in each", i, key, value, maxText)
-			}
-		}
-	}
-	return nil
-}
-
-// find fills in the hit of one of a call's descriptors. The code is that of the error.
-func (s *Service) find(h *hit, r *rules, call *rls.RateLimitRequest, d *common.RateLimitDescriptor) (codes.Code, error) {
-	h.cost, h.isReport, h.isRefund = int64(max(call.GetHitsAddend(), 1)), d.GetHitsAddend() != nil, d.GetIsNegativeHits()
-	if h.isReport {
-		h.cost = int64(min(d.GetHitsAddend().GetValue(), math.MaxInt64))
-	}
-	root := r.domains[call.GetDomain()]
-	if d.GetLimit() == nil {
-		if root != nil {
-			h.limit, h.key = root.match(call.GetDomain(), d.GetEntries())
-		}
-		return codes.OK, nil
-	}
-	t, err := overrideTerms(call.GetDomain(), d)
-	if err != nil || root == nil {
-		return codes.InvalidArgument, err
-	}
-	h.key = keyOf(call.GetDomain(), d.GetEntries())
-	if h.limit, err = s.override(r, t); errors.Is(err, errManyPeriods) {
-		return codes.InvalidArgument, err
-	}
-	return codes.Unavailable, err
-}
-
-// dropReplaced takes their limits from the hits that another one replaces.
-func dropReplaced(hits []hit) {
-	var names []string
-	for _, h := range hits {
-		if h.limit != nil {
-			names = append(names, h.replaces...)
-		}
-	}
-	for i := range hits {
-		if h := &hits[i]; h.limit != nil && slices.Contains(names, h.rule.Name) {
-			h.limit = nil
-		}
-	}
-}
 
 // A hitStatus is a status with room for its duration, so that a call's statuses take one allocation.
 type hitStatus struct {
@@ -157,9 +64,10 @@ func decide(ctx context.Context, hits []hit) (*rls.RateLimitResponse, error) {
 	}
 	for i := range hits {
 		if h := &hits[i]; h.counts() && !h.isRefund {
-			if h.describe(&statuses[i], &each[0]); h.isReport && each[0].Reason != weir.ReasonNone {
-				err = errors.Join(err, h.runIntoDebt(ctx))
+			if h.isReport && each[0].Reason != weir.ReasonNone {
+				err = errors.Join(err, h.runIntoDebt(ctx, &each[0]))
 			}
+			h.describe(&statuses[i], &each[0])
 			each = each[1:]
 		}
 	}
@@ -188,11 +96,11 @@ func (h *hit) describe(own *hitStatus, d *weir.Decision) {
 	}
 }
 
-// runIntoDebt charges as much of a hit's cost as the room for debt holds.
-func (h *hit) runIntoDebt(ctx context.Context) error {
+// runIntoDebt charges as much of a hit's cost as the room for debt holds, and updates the ResetAfter of its denial.
+func (h *hit) runIntoDebt(ctx context.Context, denial *weir.Decision) error {
 	for n := min(h.cost, withRoomForDebt(h.rule).Capacity()); n > 0; {
 		d, err := h.meter.quiet.TakeContext(ctx, h.key, n)
-		if err != nil || d.Allowed || d.Remaining >= n {
+		if denial.ResetAfter = d.ResetAfter; err != nil || d.Allowed || d.Remaining >= n {
 			return err
 		}
 		n = d.Remaining
@@ -203,7 +111,8 @@ func (h *hit) runIntoDebt(ctx context.Context) error {
 // refund gives a hit's cost back as if it had just been charged, and returns where its key then stands.
 func (h *hit) refund(ctx context.Context) (weir.Decision, error) {
 	d, err := h.meter.quiet.TakeContext(ctx, h.key, 0)
-	if d.Level = 0; err == nil {
+	// A bucket gives back no more than the Level. Without one its capacity would stand in, which may have been lowered.
+	if d.Level = h.cost; err == nil {
 		err = h.meter.wide.SettleContext(ctx, h.key, d, -h.cost)
 	}
 	if err == nil {

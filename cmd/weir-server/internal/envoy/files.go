@@ -12,8 +12,9 @@ import (
 // The most that a configuration may have.
 const (
 	maxFiles   = 1000 // directories among them
-	maxBytes   = 16 << 20
-	maxNesting = 4 // of directories
+	maxBytes   = 8 << 20
+	maxNesting = 4       // of directories
+	maxItems   = 100_000 // descriptors and names to replace, with those that an alias repeats
 )
 
 // Files returns the paths of the files in and below dir. It follows links, and leaves out the names
@@ -31,10 +32,13 @@ func Files(dir string) (files []string, _ error) {
 			if seen++; seen > maxFiles || depth > maxNesting {
 				return fmt.Errorf("%s is beyond %d files or %d levels of directories; name a directory that has only the rules", path, maxFiles, maxNesting)
 			}
-			if info, statErr := os.Stat(path); statErr == nil && info.IsDir() {
-				err = walk(path, depth+1)
-			} else {
+			switch info, statErr := os.Stat(path); {
+			case statErr != nil || info.Mode().IsRegular(): // reading it will tell of the error
 				files = append(files, path)
+			case info.IsDir():
+				err = walk(path, depth+1)
+			default: // opening a pipe could wait for ever
+				err = fmt.Errorf("%s is neither a file nor a directory; move it, or begin its name with a dot", path)
 			}
 		}
 		return err
@@ -67,5 +71,8 @@ func Load(dir string) (*Config, error) {
 			return nil, fmt.Errorf("%s: %w", path, err)
 		}
 	}
-	return c, c.validate()
+	if err := c.validate(); err != nil {
+		return nil, fmt.Errorf("%s: %w", dir, err)
+	}
+	return c, nil
 }

@@ -16,7 +16,8 @@ const (
 	maxOverrides = 4096
 )
 
-var errManyPeriods = fmt.Errorf("overrides have had %d different periods, which is the most; use one of those, or give a node these keys and this period", maxSpare)
+// errNoMeter is wrapped by the errors that are the store's fault, and not the call's.
+var errNoMeter = errors.New("its limit cannot be counted")
 
 // overrideTerms returns those of a descriptor's override, with the counter that a node of the same keys would have.
 func overrideTerms(domain string, d *common.RateLimitDescriptor) (t terms, err error) {
@@ -57,7 +58,7 @@ func (s *Service) override(r *rules, asked terms) (*limit, error) {
 		}
 	}
 	if l.meter, err = s.newMeter(l.terms, nil); err != nil {
-		return nil, err
+		return nil, fmt.Errorf("%w: %w", errNoMeter, err)
 	}
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -75,12 +76,12 @@ func (s *Service) spareCounter(r *rules, t terms) (string, error) {
 		return name, nil
 	}
 	if len(s.spare) == maxSpare {
-		return "", errManyPeriods
+		return "", fmt.Errorf("overrides have had %d different periods, which is the most; use one of those, or give a node these keys and this period", maxSpare)
 	}
 	s.spare[name] = rule
-	err := s.policy.Reload(describePolicy(s.store, r.counters, s.spare))
-	if err != nil {
+	if err := s.setCounters(r.counters); err != nil {
 		delete(s.spare, name)
+		return "", fmt.Errorf("%w: %w", errNoMeter, err)
 	}
-	return name, err
+	return name, nil
 }

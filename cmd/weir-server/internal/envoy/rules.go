@@ -88,7 +88,7 @@ func shapeOf(r weir.Rule) string {
 // node comes to match. Two lists of keys may get one name, since a count's own key has them in full.
 // Users have stored these names.
 func counterName(domain string, keys []string, r weir.Rule) string {
-	const most = 50
+	const most = 48 // so that with the longest zone it is within the 100 bytes of a limit's name
 	path := strings.Map(func(c rune) rune {
 		if 'a' <= c && c <= 'z' || '0' <= c && c <= '9' || c == '-' || c == '.' {
 			return c

@@ -8,9 +8,7 @@ package envoy
 import (
 	"cmp"
 	"errors"
-	"fmt"
 	"maps"
-	"math"
 	"path/filepath"
 	"slices"
 	"sync"
@@ -32,9 +30,8 @@ type Service struct {
 
 	mu sync.Mutex // guards the rest, and is held while the policy changes or a meter is made
 	// spare has the counters for overrides that no node's counter suits, with their rules.
-	spare map[string]weir.Rule
-	// shadows has the monitors of nodes in shadow mode, by the monitor of their counter.
-	shadows map[*monitor.Monitor]*monitor.Monitor
+	spare   map[string]weir.Rule
+	shadows shadowMonitors
 }
 
 // rules is a Config that is in force.
@@ -44,21 +41,6 @@ type rules struct {
 
 	mu        sync.RWMutex
 	overrides map[terms]*limit // the recent ones
-}
-
-// terms are what makes one meter differ from another.
-type terms struct {
-	counter string
-	rule    weir.Rule
-	shadow  bool
-}
-
-// A meter charges a counter by one rule.
-type meter struct {
-	own weir.Backend
-	// wide has room for debt, and quiet is the same without the monitor.
-	wide, quiet weir.Backend
-	shown       *rls.RateLimitResponse_RateLimit
 }
 
 // Open returns a Service that keeps its counts in a store, apart from those of any policy there.
@@ -88,111 +70,27 @@ func (s *Service) Monitors() []*monitor.Monitor {
 	return slices.AppendSeq(s.policy.Monitors(), maps.Values(s.shadows))
 }
 
-// Reload puts c in force, under live traffic.
-func (s *Service) Reload(c *Config) (err error) {
+// Reload puts c in force, under live traffic. If it returns an error, nothing has changed.
+func (s *Service) Reload(c *Config) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	next := &rules{Config: c, counters: c.counters(), overrides: map[terms]*limit{}}
 	// Until every meter has been made, the old counters stay as well.
-	both := next.counters
-	if old := s.current.Load(); old != nil {
-		both = maps.Clone(next.counters)
-		maps.Copy(both, old.counters)
-	}
-	if err := s.policy.Reload(describePolicy(s.store, both, s.spare)); err != nil {
+	old, both := cmp.Or(s.current.Load(), next), maps.Clone(next.counters)
+	maps.Copy(both, old.counters)
+	if err := s.setCounters(both); err != nil {
 		return err
 	}
-	meters, shadows := map[terms]*meter{}, map[*monitor.Monitor]*monitor.Monitor{}
-	for _, l := range c.limits {
-		if meters[l.terms] == nil {
-			if meters[l.terms], err = s.newMeter(l.terms, shadows); err != nil {
-				return err
-			}
-		}
-		l.meter = meters[l.terms]
+	shadows, err := s.setMeters(c.limits)
+	if err != nil {
+		return errors.Join(err, s.setCounters(old.counters))
 	}
 	s.current.Store(next)
 	s.shadows = shadows
-	return s.policy.Reload(describePolicy(s.store, next.counters, s.spare))
+	return s.setCounters(next.counters)
 }
 
-// newMeter returns the meter of some terms. It adds any monitor for shadow mode to shadows. The caller holds s.mu.
-func (s *Service) newMeter(t terms, shadows map[*monitor.Monitor]*monitor.Monitor) (_ *meter, err error) {
-	watcher := s.monitorOf(t.counter)
-	if counter := watcher; t.shadow {
-		if watcher = cmp.Or(shadows[counter], s.shadows[counter]); watcher == nil {
-			watcher, err = monitor.New(counter.Unwrap(), monitor.Config{Name: t.counter + " (shadow)", Shadow: true, TopKeys: -1})
-		}
-		if shadows[counter] = watcher; err != nil {
-			return nil, err
-		}
-	}
-	m := &meter{shown: describe(t.rule)}
-	if m.own, err = watcher.WithRules(t.rule); err != nil {
-		return nil, fmt.Errorf("rule %q: %w", t.rule, err)
-	}
-	if m.quiet, err = weir.WithRules(watcher.Unwrap(), withRoomForDebt(t.rule)); err != nil {
-		return nil, fmt.Errorf("rule %q: %w", t.rule, err)
-	}
-	m.wide = watcher.WithBackend(m.quiet)
-	return m, nil
-}
-
-func (s *Service) monitorOf(counter string) *monitor.Monitor {
-	all := s.policy.Monitors()
-	return all[slices.IndexFunc(all, func(m *monitor.Monitor) bool { return m.Name() == counter })]
-}
-
-// counters returns the rule of each counter that c needs. That is its largest plan's, by which a full table evicts.
-func (c *Config) counters() map[string]weir.Rule {
-	counters := map[string]weir.Rule{}
-	for _, l := range c.limits {
-		if r, ok := counters[l.counter]; !ok || r.Capacity() < l.rule.Capacity() {
-			counters[l.counter] = l.rule
-		}
-	}
-	return counters
-}
-
-// maxCounters leaves a policy room for the old ones beside them in a reload, and for the spare ones.
-const maxCounters = 480
-
-func (c *Config) validate() error {
-	counters := c.counters()
-	if len(counters) > maxCounters {
-		return fmt.Errorf("there are %d different pairs of a list of keys and a unit or algorithm; use at most %d", len(counters), maxCounters)
-	}
-	return describePolicy(policy.Store{}, counters, map[string]weir.Rule{}).Validate()
-}
-
-// HasQuota reports whether some rule has a period of a day or more.
-func (c *Config) HasQuota() bool {
-	return slices.ContainsFunc(c.limits, func(l *limit) bool { return l.rule.Period >= day })
-}
-
-// describePolicy returns the policy that has the counters. If there is none it adds a spare one, since a policy needs a limit.
-func describePolicy(store policy.Store, counters, spare map[string]weir.Rule) policy.Config {
-	if len(counters)+len(spare) == 0 {
-		name, rule := spareFor(weir.FixedWindow(0, units[len(units)-1].length))
-		spare[name] = rule
-	}
-	c := policy.Config{Store: store}
-	for _, all := range []map[string]weir.Rule{counters, spare} {
-		for _, name := range slices.Sorted(maps.Keys(all)) {
-			// No request is matched by the policy. Without a match, it would expect each to have every limit.
-			c.Limits = append(c.Limits, policy.Limit{Name: name, Match: map[string][]string{"counter": {name}}, Rules: []weir.Rule{all[name].Named(name)}})
-		}
-	}
-	return c
-}
-
-// spareFor returns the name and rule of the spare counter for an override.
-func spareFor(override weir.Rule) (string, weir.Rule) {
-	override.Limit = math.MaxUint32
-	return "(overrides) " + shapeOf(override), override
-}
-
-// CheckStore returns the error that Open would for the store itself.
-func CheckStore(store policy.Store) error {
-	return describePolicy(store, nil, map[string]weir.Rule{}).Validate()
+// setCounters gives the policy these counters and the spare ones. The caller holds s.mu.
+func (s *Service) setCounters(counters map[string]weir.Rule) error {
+	return s.policy.Reload(describePolicy(s.store, counters, s.spare))
 }
