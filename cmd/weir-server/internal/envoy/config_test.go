@@ -62,7 +62,7 @@ func TestAMistakeInADescriptorIsNamedWithItsLine(t *testing.T) {
 		{limit("unit: year, unit_multiplier: 6"), k + "unit_multiplier is 6; use 1 to 5 with this unit"},
 		{limit(`unit: hour, name: "a\nb"`), k + "weir: rule "},
 		{limit("unit: hour, replaces: [a]"), `an item of replaces is "a"; write its fields`},
-		{limit("unit: hour, replaces: [{nmae: a}]"), `"nmae" is not a field here`},
+		{limit("unit: hour, replaces: [{title: a}]"), `"title" is not a field here`},
 		{limit("unit: hour, replaces: [{}]"), k + `replaces has the name ""; give that of another rate_limit`},
 		{limit("unit: hour, name: a, replaces: [{name: a}]"), k + `replaces has the name "a"`},
 		{strings.Repeat("{key: k, descriptors: [", 4000) + strings.Repeat("]}", 4000), k + "it is nested 17 deep"},
