@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"encoding/json"
 	"fmt"
 	"math/rand/v2"
@@ -18,6 +19,7 @@ import (
 	"google.golang.org/grpc/status"
 	"google.golang.org/protobuf/encoding/protojson"
 	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/emptypb"
 )
 
 const (
@@ -166,4 +168,22 @@ func TestAnswersAreWrittenAsProtojsonWritesThem(t *testing.T) {
 	require.NoError(t, protojson.Unmarshal([]byte(text), answer))
 	writeAnswer(e, answer)
 	assert.JSONEq(t, text, e.String())
+}
+
+func TestAValueThatIsNotUTF8IsStillLimited(t *testing.T) {
+	conn := dial(t, newRig(t, "--envoy-config", exampleEnvoy).grpcAddr)
+	wire, err := proto.Marshal(parseCall(t, strings.Replace(edgeCall, "192.0.2.1", "é#", 1)))
+	require.NoError(t, err)
+	send := func(wire []byte) (*rls.RateLimitResponse, error) {
+		raw, answer := new(emptypb.Empty), new(rls.RateLimitResponse)
+		raw.ProtoReflect().SetUnknown(wire)
+		return answer, conn.Invoke(t.Context(), rls.RateLimitService_ShouldRateLimit_FullMethodName, raw, answer)
+	}
+	for i, last := range []string{"\xff", "\xc3", "?"} {
+		answer, err := send(bytes.Replace(wire, []byte("#"), []byte(last), 1))
+		require.NoError(t, err)
+		assert.EqualValues(t, 99-i, answer.GetStatuses()[0].GetLimitRemaining())
+	}
+	_, err = send(wire[:len(wire)-1])
+	assert.Error(t, err)
 }

@@ -10,6 +10,8 @@ import (
 	"google.golang.org/grpc"
 	"google.golang.org/grpc/codes"
 	grpccredentials "google.golang.org/grpc/credentials"
+	"google.golang.org/grpc/encoding"
+	"google.golang.org/grpc/encoding/proto"
 	"google.golang.org/grpc/health"
 	healthpb "google.golang.org/grpc/health/grpc_health_v1"
 	"google.golang.org/grpc/keepalive"
@@ -56,7 +58,7 @@ func (s grpcService) ShouldRateLimit(ctx context.Context, call *rls.RateLimitReq
 func (s *server) serveGRPC(stopping, hurrying context.Context, listener net.Listener, service rls.RateLimitServiceServer) error {
 	options := []grpc.ServerOption{
 		grpc.MaxRecvMsgSize(maxMessageBytes), grpc.MaxConcurrentStreams(maxStreams), grpc.MaxHeaderListSize(maxHeaderBytes),
-		grpc.ConnectionTimeout(readTimeout), grpc.WaitForHandlers(true),
+		grpc.ConnectionTimeout(readTimeout), grpc.WaitForHandlers(true), grpc.ForceServerCodecV2(lenientCodec{encoding.GetCodecV2(proto.Name)}),
 		// By default a caller that pings more often than every five minutes is cut off.
 		grpc.KeepaliveEnforcementPolicy(keepalive.EnforcementPolicy{MinTime: time.Second / 2, PermitWithoutStream: true}),
 	}

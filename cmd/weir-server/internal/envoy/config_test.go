@@ -91,7 +91,7 @@ func TestTooManyCountersAreRefused(t *testing.T) {
 	}
 	dir := writeFiles(t, "shop.yaml", fileOf(nodes...))
 	_, err := envoy.Load(dir)
-	require.ErrorContains(t, err, dir+": there are 481 different pairs of a list of keys and a unit or algorithm; use at most 480")
+	require.ErrorContains(t, err, dir+": there are 401 different pairs of a list of keys and a unit or algorithm; use at most 400")
 }
 
 func TestLikelyMistakesAreWarnedOfAndReadAsEnvoysServiceReadsThem(t *testing.T) {

@@ -3,8 +3,8 @@ package envoy
 import (
 	"fmt"
 	"maps"
-	"math"
 	"slices"
+	"time"
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/policy"
@@ -24,39 +24,33 @@ func (c *Config) counters() map[string]weir.Rule {
 }
 
 // maxCounters leaves a policy room for the old ones beside them in a reload, and for the spare ones.
-const maxCounters = 480
+const maxCounters = 400
 
 func (c *Config) validate() error {
 	counters := c.counters()
 	if len(counters) > maxCounters {
 		return fmt.Errorf("there are %d different pairs of a list of keys and a unit or algorithm; use at most %d, and tell descriptors apart by their values", len(counters), maxCounters)
 	}
-	return describePolicy(policy.Store{}, counters, map[string]weir.Rule{}).Validate()
+	return describePolicy(policy.Store{}, counters, nil).Validate()
 }
 
-// describePolicy returns the policy that has the counters. If there is none it adds a spare one, since a policy needs a limit.
+// describePolicy returns the policy that has the nodes' counters and the spare ones.
 func describePolicy(store policy.Store, counters, spare map[string]weir.Rule) policy.Config {
-	if len(counters)+len(spare) == 0 {
-		name, rule := spareFor(weir.FixedWindow(0, units[len(units)-1].length))
-		spare[name] = rule
+	all := map[string]weir.Rule{}
+	maps.Copy(all, spare)
+	maps.Copy(all, counters)
+	if len(all) == 0 { // a policy needs a limit
+		all["(unused)"] = weir.FixedWindow(0, time.Second)
 	}
 	c := policy.Config{Store: store}
-	for _, all := range []map[string]weir.Rule{counters, spare} {
-		for _, name := range slices.Sorted(maps.Keys(all)) {
-			// No request is matched by the policy. Without a match, it would expect each to have every limit.
-			c.Limits = append(c.Limits, policy.Limit{Name: name, Match: map[string][]string{"counter": {name}}, Rules: []weir.Rule{all[name].Named(name)}})
-		}
+	for _, name := range slices.Sorted(maps.Keys(all)) {
+		// No request is matched by the policy. Without a match, it would expect each to have every limit.
+		c.Limits = append(c.Limits, policy.Limit{Name: name, Match: map[string][]string{"counter": {name}}, Rules: []weir.Rule{all[name].Named(name)}})
 	}
 	return c
 }
 
-// spareFor returns the name and rule of the spare counter for an override.
-func spareFor(override weir.Rule) (string, weir.Rule) {
-	override.Limit = math.MaxUint32
-	return "(overrides) " + shapeOf(override), override
-}
-
 // CheckStore returns the error that Open would for the store itself.
 func CheckStore(store policy.Store) error {
-	return describePolicy(store, nil, map[string]weir.Rule{}).Validate()
+	return describePolicy(store, nil, nil).Validate()
 }

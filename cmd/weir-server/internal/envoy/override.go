@@ -3,15 +3,18 @@ package envoy
 import (
 	"errors"
 	"fmt"
+	"math"
 
 	common "github.com/envoyproxy/go-control-plane/envoy/extensions/common/ratelimit/v3"
+
+	"github.com/weir/weir"
 )
 
 // This file finds the limit of a descriptor that brings its own.
 
 const (
-	// maxSpare bounds the periods that overrides have and no node has for their keys.
-	maxSpare = 32
+	// maxSpare bounds the counters that are kept for overrides.
+	maxSpare = 200
 	// maxOverrides bounds the meters that are kept for them. The others are made again.
 	maxOverrides = 4096
 )
@@ -51,11 +54,9 @@ func (s *Service) override(r *rules, asked terms) (*limit, error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	r, l = s.current.Load(), &limit{terms: asked}
-	var err error
-	if _, ok := r.counters[l.counter]; !ok {
-		if l.counter, err = s.spareCounter(r, asked); err != nil {
-			return nil, err
-		}
+	err := s.keepCounter(r, asked)
+	if err != nil {
+		return nil, err
 	}
 	if l.meter, err = s.newMeter(l.terms, nil); err != nil {
 		return nil, fmt.Errorf("%w: %w", errNoMeter, err)
@@ -69,19 +70,20 @@ func (s *Service) override(r *rules, asked terms) (*limit, error) {
 	return l, nil
 }
 
-// spareCounter returns the name of the one for some terms, which it adds to the policy if it is new. The caller holds s.mu.
-func (s *Service) spareCounter(r *rules, t terms) (string, error) {
-	name, rule := spareFor(t.rule)
-	if _, ok := s.spare[name]; ok {
-		return name, nil
+// keepCounter makes an override's counter a spare one, so that the policy has it whatever nodes come and go. The caller holds s.mu.
+func (s *Service) keepCounter(r *rules, t terms) error {
+	_, isSpare := s.spare[t.counter]
+	_, hasNode := r.counters[t.counter]
+	switch isFull := len(s.spare) == maxSpare; {
+	case isSpare || isFull && hasNode:
+		return nil
+	case isFull:
+		return fmt.Errorf("overrides have had %d different pairs of a list of keys and a period, which is the most; give a node these keys and this period", maxSpare)
 	}
-	if len(s.spare) == maxSpare {
-		return "", fmt.Errorf("overrides have had %d different periods, which is the most; use one of those, or give a node these keys and this period", maxSpare)
-	}
-	s.spare[name] = rule
+	s.spare[t.counter] = weir.FixedWindow(math.MaxUint32, t.rule.Period)
 	if err := s.setCounters(r.counters); err != nil {
-		delete(s.spare, name)
-		return "", fmt.Errorf("%w: %w", errNoMeter, err)
+		delete(s.spare, t.counter)
+		return fmt.Errorf("%w: %w", errNoMeter, err)
 	}
-	return name, nil
+	return nil
 }

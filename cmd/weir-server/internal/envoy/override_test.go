@@ -35,6 +35,15 @@ func TestAnOverrideHasDebtsAndRefunds(t *testing.T) {
 	})
 }
 
+func TestAnOverridesCountStaysAsANodeComesAndGoes(t *testing.T) {
+	onBothStores(t, func(t *testing.T, r *rig) {
+		r.open("{key: old, " + hourly(5) + "}")
+		r.expect("8 8", "old=a limit=9/HOUR", "new=a limit=9/HOUR")
+		r.reload("{key: new, " + hourly(5) + "}")
+		r.expect("7 3", "old=a limit=9/HOUR", "new=a")
+	})
+}
+
 func TestOneCallMayChargeAKeyUnderTwoLimits(t *testing.T) {
 	onBothStores(t, func(t *testing.T, r *rig) {
 		r.open("{key: k, " + hourly(3) + "}")
@@ -45,13 +54,13 @@ func TestOneCallMayChargeAKeyUnderTwoLimits(t *testing.T) {
 	})
 }
 
-func TestOverridesHaveABoundedNumberOfPeriods(t *testing.T) {
+func TestOverridesHaveABoundedNumberOfCounters(t *testing.T) {
 	onBothStores(t, func(t *testing.T, r *rig) {
 		r.open("{key: k, rule: 5/day}")
 		for i := range envoy.MaxSpare {
 			r.expect("4", fmt.Sprintf("key%d=a limit=5/MINUTE*%d", i, i+1))
 		}
-		r.refuse("descriptors[1]: overrides have had 32 different periods", callOf("k=a", "k=a limit=5/HOUR"))
+		r.refuse("descriptors[1]: overrides have had 200 different pairs", callOf("k=a", "k=a limit=5/HOUR"))
 		require.Len(t, r.Monitors(), 1+envoy.MaxSpare)
 		r.expect("3 8", "key0=a limit=5/MINUTE", "k=a limit=9/DAY")
 		r.reload("{key: k, " + hourly(1) + "}")

@@ -29,7 +29,7 @@ type Service struct {
 	store   policy.Store
 
 	mu sync.Mutex // guards the rest, and is held while the policy changes or a meter is made
-	// spare has the counters for overrides that no node's counter suits, with their rules.
+	// spare has the counters that overrides have used, with their rules for when no node has them.
 	spare   map[string]weir.Rule
 	shadows shadowMonitors
 }

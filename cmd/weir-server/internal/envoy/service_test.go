@@ -198,7 +198,7 @@ func TestMonitorsCountCallsAndHoldNoValue(t *testing.T) {
 		for range 3 {
 			r.ask("k=secret cost=1")
 			r.ask("k=secret-trial cost=1")
-			r.ask("secret=secret limit=2/DAY")
+			r.ask("spare=secret limit=2/DAY")
 			r.reload(nodes...)
 		}
 		r.ask("k=secret refund")
@@ -213,7 +213,7 @@ func TestMonitorsCountCallsAndHoldNoValue(t *testing.T) {
 		require.Equal(t, map[string]string{
 			"shop.k fixed 3600s":          "1 allowed, 2 denied, 0 shadowed, 1 refunded",
 			"shop.k fixed 3600s (shadow)": "1 allowed, 0 denied, 2 shadowed, 0 refunded",
-			"(overrides) fixed 86400s":    "2 allowed, 1 denied, 0 shadowed, 0 refunded",
+			"shop.spare fixed 86400s":     "2 allowed, 1 denied, 0 shadowed, 0 refunded",
 		}, got)
 		text, err := json.Marshal(all)
 		require.NoError(t, err)
@@ -221,6 +221,6 @@ func TestMonitorsCountCallsAndHoldNoValue(t *testing.T) {
 		require.NotContains(t, string(text), "secret")
 
 		r.reload(nodes[0])
-		require.Equal(t, "(overrides) fixed 86400s, shop.k fixed 3600s", strings.Join(slices.Sorted(maps.Keys(r.snapshots())), ", "))
+		require.Equal(t, "shop.k fixed 3600s, shop.spare fixed 86400s", strings.Join(slices.Sorted(maps.Keys(r.snapshots())), ", "))
 	})
 }
