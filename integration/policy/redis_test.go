@@ -150,3 +150,24 @@ func TestARequestIsOneScriptCall(t *testing.T) {
 		return len(ticket.Decisions()) == 3 && ticket.Allowed && strings.Count(stats, "cmdstat_eval") == 1 && strings.Contains(stats, "cmdstat_evalsha:calls=1,")
 	}, 20*time.Second, 10*time.Millisecond)
 }
+
+// Both parts of a limit are in one key, where the record that is written second begins after the first.
+func TestWhatAnOutageAdmitsCanBeGivenBackInBothPartsOfALimit(t *testing.T) {
+	server := startRedis(t)
+	n := newNode(t, server, time.Minute, "limits: [{name: api, key: tenant, cost: n, rules: [5000/1500d, 1000/1000d token, 5/1h concurrent]}]")
+	setUser(t, server, "default", "-@scripting")
+	tickets := make([]*policy.Ticket, 30)
+	for i := range tickets {
+		tickets[i] = n.acquire(as(fmt.Sprint(i), 900))
+		require.True(t, tickets[i].Fallback)
+	}
+	setUser(t, server, "default", "+@all")
+	replica{node: n}.awaitRedis()
+	for i, ticket := range tickets {
+		n.awaitUsed(fmt.Sprint(i), 900, 900, 1)
+		require.NoError(t, ticket.Cancel())
+		used := n.used(as(fmt.Sprint(i), 0))
+		assert.Equal(t, []int64{0, 0}, []int64{used[0], used[2]})
+		assert.LessOrEqual(t, used[1], int64(1), "a journal rounds a bucket's level up")
+	}
+}

@@ -126,6 +126,13 @@ local function newGeneral()
     end
   end
 
+  -- reachBack lets a record that began beside others refund a charge that is given to it from before then.
+  local function reachBack(s, at)
+    if at >= s.first then return end
+    if s.since == s.first then s.since = at end
+    s.first = at
+  end
+
   -- backdate charges what still counts of some earlier charges, and returns whether anything did.
   -- The details have the time of the buckets' levels, those levels, and the charges.
   local function backdate(state, rules, t, details)
@@ -136,6 +143,7 @@ local function newGeneral()
       if at >= state.reset then
         total = min(total + n, EXACT)
         for i, rule in ipairs(rules) do
+          reachBack(state[i], at)
           changed = not rule.shape.isBucket and rule.meter.backdate(state[i], t, n, min(at, t)) or changed
         end
       end
