@@ -122,6 +122,10 @@ func (g *Guard) correct(ctx context.Context, c *weir.Call) {
 	phase, ok := breakerPhase(0), false
 	if !g.refundsDroppedCharge(c) {
 		phase, ok = g.admit(ctx, c.Key, true)
+		if late := replay.From(ctx); !ok && late != nil && c.Op == weir.OpSettle {
+			c.Err = g.keepLate(asked, late)
+			return
+		}
 	}
 	if !ok {
 		c.Err = g.fallback.correct(&asked)
@@ -143,6 +147,16 @@ func (g *Guard) correct(ctx context.Context, c *weir.Call) {
 		g.journal.dropped.Add(1)
 		c.Err = fmt.Errorf("%w; %w, as it may have been made", err, ErrDropped)
 	}
+}
+
+// keepLate journals a settlement that is late already, with its own time. The mirror has had its preview.
+func (g *Guard) keepLate(a action, late *replay.Late) error {
+	a.key = strings.Clone(a.key)
+	shard := g.journal.lock(a.key)
+	defer shard.mu.Unlock()
+	return g.fallback.recordStep(shard, a.key, func(ctx context.Context) error {
+		return g.backend.SettleContext(replay.With(ctx, late), a.key, a.taken, a.n)
+	})
 }
 
 // refundsDroppedCharge reports whether c gives back what the backend may never have been charged.

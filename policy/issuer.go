@@ -42,7 +42,7 @@ type Issuer struct {
 
 	settled ticketSet
 	ledger  *ledger // nil in memory
-	moves   marker
+	mover   mover
 }
 
 // IssuerConfig describes an [Issuer].
@@ -77,11 +77,11 @@ func (t *table) checkIssuable() error {
 // NewIssuer returns an Issuer for p. Close it before p. On Redis, p can have no share of a concurrency rule.
 func NewIssuer(p *Policy, c IssuerConfig) (_ *Issuer, err error) {
 	s := &Issuer{policy: p, reporter: httplimit.Reporter{Style: c.Headers}}
+	if s.mover.local, err = weir.New(weir.Config{Rules: []weir.Rule{markRule}, Clock: p.options.Clock}); err != nil {
+		return nil, err
+	}
 	if p.stores.redis == nil {
-		// If this is full it forgets some moves, which is no worse than a ticket that is never settled.
-		if s.moves, err = weir.New(weir.Config{Rules: []weir.Rule{markRule}, Clock: p.options.Clock}); err == nil {
-			s.sealer, err = newSealer(randomKey(), "")
-		}
+		s.sealer, err = newSealer(randomKey(), "")
 		return s, err
 	}
 	p.mu.Lock()
@@ -90,19 +90,19 @@ func NewIssuer(p *Policy, c IssuerConfig) (_ *Issuer, err error) {
 		return nil, err
 	}
 	if s.sealer, err = newSealer(c.Key, p.stores.prefixOf("")); err == nil {
-		s.ledger, err = newLedger(p, s.sealer.salt, &s.settled)
+		s.ledger, err = newLedger(s)
 	}
 	if err != nil {
 		return nil, in("policy", err)
 	}
-	s.moves, p.hasIssuer = s.ledger.marks, true
+	s.mover.shared, p.hasIssuer = s.ledger.marks, true
 	return s, nil
 }
 
 // Close sends Redis the settlements that an outage has held up, and returns an error if it cannot.
 func (s *Issuer) Close() error {
-	if s.ledger == nil {
-		return s.moves.(*weir.Limiter).Close()
+	if err := s.mover.local.Close(); s.ledger == nil {
+		return err
 	}
 	return in("policy", s.ledger.close())
 }
@@ -210,6 +210,33 @@ func (s *Issuer) open(r *receipt, ticket string, now time.Time) error {
 	return err
 }
 
+// Renew keeps a request's concurrency units, and returns a ticket for the same request that lasts another 15
+// minutes. While Redis is down only the replica that admitted the request in that outage can do so. Any
+// other returns a ticket as good as the old one, and a renewal after the outage restores the units.
+func (s *Issuer) Renew(ctx context.Context, ticket string) (Answer, error) {
+	r, now := newReceipt(), s.policy.now()
+	defer r.free()
+	if err := s.open(r, ticket, now); err != nil {
+		return Answer{}, err
+	}
+	ctx, state := context.WithoutCancel(ctx), unmarked
+	if s.ledger != nil {
+		state = s.ledger.stateOf(ctx, r)
+	} else if s.settled.has(r.id) {
+		state = marked
+	}
+	switch state {
+	case marked:
+		return Answer{}, ErrSettled
+	case unmarked:
+		r.expires = now.Add(ticketLife)
+		if err := s.mover.renew(ctx, r, now); err != nil {
+			return Answer{}, in("policy", err)
+		}
+	}
+	return s.answer(r, now), nil
+}
+
 // Settle ends a ticket's request. It releases, and corrects the charges that costs names as [Ticket.Settle]
 // does, with a limit's own name before that of its cost. It changes nothing if the request has been settled
 // before, and then reports false if it can tell so yet.
@@ -226,9 +253,10 @@ func (s *Issuer) Settle(ctx context.Context, ticket string, costs map[string]int
 		return false, err
 	}
 	ctx = context.WithoutCancel(ctx)
-	if s.findPlaces(ctx, r, now); s.ledger != nil {
+	if s.ledger != nil {
 		first, err = s.ledger.settle(ctx, r, now)
 	} else if first = s.settled.add(r.id, now); first {
+		s.mover.pin(ctx, r, now)
 		err = weir.SettleEach(ctx, r.each, r.claims...)
 	}
 	return first, in("policy", err)

@@ -3,7 +3,6 @@ package policy
 import (
 	"context"
 	"fmt"
-	"slices"
 	"sync"
 	"time"
 
@@ -12,8 +11,11 @@ import (
 	"github.com/weir/weir/internal/replay"
 )
 
-// maxHeldBytes bounds what a ledger keeps for Redis.
-const maxHeldBytes = 64 << 20
+// These bound what a ledger keeps for Redis: settlements, and the numbers of requests that need only a mark.
+const (
+	maxHeldBytes = 64 << 20
+	maxUnmarked  = 8 << 20
+)
 
 var errLedgerFull = fmt.Errorf("%w, and no more settlements can wait for it; send this one again later", fleet.ErrOutage)
 
@@ -23,7 +25,8 @@ var errLedgerFull = fmt.Errorf("%w, and no more settlements can wait for it; sen
 // The exception is a request that a fallback has admitted. Its charge is only in that replica's journal, so
 // it belongs to that replica's outage, and until the outage ends only that replica settles it, with no mark.
 // Afterwards the replica hands the outage over: it sends those marks, waits for its journals, and
-// then marks the outage itself. The others hold their settlements of such requests until they see that.
+// then marks the outage itself, for as long as those marks are sure to last. A settlement of such a
+// request elsewhere is held until that mark is seen.
 //
 // A mark is the one unit of a concurrency rule, and is never released. With that kind of rule, a
 // take whose answer is lost is undone, so a mark can be tried again.
@@ -32,13 +35,14 @@ type ledger struct {
 	marks   *fleet.Guard
 	self    [saltSize]byte // this replica, as in its tickets' ids
 	settled *ticketSet     // those that this replica knows of
+	mover   *mover
 
 	mu        sync.Mutex // guards the next seven
 	held      map[ticketID]*settlement
 	heldBytes int
 	outages   uint64    // how many have begun
 	current   *outage   // nil if there is none
-	ended     []*outage // those that have yet to be handed over, oldest first
+	ended     *outage   // the one before, until it has been handed over
 	downAt    time.Time // when Redis last failed to answer
 	isClosed  bool
 
@@ -53,17 +57,17 @@ type outage struct {
 	endedAt time.Time
 }
 
-// bytesPerNumber is about what each of an outage's settled takes.
-const bytesPerNumber = 16
-
-// A settlement is a receipt whose claims are corrections, and which has yet to be marked.
+// A settlement is one that has yet to be marked.
 type settlement struct {
-	receipt
-	made time.Time
+	id     ticketID
+	outage uint64
+	made   time.Time
+	// receipt has the corrections as its claims. They are bytes, so that a reload may replace their limits.
+	receipt string
 }
 
 // size is about how many bytes s takes.
-func (s *settlement) size() int { return 300 + 200*len(s.claims) + s.textSize() }
+func (s *settlement) size() int { return 150 + len(s.receipt) }
 
 // A markState is what is known of a mark.
 type markState uint8
@@ -74,13 +78,14 @@ const (
 	marked
 )
 
-func newLedger(p *Policy, self [saltSize]byte, settled *ticketSet) (*ledger, error) {
+func newLedger(s *Issuer) (*ledger, error) {
+	p := s.policy
 	// A limit's prefix has no parentheses, since its name is escaped.
 	backend, err := p.stores.redis.Limiter(p.stores.prefixOf("")+"(tickets)", []weir.Rule{markRule})
 	if err != nil {
 		return nil, err
 	}
-	l := &ledger{policy: p, self: self, settled: settled, held: map[ticketID]*settlement{}, stop: make(chan struct{})}
+	l := &ledger{policy: p, self: s.sealer.salt, settled: &s.settled, mover: &s.mover, held: map[ticketID]*settlement{}, stop: make(chan struct{})}
 	l.marks, err = fleet.NewGuard(backend, fleet.GuardConfig{
 		Fallback: fleet.FallbackDeny, Timeout: p.stores.Timeout, OnError: func(err error) { p.options.report(in("tickets", err)) },
 	})
@@ -117,6 +122,11 @@ func outageKey(issuer [saltSize]byte, number uint64) string {
 	return "outage " + ticketID{issuer, number}.key()
 }
 
+// isHandedOver reports whether a replica's outage has been. Outage 0 stands for none.
+func (l *ledger) isHandedOver(ctx context.Context, issuer [saltSize]byte, outage uint64) bool {
+	return outage == 0 || l.look(ctx, outageKey(issuer, outage)) == marked
+}
+
 // currentOutage returns the number of the outage that a request belongs to, if a fallback has just admitted it.
 func (l *ledger) currentOutage() uint64 {
 	l.mu.Lock()
@@ -128,33 +138,28 @@ func (l *ledger) currentOutage() uint64 {
 	return l.current.number
 }
 
-// isInOutage reports whether r belongs to an outage of this replica's that has not ended. The caller holds l.mu.
-func (l *ledger) isInOutage(r *receipt) bool {
-	return l.current != nil && r.id.issuer == l.self && r.outage == l.current.number
-}
-
-// mayMark reports whether r belongs to no other replica's outage, or to one that has been handed over.
-func (l *ledger) mayMark(ctx context.Context, r *receipt) bool {
-	return r.outage == 0 || r.id.issuer == l.self || l.look(ctx, outageKey(r.id.issuer, r.outage)) == marked
+// stateHere returns what this replica can tell of r's mark without Redis, and sets r.isInOutage. The caller holds l.mu.
+func (l *ledger) stateHere(r *receipt) markState {
+	r.isInOutage = l.current != nil && r.id.issuer == l.self && r.outage == l.current.number
+	switch {
+	case l.held[r.id] != nil || l.settled.has(r.id):
+		return marked
+	case r.isInOutage:
+		return unmarked
+	}
+	return unknown
 }
 
 // stateOf returns whether r's request has been settled. It takes r out of an outage that has been
-// handed over, since a renewed ticket may outlast the mark of that.
+// handed over, since a renewed ticket would outlast the mark of that.
 func (l *ledger) stateOf(ctx context.Context, r *receipt) markState {
 	l.mu.Lock()
-	isSettled, isInOutage := l.held[r.id] != nil || l.settled.has(r.id), l.isInOutage(r)
+	state := l.stateHere(r)
 	l.mu.Unlock()
-	switch {
-	case isSettled:
-		return marked
-	case isInOutage:
-		return unmarked
-	case r.outage != 0 && l.look(ctx, outageKey(r.id.issuer, r.outage)) == marked:
-		r.outage = 0
-	case r.outage != 0 && r.id.issuer != l.self:
-		return unknown
+	if state == unknown && l.isHandedOver(ctx, r.id.issuer, r.outage) {
+		r.outage, state = 0, l.look(ctx, r.id.key())
 	}
-	return l.look(ctx, r.id.key())
+	return state
 }
 
 // settle makes r's corrections, now or later, unless its request has been settled. It reports false
@@ -164,13 +169,15 @@ func (l *ledger) settle(ctx context.Context, r *receipt, now time.Time) (first b
 	if err != nil {
 		return false, err
 	}
-	if state == unknown && l.mayMark(ctx, r) {
+	// This replica's own corrections follow its journal, so they need not wait for its handover.
+	if state == unknown && (r.id.issuer == l.self || l.isHandedOver(ctx, r.id.issuer, r.outage)) {
 		state = l.mark(ctx, r.id.key())
 	}
 	if state == unknown {
 		return l.hold(ctx, r, now)
 	}
 	if l.settled.add(r.id, now); state == unmarked {
+		l.mover.pin(ctx, r, now)
 		// An error would have the caller try again, which could change nothing.
 		l.policy.options.report(weir.SettleEach(ctx, r.each, r.claims...))
 	}
@@ -181,25 +188,24 @@ func (l *ledger) settle(ctx context.Context, r *receipt, now time.Time) (first b
 func (l *ledger) markHere(r *receipt, now time.Time) (markState, error) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	switch {
-	case l.held[r.id] != nil || l.settled.has(r.id):
-		return marked, nil
-	case !l.isInOutage(r):
-		return unknown, nil
-	case l.isClosed || l.heldBytes+bytesPerNumber > maxHeldBytes:
+	if state := l.stateHere(r); state != unmarked {
+		return state, nil
+	}
+	if l.isClosed || len(l.current.settled) == maxUnmarked {
 		return unknown, errLedgerFull
 	}
 	l.settled.add(r.id, now)
-	l.current.settled, l.heldBytes = append(l.current.settled, r.id.number), l.heldBytes+bytesPerNumber
+	l.current.settled = append(l.current.settled, r.id.number)
 	return unmarked, nil
 }
 
-// hold keeps r's corrections for later, and reports whether they are the first of its request here.
+// hold keeps r's corrections for later, and reports whether they are the first of its request here. A repeat
+// may have found a mark meanwhile, but that may be this call's own, which timed out and is being undone.
 func (l *ledger) hold(ctx context.Context, r *receipt, now time.Time) (first bool, err error) {
-	s := &settlement{receipt{id: r.id, outage: r.outage, expires: r.expires, claims: slices.Clone(r.claims), each: slices.Clone(r.each)}, now}
+	s := &settlement{id: r.id, outage: r.outage, made: now, receipt: string(r.appendTo(nil))}
 	l.mu.Lock()
 	switch {
-	case l.held[s.id] != nil || l.settled.has(s.id):
+	case l.held[s.id] != nil:
 	case l.isClosed || l.heldBytes+s.size() > maxHeldBytes:
 		err = errLedgerFull
 	default:
@@ -207,18 +213,18 @@ func (l *ledger) hold(ctx context.Context, r *receipt, now time.Time) (first boo
 	}
 	l.mu.Unlock()
 	if first {
-		s.preview(ctx)
+		r.preview(ctx)
 	}
 	return first, err
 }
 
-// preview has this replica's mirrors follow s, apart from its refunds. Those may be repeats, and
+// preview has this replica's mirrors follow r's corrections, apart from its refunds. Those may be repeats, and
 // the units that the mirror gave out again would become debt.
-func (s *settlement) preview(ctx context.Context) {
-	for i, c := range s.claims {
-		if c.N > 0 || s.each[i].Concurrent {
+func (r *receipt) preview(ctx context.Context) {
+	for i, c := range r.claims {
+		if c.N > 0 || r.each[i].Concurrent {
 			// This goes round the monitor, which would count it twice. A mirror cannot fail.
-			_ = c.Backend.(*Backend).Unwrap().SettleContext(replay.Preview(ctx), c.Key, s.each[i], c.N)
+			_ = c.Backend.(*Backend).Unwrap().SettleContext(replay.Preview(ctx), c.Key, r.each[i], c.N)
 		}
 	}
 }

@@ -20,6 +20,8 @@ type receipt struct {
 	outage  uint64 // of the replica in the id, if a fallback admitted the request; see ledger
 	expires time.Time
 	plan    string
+	// isInOutage says that the outage is this replica's, and has not ended. It is in no ticket.
+	isInOutage bool
 
 	claims    []weir.Claim
 	each      []weir.Decision

@@ -31,7 +31,7 @@ const (
 
 var (
 	errTooLate  = errors.New("a settlement was dropped, since Redis was down for so long that it may have forgotten an earlier one")
-	errOrphaned = errors.New("a settlement was dropped, since the replica that admitted its request in an outage has not come back")
+	errOrphaned = errors.New("a settlement was dropped, since the replica that admitted its request in an outage has not handed that over in time")
 )
 
 func (l *ledger) keepSending() {
@@ -49,7 +49,7 @@ func (l *ledger) keepSending() {
 func (l *ledger) unsent() (held, marks int) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	for _, o := range append(slices.Clip(l.ended), l.current) {
+	for _, o := range []*outage{l.ended, l.current} {
 		if o != nil {
 			marks += len(o.settled) + 1
 		}
@@ -62,19 +62,26 @@ func (l *ledger) send(ctx context.Context, patience time.Duration) {
 	if held, marks := l.unsent(); held+marks == 0 {
 		return
 	}
-	isUp, now := l.look(ctx, "") != unknown, l.policy.now()
+	isUp, now := l.canWrite(ctx), l.policy.now()
 	l.mu.Lock()
 	if !isUp {
 		l.downAt = now
-	} else if l.current != nil {
+	} else if l.current != nil && l.ended == nil {
 		l.current.endedAt = now
-		l.ended, l.current = append(l.ended, l.current), nil
+		l.ended, l.current = l.current, nil
 	}
 	l.mu.Unlock()
 	if isUp {
 		l.handOver(ctx, patience)
 		l.sendHeld(ctx)
 	}
+}
+
+// canWrite reports whether Redis takes a mark. One that is out of memory still answers a peek.
+func (l *ledger) canWrite(ctx context.Context) bool {
+	key := outageKey(l.self, 0)
+	d, err := l.marks.TakeContext(ctx, key, 1)
+	return stateIn(d, err) != unknown && l.marks.SettleContext(ctx, key, d, -1) == nil
 }
 
 // inParallel calls do for each index below n, until one reports a failure. It reports whether none did.
@@ -89,27 +96,32 @@ func inParallel(n int, do func(i int) bool) bool {
 	return !failed.Load()
 }
 
-// handOver hands over the outages that have ended, as far as it can.
+// handOver hands over the outage that has ended, if there is one, as far as it can.
 func (l *ledger) handOver(ctx context.Context, patience time.Duration) {
 	l.mu.Lock()
-	ended := l.ended
+	o, downAt := l.ended, l.downAt
 	l.mu.Unlock()
-	for _, o := range ended {
-		for len(o.settled) > 0 {
-			some := o.settled[:min(len(o.settled), 16*senders)]
-			if !inParallel(len(some), func(i int) bool { return l.mark(ctx, ticketID{l.self, some[i]}.key()) != unknown }) {
-				return
-			}
-			l.mu.Lock()
-			o.settled, l.heldBytes = o.settled[len(some):], l.heldBytes-len(some)*bytesPerNumber
-			l.mu.Unlock()
-		}
-		// A refund that came before its charge would find nothing to give back.
-		if l.policy.hasJournal() && l.policy.now().Sub(o.endedAt) < patience || l.mark(ctx, outageKey(l.self, o.number)) == unknown {
+	if o == nil {
+		return
+	}
+	for len(o.settled) > 0 {
+		some := o.settled[:min(len(o.settled), 16*senders)]
+		if !inParallel(len(some), func(i int) bool { return l.mark(ctx, ticketID{l.self, some[i]}.key()) != unknown }) {
 			return
 		}
 		l.mu.Lock()
-		l.ended = l.ended[1:]
+		o.settled = o.settled[len(some):]
+		l.mu.Unlock()
+	}
+	// A refund that came before its charge would find nothing to give back.
+	now := l.policy.now()
+	if l.policy.hasJournal() && min(now.Sub(o.endedAt), now.Sub(downAt)) < patience {
+		return
+	}
+	// This mark is a block, since that ends at a set time. The guard sends it later if it has to.
+	if l.marks.BlockContext(ctx, outageKey(l.self, o.number), o.endedAt.Add(ticketLife+lateMargin).Sub(now)) == nil {
+		l.mu.Lock()
+		l.ended = nil
 		l.mu.Unlock()
 	}
 }
@@ -133,7 +145,7 @@ func (l *ledger) sendHeld(ctx context.Context) {
 	all = slices.DeleteFunc(all, func(s *settlement) bool {
 		outage := ticketID{s.id.issuer, s.outage}
 		if _, isKnown := mayMark[outage]; !isKnown {
-			mayMark[outage] = l.mayMark(ctx, &s.receipt)
+			mayMark[outage] = l.isHandedOver(ctx, s.id.issuer, s.outage)
 		}
 		if !mayMark[outage] && min(now.Sub(downAt), now.Sub(s.made)) > ticketLife {
 			l.forget(s, errOrphaned)
@@ -148,7 +160,7 @@ func (l *ledger) sendHeld(ctx context.Context) {
 		case marked:
 			l.forget(s, nil)
 		case unmarked:
-			l.forget(s, s.makeLate(ctx, l.policy.now()))
+			l.forget(s, l.makeLate(ctx, s))
 		}
 		return true
 	})
@@ -165,15 +177,20 @@ func (l *ledger) forget(s *settlement, failure error) {
 }
 
 // makeLate makes s's corrections as of the time of s, so that only what would still count is charged.
-func (s *settlement) makeLate(ctx context.Context, now time.Time) (err error) {
-	// The marks of a request from an outage are no older than its handover.
-	if s.outage == 0 && now.Sub(s.expires) > lateMargin {
+func (l *ledger) makeLate(ctx context.Context, s *settlement) error {
+	r, now := newReceipt(), l.policy.now()
+	defer r.free()
+	err := l.policy.readReceipt(r, s.receipt)
+	if err != nil {
+		return err
+	} else if s.outage == 0 && now.Sub(r.expires) > lateMargin { // otherwise the handover has vouched for the marks
 		return errTooLate
 	}
+	l.mover.pin(ctx, r, now)
 	at := s.made.UnixNano()
-	for i, c := range s.claims {
+	for i, c := range r.claims {
 		late := &replay.Late{At: at, LevelsAt: at, Charges: []replay.Charge{{At: at, Units: c.N}}}
-		err = errors.Join(err, weir.SettleEach(replay.With(ctx, late), s.each[i:i+1], c))
+		err = errors.Join(err, weir.SettleEach(replay.With(ctx, late), r.each[i:i+1], c))
 	}
 	return err
 }

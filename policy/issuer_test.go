@@ -5,6 +5,7 @@ import (
 	"encoding/base64"
 	"fmt"
 	"net/http"
+	"runtime"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -193,6 +194,29 @@ func TestAnOlderTicketFindsItsPlace(t *testing.T) {
 	assert.Equal(t, []int64{2, 1, 0}, s.used(acme))
 	s.settle(other, nil)
 	assert.Equal(t, []int64{2, 0, 0}, s.used(acme))
+}
+
+func TestARenewalThatRacesTheSettlementLeavesNoPlaceOut(t *testing.T) {
+	s := issue(t, `{"name": "places", "rules": "9/1m concurrent"}`)
+	renewed := 0
+	for range 2000 {
+		ticket, other := s.ticket(nil), s.ticket(nil)
+		s.clock.Advance(time.Minute)
+		var calls sync.WaitGroup
+		var errs [2]error
+		for i := range errs {
+			calls.Go(func() { _, errs[i] = s.issuer.Renew(t.Context(), ticket) })
+		}
+		runtime.Gosched()
+		s.settle(ticket, nil)
+		if calls.Wait(); errs[0] == nil {
+			renewed++
+		}
+		require.Equal(t, []int64{1}, s.used(nil))
+		s.settle(other, nil)
+		require.Equal(t, []int64{0}, s.used(nil))
+	}
+	assert.Positive(t, renewed)
 }
 
 func TestATicketExpiresBeforeItsSettlementIsForgotten(t *testing.T) {

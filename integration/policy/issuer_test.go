@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/http"
+	"regexp"
 	"strings"
 	"sync"
 	"syscall"
@@ -178,11 +179,12 @@ func TestOthersWaitForAReplicaThatIsCutOff(t *testing.T) {
 func onClock(t *testing.T, server *program.Server, clock *weirtest.Clock, limits string) (_ replica, told func() string) {
 	var mu sync.Mutex
 	var all string
-	p, err := policy.Open(decode(t, fmt.Sprintf("store: {redis: 'redis://%s', timeout: 1s}", server.Addr)+limits),
+	store := fmt.Sprintf("store: {redis: 'redis://%s', timeout: 1s}", server.Addr)
+	p, err := policy.Open(decode(t, store+limits),
 		policy.Options{Redis: redislimit.Connect, Clock: clock, OnError: func(err error) { mu.Lock(); defer mu.Unlock(); all += err.Error() }})
 	require.NoError(t, err)
 	t.Cleanup(func() { assert.NoError(t, p.Close()) })
-	r := withIssuer(&node{Policy: p, t: t}, sharedKey)
+	r := withIssuer(&node{Policy: p, t: t, store: store}, sharedKey)
 	r.awaitRedis()
 	return r, func() string { mu.Lock(); defer mu.Unlock(); return all }
 }
@@ -196,7 +198,7 @@ func TestASettlementIsGivenUpIfItsReplicaNeverReturns(t *testing.T) {
 	b.ticket(as("ann", 1000))
 	assert.True(t, b.settle(a.ticket(as("ann", 900)), 130))
 	clock.Advance(16 * time.Minute)
-	require.Eventually(t, func() bool { return strings.Contains(told(), "has not come back") }, patience, poll)
+	require.Eventually(t, func() bool { return strings.Contains(told(), "has not handed that over") }, patience, poll)
 	assert.Equal(t, []int64{1000, 1}, b.used(as("ann", 0)))
 }
 
@@ -215,6 +217,61 @@ func TestARenewalThatIsRepeatedElsewhereMovesOnePlace(t *testing.T) {
 	}
 	b.settle(ticket, 1)
 	assert.Equal(t, []int64{1, 0}, a.used(as("ann", 0)))
+
+	for i := range int64(50) {
+		ticket, other := a.ticket(as("bob", 1)), a.ticket(as("bob", 1))
+		clock.Advance(time.Minute)
+		var renewing sync.WaitGroup
+		renewing.Go(func() { _, _ = a.issuer.Renew(t.Context(), ticket) }) // it fails if it comes second
+		b.settle(ticket, 1)
+		renewing.Wait()
+		require.Equal(t, []int64{2 * (i + 1), 1}, a.used(as("bob", 0)))
+		b.settle(other, 1)
+	}
+}
+
+func TestARedisThatIsOutOfMemoryIsAnOutage(t *testing.T) {
+	t.Parallel()
+	server := startRedis(t)
+	a, b, witness := newReplicas(t, server)
+	admin := redis.NewClient(&redis.Options{Addr: server.Addr})
+	defer admin.Close()
+	require.NoError(t, admin.ConfigSet(t.Context(), "maxmemory", "1").Err())
+	ticket, elsewhere := a.ticket(as("ann", 4000)), a.ticket(as("bob", 900))
+	b.settle(elsewhere, 130)
+	refusals := func() string {
+		return regexp.MustCompile(`OOM:count=\d+`).FindString(admin.Info(t.Context(), "errorstats").Val())
+	}
+	for range 6 { // in which time a has tried Redis again
+		before := refusals()
+		require.Eventually(t, func() bool { return refusals() != before }, patience, poll)
+	}
+	a.settle(ticket, 10)
+	a.settle(a.ticket(as("ann", 4000)), 10) // which passes only after the first one's refund
+
+	require.NoError(t, admin.ConfigSet(t.Context(), "maxmemory", "0").Err())
+	witness.awaitUsed("ann", 20, 0)
+	witness.awaitUsed("bob", 130, 0)
+}
+
+func TestAHeldSettlementOutlastsItsLimitAndKeepsItsWindow(t *testing.T) {
+	t.Parallel()
+	const limits = "\nlimits: [{name: words, key: tenant, cost: n, rules: [5000/1m fixed, 90000/1h fixed]}]"
+	server, clock := startRedis(t), weirtest.NewClock(time.Now().Truncate(time.Hour))
+	r, _ := onClock(t, server, clock, limits)
+	ticket := r.ticket(as("ann", 10))
+	setUser(t, server, "default", "-@scripting")
+	r.settle(ticket, 900)
+	require.NoError(t, r.reload("\nlimits: [{name: other, rules: 1/s}]"))
+	require.NoError(t, r.reload(limits))
+	for range 6 { // so the limit's guard is in an outage still when the ledger's is not
+		r.used(as("nobody", 0))
+	}
+	clock.Advance(time.Minute)
+	setUser(t, server, "default", "+@all")
+	require.NoError(t, r.issuer.Close())
+	r.awaitRedis()
+	r.awaitUsed("ann", 0, 900)
 }
 
 func TestAnIssuerOnRedisRefusesAShareOfPlaces(t *testing.T) {
