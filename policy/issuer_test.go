@@ -226,17 +226,12 @@ func TestATicketExpiresBeforeItsSettlementIsForgotten(t *testing.T) {
 	for range 5000 { // so that the later ones do not keep its block of numbers
 		s.ticket(attrs{"n": "0"})
 	}
-	repeats := 0
-	for ; repeats < 100; repeats++ {
-		s.clock.Advance(time.Minute + time.Second)
-		s.settle(s.ticket(attrs{"n": "0"}), nil) // which sweeps
-		first, err := s.issuer.Settle(t.Context(), answer.Ticket, costs{"n": 20})
-		if require.False(t, first); err != nil {
-			require.ErrorIs(t, err, policy.ErrTicket)
-			break
-		}
-	}
-	assert.Equal(t, 14, repeats)
+	s.clock.Advance(15*time.Minute - time.Second)
+	s.settle(s.ticket(attrs{"n": "0"}), nil) // which sweeps
+	assert.False(t, s.settle(answer.Ticket, costs{"n": 20}))
+	s.clock.Advance(time.Second)
+	_, err := s.issuer.Settle(t.Context(), answer.Ticket, costs{"n": 20})
+	assert.ErrorIs(t, err, policy.ErrTicket)
 	assert.Equal(t, []int64{20}, s.used(nil))
 }
 
