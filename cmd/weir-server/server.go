@@ -33,8 +33,8 @@ type server struct {
 	envoy   *envoy.Service // nil without --envoy-config
 	metrics *metrics
 
-	// ballast is never touched. With only a few keys the heap would be so small that collecting it
-	// took a tenth of the time.
+	// ballast is never touched. With only a few keys the heap would be so small that the garbage
+	// collector ran after every thousand requests or so.
 	ballast []byte
 }
 
