@@ -71,7 +71,8 @@ func (p *Reporter) Headers(backend weir.Backend, d weir.Decision, set func(name,
 // decisions on its claims, as from [weir.TakeEach]. hidden is as [Config].Hidden, and may be nil.
 func (p *Reporter) Announce(ctx context.Context, h http.Header, claims []weir.Claim, each []weir.Decision, hidden func(weir.Claim) bool) {
 	var own gathered
-	gathers := len(claims) > 1 && len(h) == 0 && p.Style != HeadersLegacy
+	// Gathering would only add work if the names clash from the start, as those of unnamed rules do.
+	gathers := len(claims) > 1 && each[0].Rule != each[1].Rule && len(h) == 0 && p.Style != HeadersLegacy
 	for i := range claims {
 		c, d := &claims[i], &each[i]
 		if hiding(hidden).hides(*c) || d.Concurrent && !p.showsConcurrency(claims, hidden) {
