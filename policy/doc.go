@@ -23,6 +23,6 @@
 //	defer ticket.Release()
 //	return ticket.Settle("tokens", doWork())
 //
-// [Policy.Middleware] does the same for HTTP requests. docs/policy.md in the repository describes
-// every field.
+// [Policy.Middleware] does the same for HTTP requests, [Policy.ForwardAuth] for a gateway's questions, and
+// an [Issuer] for callers in other processes. docs/policy.md in the repository describes every field.
 package policy

@@ -38,7 +38,7 @@ type Issuer struct {
 	policy   *Policy
 	reporter httplimit.Reporter
 	sealer   *sealer
-	issued   atomic.Uint64 // how many tickets have been
+	issued   atomic.Uint64 // the number of the last request that got a ticket
 
 	settled ticketSet
 	ledger  *ledger // nil in memory
@@ -54,8 +54,8 @@ type IssuerConfig struct {
 	Headers httplimit.HeaderStyle
 }
 
-// Validate returns the error that [NewIssuer] would for a policy of c, apart from any about the key.
-// From then on [Policy.Reload] refuses such a Config too.
+// Validate returns the error that [Open] or [NewIssuer] would for c, apart from any about the key.
+// A policy that has an Issuer refuses such a Config in a reload too.
 func (IssuerConfig) Validate(c Config) error {
 	t, err := compile(c)
 	if err != nil {

@@ -36,7 +36,7 @@ type sealer struct {
 	scope  string // keeps apart the tickets of policies that have one secret
 	salt   [saltSize]byte
 	own    cipher.AEAD
-	sealed atomic.Uint64 // how many tickets have been
+	sealed atomic.Uint64 // the last counter
 }
 
 func randomKey() []byte {

@@ -38,16 +38,18 @@ fail() {
 	status=1
 }
 
+# enter DIR goes to a module's directory. Call it in a subshell.
+enter() {
+	cd "$1" || return
+	[ "$1" != "$server_module" ] || GOWORK=$PWD/go.work
+}
+
 # check DIR COMMAND... runs a command in a directory and reports its failure.
 check() {
 	check_dir=$1
 	shift
 	echo "== $check_dir: $*"
-	(
-		cd "$check_dir" || exit
-		[ "$check_dir" != "$server_module" ] || GOWORK=$PWD/go.work
-		"$@"
-	) || fail "$check_dir: $*"
+	(enter "$check_dir" && "$@") || fail "$check_dir: $*"
 }
 
 # fetch_from_head makes the go command fetch weir from a copy of this repository, as it would
