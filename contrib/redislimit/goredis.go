@@ -11,6 +11,10 @@ import (
 // NewGoRedis returns a Limiter on a go-redis client, which Close leaves open.
 // Whatever the client's options, a command that may have run is not sent again,
 // and calls return when their context ends.
+//
+// A call that finds the client at its MaxActiveConns waits up to 10 seconds for a connection.
+// On a Ring the limiter leaves one of them to the heartbeat, so allow at least two. If others
+// use the Ring too, set PoolSize instead: go-redis takes a shard with no free connection for dead.
 func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 	if client == nil {
 		return nil, errNoClient
@@ -26,6 +30,7 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 		pool = &connPool{client: one, ctx: ctx}
 	}
 	_, cluster := client.(*redis.ClusterClient)
+	gate := newRingGate(client)
 	conn := conn{
 		sharded: !single,
 		ring:    !single && !cluster,
@@ -34,12 +39,12 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 		pool:    pool,
 		client:  addressOf(reflect.ValueOf(client)),
 		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {
-			reply, err := evalGoRedis(ctx, client, room, command, body, keys, rules, calls)
+			reply, err := evalGoRedis(ctx, client, room, gate, command, body, keys, rules, calls)
 			if single && isReadOnly(err) {
 				// go-redis closes a connection that answers READONLY, but the rest of
 				// its pool leads to the same server. Use those up, and try a new one.
 				for left := client.PoolStats().IdleConns + 1; left > 0 && isReadOnly(err); left-- {
-					reply, err = evalGoRedis(ctx, client, room, command, body, keys, rules, calls)
+					reply, err = evalGoRedis(ctx, client, room, gate, command, body, keys, rules, calls)
 				}
 			}
 			return reply, err
@@ -88,14 +93,15 @@ func (p *connPool) hasRoom(busy, wanted int, settled bool) bool {
 
 func (p *connPool) isOpening() bool { return p != nil && p.opening.Load() > 0 }
 
-func evalGoRedis(ctx context.Context, client redis.UniversalClient, room waitingRoom, command, body string, keys []string, rules, calls string) (string, error) {
+func evalGoRedis(ctx context.Context, client redis.UniversalClient, room waitingRoom, gate *ringGate, command, body string, keys []string, rules, calls string) (string, error) {
 	args := append(make([]any, 0, len(keys)+5), command, body, len(keys))
 	for _, key := range keys {
 		args = append(args, key)
 	}
 	cmd := redis.NewCmd(ctx, append(args, rules, calls)...)
 	cmd.SetFirstKeyPos(3)
-	if err := room.do(ctx, func() error { return client.Process(ctx, sentOnce{cmd}) }); err != nil {
+	send := func() error { return client.Process(ctx, sentOnce{cmd}) }
+	if err := room.do(ctx, func() error { return gate.do(keys[0], send) }); err != nil {
 		return "", err
 	}
 	return cmd.Text()

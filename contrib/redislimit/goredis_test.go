@@ -2,6 +2,7 @@ package redislimit_test
 
 import (
 	"context"
+	"sync"
 	"testing"
 	"time"
 
@@ -53,4 +54,33 @@ func TestCallWaitsForAConnectionThatAnotherUserHolds(t *testing.T) {
 	require.ErrorIs(t, err, context.DeadlineExceeded)
 	time.AfterFunc(20*time.Millisecond, func() { _ = held.Close() })
 	require.EqualValues(t, 1, take(t, l, "a", 1).Remaining)
+}
+
+// A Ring moves the keys of a shard whose heartbeat finds no connection, which forgets their usage.
+func TestCallsLeaveARingAConnectionForItsHeartbeat(t *testing.T) {
+	t.Parallel()
+	const callers, most = 20, 4
+	p := startProxy(t, startRedis(t))
+	ring := redis.NewRing(&redis.RingOptions{
+		Addrs:    map[string]string{"a": p.addr},
+		PoolSize: callers, MaxActiveConns: most,
+		ReadTimeout: -1, HeartbeatFrequency: time.Millisecond,
+	})
+	l := goRedisOpener(t, ring).must(t, threePerMinute())
+	take(t, l, "a", 1)
+
+	var calls sync.WaitGroup
+	defer calls.Wait()
+	p.hold.Lock()
+	defer p.hold.Unlock()
+	calls.Go(func() { takeTogether(t, l, callers) })
+	await(t, "the calls hold their connections", func() bool {
+		stats := ring.PoolStats()
+		return stats.TotalConns-stats.IdleConns >= most-1
+	})
+	before := ring.PoolStats().Hits
+	await(t, "many heartbeats have got a connection", func() bool {
+		require.Equal(t, 1, ring.Len(), "shards that are up")
+		return ring.PoolStats().Hits > before+50
+	})
 }
