@@ -22,10 +22,12 @@ const (
 type waitingRoom struct {
 	freed  chan struct{} // unbuffered, so that it wakes the command that has waited longest
 	closed <-chan struct{}
+	gate   *ringGate // nil unless the client is a Ring
 }
 
-// do calls send until that finds a connection.
-func (w waitingRoom) do(ctx context.Context, send func() error) error {
+// do calls command until that finds a connection. On a Ring, shard is the server that it goes to.
+func (w waitingRoom) do(ctx context.Context, shard *redis.Client, command func() error) error {
+	send := func() error { return w.gate.do(shard, command) }
 	err := send()
 	if errors.Is(err, redis.ErrPoolExhausted) {
 		err = w.retry(ctx, send)

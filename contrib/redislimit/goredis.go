@@ -24,13 +24,12 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 	}
 	var pool *connPool
 	ctx, stop := context.WithCancel(context.Background())
-	room := waitingRoom{freed: make(chan struct{}), closed: ctx.Done()}
+	room := waitingRoom{freed: make(chan struct{}), closed: ctx.Done(), gate: newRingGate(client)}
 	one, single := client.(*redis.Client)
 	if single {
 		pool = &connPool{client: one, ctx: ctx}
 	}
 	_, cluster := client.(*redis.ClusterClient)
-	gate := newRingGate(client)
 	conn := conn{
 		sharded: !single,
 		ring:    !single && !cluster,
@@ -39,12 +38,12 @@ func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 		pool:    pool,
 		client:  addressOf(reflect.ValueOf(client)),
 		eval: func(ctx context.Context, command, body string, keys []string, rules, calls string) (string, error) {
-			reply, err := evalGoRedis(ctx, client, room, gate, command, body, keys, rules, calls)
+			reply, err := evalGoRedis(ctx, client, room, command, body, keys, rules, calls)
 			if single && isReadOnly(err) {
 				// go-redis closes a connection that answers READONLY, but the rest of
 				// its pool leads to the same server. Use those up, and try a new one.
 				for left := client.PoolStats().IdleConns + 1; left > 0 && isReadOnly(err); left-- {
-					reply, err = evalGoRedis(ctx, client, room, gate, command, body, keys, rules, calls)
+					reply, err = evalGoRedis(ctx, client, room, command, body, keys, rules, calls)
 				}
 			}
 			return reply, err
@@ -93,7 +92,7 @@ func (p *connPool) hasRoom(busy, wanted int, settled bool) bool {
 
 func (p *connPool) isOpening() bool { return p != nil && p.opening.Load() > 0 }
 
-func evalGoRedis(ctx context.Context, client redis.UniversalClient, room waitingRoom, gate *ringGate, command, body string, keys []string, rules, calls string) (string, error) {
+func evalGoRedis(ctx context.Context, client redis.UniversalClient, room waitingRoom, command, body string, keys []string, rules, calls string) (string, error) {
 	args := append(make([]any, 0, len(keys)+5), command, body, len(keys))
 	for _, key := range keys {
 		args = append(args, key)
@@ -101,7 +100,7 @@ func evalGoRedis(ctx context.Context, client redis.UniversalClient, room waiting
 	cmd := redis.NewCmd(ctx, append(args, rules, calls)...)
 	cmd.SetFirstKeyPos(3)
 	send := func() error { return client.Process(ctx, sentOnce{cmd}) }
-	if err := room.do(ctx, func() error { return gate.do(keys[0], send) }); err != nil {
+	if err := room.do(ctx, room.gate.shardOf(keys[0]), send); err != nil {
 		return "", err
 	}
 	return cmd.Text()

@@ -86,7 +86,7 @@ type goRedisNode struct {
 }
 
 func (n goRedisNode) memory(ctx context.Context) (info string, err error) {
-	err = n.room.do(ctx, func() (err error) {
+	err = n.room.do(ctx, n.client, func() (err error) {
 		info, err = n.client.Info(ctx, "memory").Result()
 		return err
 	})
@@ -94,7 +94,7 @@ func (n goRedisNode) memory(ctx context.Context) (info string, err error) {
 }
 
 func (n goRedisNode) scan(ctx context.Context, cursor uint64, pattern string) (names []string, next uint64, err error) {
-	err = n.room.do(ctx, func() (err error) {
+	err = n.room.do(ctx, n.client, func() (err error) {
 		names, next, err = n.client.Scan(ctx, cursor, pattern, scanStep).Result()
 		return err
 	})

@@ -25,15 +25,20 @@ func newRingGate(client redis.UniversalClient) *ringGate {
 	return &ringGate{ring: ring, busy: make(map[*redis.Client]int)}
 }
 
-// do calls send, which runs a command on key. It returns redis.ErrPoolExhausted instead if
-// that would take the last connection of the key's shard.
-func (g *ringGate) do(key string, send func() error) error {
+// shardOf returns the shard that has key, or nil if there is none. Sending the command then says why.
+func (g *ringGate) shardOf(key string) *redis.Client {
 	if g == nil {
-		return send()
+		return nil
 	}
-	shard, err := g.ring.GetShardClientForKey(key)
-	if err != nil {
-		return err
+	shard, _ := g.ring.GetShardClientForKey(key)
+	return shard
+}
+
+// do calls send, which runs a command on shard. It returns redis.ErrPoolExhausted instead if
+// that would take the shard's last connection.
+func (g *ringGate) do(shard *redis.Client, send func() error) error {
+	if g == nil || shard == nil {
+		return send()
 	}
 	options := shard.Options()
 	if options.MaxActiveConns <= 0 || options.MaxActiveConns >= options.PoolSize {
