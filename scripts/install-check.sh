@@ -15,7 +15,7 @@ check "$tmp" "$GOBIN/weir" --help
 
 # serves_example starts the installed server on its example's policy, and takes a ticket from it.
 serves_example() {
-	"$GOBIN/weir-server" --policy "$GOMODCACHE/$root_module"/cmd/weir-server@*/example/policy.yaml --http 127.0.0.1:0 2>server.log &
+	STATE_DIRECTORY=$tmp "$GOBIN/weir-server" --policy "$GOMODCACHE/$root_module"/cmd/weir-server@*/example/policy.yaml --http 127.0.0.1:0 2>server.log &
 	server=$!
 	while kill -0 "$server" && ! address=$(grep -oE '127\.0\.0\.1:[0-9]+' server.log); do sleep 0.1; done
 	answer=$(curl -sS --noproxy '*' --max-time 30 -d '{"attributes": {"tenant": "acme", "tokens": "900"}}' "http://${address:-}/v1/take") || true

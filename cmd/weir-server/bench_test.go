@@ -69,7 +69,7 @@ func post(path, body string) string {
 
 func BenchmarkRoutes(b *testing.B) {
 	dir := b.TempDir()
-	s, err := openServer(&options{policyFile: file(b, benchPolicy), envoyDir: filepath.Dir(file(b, benchRules))}, slog.New(slog.DiscardHandler))
+	s, err := openServer(&options{noSave: true, policyFile: file(b, benchPolicy), envoyDir: filepath.Dir(file(b, benchRules))}, slog.New(slog.DiscardHandler))
 	require.NoError(b, err)
 	b.Cleanup(func() { require.NoError(b, s.close()) })
 

@@ -14,6 +14,7 @@ import (
 )
 
 func TestCommandLines(t *testing.T) {
+	t.Setenv("STATE_DIRECTORY", t.TempDir())
 	taken, err := net.Listen("tcp", "127.0.0.1:0")
 	require.NoError(t, err)
 	defer taken.Close()

@@ -18,6 +18,8 @@ source of rules, or both. It reloads them when they change, and on SIGHUP.
 
   --policy FILE            limits for /v1 and /auth, and the store, in YAML or JSON
   --envoy-config DIR       envoyproxy/ratelimit's files, for gRPC and /json
+  --no-save                if there is no store, do not save the counts in the user's
+                           state directory; a restart then renews every quota
   --check                  check the files, and exit
 
   --http ADDR              default 127.0.0.1:8080
@@ -40,7 +42,7 @@ type options struct {
 	tlsCert, tlsKey                          string
 	tokenFile, adminTokenFile, ticketKeyFile string
 	headers                                  httplimit.HeaderStyle
-	check, version                           bool
+	noSave, check, version                   bool
 
 	clock weir.Clock // only tests set it
 }
@@ -62,6 +64,7 @@ func parseOptions(args []string) (*options, error) {
 		})
 	}
 	flags.TextVar(&o.headers, "headers", httplimit.HeadersIETF, "")
+	flags.BoolVar(&o.noSave, "no-save", false, "")
 	flags.BoolVar(&o.check, "check", false, "")
 	flags.BoolVar(&o.version, "version", false, "")
 	if err := flags.Parse(args); err != nil || o.version {

@@ -38,9 +38,16 @@ type process struct {
 }
 
 func startProcess(t testing.TB, binary string, args ...string) process {
-	s := program.Serve(t, func(addr, _ string) *exec.Cmd {
-		return exec.Command(binary, append([]string{"--http", addr, "--grpc", "127.0.0.1:0"}, args...)...)
-	})
+	return connect(t, program.Serve(t, func(addr, dir string) *exec.Cmd { return command(binary, addr, dir, args...) }))
+}
+
+func command(binary, addr, stateDir string, args ...string) *exec.Cmd {
+	cmd := exec.Command(binary, append([]string{"--http", addr, "--grpc", "127.0.0.1:0"}, args...)...)
+	cmd.Env = append(cmd.Environ(), "STATE_DIRECTORY="+stateDir)
+	return cmd
+}
+
+func connect(t testing.TB, s *program.Server) process {
 	s.AwaitOutput(t, "grpc=")
 	grpcAddr := regexp.MustCompile(`grpc=(\S+)`).FindStringSubmatch(s.Output())[1]
 	return process{s, newClient(t, s.Addr), rls.NewRateLimitServiceClient(dial(t, grpcAddr))}
@@ -76,6 +83,8 @@ func TestAsAProcess(t *testing.T) {
 	for name, test := range map[string]func(*testing.T, string){
 		"TwoShareARedisAndOutliveIt":     testTwoShareARedisAndOutliveIt,
 		"AReloadUnderLoadLosesNoCount":   testAReloadUnderLoadLosesNoCount,
+		"QuotasOutlastARestartByDefault": testQuotasOutlastARestartByDefault,
+		"NoQuotaRunsUnsavedUnasked":      testNoQuotaRunsUnsavedUnasked,
 		"SIGTERMDrainsAndSaves":          testSIGTERMDrainsAndSaves,
 		"ASecondSignalCutsTheDrainShort": testASecondSignalCutsTheDrainShort,
 	} {
@@ -175,6 +184,44 @@ func testAReloadUnderLoadLosesNoCount(t *testing.T, binary string) {
 		callers.Wait()
 		assert.Equal(t, []int64{3 * sent.Load(), 0}, p.used(acme))
 		assert.Equal(t, sent.Load(), p.hits())
+	}
+}
+
+func testQuotasOutlastARestartByDefault(t *testing.T, binary string) {
+	stateDir := t.TempDir()
+	args := []string{"--policy", file(t, longPolicy("{}", 100_000)), "--envoy-config", filepath.Dir(file(t, longRules(1000)))}
+	p := connect(t, program.Serve(t, func(addr, _ string) *exec.Cmd { return command(binary, addr, stateDir, args...) }))
+	require.True(t, p.take(acme).Allowed)
+	_, err := p.hit(t.Context(), 7)
+	require.NoError(t, err)
+	p.Terminate(t)
+
+	p = connect(t, p.Restart(t, func() *exec.Cmd { return command(binary, p.Addr, stateDir, args...) }))
+	assert.Equal(t, []int64{900, 0}, p.used(acme))
+	assert.EqualValues(t, 7, p.hits())
+}
+
+func testNoQuotaRunsUnsavedUnasked(t *testing.T, binary string) {
+	notADir := file(t, "")
+	start := func(args ...string) *program.Server {
+		return program.Serve(t, func(addr, _ string) *exec.Cmd { return command(binary, addr, notADir, args...) })
+	}
+	const briefPolicy, briefRules = "limits: [{name: a, rules: 5/s}]", "{domain: edge, descriptors: [{key: k, rule: 5/s}]}"
+	for _, texts := range [][2]string{{longPolicy("{}", 5), briefRules}, {briefPolicy, longRules(5)}} {
+		policies, rules := configMap{t, t.TempDir()}, configMap{t, t.TempDir()}
+		rules.set("edge", briefRules)
+		args := []string{"--policy", policies.set("p", briefPolicy), "--envoy-config", rules.dir}
+		unsaved := start(args...)
+		unsaved.AwaitOutput(t, "in memory alone")
+
+		policies.set("p", texts[0])
+		rules.set("edge", texts[1])
+		unsaved.AwaitOutput(t, "the counts are not being saved")
+
+		out, err := command(binary, "127.0.0.1:0", notADir, args...).CombinedOutput()
+		require.Error(t, err)
+		assert.Contains(t, string(out), "give --no-save")
+		start(append(args, "--no-save")...).Terminate(t)
 	}
 }
 

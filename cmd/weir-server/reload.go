@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"os"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/weir/weir/cmd/weir-server/internal/configfile"
 	"github.com/weir/weir/cmd/weir-server/internal/envoy"
+	"github.com/weir/weir/policy"
 )
 
 // pollEvery is how often the files are looked at. Polling works on every file system, and with every
@@ -48,6 +50,10 @@ func (s *server) envoyFiles() []string {
 
 func (s *server) rereadPolicy() (func() error, error) {
 	c, err := s.readPolicy()
+	if c.Store == s.written { // any other is refused below
+		c.Store = s.store
+		err = cmp.Or(err, s.checkSaved(c, nil))
+	}
 	return func() error {
 		switch {
 		case s.policy != nil:
@@ -61,7 +67,7 @@ func (s *server) rereadPolicy() (func() error, error) {
 
 func (s *server) rereadEnvoy() (func() error, error) {
 	c, err := s.readEnvoy(s.logger)
-	return func() error { return s.envoy.Reload(c) }, err
+	return func() error { return s.envoy.Reload(c) }, cmp.Or(err, s.checkSaved(policy.Config{}, c))
 }
 
 func (s *server) rereadCredentials() (func() error, error) {

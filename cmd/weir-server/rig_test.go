@@ -121,7 +121,7 @@ type rig struct {
 }
 
 func newRig(t *testing.T, args ...string) rig {
-	o, err := parseOptions(args)
+	o, err := parseOptions(append([]string{"--no-save"}, args...)) // or rigs would share a directory
 	require.NoError(t, err)
 	o.clock = weirtest.NewClock(noon)
 	s, err := openServer(o, slog.New(slog.NewTextHandler(t.Output(), nil)))

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"log/slog"
 	"net/http"
-	"slices"
 	"sync/atomic"
 	"time"
 
@@ -21,7 +20,8 @@ type server struct {
 	*options
 	logger      *slog.Logger
 	errorBudget *weir.Limiter
-	store       policy.Store
+	store       policy.Store // the one in use
+	written     policy.Store // the one in the policy's file
 	credentials atomic.Pointer[credentials]
 	sources     []*source
 
@@ -46,26 +46,27 @@ func openServer(o *options, logger *slog.Logger) (_ *server, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s.store, s.metrics = f.policy.Store, newMetrics(s)
+	s.metrics = newMetrics(s)
 	s.credentials.Store(f.credentials)
-	if err := s.open(f); err != nil {
-		return nil, errors.Join(err, s.close())
+	s.errorBudget, err = weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Second, 10)}, MaxKeys: 1, SweepInterval: -1})
+	if err == nil {
+		err = s.openStore(f)
 	}
-	if s.store == (policy.Store{}) && (slices.ContainsFunc(f.policy.Limits, hasQuota) || f.envoy != nil && f.envoy.HasQuota()) {
-		logger.Warn("the counts are in memory alone, so a restart renews every quota; to keep them, give a policy a store with dir or redis")
+	if err != nil {
+		return nil, err
 	}
 	return s, nil
 }
 
-func hasQuota(l policy.Limit) bool {
-	return slices.ContainsFunc(l.Rules, func(r weir.Rule) bool { return r.Period >= 24*time.Hour })
-}
-
-func (s *server) open(f files) (err error) {
-	s.errorBudget, err = weir.New(weir.Config{Rules: []weir.Rule{weir.TokenBucket(1, time.Second, 10)}, MaxKeys: 1, SweepInterval: -1})
-	if err != nil {
-		return err
-	}
+// open puts the rules in force on a store. If it fails, it leaves nothing open.
+func (s *server) open(f files, store policy.Store) (err error) {
+	defer func() {
+		if err != nil {
+			err = errors.Join(err, s.close())
+			s.envoy, s.policy, s.issuer = nil, nil, nil
+		}
+	}()
+	s.store, f.policy.Store = store, store
 	o := policy.Options{Redis: redislimit.Connect, Monitor: monitor.Config{TopKeys: -1}, Clock: s.clock, OnError: s.report}
 	if f.envoy != nil {
 		if s.envoy, err = envoy.Open(f.envoy, s.store, o); err != nil {

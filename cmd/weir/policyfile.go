@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/statedir"
 	"github.com/weir/weir/policy"
 	"github.com/weir/weir/statefile"
 )
@@ -110,7 +111,7 @@ func (p *proxy) openFile(c policy.Config, options policy.Options) (err error) {
 	case err == nil:
 		p.logger.Printf("saving the counts in %s; see store.dir and --state", dir)
 		return nil
-	case slices.ContainsFunc(c.Limits, hasLastingUsage):
+	case slices.ContainsFunc(c.Limits, statedir.HasLastingUsage):
 		return fmt.Errorf("%w; %s", err, storeRemedy)
 	}
 	p.logger.Printf("the counts are in memory alone, since none lasts a day and they cannot be saved: %v", err)
@@ -137,7 +138,7 @@ func (p *proxy) reload() error {
 	if c.Store == p.written || !p.state.isDefault { // any other is the policy's to refuse
 		c.Store = p.store
 	}
-	if i := slices.IndexFunc(c.Limits, hasLastingUsage); i >= 0 && p.state.isDefault && c.Store.Dir == "" && p.store.Dir == "" {
+	if i := slices.IndexFunc(c.Limits, statedir.HasLastingUsage); i >= 0 && p.state.isDefault && c.Store.Dir == "" && p.store.Dir == "" {
 		return fmt.Errorf("limit %q lasts a day or more, but the counts are not being saved; %s, and restart", c.Limits[i].Name, storeRemedy)
 	}
 	t, err := newTrust(c, p.exempt)

@@ -15,6 +15,7 @@ import (
 
 	"github.com/weir/weir"
 	"github.com/weir/weir/httplimit"
+	"github.com/weir/weir/internal/statedir"
 )
 
 const defaultListen = "127.0.0.1:8080"
@@ -139,7 +140,7 @@ func (o *proxyOptions) completePolicyFile(given map[string]bool, upstream string
 		return fmt.Errorf("--state is %q, but beside --policy it can only be none; name a directory in the file, as store.dir", o.state.path)
 	}
 	file, err := filepath.Abs(o.policyFile)
-	o.state.path, o.state.isDefault = defaultStateName(o.listen, fmt.Sprintf("%q %q", upstream, file))+".limits", true
+	o.state.path, o.state.isDefault = statedir.Name("proxy", o.listen, fmt.Sprintf("%q %q", upstream, file))+".limits", true
 	return err
 }
 
@@ -169,8 +170,8 @@ func (o *proxyOptions) completeLimits(rules ruleFlag, who clientFlags) (err erro
 func (o *proxyOptions) completeState(given map[string]bool, flags string) error {
 	switch {
 	case !given["state"]:
-		if slices.ContainsFunc(o.flagConfig().Limits, hasLastingUsage) {
-			o.state.path, o.state.isDefault = defaultStateName(o.listen, flags)+".state", true
+		if slices.ContainsFunc(o.flagConfig().Limits, statedir.HasLastingUsage) {
+			o.state.path, o.state.isDefault = statedir.Name("proxy", o.listen, flags)+".state", true
 		}
 	case o.state.path == "":
 		return errors.New(`--state is ""; name a file, such as /var/lib/weir/state, or write none`)

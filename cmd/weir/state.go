@@ -6,11 +6,11 @@ import (
 	"io/fs"
 	"log"
 	"os"
-	"path/filepath"
 	"strings"
 	"time"
 
 	"github.com/weir/weir"
+	"github.com/weir/weir/internal/statedir"
 	"github.com/weir/weir/statefile"
 )
 
@@ -26,14 +26,7 @@ func (s state) locate() (string, error) {
 	if !s.isDefault {
 		return s.path, nil
 	}
-	dir, err := defaultStateDir()
-	if err == nil {
-		err = os.MkdirAll(dir, 0o700)
-	}
-	if err != nil {
-		return "", fmt.Errorf("there is no directory to save the counts in: %w", err)
-	}
-	return filepath.Join(dir, s.path), nil
+	return statedir.Path(s.path)
 }
 
 // A stateError says all that is needed about a state file, in terms of flags.

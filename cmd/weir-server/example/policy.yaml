@@ -1,4 +1,5 @@
-# The counts are in memory. To keep them, or share them between replicas, add one of:
+# The counts are saved in the user's state directory. To choose another, or to share them
+# between replicas, add one of:
 #   store: {dir: /var/lib/weir}
 #   store: {redis: "redis://127.0.0.1:6379", nodes: 3}
 trusted_proxies: [127.0.0.1, "::1"]

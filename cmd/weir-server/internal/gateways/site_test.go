@@ -49,7 +49,7 @@ func newSite(t *testing.T, weirBinary string, g gateway) *site {
 	policy, err := filepath.Abs("testdata/policy.yaml")
 	require.NoError(t, err)
 	weir := program.Serve(t, func(addr, dir string) *exec.Cmd {
-		return exec.Command(weirBinary, "--policy", policy, "--http", addr, "--token-file", write(t, dir, "token", token))
+		return exec.Command(weirBinary, "--no-save", "--policy", policy, "--http", addr, "--token-file", write(t, dir, "token", token))
 	})
 	return &site{gateway: g, weir: weir, app: newApplication(t), config: g.documented(t), weirAddr: weir.Addr, token: token}
 }

@@ -1,4 +1,6 @@
-package main
+// Package statedir says where a command saves its counts when it is not told, and which counts
+// it must not go without saving.
+package statedir
 
 import (
 	"crypto/sha256"
@@ -17,9 +19,9 @@ import (
 	"github.com/weir/weir/policy"
 )
 
-// hasLastingUsage reports whether a limit has a quota or a ban that lasts a day or more, and so
+// HasLastingUsage reports whether a limit has a quota or a ban that lasts a day or more, and so
 // can be expected to span a restart.
-func hasLastingUsage(l policy.Limit) bool {
+func HasLastingUsage(l policy.Limit) bool {
 	const day = 24 * time.Hour
 	lists := append(slices.Collect(maps.Values(l.Plans)), l.Rules)
 	for _, o := range l.Overrides {
@@ -30,19 +32,31 @@ func hasLastingUsage(l policy.Limit) bool {
 	})
 }
 
-// defaultStateName names a proxy's counts for its address, which only one process can hold.
+// Name names a command's counts for its address, which only one process can hold.
 // Any number can ask for port 0, so those are told apart by a digest of their other flags.
-func defaultStateName(listen, flags string) string {
-	name := "proxy-" + url.QueryEscape(strings.ReplaceAll(listen, ":", "_"))
+func Name(command, listen, flags string) string {
+	name := command + "-" + url.QueryEscape(strings.ReplaceAll(listen, ":", "_"))
 	if _, port, _ := net.SplitHostPort(listen); strings.Trim(port, "0") == "" {
 		name += fmt.Sprintf("-%.6x", sha256.Sum256([]byte(flags)))
 	}
 	return name
 }
 
-// defaultStateDir returns the directory that systemd gives a service for its state, or else
+// Path returns the place for the counts that have a Name. It makes the directory that is to hold them.
+func Path(name string) (string, error) {
+	dir, err := find()
+	if err == nil {
+		err = os.MkdirAll(dir, 0o700)
+	}
+	if err != nil {
+		return "", fmt.Errorf("there is no directory to save the counts in: %w", err)
+	}
+	return filepath.Join(dir, name), nil
+}
+
+// find returns the directory that systemd gives a service for its state, or else
 // weir's own in the user's. It need not exist.
-func defaultStateDir() (string, error) {
+func find() (string, error) {
 	if dirs := filepath.SplitList(os.Getenv("STATE_DIRECTORY")); len(dirs) > 0 {
 		return dirs[0], nil
 	}
