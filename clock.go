@@ -2,14 +2,17 @@ package weir
 
 import (
 	"context"
-	"math"
 	"sync/atomic"
 	"time"
 
+	"github.com/weir/weir/internal/alarm"
 	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/tsc"
 )
+
+// This file is a limiter's time. It is read once for each call and passed down, and it never goes
+// back. When a clock is set, or is behind a snapshot, it therefore differs from the wall clock's.
 
 // A Clock tells a [Limiter] the time. It must be safe for concurrent use. The
 // usual fake clocks fit, as does [weirtest.Clock]. Wait sleeps by the first of these
@@ -56,7 +59,8 @@ type clock struct {
 	// wallLead is by how much the wall clock was ahead of this one at the last
 	// checkWall, give or take wallTolerance.
 	wallLead atomic.Int64
-	sleepers sleepers
+	// sleepers are woken when wallLead changes, since their alarms were set by the old one.
+	sleepers alarm.Sleepers
 }
 
 // A reading is a time, and how far the supplied clock has fallen behind it.
@@ -146,7 +150,7 @@ func (c *clock) checkWall() {
 func (c *clock) noteWall(t time.Time, now int64) {
 	if lead := t.UnixNano() - now; inRange(t) && max(lead-c.wallLead.Load(), c.wallLead.Load()-lead) > wallTolerance {
 		c.wallLead.Store(lead)
-		c.sleepers.wakeAll()
+		c.sleepers.WakeAll()
 	}
 }
 
@@ -169,67 +173,12 @@ func (c *clock) nanos(t time.Time) int64 {
 // raw returns the time by the clock itself, which is earlier while the limiter's stands still.
 func (r reading) raw() int64 { return r.now - r.lag }
 
-type (
-	afterClock interface {
-		After(time.Duration) <-chan time.Time
-	}
-	sleepClock interface{ Sleep(time.Duration) }
-)
-
-// sleeper returns the supplied clock if it has Sleep but no After, and otherwise nil.
-// The Sleep of such a fake usually advances it.
-func (c *clock) sleeper() sleepClock {
-	if _, ok := c.supplied.(afterClock); ok {
-		return nil
-	}
-	s, _ := c.supplied.(sleepClock)
-	return s
-}
-
-// alarm returns a channel that is ready once the clock reaches a time, and a
-// function that releases it.
-func (c *clock) alarm(at int64) (ready <-chan time.Time, stop func() bool) {
-	if at == never {
-		return nil, func() bool { return false }
-	}
-	now := c.precise().raw()
-	if fake := c.sleeper(); fake != nil && now < at {
-		done := make(chan time.Time)
-		go func() {
-			defer close(done)
-			fake.Sleep(time.Duration(at - now))
-		}()
-		return done, func() bool { return false }
-	}
-	fake, ok := c.supplied.(afterClock)
-	if !ok || now >= at {
-		timer := time.NewTimer(time.Duration(at - now))
-		return timer.C, timer.Stop
-	}
-	// If a fake clock is advanced between Now and After, the alarm would fire late. So
-	// read the clock again, and set a new alarm if it has advanced.
-	for range 3 {
-		ready = fake.After(time.Duration(at - now))
-		before := now
-		if now = c.precise().raw(); now >= at {
-			return c.alarm(at)
-		} else if now-before < int64(time.Millisecond) {
-			break
-		}
-	}
-	return ready, func() bool { return false }
-}
-
 // afterFunc is time.AfterFunc, by the supplied clock if that has such a method. c may be nil.
 func (c *clock) afterFunc(d time.Duration, f func()) (stop func() bool) {
-	if c != nil {
-		if fake, ok := c.supplied.(interface {
-			AfterFunc(time.Duration, func()) func() bool
-		}); ok {
-			return fake.AfterFunc(d, f)
-		}
+	if c == nil {
+		return time.AfterFunc(d, f).Stop
 	}
-	return time.AfterFunc(d, f).Stop
+	return alarm.AfterFunc(c.supplied, d, f)
 }
 
 // sleep waits until the clock reaches a time, wake is ready or ctx is done. It also
@@ -240,9 +189,9 @@ func (c *clock) sleep(ctx context.Context, until int64, wake <-chan struct{}) {
 		return // with no alarm, which could advance a fake clock
 	default:
 	}
-	moved := c.sleepers.add()
-	defer c.sleepers.remove(moved)
-	ready, stop := c.alarm(until)
+	moved := c.sleepers.Add()
+	defer c.sleepers.Remove(moved)
+	ready, stop := alarm.Set(c.supplied, until, func() int64 { return c.precise().raw() })
 	defer stop()
 	select {
 	case <-ready:
@@ -261,4 +210,74 @@ func (c *clock) checkDrift() {
 }
 
 // never is a Unix time later than any that a clock reaches.
-const never = math.MaxInt64
+const never = alarm.Never
+
+// A detour bridges a long step back of a supplied clock that has no monotonic reading.
+// Standing still until that clock had caught up would make everyone wait for a wrong date,
+// so the limiter's time goes on from where it was. A detour never changes.
+type detour struct {
+	offset int64 // is added to the clock's readings
+	// The clock stepped back by length from the reading leftAt. Length is 0 once it has
+	// returned.
+	leftAt, length int64
+}
+
+// noDetour is that of a clock whose readings are taken as they are.
+var noDetour = new(detour)
+
+// endsAt reports whether a reading shows that the clock has been set forward again to
+// about where it was, as on a host that boots in 1970. Such a jump is not time that has
+// passed. Gap is the time since the last reading.
+func (d *detour) endsAt(reading, gap int64) bool {
+	return d.length > 0 && gap > d.length/2 && reading > d.leftAt-d.length/16
+}
+
+// followSteps returns the limiter's time for a reading that is not monotonic, and begins
+// or ends a detour if the clock has been set. The detour d and the latest time, seen, were
+// loaded before the reading, in that order. It reports false if another caller has
+// changed the detour, and the clock must be read again.
+func (c *clock) followSteps(d *detour, seen, reading int64) (now int64, ok bool) {
+	last, next := seen-d.offset, d
+	switch {
+	case reading < last && distance(reading, last) > c.longestStandstill():
+		next = &detour{offset: seen - reading, leftAt: last, length: last - reading}
+	case reading > last && d.endsAt(reading, distance(last, reading)):
+		next = &detour{offset: max(d.offset-d.length, seen-reading)}
+	}
+	if next != d && !c.detour.CompareAndSwap(d, next) {
+		return 0, false
+	}
+	return reading + min(next.offset, maxTime-reading), true
+}
+
+// distance returns the nanoseconds from one time to a later one, or never if that is less.
+func distance(from, to int64) int64 { return int64(min(uint64(to-from), never)) }
+
+// unsetBefore is the start of 2020. A wall clock that shows an earlier date has not been
+// set since its host booted.
+const unsetBefore = 1_577_836_800 * int64(time.Second)
+
+// resume makes a clock go on from a snapshot that was saved at a Unix time, under rules
+// whose periods range from shortest to longest. It returns the time, and by how much the
+// snapshot's times must be put back to be no later. The clock must not be shared yet.
+//
+// A snapshot that is ahead by more than every period was saved under a wrong date, and is
+// put back to the present, unless it is the wall clock that is evidently wrong. Otherwise
+// the limiter's time goes on from savedAt, so that no window ends early.
+func (c *clock) resume(savedAt, shortest, longest int64) (now, back int64) {
+	now = c.precise().now
+	if behind := savedAt - now; behind > 0 {
+		if behind > longest && inRange(c.start) && (now >= unsetBefore || savedAt < unsetBefore) {
+			back = behind
+		}
+		switch {
+		case c.supplied == nil || hasMonotonic(c.start) || !inRange(c.start):
+			c.startNano += behind - back
+		case behind > shortest:
+			c.detour.Store(&detour{offset: behind - back, leftAt: savedAt, length: behind})
+		}
+		c.latest.Store(savedAt - back)
+	}
+	c.checkWall()
+	return max(c.precise().now, savedAt-back), back
+}

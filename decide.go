@@ -467,3 +467,26 @@ func (tx *keyTxn) turn(n int64) (turn int64, rule int) {
 	}
 	return turn, rule
 }
+
+// takeUpTo decides that many calls of one unit at one instant, and returns how many pass.
+func (l *Limiter) takeUpTo(tag uint64, calls int64) int64 {
+	tx := keyTxn{tb: l.table, tag: tag, plan: &l.plan, precise: true, batched: true}
+	for {
+		if tx.open(); !tx.speedUp(1) {
+			continue
+		}
+		d := tx.evaluate(1, allRules)
+		if !d.Allowed {
+			if tx.recordDenials(d.Reason, calls) {
+				return 0
+			}
+			continue
+		}
+		if n := min(calls, d.Remaining); tx.ensureSlot() && tx.commit(n) {
+			for n < calls && tx.at >= 0 && !tx.recordDenials(ReasonLimited, calls-n) {
+				tx.open()
+			}
+			return n
+		}
+	}
+}

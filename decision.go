@@ -113,3 +113,31 @@ func (d *Decision) outranks(o *Decision) bool {
 		return d.RetryAfter > o.RetryAfter
 	}
 }
+
+// A joint combines the decisions on several claims into one.
+type joint struct {
+	best        Decision
+	first, last int64 // Unix times
+}
+
+func (j *joint) add(i int, d *Decision, each []Decision) {
+	d.Claim = uint8(i)
+	if i < len(each) {
+		each[i] = *d
+	}
+	if i == 0 {
+		j.best, j.first, j.last = *d, d.UnixNano, d.UnixNano
+		return
+	}
+	if d.outranks(&j.best) {
+		j.best = *d
+	}
+	j.first, j.last = min(j.first, d.UnixNano), max(j.last, d.UnixNano)
+}
+
+func (j *joint) decision() Decision {
+	if j.best.Level = 0; j.best.Allowed {
+		j.best.cover(j.first, j.last)
+	}
+	return j.best
+}

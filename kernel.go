@@ -1,9 +1,12 @@
 package weir
 
 import (
+	"time"
+
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slidinglog"
 	"github.com/weir/weir/internal/slots"
+	"github.com/weir/weir/internal/tsc"
 )
 
 // This file is the kernel, which decides a call under any rules, plan and number of claims,
@@ -290,4 +293,207 @@ func (e entry) appendToLog(m *meter, logs logRefs, n, most int64) (left int64, o
 		}
 	}
 	return 0, false
+}
+
+// What follows writes the Decisions of calls that pass. They equal those of meter.describe, but take
+// no division for the usual rules.
+
+// left returns the whole units that a bucket's or window's next word leaves.
+func (e entry) left(m *meter, next uint64) int64 {
+	word, w := int64(next&^slots.Refused), &m.window
+	if m.kind == kindBucket {
+		return int64(m.check.perUnit.Into(uint64(m.bucket.depth + m.bucket.ticks(e.t) - word)))
+	}
+	left := m.capacity - w.count(word)
+	if word&hasPrevBit == 0 {
+		return left
+	}
+	return max(left-w.weigh(w.count(int64(e.second(&m.check))), w.number(word), e.t), 0)
+}
+
+// describe replaces d by the Decision on k's charges. Claim is k's position among those of its call.
+func (k *target) describe(charges []charge, claim int, d *Decision) {
+	*d = Decision{}
+	d.Claim, d.RuleIndex = uint8(claim), k.rule
+	k.plan.meters[k.rule].describePass(d, charges[k.rule].next, k.t, charges[k.rule].left)
+}
+
+// describeUncharged fills in d for a call that could make the charges, but does not. It reports
+// false if the state has changed too much to tell.
+func (k *target) describeUncharged(charges []charge, d *Decision) bool {
+	m, c := &k.plan.meters[k.rule], &charges[k.rule]
+	d.RuleIndex = k.rule
+	if m.kind <= kindFixed {
+		m.describePass(d, c.next-uint64(k.n)*m.check.unit, k.t, c.left+k.n)
+		if d.Level = 0; d.Remaining == d.Limit {
+			d.ResetAfter = 0
+		}
+		return true
+	}
+	var s state
+	if m.kind == kindLog {
+		if s.log = k.loadLog(m, k.logs); s.log == nil {
+			return false
+		}
+	} else if s.word, s.prev = int64(c.old&^slots.Refused), int64(k.prev(m)); !m.window.isCurrent(s.word, s.prev, k.t) {
+		return false
+	}
+	m.describe(d, s, k.t, 0)
+	d.Allowed = true
+	return d.Remaining >= k.n
+}
+
+// describePass fills in d for an allowed call, given the next word and the units left.
+func (m *meter) describePass(d *Decision, next uint64, t, left int64) {
+	d.Allowed, d.Rule, d.Limit, d.Remaining, d.UnixNano = true, m.rule.Name, m.capacity, left, m.base+t
+	switch word := int64(next &^ slots.Refused); m.kind {
+	case kindBucket:
+		if d.Level = m.capacity - left; m.check.also != exactAlways {
+			d.ResetAfter = m.check.untilDrained(uint64(word) - m.check.ticks(t))
+		} else {
+			d.ResetAfter = until(max(m.bucket.when(word), t), t, 0)
+		}
+	case kindFixed:
+		d.ResetAfter = m.untilWindowEnds(word, t)
+	case kindSliding:
+		d.ResetAfter, d.Concurrent = m.untilWindowEnds(word, t)+time.Duration(m.window.period), m.window.concurrent
+	case kindLog:
+		d.ResetAfter = m.rule.Period
+	}
+}
+
+// untilWindowEnds returns the wait from t until the end of a word's window.
+func (m *meter) untilWindowEnds(word, t int64) time.Duration {
+	return time.Duration(m.window.start(m.window.number(word)+1) - t)
+}
+
+// The rest denies a call. The fast clock may trail the true time by tsc.MaxLag, so the kernel denies
+// only if the verdict would still stand that much later.
+
+// refuses reports whether k is surely denied, after prepare has stopped at position first. It
+// then fills in d, unless that is nil, for the rule with the longest wait.
+func (k *target) refuses(charges []charge, first int, d *Decision) (denied bool) {
+	meters, charges := k.plan.meters[first:], charges[first:]
+	if d == nil {
+		charges = charges[:1]
+	}
+	// Only the first word was loaded before the time. A fixed window's and a log's say which
+	// time they are for.
+	stale := false
+	for i := range meters {
+		m := &meters[i]
+		// Even a denial may have to move the key to a faster rate.
+		if m.namesRate() && (!k.countsInRateOf(m) || slots.IsLink(k.load(&m.check))) {
+			return false
+		}
+		if i < len(charges) {
+			if i > 0 {
+				charges[i].old = k.load(&m.check)
+			}
+			stale = stale || m.check.column > slots.First && m.kind != kindFixed
+		}
+	}
+	if stale {
+		if k.t = k.table.laterTime(k.entry); k.t >= k.rules.span {
+			return false
+		}
+	}
+	for i := range charges {
+		v := k.judge(&meters[i], charges[i].old, first+i, d)
+		if v == unsure {
+			return false
+		}
+		denied = denied || v == refuse
+	}
+	return denied
+}
+
+// laterTime reads the clock again for e. The result may be beyond its rule set's span.
+func (tb *table) laterTime(e entry) int64 { return max(e.t, tb.clock.read().now-e.rules.base) }
+
+// judge returns the verdict of the rule at a position, given its word. If that is a refusal with
+// a longer wait than d has, it describes it in d, unless d is nil.
+func (k *target) judge(m *meter, word uint64, position int, d *Decision) verdict {
+	switch {
+	case m.kind == kindLog:
+		return k.judgeLog(m, k.findLogs(), position, k.n, d)
+	case m.kind == kindFixed:
+		return m.judgeFixed(word, position, k.t, k.n, d)
+	case m.kind == kindBucket && m.check.also != exactAlways:
+		return m.judgeBucket(word, position, k.t, k.n, d)
+	}
+	prev := k.prev(m)
+	_, v := m.step(word, prev, k.t, k.n)
+	if v == refuse && d != nil {
+		m.describeRefusal(d, position, state{word: int64(word &^ slots.Refused), prev: int64(prev)}, k.t, k.n)
+	}
+	return v
+}
+
+// judgeBucket is judge for a bucket whose fast check can count its ticks.
+func (m *meter) judgeBucket(word uint64, position int, t, n int64, d *Decision) verdict {
+	fc := &m.check
+	level := fc.level(word, fc.ticks(t), n)
+	switch {
+	case level <= fc.depth:
+		return pass
+	case !fc.refusesAgain(word|slots.Refused, level):
+		return unsure
+	case d != nil && m.refuseIn(d, position, t, fc.untilDrained(level-fc.depth)):
+		level -= uint64(n) * fc.unit
+		d.Remaining, d.ResetAfter = int64(fc.perUnit.Into(fc.depth-min(level, fc.depth))), fc.untilDrained(level)
+	}
+	return refuse
+}
+
+func (m *meter) judgeFixed(word uint64, position int, t, n int64, d *Decision) verdict {
+	if word &^= slots.Refused; word >= slots.PayloadEnd { // frozen or cleared
+		return unsure
+	}
+	wait, left := m.untilWindowEnds(int64(word), t), m.capacity-m.window.count(int64(word))
+	switch {
+	case wait > time.Duration(m.window.period): // the word is for a later window
+		return unsure
+	case wait <= 0 || n <= left:
+		return pass
+	case wait <= tsc.MaxLag:
+		return unsure
+	case d != nil && m.refuseIn(d, position, t, wait):
+		d.Remaining, d.ResetAfter = max(left, 0), wait
+	}
+	return refuse
+}
+
+func (e entry) judgeLog(m *meter, logs logRefs, position int, n int64, d *Decision) verdict {
+	log, room := e.loadLog(m, logs), m.capacity-n
+	if log == nil {
+		return unsure
+	}
+	if log.After(m.expired(e.t+tsc.MaxLag)) <= room {
+		if log.After(m.expired(e.t)) <= room {
+			return pass
+		}
+		return unsure
+	}
+	if d != nil {
+		m.describeRefusal(d, position, state{log: log}, e.t, n)
+	}
+	return refuse
+}
+
+// describeRefusal is refuseIn and the rest of the description, for any rule that refuses n units.
+func (m *meter) describeRefusal(d *Decision, position int, s state, t, n int64) {
+	if m.refuseIn(d, position, t, until(m.fitsAt(s, t, n), t, 0)) {
+		m.describe(d, s, t, 0)
+	}
+}
+
+// refuseIn begins to describe m's refusal in d, unless d has one with a wait that is as long.
+func (m *meter) refuseIn(d *Decision, position int, t int64, wait time.Duration) bool {
+	if wait <= d.RetryAfter {
+		return false
+	}
+	d.Reason, d.RuleIndex, d.RetryAfter = ReasonLimited, uint8(position), wait
+	d.Rule, d.Limit, d.UnixNano = m.rule.Name, m.capacity, m.base+t
+	return true
 }

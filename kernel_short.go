@@ -1,12 +1,15 @@
 package weir
 
 import (
+	"math/bits"
+
 	"github.com/weir/weir/internal/hook"
 	"github.com/weir/weir/internal/slots"
 )
 
-// This file is the kernel written out for one or two rules. It keeps the charges in registers,
-// which saves from a fifth to a half of such a call's time.
+// This file is the kernel, the fast path of kernel.go, written out for the commonest calls: those under
+// one or two rules, alone or in a batch. It keeps the charges in registers, which saves from a fifth
+// to a half of such a call's time.
 
 // decide is the way into the kernel for a call on one key, given the result of its lookup. Plan
 // p was loaded before that. It fills in d, which must be zero, unless d is nil.
@@ -205,4 +208,76 @@ func takeLeaving(c *Claim, d *Decision) (decided bool) {
 	m.describePass(d, next, e.t, int64(fc.perUnit.Into(fc.depth-level)))
 	hook.At(hook.Commit)
 	return e.slot.Word(slots.First).CompareAndSwap(e.old, next)
+}
+
+// decideChunk charges each tag for as many of its calls as pass, and lowers its count to
+// that. All the states are loaded before the one time, as a denial needs. It reports
+// whether every call passed.
+func (l *Limiter) decideChunk(tags []uint64, calls []int64) (all bool) {
+	var found [slots.MaxSearches]slots.Search
+	var now entry // only its rules and its time
+	p := l.plan.Load()
+	if rs := l.ruleSet.Load(); rs.directory != nil {
+		wide := rs.directory.FindAll(&found, tags)
+		if t := l.clock.read().now - rs.base; rs.admits(t) {
+			now = entry{rules: rs, t: t}
+		}
+		// Block words are loaded after the time. A key that has one set counts as not found.
+		for ; wide != 0; wide &= wide - 1 {
+			if s := &found[bits.TrailingZeros64(wide)]; hasBeenBlocked(s.Slot, rs.directory) {
+				s.State = slots.Frozen
+			}
+		}
+	}
+	all = true
+	for i := 0; i < len(tags); i++ {
+		if i += passBuckets(now, found[i:len(tags)], calls[i:]); i == len(tags) {
+			break
+		}
+		e := miss(tags[i])
+		if s := &found[i]; now.rules != nil && s.State != slots.Frozen {
+			e = entry{now.rules, s.Slot, s.State, now.t}
+		}
+		passed := l.takeCalls(p, e, calls[i])
+		all, calls[i] = all && passed == calls[i], passed
+	}
+	return all
+}
+
+// passBuckets is the kernel written out for a single bucket, which saves a third of a
+// batch's time. It stops at the first key that it cannot charge for all its calls by one
+// swap, and returns how many it has charged.
+func passBuckets(now entry, found []slots.Search, calls []int64) int {
+	if now.rules == nil {
+		return 0
+	}
+	fc := &now.rules.lone
+	mark := fc.ticks(now.t)
+	for i, n := range calls[:len(found)] {
+		s := found[i]
+		level := fc.level(s.State, mark, n)
+		if !now.rules.isLoneCost(n) || level > fc.depth {
+			return i
+		}
+		if hook.At(hook.Commit); !s.Slot.Word(slots.First).CompareAndSwap(s.State, mark+level|s.State&slots.Refused) {
+			return i
+		}
+	}
+	return len(found)
+}
+
+// takeCalls decides a key's calls, given its entry or a miss, and returns how many pass.
+// Plan p was loaded before the lookup.
+func (l *Limiter) takeCalls(p *plan, e entry, calls int64) int64 {
+	// These would read a supplied clock again. And if they try repeats as one cost, a full
+	// table counts that as one more denial.
+	if l.fast && (calls == 1 || !l.denyNew) {
+		if l.decide(p, e, calls, take, nil) {
+			return calls
+		}
+		if calls == 1 {
+			return 0
+		}
+	}
+	return l.takeUpTo(e.tag(), calls)
 }

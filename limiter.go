@@ -1,16 +1,102 @@
 package weir
 
 import (
-	"errors"
+	"encoding/binary"
+	"fmt"
 	"math"
+	"net/netip"
 	"reflect"
 	"slices"
+	"strconv"
+	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
+	"github.com/weir/weir/internal/clientkey"
 	"github.com/weir/weir/internal/hook"
+	"github.com/weir/weir/internal/keyhash"
 	"github.com/weir/weir/internal/slots"
 )
+
+// FullPolicy says what happens to a new key when the table has no room for it.
+type FullPolicy uint8
+
+const (
+	// EvictLeastUsed makes room by forgetting the least used keys. A key that
+	// has been refused or is blocked stays, while such keys hold no more than
+	// three quarters of their shard. Beyond that share the least used of them go,
+	// and blocked keys only if they fill it alone. A full shard frees a sixteenth
+	// of its places at a time. Newcomers are never locked out.
+	EvictLeastUsed FullPolicy = iota
+	// DenyNewKeys forgets nothing, and denies a new key with [ReasonFull]
+	// until another key's usage has run out.
+	DenyNewKeys
+)
+
+const (
+	defaultMaxKeys       = 1 << 20
+	defaultQuotaMaxKeys  = 1 << 24 // which gives as many shards, so that a table can grow to it
+	maxMaxKeys           = 1 << 30
+	defaultSweepInterval = 10 * time.Second
+	minSweepInterval     = time.Millisecond
+)
+
+// Config describes a [Limiter]. Only Rules is required.
+type Config struct {
+	// Rules, from 1 to 16 of them, apply to each key. A call passes only if
+	// every rule lets it.
+	Rules []Rule
+	// MaxKeys bounds the keys held, up to 1<<30. 0 means 1<<20, or 1<<24 once the
+	// limiter or a plan has had a quota rule: one whose period is a day or more,
+	// other than a concurrency rule.
+	//
+	// Memory is taken as keys arrive. The bound is shared out among shards, so one
+	// may fill a little before the table does, but never while it is half full.
+	//
+	// A lower bound makes a limiter cheap: with one key it takes about 90 kB by
+	// default, and under 3 kB if MaxKeys is 2,000 or less.
+	MaxKeys int
+	// WhenFull says what happens to a new key at that bound.
+	WhenFull FullPolicy
+	// SweepInterval is the real time between background sweeps, at least
+	// 1 ms; 0 means 10 s. A negative value turns them off, leaving
+	// [Limiter.Sweep] and MaxKeys to bound memory.
+	SweepInterval time.Duration
+	// Clock replaces the built-in clock, which reads wall time once and is
+	// monotonic from there.
+	Clock Clock
+	// DisableTSC makes the built-in clock use only the Go runtime's clock, as it does
+	// anyway outside linux/amd64. That is slower, but does not rely on the processor's
+	// time-stamp counter. [Stats] says which is in use.
+	DisableTSC bool
+	// HasPlans tells [Restore] that plans will be made, so that it cuts no usage that is beyond
+	// these rules but may be within a plan's. A snapshot of a limiter with plans says so itself.
+	HasPlans bool
+}
+
+// Validate returns the error that [New] would.
+func (c Config) Validate() error {
+	switch {
+	case c.MaxKeys < 0 || c.MaxKeys > maxMaxKeys:
+		return fmt.Errorf("weir: MaxKeys is %d; it must be from 1 to %d, or 0 for the default", c.MaxKeys, maxMaxKeys)
+	case c.WhenFull > DenyNewKeys:
+		return fmt.Errorf("weir: WhenFull is %d; use EvictLeastUsed or DenyNewKeys", c.WhenFull)
+	case c.SweepInterval > 0 && c.SweepInterval < minSweepInterval:
+		return fmt.Errorf("weir: SweepInterval is %v; it must be at least %v, 0 for %v, or negative for no sweeps",
+			c.SweepInterval, minSweepInterval, defaultSweepInterval)
+	}
+	return validateRules(c.Rules)
+}
+
+// defaultMaxKeysFor returns what a MaxKeys of 0 means under rules. A quota must remember
+// every visitor of its period, since one that is evicted gets a new quota.
+func defaultMaxKeysFor(rules []Rule) int {
+	if slices.ContainsFunc(rules, Rule.isQuota) {
+		return defaultQuotaMaxKeys
+	}
+	return defaultMaxKeys
+}
 
 // A Limiter applies its rules to each key separately. Make one with [New].
 // All its methods are safe for concurrent use, and none keeps the key string.
@@ -34,7 +120,7 @@ type family struct {
 	queues   queues
 	setting  sync.Mutex  // one change of rules at a time
 	hasPlans atomic.Bool // every shard is under a planned ruleSet
-	batches  sync.Pool   // of *batch
+	batches  sync.Pool   // of *keyhash.Batch
 	// pace is the rate of the slowest leaky bucket that New was given. It only orders limiters, and never changes.
 	pace float64
 	// renewers is nil until the first ticket with units of a concurrency rule.
@@ -123,6 +209,47 @@ func (l *Limiter) takeID(id uint64, n int64, d *Decision) bool {
 	return l.decide(p, e, n, take, d)
 }
 
+// AllowBatch sets allowed[i] to what Allow(keys[i]) would return, for each key in
+// order, if all the calls were made at one instant. So of a key's repeats, the first
+// that fit pass. It is faster than a loop, since it seldom reads the clock and waits
+// for many keys' memory at once. It panics if allowed is shorter than keys.
+//
+// A batch is not a transaction: other calls may come between its keys, and different
+// keys may be decided at different times during the call. A key's repeats are decided
+// together, at its first position, so a full table may evict other keys than it would
+// in a loop.
+func (l *Limiter) AllowBatch(allowed []bool, keys []string) {
+	if len(allowed) < len(keys) {
+		panic(fmt.Sprintf("weir: AllowBatch has room for %d results but %d keys; make allowed as long as keys", len(allowed), len(keys)))
+	}
+	b, ok := l.batches.Get().(*keyhash.Batch)
+	if !ok {
+		b = new(keyhash.Batch)
+	}
+	b.Group(&l.hasher, keys)
+	allowed = allowed[:len(keys)]
+	for i := range allowed {
+		allowed[i] = true
+	}
+	if l.clock.supplied != nil {
+		l.clock.precise() // deciding reads it no more; see keyTxn.batched
+	}
+	all := true
+	for from := 0; from < len(b.Tags); from += slots.MaxSearches {
+		to := min(from+slots.MaxSearches, len(b.Tags))
+		all = l.decideChunk(b.Tags[from:to], b.Calls[from:to]) && all
+	}
+	if !all {
+		for i, k := range b.KeyOf {
+			allowed[i] = b.Calls[k] > 0
+			b.Calls[k]--
+		}
+	}
+	if cap(b.Tags) <= max(4*len(keys), 1<<12) { // or small batches would keep a huge one's memory
+		l.batches.Put(b)
+	}
+}
+
 // Peek returns the verdict and RetryAfter that Take would, with Remaining and
 // ResetAfter as they stand. It charges nothing.
 func (l *Limiter) Peek(key string, n int64) (d Decision) {
@@ -149,77 +276,6 @@ func (l *Limiter) Usage(key string) []Decision {
 func (l *Limiter) Rules() []Rule { return rulesOf(l.meters()) }
 
 func (l *Limiter) meters() []meter { return *l.ruleSet.Load().metersFor(&l.plan) }
-
-// SetRules replaces the rules, under live traffic. Calls begun after it returns
-// see the new ones. Invalid rules are an error and change nothing, and passing the
-// current rules does nothing. It rebuilds one shard at a time.
-//
-// A new rule keeps the usage of the old one that it pairs with. Rules pair by name, then
-// as identical rules, then by period, and buckets then by the nearest period. Limits do not
-// matter, and position only breaks ties. A concurrency rule pairs only with another.
-//
-// The whole usage is kept, with two exceptions. A window whose period shrinks starts unused.
-// A bucket that is made smaller or slower keeps twice its new capacity, unless there are
-// plans. If the algorithm, zone or period changes, the units in use count as just charged.
-// Blocks are kept, and so are the turns of reservations.
-//
-// Once there are plans, they follow what is added, dropped or reordered here, and a rule that
-// stays may change only as a plan may, except by [Limiter.Reshape]. On a plan, SetRules takes
-// what [Limiter.WithRules] does.
-func (l *Limiter) SetRules(rules ...Rule) error { return l.setRules(rules, checkShapes) }
-
-// Reshape is [Limiter.SetRules], except that a rule may change its algorithm, zone, hold or
-// window even if there are plans. They then lose their own numbers for that rule, for good,
-// and have l's. On a plan it is an error.
-func (l *Limiter) Reshape(rules ...Rule) error {
-	if l.isPlan() {
-		return errors.New("weir: a plan has its parent's shapes; call Reshape on the limiter that New or Restore returned")
-	}
-	return l.setRules(rules, nil)
-}
-
-// setRules implements SetRules and Reshape. If there are plans, a check that is not nil may
-// refuse the change.
-func (l *Limiter) setRules(rules []Rule, check func(old, rules []Rule) error) error {
-	if err := validateRules(rules); err != nil {
-		return err
-	}
-	l.setting.Lock()
-	defer l.setting.Unlock()
-	if l.isPlan() {
-		return l.setNumbers(rules)
-	}
-	own := l.Rules()
-	if slices.Equal(rules, own) {
-		return nil
-	}
-	if check != nil && l.hasPlans.Load() {
-		if err := check(own, rules); err != nil {
-			return err
-		}
-	}
-	l.install(l.nextRuleSet(rules, l.hasPlans.Load()))
-	l.sweeper.watchWall(l.table)
-	return nil
-}
-
-// nextRuleSet returns the rule set that is to replace the table's. The caller holds l.setting.
-func (l *Limiter) nextRuleSet(rules []Rule, planned bool) *ruleSet {
-	return newRuleSet(rules, l.ruleSet.Load().latest(), l.clock.precise().now, planned)
-}
-
-// install makes rs the table's rule set, and rebuilds every shard under it. The caller
-// holds l.setting.
-func (l *Limiter) install(rs *ruleSet) {
-	l.allowFor(rs.rules())
-	l.ruleSet.Store(rs)
-	var unused *array
-	for i := range l.shards {
-		unused = l.changeRules(&l.shards[i], rs, unused)
-	}
-	l.queues.reviewAll()
-	l.followHold()
-}
 
 // Len returns how many keys are held, counting idle ones not yet swept.
 // It is never above MaxKeys.
@@ -265,4 +321,47 @@ func (l *Limiter) Close() error {
 		l.sweeper.stop()
 	}
 	return nil
+}
+
+// JoinKey makes one key of several parts. Different parts never give the same
+// key, whatever bytes they hold: each is written as its length, a colon, itself
+// and a comma, so JoinKey("acme", "/login") is "4:acme,6:/login,".
+func JoinKey(parts ...string) string {
+	var digits [20]byte
+	size := 0
+	for _, part := range parts {
+		size += len(strconv.AppendInt(digits[:0], int64(len(part)), 10)) + len(part) + 2
+	}
+	var key strings.Builder
+	key.Grow(size)
+	for _, part := range parts {
+		key.Write(strconv.AppendInt(digits[:0], int64(len(part)), 10))
+		key.WriteByte(':')
+		key.WriteString(part)
+		key.WriteByte(',')
+	}
+	return key.String()
+}
+
+// IDKey returns the key that [Limiter.AllowID] and [Limiter.TakeID] use for id, to give
+// to other methods and backends. It is 16 bytes that are not valid UTF-8, so it equals
+// no key that is text. It is the same on every platform and in every release.
+func IDKey(id uint64) string { return keyhash.IDKey(id) }
+
+// AddrID returns the ID of a client's address: that of an IPv4 address, also if it is
+// mapped or under NAT64's prefix 64:ff9b::/96, or of an IPv6 address's /64, since one
+// client can use all of that. It ignores a zone.
+//
+// The IDs of IPv4 addresses and of the zero Addr lie in IPv6's multicast range, from
+// which no packet comes. Keep addresses and other numbers in separate limiters, since
+// ::1, for one, has the ID 0.
+func AddrID(a netip.Addr) uint64 {
+	b := a.As16()
+	switch {
+	case clientkey.IsIPv4(&b):
+		return 0xffff_ffff<<32 | uint64(binary.BigEndian.Uint32(b[12:]))
+	case a.IsValid():
+		return binary.BigEndian.Uint64(b[:8])
+	}
+	return 0xffff_fffe << 32
 }

@@ -4,8 +4,14 @@ import (
 	"math"
 	"time"
 
+	"github.com/weir/weir/internal/arith"
 	"github.com/weir/weir/internal/slidinglog"
+	"github.com/weir/weir/internal/slots"
+	"github.com/weir/weir/internal/tsc"
 )
+
+// This file prepares one rule for use, as a meter. It is all pure: a state, a time and a cost go in,
+// and a state or a verdict comes out. The arithmetic itself is in gcra.go and window.go.
 
 // A state is what one rule knows about one key. The zero state is unused.
 type state struct {
@@ -272,4 +278,245 @@ func (m *meter) describe(d *Decision, s state, t, lag int64) {
 // t. The result is at most Never.
 func until(at, t, lag int64) time.Duration {
 	return time.Duration(min(uint64(at-t)+uint64(lag), uint64(Never)))
+}
+
+// What follows is about rules whose limit is 0 or Unlimited. The arithmetic never sees those numbers,
+// but the ones that standIn gives. The kernel passes only costs that both the rule and its stand-in
+// hold, and the general path decides the rest by the rule's own capacity.
+//
+// Windows and logs count in the same words under any limit. Buckets differ:
+//
+//   - One of 0 has no rate. So its keys name theirs, as they do under plans, and go on refilling at it.
+//   - An unlimited one looks unused to its callers, and they do not write to it. So a key keeps the
+//     level that it has from other plans.
+
+// standIn returns the valid rule whose arithmetic a meter for r uses. For most rules that is r.
+func (r Rule) standIn() Rule {
+	switch {
+	case r.hasRate():
+	case r.Algorithm.isBucket():
+		// This rate is only for units that have no other. A slower one could count too few of them.
+		r.Limit, r.Period, r.Burst = 1, min(r.Period, time.Hour), 1
+	case r.Limit == Unlimited:
+		r.Limit = maxCount(r.Period)
+	}
+	return r
+}
+
+// canHold reports whether some wait could let a cost of n pass.
+func (m *meter) canHold(n int64) bool { return n >= 0 && n <= m.capacity && m.capacity != 0 }
+
+// canHoldAll reports whether every meter can hold a cost of n.
+func canHoldAll(meters []meter, n int64) bool {
+	for i := range meters {
+		if !meters[i].canHold(n) {
+			return false
+		}
+	}
+	return true
+}
+
+// maxFastCost returns the greatest cost that the kernel may try.
+func (m *meter) maxFastCost() int64 {
+	if m.kind == kindBucket && !m.rule.hasRate() {
+		return 0
+	}
+	return m.capacity - m.check.beyond
+}
+
+// refillsAtOnce reports whether m is an unlimited bucket.
+func (m *meter) refillsAtOnce() bool { return m.capacity == Unlimited && m.kind == kindBucket }
+
+// keepsNothing reports whether m is an unlimited bucket, and there is no plan to keep usage for.
+func (m *meter) keepsNothing() bool { return m.refillsAtOnce() && !m.planned }
+
+// keepsOrder reports whether a caller with these meters has to queue behind its key's waiters.
+func keepsOrder(meters []meter) bool {
+	for i := range meters {
+		if m := &meters[i]; (m.kind == kindBucket || m.window.concurrent) && m.capacity != Unlimited {
+			return true
+		}
+	}
+	return false
+}
+
+// settledShut is meter.settled for a bucket whose limit has become 0 since the charge.
+func (m *meter) settledShut(s state, taken *Decision, delta, t, booked int64) state {
+	if delta > 0 {
+		if taken.Limit > 0 { // which is the only capacity that is known
+			delta = min(delta, addCosts(taken.Limit, taken.Limit))
+		}
+		return m.charge(s, spend{n: delta, t: t, turn: t, booked: booked})
+	}
+	charged, _, ok := m.find(taken)
+	if !ok {
+		return s
+	}
+	g := m.bucketOf(s)
+	return m.refundBucket(s, t, credit{n: -delta, rate: &g, left: g.cost(-delta), elapsed: m.base + booked - charged})
+}
+
+// A fastCheck is the test that buckets and windows have in common, in a form small
+// enough to inline. Both kinds of state word count up from a mark that depends on
+// the time: the current tick for a bucket, and for a window its number with a count
+// of 0. A cost passes if it leaves the word at most depth above that mark.
+//
+// When the fast check accepts a cost, and agrees, it is right. It can reject one wrongly, so
+// meter.step confirms each rejection, unless it is a fixed window's or refusesAgain shows that
+// it is beyond doubt.
+type fastCheck struct {
+	// column is that of the rule's word. A log has none, and gets 0, the tag's.
+	column int
+	// The mark is t×num + phase. For a window that is not a calendar's, it is instead t + phase
+	// divided by the period, rounded down, times oneWindow.
+	num, phase uint64
+	oneWindow  uint64 // window number 1 as a word, or 0
+
+	// unit is what one unit adds to a word, and depth the highest level that passes.
+	unit, depth uint64
+	// beyond is the part of an unlimited window's or log's capacity that it cannot count, and is otherwise 0.
+	beyond int64
+
+	also         condition
+	secondColumn int    // of the word that the condition is about; column, if there is none
+	rateID       uint64 // of a planned bucket, gcra.rateID; otherwise 0
+
+	perTime arith.Divisor // divides by a window's period, or by a bucket's num
+	perUnit arith.Divisor // divides by unit
+	// surelyRefused is the level above which a bucket refuses even if the true time is
+	// tsc.MaxLag later than the reading.
+	surelyRefused uint64
+}
+
+// A condition is what a pass needs besides a level within the depth.
+type condition uint8
+
+const (
+	nothingMore condition = iota
+	sameRate              // the word is labelled with the rateID
+	roomForPrev           // there is room for the previous window's count at its full weight
+	exactAlways           // the level means nothing: the rule is a log, has no rate, or its ticks need 128 bits
+)
+
+// newFastCheck returns that of m.
+func newFastCheck(m *meter) fastCheck {
+	fc := fastCheck{column: m.column, secondColumn: m.column, unit: 1, surelyRefused: math.MaxUint64}
+	if m.kind != kindBucket {
+		fc.beyond = m.capacity - m.window.limit
+	}
+	switch b, w := &m.bucket, &m.window; m.kind {
+	case kindLog:
+		fc.column, fc.secondColumn, fc.also = 0, 0, exactAlways
+	case kindBucket:
+		if fc.unit = uint64(b.unit); m.planned {
+			fc.also, fc.secondColumn, fc.rateID = sameRate, m.column+1, b.rateID()
+		}
+		if b.den != 1 || !m.rule.hasRate() {
+			fc.also = exactAlways
+			break
+		}
+		fc.num, fc.phase, fc.perTime = uint64(b.num), firstTick, arith.NewDivisor(b.num)
+		fc.depth, fc.surelyRefused = uint64(b.depth), uint64(b.depth+b.gained(tsc.MaxLag))
+	default:
+		fc.unit, fc.depth = uint64(w.pack(0, 1)), uint64(w.pack(0, w.limit)|closedBit|hasPrevBit)
+		if m.calendar != nil { // which is good for one window alone
+			fc.phase = uint64(w.pack(m.calendar.number, 0))
+			break
+		}
+		fc.phase, fc.perTime, fc.oneWindow = uint64(w.offset), arith.NewDivisor(w.period), uint64(w.pack(1, 0))
+		if w.sliding {
+			fc.also, fc.secondColumn = roomForPrev, m.column+1
+		}
+	}
+	fc.perUnit = arith.NewDivisor(int64(fc.unit))
+	return fc
+}
+
+// ticks returns a bucket's mark at time t.
+func (fc *fastCheck) ticks(t int64) uint64 { return uint64(t)*fc.num + fc.phase }
+
+// mark returns the word from which a bucket's or window's level counts at time t.
+func (fc *fastCheck) mark(t int64) uint64 {
+	if fc.oneWindow != 0 {
+		return fc.perTime.Into(uint64(t)+fc.phase) * fc.oneWindow
+	}
+	return fc.ticks(t)
+}
+
+// level returns how far above the mark a state word is with n units added. For a
+// frozen or cleared word, the result is always more than depth.
+func (fc *fastCheck) level(word, mark uint64, n int64) uint64 {
+	return max(word&^slots.Refused, mark) - mark + uint64(n)*fc.unit
+}
+
+// agrees reports whether fc's condition holds for a word, the second word and a level.
+func (fc *fastCheck) agrees(word, second, mark, level uint64) bool {
+	if fc.also == sameRate {
+		return second == fc.rateID
+	}
+	return fc.also == roomForPrev && word&^slots.Refused >= mark && word&closedBit == 0 &&
+		level+word&hasPrevBit*(second&(fc.oneWindow-1)) <= fc.depth
+}
+
+// untilDrained returns how long a bucket takes to lose a level.
+func (fc *fastCheck) untilDrained(level uint64) time.Duration {
+	return time.Duration(fc.perTime.Into(level + fc.num - 1))
+}
+
+// refusesAgain reports whether a bucket can deny a call at this level with no
+// further work: the level is beyond any clock error, and the word already has its
+// Refused bit and is neither frozen nor cleared.
+func (fc *fastCheck) refusesAgain(word, level uint64) bool {
+	return level > fc.surelyRefused && word^slots.Refused < slots.PayloadEnd
+}
+
+// A verdict is the outcome of meter.step.
+type verdict uint8
+
+const (
+	unsure verdict = iota // ask the general path
+	pass
+	refuse // even if the true time is tsc.MaxLag later
+)
+
+// step is the exact test behind a fastCheck, for a cost n from 0 to the capacity. On
+// a pass it returns the word with n units charged.
+func (m *meter) step(old, prev uint64, t, n int64) (uint64, verdict) {
+	if old&^slots.Refused >= slots.PayloadEnd { // frozen or cleared
+		return 0, unsure
+	}
+	word := int64(old &^ slots.Refused)
+	if g := &m.bucket; m.kind == kindBucket {
+		now := g.ticks(t)
+		if next := max(word, now) + n*g.unit; next-now <= g.depth {
+			return uint64(next) | old&slots.Refused, pass
+		}
+		if g.drainsAt(word, m.capacity-n)-t > tsc.MaxLag {
+			return 0, refuse
+		}
+		return 0, unsure
+	}
+	w := &m.window
+	left := w.start(w.number(word)+1) - t
+	if left <= 0 && !w.sliding {
+		return uint64(w.pack(w.at(t), n)) | old&slots.Refused, pass
+	}
+	if uint64(left-1) >= uint64(w.period) || word&closedBit != 0 { // the word is not for the current window
+		return 0, unsure
+	}
+	room := w.limit - w.count(word) - n
+	var previous int64
+	if word&hasPrevBit != 0 {
+		if w.number(int64(prev)) != w.number(word)-1 { // prev belongs to a later window, or is frozen
+			return 0, unsure
+		}
+		previous = w.count(int64(prev))
+	}
+	switch {
+	case room >= 0 && w.fits(previous, left, room):
+		return old + uint64(w.pack(0, n)), pass
+	case left-m.check.beyond > tsc.MaxLag && (room < 0 || !w.fits(previous, left-tsc.MaxLag, room)): // never if unlimited
+		return 0, refuse
+	}
+	return 0, unsure
 }

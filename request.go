@@ -4,10 +4,13 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/weir/weir/internal/callctx"
+	"github.com/weir/weir/internal/replay"
 )
 
 // This file is the one path from a caller to its stores. A request is the calls that belong
@@ -230,4 +233,386 @@ func waitErrorIn(err error) *WaitError {
 	var refusal *WaitError
 	errors.As(err, &refusal)
 	return refusal
+}
+
+// What follows charges every claim of a request or none, once all have reached their stores.
+
+// maxAttempts bounds the work for limiters whose clocks stay on either side of a window's edge.
+const maxAttempts = 8
+
+// charge answers a request that takes.
+func (r *request) charge() {
+	if r.waiting && r.ctx.Err() != nil {
+		r.skipRest()
+		r.refuse(r.denial, r.ctx.Err())
+		return
+	}
+	if c := &r.calls[0]; len(r.calls) == 1 && !r.waiting && !c.asked && !c.Shadow { // there is nothing to agree with
+		r.ask(c, OpTake)
+		c.Passed = c.allows()
+		return
+	}
+	if r.chargeFast() {
+		return
+	}
+	r.sum()
+	if r.waiting {
+		defer r.letGo()
+		r.wait()
+	}
+	passed := r.chargeAll()
+	// Charges that lie close to an edge are made again once it has passed, so that a refund
+	// can tell their window.
+	for attempt := 1; passed && attempt < maxAttempts && r.isInDoubt(); attempt++ {
+		r.undo()
+		for i := range r.calls {
+			r.calls[i].asked = r.calls[i].summedIn != nil
+		}
+		passed = r.chargeAll()
+	}
+	if !passed {
+		r.undo()
+	}
+	for i := range r.calls {
+		c := &r.calls[i]
+		if first := c.summedIn; first != nil {
+			c.N, c.Leave = first.N, first.Leave // which are what its Decision answers
+			c.Decision, c.Err, c.Skipped, c.rescued = first.Decision, first.Err, first.Skipped, first.rescued
+		}
+		c.Passed = passed && c.allows()
+	}
+	if !passed && r.waiting {
+		r.retryOrRefuse()
+	}
+}
+
+// chargeFast reports whether takeAllFast has charged the request.
+func (r *request) chargeFast() bool {
+	if len(r.calls) < 2 || r.waiting {
+		return false
+	}
+	for i := range r.calls {
+		c := &r.calls[i]
+		if c.answered {
+			return false
+		}
+		r.claims, r.each = append(r.claims, c.Claim), append(r.each, Decision{})
+	}
+	if !takeAllFast(new(Decision), r.each, r.claims) {
+		return false
+	}
+	for i := range r.calls {
+		c := &r.calls[i]
+		c.Decision, c.Passed, c.asked = r.each[i], true, true
+		c.setHeld(true)
+	}
+	return true
+}
+
+// sum makes one call stand for all that have its store and key.
+func (r *request) sum() {
+	for i := range r.calls {
+		c := &r.calls[i]
+		for j := 0; j < i && !c.asked; j++ {
+			switch first := &r.calls[j]; {
+			case first.asked || first.Key != c.Key:
+			case first.Shadow == c.Shadow && sameBackend(first.Backend, c.Backend):
+				first.N, first.Leave, first.Op = addCosts(first.N, c.N), max(first.Leave, c.Leave), max(first.Op, c.Op)
+				c.summedIn, c.asked = first, true
+			case limiterOf(c.Backend) != nil && sameTable(first.Backend, c.Backend):
+				c.Paced = false // the first would leave it no turn
+			}
+		}
+	}
+}
+
+// addCosts sums without overflow, and without hiding a negative cost.
+func addCosts(a, b int64) int64 {
+	if a < 0 || b < 0 {
+		return -1
+	}
+	return a + min(b, math.MaxInt64-a)
+}
+
+// hasFailed reports whether c has no answer.
+func (c *Call) hasFailed() bool { return c.Err != nil && !c.rescued }
+
+func (c *Call) allows() bool { return !c.hasFailed() && c.Decision.Allowed }
+
+// chargeAll reports whether the request passes. If not, the caller must undo it.
+//
+// Limiters are checked before any other store is asked, and are charged last. After a denial
+// the rest are still asked, to find the longest wait.
+func (r *request) chargeAll() bool {
+	passed := true
+	for i := range r.calls {
+		c := &r.calls[i]
+		if c.answered && c.Err != nil {
+			r.rescue(c, OpTake)
+		}
+		if c.asked && c.summedIn == nil && !c.Shadow {
+			if c.hasFailed() {
+				r.skipRest()
+				return false
+			}
+			passed = passed && c.Decision.Allowed
+		}
+	}
+	for i := range r.calls {
+		c := &r.calls[i]
+		if l, ok := c.Backend.(*Limiter); ok && !c.asked && !c.Shadow && len(r.calls) > 1 {
+			l.decideCall(c, check)
+			passed = passed && c.Decision.Allowed
+		}
+	}
+	for i := range r.calls {
+		c := &r.calls[i]
+		if _, local := c.Backend.(*Limiter); local || c.asked || c.Shadow {
+			continue
+		}
+		r.ask(c, takeIf(passed))
+		if passed && slices.ContainsFunc(r.group, (*Call).hasFailed) {
+			r.skipRest()
+			return false
+		}
+		passed = passed && !slices.ContainsFunc(r.group, func(c *Call) bool { return !c.allows() })
+	}
+	for i := range r.calls {
+		if c := &r.calls[i]; passed && !c.asked && !c.Shadow {
+			r.ask(c, OpTake)
+			passed = c.Decision.Allowed
+		}
+	}
+	for i := range r.calls {
+		if c := &r.calls[i]; !c.asked && c.Shadow {
+			c.Paced = false
+			r.ask(c, takeIf(passed))
+		}
+	}
+	return passed
+}
+
+func takeIf(passed bool) Op {
+	if passed {
+		return OpTake
+	}
+	return OpPeek
+}
+
+// skipRest answers the calls that have not been asked, in a request that has failed.
+func (r *request) skipRest() {
+	for i := range r.calls {
+		if c := &r.calls[i]; !c.asked {
+			c.Decision, c.Skipped, c.asked = Decision{Allowed: true}, true, true
+		}
+	}
+}
+
+// undo gives back what the calls have been charged.
+func (r *request) undo() {
+	for i := range r.calls {
+		c := &r.calls[i]
+		switch l, _ := c.charged.Backend.(*Limiter); {
+		case !c.held || c.charged.N == 0:
+		case c.under != nil:
+			l.undoAfter(c.booked, l.tag(c.charged.Key), c.under, allRules, c.charged.N, c.taken.UnixNano)
+		default:
+			giveBack(c.ctx, c.charged.Backend, c.charged.Key, c.taken, c.charged.N)
+		}
+		c.held = false
+	}
+}
+
+// isInDoubt reports whether the calls have all been charged to Limiters, and a refund by their
+// combined Decision could not tell which window one of them was charged to.
+func (r *request) isInDoubt() (doubt bool) {
+	if len(r.calls) == 1 || slices.ContainsFunc(r.calls, func(c Call) bool { return c.under == nil && c.summedIn == nil }) {
+		return false
+	}
+	d := r.combined()
+	for i := range r.calls {
+		c := &r.calls[i]
+		for j := range c.under {
+			doubt = doubt || c.N > 0 && c.under[j].isInDoubt(&d)
+		}
+	}
+	return doubt
+}
+
+// combined returns the Decision of the request so far, without the calls that have failed or
+// cannot hold it back.
+func (r *request) combined() Decision {
+	var best joint
+	for i := range r.calls {
+		c := &r.calls[i]
+		if c.summedIn != nil {
+			c = c.summedIn
+		}
+		d := c.Decision
+		if c.hasFailed() || c.Shadow && !d.Allowed {
+			d.Allowed = true
+		}
+		best.add(i, &d, nil)
+	}
+	return best.decision()
+}
+
+// The rest does one call on a store that takes them one at a time: a Limiter, or any other
+// Backend. For the latter it holds all that stands in for a missing method.
+
+// do answers c as if its Op were op.
+func (l *Limiter) do(c *Call, op Op) {
+	switch op {
+	case OpTake:
+		if len(c.request.calls) == 1 && c.Leave == 0 && !(c.Paced && l.ruleSet.Load().needsTurns()) {
+			c.Decision = l.Take(c.Key, c.N)
+			c.setHeld(c.Decision.Allowed)
+		} else {
+			l.decideCall(c, take)
+		}
+	case OpPeek:
+		l.decideCall(c, peek)
+	case OpRenew:
+		c.Err = l.renew(c.Key, &c.Decision, c.N)
+	case OpWait:
+		if c.Decision, c.Err = l.WaitContext(c.ctx, c.Key, c.N); c.Err == nil {
+			l.noteWaited(c)
+		}
+	default:
+		c.Err = doPlainly(c.ctx, c)
+	}
+}
+
+// noteWaited records that c has been charged at the end of a wait.
+func (l *Limiter) noteWaited(c *Call) {
+	c.under, c.booked = l.meters(), minTime
+	c.setHeld(true)
+}
+
+// decideCall decides c on the general path.
+func (l *Limiter) decideCall(c *Call, want intent) {
+	tx := l.txn(c.Key)
+	tx.leave, tx.paced, tx.holder = c.Leave, c.Paced, c.holder
+	if c.Decision = tx.decide(c.N, want); want == take {
+		c.under, c.booked = tx.meters, tx.bookedUntil()
+		c.setHeld(c.Decision.Allowed)
+	}
+}
+
+// doPlainly answers c by the methods of its Backend.
+func doPlainly(ctx context.Context, c *Call) (err error) {
+	switch b := c.Backend; c.Op {
+	case OpTake:
+		c.Decision, err = takePlainly(ctx, c)
+	case OpPeek:
+		c.Decision, err = peekPlainly(ctx, b, c.Key, addCosts(c.N, c.Leave))
+	case OpWait:
+		if waiter, ok := b.(Waiter); ok {
+			c.Decision, err = waiter.WaitContext(ctx, c.Key, c.N)
+		} else {
+			c.Decision, err = takePlainly(ctx, c)
+		}
+	case OpUsage:
+		reader, ok := b.(interface {
+			UsageContext(context.Context, string) ([]Decision, error)
+		})
+		if !ok {
+			return unsupported(b, "UsageContext")
+		}
+		c.Usage, err = reader.UsageContext(ctx, c.Key)
+	case OpReserve:
+		reserver, ok := b.(interface {
+			ReserveContext(context.Context, string, int64, time.Duration) (*Reservation, error)
+		})
+		if !ok {
+			return unsupported(b, "ReserveContext")
+		}
+		c.Reservation, err = reserver.ReserveContext(ctx, c.Key, c.N, c.Duration)
+	case OpSettle:
+		err = b.SettleContext(ctx, c.Key, c.Decision, c.N)
+	case OpRenew:
+		err = renewPlainly(ctx, c)
+	case OpBlock:
+		err = b.BlockContext(ctx, c.Key, c.Duration)
+	case OpReset:
+		err = b.ResetContext(ctx, c.Key)
+	}
+	return err
+}
+
+// takePlainly is TakeContext with c's Paced and Leave.
+func takePlainly(ctx context.Context, c *Call) (Decision, error) {
+	b := c.Backend
+	if c.Paced && c.N > 0 {
+		// Only a Waiter's own queue is sure to pace the call.
+		switch waiter, ok := b.(Waiter); {
+		case !ok || c.Leave != 0 || !c.request.waiting || !slices.ContainsFunc(b.Rules(), Rule.needsTurns):
+		case !c.request.hasQueued(): // a denial sends the caller there, unless it is a fallback's
+			d, err := peekPlainly(ctx, b, c.Key, 0)
+			if d.Allowed {
+				d.Allowed, d.Reason, d.Fallback = false, ReasonLimited, false
+			}
+			return d, err
+		case c.Timeout == 0 && b.Rules()[0].Algorithm != AlgorithmConcurrency:
+			return waiter.WaitContext(ctx, c.Key, c.N)
+		}
+		ctx = callctx.Paced(ctx)
+	}
+	if c.Leave == 0 {
+		return b.TakeContext(ctx, c.Key, c.N)
+	}
+	if d, err := peekPlainly(ctx, b, c.Key, addCosts(c.N, c.Leave)); err != nil || !d.Allowed || d.Reason != ReasonNone {
+		return d, err // with a Reason, it is a denial that shadow mode lets through
+	}
+	d, err := b.TakeContext(ctx, c.Key, c.N)
+	if err == nil && d.Allowed && d.Remaining < c.Leave && d.Limit != Unlimited && d.Reason == ReasonNone {
+		giveBack(ctx, b, c.Key, d, c.N) // another call has come between
+		d.Allowed, d.Reason, d.Level, d.RetryAfter = false, ReasonLimited, 0, min(d.ResetAfter, retryHint)
+	}
+	return d, err
+}
+
+// hasQueued reports whether one of the request's calls has waited in a queue.
+func (r *request) hasQueued() bool {
+	return slices.ContainsFunc(r.calls, func(c Call) bool { return c.Op == OpWait })
+}
+
+// peekPlainly decides without charging. Without a Peeker it relies on two things: a cost of 0
+// writes nothing, and a denial charges nothing. It then cannot predict a full table.
+func peekPlainly(ctx context.Context, b Backend, key string, n int64) (Decision, error) {
+	if peeker, ok := b.(Peeker); ok {
+		return peeker.PeekContext(ctx, key, n)
+	}
+	d, err := b.TakeContext(ctx, key, 0)
+	if err != nil || n == 0 || d.Allowed && n > 0 && n <= d.Remaining {
+		return d, err
+	}
+	if d, err = b.TakeContext(ctx, key, n); err == nil && d.Allowed && d.Reason == ReasonNone {
+		giveBack(ctx, b, key, d, n) // units came free between the two calls
+		d.Remaining, d.Level = d.Remaining+min(n, d.Limit-d.Remaining), 0
+	}
+	return d, err
+}
+
+// renewPlainly takes c's units again by a Settle, and then releases the old ones. If the
+// window changes in between, the new ones are taken for older than they are, and lapse unreleased.
+func renewPlainly(ctx context.Context, c *Call) error {
+	now, err := c.Backend.TakeContext(ctx, c.Key, 0)
+	if err == nil {
+		err = c.Backend.SettleContext(ctx, c.Key, c.Decision, c.N)
+	}
+	if err != nil && !errors.As(err, new(*replay.Pending)) { // which will yet be charged
+		return err
+	}
+	old := c.Decision
+	c.Decision.UnixNano = now.UnixNano
+	return c.Backend.SettleContext(ctx, c.Key, old, -c.N)
+}
+
+// giveBack refunds n units, even if ctx has ended. It leaves a failure for the backend
+// to report, since the denial that it follows is right all the same.
+func giveBack(ctx context.Context, b Backend, key string, taken Decision, n int64) {
+	ctx, cancel := callctx.Detach(ctx, callctx.Timeout)
+	defer cancel()
+	_ = b.SettleContext(ctx, key, taken, -n)
 }

@@ -374,3 +374,6 @@ func (r Rule) needsTurns() bool {
 func (r Rule) isSlowerThan(o Rule) bool {
 	return arith.ProductLess(uint64(r.Limit), uint64(o.Period), uint64(o.Limit), uint64(r.Period))
 }
+
+// isQuota reports whether r counts over a day or more.
+func (r Rule) isQuota() bool { return r.Period >= calendar.Day && r.Algorithm != AlgorithmConcurrency }

@@ -3,9 +3,13 @@ package weir
 import (
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/weir/weir/internal/slots"
 )
+
+// This file prepares a limiter's whole list of rules for use, as a ruleSet, and each caller's
+// numbers for them, as a plan.
 
 // A ruleSet is a list of rules, the place of each in a slot, and the base from which
 // their times count. It never changes once shared. Each array points to the rule set
@@ -169,4 +173,141 @@ func (rs *ruleSet) index(m *meter) int {
 		}
 	}
 	return -1
+}
+
+// A calendar's edge ends a rule set's span. If the table took a new base there, every shard
+// would have to be rebuilt by the next call to reach it. So the rule set gets a new edition
+// instead, which has the same base, columns and directory, and a higher number for the new
+// window. Words of the old window then read as unused, as they do under any fixed window.
+//
+// An array keeps the edition that it was built with, and is read under the latest. A caller
+// with an earlier one is safe: its time is before the edge, and a word of a later window sends
+// it to look again.
+
+// latest returns the last edition of rs so far.
+func (rs *ruleSet) latest() *ruleSet {
+	if rs.editions == nil {
+		return rs
+	}
+	return rs.editions.Load()
+}
+
+// isEditionOf reports whether state means the same under rs and other.
+func (rs *ruleSet) isEditionOf(other *ruleSet) bool {
+	return rs == other || rs.editions != nil && rs.editions == other.editions
+}
+
+// nextEdition returns the edition of rs for a Unix time beyond its span. It returns nil if that
+// time needs a new base.
+func (rs *ruleSet) nextEdition(now int64) *ruleSet {
+	if rs.editions == nil || now-rs.base >= rs.baseSpan || rs.generation&lastEdition == lastEdition {
+		return nil
+	}
+	next := *rs
+	next.begins, next.span, next.generation, next.meters = now, rs.baseSpan, rs.generation+1, slices.Clone(rs.meters)
+	for i := range next.meters {
+		m := &next.meters[i]
+		if last := m.calendar; last != nil && now >= last.to {
+			w := nextCalendarWindow(m.rule, last, now, rs.wallLead)
+			if w.number = last.number + 1; w.start <= last.start || w.returned == last.dates() {
+				return nil
+			}
+			m.useCalendar(w)
+		}
+		next.span = min(next.span, m.span())
+	}
+	return &next
+}
+
+// publishEdition makes next the latest edition, unless rs no longer is.
+func (rs *ruleSet) publishEdition(next *ruleSet) {
+	if rs.directory != nil {
+		rs.directory.RaiseNotBefore(next.begins - rs.base)
+	}
+	rs.editions.CompareAndSwap(rs, next)
+}
+
+// isAging reports whether half of the time or of the editions that rs's base is good for has
+// gone by a Unix time.
+func (rs *ruleSet) isAging(now int64) bool {
+	return rs.span > 0 && now-rs.base > rs.baseSpan/2 || rs.generation&lastEdition > lastEdition/2
+}
+
+// A plan is one caller's numbers for the rules of a ruleSet. It never changes.
+// Its holder replaces it when the rule set gets a new generation.
+type plan struct {
+	generation uint64 // of the ruleSet that the meters were made for
+	meters     []meter
+	maxCost    int64 // the greatest that the kernel may try
+	given      []givenRule
+}
+
+// A planHolder is where a Limiter keeps its plan.
+type planHolder struct {
+	// The plan is nil while the table has none.
+	atomic.Pointer[plan]
+	// parent has the numbers of the rules that are not given. It is nil for the limiter
+	// that New returned, whose numbers are the rule set's.
+	parent *planHolder
+	// isParent is set before another holder gets this one as its parent.
+	isParent atomic.Bool
+}
+
+// A givenRule is a plan's numbers for the rule whose history has that shapeID.
+type givenRule struct {
+	shapeID      uint64
+	name         string // or "" for the parent's
+	limit, burst int64
+	period       time.Duration
+}
+
+// newPlan returns the plan that has the given numbers, and those of parent for the rest.
+func (rs *ruleSet) newPlan(parent *planHolder, given []givenRule) *plan {
+	p := &plan{generation: rs.generation, meters: rs.meters, given: given}
+	if parent != nil {
+		p.meters = slices.Clone(rs.planIn(parent).meters)
+	}
+	for i := range p.meters {
+		m := &p.meters[i]
+		for _, g := range given {
+			if r := m.rule; g.shapeID == m.history.shapeID {
+				// The parent may since have given the name to another rule.
+				if g.name != "" && !slices.ContainsFunc(p.meters, func(o meter) bool { return o.rule.Name == g.name }) {
+					r.Name = g.name
+				}
+				r.Limit, r.Burst, r.Period = g.limit, g.burst, g.period
+				m.setNumbers(r)
+			}
+		}
+	}
+	p.setMaxCost()
+	return p
+}
+
+func (p *plan) setMaxCost() {
+	p.maxCost = never
+	for i := range p.meters {
+		p.maxCost = min(p.maxCost, p.meters[i].maxFastCost())
+	}
+}
+
+// planIn returns the plan that holder has, made for rs.
+func (rs *ruleSet) planIn(holder *planHolder) *plan {
+	p := holder.Load()
+	if p.generation == rs.generation {
+		return p
+	}
+	next := rs.newPlan(holder.parent, p.given)
+	if next.generation > p.generation {
+		holder.CompareAndSwap(p, next)
+	}
+	return next
+}
+
+// metersFor returns the meters of the caller whose plan is in holder, which may be nil.
+func (rs *ruleSet) metersFor(holder *planHolder) *[]meter {
+	if !rs.planned || holder == nil {
+		return &rs.meters
+	}
+	return &rs.planIn(holder).meters
 }

@@ -28,7 +28,7 @@ import (
 //	         and a booked word, if some key there needs them.
 //	at       in code, the index of a slot's first word, its tag.
 //	cell     one rule's part of a slot: one word, two words, a log, or a word
-//	         and the rate that it counts in; see shard_rates.go.
+//	         and the rate that it counts in.
 //	rebuild  the replacement of one array by another, which is how a shard grows,
 //	         shrinks, is swept, evicts and changes rules.
 //	idle     of a key: its state equals a new key's, so dropping it changes nothing.
@@ -51,7 +51,7 @@ type table struct {
 	// stores it; others replace it only by CAS, with the same rules on a new base.
 	ruleSet atomic.Pointer[ruleSet]
 
-	rates atomic.Pointer[rateSet] // never nil; see shard_rates.go
+	rates atomic.Pointer[rateSet] // those that planned buckets count in; never nil
 	// large says that the table has been unlikely to fit the cache.
 	large atomic.Bool
 
@@ -215,6 +215,18 @@ func (tb *table) isOutdated(rs *ruleSet) bool {
 	return rs.hasCalendar && rs.wallLead != tb.clock.wallLead.Load()
 }
 
+// shortestQuota returns the shortest period among the table's quota rules, or never. It is
+// the clock's longestStandstill.
+func (tb *table) shortestQuota() int64 {
+	shortest, meters := int64(never), tb.ruleSet.Load().meters
+	for i := range meters {
+		if r := &meters[i].rule; r.isQuota() {
+			shortest = min(shortest, int64(r.Period))
+		}
+	}
+	return shortest
+}
+
 // arrayOf returns the array that holds a tag, or would.
 func (tb *table) arrayOf(tag uint64) *array { return tb.shard(tag).current.Load() }
 
@@ -336,4 +348,245 @@ func (a *array) state(at int, m *meter) state {
 	var c cell
 	c.load(a, at, m)
 	return c.state()
+}
+
+// What follows is the words that a slot has only while some key of its array needs them. A caller
+// that finds one missing has the array rebuilt with it, and a later rebuild leaves it out again.
+
+// extras is how many such words an array's slots have after their state words.
+type extras uint32
+
+const (
+	noExtras     extras = iota
+	withBlocks          // a block word
+	withBookings        // that, and then a booked word
+)
+
+// widen rebuilds tag's array, a, with at least those extras, and with room if the key is new.
+func (tb *table) widen(tag uint64, a *array, want extras, isNew bool, now int64) {
+	if a.request.wantExtras.Load() < uint32(want) {
+		a.request.wantExtras.Store(uint32(want))
+	}
+	if isNew {
+		a.request.wantRoom.Store(true)
+	}
+	tb.rebuild(tb.shard(tag), a, now)
+}
+
+// extrasOf returns those that a slot needs at a Unix time.
+func (a *array) extrasOf(at int, now int64) extras {
+	switch {
+	case a.hasBookings() && blockEnd(a.loadBooked(at)) >= now:
+		return withBookings
+	case a.blockEnd(at) > now:
+		return withBlocks
+	}
+	return noExtras
+}
+
+func (a *array) hasBlocks() bool   { return a.extras >= withBlocks }
+func (a *array) hasBookings() bool { return a.extras >= withBookings }
+
+// blockColumn and bookedColumn return where a slot has those words, if it has them.
+func (rs *ruleSet) blockColumn() int  { return slots.First + rs.words }
+func (rs *ruleSet) bookedColumn() int { return slots.First + rs.words + 1 }
+
+// blockEnd returns the Unix time at which a slot's block ends, or minTime.
+func (a *array) blockEnd(at int) int64 {
+	if !a.hasBlocks() {
+		return minTime
+	}
+	return blockEnd(a.loadBlock(at))
+}
+
+// A block word is the frozen bit and 63 bits of time: the end of the block, in
+// nanoseconds from minTime. So 0 and slots.Touched are blocks that ended long ago.
+func blockWord(now, d int64) uint64 { return min(uint64(now-minTime)+uint64(d), slots.Frozen-1) }
+
+func blockEnd(word uint64) int64 { return int64(word&^slots.Frozen) + minTime }
+
+// loadBlock returns a slot's block word. The array must have them.
+func (a *array) loadBlock(at int) uint64 { return a.Word(at + a.ruleSet.blockColumn()).Load() }
+
+// swapBlock replaces a slot's block word if it is still old.
+func (a *array) swapBlock(at int, old, next uint64) bool {
+	return a.Swap(at, a.ruleSet.blockColumn(), old, next)
+}
+
+// loadBooked returns a slot's booked word, or 0 if it has none.
+func (a *array) loadBooked(at int) uint64 {
+	if !a.hasBookings() {
+		return 0
+	}
+	hook.At(hook.Load)
+	return a.bookedWord(at).Load()
+}
+
+// bookedWord returns a slot's. The array must have them.
+func (a *array) bookedWord(at int) *slots.Word { return a.Word(at + a.ruleSet.bookedColumn()) }
+
+// book records a reservation's turn, a Unix time, in a booked word, and returns the time that
+// the word held. It reports false if the word is frozen: so are the state words then, which
+// come before it.
+//
+// A booked word has the form of a block word, and is no earlier than any turn of its key that
+// is pending. It changes before the state words do, so whoever has loaded a reservation's
+// charge then finds its turn. Every booking raises it, if only by a nanosecond, so a
+// reservation can tell whether it is still the last. A time that is too late only makes
+// refunds smaller.
+func book(word *slots.Word, turn int64) (before int64, ok bool) {
+	for {
+		hook.At(hook.Commit)
+		old := word.Load()
+		before, ok = blockEnd(old), old&slots.Frozen == 0
+		if !ok || word.CompareAndSwap(old, bookedWord(turn, before)) {
+			return before, ok
+		}
+	}
+}
+
+// unbook takes back what book did, and reports false if the word has changed since.
+func unbook(word *slots.Word, turn, before int64) bool {
+	hook.At(hook.Commit)
+	return word.CompareAndSwap(bookedWord(turn, before), max(blockWord(before, 0), slots.Touched))
+}
+
+// bookedWord returns the word that book writes for a turn, if it held before.
+func bookedWord(turn, before int64) uint64 { return blockWord(max(turn, before+1), 0) }
+
+// The rest is how an array stores the buckets of a limiter that has plans.
+//
+// Such a bucket is a slots.Pair: its timestamp, labelled with the rateID of the rate that it
+// counts in. A key that takes on another rate moves to a new pair, which costs the same in an
+// array of any size. The kernel does not follow links, so a moved key takes the general path
+// until a rebuild has put it back.
+
+// plannedBuckets is what an array has besides its slots, if its rule set has planned buckets.
+type plannedBuckets struct {
+	rates *rateSet // has every rate that a label names; see table.ratesFor
+	moves slots.Moves
+	// detours counts the calls that have had to follow a link.
+	detours atomic.Int64
+}
+
+// isWorn reports whether moves and detours have cost as much as a rebuild would. That also
+// bounds the memory of the moves.
+func (a *array) isWorn() bool { return a.planned != nil && a.wearLeft() < 0 }
+
+func (a *array) wearLeft() int64 {
+	return int64(2*a.Len()+32) - a.planned.moves.Len() - a.planned.detours.Load()
+}
+
+// hasMoves reports whether some key may have left its pair.
+func (a *array) hasMoves() bool { return a.planned != nil && a.planned.moves.Len() > 0 }
+
+// pairOf returns the pair in which a cell of a planned bucket was found.
+func (a *array) pairOf(c *cell, at int, m *meter) *slots.Pair {
+	if c.moved != nil {
+		return c.moved
+	}
+	return a.Pair(at + m.column)
+}
+
+// loadRate completes the cell of a planned bucket, whose word has been loaded from its slot.
+func (c *cell) loadRate(a *array, at int, m *meter) {
+	if slots.IsLink(c.word) {
+		c.moved, c.word = a.planned.moves.Follow(c.word)
+	}
+	if id := a.pairOf(c, at, m)[1].Load() &^ slots.Frozen; id != m.check.rateID && slots.Payload(c.word) > slots.Touched {
+		c.rate = a.planned.rates.find(id)
+	}
+}
+
+// label reports whether a pair counts in m's rate, and makes it do so if it has no rate yet.
+func (a *array) label(p *slots.Pair, m *meter) bool {
+	if old := p[1].Load(); old <= slots.Touched {
+		a.planned.rates.add(m.check.rateID, &m.bucket)
+		hook.At(hook.AddRate)
+		p[1].CompareAndSwap(old, m.check.rateID)
+	}
+	return p[1].Load() == m.check.rateID
+}
+
+// move replaces a cell by a word that counts in m's rate, and reports false if it had changed.
+func (a *array) move(c *cell, at int, m *meter, word uint64) bool {
+	a.planned.rates.add(m.check.rateID, &m.bucket)
+	hook.At(hook.AddRate)
+	p, link := a.planned.moves.Add(word, m.check.rateID)
+	if !a.swap(c, at, m, link|c.word&slots.Refused) {
+		return false
+	}
+	if c.moved != nil {
+		a.Pair(at + m.column).Shorten(link)
+	}
+	*c = cell{word: word, moved: p}
+	return true
+}
+
+// eachPair visits the planned buckets of a range of slot numbers.
+func (a *array) eachPair(from, to int, visit func(*slots.Pair)) {
+	for i := range a.ruleSet.meters {
+		if m := &a.ruleSet.meters[i]; m.namesRate() {
+			for slot := from; slot < to; slot++ {
+				visit(a.Pair(slot*a.Stride() + m.column))
+			}
+		}
+	}
+}
+
+// ratesFor returns the set of rates for a new array. That is the table's, which stays in the cache.
+func (tb *table) ratesFor(a *array) *rateSet {
+	tb.retireRates(a.Len() * len(tb.shards))
+	return tb.rates.Load()
+}
+
+// retireRates starts the table's rates afresh if they outnumber its size in slots. Rebuilds then
+// leave behind those that no key has any more.
+func (tb *table) retireRates(size int) {
+	if rates := tb.rates.Load(); rates.count.Load() > int64(size) {
+		tb.rates.CompareAndSwap(rates, new(rateSet))
+	}
+}
+
+// hasOldRates reports whether a keeps a set of rates alive that the table has replaced.
+func (tb *table) hasOldRates(a *array) bool {
+	return a.planned != nil && a.planned.rates != tb.rates.Load()
+}
+
+// A rateSet finds a rate by its ID. It is a binary trie that only grows, so it needs no lock.
+type rateSet struct {
+	root  atomic.Pointer[rateNode]
+	count atomic.Int64
+}
+
+type rateNode struct {
+	id       uint64
+	rate     gcra
+	children [2]atomic.Pointer[rateNode]
+}
+
+// search returns the node with an ID, or else nil and the place for it.
+func (s *rateSet) search(id uint64) (*rateNode, *atomic.Pointer[rateNode]) {
+	const scatter = 0x9e3779b97f4a7c15 // an odd number, so that each ID has its own path
+	for place, path := &s.root, id*scatter; ; path = bits.RotateLeft64(path, 1) {
+		node := place.Load()
+		if node == nil || node.id == id {
+			return node, place
+		}
+		place = &node.children[path>>63]
+	}
+}
+
+// find returns a rate that has been added. Its phase may be that of any base.
+func (s *rateSet) find(id uint64) *gcra {
+	node, _ := s.search(id)
+	return &node.rate
+}
+
+func (s *rateSet) add(id uint64, rate *gcra) {
+	for node, place := s.search(id); node == nil; node, place = s.search(id) {
+		if place.CompareAndSwap(nil, &rateNode{id: id, rate: *rate}) {
+			s.count.Add(1)
+		}
+	}
 }

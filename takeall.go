@@ -4,8 +4,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
+	"math/bits"
+
+	"github.com/weir/weir/internal/slots"
 )
+
+// This file charges several claims, all or none. Those on Limiters that clearly pass are decided here,
+// by the kernel. Any others become a request, which takes them through their wrappers to their stores.
 
 // A Claim is a cost of N units on one key of one backend.
 type Claim struct {
@@ -102,84 +107,192 @@ func validateClaims(claims []Claim) error {
 	return nil
 }
 
-func validateCorrections(each []Decision, claims []Claim) error {
-	if len(each) < len(claims) {
-		return fmt.Errorf("weir: %d decisions for %d claims; give the one that TakeEach set for each claim", len(each), len(claims))
+// The rest gives the claims to the kernel. It reads the time-stamp counter once, and in large tables it
+// begins to load every slot before it waits for any. It only ever allows, so the time may be older
+// than the state.
+
+// Most requests have few claims, and nearly all no more than some. It takes time to clear the room
+// for more.
+const (
+	fewClaims  = 4
+	someClaims = 12
+)
+
+// takeAllFast charges claims on Limiters that clearly pass. If it reports false, nothing stays
+// charged, d and each are of no use, and the claims must take the general path.
+func takeAllFast(d *Decision, each []Decision, claims []Claim) bool {
+	if len(claims) > fewClaims {
+		return takeSome(d, each, claims)
 	}
-	return validateClaims(claims)
+	var targets [fewClaims]target
+	var room [2 * fewClaims]charge
+	ok, fits := takeTargets(d, each, claims, targets[:len(claims)], room[:])
+	return ok || !fits && takeSome(d, each, claims)
 }
 
-// SettleEach corrects the charges of a call of [TakeEach] or [WaitEach] that passed. It
-// settles each[i] on the backend and key of claims[i], whose N is here the correction.
-// Redis limiters that share a client are settled in one call. It tries every claim, and
-// returns their errors joined.
-func SettleEach(ctx context.Context, each []Decision, claims ...Claim) error {
-	if err := validateCorrections(each, claims); err != nil {
-		return err
+//go:noinline
+func takeSome(d *Decision, each []Decision, claims []Claim) bool {
+	if len(claims) > someClaims {
+		return len(claims) <= maxClaims && takeMany(d, each, claims)
 	}
-	r := newRequest(ctx)
-	for i, c := range claims {
-		r.addCorrection(c, &each[i], 0)
-	}
-	return r.settle()
+	var targets [someClaims]target
+	var room [2 * someClaims]charge
+	ok, fits := takeTargets(d, each, claims, targets[:len(claims)], room[:])
+	return ok || !fits && takeMany(d, each, claims)
 }
 
-// addCorrection adds an OpSettle by c.N, unless that would do nothing. Refunds of one charge
-// are summed, so that together they give back no more than still counts of it.
-func (r *request) addCorrection(c Claim, taken *Decision, timeout time.Duration) {
-	if !taken.Allowed || c.N == 0 {
-		return
-	}
-	for i := range r.calls {
-		o := &r.calls[i]
-		if c.N < 0 && o.N < 0 && o.N+c.N < 0 && o.Key == c.Key && o.Decision.UnixNano == taken.UnixNano && sameBackend(o.Backend, c.Backend) {
-			o.N += c.N
-			return
+//go:noinline
+func takeMany(d *Decision, each []Decision, claims []Claim) bool {
+	var targets [maxClaims]target
+	var room [2 * maxClaims]charge
+	ok, _ := takeTargets(d, each, claims, targets[:len(claims)], room[:])
+	return ok
+}
+
+// takeTargets is takeAllFast, given a target for each claim. It also reports whether their charges
+// fit the room. It does all that it can in one loop, as a loop for each step takes a tenth longer.
+func takeTargets(d *Decision, each []Decision, claims []Claim, targets []target, room []charge) (ok, fits bool) {
+	var ticks uint64
+	used, best, bestAt, least, prefetched := 0, 0, 0, int64(never), false
+	first, last, margin := int64(maxTime), int64(minTime), int64(never) // see isInDoubt
+	for i := range targets {
+		k, c := &targets[i], &claims[i]
+		l, _ := c.Backend.(*Limiter)
+		if l == nil {
+			k.wrapper = wrapperOf(c.Backend)
+			if l = k.wrapper.observed(); l == nil {
+				return false, true
+			}
+		}
+		if !prefetched && l.large.Load() {
+			prefetchClaims(claims[i:])
+			prefetched = true
+		}
+		p, e := l.plan.Load(), lookupAt(l.table, &c.Key, &ticks)
+		if e.rules == nil {
+			e = l.lookupInShard(e, 0, peek)
+		}
+		if p = e.rules.planFor(p); p == nil || uint64(c.N-1) >= uint64(p.maxCost) {
+			return false, true
+		}
+		for j := range i {
+			if targets[j].table != l.table {
+				continue
+			}
+			if e.t, ok = targets[j].shareTime(e); !ok {
+				return false, true
+			}
+		}
+		if used += len(p.meters); used > len(room) {
+			return false, false
+		}
+		k.aim(l.table, p, e, c.N)
+		k.retry = c.Leave == 0
+		own := room[used-len(p.meters) : used]
+		if k.prepare(own) < len(own) || uint64(c.Leave) > uint64(own[k.rule].left) {
+			return false, true
+		}
+		first, last = min(first, k.unixNano()), max(last, k.unixNano())
+		for windows := e.rules.windows; windows != 0; windows &= windows - 1 {
+			rule := bits.TrailingZeros32(uint32(windows))
+			margin = min(margin, p.meters[rule].margin(own[rule].next, e.t))
+		}
+		if left := own[k.rule].left; left < least {
+			best, least, bestAt = i, left, used-len(own)
+		}
+		if i < len(each) {
+			k.describe(own, i, &each[i])
 		}
 	}
-	r.add(&Call{Op: OpSettle, Claim: c, Decision: *taken, Timeout: timeout})
-}
-
-// settle runs and frees a request of corrections, and returns their errors joined.
-func (r *request) settle() (err error) {
-	if len(r.calls) > 0 {
-		r.run()
+	charges := room[:used]
+	if margin/4 < last-first && isInDoubt(targets, charges, first, last) {
+		return false, true
 	}
-	for i := range r.calls {
-		if failure := r.calls[i].Err; err == nil {
-			err = failure
-		} else if failure != nil && !errors.Is(err, failure) { // calls on one store fail together
-			err = errors.Join(err, failure)
+	done := swapAll(charges)
+	if done < used && !commit(targets, charges, done) {
+		return false, true
+	}
+	if done < used {
+		describeClaims(d, each, targets, charges)
+	} else {
+		targets[best].describe(charges[bestAt:], best, d)
+	}
+	if len(targets) > 1 {
+		d.Level = 0
+		d.cover(first, last)
+	}
+	for i := range targets {
+		if k := &targets[i]; k.wrapper != nil {
+			k.wrapper.observer.Passed(k.plan.meters[k.rule].rule.Name, k.rule)
 		}
 	}
-	r.free()
-	return err
+	return true, true
 }
 
-// A joint combines the decisions on several claims into one.
-type joint struct {
-	best        Decision
-	first, last int64 // Unix times
+// shareTime returns k's time for e, a later claim on the same table, so that a refund can tell which
+// window both were charged to. It reports false if the general path is needed, as it is to sum
+// claims on one key.
+func (k *target) shareTime(e entry) (t int64, ok bool) {
+	tag := e.tag()
+	return k.t, e.rules == k.rules && tag != k.tag() && (e.t == k.t || k.unixNano() >= k.table.arrayOf(tag).notBefore(e.rules))
 }
 
-func (j *joint) add(i int, d *Decision, each []Decision) {
-	d.Claim = uint8(i)
-	if i < len(each) {
-		each[i] = *d
-	}
-	if i == 0 {
-		j.best, j.first, j.last = *d, d.UnixNano, d.UnixNano
-		return
-	}
-	if d.outranks(&j.best) {
-		j.best = *d
-	}
-	j.first, j.last = min(j.first, d.UnixNano), max(j.last, d.UnixNano)
+// margin returns how far time t is from the nearer edge of a word's window. A log has none to spare.
+func (m *meter) margin(word uint64, t int64) int64 {
+	since := t - m.window.start(m.window.number(int64(word&^slots.Refused)))
+	return min(since, m.window.period-since)
 }
 
-func (j *joint) decision() Decision {
-	if j.best.Level = 0; j.best.Allowed {
-		j.best.cover(j.first, j.last)
+// describeClaims sets each for the claims that it has room for, and d for the tightest.
+func describeClaims(d *Decision, each []Decision, targets []target, charges []charge) {
+	best, itsCharges := 0, charges
+	for i := range targets {
+		k := &targets[i]
+		if charges[k.rule].left < itsCharges[targets[best].rule].left {
+			best, itsCharges = i, charges
+		}
+		if i < len(each) {
+			k.describe(charges, i, &each[i])
+		}
+		charges = charges[len(k.plan.meters):]
 	}
-	return j.best
+	targets[best].describe(itsCharges, best, d)
+}
+
+// prefetchClaims begins to load the slots of those claims that are on large tables.
+func prefetchClaims(claims []Claim) {
+	for i := range claims {
+		l, _ := claims[i].Backend.(*Limiter)
+		if l == nil {
+			l = wrapperOf(claims[i].Backend).observed()
+		}
+		if l == nil || !l.large.Load() {
+			continue
+		}
+		if dir := l.ruleSet.Load().directory; dir != nil {
+			dir.Prefetch(l.tag(claims[i].Key))
+		}
+	}
+}
+
+// isInDoubt reports whether a refund might not be able to tell which window some rule was charged
+// to. The targets' Unix times are from first to last, and the refund goes by any one of them. There
+// is no doubt if every rule's margin is four times that span.
+func isInDoubt(targets []target, charges []charge, first, last int64) bool {
+	tolerance := toleranceOf(spreadFrom(first, first, last))
+	for i := range targets {
+		k := &targets[i]
+		for rule := 0; k.rules.windows>>rule != 0; rule++ {
+			m := &k.plan.meters[rule]
+			if m.kind == kindBucket || m.kind == kindLog {
+				continue
+			}
+			from, to := first-tolerance-m.base, last+tolerance-m.base
+			if !m.window.covers(int64(charges[rule].next&^slots.Refused), from, to) && 2*tolerance < m.window.period/4 {
+				return true
+			}
+		}
+		charges = charges[len(k.plan.meters):]
+	}
+	return false
 }

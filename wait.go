@@ -1,10 +1,14 @@
 package weir
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
+
+	"github.com/weir/weir/internal/alarm"
 )
 
 // These are the reasons, besides its context, why a wait can fail. A [WaitError]
@@ -131,14 +135,194 @@ func (l *Limiter) queue(ctx context.Context, key string, tag uint64, n int64, ho
 		// A waiter that is not the head is woken when it becomes the head. It sets an
 		// alarm all the same, so that a fake clock can count it as asleep, unless that
 		// might advance the clock.
-		if q.head() != w && l.clock.sleeper() != nil {
+		if q.head() != w && alarm.SleepsOn(l.clock.supplied) {
 			w.alarm = never
 		}
-		alarm := w.alarm
-		q.unlocked(func() { l.clock.sleep(ctx, alarm, w.wake) })
+		wakeAt := w.alarm
+		q.unlocked(func() { l.clock.sleep(ctx, wakeAt, w.wake) })
 		if w.alarm = never; w.place != nil && ctx.Err() != nil {
 			q.fail(w, ctx.Err())
 		}
 	}
 	return w, w.d, w.err
+}
+
+// WaitAll sleeps until [TakeAll] would pass, and charges the claims. It fails
+// as [Limiter.Wait] does, with a [*WaitError], or with a backend's error.
+//
+// A claim on a [Waiter] joins its queue if it stands alone, or has to wait for a leaky bucket
+// or a [Concurrency] rule. Otherwise the claims are tried again after
+// each RetryAfter, so callers are served in no particular order. No claim stays charged while
+// another is waited for, except that the units of a concurrency rule are kept for up to 100 ms
+// while a leaky bucket paces the call.
+func WaitAll(ctx context.Context, claims ...Claim) (Decision, error) {
+	return WaitEach(ctx, nil, claims...)
+}
+
+// WaitEach is like [WaitAll], but also sets each as [TakeEach] does.
+func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision, err error) {
+	if err := validateClaims(claims); err != nil {
+		return Decision{}, err
+	}
+	if len(claims) == 1 && claims[0].Leave == 0 && wrapperOf(claims[0].Backend) == nil {
+		if waiter, ok := claims[0].Backend.(Waiter); ok {
+			if d, err = waiter.WaitContext(ctx, claims[0].Key, claims[0].N); len(each) > 0 {
+				each[0] = d
+			}
+			return d, err
+		}
+	}
+	for try := (attempt{waiting: true}); ; try.denial = d {
+		if d, err = takeClaims(ctx, each, claims, &try); err != nil || d.Allowed {
+			return d, err
+		}
+		if err := checkWaitable(ctx, d); err != nil { // a wrapper's own denial
+			return waitFailed(d, err)
+		}
+		// Two claims that reach one count by different backends could otherwise take
+		// turns without end.
+		c, last := claims[d.Claim], claims[try.denial.Claim]
+		hasJustQueued := try.queues && (c.Key == last.Key || try.invited) && sameTable(c.Backend, last.Backend)
+		if (try.invited && c.Leave == 0 || c.shouldQueue(d, len(claims) == 1)) && !hasJustQueued {
+			try.queues, try.patient = true, try.patient || try.queues
+			continue
+		}
+		try.queues, try.patient = false, true
+		sleepUntilRetry(ctx, c.Backend, d)
+	}
+}
+
+// An attempt is how far a wait has got. It is zero for a request that does not wait.
+type attempt struct {
+	waiting bool     // the caller will try again if it is denied
+	denial  Decision // the one that it has been waiting out
+	queues  bool     // the claim that got that denial first waits in its backend's queue
+	invited bool     // a wrapper of the claim that was last denied has set Queues
+	patient bool     // it has waited already, so a full queue only makes it wait longer
+}
+
+// shouldQueue reports whether a claim that got the denial d is to join its backend's queue.
+func (c Claim) shouldQueue(d Decision, alone bool) bool {
+	_, ok := c.Backend.(Waiter)
+	return ok && c.Leave == 0 && !d.Fallback && (alone || d.Reason != ReasonFull && slices.ContainsFunc(c.Backend.Rules(), Rule.needsTurns))
+}
+
+// The rest is what one attempt of WaitAll does besides charging.
+
+// placePatience is how long a request that has waited for a concurrency rule keeps its units
+// while leaky buckets pace it. Were it to give them back at once, each waiter behind it would
+// get them in turn, and do the same.
+const placePatience = 100 * time.Millisecond
+
+// wait has the call that is to join a queue, if there is one, wait there and be charged.
+func (r *request) wait() {
+	i := slices.IndexFunc(r.calls, func(c Call) bool { return c.Op == OpWait && !c.asked && !c.Shadow })
+	if i < 0 || r.calls[i].Leave != 0 { // a queue would not heed it
+		return
+	}
+	c := &r.calls[i]
+	if c.pacer() != nil {
+		r.awaitPace(c.ctx)
+	} else if r.ask(c, OpWait); c.allows() && c.Decision.Concurrent && len(r.calls) > 1 {
+		brief, cancel := context.WithTimeout(r.ctx, placePatience)
+		defer cancel()
+		if late := r.awaitPace(brief); late != nil && r.ctx.Err() == nil {
+			late.Err = nil // it is denied, and is waited for without the units
+		}
+	}
+	for i := range r.calls {
+		if c := &r.calls[i]; r.patient && errors.Is(c.Err, ErrQueueFull) {
+			c.Err = nil
+		}
+	}
+}
+
+// awaitPace waits for the calls that leaky buckets on Limiters have to pace, and charges the last.
+// It returns the one whose wait has failed, if any.
+//
+// Turns in two buckets seldom come at one instant, so the request holds its place at the head
+// of all the queues but the last. Every request goes through them in one order, so none waits
+// for another that waits for it. The slowest come first, which lose least by being held.
+func (r *request) awaitPace(ctx context.Context) (failed *Call) {
+	var paced []*Call
+	for i := range r.calls {
+		if r.calls[i].pacer() != nil {
+			paced = append(paced, &r.calls[i])
+		}
+	}
+	slices.SortFunc(paced, func(a, b *Call) int {
+		x, y := a.pacer(), b.pacer()
+		return cmp.Or(cmp.Compare(x.pace, y.pace), cmp.Compare(x.salt, y.salt), cmp.Compare(a.Key, b.Key))
+	})
+	for i, c := range paced {
+		l, _ := c.Backend.(*Limiter)
+		holds := i < len(paced)-1
+		w, d, err := l.queue(ctx, c.Key, l.tag(c.Key), c.N, holds)
+		switch {
+		case err != nil:
+			c.Decision, c.Err = waitFailed(d, err)
+			c.asked = true
+			return c
+		case holds:
+			c.holder = w
+		default:
+			c.Decision, c.asked = d, true
+			l.noteWaited(c)
+		}
+	}
+	return nil
+}
+
+// pacer returns the Limiter that c has reached, if a leaky bucket there has to pace it.
+func (c *Call) pacer() *Limiter {
+	if l, ok := c.Backend.(*Limiter); ok && c.Paced && !c.asked && !c.Shadow && c.N > 0 && c.Leave == 0 && l.ruleSet.Load().leaky {
+		return l
+	}
+	return nil
+}
+
+func (r *request) letGo() {
+	for i := range r.calls {
+		if w := r.calls[i].holder; w != nil {
+			w.letGo()
+		}
+	}
+}
+
+// retryOrRefuse tells the wrappers of a waiting request that has not passed whether that is final.
+func (r *request) retryOrRefuse() {
+	d := r.combined()
+	if d.Allowed { // so it has failed
+		return
+	}
+	err := checkWaitable(r.ctx, d)
+	for i := 0; i < len(r.calls) && err == nil; i++ {
+		if r.calls[i].missesDeadline() {
+			err = context.DeadlineExceeded
+		}
+	}
+	if err != nil {
+		r.refuse(d, err)
+		return
+	}
+	for i := range r.calls {
+		r.calls[i].Retry = true
+	}
+}
+
+// missesDeadline reports whether c has been denied for longer than its own Deadline allows. Nobody
+// knows when the units of a concurrency rule will come free, so any time that is left may do for those.
+func (c *Call) missesDeadline() bool {
+	d := &c.Decision
+	if c.Deadline.IsZero() || c.Shadow || c.hasFailed() || d.Allowed {
+		return false
+	}
+	left := time.Until(c.Deadline)
+	return left <= 0 || d.RetryAfter > left && (!d.Concurrent || d.Reason == ReasonBlocked)
+}
+
+// refuse ends a wait, whose last denial is d.
+func (r *request) refuse(d Decision, why error) {
+	c := &r.calls[d.Claim]
+	c.Decision, c.Err = waitFailed(d, why)
 }

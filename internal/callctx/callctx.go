@@ -49,3 +49,16 @@ func Sleep(ctx context.Context, clock interface{ Now() time.Time }, d time.Durat
 	}
 	return true
 }
+
+// An Endless is a context that has the values of the one in it, and never ends. Unlike that
+// of [context.WithoutCancel], it needs no allocation of its own.
+type Endless struct{ context.Context }
+
+// Deadline reports that there is none.
+func (*Endless) Deadline() (time.Time, bool) { return time.Time{}, false }
+
+// Done returns nil.
+func (*Endless) Done() <-chan struct{} { return nil }
+
+// Err returns nil.
+func (*Endless) Err() error { return nil }

@@ -140,33 +140,3 @@ func thawed(word uint64) Word {
 	}
 	return Word(word)
 }
-
-// A Set is a bitmap of slot numbers.
-type Set []uint64
-
-// NewSet returns an empty set for that many slots.
-func NewSet(slots int) Set { return make(Set, (slots+63)/64) }
-
-// Add puts a slot in the set.
-func (s Set) Add(slot int) { s[slot>>6] |= 1 << (slot & 63) }
-
-// Remove takes a slot out of the set.
-func (s Set) Remove(slot int) { s[slot>>6] &^= 1 << (slot & 63) }
-
-// Next returns the first member from slot on, or at least end if none is before end.
-func (s Set) Next(slot, end int) int {
-	for ; slot < end; slot = slot&^63 + 64 {
-		if rest := s[slot>>6] >> (slot & 63); rest != 0 {
-			return slot + bits.TrailingZeros64(rest)
-		}
-	}
-	return end
-}
-
-// Count returns the number of members.
-func (s Set) Count() (n int64) {
-	for _, word := range s {
-		n += int64(bits.OnesCount64(word))
-	}
-	return n
-}

@@ -105,7 +105,7 @@ var kernelMutants = []mutant{
 
 	// Denials and refunds.
 	{
-		"denial-by-old-time", "kernel_refuse.go",
+		"denial-by-old-time", "kernel.go",
 		"if stale {", "if stale && false {",
 		[]check{interleaving("LaterBucket/(denial|Peek)")},
 	},
@@ -115,29 +115,29 @@ var kernelMutants = []mutant{
 		[]check{interleaving("LaterBucket/denial")},
 	},
 	{
-		"refund-by-old-time", "kernel_settle.go",
+		"refund-by-old-time", "adjust.go",
 		"e.t = tb.laterTime(e)", "",
 		[]check{interleaving("LaterBucket/late_refund")},
 	},
 	{
-		"refund-ignores-lost-swap", "kernel_settle.go",
+		"refund-ignores-lost-swap", "adjust.go",
 		"!e.slot.Word(slots.First).CompareAndSwap(e.old, next|e.old&slots.Refused) {", "!e.slot.Word(slots.First).CompareAndSwap(e.old, next|e.old&slots.Refused) && false {",
 		[]check{interleaving("OneRule/Settle$/token")},
 	},
 	{
-		"rule-settled-twice", "kernel_settle.go",
+		"rule-settled-twice", "adjust.go",
 		"allRules<<done", "allRules",
 		[]check{interleaving("LaterBucket/two_refunds")},
 	},
 	{
-		"peek-mixes-windows", "kernel_describe.go",
+		"peek-mixes-windows", "kernel.go",
 		"; !m.window.isCurrent(s.word, s.prev, k.t) {", "; false {",
 		[]check{interleaving("FadedWindow/Peek")},
 	},
 
 	// Claims.
 	{
-		"leave-with-retry", "kernel_claims.go",
+		"leave-with-retry", "takeall.go",
 		"k.retry = c.Leave == 0", "k.retry = true",
 		[]check{interleaving("Leave//fixed")},
 	},
@@ -152,27 +152,27 @@ var kernelMutants = []mutant{
 		[]check{interleaving("Leave//log")},
 	},
 	{
-		"claims-keep-own-times", "kernel_claims.go",
+		"claims-keep-own-times", "takeall.go",
 		"return k.t, e.rules", "return e.t, e.rules",
 		[]check{claimParking},
 	},
 	{
-		"time-shared-across-bases", "kernel_claims.go",
+		"time-shared-across-bases", "takeall.go",
 		"e.rules == k.rules && ", "",
 		[]check{claimParking},
 	},
 	{
-		"time-shared-across-sweep", "kernel_claims.go",
+		"time-shared-across-sweep", "takeall.go",
 		"e.t == k.t ||", "true ||",
 		[]check{claimParking},
 	},
 	{
-		"same-key-not-summed", "kernel_claims.go",
+		"same-key-not-summed", "takeall.go",
 		" && tag != k.tag()", "",
 		[]check{model},
 	},
 	{
-		"claims-left-in-doubt", "kernel_claims.go",
+		"claims-left-in-doubt", "takeall.go",
 		"margin/4 < last-first &&", "false &&",
 		[]check{claimParking},
 	},

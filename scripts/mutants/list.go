@@ -76,7 +76,7 @@ var mutants = []mutant{
 		[]check{parking, interleaving("OneRule/two_callers_and_sweep/log")},
 	},
 	{
-		"endless-sweep", "shard_drop.go",
+		"endless-sweep", "shard_sweep.go",
 		"a.request.sweptTo.Load() >= sweepTo-minTime", "false",
 		[]check{interleaving("WholeRebuild/key_swept")},
 	},
@@ -132,7 +132,7 @@ var mutants = []mutant{
 		[]check{batches},
 	},
 	{
-		"batch-charges-once", "batch.go",
+		"batch-charges-once", "decide.go",
 		"tx.commit(n)", "tx.commit(1)",
 		stress("Batches"),
 	},

@@ -32,7 +32,7 @@ var planMutants = []mutant{
 		[]check{model},
 	},
 	{
-		"allow-reads-any-rate", "fastcheck.go",
+		"allow-reads-any-rate", "meter.go",
 		"return second == fc.rateID", "return true",
 		[]check{model},
 	},
@@ -47,7 +47,7 @@ var planMutants = []mutant{
 		[]check{planParking},
 	},
 	{
-		"generation-repeats", "ruleset_calendar.go",
+		"generation-repeats", "ruleset.go",
 		"rs.generation+1", "rs.generation",
 		[]check{model},
 	},
@@ -67,17 +67,17 @@ var planMutants = []mutant{
 		[]check{model, conformance("Plans")},
 	},
 	{
-		"plan-ignores-parent", "ruleset_plan.go",
+		"plan-ignores-parent", "ruleset.go",
 		"slices.Clone(rs.planIn(parent).meters)", "slices.Clone(rs.meters)",
 		[]check{behaviour("PlanGivesOnlyWhatDiffers")},
 	},
 	{
-		"plan-misses-new-parent", "plan.go",
+		"plan-misses-new-parent", "setrules.go",
 		"l.plan.isParent.Load() &&", "false &&",
 		[]check{behaviour("PlanGivesOnlyWhatDiffers")},
 	},
 	{
-		"plans-cut-usage", "meter_carry.go",
+		"plans-cut-usage", "setrules.go",
 		" && !m.planned && !from.planned", "",
 		[]check{behaviour("LoweredBucketIsNotCut")},
 	},
@@ -87,7 +87,7 @@ var planMutants = []mutant{
 		[]check{model, behaviour("UpgradedKeyWaits")},
 	},
 	{
-		"rate-falls-before-turn", "meter_bucket.go",
+		"rate-falls-before-turn", "gcra.go",
 		"(!pending || ", "(true || ",
 		[]check{model, behaviour("ReservationUnderASmallerPlanWaits")},
 	},
@@ -97,12 +97,12 @@ var planMutants = []mutant{
 		[]check{model, behaviour("FasterRateBeginsAtTheLastTurn")},
 	},
 	{
-		"calendar-never-resets", "meter_carry.go",
+		"calendar-never-resets", "setrules.go",
 		"count == 0 || !m.keepsCountsOf(from)", "count == 0",
 		[]check{model, behaviour("CalendarRulesFollowTheWallClock")},
 	},
 	{
-		"calendar-always-resets", "calendar.go",
+		"calendar-always-resets", "window.go",
 		"counted.start == w.start || ", "",
 		[]check{model},
 	},
@@ -112,7 +112,7 @@ var planMutants = []mutant{
 		[]check{model, conformance("Calendar")},
 	},
 	{
-		"calendar-steps-back", "calendar.go",
+		"calendar-steps-back", "window.go",
 		"case wall < last.end:", "case wall < last.end && wall >= last.start:",
 		[]check{behaviour("CalendarRulesFollowTheWallClock")},
 	},
@@ -122,37 +122,37 @@ var planMutants = []mutant{
 		[]check{behaviour("StepBackNoticed")},
 	},
 	{
-		"refund-reads-any-rate", "kernel_settle.go",
+		"refund-reads-any-rate", "adjust.go",
 		" && isCharged(word) && e.countsInRateOf(m)", " && isCharged(word)",
 		[]check{model},
 	},
 	{
-		"stacked-refund-reads-any-rate", "kernel_settle.go",
+		"stacked-refund-reads-any-rate", "adjust.go",
 		"!e.countsInRateOf(m) || ", "",
 		[]check{model},
 	},
 	{
-		"denial-ignores-label", "kernel_refuse.go",
+		"denial-ignores-label", "kernel.go",
 		"!k.countsInRateOf(m) || ", "",
 		[]check{interleaving("DenialUnderAFasterPlan/in_its_slot")},
 	},
 	{
-		"denial-trusts-label-of-link", "kernel_refuse.go",
+		"denial-trusts-label-of-link", "kernel.go",
 		" || slots.IsLink(k.load(&m.check))", "",
 		[]check{interleaving("DenialUnderAFasterPlan/moved_away")},
 	},
 	{
-		"link-read-as-debt", "fastcheck.go",
+		"link-read-as-debt", "meter.go",
 		"word^slots.Refused < slots.PayloadEnd", "(word^slots.Refused < slots.PayloadEnd || word&slots.Refused != 0 && slots.IsLink(word))",
 		[]check{interleaving("ChangesOfRate/refused")},
 	},
 	{
-		"label-written-twice", "shard_rates.go",
+		"label-written-twice", "shard.go",
 		"p[1].CompareAndSwap(old, m.check.rateID)", "p[1].CompareAndSwap(p[1].Load(), m.check.rateID)",
 		[]check{interleaving("ChangesOfRate/first_rate")},
 	},
 	{
-		"move-ignores-lost-swap", "shard_rates.go",
+		"move-ignores-lost-swap", "shard.go",
 		"link|c.word&slots.Refused) {", "link|c.word&slots.Refused) && false {",
 		[]check{interleaving("ChangesOfRate/two_rates")},
 	},
@@ -172,7 +172,7 @@ var planMutants = []mutant{
 		[]check{planParking},
 	},
 	{
-		"shortened-before-swap", "shard_rates.go",
+		"shortened-before-swap", "shard.go",
 		"p, link := a.planned.moves.Add(word, m.check.rateID)", "p, link := a.planned.moves.Add(word, m.check.rateID)\nif c.moved != nil {\na.Pair(at + m.column).Shorten(link)\n}",
 		[]check{interleaving("ChangesOfRate/three_callers")},
 	},
@@ -182,12 +182,12 @@ var planMutants = []mutant{
 		[]check{interleaving("ChangesOfRate/second_move")},
 	},
 	{
-		"edition-keeps-number", "ruleset_calendar.go",
+		"edition-keeps-number", "ruleset.go",
 		"w.number = last.number + 1;", "w.number = last.number;",
 		[]check{model, conformance("Calendar")},
 	},
 	{
-		"edition-without-not-before", "ruleset_calendar.go",
+		"edition-without-not-before", "ruleset.go",
 		"rs.directory.RaiseNotBefore(next.begins - rs.base)", "",
 		[]check{earlierTicks},
 	},

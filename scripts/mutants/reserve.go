@@ -18,12 +18,12 @@ var reserveMutants = []mutant{
 		[]check{model},
 	},
 	{
-		"reserve-counts-early", "meter_bucket.go",
+		"reserve-counts-early", "gcra.go",
 		"s.word = max(s.word, g.ticks(c.turn))", "s.word = max(s.word, g.ticks(t))",
 		[]check{model, interleaving("StackedReservations")},
 	},
 	{
-		"booking-raises-nothing", "shard_extras.go",
+		"booking-raises-nothing", "shard.go",
 		"max(turn, before+1)", "max(turn, before)",
 		[]check{interleaving("Cancel")},
 	},
@@ -68,7 +68,7 @@ var reserveMutants = []mutant{
 		[]check{model, conformance("Reservations"), reserveParking, interleaving("Cancel")},
 	},
 	{
-		"undo-under-reservation", "decide_refund.go",
+		"undo-under-reservation", "adjust.go",
 		"case tx.bookedUntil() == booked:", "case true:",
 		[]check{interleaving("UndoUnderAReservation")},
 	},
@@ -83,17 +83,17 @@ var reserveMutants = []mutant{
 		[]check{model, reserveParking},
 	},
 	{
-		"release-ignores-swap", "kernel_settle.go",
+		"release-ignores-swap", "adjust.go",
 		"next|old&slots.Refused) {", "next|old&slots.Refused) && false {",
 		[]check{releaseParking, interleaving("Releases/one_window")},
 	},
 	{
-		"release-from-any-window", "kernel_settle.go",
+		"release-from-any-window", "adjust.go",
 		"min(charged-tolerance, t) < start ||", "",
 		[]check{model, interleaving("Releases")},
 	},
 	{
-		"release-wakes-nobody", "kernel_settle.go",
+		"release-wakes-nobody", "adjust.go",
 		"l.queues.notify(tag)", "",
 		[]check{behaviour("ReleaseWakesWaiters")},
 	},
@@ -113,17 +113,17 @@ var reserveMutants = []mutant{
 		append(stress("OneUnitHasOneHolder"), conformance("Concurrency")),
 	},
 	{
-		"units-out-saved", "meter_snapshot.go",
+		"units-out-saved", "snapshot.go",
 		"return r.Algorithm != AlgorithmConcurrency", "return true",
 		[]check{behaviour("SnapshotKeepsBlocks")},
 	},
 	{
-		"settle-past-bookings", "kernel_settle.go",
+		"settle-past-bookings", "adjust.go",
 		"extras(e.rules.directory.Extra(tag)) >= withBookings", "false",
 		[]check{interleaving("RefundUnderAReservation/directory")},
 	},
 	{
-		"settle-past-shards-bookings", "kernel_settle.go",
+		"settle-past-shards-bookings", "adjust.go",
 		"l.arrayOf(tag).hasBookings()", "false",
 		[]check{interleaving("RefundUnderAReservation/shard")},
 	},

@@ -18,12 +18,12 @@ var waitMutants = []mutant{
 		[]check{queueParking},
 	},
 	{
-		"queue-stays-counted", "wait_sets.go",
+		"queue-stays-counted", "wait_queue.go",
 		"q.setCounted(false)", "",
 		stress("Waiters"),
 	},
 	{
-		"waiter-ignores-swap", "wait_turns.go",
+		"waiter-ignores-swap", "wait_queue.go",
 		"if all {", "if all || true {",
 		stress("Waiters"),
 	},
@@ -33,7 +33,7 @@ var waitMutants = []mutant{
 		[]check{behaviour("WaitersAndReservationsKeepOneOrder")},
 	},
 	{
-		"refund-wakes-nobody", "decide_refund.go",
+		"refund-wakes-nobody", "adjust.go",
 		"tx.a.markFreed(tx.at)\n\ttx.tb.waiters.notify(tx.tag)", "tx.a.markFreed(tx.at)",
 		[]check{behaviour("WaitIsShortenedByARefund")},
 	},

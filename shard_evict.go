@@ -1,184 +1,19 @@
 package weir
 
 import (
-	"cmp"
 	"encoding/binary"
 	"math"
 	"math/bits"
-	"slices"
-	"sync"
 	"sync/atomic"
-	"time"
-	"weak"
 
 	"github.com/cespare/xxhash/v2"
 
 	"github.com/weir/weir/internal/slots"
 )
 
-// This file keeps memory bounded, by choosing when and which keys a rebuild drops.
-// Sweeps come first.
-
-// sweep drops the keys that have been idle for at least grace.
-func (tb *table) sweep(grace time.Duration) {
-	tb.renew()
-	now, size := int64(unread), 0
-	for i := range tb.shards {
-		s := &tb.shards[i]
-		for a := s.current.Load(); a.Len() > 0; a = s.current.Load() {
-			if now == unread {
-				now = tb.clock.precise().now
-			}
-			sweepTo := max(now-int64(grace), minTime)
-			if !a.needsSweep(now, sweepTo) && !tb.hasOldRates(a) {
-				break
-			}
-			if asked := a.request.sweepTo.Load(); asked < sweepTo-minTime && !a.request.sweepTo.CompareAndSwap(asked, sweepTo-minTime) {
-				continue
-			}
-			tb.rebuild(s, a, now)
-			// Stop once the sweep has been done. Checking the new array instead could go
-			// on for ever, dropping a key each time that its caller is about to charge it.
-			if a.request.sweptTo.Load() >= sweepTo-minTime {
-				break
-			}
-		}
-		size += s.current.Load().Len()
-	}
-	tb.retireRates(size)
-}
-
-// renew gives a new base to the shards whose rules are outdated, which the kernel
-// would not notice by itself. That moves the edges of calendar rules if the wall clock
-// has moved, as it does when it is set and across a suspend.
-func (tb *table) renew() {
-	if !tb.ruleSet.Load().hasCalendar {
-		return
-	}
-	tb.clock.checkWall()
-	for i := range tb.shards {
-		s := &tb.shards[i]
-		for a := s.current.Load(); a.Len() > 0 && tb.isOutdated(a.ruleSet); a = s.current.Load() {
-			tb.rebuild(s, a, unread)
-		}
-	}
-	if lead := tb.clock.wallLead.Load(); tb.followedLead.Swap(lead) != lead {
-		// Those whom the clock woke may have seen the old edges.
-		tb.waiters.notifyAll()
-		tb.clock.sleepers.wakeAll()
-	}
-}
-
-// rebaseEarly moves the shards to a new base while the old one still serves. If it ran out,
-// each shard would be converted by its next caller, and a batch would wait for them all.
-func (tb *table) rebaseEarly() {
-	now := tb.clock.precise().now
-	rs := tb.ruleSet.Load().latest()
-	if !rs.isAging(now) {
-		return
-	}
-	rs, now = tb.ruleSetFor(now)
-	tb.rebase(rs, now)
-	for i := range tb.shards {
-		s := &tb.shards[i]
-		for a := s.current.Load(); a.Len() > 0 && a.ruleSet.base < now; a = s.current.Load() {
-			if tb.rebuild(s, a, now); tb.ruleSet.Load().base < now { // another change of the rule set came first
-				return
-			}
-		}
-	}
-}
-
-// needsSweep reports whether a rebuild would free anything. It writes nothing.
-func (a *array) needsSweep(now, sweepTo int64) bool {
-	needed := noExtras
-	for at := 0; at < a.Len()*a.Stride(); at += a.Stride() {
-		if a.Tag(at) == 0 {
-			continue
-		}
-		if a.droppable(at, now, sweepTo) {
-			return true
-		}
-		needed = max(needed, a.extrasOf(at, now))
-	}
-	return a.Count() == 0 || a.extras > needed || a.hasMoves()
-}
-
-// A sweeper sweeps in the background. Between sweeps it is a timer and not a
-// goroutine. It holds the table by a weak pointer, so it ends if the limiter is
-// dropped without Close.
-type sweeper struct {
-	mu    sync.Mutex  // held during a sweep, so that stop waits for one
-	timer *time.Timer // nil unless running
-	// wallOnly says that sweeps are off. The timer then runs only for renew.
-	wallOnly, stopped bool
-}
-
-func (s *sweeper) start(tb *table, interval time.Duration) {
-	if s.wallOnly = interval < 0; s.wallOnly {
-		s.watchWall(tb)
-		return
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.schedule(tb, cmp.Or(interval, defaultSweepInterval))
-}
-
-// watchWall starts the timer, though sweeps are off, if the rules need renew.
-func (s *sweeper) watchWall(tb *table) {
-	if !s.wallOnly || !tb.ruleSet.Load().hasCalendar || !hasMonotonic(tb.clock.start) {
-		return
-	}
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.timer == nil && !s.stopped {
-		s.schedule(tb, defaultSweepInterval)
-	}
-}
-
-// schedule starts the timer. The caller holds s.mu.
-func (s *sweeper) schedule(tb *table, interval time.Duration) {
-	limiter := weak.Make(tb)
-	s.timer = time.AfterFunc(interval, func() {
-		if tb := limiter.Value(); tb != nil {
-			tb.sweeper.run(tb, interval)
-		}
-	})
-}
-
-func (s *sweeper) run(tb *table, interval time.Duration) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.timer == nil {
-		return
-	}
-	defer s.timer.Reset(interval)
-	if tb.rebaseEarly(); s.wallOnly {
-		tb.renew()
-		return
-	}
-	// A key that was busy a moment ago is likely to be back, so give it a grace
-	// period. A supplied clock gets none, as it may stand still and never let that
-	// pass.
-	var grace time.Duration
-	if tb.clock.supplied == nil {
-		grace = min(interval, time.Second)
-	}
-	tb.clock.checkDrift()
-	tb.sweep(grace)
-}
-
-func (s *sweeper) stop() {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if s.stopped = true; s.timer != nil {
-		s.timer.Stop()
-		s.timer = nil
-	}
-}
-
-// The rest of this file handles a shard that holds its share of MaxKeys: eviction under
-// EvictLeastUsed, and the search for an idle key under DenyNewKeys.
+// This file makes room in a shard that holds its share of MaxKeys. Under EvictLeastUsed it chooses the
+// keys that the shard's next array leaves out. Under DenyNewKeys it searches for an idle key, one
+// whose state equals a new key's.
 
 // An evictionClass says how strongly a key is protected from eviction. Refused and
 // blocked keys are called throttled. While they fill no more than three quarters of
@@ -243,7 +78,7 @@ func (r *rebuildResult) evict(a *array, keep slots.Set, now, kept int64, salt ui
 		keys[a.evictionClass(slot*a.Stride(), now)].Add(slot)
 	}
 	drop := func(from evictionClass, n int64) {
-		r.evicted += dropLowest(keep, keys[from], n, func(slot int) uint64 { return a.rank(slot*a.Stride(), from, now, salt) })
+		r.evicted += keep.RemoveLowest(keys[from], n, func(slot int) uint64 { return a.rank(slot*a.Stride(), from, now, salt) })
 	}
 
 	room := a.maxKeys / 16
@@ -262,33 +97,6 @@ func (r *rebuildResult) evict(a *array, keep slots.Set, now, kept int64, salt ui
 	if rest := needed - r.evicted; rest > 0 {
 		drop(ordinary, max(min(rest, keys[ordinary].Count()/2), 1))
 	}
-}
-
-// dropLowest removes from keep the n > 0 candidates of lowest rank, or all if there are
-// no more, and returns how many it removed.
-func dropLowest(keep, candidates slots.Set, n int64, rank func(slot int) uint64) int64 {
-	// A slot's number replaces the lowest bits of its rank, which only break ties.
-	end := 64 * len(candidates)
-	slotMask := uint64(1)<<bits.Len(uint(end)) - 1
-	lowest, cutoff := make([]uint64, 0, 2*n), uint64(math.MaxUint64)
-	trim := func() {
-		if int64(len(lowest)) > n {
-			slices.Sort(lowest)
-			lowest, cutoff = lowest[:n], lowest[n]
-		}
-	}
-	for slot := candidates.Next(0, end); slot < end; slot = candidates.Next(slot+1, end) {
-		if ranked := rank(slot)&^slotMask | uint64(slot); ranked < cutoff {
-			if lowest = append(lowest, ranked); len(lowest) == cap(lowest) {
-				trim()
-			}
-		}
-	}
-	trim()
-	for _, ranked := range lowest {
-		keep.Remove(int(ranked & slotMask))
-	}
-	return int64(len(lowest))
 }
 
 // A fullNote caches the finding that a full array under DenyNewKeys has no idle key.
