@@ -29,6 +29,13 @@ var ErrFull = errors.New("weir: the table is full and denies new keys; raise Max
 // bucket gets back no more than taken.Level, less what has refilled since or will have by
 // the last pending reservation. Under a [Concurrency] rule it releases units, unless they
 // have lapsed.
+//
+// Two refunds whose calls overlap may both count one stretch of refill, so estimates far above
+// the real costs can let a bucket pass somewhat more than its capacity.
+//
+// A window or log counts up to 2 × 10^15, or 20 for each nanosecond of its period if that is less. A
+// bucket keeps 19 years of refill at a round rate, and at any rate nine days or two capacities,
+// whichever is more.
 func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 	if taken.Allowed && delta != 0 {
 		l.settle(key, &taken, delta)
@@ -39,7 +46,7 @@ func (l *Limiter) Settle(key string, taken Decision, delta int64) {
 // lifts one. A block is independent of the rules: it survives Settle and SetRules,
 // and when it ends the key's usage is what it would have been.
 //
-// The error is [ErrFull] if the block could not be stored.
+// A call that overlaps Block may still pass. The error is [ErrFull] if the block could not be stored.
 func (l *Limiter) Block(key string, d time.Duration) error {
 	tx := l.txn(key)
 	defer l.queues.serve(tx.tag)
@@ -188,8 +195,9 @@ func (l *Limiter) Move(key string, to *Limiter) {
 		}
 		// Usage keeps its age if there is none to merge with and the two
 		// clocks agree. Otherwise it counts from now.
-		skew := max(dst.now-src.now, src.now-dst.now)
-		if m.used(s, dst.t) > 0 || !m.countsLike(from) || skew > int64(time.Millisecond) || !dst.served {
+		hasUsage := m.used(s, dst.t) > 0
+		clocksAgree := max(dst.now-src.now, src.now-dst.now) <= int64(time.Millisecond)
+		if hasUsage || !clocksAgree || !m.countsLike(from) || !dst.served {
 			return m.charge(s, dst.spend(used))
 		}
 		next := m.carry(from, had, max(src.now, dst.now), minTime)
@@ -198,7 +206,7 @@ func (l *Limiter) Move(key string, to *Limiter) {
 			if next = m.atOwnRate(next, dst.t, dst.t, 0); next.rate != nil { // more than m can count
 				next = m.charge(state{}, dst.spend(used))
 			}
-		case kindLog: // a log must never become nil; see shard.go
+		case kindLog: // a stored log must never become nil
 			next.log = next.log.Rewrite(m.expired(dst.t), maxCount(m.rule.Period))
 		}
 		if next.prev == 0 {
@@ -244,7 +252,8 @@ func (r *request) addCorrection(c Claim, taken *Decision, timeout time.Duration)
 	}
 	for i := range r.calls {
 		o := &r.calls[i]
-		if c.N < 0 && o.N < 0 && o.N+c.N < 0 && o.Key == c.Key && o.Decision.UnixNano == taken.UnixNano && sameBackend(o.Backend, c.Backend) {
+		areRefunds := c.N < 0 && o.N < 0 && o.N+c.N < 0 // whose sum does not overflow
+		if areRefunds && o.Key == c.Key && o.Decision.UnixNano == taken.UnixNano && sameBackend(o.Backend, c.Backend) {
 			o.N += c.N
 			return
 		}
@@ -288,7 +297,7 @@ func (l *Limiter) settle(key string, taken *Decision, delta int64) {
 		l.settleSlow(tag, nil, 0, taken, delta)
 		return
 	}
-	// This is correct written out for a refund to a single bucket, which saves a fifth.
+	// A refund to a single bucket is tried here first, which saves a fifth of the time of table.correct.
 	var next uint64
 	if m, word := &p.meters[0], e.old&^slots.Refused; len(p.meters) == 1 && m.kind == kindBucket && isCharged(word) && e.countsInRateOf(m) {
 		next = m.refundedBucket(word, e.t, taken, -delta, m.isDescribedBy(taken, 0, 1))
@@ -396,8 +405,9 @@ func (m *meter) refundedBucket(word uint64, t int64, taken *Decision, n int64, i
 func (m *meter) refundedWindow(word uint64, t int64, taken *Decision, n int64) uint64 {
 	w, charged, tolerance := &m.window, taken.UnixNano-m.base, taken.tolerance()
 	start := w.start(w.number(int64(word)))
-	if n < 0 || word&closedBit != 0 || taken.UnixNano <= m.history.since || taken.UnixNano > maxTime ||
-		min(charged-tolerance, t) < start || max(charged+tolerance, t) >= start+w.period {
+	isUnderThisRule := taken.UnixNano > m.history.since && taken.UnixNano <= maxTime
+	isInThisWindow := min(charged-tolerance, t) >= start && max(charged+tolerance, t) < start+w.period
+	if n < 0 || word&closedBit != 0 || !isUnderThisRule || !isInThisWindow {
 		return 0
 	}
 	return uint64(w.less(int64(word), n))

@@ -267,7 +267,8 @@ const unsetBefore = 1_577_836_800 * int64(time.Second)
 func (c *clock) resume(savedAt, shortest, longest int64) (now, back int64) {
 	now = c.precise().now
 	if behind := savedAt - now; behind > 0 {
-		if behind > longest && inRange(c.start) && (now >= unsetBefore || savedAt < unsetBefore) {
+		isWallUnset := now < unsetBefore && savedAt >= unsetBefore
+		if behind > longest && inRange(c.start) && !isWallUnset {
 			back = behind
 		}
 		switch {

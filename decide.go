@@ -42,12 +42,12 @@ type keyTxn struct {
 	// loaded before the cells, so that a waiter who leaves meanwhile is not missed.
 	waiting backlog
 
-	// These are a Call's Leave and Paced, and matter only to decide.
-	leave  int64
-	paced  bool
+	// These matter only to decide.
+	leave  int64   // the units that must be left after the charge
+	paced  bool    // the call passes only if a waiter would not have to sleep
 	holder *waiter // the caller's place among the key's waiters, if it has held one
 
-	verdictOnly bool // of a call that is charged, decide need say no more than that
+	verdictOnly bool // the caller is Allow, so a call that passes needs no description
 
 	read    reading
 	precise bool  // use clock.precise, never the TSC
@@ -70,7 +70,8 @@ func (tx *keyTxn) open() {
 			tx.tb.rebuild(tx.tb.shard(tx.tag), tx.a, unread)
 			continue
 		}
-		if tx.booked != 0 && tx.tb.cancels(tx.tag).Load() != cancels {
+		// A cancellation changes the state and the booked word one after the other.
+		if mayBeHalfCancelled := tx.booked != 0 && tx.tb.cancels(tx.tag).Load() != cancels; mayBeHalfCancelled {
 			continue
 		}
 		switch {
@@ -78,7 +79,9 @@ func (tx *keyTxn) open() {
 			tx.read = reading{now: tx.tb.clock.latest.Load()}
 		case tx.precise:
 			tx.read = tx.tb.clock.precise()
-		case !wasAbsent || tx.at >= 0 || tx.read.now < tx.a.notBefore(tx.rules): // else the key is still absent, and the last reading will do
+		case wasAbsent && tx.at < 0 && tx.read.now >= tx.a.notBefore(tx.rules):
+			// The key is still absent, so the last reading will do.
+		default:
 			tx.read = tx.tb.clock.read()
 		}
 		rs := tx.rules
@@ -224,8 +227,9 @@ func (tx *keyTxn) store(i int, next state) bool {
 		if next.word == slots.Payload(c.word) { // a release from the previous window
 			return a.Swap(tx.at, m.column+1, c.prev, prev)
 		}
-		// These are the three steps described at type window. Only Limiter.Move writes a
-		// previous count beside an unused word, which needs no closing.
+		// A sliding window advances in three steps: close the first word, copy its count to the
+		// second, and write the new first word. Only Limiter.Move writes a previous count beside
+		// an unused word, which needs no closing.
 		if m.window.count(slots.Payload(c.word)) > 0 {
 			if !a.Swap(tx.at, m.column, c.word, c.word|closedBit) {
 				return false
@@ -321,7 +325,9 @@ func (tx *keyTxn) inTurn(d Decision) Decision {
 			}
 		}
 	}
-	if first := tx.tb.waiters.first(tx.tag); d.Allowed && tx.rules.needsTurns() && first != nil && first != tx.holder && keepsOrder(tx.meters) {
+	first := tx.tb.waiters.first(tx.tag)
+	anotherIsAhead := first != nil && first != tx.holder
+	if d.Allowed && anotherIsAhead && tx.rules.needsTurns() && keepsOrder(tx.meters) {
 		return tx.denial(0, tx.now+int64(retryHint))
 	}
 	return d
@@ -430,17 +436,27 @@ func (tx *keyTxn) commit(n int64) bool {
 			if i == 0 {
 				return false
 			}
-			// Retrying this rule is cheaper than undoing the others, provided that the
-			// cost still fits at the same time and needs no change of rate.
+			// Retrying this rule is cheaper than undoing the others.
 			hook.At(hook.Load)
 			c.load(tx.a, tx.at, m)
-			if c.isFrozen() || c.rate != nil || tx.paced || m.notBefore(c.state()) > tx.t || n+tx.leave > m.capacity-m.used(tx.counted(i), tx.t) {
+			if !tx.stillFits(i, n) {
 				tx.tb.undoAfter(tx.bookedUntil(), tx.tag, tx.meters, 1<<i-1, n, tx.now)
 				return false
 			}
 		}
 	}
 	return true
+}
+
+// stillFits reports whether rule i, whose cell has been loaded again, can be charged n units
+// without a new transaction.
+func (tx *keyTxn) stillFits(i int, n int64) bool {
+	m, c := &tx.meters[i], &tx.cells[i]
+	hasOtherRate, needsLaterTime := c.rate != nil, m.notBefore(c.state()) > tx.t
+	if c.isFrozen() || hasOtherRate || needsLaterTime || tx.paced {
+		return false
+	}
+	return n+tx.leave <= m.capacity-m.used(tx.counted(i), tx.t)
 }
 
 // commitInTurn charges c to each rule in turn, until it finds one changed. It returns those

@@ -237,8 +237,12 @@ func (m *meter) spedUp(s state, t, booked int64) state {
 func (m *meter) chargeBucket(s state, c spend) state {
 	t := min(c.t, c.turn)
 	pending := max(c.booked, c.turn) > t
-	if s.rate != nil && (m.idleAt(s) <= t || m.capacity != 0 && (!pending || s.rate.isSlowerThan(&m.bucket))) {
-		s = m.atOwnRate(s, t, c.booked, c.n)
+	if s.rate != nil { // the key was last charged at another rate
+		isIdle := m.idleAt(s) <= t
+		mayChange := m.capacity != 0 && (!pending || s.rate.isSlowerThan(&m.bucket))
+		if isIdle || mayChange {
+			s = m.atOwnRate(s, t, c.booked, c.n)
+		}
 	}
 	g := m.rateOf(s, new(gcra))
 	cost := g.cost(c.n)
@@ -286,7 +290,8 @@ func (m *meter) canBook(s state, c spend) bool {
 	if m.refillsAtOnce() {
 		return true
 	}
-	if g := m.bucketOf(s); m.idleAt(s) > c.t && g.gained(c.turn-c.t) > g.ceiling || m.bucket.gained(c.turn-c.t) > m.bucket.ceiling {
+	isTooFarFor := func(g gcra) bool { return g.gained(c.turn-c.t) > g.ceiling }
+	if isInUse := m.idleAt(s) > c.t; isTooFarFor(m.bucket) || isInUse && isTooFarFor(m.bucketOf(s)) {
 		return false
 	}
 	s = m.chargeBucket(s, c)

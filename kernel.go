@@ -9,8 +9,9 @@ import (
 	"github.com/weir/weir/internal/tsc"
 )
 
-// This file is the kernel, which decides a call under any rules, plan and number of claims,
-// provided that the verdict is clear. A known key allocates nothing, except in a log.
+// This file is the kernel: the fast path, which decides a call under any rules, plan and number of
+// claims, provided that the verdict is clear. A known key allocates nothing, except in a log.
+// Each rule has a meter, which is its arithmetic, and one or two words in the key's slot.
 //
 //  1. A lookup (lookup.go) finds each key's slot, loads its first state word and reads the clock.
 //  2. prepare works out a charge for each rule, and writes nothing.
@@ -83,7 +84,8 @@ func (l *Limiter) run(p *plan, e entry, n int64, want intent, d *Decision) bool 
 	k.aim(l.table, p, e, n)
 	switch failed := k.prepare(charges); {
 	case failed < len(charges):
-		if (want == peek || k.old&slots.Refused != 0) && k.refuses(charges, failed, d) {
+		// A key's first denial has to be recorded, which only the general path does.
+		if hasBeenRefused := k.old&slots.Refused != 0; (hasBeenRefused || want == peek) && k.refuses(charges, failed, d) {
 			return false
 		}
 	case want == peek:
@@ -202,7 +204,11 @@ func (e entry) loadLog(m *meter, logs logRefs) *slidinglog.Log {
 	}
 	hook.At(hook.Load)
 	log := logs.of(m).Load()
-	if log == nil || !log.Serves(m.base+e.t, m.expired(e.t)) || !e.isOpen(logs.array.hasBlocks()) || e.rules.flagsOnly && e.old&^slots.Refused != slots.Touched {
+	if log == nil || !log.Serves(m.base+e.t, m.expired(e.t)) || !e.isOpen(logs.array.hasBlocks()) {
+		return nil
+	}
+	// If every rule is a log, nothing else checks the first state word for a Reset or a rebuild.
+	if isPlainlyInUse := e.old&^slots.Refused == slots.Touched; e.rules.flagsOnly && !isPlainlyInUse {
 		return nil
 	}
 	return log

@@ -17,7 +17,7 @@ func (l *Limiter) decide(p *plan, e entry, n int64, want intent, d *Decision) bo
 	if e.rules == nil {
 		e = l.lookupInShard(e, n, want)
 	}
-	if p = e.rules.planFor(p); p == nil || uint64(n-1) >= uint64(p.maxCost) {
+	if p = e.rules.planFor(p); p == nil || !p.isFastCost(n) {
 		return l.decideSlow(e.tag(), n, want, d)
 	}
 	m := &p.meters[0]
@@ -191,7 +191,10 @@ func takeLeaving(c *Claim, d *Decision) (decided bool) {
 	if e.rules == nil {
 		e = l.lookupInShard(e, 0, peek)
 	}
-	if p = e.rules.planFor(p); p == nil || len(p.meters) > 1 || uint64(c.N-1) >= uint64(p.maxCost) || uint64(c.Leave) > uint64(p.maxCost-c.N) {
+	if p = e.rules.planFor(p); p == nil || len(p.meters) > 1 || !p.isFastCost(c.N) {
+		return false
+	}
+	if canLeave := uint64(c.Leave) <= uint64(p.maxCost-c.N); !canLeave {
 		return false
 	}
 	m := &p.meters[0]

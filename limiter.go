@@ -31,6 +31,11 @@ const (
 	EvictLeastUsed FullPolicy = iota
 	// DenyNewKeys forgets nothing, and denies a new key with [ReasonFull]
 	// until another key's usage has run out.
+	//
+	// A full shard of 1,024 keys or more looks for room only once in 25 µs for each
+	// key, which is 26 ms by default, or once a refund or a reset has left a key unused.
+	// RetryAfter may then be the time of the next look. A positive Settle on a key
+	// that has been swept is dropped if there is no room.
 	DenyNewKeys
 )
 
@@ -55,7 +60,8 @@ type Config struct {
 	// may fill a little before the table does, but never while it is half full.
 	//
 	// A lower bound makes a limiter cheap: with one key it takes about 90 kB by
-	// default, and under 3 kB if MaxKeys is 2,000 or less.
+	// default, and under 3 kB if MaxKeys is 2,000 or less. It does not bound the
+	// entries of a [SlidingLog].
 	MaxKeys int
 	// WhenFull says what happens to a new key at that bound.
 	WhenFull FullPolicy
@@ -64,7 +70,7 @@ type Config struct {
 	// [Limiter.Sweep] and MaxKeys to bound memory.
 	SweepInterval time.Duration
 	// Clock replaces the built-in clock, which reads wall time once and is
-	// monotonic from there.
+	// monotonic from there. Calls under a supplied clock are several times slower.
 	Clock Clock
 	// DisableTSC makes the built-in clock use only the Go runtime's clock, as it does
 	// anyway outside linux/amd64. That is slower, but does not rely on the processor's
@@ -121,7 +127,8 @@ type family struct {
 	setting  sync.Mutex  // one change of rules at a time
 	hasPlans atomic.Bool // every shard is under a planned ruleSet
 	batches  sync.Pool   // of *keyhash.Batch
-	// pace is the rate of the slowest leaky bucket that New was given. It only orders limiters, and never changes.
+	// pace is the rate of the slowest leaky bucket that New was given, and never changes. A caller
+	// that waits on several limiters joins their queues in this order.
 	pace float64
 	// renewers is nil until the first ticket with units of a concurrency rule.
 	renewers atomic.Pointer[[renewersPerLimiter]renewer]
@@ -139,8 +146,8 @@ func New(c Config) (*Limiter, error) {
 	return l, nil
 }
 
-// newLimiter returns a Limiter with no sweeper. It uses the kernel if fast is
-// set, which needs a clock that never steps back.
+// newLimiter returns a Limiter with no sweeper. If fast is set it uses the kernel, its
+// fast path, which needs a clock that never steps back.
 func newLimiter(c Config, fast bool) *Limiter {
 	l := &Limiter{table: newTable(c, fast), family: &family{pace: math.Inf(1)}}
 	for _, r := range c.Rules {
@@ -158,25 +165,26 @@ func (l *Limiter) txn(key string) keyTxn { return keyTxn{tb: l.table, tag: l.tag
 
 // Allow reports whether key may spend one unit now, and charges it if so.
 func (l *Limiter) Allow(key string) bool {
-	tb := l.plain.Load()
-	if tb == nil {
-		return l.decide(l.plan.Load(), lookup(l.table, key), 1, take, nil)
-	}
-	e := lookup(tb, key)
-	// This is the kernel written out for the commonest rule set, a single bucket.
-	if e.rules != nil && e.rules.loneBucket {
-		fc := &e.rules.lone
-		mark := fc.ticks(e.t)
-		if level := fc.level(e.old, mark, 1); level <= fc.depth {
-			hook.At(hook.Commit)
-			if e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) {
-				return true
+	if tb := l.plain.Load(); tb != nil {
+		// The commonest call is on a known key under a single bucket. Its whole state is one
+		// word, so it passes by one swap, and a repeated denial writes nothing.
+		e := lookup(tb, key)
+		if e.rules != nil && e.rules.loneBucket {
+			fc := &e.rules.lone
+			mark := fc.ticks(e.t)
+			if level := fc.level(e.old, mark, 1); level <= fc.depth {
+				hook.At(hook.Commit)
+				if e.slot.Word(slots.First).CompareAndSwap(e.old, mark+level|e.old&slots.Refused) {
+					return true
+				}
+			} else if fc.refusesAgain(e.old, level) {
+				return false
 			}
-		} else if fc.refusesAgain(e.old, level) {
-			return false
 		}
+		return l.decide(l.plan.Load(), e, 1, take, nil)
 	}
-	return l.decide(l.plan.Load(), e, 1, take, nil)
+	// The limiter has plans, and the caller's must be loaded before the lookup.
+	return l.decide(l.plan.Load(), lookup(l.table, key), 1, take, nil)
 }
 
 // Take charges n units to key if every rule lets them pass, and otherwise
@@ -217,7 +225,8 @@ func (l *Limiter) takeID(id uint64, n int64, d *Decision) bool {
 // A batch is not a transaction: other calls may come between its keys, and different
 // keys may be decided at different times during the call. A key's repeats are decided
 // together, at its first position, so a full table may evict other keys than it would
-// in a loop.
+// in a loop. A batch may have any length, and uses 100 to 200 bytes of working memory
+// for each key.
 func (l *Limiter) AllowBatch(allowed []bool, keys []string) {
 	if len(allowed) < len(keys) {
 		panic(fmt.Sprintf("weir: AllowBatch has room for %d results but %d keys; make allowed as long as keys", len(allowed), len(keys)))
@@ -232,7 +241,7 @@ func (l *Limiter) AllowBatch(allowed []bool, keys []string) {
 		allowed[i] = true
 	}
 	if l.clock.supplied != nil {
-		l.clock.precise() // deciding reads it no more; see keyTxn.batched
+		l.clock.precise() // the whole batch is decided by this one reading
 	}
 	all := true
 	for from := 0; from < len(b.Tags); from += slots.MaxSearches {
@@ -251,7 +260,8 @@ func (l *Limiter) AllowBatch(allowed []bool, keys []string) {
 }
 
 // Peek returns the verdict and RetryAfter that Take would, with Remaining and
-// ResetAfter as they stand. It charges nothing.
+// ResetAfter as they stand. It charges nothing. Nor does it move a key to a faster
+// plan's rate, so its wait is by the rate that the key has.
 func (l *Limiter) Peek(key string, n int64) (d Decision) {
 	l.decideKey(key, n, peek, &d)
 	return d
@@ -259,7 +269,7 @@ func (l *Limiter) Peek(key string, n int64) (d Decision) {
 
 // Usage returns, for each rule in order, what Peek of one unit would if that
 // rule were the only one. It also sets Debt, so the units in use are
-// Limit − Remaining + Debt.
+// Limit − Remaining + Debt. The units of waiters and reservations are not debt.
 func (l *Limiter) Usage(key string) []Decision {
 	tx := l.txn(key)
 	tx.open()

@@ -133,7 +133,8 @@ func (tb *table) lookupInShard(missed entry, n int64, want intent) entry {
 		at = a.Home(tag)
 	}
 	at, found := a.Probe(tag, at)
-	if !found && want == take && !rs.planned && rs.logs == 0 && uint64(n-1) < uint64(rs.maxCost) {
+	// The kernel can start a key only from plain words: a plan's needs its rate, and a log an entry.
+	if canStart := !rs.planned && rs.logs == 0; !found && canStart && want == take && rs.isFastCost(n) {
 		at = tb.insert(a, tag, at)
 		found = at >= 0
 	}

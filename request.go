@@ -38,13 +38,13 @@ type progress struct {
 	ctx     context.Context
 
 	answered bool    // by an interceptor
-	asked    bool    // its store has been
+	asked    bool    // it has an answer from its store, or needs none
 	rescued  bool    // its Fallback has answered
 	held     bool    // its store has been charged
 	holder   *waiter // keeps its turn in a Limiter's queue
 	summedIn *Call   // an earlier call on the same store and key, which stands for both
 
-	// What its store was asked and answered, if it is held.
+	// If its store has been charged, these are what that store was asked, and its answer.
 	charged Claim
 	taken   Decision
 	// For undoing a charge to a Limiter: the rules that it was made under, and the time of the
@@ -130,7 +130,8 @@ func (r *request) ask(c *Call, op Op) {
 		return
 	}
 	store, _ := c.Backend.(Store)
-	if store == nil || !store.Shares(c.Backend) || op != OpTake && op != OpPeek && op != OpSettle && op != OpRenew {
+	isStoresOp := op == OpTake || op == OpPeek || op == OpSettle || op == OpRenew
+	if store == nil || !isStoresOp || !store.Shares(c.Backend) {
 		store = nil
 	}
 	r.group = append(r.group[:0], c)
@@ -182,7 +183,8 @@ func (r *request) send(store Store, op Op) error {
 
 // rescue has the Fallback of a failed call do op, and reports whether it has.
 func (r *request) rescue(c *Call, op Op) bool {
-	if c.Fallback == nil || op > OpReserve || op == OpWait || callctx.Ended(r.ctx) != nil || errors.Is(c.Err, errors.ErrUnsupported) {
+	isFallbacksOp := op == OpTake || op == OpPeek || op == OpUsage || op == OpReserve
+	if c.Fallback == nil || !isFallbacksOp || callctx.Ended(r.ctx) != nil || errors.Is(c.Err, errors.ErrUnsupported) {
 		return false
 	}
 	was := c.Op
@@ -286,7 +288,8 @@ func (r *request) charge() {
 	}
 }
 
-// chargeFast reports whether takeAllFast has charged the request.
+// chargeFast charges the request at once if its calls have all reached Limiters, and clearly
+// pass. It reports whether it has.
 func (r *request) chargeFast() bool {
 	if len(r.calls) < 2 || r.waiting {
 		return false
@@ -464,7 +467,8 @@ func (r *request) combined() Decision {
 func (l *Limiter) do(c *Call, op Op) {
 	switch op {
 	case OpTake:
-		if len(c.request.calls) == 1 && c.Leave == 0 && !(c.Paced && l.ruleSet.Load().needsTurns()) {
+		needsTurn := c.Paced && l.ruleSet.Load().needsTurns()
+		if len(c.request.calls) == 1 && c.Leave == 0 && !needsTurn {
 			c.Decision = l.Take(c.Key, c.N)
 			c.setHeld(c.Decision.Allowed)
 		} else {
@@ -545,9 +549,12 @@ func takePlainly(ctx context.Context, c *Call) (Decision, error) {
 	b := c.Backend
 	if c.Paced && c.N > 0 {
 		// Only a Waiter's own queue is sure to pace the call.
-		switch waiter, ok := b.(Waiter); {
-		case !ok || c.Leave != 0 || !c.request.waiting || !slices.ContainsFunc(b.Rules(), Rule.needsTurns):
-		case !c.request.hasQueued(): // a denial sends the caller there, unless it is a fallback's
+		waiter, hasQueue := b.(Waiter)
+		needsQueue := hasQueue && c.Leave == 0 && c.request.waiting && slices.ContainsFunc(b.Rules(), Rule.needsTurns)
+		switch {
+		case !needsQueue:
+		case !c.request.hasQueued():
+			// Deny the call, which sends its caller to that queue. A fallback's denial would not.
 			d, err := peekPlainly(ctx, b, c.Key, 0)
 			if d.Allowed {
 				d.Allowed, d.Reason, d.Fallback = false, ReasonLimited, false
@@ -565,8 +572,9 @@ func takePlainly(ctx context.Context, c *Call) (Decision, error) {
 		return d, err // with a Reason, it is a denial that shadow mode lets through
 	}
 	d, err := b.TakeContext(ctx, c.Key, c.N)
-	if err == nil && d.Allowed && d.Remaining < c.Leave && d.Limit != Unlimited && d.Reason == ReasonNone {
-		giveBack(ctx, b, c.Key, d, c.N) // another call has come between
+	isCharged := err == nil && d.Allowed && d.Reason == ReasonNone
+	if isCharged && d.Remaining < c.Leave && d.Limit != Unlimited {
+		giveBack(ctx, b, c.Key, d, c.N) // another call has come between the peek and the take
 		d.Allowed, d.Reason, d.Level, d.RetryAfter = false, ReasonLimited, 0, min(d.ResetAfter, retryHint)
 	}
 	return d, err

@@ -13,7 +13,8 @@ import (
 )
 
 // A reservation is charged at once, beyond the burst, and its units count from its turn.
-// The turn is a promise, so the key's booked word records it; see book.
+// The turn is a promise, so the key's slot has a word, the booked word, for the last one made.
+// A refund reads it, and gives back no units that a promised turn relies on.
 
 // A Reservation is units that have been charged for use after a delay. The zero value
 // is one that could not be met. Do not cancel both a Reservation and a copy of it.
@@ -23,12 +24,13 @@ type Reservation struct {
 	under *[]meter                     // the numbers that it was charged by
 	tag   uint64
 	n     int64
-	// turn is the Unix time at which to act. If there is a delay, before is what the key's
-	// booked word held until then.
-	turn, before int64
-	delay        time.Duration
-	jump         jump   // the first, which is kept here so that two rules need no allocation
-	cancelled    uint32 // set atomically
+	turn  int64 // the Unix time at which to act
+	// before is the Unix time of the key's last turn until this one was booked. It is set only if
+	// there is a delay.
+	before    int64
+	delay     time.Duration
+	jump      jump   // the first, which is kept here so that two rules need no allocation
+	cancelled uint32 // set atomically
 }
 
 // A jump records that a reservation moved a bucket by more than its units, as it does when
@@ -71,6 +73,7 @@ func (l *Limiter) Reserve(key string, n int64, maxDelay time.Duration) (r Reserv
 	if rs == nil || !rs.isLoneCost(n) || rs.leaky || maxDelay < 0 {
 		return l.reserveSlow(key, e.tag(), n, maxDelay)
 	}
+	// The usual reservation, on a known key under a single token bucket, is made by one swap.
 	fc := &rs.lone
 	mark := fc.ticks(e.t)
 	level := fc.level(e.old, mark, n)
@@ -81,10 +84,13 @@ func (l *Limiter) Reserve(key string, n int64, maxDelay time.Duration) (r Reserv
 			return l.reserveSlow(key, e.tag(), n, maxDelay)
 		}
 		booked = l.bookedWordOf(e)
-		switch r.delay = fc.untilDrained(level - fc.depth); {
-		case r.delay-tsc.MaxLag > maxDelay:
+		r.delay = fc.untilDrained(level - fc.depth)
+		isSurelyTooLate := r.delay-tsc.MaxLag > maxDelay // even if the clock trails
+		isInDoubt := r.delay > maxDelay || level-fc.depth > maxBacklog
+		switch {
+		case isSurelyTooLate:
 			return Reservation{}
-		case r.delay > maxDelay || level-fc.depth > maxBacklog || booked == nil:
+		case isInDoubt || booked == nil:
 			return l.reserveSlow(key, e.tag(), n, maxDelay)
 		}
 		r.turn += int64(r.delay)
@@ -150,8 +156,11 @@ func (tx *keyTxn) reserve(l *Limiter, n, notBefore int64, maxDelay time.Duration
 		if r.turn > tx.now {
 			r.delay, c = until(r.turn, tx.now, tx.lag), tx.spendAt(n, r.turn)
 		}
+		// A key that has to wait counts as refused, which protects it from eviction.
+		if r.delay > 0 && tx.at >= 0 && !tx.recordDenials(ReasonLimited, 1) {
+			continue
+		}
 		switch {
-		case r.delay > 0 && tx.at >= 0 && !tx.recordDenials(ReasonLimited, 1): // which protects the key from eviction
 		case r.delay > maxDelay || !tx.canBook(c):
 			return Reservation{}
 		case n == 0:
@@ -176,7 +185,7 @@ func (tx *keyTxn) canBook(c spend) bool {
 }
 
 // commit books r's turn and charges c. If another call has changed a bucket meanwhile, it
-// gives back what has not been built on, and reports false.
+// cancels what it has charged so far, and reports false.
 func (r *Reservation) commit(tx *keyTxn, c spend) bool {
 	if r.delay > 0 {
 		for i := range tx.meters {
@@ -217,9 +226,10 @@ func (r *Reservation) Delay() time.Duration {
 	return r.delay
 }
 
-// Cancel gives back, once, the units that later reservations have not built on: those that
-// do not refill between its turn and the last. If it is the last, that is all of them. A
-// bucket that SetRules has lowered since gets none back.
+// Cancel gives the units back, once. If other reservations have queued behind this one, it
+// may not be fully refunded: their turns stay where they are, so it gets back only the units
+// that do not refill between its turn and the last. A bucket that SetRules has lowered since
+// gets none back.
 //
 // Once its time has passed a reservation counts as used, and Cancel does nothing. So on
 // a running clock it does nothing for one that had no delay. For units that you may
@@ -262,16 +272,22 @@ func (r *Reservation) giveBack(tx *keyTxn, rules ruleMask) {
 	}
 	was := *r.under
 	tx.update(was, func(i int, m *meter, s state) state {
-		last := max(tx.bookedUntil(), tx.now)
+		wasCharged := rules.has(i) && !was[i].refillsAtOnce()
+		// A bucket that has been lowered or replaced may have dropped the units already.
+		hasBeenCut := m.history.setbacks != was[i].history.setbacks
+		// Racing reservations can be booked in one order and charged in the other.
+		wasBookedInOrder := r.before < r.turn
+		last := max(tx.bookedUntil(), tx.now) // the last turn that stays
 		switch {
-		case !rules.has(i) || m.history.setbacks != was[i].history.setbacks || was[i].refillsAtOnce():
+		case !wasCharged || hasBeenCut:
 			return s
-		case r.isLast(tx) && r.before < r.turn:
+		case r.isLast(tx) && wasBookedInOrder:
 			return r.undone(tx, i, m, s)
-		case r.isLast(tx): // a reservation that was booked before r may have been charged after it
+		case r.isLast(tx):
 			last = r.before
 		}
-		if last > r.turn && was[i].bucket.num > 1 { // both turns were rounded up
+		// Turns are rounded up to nanoseconds, so the true gap may be up to one longer.
+		if turnsAreRounded := was[i].bucket.num > 1; turnsAreRounded && last > r.turn {
 			last++
 		}
 		return m.refundBucket(s, tx.t, was[i].credit(r.n, last-r.turn))

@@ -54,7 +54,8 @@ const (
 
 // Unlimited is the Limit of a rule that never denies. A window, a log or a [Concurrency] rule
 // still counts, so a key keeps its usage when it comes under a finite limit. A bucket refills
-// at once, whatever its Burst.
+// at once, whatever its Burst, and as a plan it leaves alone what the key has used under others.
+// A call is still denied if its cost is negative or its key is blocked.
 const Unlimited = math.MaxInt64
 
 // A Rule is one limit, applied to each key separately. It is a plain value:
@@ -72,7 +73,8 @@ type Rule struct {
 	// rule's Period is its hold.
 	//
 	// Limit may also be [Unlimited], or 0. A limit of 0 denies every call with
-	// [ReasonImpossible], even at a cost of 0, and leaves usage as it is.
+	// [ReasonImpossible], even at a cost of 0. It leaves usage as it is, and a
+	// bucket goes on refilling at the key's last rate.
 	Limit  int64
 	Period time.Duration
 	// Burst is what a bucket holds: at least 1, and no more than refills in
@@ -143,7 +145,8 @@ func SlidingWindow(limit int64, period time.Duration) Rule {
 }
 
 // SlidingLog admits at most limit units in any span of one period, exactly.
-// Its memory grows with the calls in that span.
+// Its memory grows with the calls in that span, whatever their cost: 48 bytes, and
+// 16 to 64 for each. So prefer a [SlidingWindow] for limits in the thousands.
 func SlidingLog(limit int64, period time.Duration) Rule {
 	return Rule{Algorithm: AlgorithmSlidingLog, Limit: limit, Period: period}
 }
@@ -166,6 +169,10 @@ const (
 // [Rule.Validate] refuses any other zone that differs from the one that
 // [time.LoadLocation] gives for its name. On a system with no zone database,
 // import time/tzdata.
+//
+// The edges follow the wall clock. After a suspend or a correction of that clock,
+// the old ones hold for at most one sweep interval, or 10 s without a sweeper. A step
+// back creates no capacity, and a jump forward renews quotas as a real edge does.
 func Calendar(limit int64, unit CalendarUnit, zone *time.Location) Rule {
 	r := Rule{Algorithm: AlgorithmCalendar, Limit: limit, Zone: calendar.Name(zone)}
 	switch unit {
@@ -188,6 +195,11 @@ func Calendar(limit int64, unit CalendarUnit, zone *time.Location) Rule {
 // Such a rule stands alone in its limiter, and joins rate limits as a claim of
 // [TakeAll]. A release can come at any time, so the RetryAfter of its denials is only
 // a hint, of at most a second.
+//
+// Units are counted by the time at which they were taken, and not by holder. So release
+// each once, and not after a Reset or a restart. A release after the units have lapsed
+// frees nothing of anyone else's, but a second release before that does. A lower limit
+// keeps every unit that is out, and a snapshot keeps none.
 func Concurrency(limit int64, hold time.Duration) Rule {
 	return Rule{Algorithm: AlgorithmConcurrency, Limit: limit, Period: hold}
 }
@@ -229,7 +241,7 @@ func (r Rule) hasRate() bool { return r.Limit != 0 && r.Limit != Unlimited }
 // in "1000/day Europe/Paris".
 //
 // A LIMIT with a fraction is a rate, so it makes a bucket at any period: "0.5/s" is
-// "1/2s". A bucket's default burst is its LIMIT, rounded up. LIMIT may be 0 or
+// "1/2s". "1.500" is refused, since it could mean 1500. A bucket's default burst is its LIMIT, rounded up. LIMIT may be 0 or
 // "unlimited", as in "unlimited/month", and that word alone is "unlimited/s".
 //
 // Outside the name and the zone, letter case and spare spaces do not matter, and

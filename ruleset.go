@@ -136,13 +136,13 @@ func (rs *ruleSet) rebased(base, wallLead int64) *ruleSet {
 // time before the base is covered, since callers raise it to the base.
 func (rs *ruleSet) covers(now int64) bool { return rs.span > 0 && now-rs.base < rs.span }
 
-// needsTurns reports whether some rule does; see Rule.needsTurns.
+// needsTurns reports whether a waiter may have to sleep even though its cost fits.
 func (rs *ruleSet) needsTurns() bool { return rs.leaky || rs.concurrent }
 
 // hasBuckets reports whether some rule is a bucket.
 func (rs *ruleSet) hasBuckets() bool { return rs.windows != 1<<len(rs.meters)-1 }
 
-// namesRates reports whether some rule's state does; see meter.namesRate.
+// namesRates reports whether some bucket's state says at which rate it refills, as under plans.
 func (rs *ruleSet) namesRates() bool {
 	for i := range rs.meters {
 		if rs.meters[i].namesRate() {
@@ -153,7 +153,7 @@ func (rs *ruleSet) namesRates() bool {
 }
 
 // isLoneCost reports whether rs is a loneBucket that can hold a cost of n, which is not 0.
-func (rs *ruleSet) isLoneCost(n int64) bool { return rs.loneBucket && uint64(n-1) < uint64(rs.maxCost) }
+func (rs *ruleSet) isLoneCost(n int64) bool { return rs.loneBucket && rs.isFastCost(n) }
 
 func (rs *ruleSet) rules() []Rule { return rulesOf(rs.meters) }
 
@@ -253,7 +253,8 @@ type planHolder struct {
 	isParent atomic.Bool
 }
 
-// A givenRule is a plan's numbers for the rule whose history has that shapeID.
+// A givenRule is a plan's numbers for one of its parent's rules. The shapeID finds that rule
+// through later changes, for as long as it keeps its algorithm, zone and window.
 type givenRule struct {
 	shapeID      uint64
 	name         string // or "" for the parent's
@@ -283,6 +284,9 @@ func (rs *ruleSet) newPlan(parent *planHolder, given []givenRule) *plan {
 	p.setMaxCost()
 	return p
 }
+
+// isFastCost reports whether the kernel may try a cost of n: it is from 1 to maxCost.
+func (p *plan) isFastCost(n int64) bool { return uint64(n-1) < uint64(p.maxCost) }
 
 func (p *plan) setMaxCost() {
 	p.maxCost = never

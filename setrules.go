@@ -28,7 +28,7 @@ import (
 //
 // Once there are plans, they follow what is added, dropped or reordered here, and a rule that
 // stays may change only as a plan may, except by [Limiter.Reshape]. On a plan, SetRules takes
-// what [Limiter.WithRules] does.
+// what [Limiter.WithRules] does, and a call that overlaps it may still use the old numbers.
 func (l *Limiter) SetRules(rules ...Rule) error { return l.setRules(rules, checkShapes) }
 
 // Reshape is [Limiter.SetRules], except that a rule may change its algorithm, zone, hold or
@@ -96,7 +96,8 @@ func (l *Limiter) install(rs *ruleSet) {
 // Usage belongs to the key, not to the plan. A key that is called under two plans has
 // one usage, which each call measures against its own numbers, so a change of plan
 // forgives nothing. A bucket takes on a faster rate with the first call under it, even if
-// that is denied, and a slower one with the first charge.
+// that is denied, and a slower one with the first charge. A key that all tenants share would
+// change rate with every call, so give it a limiter of its own.
 //
 // The first plan rebuilds the table, as SetRules would, with a word for each bucket's rate.
 func (l *Limiter) WithRules(rules ...Rule) (*Limiter, error) {
@@ -228,7 +229,8 @@ func checkShapes(old, rules []Rule) error {
 // The rest says what becomes of usage when rules change, a snapshot is restored or a key is moved.
 // matchRules says which rule takes over from which, and meter.carry how much.
 
-// pairRules is [pairing.Pair].
+// pairRules returns, for each rule of to, the index of the rule of from that it pairs with, or -1.
+// If may is not nil, only the pairs that it accepts are made.
 func pairRules(from, to []Rule, may func(from, to pairing.Rule) bool) []int {
 	plain := func(rules []Rule) (list []pairing.Rule) {
 		for _, r := range rules {
@@ -263,7 +265,10 @@ func (m *meter) countsLike(from *meter) bool {
 // lowers reports whether m is a bucket that holds less than from or refills more slowly, and
 // so keeps only twice its capacity. With plans none does, as the units may be a larger plan's.
 func (m *meter) lowers(from *meter) bool {
-	return m.kind == kindBucket && m.rule.hasRate() && !m.planned && !from.planned && (m.capacity < from.capacity || m.rule.isSlowerThan(from.rule))
+	if m.kind != kindBucket || !m.rule.hasRate() || m.planned || from.planned {
+		return false
+	}
+	return m.capacity < from.capacity || m.rule.isSlowerThan(from.rule)
 }
 
 // carry converts a state of the meter from into a state of m, at the Unix time now. The

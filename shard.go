@@ -33,6 +33,15 @@ import (
 //	         shrinks, is swept, evicts and changes rules.
 //	idle     of a key: its state equals a new key's, so dropping it changes nothing.
 //
+// The words that the rest of the package uses:
+//
+//	meter    one rule, prepared for use: its arithmetic, and its place in a slot.
+//	rule set a limiter's meters, and the base from which their times count.
+//	plan     one caller's numbers for those rules.
+//	kernel   the fast path, for a call whose verdict is clear. Any other takes the
+//	         general path, a keyTxn.
+//	turn     the time at which a waiter or a reservation may use its units.
+//
 // The table knows the shape in which each kind of rule is stored, but none of its
 // arithmetic. To drop, rank or convert a cell it asks the rule's meter. The
 // invariants of package slots hold for logs as they do for words: a
@@ -74,7 +83,7 @@ type table struct {
 	builders atomic.Int64
 
 	sweeper sweeper
-	// followedLead is the clock's wallLead as renew last found it.
+	// followedLead is by how much the wall clock led the limiter's when calendar edges were last moved.
 	followedLead atomic.Int64
 }
 
@@ -126,7 +135,7 @@ func (tb *table) countQueue(tag uint64, delta int32) {
 // the first line, and none if the directory leads to the key. The fields that are
 // not atomic are fixed before the array is shared.
 type array struct {
-	ruleSet *ruleSet // says what the state words mean; see rules
+	ruleSet *ruleSet // says what the state words mean; the method rules gives its latest edition
 	// builtAt is when the array was built. A caller's time is raised to it, as its
 	// reading may be older than the sweep that dropped its key.
 	builtAt int64
@@ -285,7 +294,7 @@ func (a *array) log(at, column int) *atomic.Pointer[slidinglog.Log] {
 type cell struct {
 	word, prev uint64
 	log        *slidinglog.Log
-	rate       *gcra       // see state
+	rate       *gcra       // that word counts in, if it is not the caller's own
 	moved      *slots.Pair // where word is, if not in the slot
 }
 
@@ -463,7 +472,7 @@ func bookedWord(turn, before int64) uint64 { return blockWord(max(turn, before+1
 
 // plannedBuckets is what an array has besides its slots, if its rule set has planned buckets.
 type plannedBuckets struct {
-	rates *rateSet // has every rate that a label names; see table.ratesFor
+	rates *rateSet // has every rate that a label names
 	moves slots.Moves
 	// detours counts the calls that have had to follow a link.
 	detours atomic.Int64

@@ -29,7 +29,7 @@ import (
 //     the new array's builtAt, so none can use a dropped key at a time when it was
 //     not yet idle.
 //
-// A rebuild under new rules keeps what meter.carry does.
+// A rebuild under new rules converts each key's state to them, by meter.carry.
 
 // A rebuildRequest is what callers ask of an array's rebuild, before they freeze it.
 // A builder that started earlier misses the request, so callers check the new array
@@ -54,7 +54,7 @@ type rebuildResult struct {
 	to *array
 
 	swept, evicted, evictedThrottled int64
-	sweptTo                          int64 // see rebuildRequest
+	sweptTo                          int64 // the keys that were idle by this time have been dropped
 }
 
 // published takes the place of a rebuildResult that has been published.
@@ -223,7 +223,7 @@ func (tb *table) buildNext(s *shard, a *array, now int64) *rebuildResult {
 	rs, now := tb.ruleSetFor(max(now, a.builtAt))
 	wantRoom, maxKeys := a.request.wantRoom.Load(), tb.maxKeysOf(s)
 	full := wantRoom && a.Count() >= maxKeys
-	if !rs.isEditionOf(a.ruleSet) && a.Len() > 0 || full && tb.denyNew {
+	if converts := !rs.isEditionOf(a.ruleSet) && a.Len() > 0; converts || full && tb.denyNew {
 		// Converting state, or finding that there is no room, needs a time no earlier
 		// than the last write. So read the clock again, now that the array is frozen.
 		rs, now = tb.ruleSetFor(max(now, tb.clock.precise().now))

@@ -25,6 +25,9 @@ import (
 // however slow w is, and holds at least every charge that finished before it began. On
 // a plan it saves the whole limiter. It writes in large pieces, so w needs no buffer.
 //
+// A snapshot is not of one instant: a call that overlaps Save may be held for some of its
+// rules and not others. Reserved units are saved as usage, without their turns.
+//
 // A snapshot holds no keys, but it holds the secret with which they are hashed. Whoever
 // reads it can test guesses at keys, and compute keys that share a budget. Keep it private.
 func (l *Limiter) Save(w io.Writer) error {
@@ -49,12 +52,13 @@ func (l *Limiter) Save(w io.Writer) error {
 // the snapshot, no time has passed. If it is behind by more than a rule's window, the counts
 // move into the current one, so that nobody waits for a wrong date.
 //
-// If the saved limiter had plans, or c.HasPlans is set, so has this one: no usage is cut, whatever the numbers in
-// c, and only Reshape may change the shape of a rule. The plans' own numbers are not saved,
-// so make them again.
+// If the saved limiter had plans, or c.HasPlans is set, the new one counts as having plans. No
+// usage is then cut, whatever the numbers in c, and only Reshape may change a rule's algorithm,
+// zone or window. The plans' own numbers are not saved, so make them again.
 //
 // If c.MaxKeys is too low for the keys in use, they are evicted as from any full table.
-// Under [DenyNewKeys] that is an error instead.
+// Under [DenyNewKeys] that is an error instead. Until then Restore holds the whole snapshot in
+// memory. Its checksums detect accidents, not forgery.
 func Restore(c Config, r io.Reader) (*Limiter, error) {
 	if err := c.Validate(); err != nil {
 		return nil, err
@@ -154,7 +158,8 @@ func (l *Limiter) match(s *snapshot.Section, rules []Rule, back int64) (sectionM
 			return match, snapshot.Damaged(fmt.Sprintf("rule %.200q is out of range", saved[i].String()))
 		}
 		if c := &s.Columns[i]; saved[i].Algorithm == AlgorithmCalendar {
-			if c.Start < minTime-int64(year) || c.End > maxTime+int64(year) || c.End <= c.Start || c.End-c.Start > int64(year) {
+			isInRange := c.Start >= minTime-int64(year) && c.End <= maxTime+int64(year)
+			if !isInRange || c.End <= c.Start || c.End-c.Start > int64(year) {
 				return match, snapshot.Damaged(fmt.Sprintf("the window of rule %.200q is out of range", saved[i].String()))
 			}
 			if rules[j].sameShape(saved[i]) {

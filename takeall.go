@@ -19,7 +19,9 @@ type Claim struct {
 	N       int64
 	// Leave makes the claim pass only if every rule would have this much left. That gives
 	// priorities: work that can wait leaves part of a bucket for work that cannot, and still
-	// gets the whole rate when it is alone. A claim with Leave joins no queue when it waits.
+	// gets the whole rate when it is alone. N + Leave must be at most the capacity. Under a
+	// window, what is left unused at its end is lost. A claim with Leave joins no queue, so
+	// such claims that wait are served in no particular order.
 	Leave int64
 }
 
@@ -38,6 +40,9 @@ var ErrInvalidClaims = errors.New("weir: invalid claims")
 // before any is charged; with only those, TakeAll is lock-free. Redis limiters that share a
 // client are charged in one call. Other backends are charged in order and refunded by
 // Settle, so put the one that is most likely to refuse first.
+//
+// Claims on one key under different plans are not summed. They are charged in turn, and
+// undone if one does not fit.
 //
 // The Decision will settle any of the claims if all are on Limiters whose
 // clocks agree. To hold a charge on any backends, use [Acquire].
@@ -154,7 +159,8 @@ func takeMany(d *Decision, each []Decision, claims []Claim) bool {
 func takeTargets(d *Decision, each []Decision, claims []Claim, targets []target, room []charge) (ok, fits bool) {
 	var ticks uint64
 	used, best, bestAt, least, prefetched := 0, 0, 0, int64(never), false
-	first, last, margin := int64(maxTime), int64(minTime), int64(never) // see isInDoubt
+	// These are the earliest and the latest of the claims' times, and the least time to a window's edge.
+	first, last, margin := int64(maxTime), int64(minTime), int64(never)
 	for i := range targets {
 		k, c := &targets[i], &claims[i]
 		l, _ := c.Backend.(*Limiter)
@@ -172,7 +178,7 @@ func takeTargets(d *Decision, each []Decision, claims []Claim, targets []target,
 		if e.rules == nil {
 			e = l.lookupInShard(e, 0, peek)
 		}
-		if p = e.rules.planFor(p); p == nil || uint64(c.N-1) >= uint64(p.maxCost) {
+		if p = e.rules.planFor(p); p == nil || !p.isFastCost(c.N) {
 			return false, true
 		}
 		for j := range i {
@@ -234,7 +240,11 @@ func takeTargets(d *Decision, each []Decision, claims []Claim, targets []target,
 // claims on one key.
 func (k *target) shareTime(e entry) (t int64, ok bool) {
 	tag := e.tag()
-	return k.t, e.rules == k.rules && tag != k.tag() && (e.t == k.t || k.unixNano() >= k.table.arrayOf(tag).notBefore(e.rules))
+	if e.rules != k.rules || tag == k.tag() {
+		return k.t, false
+	}
+	// The time must not be from before e's array was built.
+	return k.t, e.t == k.t || k.unixNano() >= k.table.arrayOf(tag).notBefore(e.rules)
 }
 
 // margin returns how far time t is from the nearer edge of a word's window. A log has none to spare.

@@ -21,6 +21,11 @@ import (
 //
 // Until it is released a ticket renews its units of [Concurrency] rules, so their hold needs
 // to cover only a crash. One that is dropped stops renewing once it is collected.
+//
+// It renews four times in each hold, and its units count twice for the instant of a renewal.
+// They lapse if the backend cannot be reached for most of a hold, and the next renewal restores
+// them, even beyond the limit. On Redis a ticket learns of a shorter hold only when it next
+// renews, so shorten a hold by at most half while tickets are open.
 type Ticket struct {
 	// Decision is that of the whole request, as [TakeAll] gives it.
 	Decision

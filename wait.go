@@ -85,6 +85,9 @@ func checkWaitable(ctx context.Context, d Decision) error {
 // The error is a [*WaitError]. Wait fails at once if ctx is done, its deadline
 // cannot be met or the cost can never fit. A wait that fails is not charged, and those
 // behind it advance, unless a reservation has been made behind it.
+//
+// A waiter that the scheduler wakes late is charged for its turn, so several may return
+// together. The deadline is in real time, even under a supplied [Clock].
 func (l *Limiter) Wait(ctx context.Context, key string, n int64) error {
 	_, err := l.WaitContext(ctx, key, n)
 	return err
@@ -98,9 +101,7 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 		return waitFailed(l.Peek(key, n), err)
 	}
 	tag := l.tag(key)
-	// Try without queueing, unless a bucket has to pace this call or others have a
-	// right to go first.
-	if rs := l.arrayOf(tag).rules(); n <= 0 || !rs.leaky && l.queues.find(tag) == nil || !keepsOrder(*rs.metersFor(&l.plan)) {
+	if !l.mustQueue(tag, n) {
 		if d := l.Take(key, n); d.Allowed {
 			return d, nil
 		}
@@ -113,8 +114,20 @@ func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (Decisio
 	return d, nil
 }
 
-// queue joins a key's queue, and returns once its waiter has left or, if it holds, is ready.
-// The waiter is nil if it could not join.
+// mustQueue reports whether a caller that waits for n units has to join its key's queue even
+// if they fit now. It does if a leaky bucket has to pace it, or if others have a right to go first.
+func (l *Limiter) mustQueue(tag uint64, n int64) bool {
+	if n <= 0 {
+		return false
+	}
+	rs := l.arrayOf(tag).rules()
+	isPaced, othersAreWaiting := rs.leaky, l.queues.find(tag) != nil
+	return (isPaced || othersAreWaiting) && keepsOrder(*rs.metersFor(&l.plan))
+}
+
+// queue joins a key's queue, and returns once the caller has been charged or has failed. If holds
+// is set it returns at the caller's turn instead, uncharged, and the waiter stays at the head
+// until it lets go. The waiter is nil if it could not join.
 func (l *Limiter) queue(ctx context.Context, key string, tag uint64, n int64, holds bool) (*waiter, Decision, error) {
 	q := l.queues.lock(tag)
 	defer q.unlock()
@@ -164,7 +177,7 @@ func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 	if err := validateClaims(claims); err != nil {
 		return Decision{}, err
 	}
-	if len(claims) == 1 && claims[0].Leave == 0 && wrapperOf(claims[0].Backend) == nil {
+	if isLoneAndBare := len(claims) == 1 && claims[0].Leave == 0 && wrapperOf(claims[0].Backend) == nil; isLoneAndBare {
 		if waiter, ok := claims[0].Backend.(Waiter); ok {
 			if d, err = waiter.WaitContext(ctx, claims[0].Key, claims[0].N); len(each) > 0 {
 				each[0] = d
@@ -179,11 +192,12 @@ func WaitEach(ctx context.Context, each []Decision, claims ...Claim) (d Decision
 		if err := checkWaitable(ctx, d); err != nil { // a wrapper's own denial
 			return waitFailed(d, err)
 		}
-		// Two claims that reach one count by different backends could otherwise take
-		// turns without end.
 		c, last := claims[d.Claim], claims[try.denial.Claim]
+		wantsQueue := try.invited && c.Leave == 0 || c.shouldQueue(d, len(claims) == 1)
+		// Two claims may reach one count by different backends. If each queued straight after
+		// the other, they could take turns without end.
 		hasJustQueued := try.queues && (c.Key == last.Key || try.invited) && sameTable(c.Backend, last.Backend)
-		if (try.invited && c.Leave == 0 || c.shouldQueue(d, len(claims) == 1)) && !hasJustQueued {
+		if wantsQueue && !hasJustQueued {
 			try.queues, try.patient = true, try.patient || try.queues
 			continue
 		}
@@ -203,8 +217,11 @@ type attempt struct {
 
 // shouldQueue reports whether a claim that got the denial d is to join its backend's queue.
 func (c Claim) shouldQueue(d Decision, alone bool) bool {
-	_, ok := c.Backend.(Waiter)
-	return ok && c.Leave == 0 && !d.Fallback && (alone || d.Reason != ReasonFull && slices.ContainsFunc(c.Backend.Rules(), Rule.needsTurns))
+	if _, hasQueue := c.Backend.(Waiter); !hasQueue || c.Leave != 0 || d.Fallback {
+		return false
+	}
+	// Beside other claims, a queue is worth joining only for a rule that gives out turns.
+	return alone || d.Reason != ReasonFull && slices.ContainsFunc(c.Backend.Rules(), Rule.needsTurns)
 }
 
 // The rest is what one attempt of WaitAll does besides charging.
@@ -275,7 +292,8 @@ func (r *request) awaitPace(ctx context.Context) (failed *Call) {
 
 // pacer returns the Limiter that c has reached, if a leaky bucket there has to pace it.
 func (c *Call) pacer() *Limiter {
-	if l, ok := c.Backend.(*Limiter); ok && c.Paced && !c.asked && !c.Shadow && c.N > 0 && c.Leave == 0 && l.ruleSet.Load().leaky {
+	canQueue := c.Paced && !c.asked && !c.Shadow && c.N > 0 && c.Leave == 0
+	if l, ok := c.Backend.(*Limiter); ok && canQueue && l.ruleSet.Load().leaky {
 		return l
 	}
 	return nil
@@ -317,8 +335,8 @@ func (c *Call) missesDeadline() bool {
 	if c.Deadline.IsZero() || c.Shadow || c.hasFailed() || d.Allowed {
 		return false
 	}
-	left := time.Until(c.Deadline)
-	return left <= 0 || d.RetryAfter > left && (!d.Concurrent || d.Reason == ReasonBlocked)
+	left, isWaitKnown := time.Until(c.Deadline), !d.Concurrent || d.Reason == ReasonBlocked
+	return left <= 0 || isWaitKnown && d.RetryAfter > left
 }
 
 // refuse ends a wait, whose last denial is d.

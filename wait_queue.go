@@ -16,7 +16,7 @@ import (
 // A waiter is charged as it leaves, like any other call, so waiting cannot pass a limit and
 // giving up needs no refund. Only the first, the head, has a turn: the time at which the key's
 // state lets it out. Those behind it advance if it gives up. To keep their places, other
-// callers count the queue's units as in use in the key's buckets; see keyTxn.counted.
+// callers count the queue's units as in use in the key's buckets.
 //
 // A reservation must be told its turn at once. So one that is made behind waiters first
 // makes a reservation for each of them, which fixes their turns too.
@@ -27,8 +27,9 @@ type queue struct {
 	// first is the head, or nil. It is stored before the key's state is read for the
 	// head, so a refund that the head has missed wakes it.
 	first atomic.Pointer[waiter]
-	// ahead and due are the key's backlog. Ahead is loose while the queue is counted, and
-	// is otherwise 0. It falls only after a waiter has been charged.
+	// ahead is the units that other callers must count as in use, and due is the Unix time of the
+	// head's turn. Ahead equals the field loose while the queue is counted, and is otherwise 0. It
+	// falls only after a waiter has been charged.
 	ahead, due atomic.Int64
 
 	mu      sync.Mutex // guards the rest, and the waiters
@@ -277,7 +278,10 @@ func (q *queue) admit(w *waiter) (_ Decision, stalled bool) {
 func (tx *keyTxn) canChargeAt(turn int64) bool {
 	for i := range tx.meters {
 		m := &tx.meters[i]
-		if m.kind == kindLog || m.kind != kindBucket && m.window.at(turn-m.base) != m.window.at(tx.t) {
+		if m.kind == kindLog {
+			return false
+		}
+		if hasCrossedEdge := m.kind != kindBucket && m.window.at(turn-m.base) != m.window.at(tx.t); hasCrossedEdge {
 			return false
 		}
 	}
@@ -348,7 +352,8 @@ func (q *queue) departure(turn, behind int64) Decision {
 // stands, as after a block, a Reset or the addition of a window.
 func (q *queue) admitFixed(w *waiter) (_ Decision, stands bool) {
 	tx, r := &q.tx, &w.fixed
-	if tx.rules.windows != 0 || blockEnd(tx.block) > max(r.turn, tx.now) || r.isForgotten(tx) {
+	hasWindow, isBlocked := tx.rules.windows != 0, blockEnd(tx.block) > max(r.turn, tx.now)
+	if hasWindow || isBlocked || r.isForgotten(tx) {
 		return Decision{}, false
 	}
 	if r.turn > tx.now {

@@ -140,9 +140,9 @@ func (r *request) decodeDecision(in *reader, now, place int64) {
 		switch {
 		case n < 0 || n > d.Limit || d.Limit == 0:
 			d.Reason, d.RetryAfter = weir.ReasonImpossible, weir.Never
-		case r.op <= opPeek && r.y&paced != 0 && !r.charged && m.rule.Algorithm == weir.AlgorithmLeakyBucket && used > 0:
+		case r.op <= opPeek && r.flags&paced != 0 && !r.charged && m.rule.Algorithm == weir.AlgorithmLeakyBucket && used > 0:
 			d.Reason, d.RetryAfter = weir.ReasonLimited, d.ResetAfter
-		case n > d.Remaining && d.Limit != weir.Unlimited && (r.y != waitersPart || !isBucket(m.rule)):
+		case n > d.Remaining && d.Limit != weir.Unlimited && (r.flags != waitersPart || !isBucket(m.rule)):
 			d.Reason, d.RetryAfter = weir.ReasonLimited, duration(m.wait(state, t, n)+t-now)
 		default:
 			d.Allowed, d.UnixNano = true, t*1000 // Settle uses this time to find the charge

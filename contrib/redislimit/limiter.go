@@ -166,9 +166,9 @@ func (r request) settling(taken weir.Decision) request {
 		next := r.then(opCharge, min(r.n, maxOperand))
 		switch {
 		case taken.Limit <= 0:
-			next.x = next.n
+			next.maxCharge = next.n
 		case taken.Limit != weir.Unlimited:
-			next.x = min(2*taken.Limit, next.n)
+			next.maxCharge = min(2*taken.Limit, next.n)
 		}
 		return next
 	}
@@ -178,7 +178,7 @@ func (r request) settling(taken weir.Decision) request {
 // about returns a request on n units of the charge that taken describes.
 func (r request) about(op byte, n int64, taken weir.Decision) request {
 	next := r.then(op, n)
-	next.x = micros(taken.UnixNano)
+	next.chargedAt = micros(taken.UnixNano)
 	next.details = next.rules.describeCharge(taken, n)
 	return next
 }

@@ -137,10 +137,7 @@ func (r request) late(made int64) request {
 
 // undoing returns the request that takes back a take or a renewal, whenever that arrives.
 func (r request) undoing(made int64) request {
-	if r.op != opRenew {
-		r.x = 0
-	}
-	r.op, r.y, r.details, r.at = opUndo, 0, "", micros(made)
+	r.op, r.flags, r.details, r.at = opUndo, 0, "", micros(made)
 	r.id.number++
 	return r
 }

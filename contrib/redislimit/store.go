@@ -69,12 +69,12 @@ func (l *Limiter) decide(ctx context.Context, calls []*weir.Call, requests []req
 	var behindWaiters [maxBatch]bool
 	for i, c := range calls {
 		r := &requests[i]
-		r.x, r.isRevocable = max(c.Leave, 0), c.Fallback != nil
+		r.leave, r.isRevocable = max(c.Leave, 0), c.Fallback != nil
 		r.wantUsage(c)
 		r.follow(requests[:i])
 		if c.Paced && r.n > 0 {
 			if r.rules.leaky {
-				r.y |= paced
+				r.flags |= paced
 			}
 			behindWaiters[i] = r.rules.hasLine() && r.from.lines.has(r.key)
 		}
@@ -113,8 +113,8 @@ func (r *request) wantUsage(c *weir.Call) {
 func (r *request) follow(earlier []request) {
 	for i := range earlier {
 		if e := &earlier[i]; e.key == r.key {
-			if r.y |= repeated; r.n > 0 && e.n > 0 && r.rules.sharesUsage(e.rules) {
-				r.x += min(e.n, math.MaxInt64-r.x)
+			if r.flags |= repeated; r.n > 0 && e.n > 0 && r.rules.sharesUsage(e.rules) {
+				r.leave += min(e.n, math.MaxInt64-r.leave)
 			}
 		}
 	}

@@ -30,7 +30,7 @@ func (l *Limiter) ReserveContext(ctx context.Context, key string, n int64, maxDe
 	if maxDelay < 0 || made.rules.buckets < len(made.rules.meters) {
 		return new(Reservation), nil
 	}
-	made.x = min(maxDelay, longestDelay).Microseconds()
+	made.maxDelay = min(maxDelay, longestDelay).Microseconds()
 	switch err := l.do(ctx, &made); {
 	case err != nil:
 		return nil, err
@@ -55,7 +55,7 @@ func (r request) cancelling() request {
 // givingUp is cancelling for a reservation that nobody has used, even if its turn has come.
 func (r request) givingUp() request {
 	cancel := r.cancelling()
-	cancel.x = 1
+	cancel.isUnused = true
 	return cancel
 }
 
@@ -108,7 +108,7 @@ func (l *Limiter) tryTurn(ctx context.Context, key string, n int64) (weir.Decisi
 		return r.decision, err
 	}
 	longest, left := r.rules.longestQueue(n), timeLeft(ctx)
-	r.x = max(min(longest, left), 0).Microseconds()
+	r.maxDelay = max(min(longest, left), 0).Microseconds()
 	if err := l.do(ctx, &r); err != nil || r.delay == 0 {
 		return r.decision, err
 	}
@@ -118,7 +118,7 @@ func (l *Limiter) tryTurn(ctx context.Context, key string, n int64) (weir.Decisi
 	}
 	switch denial := d.RetryAfter; {
 	case r.charged:
-	case d.Reason != weir.ReasonLimited || r.delay.Microseconds() <= r.x: // a block or a window
+	case d.Reason != weir.ReasonLimited || r.delay.Microseconds() <= r.maxDelay: // a block or a window
 		return d, nil
 	case r.delay > longest:
 		d.RetryAfter = r.delay - longest
@@ -160,7 +160,7 @@ func (f *family) wakeShutOut() {
 // buckets, and finds a block that was set meanwhile. If either stops it, the turn is given up.
 func (l *Limiter) leave(ctx context.Context, made request) (weir.Decision, error) {
 	rest := made.then(opTake, made.n)
-	if rest.y = waitersPart; rest.rules.buckets == len(rest.rules.meters) {
+	if rest.flags = waitersPart; rest.rules.buckets == len(rest.rules.meters) {
 		rest.n = 0
 	}
 	err := l.do(ctx, &rest)

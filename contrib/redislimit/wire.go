@@ -17,21 +17,21 @@ import (
 // name. It has two packed arguments: the data, which is the time and whatever a request points
 // to, and the requests. It returns one packed string. Numbers are 7 bytes, big-endian.
 
-// The operations, with what a request's n, x and y mean to them. Those up to opReserve
-// ask for a decision. All but a block, a reset and an export are answered with each rule's state.
+// The operations. Those up to opReserve ask for a decision. All but a block, a reset and an
+// export are answered with each rule's state.
 const (
-	opTake    = 1 + iota // units, how many more must fit, and flags
-	opPeek               // likewise
-	opUsage              // units
-	opReserve            // units, and the longest delay
-	opCharge             // units, the most of them for a bucket of 0, and where the charges that stand in for them are, if it is late
-	opRefund             // units, the time of the charge, and where its description is
-	opCancel             // nothing, 1 if it is unused even though its turn may have passed, and where its receipt is
-	opBlock              // microseconds
+	opTake = 1 + iota
+	opPeek
+	opUsage
+	opReserve
+	opCharge // settles by a positive delta
+	opRefund
+	opCancel // of a reservation
+	opBlock
 	opReset
 	opExport // reads a key of layout 1
-	opRenew  // as for opRefund; the units count from the time of the answer
-	opUndo   // of the take or renewal with the id before its own: units, and the time that a renewal moved them from
+	opRenew  // makes units count from the time of the answer
+	opUndo   // takes back the take or renewal with the id before its own
 )
 
 // The flags of a take or a peek.
@@ -64,13 +64,23 @@ const (
 
 // A request is one operation on one stored key, and then its answer.
 type request struct {
-	from    *Limiter
-	key     string
-	old     oldKey
-	rules   *ruleSet
-	op      byte
-	n, x, y int64
-	details string // if not empty, it is sent as data, and y says where
+	from  *Limiter
+	key   string
+	old   oldKey
+	rules *ruleSet
+	op    byte
+	n     int64 // units, or for a block microseconds
+
+	// Each of these belongs to the operations that it names. Times are in microseconds.
+	leave     int64 // opTake, opPeek: how many more units must fit
+	flags     int64 // opTake, opPeek
+	maxDelay  int64 // opReserve
+	maxCharge int64 // opCharge: the most units for a bucket whose limit has become 0
+	chargedAt int64 // opRefund, opRenew, and the opUndo of a renewal: when the units were charged
+	isUnused  bool  // opCancel: nobody has used the reservation, though its turn may have passed
+	// details is a description of the charge for opRefund and opRenew, the receipt for opCancel,
+	// and for an opCharge that is late, the charges that stand in for it.
+	details string
 
 	id id
 	// These are by the server's clock, or 0: when a late request was made, and when one that
@@ -117,7 +127,27 @@ func (r *request) needed() int64 {
 	if r.op == opReserve || r.n < 0 {
 		return r.n
 	}
-	return r.n + min(r.x, math.MaxInt64-r.n)
+	return r.n + min(r.leave, math.MaxInt64-r.n)
+}
+
+// operand returns the second of the three numbers that the script gets for a request, which it
+// calls n, x and y. The third is the flags, or else where the details are.
+func (r *request) operand() int64 {
+	switch r.op {
+	case opTake, opPeek:
+		return r.leave
+	case opReserve:
+		return r.maxDelay
+	case opCharge:
+		return r.maxCharge
+	case opRefund, opRenew, opUndo:
+		return r.chargedAt
+	case opCancel:
+		if r.isUnused {
+			return 1
+		}
+	}
+	return 0
 }
 
 func appendNumber(b []byte, n int64) []byte {
@@ -254,7 +284,7 @@ func (e *encoder) add(r *request, more int) {
 		set = e.offset()
 		e.offsets[r.rules], e.data = set, r.rules.append(e.data, e.now)
 	}
-	op, n, x, y := r.op, r.n, r.x, r.y
+	op, n, x, y := r.op, r.n, r.operand(), r.flags
 	switch {
 	case op <= opReserve && op != opUsage && !r.rules.canHold(r.needed()):
 		op, n, x = opPeek, 0, 0

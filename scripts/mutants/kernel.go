@@ -153,12 +153,12 @@ var kernelMutants = []mutant{
 	},
 	{
 		"claims-keep-own-times", "takeall.go",
-		"return k.t, e.rules", "return e.t, e.rules",
+		"return k.t, e.t == k.t", "return e.t, e.t == k.t",
 		[]check{claimParking},
 	},
 	{
 		"time-shared-across-bases", "takeall.go",
-		"e.rules == k.rules && ", "",
+		"e.rules != k.rules || ", "",
 		[]check{claimParking},
 	},
 	{
@@ -168,7 +168,7 @@ var kernelMutants = []mutant{
 	},
 	{
 		"same-key-not-summed", "takeall.go",
-		" && tag != k.tag()", "",
+		" || tag == k.tag()", "",
 		[]check{model},
 	},
 	{

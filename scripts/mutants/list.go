@@ -133,7 +133,7 @@ var mutants = []mutant{
 	},
 	{
 		"batch-charges-once", "decide.go",
-		"tx.commit(n)", "tx.commit(1)",
+		"d.Remaining); tx.ensureSlot() && tx.commit(n)", "d.Remaining); tx.ensureSlot() && tx.commit(1)",
 		stress("Batches"),
 	},
 	{

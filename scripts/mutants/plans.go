@@ -78,7 +78,7 @@ var planMutants = []mutant{
 	},
 	{
 		"plans-cut-usage", "setrules.go",
-		" && !m.planned && !from.planned", "",
+		" || m.planned || from.planned", "",
 		[]check{behaviour("LoweredBucketIsNotCut")},
 	},
 	{

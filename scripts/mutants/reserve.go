@@ -44,7 +44,7 @@ var reserveMutants = []mutant{
 	},
 	{
 		"refund-ignores-turns", "meter.go",
-		"elapsed: m.base + booked - charged", "elapsed: m.base + t - charged",
+		"m.bucket.depth, elapsed: m.base + booked - charged", "m.bucket.depth, elapsed: m.base + t - charged",
 		[]check{model, behaviour("RefundLeavesWhatAReservationRestsOn")},
 	},
 	{
@@ -89,7 +89,7 @@ var reserveMutants = []mutant{
 	},
 	{
 		"release-from-any-window", "adjust.go",
-		"min(charged-tolerance, t) < start ||", "",
+		"min(charged-tolerance, t) >= start &&", "",
 		[]check{model, interleaving("Releases")},
 	},
 	{
