@@ -16,7 +16,8 @@
 //	}
 //
 // Decisions use integer arithmetic alone and, except on sliding logs, allocate
-// nothing for a known key.
+// nothing for a known key. This page is a tour of the package. The [tutorial] builds
+// a service step by step, and the [manual] has a guide for each job.
 //
 // # Rules
 //
@@ -28,11 +29,13 @@
 //   - [Calendar] counts in the days, weeks or months of a time zone.
 //   - [SlidingWindow] also counts a share of the previous period.
 //   - [SlidingLog] is exact over any span of one period, and remembers each call.
-//   - [Concurrency] bounds the units in use at once, until [Limiter.Settle] releases them.
+//   - [Concurrency] bounds the units in use at once, until their [Ticket] releases them.
 //
 // [ParseRule] reads a rule from text, for flags and configuration files:
 //
 //	rule, err := weir.ParseRule("daily=1000/day")
+//
+// A limit may also be [Unlimited], or 0 to deny every call.
 //
 // With several rules, a call passes only if all of them allow it, and a denied
 // call is charged to none. [Limiter.SetRules] replaces the rules under live
@@ -40,7 +43,7 @@
 //
 //	err := limiter.SetRules(
 //		weir.TokenBucket(10, time.Second, 20).Named("burst"),
-//		weir.FixedWindow(1000, 24*time.Hour).Named("daily"),
+//		weir.Calendar(1000, weir.Day, nil).Named("daily"),
 //	)
 //
 // # Plans
@@ -50,7 +53,8 @@
 //
 //	pro, err := free.WithRules(weir.TokenBucket(100, time.Second, 200))
 //
-// Usage belongs to the key, not to the plan, so a change of plan forgives nothing.
+// Usage belongs to the key, not to the plan, so a change of plan forgives nothing. Plans
+// follow SetRules on their parent, and [Limiter.Reshape] changes an algorithm beneath them.
 //
 // # Costs and decisions
 //
@@ -80,19 +84,6 @@
 // [Limiter.Reserve] takes a turn in the same order, but leaves the waiting to its
 // caller.
 //
-// # Corrections
-//
-// If the true cost is known only afterwards, take an estimate and correct it
-// with [Limiter.Settle]:
-//
-//	if d := limiter.Take(userID, estimate); d.Allowed {
-//		actual := doWork()
-//		limiter.Settle(userID, d, actual-estimate)
-//	}
-//
-// [Limiter.Block] locks a key out for a time, [Limiter.Reset] forgets it,
-// [Limiter.Move] transfers its usage to another limiter, and [Limiter.SetUsage] sets it.
-//
 // # Several keys at once
 //
 // [TakeAll] charges every [Claim] or none, such as a user's limit and the
@@ -104,19 +95,36 @@
 //	)
 //
 // A denial is not an error: err is nil, and d.Claim is the index of the claim
-// that was refused. [WaitAll] sleeps until all the claims fit.
+// that was refused. [WaitAll] sleeps until all the claims fit. A claim's Leave gives it a
+// lower priority, by having it leave some units for others.
 //
 // # Tickets
 //
-// [Acquire] and [Await] are those two with a [Ticket] for the charge, on any backends. It
-// settles each claim once, and keeps the units of concurrency rules until it is released:
+// [Acquire] and [Await] are like TakeAll and WaitAll, but return a [Ticket]. It replaces an
+// estimate by the real cost, and holds a place under a concurrency rule until it is released:
 //
-//	ticket, err := weir.Acquire(ctx, tokens, place)
+//	ticket, err := weir.Acquire(ctx,
+//		weir.Claim{Backend: tokens, Key: tenant, N: estimate},
+//		weir.Claim{Backend: streams, Key: tenant, N: 1},
+//	)
 //	if err != nil || !ticket.Allowed {
 //		return errBusy
 //	}
 //	defer ticket.Release()
-//	return ticket.Settle(0, doWork())
+//	return ticket.Settle(0, doWork()) // claim 0 is the tokens
+//
+// # Corrections
+//
+// On a single limiter, [Limiter.Settle] corrects an estimate with no ticket, and so with no
+// allocation:
+//
+//	if d := limiter.Take(userID, estimate); d.Allowed {
+//		actual := doWork()
+//		limiter.Settle(userID, d, actual-estimate)
+//	}
+//
+// [Limiter.Block] locks a key out for a time, [Limiter.Reset] forgets it,
+// [Limiter.Move] transfers its usage to another limiter, and [Limiter.SetUsage] sets it.
 //
 // # Numbers and batches
 //
@@ -171,9 +179,19 @@
 // # Backends and other packages
 //
 // A [Backend] is a limiter wherever it lives: a *Limiter, a Redis server, or a
-// wrapper round either, such as [Wrap] makes. Other packages build on it: policy makes
-// all of a service's limiters from one file, httplimit and iolimit limit HTTP requests and
-// bandwidth, fair shares one limit among keys, monitor shows what a limiter does, and fleet
-// adds leases and outage handling to a shared one. The modules under contrib add Redis, gRPC,
-// Prometheus and OpenTelemetry.
+// wrapper round either, such as [Wrap] makes. Claims and tickets work on any backend,
+// and so do these packages:
+//
+//   - [github.com/weir/weir/policy] makes all of a service's limiters from one file.
+//   - [github.com/weir/weir/httplimit] limits the HTTP requests that a program serves or sends.
+//   - [github.com/weir/weir/iolimit] limits bandwidth.
+//   - [github.com/weir/weir/fair] shares one limit fairly among keys.
+//   - [github.com/weir/weir/monitor] counts calls, and tries rules in shadow mode.
+//   - [github.com/weir/weir/fleet] adds leases and outage handling to a shared backend.
+//
+// The modules under contrib add Redis, gRPC, Prometheus, OpenTelemetry and Caddy. The
+// commands weir and weir-server apply limits for programs in any language.
+//
+// [tutorial]: https://github.com/weir/weir/blob/main/docs/tutorial.md
+// [manual]: https://github.com/weir/weir#documentation
 package weir

@@ -1,3 +1,3 @@
 // Package bench measures weir beside other Go rate limiters. It holds only
-// tests and benchmarks; run them with `make bench` at the repository's root.
+// tests and benchmarks; README.md says how to run them.
 package bench

@@ -120,7 +120,7 @@ func BenchmarkGateway(b *testing.B) {
 	b.ReportMetric(0, "ns/op") // the length of a round is not a result
 }
 
-// BenchmarkPlanMemory reports the live heap for each of a million keys under the README's example,
+// BenchmarkPlanMemory reports the live heap for each of a million keys under
 // a plan of a bucket and a month.
 func BenchmarkPlanMemory(b *testing.B) {
 	for _, e := range bucketAndMonthContestants {

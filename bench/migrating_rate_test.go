@@ -15,7 +15,7 @@ import (
 	"github.com/weir/weir"
 )
 
-// These tests hold what docs/migrating.md says of x/time/rate and of semaphores.
+// These tests hold what docs/migrating.md and README.md here say of x/time/rate and of semaphores.
 
 // requireDelays reserves n units of both, and checks the delay that each gives.
 func (p *reservingPair) requireDelays(t *testing.T, n int, ours, peer time.Duration) {

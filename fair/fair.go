@@ -67,6 +67,11 @@ func (c Config) validate() error {
 //   - Waiters are served in order within a key, and the least used key goes first. Only the first can
 //     tell early that it will miss its deadline. A leaky bucket queues its capacity for each key.
 //   - A reservation is met at once or not at all, so that no key can book the ceiling ahead.
+//
+// Heavier keys leave what the first waiter needs, so even a call for the whole burst gets
+// its turn. A call for more places than its key's share waits until the ceiling is quiet. A
+// concurrency rule of under five places keeps none back, and is fair only among waiters. On
+// a fleet, the line of waiters is each node's own.
 type Limiter struct {
 	*weir.Wrapper
 	*family

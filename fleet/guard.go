@@ -45,6 +45,16 @@ var (
 //
 // With [Leases], put the Guard inside: it then sees only the calls that need
 // the server, and costs the others nothing.
+//
+// There is one breaker for the whole backend. If only some calls fail, as when one shard of
+// a Cluster is down, outages can begin and end repeatedly, and during each the fallback
+// answers for every key. Probes are real calls, so an idle Guard with an empty journal
+// reports an outage until its next call. Claims that go to a server in one call have the
+// shortest Timeout among their Guards.
+//
+// Callers see decisions and not errors, so a middleware's FailOpen does not apply. The
+// fallback's decisions are settled, renewed and released like any others, also after the
+// outage. Hand each claim's own Decision back unchanged.
 type Guard struct {
 	*weir.Wrapper
 	backend  weir.Backend

@@ -53,6 +53,8 @@ type GuardConfig struct {
 	// the shares add up to the rule.
 	Node int
 	// MaxKeys bounds the keys that FallbackLocal holds; 0 means the default of [weir.Config].
+	// It holds each key that the backend answers for, in about 30 bytes for each rule, also
+	// outside outages.
 	MaxKeys int
 	// MaxJournal bounds the bytes of what waits to be sent to the backend, at about
 	// 400 for a key; 0 means 64 MiB. Beyond it the smallest charges are dropped.

@@ -25,6 +25,11 @@ import (
 // that was denied or is under a leaky bucket, and a claim with Leave.
 //
 // A block or a reset holds on this node at once, and on others when their batches or denials end.
+//
+// A limit of 64 or less is never leased, nor is a key of over 512 bytes. Memory is 8 bytes
+// for each of MaxKeys, about 150 for a tracked key, and under 2 KB for one with batches and
+// denials. To make room, a quiet key is dropped first, then a denied one, and never one
+// with a batch.
 type Leases struct {
 	*weir.Wrapper
 	backend  weir.Backend
@@ -89,8 +94,8 @@ func NewLeases(backend weir.Backend, config LeaseConfig) (*Leases, error) {
 
 // WithRules returns the *Leases of a plan of l's backend, as made by [weir.WithRules].
 // The two have one table and one sweeper, so a Block or Reset through either holds for
-// both at once. A batch or a denial answers only calls under the rules that it was got
-// under, and a key has those of one set of rules at a time. A plan needs no Close.
+// both at once. Only plans with identical rules share a batch or a denial. A key has those
+// of one plan at a time, so one that keeps changing plans saves few calls. A plan needs no Close.
 func (l *Leases) WithRules(rules ...weir.Rule) (weir.Backend, error) {
 	backend, err := weir.WithRules(l.backend, rules...)
 	if err != nil {
@@ -99,8 +104,8 @@ func (l *Leases) WithRules(rules ...weir.Rule) (weir.Backend, error) {
 	return newLeases(backend, true, l.leaseFamily), nil
 }
 
-// SetRules changes the backend's rules. No batch or denial got under the old ones answers
-// another call. A change made to the backend itself is noticed within a quarter of the TTL.
+// SetRules changes the backend's rules. Batches and denials from the old rules are
+// not used again. A change made to the backend itself is noticed within a quarter of the TTL.
 func (l *Leases) SetRules(rules ...weir.Rule) error {
 	was := l.current.Load()
 	err := l.Wrapper.SetRules(rules...)

@@ -22,9 +22,12 @@ type LeaseConfig struct {
 	// Recheck is the longest that a denial is remembered. So it is how late a
 	// denied key may notice a refund, Reset or lifted block on another node. 0 means
 	// TTL, and [weir.Never] means until the denial's RetryAfter.
+	// With Never and a daily quota, a node can deny a key for the rest of the day after another
+	// has reset it.
 	Recheck time.Duration
 	// Timeout bounds each backend call made in the background: refills and giving
 	// back. It is in real time. 0 means a second.
+	// Keep a [Guard]'s Timeout below this one, or callers can get errors from a stalled server.
 	Timeout time.Duration
 	// MaxKeys is the most keys that are tracked; others go straight to the
 	// backend. At most 1<<24; 0 means 1<<16.

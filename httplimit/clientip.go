@@ -11,6 +11,11 @@ import (
 )
 
 // IPConfig says how to find a client's address. The zero value trusts no proxy.
+//
+// A local proxy is a peer that is not trusted, but is evidently a proxy. It is on a Unix
+// socket, or else it is at a loopback, private, link-local or 100.64.0.0/10 address and has
+// sent a forwarding header, or HTTP/1.0 as nginx does. It counts as one client, but it is
+// never banned, and its first denial is logged.
 type IPConfig struct {
 	// TrustedProxies lists the peers whose Header is believed: addresses,
 	// networks such as "10.0.0.0/8", and "unix" for any peer on a Unix socket.

@@ -41,6 +41,10 @@ type Config struct {
 	// not to. Requests during a ban do not lengthen it. It is not called for a hidden
 	// claim, a denial by a fallback, or a key that clients evidently share: the empty key,
 	// "unix", "unknown", and one made from the address of a local proxy.
+	//
+	// Nor is there a ban for a cost that can never fit, for a client that gives up waiting, or
+	// for a claim that could have passed within MaxWait but for another claim or the request's
+	// deadline.
 	Ban func(weir.Claim) time.Duration
 
 	// Receipts lets the handler call [Decisions] and [Settle]. The handler then gets a
@@ -51,12 +55,23 @@ type Config struct {
 	// connection counts as 101. A handler that writes nothing keeps the charge, since
 	// a framework may still answer with an error. The units of a concurrency rule are
 	// not refunded: they stay out until the request ends.
+	//
+	// The charge is given back as soon as the status is written, and the headers show the quota
+	// before that. A handler that panics keeps the charge.
 	Refund func(status int) bool
 	// MaxWait is how long a request may be held until it can pass. One that
 	// would need longer is denied at once, but one that waits for the units of a
 	// concurrency rule waits for all of MaxWait. The default is not to wait.
 	// A held request's body is read ahead, to notice a hang-up, if its
 	// Content-Length is at most 64 KiB.
+	//
+	// What has been read ahead is in the request's Body, and not in the buffer that Hijack
+	// returns. Over HTTP/1, a request with a longer or chunked body keeps its place when its
+	// client hangs up.
+	//
+	// A single claim on a bucket or a concurrency rule is served in order of arrival, and a
+	// leaky bucket paces its claim even beside others. A backend that is not a [weir.Waiter] is
+	// asked for a concurrency rule's units again each second.
 	MaxWait time.Duration
 	// Wait replaces MaxWait with a time for each claim. A request is denied at once if any
 	// claim would need longer than its own. A leaky bucket paces only a claim that may wait.
@@ -67,6 +82,10 @@ type Config struct {
 	// ReverseProxy says that the handler relays an upstream's responses, as
 	// [net/http/httputil.ReverseProxy] does. The quota's headers are then set with the
 	// final status, so that they outlast a 100 Continue and are merged with the upstream's.
+	//
+	// The upstream's own headers count as those of one more claim. On a 101,
+	// httputil.ReverseProxy adds them too late for that, unless its ModifyResponse moves them
+	// to the ResponseWriter.
 	ReverseProxy bool
 	// Denied answers a denied request in place of [Deny]. The quota's headers,
 	// Retry-After and Cache-Control are already set; it writes the status and

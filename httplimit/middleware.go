@@ -36,6 +36,15 @@ import (
 //
 // A request keeps its units of a [weir.Concurrency] rule, however long it runs, until the
 // handler has returned or panicked and any connection that it hijacked has been closed.
+//
+// A hijacked connection that holds such units is a wrapper, with CloseWrite, ReadFrom,
+// WriteTo and SyscallConn. Its NetConn method returns the *net.TCPConn or *tls.Conn, but
+// close the wrapper and not that. If it is dropped unclosed, its units lapse once it has
+// been garbage-collected. A request that shadow mode or FailOpen lets through holds none.
+//
+// Refunds and releases go on after the client has left, for up to a second for each store.
+// If a release fails, the units lapse. Where middlewares are stacked, a request that the
+// inner one denies has spent the outer one's rate, so prefer one with Claims.
 func Middleware(c Config) (func(http.Handler) http.Handler, error) {
 	if err := c.validate(); err != nil {
 		return nil, err

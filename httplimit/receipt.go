@@ -37,6 +37,8 @@ func Claims(ctx context.Context) []weir.Claim {
 //
 // A claim can be settled once, and then costs that much whatever [Config].Refund says.
 // The correction is made as by [weir.Limiter.Settle], even if the client has gone.
+//
+// The quota's headers show what the estimate left.
 func Settle(ctx context.Context, claim int, cost int64) error {
 	rc, ok := ctx.Value(receiptKey{}).(*receipt)
 	switch {

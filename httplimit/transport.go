@@ -30,6 +30,7 @@ type TransportConfig struct {
 	// unless that is the scheme's default: "example.com", "example.com:8443".
 	// An upstream's quotas are kept apart by Key and by the usual credentials. If Base
 	// adds different ones to different requests, name the account in Key.
+	// The Unicode and Punycode spellings of a name are different keys.
 	Key KeyFunc
 	// Cost returns the units that a request spends; nil means 1. It also counts
 	// against an upstream's budgets of tokens, except those of output tokens.
@@ -48,6 +49,38 @@ type TransportConfig struct {
 // already waiting included. It also slows down to stay within the quota that a host
 // reports in its response headers, but never goes faster than its own rules. It never
 // resends a request. It is safe for concurrent use. Make one with [NewTransport].
+//
+// # Pauses
+//
+// Retry-After may be seconds, whole or with a fraction, or a date, which counts from the
+// response's Date if it has one. The header retry-after-ms takes precedence. A value that
+// is 0, past, malformed or over 128 bytes asks for no pause. A later response can extend a
+// pause but never shortens it, and blocking the key for 0 lifts one. Callers then resume at
+// the rule's pace.
+//
+// # The upstream's quota
+//
+// For OpenAI, Azure, Anthropic, Shopify's REST API and an IETF token bucket, the Transport
+// keeps to the refill rate, and leaves 15% of the limit for other clients. For GitHub,
+// Discord, Envoy, other IETF policies and the X-RateLimit headers, it spends what remains,
+// and then makes one call after the reset to learn more. If it sees another client
+// spending, it spreads out the last half. It allows for calls in flight, and its waiters go
+// in order. A request is sent regardless once it has waited for MaxPause, or once the host
+// has not been heard from for that long.
+//
+// Budgets of tokens are charged Cost, and those of requests and of output tokens are
+// charged 1. Anthropic's priority budgets are followed too, so that calls do not overflow
+// into its standard tier. Until the first reply only the Transport's own rules apply.
+// Headers that state only whole seconds, with no refill rate, allow about one burst a
+// second.
+//
+// Quotas are kept in memory, by Key and by the usual credentials: Authorization, cookies,
+// and headers or parameters such as X-Api-Key and access_token. Replies show which budgets
+// a method and path spend, so a spent GitHub search budget holds up no other call.
+//
+// A report is ignored if it is malformed, cached, over 1,024 bytes, above its own limit, or
+// resets over 400 days away. The Transport reads 8 budgets from a response, and remembers
+// 1,024 idle quotas, each with 64 budgets and 256 paths.
 type Transport struct {
 	config TransportConfig
 	gate   *upstream.Gate // nil if quotas are ignored
@@ -79,6 +112,12 @@ func NewTransport(c TransportConfig) (*Transport, error) {
 // Under a [weir.Concurrency] rule the request holds its units, however long it runs, until
 // the response's body is closed, ends or fails, or the request's context ends, or RoundTrip
 // fails. The connection of a 101 Switching Protocols outlives the context, and so do its units.
+//
+// If a body is dropped unclosed, its units lapse once it has been garbage-collected.
+//
+// Each hop of a redirect is charged to its own host. A request stays charged if the base
+// transport fails, since the server may have seen it. One that is not sent has its body
+// closed.
 func (t *Transport) RoundTrip(r *http.Request) (*http.Response, error) {
 	claim, err := t.claim(r)
 	if err != nil {

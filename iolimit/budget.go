@@ -5,6 +5,12 @@
 // Bytes move in pieces that fit the rules in force, so a read or write may be
 // of any size, and the rules may change while it runs. Under a
 // [weir.Concurrency] rule every read and write fails.
+//
+// A piece is at most 64 KiB, half a token bucket's burst, or a sixteenth of any other
+// rule's capacity. Each is a call to the backend, so with a remote one, gather small reads
+// and writes with bufio. A token bucket gives the steadiest flow, and a window can leave up
+// to one piece of its limit unused. A wait that cannot meet its context's deadline fails at
+// once.
 package iolimit
 
 import (

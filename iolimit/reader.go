@@ -33,6 +33,8 @@ func NewReader(ctx context.Context, r io.Reader, backend weir.Backend, key strin
 // Its error is the source's, the context's, the backend's or a
 // [*weir.WaitError]. Bytes that could not be charged are never returned: they
 // are kept for the next Read, which may succeed if the backend has recovered.
+// So a Reader that is abandoned after an error may have taken one piece more from its
+// source than it returned.
 func (r *Reader) Read(p []byte) (int, error) {
 	if err := r.budget.check(); err != nil {
 		return 0, err

@@ -27,6 +27,43 @@ const (
 //
 // Keys are 1 to 512 bytes of UTF-8, other than "." and "..". Values are at most
 // 64 KiB. A call that fails is not repeated.
+//
+// # The budget
+//
+// No span of five minutes holds more than CallsPer5Minutes calls, and no second more than
+// 150, since Cloudflare allows an address 200. A pass costs two reads and two writes, and a
+// denial at most the reads. A call waits for room if that takes at most 1.25 s, and
+// otherwise fails without reaching the network. The budget starts afresh with each store,
+// so share one within a process. It does not count retries that the Client makes.
+//
+// KV takes one write a second to a key, so a client's second pass within a second can fail.
+// Cloudflare's free plan allows 1,000 writes a day, which the store does not count.
+//
+// # After a 429
+//
+// The refused call returns an error, and later calls are held back:
+//
+//   - After a write with code 10048, every write is, for five minutes. Reads go on, so a
+//     client that is over its limit is still denied.
+//   - After a write with no Retry-After, or one of at most a second, writes to that key
+//     are, for a second. So one client's quick second form affects no other.
+//   - After any other write or a read, every call is, for the Retry-After, from a second to
+//     five minutes. A read without one holds them for a minute.
+//
+// None of these replies has been observed from the live service. That code 10048 means a
+// spent daily quota comes from users' reports, and the difference between the other two
+// cases is inferred. If a write is wrongly taken to have met its key's limit, the next
+// refused read holds back every call.
+//
+// # Errors
+//
+// Only a 404 with Cloudflare's code 10009 means that a key is missing. Any other status but
+// 200 is a [*CloudflareError]. So is a 200 that reports a failure or is a web page, a write
+// that is not confirmed, a reply above 64 KiB, and a call that is held back. Network errors
+// are wrapped, and a timeout matches [context.DeadlineExceeded].
+//
+// The token goes only to BaseURL. The store logs nothing, leaves reply bodies out of its
+// errors, and hides the token in the HTTP client's messages.
 type CloudflareStore struct {
 	values  string  // URL that an escaped key completes
 	token   *string // a pointer, so that printing the store shows only an address

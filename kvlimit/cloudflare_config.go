@@ -35,14 +35,17 @@ type CloudflareConfig struct {
 	AccountID, NamespaceID string
 	// Token is an API token that may edit Workers KV Storage. It is hidden
 	// when the config is printed, logged or encoded as JSON.
+	// Other encoders show it, and so does fmt if the config is in an unexported field.
 	Token string
 	// BaseURL is the part of the address before "/accounts"; empty means
 	// https://api.cloudflare.com/client/v4.
+	// An http URL sends the token in the clear.
 	BaseURL string
 	// Client makes the calls; nil means one with the default transport.
 	// Redirects are never followed, whatever its CheckRedirect says.
 	Client *http.Client `json:"-"`
 	// Timeout bounds each Get and Put; 0 means 5 s.
+	// A check reads at once and writes one by one, so it can take three times this.
 	Timeout time.Duration
 	// CallsPer5Minutes is the most calls that the store makes in any five
 	// minutes, up to 1,000,000; 0 means 1,000. Cloudflare allows a user 1,200

@@ -41,6 +41,12 @@ func (f fullness) result() Result {
 // A Limiter gives each client a budget for each minute and each ten minutes,
 // counted from the Unix epoch. It is safe for concurrent use. Make one with
 // [New].
+//
+// It reads both counts in parallel, and after a pass writes each plus one, the minute's
+// first. With a Store it remembers the highest counts that it has seen, for up to 16,384
+// clients, and takes a lower one for a stale read. So deleting a key does not free a client
+// that it remembers. Without a Store the counts are exact, and a client's calls take turns
+// on one of 256 mutexes.
 type Limiter struct {
 	// Exactly one is set.
 	local  *localCounts
@@ -75,6 +81,7 @@ func New(c Config) (*Limiter, error) {
 // call may then have been counted in one window or both. A client that is known
 // to have filled a window is denied without a call to the Store. One client's
 // calls take turns at the Store, and each waits for its turn until ctx is done.
+// If the Store times out, the calls that were waiting behind that one get its error.
 func (l *Limiter) Check(ctx context.Context, ip, ua string) (Result, error) {
 	client, err := clientID(ip, ua)
 	if err != nil {

@@ -25,6 +25,8 @@ type MiddlewareConfig struct {
 	// ceiling if Ceiling is set, and a negative value means none. It is counted in this
 	// process, with IPv6 addresses by /64, and not for requests that the client's own
 	// budget denies.
+	// A request that the Store fails does count. All of a Limiter's middlewares share the
+	// counts, for up to 1<<20 addresses.
 	ClientsPerAddress int
 	// Ceiling limits each address or IPv6 /64 by rules of your own. It is charged first,
 	// for every request.

@@ -36,6 +36,7 @@ type Config struct {
 	Logger *slog.Logger
 	// LogLimit bounds the records of denials, and separately those of errors.
 	// The zero value means "1/s burst 10".
+	// It must be a rate. Each record says in skipped how many were left out before it.
 	LogLimit weir.Rule
 }
 

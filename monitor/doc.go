@@ -14,4 +14,7 @@
 //
 // Inside [weir.TakeAll] a Monitor sees only its own claim. If the request is denied, each
 // claim that refuses counts a denial, and the others count nothing.
+//
+// A reservation counts under the first rule, and a release under a concurrency rule counts
+// as a refund. Errors do not include callers who have hung up. Counts outlive SetRules.
 package monitor

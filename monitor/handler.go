@@ -39,6 +39,11 @@ type pageData struct {
 //
 // It changes nothing, but it shows clients' addresses and checks no credentials: serve it on
 // loopback or behind authentication.
+//
+// In JSON the lookup is a list, "lookup", with the limiter, key, denials, and usage or
+// error. Each entry of usage has rule, limit, used, remaining, reason, retry_after and
+// reset_after in seconds, and fallback if the backend was down. A lookup waits up to 2 s
+// for a backend.
 func Handler(monitors ...*Monitor) http.Handler {
 	return handler(slices.DeleteFunc(slices.Clone(monitors), func(m *Monitor) bool { return m == nil }))
 }

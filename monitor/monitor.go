@@ -113,6 +113,7 @@ func (m *Monitor) Name() string { return m.config.Name }
 // RetryAfter, and its Reason kept. A call that the backend fails to answer counts
 // as an error and is allowed too, with a Limit of 0, unless its context has
 // ended. Both are treated as uncharged, so settling their Decisions does nothing.
+// A wait returns at once, and counts as shadowed if it would have slept.
 func (m *Monitor) SetShadow(on bool) { m.shadow.Store(on) }
 
 // Shadow reports whether shadow mode is on.

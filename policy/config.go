@@ -28,6 +28,15 @@ const (
 
 // Config describes a [Policy]. It decodes from JSON and YAML, where a field's name is in lower case
 // with underscores, as in trusted_proxies, and an unknown field is an error. Only Limits is required.
+//
+// These are the most that it may have:
+//
+//   - 1,000 limits, of which one request may match 64. One with both a rate limit and a
+//     concurrency rule counts twice there.
+//   - 1,000,000 overrides, 10,000 plans and weights, and 100,000 values to match.
+//   - 32 different attributes, ip and plan among them, and 8 in one key.
+//   - 1,000 trusted proxies.
+//   - 100 bytes in a name, and 4,096 in a value.
 type Config struct {
 	// Store says where the counts are kept.
 	Store Store
@@ -49,6 +58,7 @@ type Config struct {
 type Store struct {
 	// Dir is the directory in which counts that are in memory are saved, so that they outlast a
 	// restart. It is made if it is missing.
+	// Each limit has the file NAME.snapshot there, and one with a concurrency rule NAME.bans.
 	Dir string
 	// SaveInterval is the time between saves; 0 means 10 s.
 	SaveInterval time.Duration

@@ -24,5 +24,5 @@
 //	return ticket.Settle("tokens", doWork())
 //
 // [Policy.Middleware] does the same for HTTP requests, [Policy.ForwardAuth] for a gateway's questions, and
-// an [Issuer] for callers in other processes. docs/policy.md in the repository describes every field.
+// an [Issuer] for callers in other processes. docs/policy.md in the repository is the guide.
 package policy

@@ -1,13 +1,3 @@
-// Weir-server applies a weir policy for gateways, and for services in any language.
-//
-// Usage:
-//
-//	weir-server [--policy FILE] [--envoy-config DIR] [flags]
-//
-// It has a JSON API, forward authentication for nginx, Traefik, Caddy and Envoy, and Envoy's rate
-// limit service. Run "weir-server --help" for the flags. docs/server.md in the repository describes the rest.
-//
-// The exit status is 0 on success, 2 for a mistake in the command line, and 1 for any other failure.
 package main
 
 import (

@@ -1,18 +1,3 @@
-// Weir applies rate limits from the command line.
-//
-// Usage:
-//
-//	weir proxy --rule RULE [--rule RULE ...] [flags]
-//	weir proxy --policy FILE [flags]
-//	weir simulate --rule RULE [--rule RULE ...] [flags] [FILE ...]
-//	weir version
-//
-// The proxy command is an HTTP reverse proxy that limits each client.
-// The simulate command replays access logs, and says who would be refused.
-// Run "weir help COMMAND" for a command's flags.
-//
-// The exit status is 0 on success, 2 for a mistake in the command line, and 1
-// for any other failure.
 package main
 
 import (

@@ -52,7 +52,7 @@ Flags:
 A policy file replaces --rule, --key, --ban, --trusted-proxy, --client-ip-header,
 --ipv6-prefix, --state FILE and --state-interval. SIGHUP reloads it and keeps the
 counts. They are saved in its store.dir, or else in a directory that the proxy
-names, unless you give --state none. docs/policy.md describes every field:
+names, unless you give --state none. docs/policy.md describes the fields:
   {"trusted_proxies": ["10.0.0.0/8"],
    "attribute_headers": {"tenant": "X-Tenant", "plan": "X-Plan"},
    "limits": [{"name": "api", "match": {"path": "/v1/*"}, "key": ["tenant"],

@@ -1,16 +1,3 @@
-// Package caddylimit is weir as a module of the Caddy web server: the handler
-// http.handlers.weir, and the Caddyfile directive weir. Import it for its effect, or build
-// Caddy with this module's cmd/caddy.
-//
-//	weir {
-//		zone api {
-//			key {client_ip}
-//			rule "10/s burst 20"
-//		}
-//	}
-//
-// It also reads the configurations of mholt/caddy-ratelimit. docs/caddy.md in the
-// repository describes every setting.
 package caddylimit
 
 import (

@@ -35,6 +35,7 @@ func Example() {
 	}
 	server := grpc.NewServer(grpc.ChainUnaryInterceptor(unary), grpc.ChainStreamInterceptor(stream))
 	defer server.Stop()
+	// Output:
 }
 
 func ExampleConfig_claims() {

@@ -23,6 +23,7 @@ type KeyFunc func(context.Context, Call) (string, error)
 // Peer keys by the connection's address without its port: "192.0.2.1", or for
 // IPv6 its /64, "2001:db8::/64". Peers with no IP address, such as those on a
 // Unix socket, all share the key "unknown".
+// An IPv4-mapped or NAT64 address counts as its IPv4 one.
 func Peer(ctx context.Context, _ Call) (string, error) {
 	addrPort, err := netip.ParseAddrPort(caller{ctx}.Address())
 	if err != nil {

@@ -28,4 +28,5 @@ func ExampleRegister() {
 		log.Fatal(err)
 	}
 	defer func() { _ = registration.Unregister() }()
+	// Output:
 }

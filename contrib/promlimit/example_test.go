@@ -27,4 +27,5 @@ func ExampleNewCollector() {
 	// Make calls through m, and serve its figures.
 	prometheus.MustRegister(promlimit.NewCollector(m))
 	http.Handle("/metrics", promhttp.Handler())
+	// Output:
 }

@@ -16,6 +16,7 @@ type Config struct {
 	Rules []weir.Rule
 	// Prefix starts the name of every stored key, and is at most 256 bytes. It is all
 	// that keeps two limiters apart, so give each its own, and the same on every node.
+	// A hash tag in it would put all keys in one Cluster slot.
 	Prefix string
 	// MigrateFrom is for a limiter that had no Prefix, or shared one, when it stored
 	// layout 1. Set it to the old prefix, which was "weir" by default. A key then starts
@@ -29,6 +30,8 @@ type Config struct {
 	DisableMigration bool
 	// Clock supplies the time in place of the server, for tests and for servers
 	// that refuse TIME in scripts. Nodes' clocks must then agree.
+	// Set it on all nodes or none, since a node that runs ahead refills everyone's budget
+	// early.
 	Clock weir.Clock
 	// DisableBatching sends each call as a script call of its own. Set it behind
 	// a sharding proxy that routes a script by its first key alone.
@@ -37,9 +40,14 @@ type Config struct {
 	// quotas. Without it, a rule whose period is a day or more, other than a concurrency
 	// rule, is an error on such a server: from [Dial] if it can tell, and otherwise from
 	// each call until the server is corrected. Siblings inherit it.
+	// Calls succeed again a second or two after that. A setting that cannot be read is
+	// accepted.
 	AllowEviction bool
 	// LazyConnect makes [Dial] succeed without a server. Calls fail until there is
 	// one. The other constructors ignore it.
+	//
+	// Their error gives the reason, which may be a wrong password. Calls prompt new attempts,
+	// at most two a second, and wait only during an attempt's first second.
 	LazyConnect bool
 }
 

@@ -241,9 +241,9 @@ func TestSentinelsMayUseTLS(t *testing.T) {
 	require.Error(t, err, "the password went without TLS")
 }
 
-// documentedACL returns the ACL command of docs/fleet.md.
+// documentedACL returns the ACL command of docs/redis.md.
 func documentedACL(t *testing.T) []string {
-	page, err := os.ReadFile("../../docs/fleet.md")
+	page, err := os.ReadFile("../../docs/redis.md")
 	require.NoError(t, err)
 	line := regexp.MustCompile(`(?m)^ACL SETUSER .*`).Find(page)
 	require.NotEmpty(t, line)

@@ -15,6 +15,13 @@ import (
 // A call that finds the client at its MaxActiveConns waits up to 10 seconds for a connection.
 // On a Ring the limiter leaves one of them to the heartbeat, so allow at least two. If others
 // use the Ring too, set PoolSize instead: go-redis takes a shard with no free connection for dead.
+//
+// It needs go-redis 9.22 or later. For Sentinel, use NewFailoverClient. After a primary is
+// demoted the client resumes within 5 s, unless that server has replica-serve-stale-data
+// off. If connections go silent, each one in the pool fails one call, after ReadTimeout. On
+// a Cluster, set ClusterStateReloadInterval, ReadTimeout and DialTimeout to 1 s, and
+// DialerRetries to 1. A silent primary is then replaced in 3 s, where it could take a
+// minute.
 func NewGoRedis(client redis.UniversalClient, c Config) (*Limiter, error) {
 	if client == nil {
 		return nil, errNoClient

@@ -4,6 +4,17 @@
 // A [Limiter] is a [weir.Backend] that decides as a [weir.Limiter] does, to the
 // microsecond. Each decision is atomic, takes one round trip, and never runs
 // twice. [Dial] makes its own connection; [NewValkey] and [NewGoRedis] use yours.
+//
+// # Differences from a local limiter
+//
+//   - Time is in whole microseconds, and waits are rounded up to them.
+//   - A window's period must be whole microseconds, and a burst at most 10^15. A bucket's
+//     rate, as a fraction of units per microsecond in lowest terms, must have terms of at
+//     most 2^52. That holds for any limit up to 10^12 in a whole number of microseconds.
+//     Other rules are refused, and those that are accepted are exact.
+//   - A bucket's debt stops at 71 years of refill, and a reservation's delay at nine years.
+//   - A calendar rule's edges come from each node's time zones. A call fails if the node's
+//     clock and the server's are more than a whole window apart.
 package redislimit
 
 import (
@@ -37,6 +48,12 @@ var (
 // A take that returns an error was charged once or not at all, and under a concurrency rule it
 // is undone. A Settle, Block, Reset or cancellation that fails is kept and sent again, and takes
 // effect once; its error says so. Do not repeat it yourself.
+//
+// A connection keeps 65,536 such corrections, for a day, and sends each before any other
+// call on its key.
+//
+// A call returns when its context ends, and a take that was still queued then is never
+// sent. A server that is out of memory fails only the calls that must write.
 type Limiter struct {
 	*family // shared with its plans
 	cached  atomic.Pointer[ruleSet]

@@ -26,6 +26,17 @@ import (
 // Unless [Config.LazyConnect] is set, Dial fails if no server answers, or if it is a
 // 32-bit one or may evict a quota. After that, the Limiter reconnects as needed, and
 // leaves a primary that is demoted.
+//
+// It resumes within 5 s of a failover. It pings a quiet connection every 250 ms, and the
+// calls on one that it gives up fail, and are not sent again. The option dial_timeout
+// bounds opening a connection, by default to 5 s, and write_timeout replaces that too. A
+// Cluster's failover can be noticed that much later if the old primary's host is gone.
+//
+// Percent-encode any password in the URL. Errors never hold it. Without credentials of
+// their own, Sentinels are tried with no password and no TLS, and then with the URL's.
+// Under TLS, each node's certificate must hold that node's name. One that is known only by
+// its IP address may hold that, or the URL's host. On a Cluster of several shards, Dial
+// fails if the user may not list the nodes, and names the permissions to add.
 func Dial(url string, c Config) (*Limiter, error) {
 	if err := c.Validate(); err != nil {
 		return nil, err
@@ -73,6 +84,11 @@ func (c *conn) checkServer(config Config) error {
 // Leave the client's ConnLifetime unset: with it, the client resends commands
 // that may have run. Unlike [Dial]'s, the client stays with a demoted primary
 // until that closes the connection.
+//
+// So after you move a primary's address, run CLIENT KILL TYPE normal on the old one. For
+// Sentinel, set ClientOption.Sentinel. A silent connection is noticed after
+// ConnWriteTimeout, 10 s by default. On a Cluster the user must be allowed to list the
+// nodes, or the client takes it for one server, and calls fail with MOVED.
 func NewValkey(client valkey.Client, c Config) (*Limiter, error) {
 	if client == nil {
 		return nil, errNoClient

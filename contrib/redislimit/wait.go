@@ -65,6 +65,13 @@ func (r request) givingUp() request {
 //
 // Under a concurrency rule, one process's waiters are served in order. They are woken by
 // its own releases at once, and find those of others within 50 ms.
+//
+// Those behind a cancelled wait do not move up. The units that their turns rely on come
+// back once they have all been cancelled too, in any order. A key remembers 1,024 such
+// turns, and any more stay charged until they have refilled.
+//
+// Once it has slept a waiter calls the server again, to charge any windows and to find a
+// block that was set meanwhile. If either stops it, it waits that out and takes a new turn.
 func (l *Limiter) WaitContext(ctx context.Context, key string, n int64) (d weir.Decision, err error) {
 	var wake <-chan struct{}
 	concurrent := l.ruleSet().isConcurrency()

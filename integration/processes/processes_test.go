@@ -26,7 +26,7 @@ const (
 	nodes    = 4
 	limit    = 1600
 	maxBatch = 16
-	// held is H of docs/fleet.md: the most units that the nodes hold unspent.
+	// held is the most units that the nodes hold unspent.
 	held = 2 * nodes * maxBatch
 	day  = 24 * time.Hour
 )

@@ -302,7 +302,7 @@ func TestNoMixOfReservationsAndWaitsPassesABucket(t *testing.T) {
 						reservations[i].Cancel()
 						reservations, uses = slices.Delete(reservations, i, i+1), slices.Delete(uses, i, i+1)
 					}
-				case op < 17 && seed%2 == 0 && seed%5 != 4: // docs/guarantees.md says why the last set has no waiters
+				case op < 17 && seed%2 == 0 && seed%5 != 4: // docs/internals/promises.md says why the last set has no waiters
 					b.join(n)
 				case op < 19 && len(b.callers) > 0:
 					b.callers[max(len(b.callers)-1-rng.IntN(4), 0)].cancel()

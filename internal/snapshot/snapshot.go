@@ -1,4 +1,4 @@
-// Package snapshot is the byte format of a saved limiter, which docs/reference.md
+// Package snapshot is the byte format of a saved limiter, which docs/internals/formats.md
 // specifies. It holds units and times, and knows nothing of how a table stores them.
 //
 // This file has the frames and their checksums, and section.go what a frame holds.

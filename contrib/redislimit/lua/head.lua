@@ -1,5 +1,5 @@
 -- The script is the files of this directory, joined in the order that script.go gives.
--- docs/reference.md gives the stored layout, and wire.go the arguments and reply.
+-- docs/internals/formats.md gives the stored layout, and wire.go the arguments and reply.
 -- Times are Unix microseconds. Every stored number is an integer below 2^53.
 local spread = unpack
 local pack, unpack, call, pcall = struct.pack, struct.unpack, redis.call, redis.pcall
