@@ -12,6 +12,12 @@
 // failure. A second SIGTERM cuts short the wait for calls under way. The store and the key
 // for tickets change only with a restart.
 //
+// # Saving
+//
+// If the policy has no store, the counts are saved in the user's state directory, under a
+// name that has the --http address. If they cannot be saved there, the server keeps them
+// in memory, and refuses any rule or ban of a day or more.
+//
 // # Tickets
 //
 // A ticket lasts 15 minutes, and with a store in memory no longer than its process.
