@@ -1,6 +1,7 @@
 package main
 
 import (
+	"errors"
 	"net/http"
 	"net/url"
 	"strconv"
@@ -8,6 +9,8 @@ import (
 )
 
 // This file adapts forward authentication to the gateways that ask in their own way.
+
+var errGatewayToken = errors.New("a call to /auth had no valid token; have the gateway send the one in --token-file as Weir-Token")
 
 // serveAuth answers a gateway's question about a client's request.
 func (s *server) serveAuth(w http.ResponseWriter, r *http.Request) {
@@ -19,6 +22,7 @@ func (s *server) serveAuth(w http.ResponseWriter, r *http.Request) {
 	case s.policy == nil:
 		s.fail(w, http.StatusNotFound, errNoPolicy)
 	case !s.credentials.Load().isCaller(r.Header):
+		s.report(errGatewayToken) // a gateway may hide the answer, as nginx does
 		s.fail(w, http.StatusUnauthorized, errNoToken)
 	case path == "":
 		s.auth.ServeHTTP(w, r)

@@ -4,8 +4,10 @@ import (
 	"crypto/tls"
 	"crypto/x509"
 	"encoding/pem"
+	"log/slog"
 	"net/http"
 	"net/http/httptest"
+	"strings"
 	"testing"
 
 	rls "github.com/envoyproxy/go-control-plane/envoy/service/ratelimit/v3"
@@ -52,6 +54,20 @@ func TestWhoMayUseEachRoute(t *testing.T) {
 		_, err := service.ShouldRateLimit(metadata.AppendToOutgoingContext(t.Context(), pair[:]...), parseCall(t, edgeCall))
 		assert.Equal(t, want, status.Code(err), pair)
 	}
+}
+
+func TestAGatewayWithTheWrongTokenIsLogged(t *testing.T) {
+	var log strings.Builder
+	s := newRig(t, "--policy", examplePolicy, "--token-file", file(t, "right")).server
+	s.logger = slog.New(slog.NewTextHandler(&log, nil))
+	question := httptest.NewRequest(http.MethodGet, "/auth", nil)
+	question.Header.Set(tokenHeader, "mistyped")
+	for range 100 {
+		s.ServeHTTP(httptest.NewRecorder(), question)
+	}
+	assert.Contains(t, log.String(), "--token-file")
+	assert.NotContains(t, log.String(), "mistyped")
+	assert.Less(t, strings.Count(log.String(), "\n"), 50, "a flood must not fill the log")
 }
 
 func TestRoutesThatAreOff(t *testing.T) {
