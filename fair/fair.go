@@ -105,7 +105,8 @@ type family struct {
 //
 // The first of ceiling's rules must be a bucket or a concurrency rule, and none may hold just one
 // unit. A limit of 0 denies every call, and under an unlimited bucket or concurrency rule no key has
-// to leave anything. Shares are accurate if the bucket holds about a hundred calls or more.
+// to leave anything. Shares are accurate if the bucket holds about a hundred calls or more. A call
+// that takes much of it holds back even light keys, until it has partly refilled.
 // To survive an outage of a remote ceiling, put a guard round the ceiling, not round the Limiter.
 func New(ceiling weir.Backend, c Config) (*Limiter, error) {
 	local, isLocal := ceiling.(*weir.Limiter)

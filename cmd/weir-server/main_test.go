@@ -82,6 +82,9 @@ func TestTheManualShowsTheExampleAndEveryFlag(t *testing.T) {
 	example, err := os.ReadFile(exampleEnvoy + "/edge.yaml")
 	require.NoError(t, err)
 	assert.Contains(t, string(page), string(example))
+	example, err = os.ReadFile(examplePolicy)
+	require.NoError(t, err)
+	assert.Contains(t, string(page), string(regexp.MustCompile(`(?m)^#.*\n`).ReplaceAll(example, nil)))
 	flags := regexp.MustCompile(`(?m)^  (--[a-z-]+)`).FindAllStringSubmatch(help, -1)
 	require.NotEmpty(t, flags)
 	for _, match := range flags {

@@ -18,11 +18,12 @@ type Config struct {
 	// that keeps two limiters apart, so give each its own, and the same on every node.
 	// A hash tag in it would put all keys in one Cluster slot.
 	Prefix string
-	// MigrateFrom is for a limiter that had no Prefix, or shared one, when it stored
+	// MigrateFrom is for a limiter that had another Prefix, or shared one, when it stored
 	// layout 1. Set it to the old prefix, which was "weir" by default. A key then starts
 	// with its block and with the usage of the rules that this limiter had, and what is
-	// stored there stays for the other limiters. Without it, a key is moved from layout 1
-	// under Prefix itself.
+	// stored there stays for the other limiters. That usage is found by the rules, so do not
+	// rename one, or change an unnamed one's numbers, until the old keys have expired.
+	// Without MigrateFrom, a key is moved from layout 1 under Prefix itself.
 	MigrateFrom string
 	// DisableMigration ignores whatever is stored in layout 1, so that keys' text is never
 	// sent to the server. Without it, a limiter's first call starts a SCAN, and the text is
@@ -58,7 +59,7 @@ func (c Config) Validate() error {
 	}
 	switch {
 	case c.Prefix == "":
-		return errors.New(`redislimit: Prefix is empty; give each limiter its own, such as "api", and to keep what one stored without a Prefix, set MigrateFrom to "weir"`)
+		return errors.New(`redislimit: Prefix is empty; give each limiter its own, such as "api", or "weir" to keep what it stored without one (if several had none, set MigrateFrom to "weir" instead)`)
 	case len(c.Prefix) > maxPrefixLen:
 		return fmt.Errorf("redislimit: Prefix is %d bytes long; use at most %d", len(c.Prefix), maxPrefixLen)
 	case len(c.MigrateFrom) > maxPrefixLen:

@@ -48,7 +48,7 @@ func runGateway(data []byte, serve func(http.Handler, *policy.Policy)) error {
 		return err
 	}
 	handler := limit(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		used := streamAnswer(w, r)
+		used := streamAnswer(w, r) // an int64
 		if err := limits.Settle(r.Context(), "tokens", used); err != nil {
 			log.Print(err)
 		}

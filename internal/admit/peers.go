@@ -81,6 +81,6 @@ func (p *Peers) warn(c Caller, key string) {
 		return
 	}
 	if peer := p.meet(c); peer.pools(key) && !p.warned.Swap(true) {
-		slog.Warn("weir: all the clients behind a proxy share one budget; list it as a trusted proxy, or key by an identity", "proxy", peer.Key(128))
+		slog.Warn("weir: all the clients behind a proxy share one budget; unless they are on its own machine, list it as a trusted proxy, or key by an identity", "proxy", peer.Key(128))
 	}
 }
