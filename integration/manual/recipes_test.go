@@ -78,6 +78,7 @@ func TestFairShares(t *testing.T) {
 	assert.Less(t, ceiling.Peek("", 0).Remaining, int64(90_000))
 }
 
+//nolint:errcheck // Release cannot fail in memory, and the manual quotes these lines
 func TestWorkInProgress(t *testing.T) {
 	ctx, user, uploads := t.Context(), "alice", newLimiter(t, weir.Concurrency(1, time.Minute))
 	upload := func(work func() error) error {
