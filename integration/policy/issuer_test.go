@@ -88,7 +88,7 @@ func (n *node) awaitUsed(tenant string, want ...int64) {
 }
 
 func TestATicketNeedsItsKeyAndItsPrefix(t *testing.T) {
-	server := startRedis(t)
+	server := program.Redis(t)
 	n := newNode(t, server, time.Minute, sealedLimits)
 	_, err := policy.NewIssuer(n.Policy, policy.IssuerConfig{Key: []byte("short")})
 	require.ErrorContains(t, err, "has 5 bytes")
@@ -106,7 +106,7 @@ func TestATicketNeedsItsKeyAndItsPrefix(t *testing.T) {
 
 func TestAnOutageSettlesNoTicketTwice(t *testing.T) {
 	t.Parallel()
-	server := startRedis(t)
+	server := program.Redis(t)
 	a, b, witness := newReplicas(t, server)
 	// Each tenant has another request under way, whose units a second refund or release would take.
 	tenants := []string{"settled", "open", "late", "elsewhere"}
@@ -154,7 +154,7 @@ func cutOff(t *testing.T, server *program.Server) (_ replica, mend func()) {
 
 func TestOthersWaitForAReplicaThatIsCutOff(t *testing.T) {
 	t.Parallel()
-	server := startRedis(t)
+	server := program.Redis(t)
 	a, mend := cutOff(t, server)
 	b := withIssuer(newNode(t, server, time.Minute, sealedLimits), sharedKey)
 	twice, once, renewed := a.ticket(as("twice", 900)), a.ticket(as("once", 900)), a.ticket(as("renewed", 900))
@@ -191,7 +191,7 @@ func onClock(t *testing.T, server *program.Server, clock *weirtest.Clock, limits
 
 func TestASettlementIsGivenUpIfItsReplicaNeverReturns(t *testing.T) {
 	t.Parallel()
-	server, clock := startRedis(t), weirtest.NewClock(time.Now())
+	server, clock := program.Redis(t), weirtest.NewClock(time.Now())
 	a, mend := cutOff(t, server)
 	defer func() { mend(); a.awaitRedis() }()
 	b, told := onClock(t, server, clock, sealedLimits)
@@ -204,7 +204,7 @@ func TestASettlementIsGivenUpIfItsReplicaNeverReturns(t *testing.T) {
 
 func TestARenewalThatIsRepeatedElsewhereMovesOnePlace(t *testing.T) {
 	t.Parallel()
-	server, clock := startRedis(t), weirtest.NewClock(time.Now().Truncate(time.Hour))
+	server, clock := program.Redis(t), weirtest.NewClock(time.Now().Truncate(time.Hour))
 	limits := strings.Replace(sealedLimits, "1h concurrent", "1m concurrent", 1)
 	a, _ := onClock(t, server, clock, limits)
 	b, _ := onClock(t, server, clock, limits)
@@ -232,7 +232,7 @@ func TestARenewalThatIsRepeatedElsewhereMovesOnePlace(t *testing.T) {
 
 func TestARedisThatIsOutOfMemoryIsAnOutage(t *testing.T) {
 	t.Parallel()
-	server := startRedis(t)
+	server := program.Redis(t)
 	a, b, witness := newReplicas(t, server)
 	admin := redis.NewClient(&redis.Options{Addr: server.Addr})
 	defer admin.Close()
@@ -257,7 +257,7 @@ func TestARedisThatIsOutOfMemoryIsAnOutage(t *testing.T) {
 func TestAHeldSettlementOutlastsItsLimitAndKeepsItsWindow(t *testing.T) {
 	t.Parallel()
 	const limits = "\nlimits: [{name: words, key: tenant, cost: n, rules: [5000/1m fixed, 90000/1h fixed]}]"
-	server, clock := startRedis(t), weirtest.NewClock(time.Now().Truncate(time.Hour))
+	server, clock := program.Redis(t), weirtest.NewClock(time.Now().Truncate(time.Hour))
 	r, _ := onClock(t, server, clock, limits)
 	ticket := r.ticket(as("ann", 10))
 	setUser(t, server, "default", "-@scripting")
@@ -276,7 +276,7 @@ func TestAHeldSettlementOutlastsItsLimitAndKeepsItsWindow(t *testing.T) {
 
 func TestAnIssuerOnRedisRefusesAShareOfPlaces(t *testing.T) {
 	const shared = "limits: [{name: a, share: tenant, rules: 9/1m concurrent}]"
-	server := startRedis(t)
+	server := program.Redis(t)
 	n := newNode(t, server, time.Minute, shared)
 	_, err := policy.NewIssuer(n.Policy, policy.IssuerConfig{Key: []byte(sharedKey)})
 	assert.ErrorContains(t, err, `limit "a": a share counts`)
@@ -286,7 +286,7 @@ func TestAnIssuerOnRedisRefusesAShareOfPlaces(t *testing.T) {
 
 func TestCallersThatGiveUpDoNotHideAStall(t *testing.T) {
 	t.Parallel()
-	server := startRedis(t)
+	server := program.Redis(t)
 	a, _, _ := newReplicas(t, server)
 	require.NoError(t, server.Process.Signal(syscall.SIGSTOP))
 	defer func() { require.NoError(t, server.Process.Signal(syscall.SIGCONT)) }()
@@ -304,7 +304,7 @@ func TestCallersThatGiveUpDoNotHideAStall(t *testing.T) {
 
 func TestALongOutageChargesOnlyWhatStillCounts(t *testing.T) {
 	t.Parallel()
-	server, clock := startRedis(t), weirtest.NewClock(time.Now().Truncate(time.Hour).Add(time.Minute))
+	server, clock := program.Redis(t), weirtest.NewClock(time.Now().Truncate(time.Hour).Add(time.Minute))
 	r, told := onClock(t, server, clock, "\nlimits: [{name: words, key: tenant, cost: n, rules: [5000/min, 90000/1h fixed]}]")
 	before := r.ticket(as("before", 10))
 	clock.Advance(9 * time.Minute)
@@ -329,7 +329,7 @@ func TestALongOutageChargesOnlyWhatStillCounts(t *testing.T) {
 
 func TestSettlementsThatWaitAreBoundedAndCounted(t *testing.T) {
 	t.Parallel()
-	server := startRedis(t)
+	server := program.Redis(t)
 	server.Stop()
 	p, err := policy.Open(decode(t, fmt.Sprintf("store: {redis: 'redis://%s', fallback: allow}", server.Addr)+sealedLimits),
 		policy.Options{Redis: redislimit.Connect, OnError: func(error) {}})

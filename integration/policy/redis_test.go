@@ -2,8 +2,6 @@ package policy_test
 
 import (
 	"fmt"
-	"net"
-	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
@@ -19,14 +17,6 @@ import (
 	"github.com/weir/weir/internal/reloads"
 	"github.com/weir/weir/policy"
 )
-
-func startRedis(t *testing.T) *program.Server {
-	binary := program.Find(t, "redis-server")
-	return program.Serve(t, func(addr, _ string) *exec.Cmd {
-		host, port, _ := net.SplitHostPort(addr)
-		return exec.Command(binary, "--bind", host, "--port", port, "--save", "")
-	})
-}
 
 // A node is one process's policy on a server.
 type node struct {
@@ -62,7 +52,7 @@ func (n *node) used(a policy.Attributes) (used []int64) {
 }
 
 func TestAThousandReloadsOnRedisLoseNothing(t *testing.T) {
-	store := policy.Store{Redis: "redis://" + startRedis(t).Addr, Timeout: time.Minute}
+	store := policy.Store{Redis: "redis://" + program.Redis(t).Addr, Timeout: time.Minute}
 	reloads.Run(t, store, policy.Options{Redis: redislimit.Connect}, 1000)
 }
 
@@ -78,7 +68,7 @@ limits:
 `
 
 func TestNodesShareUsageBansAndResets(t *testing.T) {
-	server := startRedis(t)
+	server := program.Redis(t)
 	a, b := newNode(t, server, time.Minute, tenantLimits), newNode(t, server, time.Minute, tenantLimits)
 	as := func(plan, n string) policy.Attributes {
 		return policy.Attributes{"tenant": "acme", "plan": plan, "n": n}
@@ -100,7 +90,7 @@ func TestNodesShareUsageBansAndResets(t *testing.T) {
 }
 
 func TestARuleThatRedisCannotKeepChangesNothing(t *testing.T) {
-	n := newNode(t, startRedis(t), time.Minute, "limits: [{name: a, key: t, rules: 1/30d token}]")
+	n := newNode(t, program.Redis(t), time.Minute, "limits: [{name: a, key: t, rules: 1/30d token}]")
 	err := n.reload("limits: [{name: a, key: t, rules: 5/30d token, overrides: {key: x, rules: 1000000000/s burst 2000000000000000}}]")
 	assert.ErrorContains(t, err, `limit "a": rules: redislimit:`)
 	assert.True(t, n.acquire(policy.Attributes{"t": "x"}).Allowed)
@@ -108,7 +98,7 @@ func TestARuleThatRedisCannotKeepChangesNothing(t *testing.T) {
 }
 
 func TestAChangeOfShapeKeepsUsageAndOpenTickets(t *testing.T) {
-	n := newNode(t, startRedis(t), time.Minute, tenantLimits)
+	n := newNode(t, program.Redis(t), time.Minute, tenantLimits)
 	ann := policy.Attributes{"tenant": "ann", "plan": "pro", "n": "40"}
 	ticket := n.acquire(ann)
 	require.NoError(t, n.reload(strings.NewReplacer("30d log", "30d sliding", "1m concurrent", "2m concurrent").Replace(tenantLimits)))
@@ -121,7 +111,7 @@ func TestAChangeOfShapeKeepsUsageAndOpenTickets(t *testing.T) {
 }
 
 func TestAReloadInAnOutageLosesNoCharge(t *testing.T) {
-	server := startRedis(t)
+	server := program.Redis(t)
 	n, witness := newNode(t, server, 50*time.Millisecond, tenantLimits), newNode(t, server, time.Minute, tenantLimits)
 	ann := policy.Attributes{"tenant": "ann", "plan": "pro", "n": "7"}
 	require.Equal(t, []int64{0, 0}, witness.used(ann))
@@ -137,7 +127,7 @@ func TestAReloadInAnOutageLosesNoCharge(t *testing.T) {
 }
 
 func TestARequestIsOneScriptCall(t *testing.T) {
-	server := startRedis(t)
+	server := program.Redis(t)
 	n := newNode(t, server, time.Minute, tenantLimits+"  - {name: upstream, share: tenant, cost: n, rules: 1000/s}")
 	client := redis.NewClient(&redis.Options{Addr: server.Addr})
 	defer client.Close()
@@ -153,7 +143,7 @@ func TestARequestIsOneScriptCall(t *testing.T) {
 
 // Both parts of a limit are in one key, where the record that is written second begins after the first.
 func TestWhatAnOutageAdmitsCanBeGivenBackInBothPartsOfALimit(t *testing.T) {
-	server := startRedis(t)
+	server := program.Redis(t)
 	n := newNode(t, server, time.Minute, "limits: [{name: api, key: tenant, cost: n, rules: [5000/1500d, 1000/1000d token, 5/1h concurrent]}]")
 	setUser(t, server, "default", "-@scripting")
 	tickets := make([]*policy.Ticket, 30)

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"os"
 	"os/exec"
@@ -144,11 +143,7 @@ type testFleet struct {
 }
 
 func startFleet(t *testing.T) *testFleet {
-	redis := program.Find(t, "redis-server")
-	server := program.Serve(t, func(addr, _ string) *exec.Cmd {
-		host, port, _ := net.SplitHostPort(addr)
-		return exec.Command(redis, "--bind", host, "--port", port, "--save", "")
-	})
+	server := program.Redis(t)
 	self, err := os.Executable()
 	require.NoError(t, err)
 	f := &testFleet{url: "redis://" + server.Addr}

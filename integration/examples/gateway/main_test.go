@@ -7,7 +7,6 @@ import (
 	"encoding/json"
 	"fmt"
 	"io"
-	"net"
 	"net/http"
 	"net/http/httptest"
 	"os"
@@ -179,10 +178,7 @@ func TestEveryFeatureOnBothStores(t *testing.T) {
 	for name, store := range map[string]func(*testing.T) string{
 		"memory": func(t *testing.T) string { return fmt.Sprintf("{dir: %q}", t.TempDir()) },
 		"redis": func(t *testing.T) string {
-			server := program.Serve(t, func(addr, _ string) *exec.Cmd {
-				host, port, _ := net.SplitHostPort(addr)
-				return exec.Command(program.Find(t, "redis-server"), "--bind", host, "--port", port, "--save", "")
-			})
+			server := program.Redis(t)
 			return fmt.Sprintf(`{redis: "redis://%s", timeout: 30s}`, server.Addr)
 		},
 	} {

@@ -33,7 +33,7 @@ func TestEveryStepPrintsWhatThePageShows(t *testing.T) {
 			commands = strings.ReplaceAll(commands, "go run .", binary)
 			var env []string
 			if i == len(sessions)-1 {
-				env = append(env, "REDIS_URL=redis://"+startRedis(t).Addr)
+				env = append(env, "REDIS_URL=redis://"+program.Redis(t).Addr)
 			}
 			commands = regexp.MustCompile(`\b808[01]\b`).ReplaceAllStringFunc(commands, servers(t, binary, env))
 
@@ -71,12 +71,4 @@ func servers(t *testing.T, binary string, env []string) func(pagePort string) st
 		}
 		return ports[pagePort]
 	}
-}
-
-func startRedis(t *testing.T) *program.Server {
-	binary := program.Find(t, "redis-server")
-	return program.Serve(t, func(addr, _ string) *exec.Cmd {
-		host, port, _ := net.SplitHostPort(addr)
-		return exec.Command(binary, "--bind", host, "--port", port, "--save", "")
-	})
 }

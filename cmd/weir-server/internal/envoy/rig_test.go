@@ -3,9 +3,7 @@ package envoy_test
 import (
 	"fmt"
 	"math"
-	"net"
 	"os"
-	"os/exec"
 	"path/filepath"
 	"strconv"
 	"strings"
@@ -52,10 +50,7 @@ func newRig(t *testing.T, store policy.Store) *rig {
 
 // startRedis returns a server and its store. The timeout is long, so that no fallback answers on a busy machine.
 func startRedis(t *testing.T) (*program.Server, policy.Store) {
-	server := program.Serve(t, func(addr, _ string) *exec.Cmd {
-		host, port, _ := net.SplitHostPort(addr)
-		return exec.Command(program.Find(t, "redis-server"), "--bind", host, "--port", port, "--save", "")
-	})
+	server := program.Redis(t)
 	return server, policy.Store{Redis: "redis://" + server.Addr, Timeout: time.Minute}
 }
 
