@@ -13,8 +13,8 @@ require (
 	github.com/go-redis/redis_rate/v10 v10.0.1
 	github.com/puzpuzpuz/xsync/v4 v4.5.0
 	github.com/redis/go-redis/v9 v9.24.0
-	github.com/weir/weir v0.0.0-20270102070227-fa5d1736722a
-	github.com/weir/weir/contrib/redislimit v0.0.0-20270102070227-fa5d1736722a
+	github.com/weir/weir v0.0.0-20270102090433-0167dbedc5a9
+	github.com/weir/weir/contrib/redislimit v0.0.0-20270102090433-0167dbedc5a9
 	github.com/sethvargo/go-limiter v1.1.0
 	github.com/stretchr/testify v1.12.1
 	github.com/throttled/throttled/v2 v2.15.0

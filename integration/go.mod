@@ -17,8 +17,8 @@ require (
 	github.com/go-chi/chi/v5 v5.5.0
 	github.com/labstack/echo/v5 v5.4.7
 	github.com/redis/go-redis/v9 v9.24.0
-	github.com/weir/weir v0.0.0-20270102070227-fa5d1736722a
-	github.com/weir/weir/contrib/redislimit v0.0.0-20270102070227-fa5d1736722a
+	github.com/weir/weir v0.0.0-20270102090433-0167dbedc5a9
+	github.com/weir/weir/contrib/redislimit v0.0.0-20270102090433-0167dbedc5a9
 	github.com/stretchr/testify v1.12.1
 	github.com/valyala/fasthttp v1.80.0
 	go.yaml.in/yaml/v3 v3.0.5

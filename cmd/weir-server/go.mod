@@ -7,9 +7,9 @@ require (
 	github.com/getkin/kin-openapi v0.154.0
 	github.com/go-faster/jx v1.2.0
 	github.com/prometheus/client_golang v1.25.0
-	github.com/weir/weir v0.0.0-20270102070227-fa5d1736722a
-	github.com/weir/weir/contrib/promlimit v0.0.0-20270102070227-fa5d1736722a
-	github.com/weir/weir/contrib/redislimit v0.0.0-20270102070227-fa5d1736722a
+	github.com/weir/weir v0.0.0-20270102090433-0167dbedc5a9
+	github.com/weir/weir/contrib/promlimit v0.0.0-20270102090433-0167dbedc5a9
+	github.com/weir/weir/contrib/redislimit v0.0.0-20270102090433-0167dbedc5a9
 	github.com/stretchr/testify v1.12.1
 	go.yaml.in/yaml/v3 v3.0.5
 	golang.org/x/net v0.60.0

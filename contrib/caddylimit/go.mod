@@ -12,9 +12,9 @@ require (
 	github.com/caddyserver/caddy/v2 v2.11.9
 	github.com/coder/websocket v1.8.17
 	github.com/quic-go/quic-go v0.63.0
-	github.com/weir/weir v0.0.0-20270102070227-fa5d1736722a
-	github.com/weir/weir/contrib/promlimit v0.0.0-20270102070227-fa5d1736722a
-	github.com/weir/weir/contrib/redislimit v0.0.0-20270102070227-fa5d1736722a
+	github.com/weir/weir v0.0.0-20270102090433-0167dbedc5a9
+	github.com/weir/weir/contrib/promlimit v0.0.0-20270102090433-0167dbedc5a9
+	github.com/weir/weir/contrib/redislimit v0.0.0-20270102090433-0167dbedc5a9
 	github.com/stretchr/testify v1.12.1
 	go.uber.org/zap v1.28.0
 )

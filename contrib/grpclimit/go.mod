@@ -5,7 +5,7 @@ go 1.26.0
 replace github.com/weir/weir => ../../
 
 require (
-	github.com/weir/weir v0.0.0-20270102070227-fa5d1736722a
+	github.com/weir/weir v0.0.0-20270102090433-0167dbedc5a9
 	github.com/stretchr/testify v1.12.1
 	google.golang.org/genproto/googleapis/rpc v0.0.0-20260817212433-ac3dfec99bb1
 	google.golang.org/grpc v1.85.0

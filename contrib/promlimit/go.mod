@@ -8,7 +8,7 @@ require (
 	github.com/prometheus/client_golang v1.25.0
 	github.com/prometheus/client_model v0.6.3
 	github.com/prometheus/common v0.72.0
-	github.com/weir/weir v0.0.0-20270102070227-fa5d1736722a
+	github.com/weir/weir v0.0.0-20270102090433-0167dbedc5a9
 	github.com/stretchr/testify v1.12.1
 )
 

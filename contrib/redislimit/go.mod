@@ -6,7 +6,7 @@ replace github.com/weir/weir => ../../
 
 require (
 	github.com/redis/go-redis/v9 v9.22.0
-	github.com/weir/weir v0.0.0-20270102070227-fa5d1736722a
+	github.com/weir/weir v0.0.0-20270102090433-0167dbedc5a9
 	github.com/stretchr/testify v1.12.1
 	github.com/valkey-io/valkey-go v1.0.76
 	golang.org/x/sync v0.22.0
